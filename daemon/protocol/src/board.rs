@@ -1,0 +1,318 @@
+//! The board: memory that a daemon shares with every client on its node.
+//!
+//! It carries the doorbell, and tables that let a client read an image without asking. The tables
+//! are a lossy copy of what the daemon knows: a miss only means "ask". The daemon trusts nothing
+//! that it reads here, and a restarted daemon keeps the same board.
+//!
+//! A native read is right if it is bracketed so:
+//!
+//! 1. take [`Board::stamp`];
+//! 2. find the range with [`Board::view`] and [`Board::has_range`], or ask the daemon for it;
+//! 3. read the image;
+//! 4. if the stamp has moved, bytes may have been evicted meanwhile: read again.
+
+use core::cell::UnsafeCell;
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::limits::{
+    BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, NODES_MAX, PATH_BYTES_MAX, SESSIONS_MAX,
+};
+use crate::seqlock::Seqlock;
+use crate::{Attr, Ino, Rank};
+
+const BUCKETS: usize = 1 << 10;
+const VIEWS: usize = 1 << 14;
+const EXTENTS: usize = 1 << 16;
+const WHOLE_SETS: usize = 1 << 18;
+const WHOLE_WAYS: usize = 4;
+
+/// The number of buffers through which large reads of remote chunks stream.
+pub const STREAM_BUFFERS: usize = 64;
+/// The size of a stream buffer.
+pub const STREAM_BUFFER_BYTES: usize = CHUNK_BYTES as usize;
+
+/// One bit for each block of a chunk.
+pub type BlockMask = [u64; BLOCKS_PER_CHUNK / 64];
+
+/// What a client may assume of a file while the daemon publishes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View {
+    /// The attributes, with this node's own writes.
+    pub attr: Attr,
+    /// Names the set of present ranges; never zero, and never used twice.
+    pub edition: u64,
+    /// Every byte is present and the image has the file's size: a plain `read` is right.
+    pub complete: bool,
+    /// A write may return once it is posted. Otherwise it must be followed by `Request::Settle`.
+    pub write_behind: bool,
+}
+
+/// A path that is set once, before any client attaches.
+#[repr(C)]
+pub struct SharedPath {
+    length: AtomicU32,
+    bytes: [AtomicU8; PATH_BYTES_MAX + 1],
+}
+
+impl SharedPath {
+    pub fn set(&self, path: &[u8]) {
+        for (byte, value) in self.bytes.iter().zip(path) {
+            byte.store(*value, Relaxed);
+        }
+        self.length.store(path.len().min(PATH_BYTES_MAX) as u32, SeqCst);
+    }
+
+    /// Copies the path into `buffer`, or returns `None` if it does not fit.
+    pub fn get<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let path = buffer.get_mut(..self.length.load(SeqCst) as usize)?;
+        for (value, byte) in path.iter_mut().zip(&self.bytes) {
+            *value = byte.load(Relaxed);
+        }
+        Some(path)
+    }
+}
+
+/// The state of the files whose ids hash alike.
+#[repr(C, align(32))]
+struct Bucket {
+    stamp: AtomicU64,
+    posted: AtomicU64,
+    taken: AtomicU64,
+}
+
+/// What clients did without the daemon, for its reports. Clients add to it now and then.
+#[repr(C, align(64))]
+pub struct ClientTotals {
+    pub native_read_bytes: AtomicU64,
+    pub native_opens: AtomicU64,
+    /// Time spent waiting for the daemon.
+    pub waited_ns: AtomicU64,
+}
+
+/// How clients get the daemon's attention.
+#[repr(C, align(64))]
+pub struct Doorbell {
+    /// A futex word: 1 while the daemon needs a `FUTEX_WAKE` to notice new work.
+    pub asleep: AtomicU32,
+    /// Moves whenever the daemon answers the doorbell. A client that has rung every second for
+    /// [`Board::deadline_ms`] without seeing it move gives up with `EIO`.
+    pub pulse: AtomicU32,
+    /// Orders the posted writes of all sessions.
+    pub write_sequence: AtomicU64,
+    summary: AtomicU64,
+    sessions: [AtomicU64; SESSIONS_MAX / 64],
+}
+
+impl Doorbell {
+    /// Flags a session. If this returns true, the caller must `FUTEX_WAKE` [`Doorbell::asleep`].
+    #[must_use]
+    pub fn ring(&self, session_index: usize) -> bool {
+        let word = session_index / 64 % self.sessions.len();
+        self.sessions[word].fetch_or(1 << (session_index % 64), SeqCst);
+        self.summary.fetch_or(1 << word, SeqCst);
+        self.asleep.load(SeqCst) != 0 && self.asleep.swap(0, SeqCst) != 0
+    }
+
+    pub fn is_ringing(&self) -> bool {
+        self.summary.load(SeqCst) != 0
+    }
+
+    /// Clears the flags, and visits the sessions that had one.
+    pub fn answer(&self, mut visit: impl FnMut(usize)) {
+        for word in set_bits(self.summary.swap(0, SeqCst)) {
+            set_bits(self.sessions[word].swap(0, SeqCst)).for_each(|bit| visit(word * 64 + bit));
+        }
+    }
+}
+
+/// The positions of the ones in `word`.
+pub fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
+    core::iter::from_fn(move || {
+        let bit = word.trailing_zeros() as usize;
+        word &= word.wrapping_sub(1);
+        (bit < 64).then_some(bit)
+    })
+}
+
+/// The layout of the board file. All zeros is a valid, empty board.
+#[repr(C)]
+pub struct Board {
+    /// [`VERSION`](crate::VERSION), once the board is ready.
+    pub version: AtomicU32,
+    /// Not zero once the instance is gone for good: calls fail at once.
+    pub closed: AtomicU32,
+    /// Not zero while FUSE also serves the mount's path on this node.
+    pub fuse_mounted: AtomicU32,
+    pub deadline_ms: AtomicU32,
+    pub doorbell: Doorbell,
+    pub totals: ClientTotals,
+    pub image_folder: SharedPath,
+    leases_ms: [AtomicU64; NODES_MAX],
+    buckets: [Bucket; BUCKETS],
+    views: [Seqlock<{ Attr::WORDS + 2 }>; VIEWS],
+    extents: [Seqlock<6>; EXTENTS],
+    whole_files: [[Seqlock<{ Attr::WORDS + 2 }>; WHOLE_WAYS]; WHOLE_SETS],
+    stream_buffers: StreamBuffers,
+}
+
+#[repr(C, align(4096))]
+struct StreamBuffers(UnsafeCell<[u8; STREAM_BUFFERS * STREAM_BUFFER_BYTES]>);
+
+// SAFETY: the bytes are only reached through raw pointers, whose users follow the protocol.
+unsafe impl Sync for StreamBuffers {}
+
+fn spread(key: u64, rows: usize) -> usize {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % rows
+}
+
+/// What clients use.
+impl Board {
+    /// A number that moves before any byte is taken out of the file's image.
+    pub fn stamp(&self, ino: Ino) -> u64 {
+        self.bucket(ino).stamp.load(SeqCst)
+    }
+
+    /// The file as this node sees it, if that is known without asking the daemon.
+    ///
+    /// `now_ms` is `CLOCK_MONOTONIC_COARSE`.
+    pub fn view(&self, ino: Ino, now_ms: u64) -> Option<View> {
+        let bucket = self.bucket(ino);
+        if bucket.posted.load(SeqCst) != bucket.taken.load(SeqCst) {
+            return None;
+        }
+        let view = self.published(ino)?;
+        let lease = self.leases_ms.get(ino.home().index())?;
+        (view.attr.immutable || now_ms < lease.load(SeqCst)).then_some(view)
+    }
+
+    /// Whether a write that has just been posted may return without `Request::Settle`.
+    pub fn may_write_behind(&self, ino: Ino) -> bool {
+        self.published(ino).is_some_and(|view| view.write_behind)
+    }
+
+    /// Whether the image holds `length` bytes from `offset`, which lie within the view's size.
+    pub fn has_range(&self, view: &View, offset: u64, length: u64) -> bool {
+        let end = offset.saturating_add(length);
+        let mut block = offset / BLOCK_BYTES;
+        while !view.complete && block * BLOCK_BYTES < end {
+            let chunk = block / BLOCKS_PER_CHUNK as u64;
+            let Some([edition, row_chunk, mask @ ..]) = self.extent(view.edition, chunk).read()
+            else {
+                return false;
+            };
+            let stop = end.div_ceil(BLOCK_BYTES).min((chunk + 1) * BLOCKS_PER_CHUNK as u64);
+            let present =
+                |block: u64| mask[block as usize % BLOCKS_PER_CHUNK / 64] >> (block % 64) & 1 != 0;
+            if (edition, row_chunk) != (view.edition, chunk) || !(block..stop).all(present) {
+                return false;
+            }
+            block = stop;
+        }
+        true
+    }
+
+    /// The immutable file at `path`, if this node may have a `StandIn::Whole` for it.
+    ///
+    /// `path` is relative to the mount, with single slashes and no `.` or `..`.
+    pub fn whole_file(&self, path: &[u8]) -> Option<Attr> {
+        let (key, set) = self.whole_set(path);
+        let [low, high, attr @ ..] = set.iter().find(|row| row.key() == key[0])?.read()?;
+        ([low, high] == key).then(|| Attr::from_words(attr))
+    }
+
+    /// The first byte of the stream buffers, which follow each other.
+    pub fn stream_buffers(&self) -> *mut u8 {
+        self.stream_buffers.0.get().cast()
+    }
+
+    pub(crate) fn count_posted(&self, ino: Ino) {
+        self.bucket(ino).posted.fetch_add(1, SeqCst);
+    }
+
+    fn published(&self, ino: Ino) -> Option<View> {
+        let [attr @ .., edition, flags] = self.views[spread(ino.0, VIEWS)].read()?;
+        let attr = Attr::from_words(attr);
+        (attr.ino == ino).then_some(View {
+            attr,
+            edition,
+            complete: flags & 1 != 0,
+            write_behind: flags & 2 != 0,
+        })
+    }
+
+    fn bucket(&self, ino: Ino) -> &Bucket {
+        &self.buckets[spread(ino.0, BUCKETS)]
+    }
+
+    fn extent(&self, edition: u64, chunk: u64) -> &Seqlock<6> {
+        &self.extents[(spread(edition, EXTENTS) + chunk as usize) % EXTENTS]
+    }
+
+    fn whole_set(&self, path: &[u8]) -> ([u64; 2], &[Seqlock<{ Attr::WORDS + 2 }>; WHOLE_WAYS]) {
+        let hash = xxh3_128(path);
+        (
+            [hash as u64 | 1, (hash >> 64) as u64],
+            &self.whole_files[(hash >> 64) as usize % WHOLE_SETS],
+        )
+    }
+}
+
+/// What only the daemon uses.
+impl Board {
+    pub fn publish(&self, view: &View) {
+        let mut words = [0; Attr::WORDS + 2];
+        words[..Attr::WORDS].copy_from_slice(&view.attr.to_words());
+        words[Attr::WORDS] = view.edition;
+        words[Attr::WORDS + 1] = u64::from(view.complete) | u64::from(view.write_behind) << 1;
+        self.views[spread(view.attr.ino.0, VIEWS)].write(words);
+    }
+
+    pub fn withdraw(&self, ino: Ino) {
+        let row = &self.views[spread(ino.0, VIEWS)];
+        if row.key() == ino.0 {
+            row.write([0; _]);
+        }
+    }
+
+    /// Withdraws every view and voids every read in flight, as a restarted daemon must.
+    pub fn withdraw_all(&self) {
+        self.views.iter().filter(|row| row.key() != 0).for_each(|row| row.write([0; _]));
+        for bucket in &self.buckets {
+            bucket.stamp.fetch_add(1, SeqCst);
+        }
+    }
+
+    pub fn publish_extent(&self, edition: u64, chunk: u64, present: BlockMask) {
+        let [a, b, c, d] = present;
+        self.extent(edition, chunk).write([edition, chunk, a, b, c, d]);
+    }
+
+    pub fn publish_whole_file(&self, path: &[u8], attr: &Attr) {
+        let (key, set) = self.whole_set(path);
+        let free = set.iter().find(|row| row.key() == key[0] || row.key() == 0);
+        let mut words = [0; Attr::WORDS + 2];
+        words[..2].copy_from_slice(&key);
+        words[2..].copy_from_slice(&attr.to_words());
+        free.unwrap_or(&set[(key[0] >> 1) as usize % WHOLE_WAYS]).write(words);
+    }
+
+    /// Call after withdrawing a range and before taking its bytes out of the image.
+    pub fn advance_stamp(&self, ino: Ino) {
+        self.bucket(ino).stamp.fetch_add(1, SeqCst);
+    }
+
+    /// Lets clients use the views of `home`'s files until `until_ms`.
+    pub fn set_lease(&self, home: Rank, until_ms: u64) {
+        self.leases_ms[home.index()].store(until_ms, SeqCst);
+    }
+
+    /// Runs `take`, which takes every posted write, and lets clients trust the file's view again.
+    pub fn catch_up(&self, ino: Ino, take: impl FnOnce()) {
+        let bucket = self.bucket(ino);
+        let posted = bucket.posted.load(SeqCst);
+        take();
+        bucket.taken.store(posted, SeqCst);
+    }
+}

@@ -1,0 +1,23 @@
+//! What a client and its node's daemon share: ids, messages and shared memory.
+//!
+//! The crate has no heap, no I/O and no runtime, so that the shim can use it inside a hook.
+//! Both sides come from one binary; [`VERSION`] only guards against mixing two builds.
+
+#![cfg_attr(not(test), no_std)]
+
+mod attr;
+pub mod board;
+mod ids;
+pub mod layout;
+pub mod limits;
+mod lock;
+pub mod message;
+mod seqlock;
+pub mod session;
+
+pub use attr::{Attr, AttrChange, Kind, SetTime, Space};
+pub use ids::{Errno, Ino, Rank};
+pub use lock::{LockMode, LockRange};
+
+/// The version of the shared memory layouts and of every message.
+pub const VERSION: u32 = 1;
