@@ -1,0 +1,76 @@
+"""The fixtures that the end-to-end tests share. Run the tests with scripts/test."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness.instance")
+
+from harness import BINARY, Instance, as_ordinary_user  # noqa: E402
+
+
+def pytest_configure():
+    # `python` and the other tools of the tests' environment are found without activating it.
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    os.umask(0o022)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"CI skips nothing: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def mayfly():
+    """The path of the built command."""
+    assert BINARY.is_file(), f"{BINARY} is missing: run `cargo build`, or set MAYFLY_BINARY"
+    return BINARY
+
+
+@pytest.fixture(scope="session")
+def public_mayfly(mayfly):
+    """A copy of the command that every user can run, wherever the checkout is."""
+    with tempfile.TemporaryDirectory(prefix="mayfly-test-") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(shutil.copy(mayfly, folder))
+
+
+@pytest.fixture(scope="session")
+def ordinary_mayfly(public_mayfly):
+    """The words that run the command as an ordinary user; `Instance` takes them as `mayfly`."""
+    return [*as_ordinary_user(), public_mayfly]
+
+
+@pytest.fixture
+def public_path():
+    """Like `tmp_path`, but open to every user."""
+    with tempfile.TemporaryDirectory(prefix="mayfly-test-") as folder:
+        os.chmod(folder, 0o1777)
+        yield Path(folder).resolve()
+
+
+@pytest.fixture
+def up(mayfly):
+    """Starts instances, with the arguments of `Instance`, that end with the test."""
+    with contextlib.ExitStack() as instances:
+        yield lambda *options, **keywords: instances.enter_context(Instance(*options, **keywords))
+
+
+@pytest.fixture
+def instance(up):
+    """A new instance of two nodes, used through the shim."""
+    return up()
