@@ -1,0 +1,206 @@
+//! S3 settings: gathered once from the user's variables and files, then handed to every daemon.
+//!
+//! The cloud's metadata service is asked only if the user opted in. Peers talk in the clear, so
+//! settings travel and rest sealed under the job's secret.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Options;
+
+const KEY_ID: &str = "aws_access_key_id";
+const SECRET_KEY: &str = "aws_secret_access_key";
+const SESSION_TOKEN: &str = "aws_session_token";
+
+/// Settings by the lower-case name of their AWS variable.
+#[derive(Serialize, Deserialize, Clone, Default)]
+pub(crate) struct Credentials(BTreeMap<String, String>);
+
+impl Credentials {
+    /// Reads, from weakest to strongest: `~/.aws/config`, `~/.aws/credentials`, the variables, and
+    /// the file that the options name.
+    pub(crate) fn gather(options: &Options) -> anyhow::Result<Credentials> {
+        let variables: BTreeMap<_, _> = (options.environment.iter())
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, value)| (name.to_ascii_lowercase(), value.clone()))
+            .collect();
+        let profile = variables.get("aws_profile").map_or("default", String::as_str);
+        let mut credentials = Credentials::default();
+        for (variable, name) in
+            [("aws_config_file", "config"), ("aws_shared_credentials_file", "credentials")]
+        {
+            let usual = || Some(Path::new(variables.get("home")?).join(".aws").join(name));
+            let path = variables.get(variable).map(PathBuf::from).or_else(usual);
+            if let Some(path) = path.filter(|path| path.exists()) {
+                credentials.overlay(read_profile(&path, profile)?);
+            }
+        }
+        credentials.overlay(variables.clone());
+        if let Some(path) = &options.credentials_file {
+            credentials.overlay(read_profile(Path::new(path), profile)?);
+        }
+        credentials.0.retain(|name, _| name.starts_with("aws_"));
+        credentials.check(options.instance_credentials)?;
+        Ok(credentials)
+    }
+
+    fn overlay(&mut self, mut layer: BTreeMap<String, String>) {
+        // A key, its secret and its token only make sense together.
+        if layer.contains_key(KEY_ID) {
+            self.0.retain(|name, _| name != SECRET_KEY && name != SESSION_TOKEN);
+        }
+        if let Some(region) = layer.remove("aws_default_region") {
+            layer.entry("aws_region".into()).or_insert(region);
+        }
+        if let Some(endpoint) = layer.remove("aws_endpoint_url_s3") {
+            layer.insert("aws_endpoint_url".into(), endpoint);
+        }
+        if let Some(endpoint) = layer.remove("aws_endpoint") {
+            layer.entry("aws_endpoint_url".into()).or_insert(endpoint);
+        }
+        self.0.extend(layer);
+    }
+
+    fn check(&self, instance_credentials: bool) -> anyhow::Result<()> {
+        if let Some(endpoint) = self.endpoint() {
+            let url = reqwest::Url::parse(endpoint).ok();
+            ensure!(
+                url.is_some_and(|url| ["http", "https"].contains(&url.scheme()))
+                    && endpoint.bytes().all(|byte| byte.is_ascii_graphic()),
+                "the S3 endpoint \"{endpoint}\" is not an http:// or https:// URL"
+            );
+        }
+        // These go into headers, where the HTTP client cannot take anything else.
+        for name in [KEY_ID, SESSION_TOKEN, "aws_region"] {
+            let plain = |value: &String| value.bytes().all(|byte| byte.is_ascii_graphic());
+            let variable = name.to_ascii_uppercase();
+            ensure!(self.0.get(name).is_none_or(plain), "{variable} holds a space or an odd byte");
+        }
+        let anonymous = self.0.get("aws_skip_signature").is_some_and(|value| value == "true");
+        match (self.0.contains_key(KEY_ID), self.0.contains_key(SECRET_KEY)) {
+            (true, true) => Ok(()),
+            (true, false) => bail!("AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is not"),
+            (false, true) => bail!("AWS_SECRET_ACCESS_KEY is set, but AWS_ACCESS_KEY_ID is not"),
+            (false, false) if anonymous || instance_credentials => Ok(()),
+            (false, false) => bail!(
+                "no S3 credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, give \
+                 --s3-credentials FILE or --s3-instance-credentials, or set \
+                 AWS_SKIP_SIGNATURE=true for a public bucket"
+            ),
+        }
+    }
+
+    pub(crate) fn endpoint(&self) -> Option<&str> {
+        self.0.get("aws_endpoint_url").map(String::as_str)
+    }
+
+    pub(crate) fn settings(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter()
+    }
+
+    pub(crate) fn seal(&self, secret: &[u8; 32]) -> anyhow::Result<Vec<u8>> {
+        let mut nonce = [0; NONCE_LEN];
+        getrandom::fill(&mut nonce).map_err(|error| anyhow!("no random bytes: {error}"))?;
+        let mut sealed = serde_json::to_vec(self)?;
+        sealing_key(secret)
+            .seal_in_place_append_tag(
+                Nonce::assume_unique_for_key(nonce),
+                Aad::empty(),
+                &mut sealed,
+            )
+            .map_err(|_| anyhow!("cannot seal the S3 credentials"))?;
+        sealed.extend(nonce);
+        Ok(sealed)
+    }
+
+    pub(crate) fn unseal(sealed: &[u8], secret: &[u8; 32]) -> anyhow::Result<Credentials> {
+        let damaged = || anyhow!("the sealed S3 credentials are damaged");
+        let (text, nonce) = sealed.split_last_chunk::<NONCE_LEN>().ok_or_else(damaged)?;
+        let mut text = text.to_vec();
+        let text = sealing_key(secret)
+            .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), &mut text)
+            .map_err(|_| damaged())?;
+        Ok(serde_json::from_slice(text)?)
+    }
+}
+
+fn sealing_key(secret: &[u8; 32]) -> LessSafeKey {
+    let key = Sha256::new().chain_update(b"mayfly s3 credentials").chain_update(secret).finalize();
+    LessSafeKey::new(
+        UnboundKey::new(&CHACHA20_POLY1305, &key).expect("a digest has a key's length"),
+    )
+}
+
+fn read_profile(path: &Path, profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
+    std::fs::read_to_string(path)
+        .map_err(anyhow::Error::from)
+        .and_then(|text| parse_profile(&text, profile))
+        .with_context(|| format!("cannot read the S3 credentials in {}", path.display()))
+}
+
+/// Takes one profile of an AWS settings file, and any `NAME=value` lines above the first profile.
+fn parse_profile(text: &str, profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut settings = BTreeMap::new();
+    let mut wanted = true;
+    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+        let line = line.trim();
+        if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            wanted = section.trim_start_matches("profile ").trim() == profile;
+        } else if wanted && !line.is_empty() && !line.starts_with(['#', ';']) {
+            // The line itself stays out of the message: it may be a secret.
+            let (name, value) = (line.trim_start_matches("export ").split_once('='))
+                .with_context(|| format!("line {} is not NAME = VALUE", index + 1))?;
+            let name = name.trim().to_ascii_lowercase();
+            let value = value.trim().trim_matches(['"', '\'']);
+            if !value.is_empty() {
+                settings.insert(format!("aws_{}", name.trim_start_matches("aws_")), value.into());
+            }
+        }
+    }
+    Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn options(variables: &[(&str, &str)]) -> Options {
+        let environment = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+        Options { environment: environment.collect(), ..Options::default() }
+    }
+
+    #[test]
+    fn instance_credentials_are_opt_in() {
+        let mut options = options(&[("AWS_ACCESS_KEY_ID", "")]);
+        let refusal = Credentials::gather(&options).err().unwrap();
+        assert!(refusal.to_string().contains("no S3 credentials"));
+        options.instance_credentials = true;
+        assert!(Credentials::gather(&options).is_ok());
+    }
+
+    #[test]
+    fn a_file_replaces_the_whole_identity_of_the_variables() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "\u{feff}[other]\r\nregion = mars\r\n[default]\r\naws_access_key_id = id\r\n\
+                    # note\r\nexport AWS_SECRET_ACCESS_KEY='a=b'\r\n";
+        std::fs::write(&file, text).unwrap();
+        let mut options = options(&[("AWS_ACCESS_KEY_ID", "old"), ("AWS_SESSION_TOKEN", "old")]);
+        options.credentials_file = Some(file.path().into());
+        let expected = [(KEY_ID.into(), "id".into()), (SECRET_KEY.into(), "a=b".into())];
+        assert_eq!(Credentials::gather(&options).unwrap().0, expected.into());
+    }
+
+    #[test]
+    fn only_the_jobs_secret_unseals() {
+        let credentials = Credentials([(SECRET_KEY.into(), "hunter2".into())].into());
+        let sealed = credentials.seal(&[1; 32]).unwrap();
+        assert!(!sealed.windows(7).any(|window| window == b"hunter2"));
+        assert_eq!(Credentials::unseal(&sealed, &[1; 32]).unwrap().0, credentials.0);
+        assert!(Credentials::unseal(&sealed, &[2; 32]).is_err());
+    }
+}

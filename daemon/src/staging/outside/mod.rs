@@ -1,0 +1,96 @@
+//! The world outside the file system: a tree in a POSIX file system, or a prefix in S3.
+//!
+//! Paths here are relative to the tree's top, with single slashes; the empty path is the top.
+//! Nothing reached through a tree lies outside it, and no call blocks its caller's thread.
+
+mod posix;
+mod s3;
+mod s3_listing;
+mod threads;
+
+use std::io;
+
+use bytes::Bytes;
+use mayfly_protocol::Kind;
+
+pub(crate) use posix::{Directory, Names};
+pub(crate) use s3::{Bucket, is_key_segment};
+pub(crate) use threads::{block_on, blocking};
+
+/// What the outside says about a file.
+#[derive(
+    rkyv::Archive, rkyv::Serialize, rkyv::Deserialize, Clone, Debug, Default, PartialEq, Eq,
+)]
+pub(crate) struct Stat {
+    pub mode: u32,
+    pub links: u32,
+    pub size: u64,
+    /// Bytes that take up room.
+    pub allocated: u64,
+    pub mtime_ns: i64,
+    pub ctime_ns: i64,
+    /// The inode number. The device is left out, because each node numbers its mounts itself.
+    pub inode: u64,
+    /// An object's ETag.
+    pub tag: Option<String>,
+}
+
+impl Stat {
+    pub(crate) fn kind(&self) -> Kind {
+        Kind::of(self.mode)
+    }
+
+    /// What tells one content of a POSIX file from the next. The inode number is no part of it,
+    /// because some file systems make one up on each node.
+    pub(crate) fn version(&self) -> (u64, i64, i64) {
+        (self.size, self.mtime_ns, self.ctime_ns)
+    }
+}
+
+/// A name in a listing.
+pub(crate) struct Listed {
+    pub name: Vec<u8>,
+    pub found: Found,
+}
+
+/// What a listing says about a name.
+pub(crate) enum Found {
+    Directory,
+    /// Anything else, with its attributes where they come for free.
+    Leaf(Option<Stat>),
+    /// A key that cannot be a path, and why.
+    Unusable(&'static str),
+}
+
+/// Bytes that are not a hole, and where they lie in their file.
+pub(crate) type Extent = (u64, Bytes);
+
+/// A file, and its bytes if it is small. A symbolic link's bytes are its target.
+pub(crate) struct Fetched {
+    pub stat: Stat,
+    pub content: Option<Vec<Extent>>,
+}
+
+/// The error for a file that is no longer the one whose attributes were taken.
+pub(crate) fn changed() -> io::Error {
+    io::Error::new(io::ErrorKind::StaleNetworkFileHandle, "it changed while it was being read")
+}
+
+pub(crate) fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
+    match (folder, name) {
+        ([], only) | (only, []) => only.to_vec(),
+        _ => [folder, b"/", name].concat(),
+    }
+}
+
+/// The folder and the last name of a path.
+pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|byte| *byte == b'/') {
+        Some(slash) => (&path[..slash], &path[slash + 1..]),
+        None => (b"", path),
+    }
+}
+
+pub(crate) fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
+}

@@ -1,0 +1,372 @@
+//! A prefix of an S3 bucket, seen as a tree.
+//!
+//! An object carries its mode and time in `x-amz-meta-mode` and `x-amz-meta-mtime`, as s3fs and
+//! rclone write them. A symbolic link is an object that holds its target. Every ranged read names
+//! the ETag that it expects, so no two versions of an object are ever mixed.
+
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use mayfly_protocol::Kind;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path as Key;
+use object_store::{
+    Attribute, Attributes, BackoffConfig, ClientOptions, GetOptions, GetResult, ObjectStore,
+    ObjectStoreExt, PutPayload, RetryConfig,
+};
+
+use super::s3_listing::{Capture, CapturingConnector, Page};
+use super::threads::networked;
+use super::{Fetched, Stat, changed, join};
+use crate::staging::credentials::Credentials;
+
+/// For one request, which may carry a large part over a slow link.
+const REQUEST_TIME_MAX: Duration = Duration::from_secs(600);
+const RETRIES_MAX: usize = 8;
+const RETRY_TIME_MAX: Duration = Duration::from_secs(120);
+const BACKOFF_MAX: Duration = Duration::from_secs(5);
+const PAGE_KEYS: usize = 1000;
+
+const PARTS_MAX: u64 = 10_000;
+const PART_BYTES_MIN: u64 = 16 << 20;
+const PART_BYTES_MAX: u64 = 5 << 30;
+
+const MODE: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mode"));
+const MTIME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime"));
+
+#[derive(Clone)]
+pub(crate) struct Bucket {
+    store: AmazonS3,
+    prefix: String,
+}
+
+/// Whether `name` can be both a file's name and what lies between two slashes of a key.
+pub(crate) fn is_key_segment(name: &str) -> bool {
+    !["", ".", ".."].contains(&name) && !name.contains(|c: char| c == '/' || c.is_ascii_control())
+}
+
+/// Reading.
+impl Bucket {
+    /// Sends no request, but blocks while it loads the system's certificates.
+    pub(crate) fn open(
+        bucket: &str,
+        prefix: &str,
+        credentials: &Credentials,
+    ) -> anyhow::Result<Bucket> {
+        // This fails only if a provider is installed already.
+        #[allow(deprecated, reason = "the successor, aws-lc, takes minutes to build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let plain = credentials.endpoint().is_some_and(|url| url.starts_with("http://"));
+        let client = ClientOptions::new().with_allow_http(plain).with_timeout(REQUEST_TIME_MAX);
+        let client =
+            client.with_read_timeout(RETRY_TIME_MAX / 2).with_no_system_certificates(plain);
+        let mut builder = AmazonS3Builder::new().with_client_options(client);
+        for (name, value) in credentials.settings() {
+            if let Ok(setting) = name.parse() {
+                builder = builder.with_config(setting, value);
+            }
+        }
+        let retry = RetryConfig {
+            backoff: BackoffConfig { max_backoff: BACKOFF_MAX, ..BackoffConfig::default() },
+            max_retries: RETRIES_MAX,
+            retry_timeout: RETRY_TIME_MAX,
+        };
+        let builder = builder.with_bucket_name(bucket).with_retry(retry);
+        Ok(Bucket {
+            store: builder.with_http_connector(CapturingConnector).build()?,
+            prefix: prefix.into(),
+        })
+    }
+
+    /// What is at `path`. If it is both an object and a prefix, the prefix wins.
+    pub(crate) async fn stat(&self, path: &[u8]) -> io::Result<Option<Stat>> {
+        let directory = Stat { mode: libc::S_IFDIR | 0o755, links: 1, ..Stat::default() };
+        if self.key(path)?.is_root() {
+            return self.is_prefix(path).await.map(|_| Some(directory));
+        }
+        match futures::join!(self.is_prefix(path), self.head(path)) {
+            (Ok(true), _) => Ok(Some(directory)),
+            // A policy may allow reading an object but not listing.
+            (_, Ok(Some(object))) => Ok(Some(object)),
+            (listed, object) => listed.and(object),
+        }
+    }
+
+    pub(crate) async fn is_prefix(&self, path: &[u8]) -> io::Result<bool> {
+        let mut token = None;
+        loop {
+            let page = self.page(path, token, 1).await?;
+            if page.exists || page.next.is_none() {
+                return Ok(page.exists);
+            }
+            token = page.next;
+        }
+    }
+
+    pub(crate) async fn head(&self, path: &[u8]) -> io::Result<Option<Stat>> {
+        let (store, key) = (self.store.clone(), self.key(path)?);
+        let options = GetOptions { head: true, ..GetOptions::default() };
+        match networked(async move { store.get_opts(&key, options).await }).await {
+            Ok(object) => Ok(Some(stat_of(&object))),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(explain(error)),
+        }
+    }
+
+    pub(crate) async fn list(&self, path: &[u8], token: Option<String>) -> io::Result<Page> {
+        self.page(path, token, PAGE_KEYS).await
+    }
+
+    async fn page(&self, path: &[u8], token: Option<String>, keys: usize) -> io::Result<Page> {
+        let (store, key) = (self.store.clone(), self.key(path)?);
+        let prefix = if key.is_root() { String::new() } else { format!("{key}/") };
+        let capture = Capture::default();
+        let mut options = PaginatedListOptions {
+            delimiter: Some("/".into()),
+            max_keys: Some(keys),
+            page_token: token,
+            ..PaginatedListOptions::default()
+        };
+        options.extensions.insert(capture.clone());
+        networked(async move {
+            store.list_paginated(Some(&prefix), options).await.map_err(explain)?;
+            capture.page(&prefix)
+        })
+        .await
+    }
+
+    /// An object's attributes, and its bytes if there are at most `bytes_max`.
+    pub(crate) async fn fetch(
+        &self,
+        path: &[u8],
+        listed: Option<&Stat>,
+        bytes_max: u64,
+    ) -> io::Result<Fetched> {
+        let (store, key) = (self.store.clone(), self.key(path)?);
+        let head = listed.is_some_and(|listed| listed.size > bytes_max);
+        networked(async move {
+            let options = GetOptions { head, ..GetOptions::default() };
+            let object = store.get_opts(&key, options).await.map_err(explain)?;
+            let stat = stat_of(&object);
+            if head || stat.size > bytes_max {
+                return Ok(Fetched { stat, content: None });
+            }
+            let bytes = whole_body(object, stat.size).await?;
+            Ok(Fetched { stat, content: Some(vec![(0, bytes)]) })
+        })
+        .await
+    }
+
+    /// The bytes of `range`, provided that the object is still the one that `stat` describes.
+    pub(crate) async fn read(
+        &self,
+        path: &[u8],
+        stat: &Stat,
+        range: Range<u64>,
+    ) -> io::Result<Bytes> {
+        let (store, key, stat) = (self.store.clone(), self.key(path)?, stat.clone());
+        let length = range.end - range.start;
+        let options = GetOptions {
+            if_match: stat.tag.clone(),
+            range: Some(range.into()),
+            ..GetOptions::default()
+        };
+        networked(async move {
+            let object = store.get_opts(&key, options).await.map_err(explain)?;
+            let bare = |tag: &Option<String>| tag.as_ref().map(|tag| tag.replace('"', ""));
+            // Not every server honours If-Match.
+            if object.meta.size != stat.size || bare(&object.meta.e_tag) != bare(&stat.tag) {
+                return Err(changed());
+            }
+            whole_body(object, length).await
+        })
+        .await
+    }
+
+    fn key(&self, path: &[u8]) -> io::Result<Key> {
+        let key = String::from_utf8(join(self.prefix.as_bytes(), path)).ok();
+        key.and_then(|key| Key::parse(key).ok()).ok_or_else(|| {
+            let reason = "an S3 key cannot hold control characters or bytes that are not UTF-8";
+            io::Error::new(io::ErrorKind::InvalidFilename, reason)
+        })
+    }
+}
+
+/// Writing. The server checks each request's body against its signed SHA-256.
+impl Bucket {
+    /// The size of all parts but the last of an object of `size` bytes.
+    pub(crate) fn part_bytes(size: u64) -> u64 {
+        size.div_ceil(PARTS_MAX).next_multiple_of(1 << 20).clamp(PART_BYTES_MIN, PART_BYTES_MAX)
+    }
+
+    pub(crate) async fn put(
+        &self,
+        path: &[u8],
+        body: Vec<Bytes>,
+        mode: u32,
+        mtime_ns: i64,
+    ) -> io::Result<()> {
+        let (store, key) = (self.store.clone(), self.key(path)?);
+        let (body, options) = (PutPayload::from_iter(body), metadata(mode, mtime_ns).into());
+        networked(async move { store.put_opts(&key, body, options).await.map(drop) })
+            .await
+            .map_err(explain)
+    }
+
+    /// Starts a multipart upload, and returns its id.
+    pub(crate) async fn begin(&self, path: &[u8], mode: u32, mtime_ns: i64) -> io::Result<String> {
+        let (store, key) = (self.store.clone(), self.key(path)?);
+        let options = metadata(mode, mtime_ns).into();
+        networked(async move { store.create_multipart_opts(&key, options).await })
+            .await
+            .map_err(explain)
+    }
+
+    /// Uploads the part with this index, from 0, and returns its receipt.
+    pub(crate) async fn put_part(
+        &self,
+        path: &[u8],
+        upload: &str,
+        index: usize,
+        body: Vec<Bytes>,
+    ) -> io::Result<String> {
+        let (store, key, upload) = (self.store.clone(), self.key(path)?, upload.to_owned());
+        let body = PutPayload::from_iter(body);
+        let part = networked(async move { store.put_part(&key, &upload, index, body).await });
+        Ok(part.await.map_err(explain)?.content_id)
+    }
+
+    pub(crate) async fn complete(
+        &self,
+        path: &[u8],
+        upload: &str,
+        receipts: Vec<String>,
+    ) -> io::Result<()> {
+        let (store, key, upload) = (self.store.clone(), self.key(path)?, upload.to_owned());
+        let parts = receipts.into_iter().map(|content_id| PartId { content_id }).collect();
+        let completed =
+            networked(async move { store.complete_multipart(&key, &upload, parts).await });
+        completed.await.map(drop).map_err(explain)
+    }
+
+    pub(crate) async fn abort(&self, path: &[u8], upload: &str) -> io::Result<()> {
+        let (store, key, upload) = (self.store.clone(), self.key(path)?, upload.to_owned());
+        networked(async move { store.abort_multipart(&key, &upload).await }).await.map_err(explain)
+    }
+
+    pub(crate) async fn remove(&self, path: &[u8]) -> io::Result<()> {
+        let (store, key) = (self.store.clone(), self.key(path)?);
+        match networked(async move { store.delete(&key).await }).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(explain(error)),
+        }
+    }
+
+    /// Starts an upload and abandons it, which needs the right to write and stores nothing.
+    pub(crate) async fn check_writable(&self) -> io::Result<()> {
+        // Some servers make a bucket on the first write, which would hide a misspelt name.
+        if let Err(error) = self.is_prefix(b"").await
+            && error.kind() != io::ErrorKind::PermissionDenied
+        {
+            return Err(error);
+        }
+        let path = b".mayfly-probe";
+        let upload = self.begin(path, libc::S_IFREG, 0).await?;
+        // A policy that allows uploads need not allow this.
+        let _ = self.abort(path, &upload).await;
+        Ok(())
+    }
+}
+
+async fn whole_body(object: GetResult, length: u64) -> io::Result<Bytes> {
+    let bytes = object.bytes().await.map_err(explain)?;
+    if bytes.len() as u64 != length {
+        return Err(io::Error::other(format!("the server sent {} of {length} bytes", bytes.len())));
+    }
+    Ok(bytes)
+}
+
+pub(super) fn object_stat(size: u64, modified: DateTime<Utc>, tag: Option<String>) -> Stat {
+    // Listings have milliseconds and headers do not; both must give the same time.
+    let mtime_ns = modified.timestamp().saturating_mul(1_000_000_000);
+    let mode = libc::S_IFREG | 0o644;
+    Stat { mode, links: 1, size, allocated: size, mtime_ns, ctime_ns: mtime_ns, inode: 0, tag }
+}
+
+fn stat_of(object: &GetResult) -> Stat {
+    let meta = &object.meta;
+    let mut stat = object_stat(meta.size, meta.last_modified, meta.e_tag.clone());
+    let mode = object.attributes.get(&MODE).and_then(|mode| parse_mode(mode));
+    let mtime_ns = object.attributes.get(&MTIME).and_then(|mtime| parse_time(mtime));
+    stat.mode = mode.unwrap_or(stat.mode);
+    stat.mtime_ns = mtime_ns.unwrap_or(stat.mtime_ns);
+    stat
+}
+
+fn metadata(mode: u32, mtime_ns: i64) -> Attributes {
+    let (sign, magnitude) = (if mtime_ns < 0 { "-" } else { "" }, mtime_ns.unsigned_abs());
+    let mtime = format!("{sign}{}.{:09}", magnitude / 1_000_000_000, magnitude % 1_000_000_000);
+    Attributes::from_iter([(MODE, mode.to_string()), (MTIME, mtime)])
+}
+
+/// Takes the mode of a file or link. Whoever can write a bucket does not get to set user ids.
+fn parse_mode(text: &str) -> Option<u32> {
+    let mode: u32 = text.parse().ok().filter(|mode| *mode <= 0xffff)?;
+    matches!(Kind::of(mode), Kind::File | Kind::Symlink).then_some(mode & !0o7000)
+}
+
+fn parse_time(text: &str) -> Option<i64> {
+    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
+    format!("{seconds}{fraction:0<9.9}").parse().ok()
+}
+
+/// Keeps the kind of an error, and of the server's XML only the part that is meant for people.
+fn explain(error: object_store::Error) -> io::Error {
+    let text = error.to_string();
+    let element = |name: &str| {
+        let (_, rest) = text.split_once(&format!("<{name}>"))?;
+        Some(rest.split_once('<')?.0)
+    };
+    let kind = match error {
+        object_store::Error::Precondition { .. } => return changed(),
+        object_store::Error::NotFound { .. } => io::ErrorKind::NotFound,
+        object_store::Error::PermissionDenied { .. } => io::ErrorKind::PermissionDenied,
+        _ if element("Code") == Some("AccessDenied") => io::ErrorKind::PermissionDenied,
+        _ => io::ErrorKind::Other,
+    };
+    match (element("Code"), element("Message")) {
+        (Some(code), Some(message)) => io::Error::new(kind, format!("{code}: {message}")),
+        _ => io::Error::new(kind, text.clone()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(5),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn parts_stay_within_the_limits_of_s3(size in 0..=mayfly_protocol::limits::FILE_BYTES_MAX) {
+            let part = Bucket::part_bytes(size);
+            prop_assert!((5 << 20..=5 << 30).contains(&part));
+            prop_assert!(size.div_ceil(part) <= 10_000);
+        }
+
+        #[test]
+        fn times_survive_as_metadata(mtime_ns: i64) {
+            prop_assert_eq!(parse_time(metadata(0, mtime_ns).get(&MTIME).unwrap()), Some(mtime_ns));
+        }
+    }
+}

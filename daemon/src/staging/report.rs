@@ -1,0 +1,207 @@
+//! What a transfer tells its user, while it runs and when it ends.
+//!
+//! Outcomes merge on their way up the walk, so the list of failures in one has a limit.
+
+use serde::{Deserialize, Serialize};
+
+/// The room for failures in one outcome. Those beyond it are counted, and are in the daemons' logs.
+const FAILURE_BYTES_MAX: usize = 768 << 10;
+
+/// A number of files (anything but a directory) and the sum of their sizes.
+#[derive(
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+    Serialize,
+    Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
+pub struct Totals {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+impl Totals {
+    pub(crate) fn file(bytes: u64) -> Totals {
+        Totals { files: 1, bytes }
+    }
+}
+
+impl std::ops::AddAssign for Totals {
+    fn add_assign(&mut self, other: Totals) {
+        self.files += other.files;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
+/// How far a transfer has come, over all nodes.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Copied, or found to be there already.
+    pub done: Totals,
+    /// What the survey, which runs ahead of the copy, has found. Never less than `done`.
+    pub found: Totals,
+    /// The survey is over: `found` is the whole, and the time left can be estimated.
+    pub surveyed: bool,
+}
+
+/// Something that did not arrive.
+#[derive(
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+    Serialize,
+    Deserialize,
+    Clone,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+)]
+pub struct Failure {
+    /// The path in the mount, ready to print: odd bytes are escaped.
+    pub path: String,
+    pub reason: String,
+}
+
+/// The end of a transfer.
+#[derive(
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+    Serialize,
+    Deserialize,
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
+pub struct Outcome {
+    pub copied: Totals,
+    /// Already at the destination, and left alone.
+    pub unchanged: Totals,
+    /// Sockets, FIFOs and devices, which hold no data and are not copied.
+    pub skipped: u64,
+    /// What is missing, sorted by path. It may list fewer than `failed`.
+    pub failures: Vec<Failure>,
+    pub failed: u64,
+    /// Why the transfer as a whole was refused or given up.
+    pub error: Option<String>,
+}
+
+impl Outcome {
+    /// Whether everything arrived.
+    pub fn is_complete(&self) -> bool {
+        self.failed == 0 && self.error.is_none()
+    }
+
+    /// An outcome in which nothing was done, for the reason given.
+    pub fn refused(reason: impl std::fmt::Display) -> Outcome {
+        Outcome { error: Some(format!("{reason:#}")), ..Outcome::default() }
+    }
+
+    pub(crate) fn failure(path: &[u8], reason: impl std::fmt::Display) -> Outcome {
+        let failure = Failure { path: printable(path), reason: reason.to_string() };
+        tracing::warn!(path = failure.path, reason = failure.reason, "not staged");
+        Outcome { failures: vec![failure], failed: 1, ..Outcome::default() }
+    }
+
+    /// Adds another part of the same transfer.
+    pub fn merge(&mut self, other: Outcome) {
+        self.copied += other.copied;
+        self.unchanged += other.unchanged;
+        self.skipped += other.skipped;
+        self.failed += other.failed;
+        self.error = self.error.take().or(other.error);
+        if other.failures.is_empty() {
+            return;
+        }
+        let weight = |failure: &Failure| failure.path.len() + failure.reason.len() + 16;
+        let mut used: usize = self.failures.iter().map(weight).sum();
+        self.failures.extend(other.failures.into_iter().take_while(|failure| {
+            used += weight(failure);
+            used <= FAILURE_BYTES_MAX
+        }));
+    }
+}
+
+impl FromIterator<Outcome> for Outcome {
+    fn from_iter<Parts: IntoIterator<Item = Outcome>>(parts: Parts) -> Outcome {
+        let mut whole = Outcome::default();
+        parts.into_iter().for_each(|part| whole.merge(part));
+        whole
+    }
+}
+
+/// What staging is doing in the background on one node.
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// Bytes that this node has read from the sources of datasets.
+    pub dataset_source_bytes: u64,
+    /// The drains that this node runs.
+    pub drains: Vec<DrainStatus>,
+}
+
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+pub struct DrainStatus {
+    pub path: String,
+    pub destination: String,
+    /// Copied so far.
+    pub drained: Totals,
+    /// Seen, but still open for writing or not yet copied.
+    pub pending: Totals,
+    /// What went wrong in the latest round. The next one tries again.
+    pub error: Option<String>,
+}
+
+/// A size for people: `1.5 GiB`.
+pub fn human_bytes(bytes: u64) -> String {
+    const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    match bytes.max(1).ilog(1024) {
+        0 => format!("{bytes} B"),
+        power => {
+            format!("{:.1} {}", bytes as f64 / 1024f64.powf(power.into()), UNITS[power as usize])
+        }
+    }
+}
+
+/// A path on one line, with control characters and bytes that are not UTF-8 escaped.
+pub(crate) fn printable(path: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in path.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            if letter.is_control() {
+                text.extend(letter.escape_default())
+            } else {
+                text.push(letter)
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    if text.is_empty() { ".".into() } else { text }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failures_beyond_the_limit_are_still_counted() {
+        let outcome: Outcome = (0..1000).map(|_| Outcome::failure(&[b'x'; 4000], "full")).collect();
+        assert_eq!(outcome.failed, 1000);
+        assert!((100..1000).contains(&outcome.failures.len()));
+        assert!(!outcome.is_complete());
+    }
+
+    #[test]
+    fn odd_names_print_on_one_line() {
+        assert_eq!(printable(b"caf\xc3\xa9/a\nb\xff"), "café/a\\nb\\xff");
+    }
+}
