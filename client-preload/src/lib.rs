@@ -9,9 +9,8 @@ use mayfly_patcher::{Hooks, Verdict};
 
 static HOOKS: Hooks = Hooks { wanted: |_| false, handle: |_| Verdict::Pass, unpatched: |_, _| {} };
 
-#[cfg(not(test))]
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(not(test), unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: Constructor = start;
 
 type Constructor = extern "C" fn(c_int, *const *const c_char, *const *const c_char);

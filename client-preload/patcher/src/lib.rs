@@ -1,7 +1,44 @@
 //! Redirects the `syscall` instructions of a running program to one function.
+//!
+//! Overriding libc's symbols would miss the calls that libc and ld.so make from inside, and those
+//! that other libraries inline. So each object's text is searched (`arch::find_sites`, cached by
+//! `plan`), and each site gets a jump to a stub (`patch`) that leads to `hook`. `loader` tells when
+//! objects come and go. `docs/shim.md` has the whole picture.
+//!
+//! The crate only has a back end for x86-64. Elsewhere it offers `survey`, which knows no file.
 #![no_std]
 
-use core::ffi::CStr;
+extern crate alloc;
+#[cfg(test)]
+extern crate std;
+
+#[cfg(target_arch = "x86_64")]
+mod elf;
+#[cfg(target_arch = "x86_64")]
+mod frames;
+#[cfg(target_arch = "x86_64")]
+mod hook;
+#[cfg(target_arch = "x86_64")]
+mod kernel;
+#[cfg(target_arch = "x86_64")]
+mod loader;
+#[cfg(target_arch = "x86_64")]
+mod numbers;
+#[cfg(target_arch = "x86_64")]
+mod patch;
+#[cfg(target_arch = "x86_64")]
+mod plan;
+#[cfg(target_arch = "x86_64")]
+mod stub_area;
+#[cfg(target_arch = "x86_64")]
+mod survey;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+#[cfg(target_arch = "x86_64")]
+use x86_64 as arch;
+#[cfg(target_arch = "x86_64")]
+pub use {arch::syscall, hook::install, survey::survey};
 
 /// A system call that the program is about to make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,30 +87,8 @@ pub enum SurveyError {
     NotElf,
 }
 
-/// Patches every loaded object but the shim and the vDSO, and later ones as they arrive.
-///
-/// # Safety
-/// Call it once, from the shim's constructor.
-pub unsafe fn install(_hooks: &'static Hooks, _plan_folder: Option<&CStr>) {}
-
-/// Tells how well the shim would serve a program or library.
-pub fn survey(_path: &CStr) -> Result<Survey, SurveyError> {
+/// Without a back end, no file is one that the shim could serve.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn survey(_path: &core::ffi::CStr) -> Result<Survey, SurveyError> {
     Err(SurveyError::NotElf)
-}
-
-/// Makes a system call that is never hooked. An error is `-errno`; `errno` itself is untouched.
-///
-/// # Safety
-/// Whatever the call itself requires.
-#[inline]
-pub unsafe fn syscall(number: i64, args: [usize; 6]) -> isize {
-    let result;
-    // SAFETY: the kernel's calling convention; the caller answers for the call.
-    unsafe {
-        core::arch::asm!("syscall", inlateout("rax") number => result,
-            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
-            in("r10") args[3], in("r8") args[4], in("r9") args[5],
-            lateout("rcx") _, lateout("r11") _, options(nostack));
-    }
-    result
 }

@@ -1,0 +1,131 @@
+//! Learns of objects from ld.so: those that it has loaded, and those that it loads and unloads.
+//!
+//! ld.so maps an object's segments and then closes its file, before it relocates the object or
+//! runs any of its code. So that `close` is the moment to patch. Watching ld.so's own system calls,
+//! and not `dlopen`, also catches dependencies, `dlmopen` and what libc loads for itself.
+
+use alloc::vec::Vec;
+use core::ffi::{CStr, c_int, c_void};
+use core::ops::Range;
+use core::slice;
+
+use libc::{Elf64_Ehdr, Elf64_Phdr};
+
+use crate::Call;
+use crate::arch::{self, PAGE_BYTES};
+use crate::elf;
+use crate::kernel::Descriptor;
+use crate::patch::Origin;
+
+/// The calls of ld.so that tell what it is doing.
+pub(crate) const WATCHED: [i64; 3] = [libc::SYS_mmap, libc::SYS_munmap, libc::SYS_close];
+
+/// An object that is in memory.
+pub(crate) struct Loaded<'a> {
+    pub(crate) headers: &'a [Elf64_Phdr],
+    pub(crate) bias: usize,
+    pub(crate) origin: Origin<'a>,
+}
+
+/// The start of ld.so's `struct r_debug`.
+#[repr(C)]
+struct Rendezvous {
+    _version_list_breakpoint_and_state: [usize; 4],
+    loader_bias: usize,
+}
+
+unsafe extern "C" {
+    /// Unlike `AT_BASE`, this is also right when ld.so is itself run as the program.
+    safe static _r_debug: Rendezvous;
+}
+
+impl Loaded<'_> {
+    pub(crate) fn is_loader(&self) -> bool {
+        self.bias == _r_debug.loader_bias
+    }
+
+    fn is_shim(&self) -> bool {
+        let entry = arch::entry_address().wrapping_sub(self.bias) as u64;
+        let holds_entry = |load: &Elf64_Phdr| entry.wrapping_sub(load.p_vaddr) < load.p_memsz;
+        self.headers.iter().any(|header| header.p_type == libc::PT_LOAD && holds_entry(header))
+    }
+}
+
+/// Visits every loaded object but the shim and the vDSO.
+pub(crate) fn for_each_loaded(mut visit: &mut dyn FnMut(Loaded)) {
+    unsafe extern "C" fn each(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: ld.so describes a loaded object, and `visit` is the pointer given below.
+        let (name, headers, bias, visit) = unsafe {
+            let info = &*info;
+            let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            let visit = &mut *visit.cast::<&mut dyn FnMut(Loaded)>();
+            (CStr::from_ptr(info.dlpi_name), headers, info.dlpi_addr as usize, visit)
+        };
+        let origin = if name.is_empty() { Origin::Program } else { Origin::Path(name) };
+        let object = Loaded { headers, bias, origin };
+        if !object.is_shim() && name != c"linux-vdso.so.1" {
+            visit(object);
+        }
+        0
+    }
+    // SAFETY: `each` takes the pointer for what it is, and only during the call.
+    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
+}
+
+/// The object that ld.so is in the middle of mapping.
+pub(crate) struct Arrival {
+    file: Descriptor,
+    /// Where its first segment is.
+    start: usize,
+    executable: bool,
+}
+
+impl Arrival {
+    /// Follows an `mmap` of ld.so that returned `result`.
+    pub(crate) fn mapped(arrival: &mut Option<Self>, call: &Call, result: isize) {
+        let [_, _, protection, flags, file, _] = call.args;
+        let file = Descriptor(file as i32);
+        if result < 0 {
+            *arrival = None;
+        } else if flags as i32 & libc::MAP_ANONYMOUS == 0 {
+            let first = Self { file, start: result as usize, executable: false };
+            let so_far = arrival.take().filter(|arrival| arrival.file == file).unwrap_or(first);
+            let executable = so_far.executable || protection as i32 & libc::PROT_EXEC != 0;
+            *arrival = Some(Self { executable, ..so_far });
+        }
+    }
+
+    pub(crate) fn is_in(&self, range: &Range<usize>) -> bool {
+        range.contains(&self.start)
+    }
+
+    /// ld.so is about to close `file`: visits the object, if that completes one.
+    pub(crate) fn complete(self, file: Descriptor, visit: impl FnOnce(Loaded)) -> Option<()> {
+        if file != self.file || !self.executable {
+            return None;
+        }
+        // The program headers need not be in any segment, so they are read from the file.
+        let mut header = [0; size_of::<Elf64_Ehdr>()];
+        file.read_at(&mut header, 0).ok()?;
+        let header = elf::file_header(&header)?;
+        // SAFETY: zeros make a program header.
+        let empty = unsafe { core::mem::zeroed::<Elf64_Phdr>() };
+        let (mut few, mut many) = ([empty; 16], Vec::new());
+        let headers = few.get_mut(..header.e_phnum.into()).unwrap_or_else(|| {
+            many.resize(header.e_phnum.into(), empty);
+            &mut many
+        });
+        // SAFETY: a program header is plain bytes with no padding.
+        let bytes = unsafe { headers.align_to_mut::<u8>().1 };
+        file.read_at(bytes, header.e_phoff as usize).ok().filter(|&read| read == bytes.len())?;
+
+        let first = headers.iter().find(|header| header.p_type == libc::PT_LOAD)?;
+        let bias = self.start.wrapping_sub(first.p_vaddr as usize & !(PAGE_BYTES - 1));
+        visit(Loaded { headers, bias, origin: Origin::Open(file) });
+        Some(())
+    }
+}

@@ -1,0 +1,49 @@
+//! Plans a file without loading it, to tell a user how well the shim would serve it.
+
+use core::ffi::CStr;
+use core::slice;
+
+use crate::elf::{self, Object, Reader};
+use crate::kernel::{self, File};
+use crate::numbers::Numbers;
+use crate::{Survey, SurveyError, arch};
+
+/// Surveys one program or library, without its dependencies, for calls of every number.
+pub fn survey(path: &CStr) -> Result<Survey, SurveyError> {
+    let file = File::open(path, libc::O_RDONLY).map_err(SurveyError::Unreadable)?;
+    let status = file.0.status().map_err(SurveyError::Unreadable)?;
+    let length = status.st_size as usize;
+    if status.st_mode & libc::S_IFMT != libc::S_IFREG || length == 0 {
+        return Err(SurveyError::NotElf);
+    }
+    let (protection, flags) = (libc::PROT_READ as usize, libc::MAP_PRIVATE as usize);
+    // SAFETY: the mapping is new, is read only between its mmap and munmap, and is that long.
+    unsafe {
+        let args = [0, length, protection, flags, file.0.0 as usize];
+        let start = kernel::call(libc::SYS_mmap, args).map_err(SurveyError::Unreadable)?;
+        let survey = survey_bytes(slice::from_raw_parts(start as *const u8, length));
+        kernel::unmap(start..start + length);
+        survey.ok_or(SurveyError::NotElf)
+    }
+}
+
+pub(crate) fn survey_bytes(file: &[u8]) -> Option<Survey> {
+    let object = Object::from_file(file)?;
+    let sites = arch::find_sites(object, &Numbers::matching(|_| true));
+    let is_library = elf::file_header(file)?.e_type == libc::ET_DYN && !is_marked_program(object);
+    Some(Survey {
+        dynamic: is_library || object.find(libc::PT_INTERP).next().is_some(),
+        sites: sites.len(),
+        unpatchable: sites.iter().filter(|site| !site.is_patchable()).count(),
+    })
+}
+
+/// A position-independent static program differs from a library only in this flag.
+fn is_marked_program(object: Object) -> bool {
+    const DT_FLAGS_1: u64 = 0x6fff_fffb;
+    const DF_1_PIE: u64 = 0x0800_0000;
+    let section = object.find(libc::PT_DYNAMIC).find_map(|header| object.contents(header));
+    let mut entries = Reader(section.unwrap_or_default());
+    core::iter::from_fn(|| Some((entries.u64()?, entries.u64()?)))
+        .any(|(tag, value)| tag == DT_FLAGS_1 && value & DF_1_PIE != 0)
+}
