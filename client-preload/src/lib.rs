@@ -1,22 +1,77 @@
 //! The Mayfly shim: serves a program's file calls from inside its own process.
+//!
+//! The patcher sends each system call of interest to `dispatch`, which hands it to one of `calls`.
+//! That code can run in a signal handler, on a small stack, or in the child of a fork or vfork, so
+//! it has no heap and no thread, and takes no lock that a handler could want.
 #![no_std]
 
+mod arena;
+mod attach;
+mod calls;
+mod client;
+mod descriptors;
+mod dirent;
+mod dispatch;
+mod environment;
+mod kernel;
+mod location;
+mod locked_files;
+mod mappings;
+mod memory;
+mod process;
+mod program;
+mod route;
 mod runtime;
+mod scratch;
+mod settings;
+mod signals;
+mod stand_in;
+mod totals;
+mod trace;
+mod unix_address;
+mod working_directory;
 
 use core::ffi::{c_char, c_int};
 
-use mayfly_patcher::{Hooks, Verdict};
+use mayfly_patcher::Hooks;
+use mayfly_protocol::Errno;
+use mayfly_protocol::layout::{BOARD_FILE, PLAN_FOLDER};
 
-static HOOKS: Hooks = Hooks { wanted: |_| false, handle: |_| Verdict::Pass, unpatched: |_, _| {} };
+use settings::{LOCKER_VARIABLE, Settings, Startup};
 
-#[used]
+static HOOKS: Hooks =
+    Hooks { wanted: dispatch::is_wanted, handle: dispatch::handle, unpatched: trace::unpatched };
+
 #[cfg_attr(not(test), unsafe(link_section = ".init_array"))]
+#[used]
 static CONSTRUCTOR: Constructor = start;
 
 type Constructor = extern "C" fn(c_int, *const *const c_char, *const *const c_char);
 
 /// Runs before every other constructor, libc's included, so `environ` is not set yet.
-extern "C" fn start(_argc: c_int, _argv: *const *const c_char, _envp: *const *const c_char) {
-    // SAFETY: this is the shim's constructor, and it runs once.
-    unsafe { mayfly_patcher::install(&HOOKS, None) };
+extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *const c_char) {
+    let environment = Startup(envp);
+    // SAFETY: this is the constructor.
+    let Some(mut settings) = (unsafe { Settings::read(environment) }) else { return };
+    // SAFETY: likewise.
+    unsafe { settings.publish() };
+    let board = attach::in_node_folder(BOARD_FILE);
+    match board.and_then(|path| kernel::stat_at(libc::AT_FDCWD, path.c_str())) {
+        Ok(_) => {}
+        Err(Errno::EACCES) => {
+            settings.serves_paths = !kernel::is_on_fuse(settings.mount);
+            // SAFETY: likewise.
+            unsafe { settings.publish() };
+        }
+        Err(_) => return,
+    }
+    process::start();
+    if let Some(locker) = environment.get(LOCKER_VARIABLE)
+        && scratch::parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
+    {
+        process::PROCESS.locked_files.insert_every_file();
+    }
+    let plans = attach::in_node_folder(PLAN_FOLDER).ok();
+    // SAFETY: this is the constructor, and it runs once.
+    unsafe { mayfly_patcher::install(&HOOKS, plans.as_ref().map(|plans| plans.c_str())) };
 }

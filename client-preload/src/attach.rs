@@ -1,0 +1,141 @@
+//! Maps the node's board and gets a session from its daemon, each when it is first needed.
+//!
+//! Neither costs the program a descriptor. The board passes to forked children; a session does not.
+
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::time::Duration;
+
+use mayfly_protocol::board::Board;
+use mayfly_protocol::layout::{ATTACH_SOCKET, BOARD_FILE, IN_USE_BYTE, SESSION_FOLDER};
+use mayfly_protocol::session::Session;
+use mayfly_protocol::{Errno, VERSION};
+
+use crate::kernel::{self, Fd, Result, sys};
+use crate::scratch::Text;
+use crate::unix_address::UnixAddress;
+use crate::{process, settings};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+static BOARD: AtomicPtr<Board> = AtomicPtr::new(null_mut());
+
+pub(crate) fn in_node_folder(name: &str) -> Result<Text> {
+    Text::of(&[settings::get().node_folder, b"/", name.as_bytes()])
+}
+
+/// The board, if this process has needed it before.
+pub(crate) fn mapped_board() -> Option<&'static Board> {
+    // SAFETY: a published board is never unmapped.
+    unsafe { BOARD.load(Acquire).as_ref() }
+}
+
+#[inline]
+pub(crate) fn board() -> Result<&'static Board> {
+    mapped_board().map_or_else(map_board, Ok)
+}
+
+#[cold]
+fn map_board() -> Result<&'static Board> {
+    let file = open_shared::<Board>(&in_node_folder(BOARD_FILE)?)?;
+    let mapping = kernel::map(Some(&file), size_of::<Board>())?.cast::<Board>();
+    // SAFETY: the file is as long as a board, and any bytes are a valid one.
+    if unsafe { &*mapping }.version.load(Acquire) != VERSION {
+        unmap(mapping);
+        return Err(Errno::EIO);
+    }
+    Ok(publish(&BOARD, mapping))
+}
+
+fn open_shared<T>(path: &Text) -> Result<Fd> {
+    let file = kernel::open(path.c_str(), libc::O_RDWR).map_err(as_seen_by_program)?;
+    let whole = kernel::stat_at(file.0, c"")?.st_size as usize >= size_of::<T>();
+    if whole { Ok(file) } else { Err(Errno::EIO) }
+}
+
+/// A missing piece of the instance must not read as a missing file of the program's.
+pub(crate) fn as_seen_by_program(error: Errno) -> Errno {
+    match error {
+        Errno::EACCES | Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::ENOSPC => error,
+        _ => Errno::EIO,
+    }
+}
+
+/// Stores a new mapping, unless another thread was first.
+fn publish<T>(place: &AtomicPtr<T>, mapping: *mut T) -> &'static T {
+    let first = place.compare_exchange(null_mut(), mapping, AcqRel, Acquire).err();
+    if first.is_some() {
+        unmap(mapping);
+    }
+    // SAFETY: a published mapping is never unmapped.
+    unsafe { &*first.unwrap_or(mapping) }
+}
+
+fn unmap<T>(mapping: *mut T) {
+    // SAFETY: callers pass a mapping that was never published.
+    let _ = unsafe { sys!(SYS_munmap, mapping, size_of::<T>()) };
+}
+
+/// Gets a session and publishes it in `place`. `go_on` is asked before each pause.
+#[cold]
+pub(crate) fn session(
+    place: &AtomicPtr<Session>,
+    mut go_on: impl FnMut() -> Result<()>,
+) -> Result<&'static Session> {
+    if !process::is_fork_safe() {
+        return Err(Errno::ENOSYS);
+    }
+    loop {
+        if let Some((_socket, id)) = ask_for_session(&mut go_on)? {
+            return Ok(publish(place, map_session(id)?));
+        }
+        go_on()?;
+        kernel::sleep(RETRY_PAUSE);
+    }
+}
+
+/// Returns `None` if no daemon answered, as while it restarts.
+fn ask_for_session(go_on: &mut impl FnMut() -> Result<()>) -> Result<Option<(Fd, u64)>> {
+    let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: no memory is involved.
+    let socket = Fd(unsafe { sys!(SYS_socket, libc::AF_UNIX, kind, 0) }? as i32);
+    let address = UnixAddress::of(&in_node_folder(ATTACH_SOCKET)?).map_err(as_seen_by_program)?;
+    let (start, length) = address.parts();
+    // SAFETY: the kernel only reads the address.
+    match unsafe { sys!(SYS_connect, socket.0, start, length) } {
+        Ok(_) => {}
+        Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN) => return Ok(None),
+        Err(error) => return Err(as_seen_by_program(error)),
+    }
+    let mut answer = [0; 8];
+    loop {
+        kernel::wait_readable(socket.0, RETRY_PAUSE);
+        match kernel::read(socket.0, &mut answer) {
+            Ok(8) => break,
+            Err(Errno::EAGAIN) => go_on()?,
+            _ => return Ok(None),
+        }
+    }
+    match i64::from_le_bytes(answer) {
+        error @ -4095..0 => Err(Errno(-error as i32)),
+        id => Ok(Some((socket, id as u64))),
+    }
+}
+
+fn map_session(id: u64) -> Result<*mut Session> {
+    let mut path = in_node_folder(SESSION_FOLDER)?;
+    path.push(b"/")?;
+    path.push_number(id, 16, 16)?;
+    let file = open_shared::<Session>(&path)?;
+    kernel::lock_bytes(file.0, IN_USE_BYTE, 1)?;
+    let mapping = kernel::map(Some(&file), size_of::<Session>())?;
+    // SAFETY: a child forgets the session's address too; see `process`.
+    unsafe { sys!(SYS_madvise, mapping, size_of::<Session>(), libc::MADV_DONTFORK) }?;
+    Ok(mapping.cast())
+}
+
+/// Whether FUSE serves the mount's path on this node as well.
+pub(crate) fn has_fuse() -> bool {
+    board().is_ok_and(|board| board.fuse_mounted.load(Relaxed) != 0)
+}

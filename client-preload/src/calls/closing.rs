@@ -1,0 +1,74 @@
+//! `close`, and the other calls that end a descriptor.
+//!
+//! One that was neither written nor locked ends with no message.
+
+use mayfly_patcher::Call;
+
+use super::{locks, write};
+use crate::descriptors::{self, Descriptor, fact};
+use crate::kernel::{self, Result};
+use crate::process::{self, PROCESS};
+use crate::route::Outcome;
+
+/// The descriptor, if the daemon may have to hear of its end.
+#[inline]
+fn with_duties(fd: i32) -> Option<Descriptor> {
+    if process::is_guest() {
+        None
+    } else if PROCESS.locked_files.may_hold_any() {
+        descriptors::get(fd)
+    } else {
+        descriptors::get_if_used(fd)
+            .filter(|file| file.is(fact::DIRTY | fact::EXPOSED | fact::LOCKS))
+    }
+}
+
+/// Commits, and then lets go of the locks that guard what was written.
+#[inline(never)]
+fn finish(file: Descriptor) -> Result<usize> {
+    let committed = if file.is(fact::DIRTY | fact::EXPOSED) { write::commit(file) } else { Ok(0) };
+    locks::before_close(file);
+    committed
+}
+
+pub(crate) fn close(call: &Call) -> Outcome {
+    let fd = call.args[0] as i32;
+    let finished = with_duties(fd).map(finish);
+    descriptors::forget(fd);
+    match finished {
+        Some(result) => Outcome::Served(kernel::run(call).and(result)),
+        None => Outcome::Pass,
+    }
+}
+
+pub(crate) fn close_range(call: &Call) -> Outcome {
+    let [first, last, flags, ..] = call.args.map(|argument| argument as u32);
+    if flags & !libc::CLOSE_RANGE_UNSHARE == 0 && !process::is_guest() {
+        for fd in descriptors::used_among(first, last) {
+            // The call reports no errors of single descriptors.
+            let _ = with_duties(fd).map(finish);
+            descriptors::forget(fd);
+        }
+    }
+    Outcome::Pass
+}
+
+/// `dup2` and `dup3`. They are made here, so that the old file's row cannot outlast them.
+pub(crate) fn replace(call: &Call) -> Outcome {
+    let (from, to) = (call.args[0] as i32, call.args[1] as i32);
+    if from == to || process::is_guest() {
+        return Outcome::Pass;
+    }
+    if let Some(old) = with_duties(to)
+        && kernel::status_flags(from).is_ok()
+    {
+        // As in the kernel, an error of the replaced descriptor is lost.
+        let _ = finish(old);
+    }
+    let result = kernel::run(call);
+    if result.is_ok() {
+        descriptors::forget(to);
+        descriptors::get_if_used(from).map(|file| file.duplicate(to).remember());
+    }
+    Outcome::Native(result)
+}

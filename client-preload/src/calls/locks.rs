@@ -1,0 +1,193 @@
+//! `flock`, `fcntl` and OFD locks. They live at the inode's home, not in the kernel.
+//!
+//! A description is known to the daemon by a token: a byte of its stand-in that it alone locks.
+//! The kernel drops that with the description, however it ends, and shows it in `fdinfo`.
+
+use mayfly_patcher::Call;
+use mayfly_protocol::layout::FIRST_TOKEN_BYTE;
+use mayfly_protocol::message::{LockHolder, Reply, Request};
+use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
+
+use super::{status, write};
+use crate::client::{self, Client};
+use crate::descriptors::{Descriptor, fact};
+use crate::kernel::{self, Result};
+use crate::memory;
+use crate::process::PROCESS;
+use crate::route::{self, Outcome};
+use crate::scratch::{self, Text};
+
+/// The token in a line such as `lock: 1: OFDLCK ADVISORY READ -1 00:1a:77 4096 4096`.
+fn token_in(line: &[u8]) -> Option<i64> {
+    let last = line.strip_prefix(b"lock:")?.rsplit(|&byte| byte == b' ').next()?;
+    Some(scratch::parse_decimal(last)? as i64).filter(|&byte| byte >= FIRST_TOKEN_BYTE)
+}
+
+fn find_token(file: Descriptor) -> Result<Option<i64>> {
+    let path = Text::numbered(b"/proc/thread-self/fdinfo/", file.fd as u64)?;
+    let info = kernel::open(path.c_str(), libc::O_RDONLY).or(Err(Errno::ENOLCK))?;
+    let info = Text::filled(|room| kernel::read(info.0, room))?;
+    Ok(info.split(|&byte| byte == b'\n').filter_map(token_in).min())
+}
+
+fn token(file: Descriptor) -> Result<i64> {
+    file.set(fact::LOCKS, true);
+    if let Some(token) = find_token(file)? {
+        return Ok(token);
+    }
+    // Even, so that two tokens never merge into one range.
+    let token = FIRST_TOKEN_BYTE + (kernel::random()? >> 3 << 1) as i64;
+    kernel::lock_bytes(file.fd, token, 1)?;
+    Ok(token)
+}
+
+/// What a lock guards may be in any file, so all of them are committed before it is released.
+/// An error sticks to its file and is reported there.
+fn commit_guarded() {
+    let _ = write::commit_all();
+    super::mapping::commit_all();
+}
+
+fn change(
+    ino: Ino,
+    holder: LockHolder,
+    mode: LockMode,
+    range: LockRange,
+    wait: bool,
+) -> Result<usize> {
+    if mode == LockMode::Unlocked {
+        commit_guarded();
+    }
+    loop {
+        // Signals are let in between two rounds.
+        let client = Client::begin()?;
+        let mut exchange = client.exchange()?;
+        exchange.listens = wait;
+        match exchange.ask(Request::Lock { ino, holder, mode, range, wait }).map_err(Errno::from) {
+            Err(Errno::EAGAIN) if wait && client.signals.would_interrupt() => {
+                return Err(Errno::EINTR);
+            }
+            Err(Errno::EAGAIN) if wait => {}
+            result => return result.map(|_| 0),
+        }
+    }
+}
+
+pub(crate) fn flock(call: &Call) -> Outcome {
+    let operation = call.args[1] as i32;
+    route::on_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |file| {
+        let mode = match operation & !libc::LOCK_NB {
+            libc::LOCK_SH => LockMode::Shared,
+            libc::LOCK_EX => LockMode::Exclusive,
+            libc::LOCK_UN => LockMode::Unlocked,
+            _ => return Err(Errno::EINVAL),
+        };
+        let holder = LockHolder::Flock { token: token(file)? };
+        change(file.ino, holder, mode, LockRange::WHOLE, operation & libc::LOCK_NB == 0)
+    })
+}
+
+/// The bytes that a request covers, when its `l_whence` stands for `origin`.
+fn range_from(origin: i64, start: i64, length: i64) -> Result<LockRange> {
+    let start = origin.checked_add(start).ok_or(Errno::EOVERFLOW)?;
+    let (first, last) = match length {
+        _ if start < 0 => return Err(Errno::EINVAL),
+        0 => (start, i64::MAX),
+        1.. => (start, start.checked_add(length - 1).ok_or(Errno::EOVERFLOW)?),
+        _ => (start + length, start - 1),
+    };
+    Ok(LockRange { first: first.try_into().or(Err(Errno::EINVAL))?, last: last as u64 })
+}
+
+fn range_of(file: Descriptor, request: &libc::flock) -> Result<LockRange> {
+    let origin = match request.l_whence.into() {
+        libc::SEEK_SET => 0,
+        libc::SEEK_CUR => kernel::seek(file.fd, 0, libc::SEEK_CUR)?,
+        libc::SEEK_END => status::attr_of(file)?.size,
+        _ => return Err(Errno::EINVAL),
+    };
+    range_from(origin as i64, request.l_start, request.l_len)
+}
+
+pub(crate) fn fcntl(file: Descriptor, command: i32, address: usize) -> Result<usize> {
+    let request: libc::flock = memory::load(address)?;
+    let (ino, range) = (file.ino, range_of(file, &request)?);
+    let (mode, needed) = match request.l_type.into() {
+        libc::F_RDLCK => (LockMode::Shared, fact::READS),
+        libc::F_WRLCK => (LockMode::Exclusive, fact::WRITES),
+        libc::F_UNLCK => (LockMode::Unlocked, fact::READS | fact::WRITES),
+        _ => return Err(Errno::EINVAL),
+    };
+    let holder = match command {
+        libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW => LockHolder::Process,
+        _ if request.l_pid != 0 => return Err(Errno::EINVAL),
+        _ => LockHolder::Description { token: token(file)? },
+    };
+    if matches!(command, libc::F_GETLK | libc::F_OFD_GETLK) {
+        if mode == LockMode::Unlocked {
+            return Err(Errno::EINVAL);
+        }
+        let reply = client::ask(Request::TestLock { ino, holder, mode, range })?;
+        return memory::store(address, describe_conflict(request, reply)).map(|()| 0);
+    }
+    if !file.is(needed) {
+        return Err(Errno::EBADF);
+    }
+    if holder == LockHolder::Process && mode != LockMode::Unlocked {
+        PROCESS.locked_files.insert(ino);
+    }
+    change(ino, holder, mode, range, matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW))
+}
+
+fn describe_conflict(request: libc::flock, reply: Reply) -> libc::flock {
+    let Reply::Conflict { mode, range, pid } = reply else {
+        return libc::flock { l_type: libc::F_UNLCK as i16, ..request };
+    };
+    let to_the_end = range.last == LockRange::WHOLE.last;
+    libc::flock {
+        l_type: if mode == LockMode::Shared { libc::F_RDLCK } else { libc::F_WRLCK } as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: range.first as i64,
+        l_len: if to_the_end { 0 } else { (range.last - range.first + 1) as i64 },
+        // As Linux reports a lock that no local process owns.
+        l_pid: if pid == 0 { -1 } else { pid },
+    }
+}
+
+/// Releases this process's `fcntl` locks on a file, if it may have any.
+pub(crate) fn release_process_locks(ino: Ino) {
+    if PROCESS.locked_files.remove(ino) {
+        // Should this fail, the daemon still releases them when the process ends.
+        let _ = change(ino, LockHolder::Process, LockMode::Unlocked, LockRange::WHOLE, false);
+    }
+}
+
+pub(crate) fn before_close(file: Descriptor) {
+    if file.is(fact::LOCKS) {
+        commit_guarded();
+    }
+    if !file.is(fact::PATH_ONLY) {
+        release_process_locks(file.ino);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_token_is_taken_from_fdinfo() {
+        assert_eq!(token_in(b"lock:\t2: OFDLCK ADVISORY  READ -1 00:1a:77 4096 4096"), Some(4096));
+        assert_eq!(token_in(b"lock:\t1: OFDLCK ADVISORY  READ -1 00:1a:77 0 1"), None);
+        assert_eq!(token_in(b"pos:\t 4096"), None);
+    }
+
+    #[test]
+    fn ranges_follow_posix() {
+        assert_eq!(range_from(0, 0, 0), Ok(LockRange::WHOLE));
+        assert_eq!(range_from(10, 5, 2), Ok(LockRange { first: 15, last: 16 }));
+        assert_eq!(range_from(10, 0, -4), Ok(LockRange { first: 6, last: 9 }));
+        assert_eq!(range_from(0, 3, -4), Err(Errno::EINVAL));
+        assert_eq!(range_from(0, i64::MAX, 2), Err(Errno::EOVERFLOW));
+    }
+}

@@ -1,0 +1,146 @@
+//! `mmap` and its kin. The kernel maps the image, once the daemon has pinned the range in it.
+
+use core::ops::Range;
+use core::sync::atomic::Ordering::Relaxed;
+
+use mayfly_patcher::Call;
+use mayfly_protocol::limits::FILE_BYTES_MAX;
+use mayfly_protocol::message::Request;
+use mayfly_protocol::{Errno, Ino};
+
+use crate::client::{self, Client};
+use crate::descriptors::{self, Descriptor, fact};
+use crate::kernel::{self, PAGE_BYTES, Result, sys};
+use crate::mappings::{self, Access, Mapping};
+use crate::memory;
+use crate::route::Outcome;
+
+fn pages(start: usize, length: usize) -> Range<usize> {
+    start..start.saturating_add(length.checked_next_multiple_of(PAGE_BYTES).unwrap_or(0))
+}
+
+fn pin(ino: Ino, offset: u64, length: u64, writable: bool) -> Result<()> {
+    let client = Client::begin()?;
+    client.link.has_written.fetch_or(writable, Relaxed);
+    client.ask(Request::Pin { ino, offset, length, writable }).map(drop)
+}
+
+/// Makes a descriptor right for whatever may use it behind the shim's back.
+pub(crate) fn expose(file: Descriptor) -> Result<()> {
+    if file.is(fact::IMAGE) {
+        pin(file.ino, 0, FILE_BYTES_MAX, file.is(fact::WRITES))?;
+        file.set(fact::EXPOSED, file.is(fact::WRITES));
+    }
+    Ok(())
+}
+
+/// Commits the files that can be written through `addresses`, and says whether there are any.
+fn commit(addresses: Range<usize>) -> Option<Result<usize>> {
+    mappings::within(addresses)
+        .filter(|mapping| mapping.access == Access::Writes)
+        .map(|mapping| client::ask(Request::Commit { ino: mapping.ino }).map(|_| 0))
+        .reduce(Result::and)
+}
+
+/// Commits every writable mapping, inherited ones too. An error sticks to its file.
+pub(crate) fn commit_all() {
+    commit(0..usize::MAX);
+}
+
+fn release(addresses: Range<usize>) {
+    memory::forget_pages();
+    if addresses.start.is_multiple_of(PAGE_BYTES) {
+        commit(addresses.clone());
+        mappings::remove(addresses);
+    }
+}
+
+pub(crate) fn map(call: &Call) -> Outcome {
+    let [address, length, _, flags, fd, offset] = call.args;
+    if flags as i32 & libc::MAP_FIXED != 0 {
+        release(pages(address, length));
+    }
+    if flags as i32 & libc::MAP_ANONYMOUS != 0 || length == 0 || offset % PAGE_BYTES != 0 {
+        return Outcome::Pass;
+    }
+    match descriptors::get(fd as i32) {
+        Some(file) if file.is(fact::IMAGE) => Outcome::Served(map_image(call, file)),
+        _ => Outcome::Pass,
+    }
+}
+
+fn map_image(call: &Call, file: Descriptor) -> Result<usize> {
+    let [_, length, protection, flags, _, offset] = call.args;
+    let shared = flags as i32 & libc::MAP_TYPE != libc::MAP_PRIVATE;
+    let access = match (shared, protection as i32 & libc::PROT_WRITE != 0, file.is(fact::WRITES)) {
+        _ if !file.is(fact::READS) => return Err(Errno::EACCES),
+        (true, true, false) => return Err(Errno::EACCES),
+        (true, true, true) => Access::Writes,
+        (true, false, true) => Access::MayWrite,
+        _ => Access::Reads,
+    };
+    pin(file.ino, offset as u64, pages(0, length).len() as u64, access == Access::Writes)?;
+    let address = kernel::run(call)?;
+    let addresses = pages(address, length);
+    if let Err(error) =
+        mappings::insert(&Mapping { addresses, ino: file.ino, offset: offset as u64, access })
+    {
+        // SAFETY: the program has not been told of this mapping.
+        let _ = unsafe { sys!(SYS_munmap, address, length) };
+        return Err(error);
+    }
+    Ok(address)
+}
+
+pub(crate) fn unmap(call: &Call) -> Outcome {
+    release(pages(call.args[0], call.args[1]));
+    Outcome::Pass
+}
+
+pub(crate) fn sync(call: &Call) -> Outcome {
+    let Some(committed) = commit(pages(call.args[0], call.args[1])) else { return Outcome::Pass };
+    // The image need not reach the disk, but the kernel checks the arguments.
+    let mut call = *call;
+    if call.args[2] as i32 & libc::MS_ASYNC == 0 {
+        call.args[2] &= !(libc::MS_SYNC as usize);
+    }
+    Outcome::Served(kernel::run(&call).and(committed))
+}
+
+pub(crate) fn protect(call: &Call) -> Outcome {
+    let protection = call.args[2] as i32;
+    if protection == libc::PROT_NONE {
+        memory::forget_pages();
+    }
+    if protection & libc::PROT_WRITE == 0 {
+        return Outcome::Pass;
+    }
+    let upgraded = mappings::within(pages(call.args[0], call.args[1]))
+        .filter(|mapping| mapping.access == Access::MayWrite)
+        .try_for_each(|mapping| {
+            pin(mapping.ino, mapping.offset, mapping.addresses.len() as u64, true)?;
+            mappings::remove(mapping.addresses.clone());
+            mappings::insert(&Mapping { access: Access::Writes, ..mapping })
+        });
+    upgraded.map_or_else(|error| Outcome::Served(Err(error)), |()| Outcome::Pass)
+}
+
+pub(crate) fn remap(call: &Call) -> Outcome {
+    let [address, old_length, length, flags, destination, _] = call.args;
+    memory::forget_pages();
+    if flags as i32 & libc::MREMAP_FIXED != 0 {
+        release(pages(destination, length));
+    }
+    let Some(old) = mappings::within(pages(address, 1)).next() else { return Outcome::Pass };
+    let moved = || {
+        let writable = old.access == Access::Writes;
+        pin(old.ino, old.offset, pages(0, length).len() as u64, writable)?;
+        let start = kernel::run(call)?;
+        if flags as i32 & libc::MREMAP_DONTUNMAP == 0 {
+            mappings::remove(pages(address, old_length));
+        }
+        mappings::insert(&Mapping { addresses: pages(start, length), ..old })?;
+        Ok(start)
+    };
+    Outcome::Served(moved())
+}

@@ -1,0 +1,132 @@
+//! The calls that make, read, move and remove names.
+
+use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFMT, S_IFREG, S_IFSOCK};
+use mayfly_patcher::Call;
+use mayfly_protocol::message::{At, Request};
+use mayfly_protocol::{Attr, Errno};
+
+use super::status;
+use crate::client::{self, Client, Stop, Target};
+use crate::kernel::{self, Result};
+use crate::location::Location;
+use crate::route::{self, Operand, Outcome};
+use crate::scratch::Text;
+use crate::{memory, process, stand_in};
+
+pub(crate) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr, Stop> {
+    let mode = mode & !process::umask();
+    Ok(client::attr_in(client::ask_at(target, |at| Request::Make { at, mode, device })?)?)
+}
+
+pub(crate) fn make(call: &Call, operand: Operand, mode: u32, device: u32) -> Outcome {
+    route::look_first(call, operand.no_follow(), |at| make_inside(at, mode, device).map(|_| 0))
+}
+
+pub(crate) fn make_node(call: &Call, operand: Operand, mode: u32, device: u32) -> Outcome {
+    let mode = mode & (S_IFMT | 0o7777);
+    match mode & S_IFMT {
+        0 | S_IFREG => make(call, operand, mode | S_IFREG, 0),
+        S_IFIFO | S_IFSOCK => make(call, operand, mode, 0),
+        S_IFCHR | S_IFBLK => make(call, operand, mode, device),
+        S_IFDIR => Outcome::Native(Err(Errno::EPERM)),
+        _ => Outcome::Native(Err(Errno::EINVAL)),
+    }
+}
+
+pub(crate) fn symlink(call: &Call, operand: Operand) -> Outcome {
+    route::look_first(call, operand.no_follow(), |name| {
+        let text = memory::path(call.args[0])?.to_bytes();
+        if text.is_empty() {
+            return Err(Errno::ENOENT.into());
+        }
+        let client = Client::begin()?;
+        let mut exchange = client.exchange()?;
+        let (at, target) = (exchange.at(name)?, exchange.put(text)?);
+        exchange.ask(Request::Symlink { at, target }).map(|_| 0)
+    })
+}
+
+pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, room: usize) -> Outcome {
+    let Ok(room @ 1..) = usize::try_from(room as i32) else { return Outcome::Pass };
+    let store = |text: &[u8]| {
+        let text = &text[..text.len().min(room)];
+        memory::bytes_mut(into, text.len())?.copy_from_slice(text);
+        Ok(text.len())
+    };
+    let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
+        Err(Errno::ENOENT) if location.follow_links() => None,
+        Ok(length) if let Some(path) = path_behind(location, into, length, room) => {
+            Some(Outcome::Served(path.and_then(|path| store(&path))))
+        }
+        result => Some(Outcome::Native(result)),
+    };
+    route::route(call, operand.no_follow(), outside, |target| {
+        let client = Client::begin()?;
+        let mut exchange = client.exchange()?;
+        let at = exchange.at(target)?;
+        Ok(store(exchange.ask_bytes(Request::ReadLink { at })?)?)
+    })
+}
+
+/// What a link in `/proc` should show, if the kernel has shown a stand-in in `length` bytes.
+fn path_behind(link: &Location, shown: usize, length: usize, room: usize) -> Option<Result<Text>> {
+    let read = |room: &mut [u8]| kernel::read_link_at(link.directory, link.path(), room);
+    let (_, ino) = match length < room {
+        true => stand_in::identify(memory::bytes(shown, length).ok()?),
+        false => stand_in::identify(&Text::filled(read).ok()?),
+    }?;
+    Some(match client::path_of(ino) {
+        Err(Errno::ENOENT | Errno::ESTALE) => {
+            client::path_of(mayfly_protocol::Ino::ROOT).and_then(|mut path| {
+                // As the kernel shows a file that never had a name.
+                path.push(b"/#")?;
+                path.push_number(ino.0, 10, 1)?;
+                path.push(b" (deleted)").map(|()| path)
+            })
+        }
+        result => result,
+    })
+}
+
+fn ask_of_pair(
+    call: &Call,
+    operands: [Operand; 2],
+    request: impl Fn(At, At) -> Request,
+) -> Outcome {
+    route::route_pair(call, operands, |from, to| {
+        let client = Client::begin()?;
+        let mut exchange = client.exchange()?;
+        let (from, to) = (exchange.at(from)?, exchange.at(to)?);
+        exchange.ask(request(from, to)).map(|_| 0)
+    })
+}
+
+pub(crate) fn link(call: &Call, from: Operand, to: Operand, flags: i32) -> Outcome {
+    if flags & !(libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0 {
+        return Outcome::Pass;
+    }
+    let follow = from.follows();
+    ask_of_pair(call, [from, to.no_follow()], |from, to| Request::Link { from, follow, to })
+}
+
+pub(crate) fn rename(call: &Call, from: Operand, to: Operand, flags: u32) -> Outcome {
+    let operands = [from.no_follow(), to.no_follow()];
+    ask_of_pair(call, operands, |from, to| Request::Rename { from, to, flags })
+}
+
+pub(crate) fn remove(call: &Call, operand: Operand, flags: i32) -> Outcome {
+    if flags & !libc::AT_REMOVEDIR != 0 {
+        return Outcome::Pass;
+    }
+    route::try_first(call, operand.no_follow(), |target| {
+        client::ask_at(target, |at| Request::Remove { at, directory: flags != 0 }).map(|_| 0)
+    })
+}
+
+/// Fails a call that cannot be honoured, if its file is in the mount.
+pub(crate) fn refuse(call: &Call, operand: Operand, errno: i32) -> Outcome {
+    route::look_first(call, operand, |target| {
+        status::attr_at(target, operand.follows())?;
+        Err(Errno(errno).into())
+    })
+}

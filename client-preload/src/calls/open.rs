@@ -1,0 +1,179 @@
+//! `open` and its kin.
+
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC};
+use mayfly_patcher::Call;
+use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::message::{Reply, Request};
+use mayfly_protocol::{Attr, Errno, Ino, Kind};
+
+use super::asynchronous;
+use crate::client::{Client, Stop, Target};
+use crate::descriptors::{self, Descriptor};
+use crate::kernel::{self, Fd, Result, sys};
+use crate::location::Location;
+use crate::process::{self, PROCESS};
+use crate::route::{self, Operand, Outcome};
+use crate::{attach, memory, stand_in};
+
+/// The argument of `openat2`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct How {
+    flags: u64,
+    mode: u64,
+    resolve: u64,
+}
+
+/// Set on a kernel before 5.6, or under a filter that refuses the call.
+static LACKS_OPENAT2: AtomicBool = AtomicBool::new(false);
+
+fn creates(flags: i32) -> bool {
+    flags & O_CREAT != 0 || flags & O_TMPFILE == O_TMPFILE
+}
+
+/// The flags that have an effect, and the operand as they would have it resolved.
+fn interpret(operand: Operand, flags: i32) -> (Operand, i32) {
+    let path_flags = O_PATH | O_DIRECTORY | O_NOFOLLOW | libc::O_CLOEXEC;
+    let flags = if flags & O_PATH != 0 { flags & path_flags } else { flags };
+    let follows = flags & O_NOFOLLOW == 0 && flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL;
+    (if follows { operand } else { operand.no_follow() }, flags)
+}
+
+pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outcome {
+    let (operand, flags) = interpret(operand, flags);
+    let mode = if creates(flags) { mode & 0o7777 } else { 0 };
+    route::route(
+        call,
+        operand,
+        |call, location| open_outside(call, location, flags, mode),
+        |target| open_for_program(target, flags, mode),
+    )
+}
+
+/// `openat2`. Its rules for resolving a path are refused as an older kernel would refuse them.
+pub(crate) fn open_with_rules(call: &Call) -> Outcome {
+    let Ok(how) = memory::load::<How>(call.args[2]) else { return Outcome::Pass };
+    let (operand, flags) = interpret(Operand::at(call, 0), how.flags as i32);
+    route::look_first(call, operand, |target| match how.resolve {
+        0 => open_for_program(target, flags, how.mode as u32 & 0o7777),
+        _ => Err(Errno::ENOSYS.into()),
+    })
+}
+
+/// Opens a path that seems to be outside. The kernel is told to stop at links that could do harm,
+/// so an ordinary open costs no further call.
+fn open_outside(call: &Call, location: &mut Location, flags: i32, mode: u32) -> Option<Outcome> {
+    let only_reads = flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY) == 0;
+    let resolve = if only_reads { libc::RESOLVE_NO_MAGICLINKS } else { libc::RESOLVE_NO_SYMLINKS };
+    let how = How { flags: flags as u32 as u64, mode: mode.into(), resolve };
+    let (directory, path) = (location.directory, location.path().as_ptr());
+    let result = match LACKS_OPENAT2.load(Relaxed) {
+        true => Err(Errno::ENOSYS),
+        // SAFETY: the kernel only reads the path and the rules.
+        false => unsafe { sys!(SYS_openat2, directory, path, &raw const how, size_of::<How>()) },
+    };
+    match result {
+        Ok(fd) => descriptors::remember_foreign(fd as i32),
+        Err(Errno::ENOENT) if location.follow_links() => return None,
+        Err(error @ (Errno::ELOOP | Errno::ENOSYS | Errno::EPERM | Errno::EINVAL)) => {
+            if error == Errno::ENOSYS {
+                LACKS_OPENAT2.store(true, Relaxed);
+            }
+            return open_outside_with_care(call, location, only_reads && error != Errno::ELOOP);
+        }
+        Err(_) => {}
+    }
+    Some(Outcome::Native(result))
+}
+
+#[cold]
+fn open_outside_with_care(call: &Call, location: &mut Location, harmless: bool) -> Option<Outcome> {
+    let rewritten = location.is_rewritten();
+    if !harmless || location.path().to_bytes().starts_with(b"/dev/") {
+        return (!location.follow_links()).then(|| route::leave_to_kernel(call, rewritten));
+    }
+    match kernel::run(call) {
+        Err(Errno::ENOENT) if location.follow_links() => None,
+        result => Some(Outcome::Native(result)),
+    }
+}
+
+#[inline(never)]
+fn open_for_program(target: Target, flags: i32, mode: u32) -> Result<usize, Stop> {
+    let opened = open_inside(target, flags, mode)?;
+    let descriptor = match opened.attr.immutable {
+        true => opened.descriptor.remember_with(&opened.attr),
+        false => opened.descriptor.remember(),
+    };
+    if let Err(error) = asynchronous::prepare_for_rings(descriptor) {
+        descriptors::forget(descriptor.fd);
+        return Err(error.into());
+    }
+    Ok(opened.fd.release() as usize)
+}
+
+pub(crate) struct Opened {
+    pub(crate) fd: Fd,
+    pub(crate) descriptor: Descriptor,
+    pub(crate) attr: Attr,
+}
+
+impl Opened {
+    fn new(fd: Fd, kind: StandIn, attr: Attr, flags: i32) -> Opened {
+        Opened { descriptor: Descriptor::new(fd.0, kind, attr.ino, flags), fd, attr }
+    }
+}
+
+/// The attributes of a dataset's file that this node holds in full.
+pub(crate) fn whole_file(target: Target) -> Option<Attr> {
+    let board = attach::board().ok().filter(|_| target.start == Ino::ROOT)?;
+    board.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
+}
+
+pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opened, Stop> {
+    if flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
+        && let Some(attr) = whole_file(target)
+        && let Ok(fd) = stand_in::open_whole(attr.ino, flags)
+    {
+        PROCESS.totals.count_native_open();
+        return Ok(Opened::new(fd, StandIn::Whole, attr, flags));
+    }
+    let mode = if creates(flags) { mode & !process::umask() } else { 0 };
+    let client = Client::begin()?;
+    let mut exchange = client.exchange()?;
+    let at = exchange.at(target)?;
+    let Reply::Opened { attr, whole } = exchange.ask(Request::Open { at, flags, mode })? else {
+        return Err(Errno::EIO.into());
+    };
+    let (fd, kind) = match attr.kind() {
+        kind if kind == Kind::Directory || flags & O_PATH != 0 => {
+            (stand_in::open_directory(attr.ino, flags)?, StandIn::Directory)
+        }
+        Kind::File if whole && let Ok(fd) = stand_in::open_whole(attr.ino, flags) => {
+            (fd, StandIn::Whole)
+        }
+        Kind::File => (stand_in::open_image(attr.ino, flags)?, StandIn::Image),
+        Kind::Special => {
+            // Opening a FIFO waits for its other end.
+            drop(exchange);
+            drop(client);
+            (open_special(&attr, flags)?, StandIn::Special)
+        }
+        Kind::Directory | Kind::Symlink => return Err(Errno::ELOOP.into()),
+    };
+    Ok(Opened::new(fd, kind, attr, flags))
+}
+
+fn open_special(attr: &Attr, flags: i32) -> Result<Fd> {
+    match attr.mode & libc::S_IFMT {
+        libc::S_IFIFO => {}
+        libc::S_IFSOCK => return Err(Errno::ENXIO),
+        // As on any mount with `nodev`.
+        _ => return Err(Errno::EACCES),
+    }
+    let path = stand_in::path(StandIn::Special, attr.ino)?;
+    stand_in::make(&path, StandIn::Special)?;
+    kernel::open_at(libc::AT_FDCWD, path.c_str(), flags & !(O_CREAT | O_EXCL), 0)
+}

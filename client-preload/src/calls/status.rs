@@ -1,0 +1,171 @@
+//! `stat`, `statfs` and `access`.
+
+use core::mem::zeroed;
+
+use mayfly_patcher::Call;
+use mayfly_protocol::limits::{BLOCK_BYTES, NAME_BYTES_MAX};
+use mayfly_protocol::message::{Reply, Request};
+use mayfly_protocol::{Attr, Errno};
+
+use super::open;
+use crate::client::{self, Stop, Target};
+use crate::descriptors::{self, Descriptor};
+use crate::kernel::{self, Result};
+use crate::location::{self, Location};
+use crate::route::{self, Operand, Outcome};
+use crate::{attach, memory};
+
+/// The last minor number of the devices with no hardware, which the kernel hands out from 1.
+const DEVICE_MINOR: u32 = (1 << 20) - 1;
+/// "MFLY".
+const FILE_SYSTEM_TYPE: i64 = 0x4d46_4c59;
+/// What programs size their buffers by.
+const PREFERRED_IO_BYTES: u32 = 64 << 10;
+const SECTOR_BYTES: u64 = 512;
+const NANOSECONDS: i64 = 1_000_000_000;
+/// Room that a name takes, by which free bytes are told as free inodes.
+const ENTRY_BYTES: u64 = 256;
+
+pub(crate) fn attr_of(file: Descriptor) -> Result<Attr> {
+    let viewed = || Some(attach::board().ok()?.view(file.ino, kernel::coarse_now_ms())?.attr);
+    match file.fixed_attr().or_else(viewed) {
+        Some(attr) => Ok(attr),
+        None => Ok(attr_at(Target::inode(file.ino), false)?),
+    }
+}
+
+pub(crate) fn attr_at(target: Target, follow: bool) -> Result<Attr, Stop> {
+    match open::whole_file(target) {
+        Some(attr) => Ok(attr),
+        None => Ok(client::attr_in(client::ask_at(target, |at| Request::Stat { at, follow })?)?),
+    }
+}
+
+/// A form in which the kernel describes a file.
+trait Description: Copy {
+    fn of(attr: &Attr) -> Self;
+    fn is_mount_point(&self) -> bool;
+}
+
+#[inline]
+fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outcome {
+    let store = |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
+    if let Some(fd) = operand.lone_descriptor(call) {
+        return descriptors::get(fd)
+            .map_or(Outcome::Pass, |file| Outcome::Served(attr_of(file).and_then(store)));
+    }
+    let outside = |call: &Call, location: &mut Location| {
+        let result = kernel::run(call);
+        let suspect = match result {
+            // SAFETY: the kernel has just filled this structure.
+            Ok(_) => unsafe { (into as *const T).read_unaligned() }.is_mount_point(),
+            Err(error) => error == Errno::ENOENT,
+        };
+        (!(suspect && location.follow_links())).then_some(Outcome::Native(result))
+    };
+    route::route(call, operand, outside, |target| Ok(store(attr_at(target, operand.follows())?)?))
+}
+
+pub(crate) fn stat(call: &Call, operand: Operand, into: usize) -> Outcome {
+    describe::<libc::stat>(call, operand, into)
+}
+
+pub(crate) fn statx(call: &Call, operand: Operand, into: usize) -> Outcome {
+    describe::<libc::statx>(call, operand, into)
+}
+
+fn split_time(time_ns: i64) -> (i64, i64) {
+    (time_ns.div_euclid(NANOSECONDS), time_ns.rem_euclid(NANOSECONDS))
+}
+
+impl Description for libc::stat {
+    fn of(attr: &Attr) -> Self {
+        let mut stat = kernel::empty_stat();
+        stat.st_dev = libc::makedev(0, DEVICE_MINOR);
+        stat.st_ino = attr.ino.0;
+        stat.st_nlink = attr.links.into();
+        (stat.st_mode, stat.st_uid, stat.st_gid) = (attr.mode, attr.uid, attr.gid);
+        stat.st_rdev = attr.device.into();
+        stat.st_size = attr.size as i64;
+        stat.st_blksize = PREFERRED_IO_BYTES.into();
+        stat.st_blocks = attr.allocated.div_ceil(SECTOR_BYTES) as i64;
+        (stat.st_atime, stat.st_atime_nsec) = split_time(attr.atime_ns);
+        (stat.st_mtime, stat.st_mtime_nsec) = split_time(attr.mtime_ns);
+        (stat.st_ctime, stat.st_ctime_nsec) = split_time(attr.ctime_ns);
+        stat
+    }
+
+    fn is_mount_point(&self) -> bool {
+        location::stat_is_mount_point(self)
+    }
+}
+
+impl Description for libc::statx {
+    fn of(attr: &Attr) -> Self {
+        // SAFETY: the structure holds only integers.
+        let mut stat: libc::statx = unsafe { zeroed() };
+        stat.stx_mask = libc::STATX_BASIC_STATS;
+        stat.stx_dev_minor = DEVICE_MINOR;
+        stat.stx_ino = attr.ino.0;
+        stat.stx_nlink = attr.links;
+        (stat.stx_mode, stat.stx_uid, stat.stx_gid) = (attr.mode as u16, attr.uid, attr.gid);
+        stat.stx_rdev_major = libc::major(attr.device.into());
+        stat.stx_rdev_minor = libc::minor(attr.device.into());
+        stat.stx_size = attr.size;
+        stat.stx_blksize = PREFERRED_IO_BYTES;
+        stat.stx_blocks = attr.allocated.div_ceil(SECTOR_BYTES);
+        for (time, time_ns) in [
+            (&mut stat.stx_atime, attr.atime_ns),
+            (&mut stat.stx_mtime, attr.mtime_ns),
+            (&mut stat.stx_ctime, attr.ctime_ns),
+        ] {
+            let (seconds, nanoseconds) = split_time(time_ns);
+            (time.tv_sec, time.tv_nsec) = (seconds, nanoseconds as u32);
+        }
+        stat
+    }
+
+    fn is_mount_point(&self) -> bool {
+        let device = libc::makedev(self.stx_dev_major, self.stx_dev_minor);
+        location::is_mount_point(self.stx_mode.into(), device, self.stx_ino)
+    }
+}
+
+fn describe_pool(into: usize) -> Result<usize> {
+    /// Says that `f_flags` is filled in.
+    const ST_VALID: u64 = 0x20;
+    let Reply::Space(space) = client::ask(Request::StatFs)? else { return Err(Errno::EIO) };
+    // SAFETY: the structure holds only integers.
+    let mut stat: libc::statfs64 = unsafe { zeroed() };
+    stat.f_type = FILE_SYSTEM_TYPE;
+    (stat.f_bsize, stat.f_frsize) = (BLOCK_BYTES as i64, BLOCK_BYTES as i64);
+    stat.f_blocks = space.total_bytes / BLOCK_BYTES;
+    stat.f_bfree = space.free_bytes / BLOCK_BYTES;
+    stat.f_bavail = stat.f_bfree;
+    stat.f_ffree = space.free_bytes / ENTRY_BYTES;
+    stat.f_files = stat.f_ffree + space.entries;
+    stat.f_namelen = NAME_BYTES_MAX as i64;
+    stat.f_flags = (ST_VALID | libc::ST_NOSUID | libc::ST_NODEV | libc::ST_NOATIME) as i64;
+    memory::store(into, stat).map(|()| 0)
+}
+
+pub(crate) fn statfs(call: &Call) -> Outcome {
+    route::look_first(call, Operand::path(0), |target| {
+        attr_at(target, true)?;
+        Ok(describe_pool(call.args[1])?)
+    })
+}
+
+pub(crate) fn fstatfs(call: &Call) -> Outcome {
+    route::on_descriptor(call, u64::MAX, |_| describe_pool(call.args[1]))
+}
+
+pub(crate) fn access(call: &Call, operand: Operand, mask: usize) -> Outcome {
+    let (follow, mask) = (operand.follows(), mask as u32);
+    if mask & !0o7 != 0 {
+        return Outcome::Pass;
+    }
+    route::try_first(call, operand, |target| {
+        client::ask_at(target, |at| Request::Access { at, follow, mask }).map(|_| 0)
+    })
+}

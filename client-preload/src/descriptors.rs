@@ -1,0 +1,248 @@
+//! Remembers which of the program's descriptors are on stand-ins.
+//!
+//! The table is only a cache of what the kernel knows. A row is forgotten when its descriptor is
+//! closed or replaced and filled when it is next used, so descriptors may arrive by any route.
+
+use core::cell::UnsafeCell;
+use core::mem::MaybeUninit;
+use core::ops::RangeInclusive;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicI32, AtomicU64};
+
+use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::{Attr, Ino};
+
+use crate::scratch::Text;
+use crate::{kernel, process, stand_in};
+
+/// Descriptors from here on work too, but each use asks the kernel.
+const ROWS: usize = 1 << 16;
+const ATTR_ROWS: usize = 1 << 10;
+
+/// What is known of a descriptor. One of the first five says what it is on.
+pub(crate) mod fact {
+    pub(super) const FOREIGN: u64 = 1;
+    pub(crate) const IMAGE: u64 = 1 << 1;
+    pub(crate) const WHOLE: u64 = 1 << 2;
+    pub(crate) const DIRECTORY: u64 = 1 << 3;
+    pub(crate) const FIFO: u64 = 1 << 4;
+    /// Opened with `O_PATH`. Its stand-in is a folder, whatever the inode is.
+    pub(crate) const PATH_ONLY: u64 = 1 << 5;
+    pub(crate) const READS: u64 = 1 << 6;
+    pub(crate) const WRITES: u64 = 1 << 7;
+    pub(crate) const APPENDS: u64 = 1 << 8;
+    pub(crate) const SYNCS: u64 = 1 << 9;
+    /// It has been written since the last commit.
+    pub(crate) const DIRTY: u64 = 1 << 10;
+    /// It can be written behind the shim's back, so it is always dirty.
+    pub(crate) const EXPOSED: u64 = 1 << 11;
+    /// It has taken a `flock` or OFD lock.
+    pub(crate) const LOCKS: u64 = 1 << 12;
+    pub(super) const HAS_ATTR: u64 = 1 << 13;
+}
+
+const FACTS: u64 = (1 << 16) - 1;
+/// A thread is writing the row's inode.
+const BUSY: u64 = 1 << 16;
+/// The rest of a row's state counts its changes, so that a stale answer is never stored.
+const CHANGE: u64 = 1 << 17;
+
+/// A descriptor on a stand-in.
+#[derive(Clone, Copy)]
+pub(crate) struct Descriptor {
+    pub(crate) fd: i32,
+    pub(crate) ino: Ino,
+    facts: u64,
+}
+
+struct Row {
+    state: AtomicU64,
+    ino: AtomicU64,
+}
+
+struct AttrRows([UnsafeCell<MaybeUninit<Attr>>; ATTR_ROWS]);
+
+// SAFETY: only the thread that opens a descriptor writes its row, before it publishes it.
+unsafe impl Sync for AttrRows {}
+
+static TABLE: [Row; ROWS] = [const { Row { state: AtomicU64::new(0), ino: AtomicU64::new(0) } }; _];
+static ATTRS: AttrRows = AttrRows([const { UnsafeCell::new(MaybeUninit::uninit()) }; _]);
+static HIGHEST: AtomicI32 = AtomicI32::new(0);
+
+#[inline]
+fn row(fd: i32) -> Option<&'static Row> {
+    TABLE.get(fd as usize).filter(|_| !process::is_guest())
+}
+
+impl Row {
+    /// Stores what was learnt while the state was `seen`.
+    fn fill(&self, seen: u64, found: Descriptor) {
+        if HIGHEST.load(Relaxed) < found.fd {
+            HIGHEST.fetch_max(found.fd, Relaxed);
+        }
+        let swap = |from, to| self.state.compare_exchange(from, to, SeqCst, Relaxed).is_ok();
+        let filled = (seen & !FACTS).wrapping_add(CHANGE) | found.facts;
+        if found.facts == fact::FOREIGN {
+            swap(seen, filled);
+        } else if seen & BUSY == 0 && swap(seen, seen & !FACTS | BUSY) {
+            self.ino.store(found.ino.0, Release);
+            if !swap(seen & !FACTS | BUSY, filled) {
+                self.state.fetch_and(!BUSY, SeqCst);
+            }
+        }
+    }
+}
+
+impl Descriptor {
+    /// `flags` are the ones that the program opened it with.
+    pub(crate) fn new(fd: i32, kind: StandIn, ino: Ino, flags: i32) -> Descriptor {
+        let when = |flag: i32, fact: u64| if flags & flag != 0 { fact } else { 0 };
+        let access = match flags & libc::O_ACCMODE {
+            libc::O_RDONLY => fact::READS,
+            libc::O_WRONLY => fact::WRITES,
+            _ => fact::READS | fact::WRITES,
+        };
+        let facts = match kind {
+            _ if flags & libc::O_PATH != 0 => fact::PATH_ONLY,
+            StandIn::Image => fact::IMAGE | access,
+            StandIn::Whole | StandIn::Executable => fact::WHOLE | access,
+            StandIn::Directory => fact::DIRECTORY | access,
+            StandIn::Special => fact::FIFO | access,
+        };
+        let facts = facts | when(libc::O_APPEND, fact::APPENDS) | when(libc::O_DSYNC, fact::SYNCS);
+        Descriptor { fd, ino, facts }
+    }
+
+    fn foreign(fd: i32) -> Descriptor {
+        Descriptor { fd, ino: Ino(0), facts: fact::FOREIGN }
+    }
+
+    /// Whether any of these facts holds.
+    pub(crate) fn is(self, facts: u64) -> bool {
+        self.facts & facts != 0
+    }
+
+    /// Records a descriptor that has just been opened.
+    pub(crate) fn remember(self) -> Descriptor {
+        if let Some(row) = row(self.fd) {
+            row.fill(row.state.load(Acquire), self);
+        }
+        self
+    }
+
+    /// Records a descriptor on a file that never changes, with its attributes.
+    pub(crate) fn remember_with(mut self, attr: &Attr) -> Descriptor {
+        if let Some(place) = ATTRS.0.get(self.fd as usize).filter(|_| !process::is_guest()) {
+            // SAFETY: the program does not have the descriptor yet, so nobody reads this row.
+            unsafe { place.get().write(MaybeUninit::new(*attr)) };
+            self.facts |= fact::HAS_ATTR;
+        }
+        self.remember()
+    }
+
+    pub(crate) fn fixed_attr(self) -> Option<Attr> {
+        let place = ATTRS.0.get(self.fd as usize).filter(|_| self.is(fact::HAS_ATTR))?;
+        // SAFETY: `remember_with` filled the row before it set the fact.
+        Some(unsafe { place.get().read().assume_init() })
+    }
+
+    /// The same description under another number.
+    pub(crate) fn duplicate(self, fd: i32) -> Descriptor {
+        Descriptor { fd, facts: self.facts & !fact::HAS_ATTR, ..self }
+    }
+
+    pub(crate) fn set(self, fact: u64, holds: bool) {
+        let Some(row) = row(self.fd) else { return };
+        let _ = row.state.fetch_update(SeqCst, SeqCst, |state| {
+            let same = state & FACTS > fact::FOREIGN && row.ino.load(Acquire) == self.ino.0;
+            (same && (state & fact != 0) != holds).then_some(state ^ fact)
+        });
+    }
+}
+
+/// The stand-in that `fd` is on, if any.
+#[inline]
+pub(crate) fn get(fd: i32) -> Option<Descriptor> {
+    let row = row(fd);
+    let state = row.map_or(0, |row| row.state.load(Acquire));
+    if state & fact::FOREIGN != 0 || fd < 0 {
+        return None;
+    }
+    known(fd, row, state).or_else(|| learn(fd, row, state))
+}
+
+fn known(fd: i32, row: Option<&Row>, state: u64) -> Option<Descriptor> {
+    let row = row.filter(|_| state & FACTS > fact::FOREIGN)?;
+    let ino = Ino(row.ino.load(Acquire));
+    let unchanged = (row.state.load(Acquire) ^ state) & !FACTS == 0;
+    unchanged.then_some(Descriptor { fd, ino, facts: state & FACTS })
+}
+
+/// As [`get`], but `None` for a descriptor that this process has not used.
+pub(crate) fn get_if_used(fd: i32) -> Option<Descriptor> {
+    match row(fd) {
+        Some(row) => known(fd, Some(row), row.state.load(Acquire)),
+        None => get(fd),
+    }
+}
+
+#[inline(never)]
+fn learn(fd: i32, row: Option<&Row>, seen: u64) -> Option<Descriptor> {
+    let flags = kernel::status_flags(fd).ok()?;
+    let mut found = identify(fd, flags);
+    match (row, &mut found) {
+        (Some(row), found) => row.fill(seen, found.unwrap_or(Descriptor::foreign(fd))),
+        // There is nowhere to note a write, so assume one.
+        (None, Some(found)) if found.is(fact::WRITES) => found.facts |= fact::DIRTY,
+        (None, _) => {}
+    }
+    found
+}
+
+fn identify(fd: i32, mut flags: i32) -> Option<Descriptor> {
+    if flags & (stand_in::MARK | libc::O_PATH) == 0 {
+        return None;
+    }
+    let link = Text::numbered(b"/proc/thread-self/fd/", fd as u64).ok()?;
+    let (kind, ino) = stand_in::behind_link(link.c_str())?;
+    if kind == StandIn::Image && flags & stand_in::WRITE_ONLY_MARK != 0 {
+        flags = flags & !libc::O_ACCMODE | libc::O_WRONLY;
+    }
+    Some(Descriptor::new(fd, kind, ino, flags))
+}
+
+/// Records a descriptor that has just been opened on something else, or copied from one.
+pub(crate) fn remember_foreign(fd: i32) {
+    Descriptor::foreign(fd).remember();
+}
+
+pub(crate) fn forget(fd: i32) {
+    if let Some(row) = row(fd) {
+        let cleared = |state: u64| Some((state & !FACTS).wrapping_add(CHANGE));
+        let _ = row.state.fetch_update(SeqCst, Relaxed, cleared);
+    }
+}
+
+/// The part of `first..=last` that the table may know something of.
+pub(crate) fn used_among(first: u32, last: u32) -> RangeInclusive<i32> {
+    let clamp = |fd: u32| fd.min(i32::MAX as u32) as i32;
+    clamp(first)..=clamp(last).min(HIGHEST.load(Relaxed))
+}
+
+/// Visits every descriptor on a stand-in, used or not.
+pub(crate) fn each(mut visit: impl FnMut(Descriptor) -> kernel::Result<()>) -> kernel::Result<()> {
+    let folder = kernel::open(c"/proc/thread-self/fd", libc::O_DIRECTORY)?;
+    loop {
+        let records = Text::filled(|room| {
+            // SAFETY: the kernel writes within the slice.
+            unsafe { kernel::sys!(SYS_getdents64, folder.0, room.as_mut_ptr(), room.len()) }
+        })?;
+        if records.is_empty() {
+            return Ok(());
+        }
+        crate::dirent::records(&records)
+            .filter_map(|record| crate::scratch::parse_decimal(record.name()))
+            .filter_map(|fd| get(fd as i32))
+            .try_for_each(&mut visit)?;
+    }
+}

@@ -1,0 +1,102 @@
+//! Keeps the shim in the environment of the programs that this one starts.
+//!
+//! `env -i` and its like would otherwise give a child the mount's descriptors and paths without
+//! the means to use them. A child whose environment names another node folder, or an empty one,
+//! is meant to leave this instance and is left alone.
+
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+
+use crate::kernel::{self, Result};
+use crate::memory;
+use crate::process::{self, PROCESS};
+use crate::scratch::Text;
+use crate::settings::{self, LOCKER_VARIABLE, PRELOAD_VARIABLE, value_of};
+
+/// The longest entry that Linux passes on.
+const ENTRY_BYTES_MAX: usize = 128 << 10;
+const ADDED_MAX: usize = 4;
+
+/// A list of strings as exec takes it. A null pointer ends it, or stands for an empty list.
+#[derive(Clone, Copy)]
+pub(crate) struct Strings(pub(crate) usize);
+
+impl Strings {
+    /// The addresses of the strings.
+    pub(crate) fn iter(self) -> impl Iterator<Item = Result<usize>> {
+        let mut next = Some(self.0).filter(|&list| list != 0);
+        core::iter::from_fn(move || {
+            let place = next?;
+            let entry = memory::load::<usize>(place);
+            next = entry.is_ok().then_some(place + size_of::<usize>());
+            Some(entry).filter(|entry| *entry != Ok(0))
+        })
+    }
+
+    fn value(self, name: &str) -> Option<&'static [u8]> {
+        self.iter().map_while(Result::ok).find_map(|entry| value_at(entry, name))
+    }
+}
+
+fn value_at(entry: usize, name: &str) -> Option<&'static [u8]> {
+    memory::load::<u8>(entry).ok().filter(|first| name.as_bytes().first() == Some(first))?;
+    value_of(memory::string(entry, ENTRY_BYTES_MAX).ok()?.to_bytes(), name)
+}
+
+/// The environment of a child.
+pub(crate) struct Environment {
+    given: Strings,
+    /// Entries that take the place of any with the same name.
+    added: [Option<(&'static str, Text)>; ADDED_MAX],
+    /// The child will not be a client of this node's daemon.
+    pub(crate) leaves_node: bool,
+    pub(crate) leaves_mount: bool,
+}
+
+impl Environment {
+    pub(crate) fn for_child(given: Strings) -> Result<Environment> {
+        let own = settings::get();
+        let (node, mount) = (given.value(NODE_FOLDER_VARIABLE), given.value(MOUNT_VARIABLE));
+        let leaves_node = node.is_some_and(|node| node != own.node_folder);
+        let leaves_mount = node == Some(b"") || leaves_node && mount != Some(own.mount.to_bytes());
+        let mut added = [const { None }; ADDED_MAX];
+        let entry = |name: &'static str, value: &[u8], more: &[u8]| {
+            let separator: &[u8] = if more.is_empty() { b"" } else { b":" };
+            Text::of(&[name.as_bytes(), b"=", value, separator, more])
+                .map(|text| Some((name, text)))
+        };
+        if !leaves_node {
+            if node.is_none() {
+                added[0] = entry(NODE_FOLDER_VARIABLE, own.node_folder, b"")?;
+            }
+            if mount.is_none() {
+                added[1] = entry(MOUNT_VARIABLE, own.mount.to_bytes(), b"")?;
+            }
+            let preloaded = given.value(PRELOAD_VARIABLE).unwrap_or_default();
+            if !preloaded.split(|byte| b": ".contains(byte)).any(|library| library == own.shim) {
+                // A sanitizer insists on being the first.
+                added[2] = match preloaded {
+                    b"" => entry(PRELOAD_VARIABLE, own.shim, b"")?,
+                    _ => entry(PRELOAD_VARIABLE, preloaded, own.shim)?,
+                };
+            }
+            if PROCESS.locked_files.may_hold_any() && !process::is_guest() {
+                let id = Text::numbered(b"", kernel::query(libc::SYS_getpid).into())?;
+                added[3] = entry(LOCKER_VARIABLE, &id, b"")?;
+            }
+        }
+        Ok(Environment { given, added, leaves_node, leaves_mount })
+    }
+
+    pub(crate) fn added(&self) -> impl Iterator<Item = &[u8]> {
+        self.added.iter().flatten().map(|(_, entry)| &**entry)
+    }
+
+    /// The addresses of the given entries that stay.
+    pub(crate) fn kept(&self) -> impl Iterator<Item = Result<usize>> {
+        self.given.iter().filter(|entry| {
+            let replaces =
+                |(name, _): &(&str, Text)| entry.is_ok_and(|at| value_at(at, name).is_some());
+            !self.added.iter().flatten().any(replaces)
+        })
+    }
+}

@@ -1,0 +1,249 @@
+//! Decides which side of the mount a path is on.
+//!
+//! The daemon resolves what is inside and the kernel what is outside; a location goes back and
+//! forth until one of them can finish. The first guess is made from the text alone. Looking for
+//! links from outside into the mount costs system calls, so it is a separate step.
+
+use core::ffi::CStr;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use mayfly_protocol::limits::SYMLINK_DEPTH_MAX;
+use mayfly_protocol::{Errno, Ino};
+
+use crate::client::Target;
+use crate::descriptors::{self, fact};
+use crate::kernel::{self, Result};
+use crate::scratch::Text;
+use crate::{settings, stand_in, working_directory};
+
+pub(crate) struct Location<'a> {
+    pub(crate) directory: i32,
+    given: &'a CStr,
+    rewritten: Option<Text>,
+    /// Whether a link in the last component is followed.
+    pub(crate) follow: bool,
+    /// The inode that the path starts from once this many bytes are skipped.
+    inside: Option<(Ino, usize)>,
+    links: usize,
+}
+
+/// The device and inode number of the real folder at the mount's path.
+static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
+static MOUNT_INODE: AtomicU64 = AtomicU64::new(0);
+
+/// Whether the kernel has described the real folder at the mount's path.
+pub(crate) fn is_mount_point(mode: u32, device: u64, inode: u64) -> bool {
+    if mode & libc::S_IFMT != libc::S_IFDIR || !settings::get().serves_paths {
+        return false;
+    }
+    if MOUNT_INODE.load(Acquire) == 0 {
+        let Ok(stat) = kernel::stat_at(libc::AT_FDCWD, settings::get().mount) else { return false };
+        MOUNT_DEVICE.store(stat.st_dev, Relaxed);
+        MOUNT_INODE.store(stat.st_ino, Release);
+    }
+    (MOUNT_DEVICE.load(Relaxed), MOUNT_INODE.load(Relaxed)) == (device, inode)
+}
+
+fn skip_slashes(path: &[u8], from: usize) -> usize {
+    from + path[from..].iter().take_while(|&&byte| byte == b'/').count()
+}
+
+/// Where the rest of `path` starts, if it begins with the mount's path.
+pub(crate) fn below_mount(path: &[u8]) -> Option<usize> {
+    let mount = settings::get().mount.to_bytes();
+    let whole_name = matches!(path.strip_prefix(mount)?.first(), None | Some(b'/'));
+    (whole_name && settings::get().serves_paths).then(|| skip_slashes(path, mount.len()))
+}
+
+/// The components of a path, each with the position of its end.
+fn components(path: &[u8]) -> impl Iterator<Item = (&[u8], usize)> {
+    let mut next = 0;
+    let with_end = move |name: &[u8]| {
+        next += name.len() + 1;
+        next - 1
+    };
+    let names = || path.split(|&byte| byte == b'/');
+    names().zip(names().map(with_end)).filter(|(name, _)| !name.is_empty())
+}
+
+/// Where the part of `path` ends that names a descriptor, working directory or program in `/proc`.
+pub(crate) fn process_link(path: &[u8]) -> Option<usize> {
+    if !path.starts_with(b"/proc/") && !path.starts_with(b"/dev/") {
+        return None;
+    }
+    let mut names = components(path);
+    let mut next = || names.next();
+    let mut name = match next()?.0 {
+        b"dev" => next().filter(|(name, _)| *name == b"fd")?,
+        _ => next().and_then(|_process| next())?,
+    };
+    if name.0 == b"task" {
+        name = next().and_then(|_thread| next())?;
+    }
+    match name {
+        (b"cwd" | b"exe", end) => Some(end),
+        (b"fd", _) => next().map(|(_, end)| end),
+        _ => None,
+    }
+}
+
+impl<'a> Location<'a> {
+    /// An empty path names `directory` itself.
+    #[inline]
+    pub(crate) fn new(directory: i32, path: &'a CStr, follow: bool) -> Location<'a> {
+        let mut location =
+            Location { directory, given: path, rewritten: None, follow, inside: None, links: 0 };
+        location.inside = location.guess();
+        location
+    }
+
+    pub(crate) fn path(&self) -> &CStr {
+        self.rewritten.as_ref().map_or(self.given, Text::c_str)
+    }
+
+    pub(crate) fn is_rewritten(&self) -> bool {
+        self.rewritten.is_some()
+    }
+
+    pub(crate) fn target(&self) -> Option<Target<'_>> {
+        self.inside.map(|(start, skip)| Target { start, path: &self.path().to_bytes()[skip..] })
+    }
+
+    fn guess(&self) -> Option<(Ino, usize)> {
+        let path = self.path().to_bytes();
+        let absolute = path.starts_with(b"/");
+        if absolute {
+            if let Some(skip) = below_mount(path) {
+                return Some((Ino::ROOT, skip));
+            }
+            if let Some(end) = process_link(path).filter(|&end| self.follow || end < path.len()) {
+                let (_, ino) = stand_in::behind_link(Text::of(&[&path[..end]]).ok()?.c_str())?;
+                return Some((ino, skip_slashes(path, end)));
+            }
+        } else if let Some(start) = self.start() {
+            return Some((start, 0));
+        }
+        // Any other way in without a link passes the mount's own name. An absolute path seldom
+        // takes one, and is caught by `follow_links` if it goes on from there.
+        let name = settings::get().mount_name;
+        if absolute && !path.strip_suffix(b"/").unwrap_or(path).ends_with(name) {
+            return None;
+        }
+        let (_, end) = components(path).find(|&(component, end)| {
+            component == name && self.stat(end).is_ok_and(|stat| stat_is_mount_point(&stat))
+        })?;
+        Some((Ino::ROOT, skip_slashes(path, end)))
+    }
+
+    /// The inode that a relative path starts from, if that is in the mount.
+    fn start(&self) -> Option<Ino> {
+        if self.directory == libc::AT_FDCWD {
+            return working_directory::get();
+        }
+        let descriptor = descriptors::get(self.directory)?;
+        let usable = self.given.is_empty() || descriptor.is(fact::DIRECTORY | fact::PATH_ONLY);
+        usable.then_some(descriptor.ino)
+    }
+
+    /// Describes the first `end` bytes of the path.
+    fn stat(&self, end: usize) -> Result<libc::stat> {
+        kernel::stat_at(self.directory, Text::of(&[&self.path().to_bytes()[..end]])?.c_str())
+    }
+
+    fn rewrite(&mut self, path: Text) -> Result<()> {
+        self.links += 1;
+        if self.links > SYMLINK_DEPTH_MAX {
+            return Err(Errno::ELOOP);
+        }
+        self.rewritten = Some(path);
+        self.inside = self.guess();
+        Ok(())
+    }
+
+    /// Goes on with what the daemon could not resolve.
+    pub(crate) fn escape(&mut self, rest: Text) -> Result<()> {
+        let Some(after_parent) = rest.strip_prefix(b"..") else { return self.rewrite(rest) };
+        let (parent, _) = stand_in::split(settings::get().mount.to_bytes());
+        self.rewrite(Text::of(&[parent, b"/.", after_parent])?)
+    }
+
+    /// Looks for a way from an outside path into the mount, and takes it if there is one.
+    ///
+    /// The kernel sees an empty folder there, so it is enough to look at the last component that
+    /// exists: that is the folder itself, or a link that seems to dangle.
+    pub(crate) fn follow_links(&mut self) -> bool {
+        if self.inside.is_some() {
+            return true;
+        }
+        let mut trial = Location { rewritten: None, ..*self };
+        if let Some(path) = &self.rewritten {
+            trial.rewritten = Text::of(&[path]).ok();
+        }
+        while trial.inside.is_none() {
+            if trial.follow_last_link().is_none() {
+                return false;
+            }
+        }
+        *self = trial;
+        true
+    }
+
+    fn follow_last_link(&mut self) -> Option<()> {
+        let path = self.path().to_bytes();
+        let without_slashes = |end: usize| path[..end].iter().rposition(|&byte| byte != b'/');
+        let name_start = |end: usize| end - stand_in::split(&path[..end]).1.len();
+        let mut end = without_slashes(path.len())? + 1;
+        if !self.follow {
+            end = without_slashes(name_start(end))? + 1;
+        }
+        let stat = loop {
+            match self.stat(end) {
+                Err(Errno::ENOENT) => end = without_slashes(name_start(end))? + 1,
+                result => break result.ok()?,
+            }
+        };
+        if stat_is_mount_point(&stat) {
+            self.inside = Some((Ino::ROOT, skip_slashes(path, end)));
+            return Some(());
+        }
+        if stat.st_mode & libc::S_IFMT != libc::S_IFLNK {
+            return None;
+        }
+        let link = Text::of(&[&path[..end]]).ok()?;
+        let target =
+            Text::filled(|room| kernel::read_link_at(self.directory, link.c_str(), room)).ok()?;
+        if let Some((_, ino)) = stand_in::identify(&target) {
+            self.inside = Some((ino, skip_slashes(path, end)));
+            return Some(());
+        }
+        let folder = if target.starts_with(b"/") { &[] } else { &path[..name_start(end)] };
+        let path = Text::of(&[folder, &target, &path[end..]]).ok()?;
+        self.rewrite(path).ok()
+    }
+}
+
+pub(crate) fn stat_is_mount_point(stat: &libc::stat) -> bool {
+    is_mount_point(stat.st_mode, stat.st_dev, stat.st_ino)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn process_links_are_found_with_or_without_a_rest() {
+        for (path, link) in [
+            ("/proc/self/fd/3", Some("/proc/self/fd/3")),
+            ("/proc/12/task/13/fd//3/a/b", Some("/proc/12/task/13/fd//3")),
+            ("/proc/thread-self/cwd/a", Some("/proc/thread-self/cwd")),
+            ("/dev/fd/63", Some("/dev/fd/63")),
+            ("/proc/self/fd/", None),
+            ("/proc/self/maps", None),
+            ("/dev/null", None),
+            ("/process/self/cwd", None),
+        ] {
+            assert_eq!(process_link(path.as_bytes()).map(|end| &path[..end]), link);
+        }
+    }
+}

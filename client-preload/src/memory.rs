@@ -1,0 +1,201 @@
+//! The program's memory, as the arguments of its calls point into it.
+//!
+//! A bad pointer must give `EFAULT`, not a crash in the shim. The kernel is asked whether a page
+//! can be read, and recent answers are kept until the program unmaps or protects something. Only
+//! the two ends of a buffer are checked.
+
+use core::ffi::CStr;
+use core::slice;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use mayfly_protocol::Errno;
+use mayfly_protocol::limits::PATH_BYTES_MAX;
+
+use crate::kernel::{PAGE_BYTES, Result, sys};
+
+const PAGES_KEPT: usize = 128;
+/// The most that one `read` or `write` moves in Linux.
+pub(crate) const TRANSFER_BYTES_MAX: usize = 0x7fff_f000;
+
+/// Readable pages. The low bits of each hold the era in which it was checked, and a one.
+static READABLE: [AtomicUsize; PAGES_KEPT] = [const { AtomicUsize::new(0) }; PAGES_KEPT];
+static ERA: AtomicUsize = AtomicUsize::new(0);
+
+/// Call when memory may stop being readable.
+pub(crate) fn forget_pages() {
+    ERA.fetch_add(2, Relaxed);
+}
+
+fn check_page(address: usize) -> Result<()> {
+    let page = address & !(PAGE_BYTES - 1);
+    let (row, key) = (&READABLE[page / PAGE_BYTES % PAGES_KEPT], ERA.load(Relaxed) % PAGE_BYTES);
+    if row.load(Relaxed) != page | key | 1 {
+        // SAFETY: the kernel reads a set from the page, and then refuses the meaningless `how`.
+        let probe = unsafe { sys!(SYS_rt_sigprocmask, -1i32, page, 0, size_of::<u64>()) };
+        if page == 0 || probe == Err(Errno::EFAULT) {
+            return Err(Errno::EFAULT);
+        }
+        row.store(page | key | 1, Relaxed);
+    }
+    Ok(())
+}
+
+/// The start of `bytes` bytes of the program's memory; dangling if there are none.
+fn check<T>(address: usize, bytes: usize) -> Result<*mut T> {
+    let Some(reach) = bytes.checked_sub(1) else { return Ok(core::ptr::dangling_mut()) };
+    check_page(address)?;
+    check_page(address.checked_add(reach).ok_or(Errno::EFAULT)?)?;
+    Ok(address as *mut T)
+}
+
+/// Reads a C structure or a number.
+pub(crate) fn load<T: Copy>(address: usize) -> Result<T> {
+    // SAFETY: the memory is mapped, and callers only ask for types that any bytes are valid for.
+    check::<T>(address, size_of::<T>()).map(|place| unsafe { place.read_unaligned() })
+}
+
+pub(crate) fn store<T>(address: usize, value: T) -> Result<()> {
+    // SAFETY: the program gave this memory to the call to fill.
+    check::<T>(address, size_of::<T>()).map(|place| unsafe { place.write_unaligned(value) })
+}
+
+pub(crate) fn bytes<'call>(address: usize, length: usize) -> Result<&'call [u8]> {
+    // SAFETY: the program lends this memory for the length of the call.
+    check(address, length).map(|start| unsafe { slice::from_raw_parts(start, length) })
+}
+
+pub(crate) fn bytes_mut<'call>(address: usize, length: usize) -> Result<&'call mut [u8]> {
+    // SAFETY: the program gave this memory to the call to fill.
+    check(address, length).map(|start| unsafe { slice::from_raw_parts_mut(start, length) })
+}
+
+/// A string of at most `length_max` bytes and its terminating zero.
+pub(crate) fn string<'call>(address: usize, length_max: usize) -> Result<&'call CStr> {
+    let mut length = 0;
+    while length <= length_max {
+        let next = address.wrapping_add(length);
+        let rest_of_page = PAGE_BYTES - next % PAGE_BYTES;
+        check_page(next)?;
+        for place in 0..rest_of_page.min(length_max - length + 1) {
+            // SAFETY: the page can be read, as can the earlier ones, and this is the first zero.
+            unsafe {
+                if *(next as *const u8).add(place) == 0 {
+                    let bytes = slice::from_raw_parts(address as *const u8, length + place + 1);
+                    return Ok(CStr::from_bytes_with_nul_unchecked(bytes));
+                }
+            }
+        }
+        length += rest_of_page;
+    }
+    Err(Errno::ENAMETOOLONG)
+}
+
+pub(crate) fn path<'call>(address: usize) -> Result<&'call CStr> {
+    string(address, PATH_BYTES_MAX)
+}
+
+/// The buffers of a read or a write, as one run of bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffers {
+    /// The only buffer, or an array of `iovec`.
+    address: usize,
+    vectors: Option<usize>,
+    pub(crate) length: usize,
+}
+
+impl Buffers {
+    pub(crate) fn one(address: usize, length: usize) -> Buffers {
+        Buffers { address, vectors: None, length: length.min(TRANSFER_BYTES_MAX) }
+    }
+
+    /// The shim's own bytes, which must outlive the result.
+    pub(crate) fn over(bytes: *const [u8]) -> Buffers {
+        Buffers::one(bytes.cast::<u8>() as usize, bytes.len())
+    }
+
+    pub(crate) fn many(address: usize, count: usize) -> Result<Buffers> {
+        if count > libc::UIO_MAXIOV as usize {
+            return Err(Errno::EINVAL);
+        }
+        let mut buffers = Buffers { address, vectors: Some(count), length: 0 };
+        for index in 0..count {
+            let (_, length) = buffers.vector(index)?;
+            isize::try_from(length).map_err(|_| Errno::EINVAL)?;
+            buffers.length = (buffers.length + length).min(TRANSFER_BYTES_MAX);
+        }
+        Ok(buffers)
+    }
+
+    fn vector(&self, index: usize) -> Result<(usize, usize)> {
+        if self.vectors.is_none() {
+            return Ok((self.address, self.length));
+        }
+        let vector: libc::iovec = load(self.address + index * size_of::<libc::iovec>())?;
+        Ok((vector.iov_base as usize, vector.iov_len))
+    }
+
+    /// Visits the pieces of `length` bytes from `skip` on: each one's place in them, its address
+    /// and its length.
+    pub(crate) fn each_piece(
+        &self,
+        mut skip: usize,
+        length: usize,
+        mut visit: impl FnMut(usize, usize, usize) -> Result<()>,
+    ) -> Result<()> {
+        let (mut index, mut done) = (0, 0);
+        while done < length && index < self.vectors.unwrap_or(1) {
+            let (address, available) = self.vector(index)?;
+            let piece = available.saturating_sub(skip).min(length - done);
+            if piece > 0 {
+                visit(done, address.wrapping_add(skip), piece)?;
+            }
+            skip = skip.saturating_sub(available);
+            done += piece;
+            index += 1;
+        }
+        // Only another thread that rewrites the vectors can make them fall short.
+        if done == length { Ok(()) } else { Err(Errno::EFAULT) }
+    }
+
+    pub(crate) fn copy_out(&self, skip: usize, into: &mut [u8]) -> Result<()> {
+        self.each_piece(skip, into.len(), |place, address, length| {
+            into[place..place + length].copy_from_slice(bytes(address, length)?);
+            Ok(())
+        })
+    }
+
+    pub(crate) fn copy_in(&self, skip: usize, from: &[u8]) -> Result<()> {
+        self.each_piece(skip, from.len(), |place, address, length| {
+            bytes_mut(address, length)?.copy_from_slice(&from[place..place + length]);
+            Ok(())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bad_pointers_are_faults() {
+        assert_eq!(path(0), Err(Errno::EFAULT));
+        assert_eq!(load::<u64>(PAGE_BYTES), Err(Errno::EFAULT));
+        assert_eq!(bytes(usize::MAX, 2), Err(Errno::EFAULT));
+    }
+
+    #[test]
+    fn a_string_may_be_as_long_as_its_limit() {
+        assert_eq!(string(c"abc".as_ptr() as usize, 3), Ok(c"abc"));
+        assert_eq!(string(c"abc".as_ptr() as usize, 2), Err(Errno::ENAMETOOLONG));
+    }
+
+    #[test]
+    fn vectors_read_as_one_run_of_bytes() {
+        let vectors = [&b"ab"[..], b"", b"cde", b"f"]
+            .map(|part| libc::iovec { iov_base: part.as_ptr() as *mut _, iov_len: part.len() });
+        let buffers = Buffers::many(vectors.as_ptr() as usize, vectors.len()).unwrap();
+        let mut middle = [0; 3];
+        buffers.copy_out(1, &mut middle).unwrap();
+        assert_eq!((buffers.length, &middle), (6, b"bcd"));
+    }
+}

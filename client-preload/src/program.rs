@@ -1,0 +1,227 @@
+//! Looks into a file that is about to be executed.
+
+use core::ffi::CStr;
+
+use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::message::Request;
+use mayfly_protocol::{Attr, Errno, Kind};
+
+use crate::calls::open;
+use crate::calls::read::{self, Position};
+use crate::client::{self, Stop, Target};
+use crate::descriptors::Descriptor;
+use crate::kernel::{self, Fd, Result, sys};
+use crate::location::Location;
+use crate::memory::Buffers;
+use crate::scratch::{Scratch, Text};
+use crate::{attach, stand_in};
+
+/// As much of a script's first line as Linux reads.
+const FIRST_LINE_BYTES_MAX: usize = 255;
+/// Enough for the headers and the notes of a program that a linker made.
+const HEAD_BYTES: usize = 4096;
+const COPY_BYTES: usize = 1 << 20;
+const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
+
+pub(crate) struct Program {
+    fd: Fd,
+    /// Set for a file in the mount.
+    inside: Option<(Descriptor, Attr)>,
+    head: Text,
+}
+
+/// The interpreter that a script names, and its one argument.
+fn first_line(head: &[u8]) -> Option<(&[u8], &[u8])> {
+    let line = head[..head.len().min(FIRST_LINE_BYTES_MAX)].strip_prefix(b"#!")?;
+    let line = line.split(|&byte| byte == b'\n' || byte == 0).next()?;
+    let is_blank = |byte: &u8| *byte == b' ' || *byte == b'\t';
+    let line = &line[line.iter().position(|byte| !is_blank(byte))?..];
+    let line = &line[..=line.iter().rposition(|byte| !is_blank(byte))?];
+    let (name, rest) = line.split_at(line.iter().position(is_blank).unwrap_or(line.len()));
+    Some((name, &rest[rest.iter().take_while(|byte| is_blank(byte)).count()..]))
+}
+
+/// Reads a C structure made of integers.
+fn structure_at<T: Copy>(bytes: &[u8], offset: usize) -> Option<T> {
+    let bytes = bytes.get(offset..)?.get(..size_of::<T>())?;
+    // SAFETY: the bytes are as many as a `T` has, and any value of them is valid.
+    Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}
+
+impl Program {
+    /// Opens the file at `location`, which comes to rest on one side of the mount.
+    ///
+    /// Returns `None` for a file outside that can be executed but not read.
+    pub(crate) fn open(location: &mut Location) -> Result<Option<Program>> {
+        let (fd, inside) = loop {
+            location.follow_links();
+            match location.target().map(|target| Program::open_inside(target, location.follow)) {
+                Some(Ok(opened)) => break (opened.fd, Some((opened.descriptor, opened.attr))),
+                Some(Err(Stop::Escaped { path, .. })) => location.escape(path)?,
+                Some(Err(Stop::Failed(error))) => return Err(error),
+                None => match Program::open_outside(location)? {
+                    Some(fd) => break (fd, None),
+                    None => return Ok(None),
+                },
+            }
+        };
+        let mut program = Program { fd, inside, head: Text::of(&[])? };
+        program.head = Text::filled(|room| program.read(&mut room[..HEAD_BYTES], 0))?;
+        Ok(Some(program))
+    }
+
+    fn open_inside(target: Target, follow: bool) -> Result<open::Opened, Stop> {
+        let request = |at| Request::Access { at, follow, mask: libc::X_OK as u32 };
+        let attr = client::attr_in(client::ask_at(target, request)?)?;
+        match attr.kind() {
+            Kind::File => open::open_inside(Target::inode(attr.ino), libc::O_CLOEXEC, 0),
+            Kind::Symlink => Err(Errno::ELOOP.into()),
+            Kind::Directory | Kind::Special => Err(Errno::EACCES.into()),
+        }
+    }
+
+    fn open_outside(location: &Location) -> Result<Option<Fd>> {
+        let by_number;
+        let (directory, path) = if location.path().is_empty() {
+            by_number = Text::numbered(b"/proc/thread-self/fd/", location.directory as u64)?;
+            (libc::AT_FDCWD, by_number.c_str())
+        } else {
+            (location.directory, location.path())
+        };
+        let mut stat = kernel::empty_stat();
+        // SAFETY: the kernel reads the path and fills the structure.
+        unsafe { sys!(SYS_newfstatat, directory, path.as_ptr(), &raw mut stat, 0) }?;
+        if stat.st_mode & libc::S_IFMT != libc::S_IFREG || stat.st_mode & 0o111 == 0 {
+            return Err(Errno::EACCES);
+        }
+        Ok(kernel::open_at(directory, path, libc::O_CLOEXEC, 0).ok())
+    }
+
+    fn read(&self, into: &mut [u8], offset: u64) -> Result<usize> {
+        match self.inside {
+            Some((file, _)) => {
+                read::read_from(file, Buffers::over(&raw mut *into), Position::At(offset as i64))
+            }
+            None => kernel::read_at(self.fd.0, into, offset),
+        }
+    }
+
+    pub(crate) fn is_inside(&self) -> bool {
+        self.inside.is_some()
+    }
+
+    /// For a script: its interpreter, and that one's argument, which may be empty.
+    pub(crate) fn interpreter(&self) -> Option<(&[u8], &[u8])> {
+        first_line(&self.head)
+    }
+
+    pub(crate) fn is_elf(&self) -> bool {
+        self.head.starts_with(b"\x7fELF")
+    }
+
+    /// Whether the shim will be loaded into this program and see its calls.
+    pub(crate) fn takes_shim(&self) -> bool {
+        let header = structure_at::<libc::Elf64_Ehdr>(&self.head, 0)
+            .filter(|header| self.is_elf() && header.e_ident[libc::EI_CLASS] == libc::ELFCLASS64);
+        let Some(header) = header else { return false };
+        let segments = (0..header.e_phnum.into()).filter_map(|index: usize| {
+            let offset = index * size_of::<libc::Elf64_Phdr>();
+            structure_at::<libc::Elf64_Phdr>(self.head.get(header.e_phoff as usize..)?, offset)
+        });
+        let mut uses_glibc = false;
+        for segment in segments {
+            match segment.p_type {
+                libc::PT_INTERP => uses_glibc = self.names_glibc(&segment),
+                // Go makes its calls from code that the patcher cannot confirm.
+                libc::PT_NOTE if self.is_go_note(&segment) => return false,
+                _ => {}
+            }
+        }
+        uses_glibc && (self.is_inside() || !self.gains_privileges())
+    }
+
+    fn names_glibc(&self, segment: &libc::Elf64_Phdr) -> bool {
+        let mut name = [0; GLIBC_LOADER.len()];
+        let end = segment.p_offset.wrapping_add(segment.p_filesz);
+        self.read(&mut name, end.wrapping_sub(GLIBC_LOADER.len() as u64 + 1)).is_ok()
+            && name == GLIBC_LOADER
+    }
+
+    fn is_go_note(&self, segment: &libc::Elf64_Phdr) -> bool {
+        const BUILD_ID_NAME: &[u8] = b"\x04\0\0\0Go\0\0";
+        let notes = self.head.get(segment.p_offset as usize..).unwrap_or_default();
+        let notes = &notes[..notes.len().min(segment.p_filesz as usize)];
+        notes.windows(BUILD_ID_NAME.len()).any(|bytes| bytes == BUILD_ID_NAME)
+    }
+
+    /// ld.so ignores `LD_PRELOAD` in a program that does.
+    fn gains_privileges(&self) -> bool {
+        const CAPABILITIES: &CStr = c"security.capability";
+        let Ok(stat) = kernel::stat_at(self.fd.0, c"") else { return true };
+        let uid = kernel::query(libc::SYS_getuid);
+        stat.st_mode & libc::S_ISUID != 0 && stat.st_uid != uid
+            || stat.st_mode & libc::S_ISGID != 0 && stat.st_gid != kernel::query(libc::SYS_getgid)
+            // SAFETY: the kernel only reads the name.
+            || uid != 0 && unsafe { sys!(SYS_fgetxattr, self.fd.0, CAPABILITIES.as_ptr()) }.is_ok()
+    }
+
+    /// A path by which the kernel can run a program that is in the mount.
+    ///
+    /// The image itself will not do: the daemon has it open for writing.
+    pub(crate) fn runnable_path(&self) -> Result<Option<Text>> {
+        let Some((_, attr)) = self.inside else { return Ok(None) };
+        if attach::has_fuse()
+            && let Ok(path) = client::path_of(attr.ino)
+        {
+            // Only so can ld.so find libraries beside the program.
+            client::ask(Request::Commit { ino: attr.ino })?;
+            return Ok(Some(path));
+        }
+        let path = stand_in::path(StandIn::Executable, attr.ino)?;
+        let is_current = kernel::stat_at(libc::AT_FDCWD, path.c_str()).is_ok_and(|copy| {
+            (copy.st_size as u64, copy.st_mtime, copy.st_mtime_nsec)
+                == (attr.size, version(&attr).tv_sec, version(&attr).tv_nsec)
+        });
+        if !is_current {
+            let draft = stand_in::private_path(StandIn::Executable, attr.ino)?;
+            self.copy_to(&draft, &attr, &path).inspect_err(|_| {
+                let _ = kernel::on_path(libc::SYS_unlink, draft.c_str(), 0);
+            })?;
+        }
+        Ok(Some(path))
+    }
+
+    fn copy_to(&self, draft: &Text, attr: &Attr, path: &Text) -> Result<()> {
+        let copy = kernel::open(draft.c_str(), libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC)?;
+        let (mut buffer, mut offset) = (Scratch::take(COPY_BYTES)?, 0);
+        while let length @ 1.. = self.read(&mut buffer[..COPY_BYTES], offset)? {
+            offset += kernel::write(copy.0, &buffer[..length])? as u64;
+        }
+        let times = [version(attr); 2];
+        // SAFETY: the kernel only reads the times and the paths.
+        unsafe {
+            sys!(SYS_fchmod, copy.0, 0o700)?;
+            sys!(SYS_utimensat, copy.0, 0, times.as_ptr(), 0)?;
+            drop(copy);
+            sys!(SYS_rename, draft.as_ptr(), path.as_ptr()).map(drop)
+        }
+    }
+}
+
+/// The time that a copy bears, which moves with any change to the file.
+fn version(attr: &Attr) -> libc::timespec {
+    kernel::timespec(core::time::Duration::from_nanos(attr.ctime_ns as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_line_is_split_as_linux_splits_it() {
+        assert_eq!(first_line(b"#!/bin/sh\necho"), Some((&b"/bin/sh"[..], &b""[..])));
+        assert_eq!(first_line(b"#! /bin/env\t-S a b \n"), Some((&b"/bin/env"[..], &b"-S a b"[..])));
+        assert_eq!(first_line(b"#!  \n/bin/sh"), None);
+        assert_eq!(first_line(b"echo"), None);
+    }
+}

@@ -1,0 +1,206 @@
+//! Sends a call to the daemon or the kernel, by where its file is.
+
+use mayfly_patcher::Call;
+use mayfly_protocol::Errno;
+use mayfly_protocol::message::Request;
+
+use crate::client::{self, Stop, Target};
+use crate::descriptors::{self, Descriptor, fact};
+use crate::kernel::{self, Result};
+use crate::location::Location;
+use crate::memory;
+
+/// What became of a call.
+pub(crate) enum Outcome {
+    /// It is none of Mayfly's, and the program makes it as usual.
+    Pass,
+    /// It is none of Mayfly's, but the shim had to make it.
+    Native(Result<usize>),
+    Served(Result<usize>),
+}
+
+/// Which arguments of a call name a file.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    directory: i32,
+    /// The index of the path, unless the call is on `directory` itself.
+    path: Option<usize>,
+    follow: bool,
+    may_be_empty: bool,
+}
+
+impl Operand {
+    pub(crate) fn path(index: usize) -> Operand {
+        Operand { directory: libc::AT_FDCWD, path: Some(index), follow: true, may_be_empty: false }
+    }
+
+    /// A directory descriptor at `index`, and the path after it.
+    pub(crate) fn at(call: &Call, index: usize) -> Operand {
+        Operand { directory: call.args[index] as i32, ..Operand::path(index + 1) }
+    }
+
+    /// The descriptor in the first argument.
+    pub(crate) fn descriptor(call: &Call) -> Operand {
+        Operand { path: None, ..Operand::at(call, 0) }
+    }
+
+    pub(crate) fn no_follow(self) -> Operand {
+        Operand { follow: false, ..self }
+    }
+
+    /// Applies `AT_SYMLINK_NOFOLLOW` and `AT_EMPTY_PATH`.
+    pub(crate) fn with(self, flags: usize) -> Operand {
+        let has = |flag: i32| flags as i32 & flag != 0;
+        let follow = self.follow && !has(libc::AT_SYMLINK_NOFOLLOW);
+        Operand { follow, may_be_empty: has(libc::AT_EMPTY_PATH), ..self }
+    }
+
+    pub(crate) fn follows(self) -> bool {
+        self.follow
+    }
+
+    /// The descriptor that the call is on, if it has no path.
+    pub(crate) fn lone_descriptor(self, call: &Call) -> Option<i32> {
+        let empty = |index| call.args[index] == 0 || memory::load(call.args[index]) == Ok(0u8);
+        let lone = self.path.is_none_or(|index| self.may_be_empty && empty(index));
+        (lone && self.directory != libc::AT_FDCWD).then_some(self.directory)
+    }
+
+    /// Returns `None` for arguments that the kernel will refuse, wherever the file is.
+    #[inline]
+    pub(crate) fn locate(self, call: &Call) -> Option<Location<'_>> {
+        let path = match self.path.map(|index| call.args[index]) {
+            None => {
+                descriptors::get(self.directory).filter(|found| !found.is(fact::PATH_ONLY))?;
+                c""
+            }
+            Some(0) if self.may_be_empty => c"",
+            Some(address) => {
+                memory::path(address).ok().filter(|path| self.may_be_empty || !path.is_empty())?
+            }
+        };
+        Some(Location::new(self.directory, path, self.follow))
+    }
+
+    /// The call, with its path replaced by what the location has come to.
+    pub(crate) fn redirect(self, call: &Call, location: &Location) -> Call {
+        let mut call = *call;
+        if let Some(index) = self.path.filter(|_| location.is_rewritten()) {
+            call.args[index] = location.path().as_ptr() as usize;
+        }
+        call
+    }
+}
+
+/// Serves a call on one path. `outside` returns `None` if it found a way into the mount.
+#[inline]
+pub(crate) fn route(
+    call: &Call,
+    operand: Operand,
+    mut outside: impl FnMut(&Call, &mut Location) -> Option<Outcome>,
+    mut inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let Some(mut location) = operand.locate(call) else { return Outcome::Pass };
+    loop {
+        let escape = match location.target().map(&mut inside) {
+            Some(Ok(value)) => return Outcome::Served(Ok(value)),
+            Some(Err(Stop::Failed(error))) => return Outcome::Served(Err(error)),
+            Some(Err(Stop::Escaped { path, .. })) => location.escape(path),
+            None => match outside(&operand.redirect(call, &location), &mut location) {
+                Some(outcome) => return outcome,
+                None => Ok(()),
+            },
+        };
+        if let Err(error) = escape {
+            return Outcome::Served(Err(error));
+        }
+    }
+}
+
+/// For calls that fail on what the kernel cannot see. They are tried first, which is free.
+pub(crate) fn try_first(
+    call: &Call,
+    operand: Operand,
+    inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
+        Err(Errno::ENOENT) if location.follow_links() => None,
+        result => Some(Outcome::Native(result)),
+    };
+    route(call, operand, outside, inside)
+}
+
+/// For calls that would succeed on the real folder at the mount's path, or create something in it.
+pub(crate) fn look_first(
+    call: &Call,
+    operand: Operand,
+    inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let outside = |call: &Call, location: &mut Location| {
+        (!location.follow_links()).then(|| leave_to_kernel(call, location.is_rewritten()))
+    };
+    route(call, operand, outside, inside)
+}
+
+pub(crate) fn leave_to_kernel(call: &Call, rewritten: bool) -> Outcome {
+    if rewritten { Outcome::Native(kernel::run(call)) } else { Outcome::Pass }
+}
+
+/// Serves a call on two paths, which must be on one side of the mount.
+pub(crate) fn route_pair(
+    call: &Call,
+    [first, second]: [Operand; 2],
+    mut inside: impl FnMut(Target, Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let (Some(mut from), Some(mut to)) = (first.locate(call), second.locate(call)) else {
+        return Outcome::Pass;
+    };
+    let result = loop {
+        let reached = [from.follow_links(), to.follow_links()];
+        let stop = match (from.target(), to.target()) {
+            (Some(from), Some(to)) => match inside(from, to) {
+                Ok(value) => break Ok(value),
+                Err(stop) => stop,
+            },
+            _ if reached == [false; 2] => {
+                let call = second.redirect(&first.redirect(call, &from), &to);
+                return leave_to_kernel(&call, from.is_rewritten() || to.is_rewritten());
+            }
+            // The inside path may yet turn out to leave the mount.
+            (from, to) => refuse_crossing(from, to, first.follow),
+        };
+        let escape = match stop {
+            Stop::Failed(error) => Err(error),
+            Stop::Escaped { path, second: false } => from.escape(path),
+            Stop::Escaped { path, second: true } => to.escape(path),
+        };
+        if let Err(error) = escape {
+            break Err(error);
+        }
+    };
+    Outcome::Served(result)
+}
+
+/// Why a call with one path inside the mount fails, unless that path leads out again.
+fn refuse_crossing(from: Option<Target>, to: Option<Target>, follow: bool) -> Stop {
+    let Some(target) = from.or(to) else { return Errno::EXDEV.into() };
+    let follow = follow && from.is_some();
+    match client::ask_at(target, |at| Request::Stat { at, follow }) {
+        Err(Stop::Escaped { path, .. }) => Stop::Escaped { path, second: from.is_none() },
+        Err(stop) if from.is_some() => stop,
+        _ => Errno::EXDEV.into(),
+    }
+}
+
+/// Serves a call whose first argument is a descriptor of which one of `facts` holds.
+#[inline]
+pub(crate) fn on_descriptor(
+    call: &Call,
+    facts: u64,
+    serve: impl FnOnce(Descriptor) -> Result<usize>,
+) -> Outcome {
+    match descriptors::get(call.args[0] as i32) {
+        Some(descriptor) if descriptor.is(facts) => Outcome::Served(serve(descriptor)),
+        _ => Outcome::Pass,
+    }
+}

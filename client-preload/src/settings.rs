@@ -1,0 +1,128 @@
+//! What the environment said when the program started.
+//!
+//! The strings are copied, because programs overwrite their environment to change their title.
+
+use core::cell::UnsafeCell;
+use core::ffi::{CStr, c_char, c_int, c_void};
+
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+
+pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
+pub(crate) const TRACE_VARIABLE: &str = "MAYFLY_TRACE";
+/// Holds the id of a process that had `fcntl` locks when it last called exec.
+pub(crate) const LOCKER_VARIABLE: &str = "MAYFLY_LOCKER";
+
+const STRING_BYTES_MAX: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    /// Absolute, with no trailing slash.
+    pub(crate) mount: &'static CStr,
+    /// The last component of the mount's path.
+    pub(crate) mount_name: &'static [u8],
+    pub(crate) node_folder: &'static [u8],
+    /// The path that this library was loaded by.
+    pub(crate) shim: &'static [u8],
+    /// Empty, `1` for standard error, or the path of a file.
+    pub(crate) trace: &'static CStr,
+    /// False for a user who may not use the shim but can reach the same files through FUSE.
+    pub(crate) serves_paths: bool,
+}
+
+struct SetOnce<T>(UnsafeCell<T>);
+
+// SAFETY: only the constructor writes, before the program has threads or the hook can run.
+unsafe impl<T> Sync for SetOnce<T> {}
+
+static SETTINGS: SetOnce<Settings> = SetOnce(UnsafeCell::new(Settings {
+    mount: c"",
+    mount_name: b"",
+    node_folder: b"",
+    shim: b"",
+    trace: c"",
+    serves_paths: false,
+}));
+static STRINGS: SetOnce<[u8; STRING_BYTES_MAX]> = SetOnce(UnsafeCell::new([0; _]));
+
+pub(crate) fn get() -> &'static Settings {
+    // SAFETY: nothing writes the settings after the constructor.
+    unsafe { &*SETTINGS.0.get() }
+}
+
+/// The value in `entry`, if that is `name=value`.
+pub(crate) fn value_of<'a>(entry: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+}
+
+/// The environment that the program started with.
+#[derive(Clone, Copy)]
+pub(crate) struct Startup(pub(crate) *const *const c_char);
+
+impl Startup {
+    pub(crate) fn get(self, name: &str) -> Option<&'static [u8]> {
+        // SAFETY: ld.so passes a list of strings that a null pointer ends.
+        unsafe {
+            (0..)
+                .map(|index| *self.0.add(index))
+                .take_while(|entry| !entry.is_null())
+                .filter(|entry| **entry as u8 == name.as_bytes()[0])
+                .find_map(|entry| value_of(CStr::from_ptr(entry).to_bytes(), name))
+        }
+    }
+}
+
+impl Settings {
+    /// Returns `None` if the environment names no instance.
+    ///
+    /// # Safety
+    /// Only the constructor may call this, once.
+    pub(crate) unsafe fn read(environment: Startup) -> Option<Settings> {
+        // SAFETY: this is the only use of the buffer.
+        let mut room: &'static mut [u8] = unsafe { &mut *STRINGS.0.get() };
+        let mut keep = |bytes: &[u8]| {
+            let (copy, rest) = core::mem::take(&mut room).split_at_mut_checked(bytes.len() + 1)?;
+            copy[..bytes.len()].copy_from_slice(bytes);
+            room = rest;
+            CStr::from_bytes_with_nul(copy).ok()
+        };
+        let absolute = |name| environment.get(name).filter(|path| path.starts_with(b"/"));
+        let mount = absolute(MOUNT_VARIABLE)?;
+        let mount = keep(&mount[..=mount.iter().rposition(|&byte| byte != b'/')?])?;
+        Some(Settings {
+            mount,
+            mount_name: mount.to_bytes().rsplit(|&byte| byte == b'/').next()?,
+            node_folder: keep(absolute(NODE_FOLDER_VARIABLE)?)?.to_bytes(),
+            shim: own_path()?.to_bytes(),
+            trace: keep(environment.get(TRACE_VARIABLE).filter(|&on| on != b"0").unwrap_or(b""))?,
+            serves_paths: true,
+        })
+    }
+
+    /// # Safety
+    /// Only the constructor may call this, while it holds no result of [`get`].
+    pub(crate) unsafe fn publish(self) {
+        // SAFETY: nothing else runs yet.
+        unsafe { *SETTINGS.0.get() = self };
+    }
+}
+
+fn own_path() -> Option<&'static CStr> {
+    unsafe extern "C" {
+        /// The linker's name for the first byte of this library.
+        static __ehdr_start: u8;
+    }
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
+        // SAFETY: ld.so describes a loaded object, whose name it keeps; `out` is `path` below.
+        unsafe {
+            let found = (*info).dlpi_addr == &raw const __ehdr_start as u64;
+            if found {
+                *out.cast() = Some(CStr::from_ptr((*info).dlpi_name));
+            }
+            found.into()
+        }
+    }
+    let mut path: Option<&'static CStr> = None;
+    // SAFETY: the callback keeps to its contract.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut path).cast()) };
+    path
+}

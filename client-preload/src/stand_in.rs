@@ -1,0 +1,131 @@
+//! The real files and folders that a program's descriptors and working directory are on.
+//!
+//! Everything about a description can be learnt again from the kernel, after exec or `SCM_RIGHTS`:
+//! its inode from the stand-in's name, and the rest from status flags that nothing can change.
+
+use core::ffi::CStr;
+
+use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
+use mayfly_protocol::{Errno, Ino};
+
+use crate::kernel::{self, Fd, Result};
+use crate::scratch::Text;
+use crate::{attach, process};
+
+/// Marks a description as the shim's. On files and folders `O_ASYNC` does nothing and stays set.
+pub(crate) const MARK: i32 = libc::O_ASYNC;
+/// Marks an image that the program may only write; see [`WRITER_BYTE`].
+pub(crate) const WRITE_ONLY_MARK: i32 = libc::O_NOFOLLOW;
+/// The program's flags that the kernel keeps for it.
+const KEPT_FLAGS: i32 = libc::O_CLOEXEC | libc::O_APPEND | libc::O_NONBLOCK | libc::O_SYNC;
+const NAME_BYTES: usize = 17;
+
+fn image_folder() -> Result<Text> {
+    let board = attach::board()?;
+    Text::filled(|room| board.image_folder.get(room).map(<[u8]>::len).ok_or(Errno::EIO))
+}
+
+pub(crate) fn path(kind: StandIn, ino: Ino) -> Result<Text> {
+    let mut path = image_folder()?;
+    path.push(b"/")?;
+    path.push(&kind.name(ino))?;
+    Ok(path)
+}
+
+/// A name in the image folder that only this thread uses, and that [`identify`] still knows.
+pub(crate) fn private_path(kind: StandIn, ino: Ino) -> Result<Text> {
+    let mut path = image_folder()?;
+    path.push(b"/")?;
+    path.push_number(kernel::query(libc::SYS_gettid).into(), 10, 1)?;
+    path.push(b".")?;
+    path.push(&kind.name(ino))?;
+    Ok(path)
+}
+
+/// Splits a path into its folder and its last component.
+pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|&byte| byte == b'/') {
+        Some(slash) => (&path[..slash], &path[slash + 1..]),
+        None => (b"", path),
+    }
+}
+
+/// What a name in the image folder stands for.
+pub(crate) fn parse(name: &[u8]) -> Option<(StandIn, Ino)> {
+    StandIn::parse(&name[name.len().checked_sub(NAME_BYTES)?..])
+}
+
+/// What a path that the kernel reports stands for, if anything.
+pub(crate) fn identify(path: &[u8]) -> Option<(StandIn, Ino)> {
+    let (folder, name) = split(path.strip_suffix(b" (deleted)").unwrap_or(path));
+    let (kind, ino) = parse(name)?;
+    // Without the board nothing can be served, and an errno is better than an image's raw bytes.
+    let Ok(own) = image_folder() else { return Some((kind, ino)) };
+    // A folder holds no state, so one from another daemon on this machine serves as well.
+    let neighbour = kind == StandIn::Directory && split(folder).1 == split(&own).1;
+    (folder == &*own || neighbour).then_some((kind, ino))
+}
+
+/// What a link in `/proc` leads to, if that is a stand-in.
+pub(crate) fn behind_link(link: &CStr) -> Option<(StandIn, Ino)> {
+    identify(&Text::filled(|room| kernel::read_link_at(libc::AT_FDCWD, link, room)).ok()?)
+}
+
+/// Gives a new stand-in its mode if the program's umask has taken some of it.
+fn undo_umask(path: &Text, mode: u32) {
+    if process::umask() & mode != 0 {
+        let _ = kernel::on_path(libc::SYS_chmod, path.c_str(), mode);
+    }
+}
+
+/// Makes a folder that nobody should write in, or a FIFO, unless it is there.
+pub(crate) fn make(path: &Text, kind: StandIn) -> Result<()> {
+    let (number, mode) = match kind {
+        StandIn::Directory => (libc::SYS_mkdir, 0o500),
+        _ => (libc::SYS_mknod, libc::S_IFIFO | 0o600),
+    };
+    match kernel::on_path(number, path.c_str(), mode) {
+        Ok(()) => undo_umask(path, mode & 0o777),
+        Err(Errno::EEXIST) => {}
+        Err(error) => return Err(attach::as_seen_by_program(error)),
+    }
+    Ok(())
+}
+
+/// Runs `use_it` on a directory's stand-in, which is made if it is missing.
+pub(crate) fn with_directory<T>(ino: Ino, use_it: impl Fn(&CStr) -> Result<T>) -> Result<T> {
+    let path = path(StandIn::Directory, ino)?;
+    loop {
+        match use_it(path.c_str()) {
+            Err(Errno::ENOENT) => make(&path, StandIn::Directory)?,
+            result => return result,
+        }
+    }
+}
+
+/// Opens a directory for the program, or any inode with `O_PATH`.
+pub(crate) fn open_directory(ino: Ino, flags: i32) -> Result<Fd> {
+    let flags = flags & (KEPT_FLAGS | libc::O_PATH) | libc::O_DIRECTORY | MARK;
+    with_directory(ino, |path| kernel::open_at(libc::AT_FDCWD, path, flags, 0))
+}
+
+pub(crate) fn open_whole(ino: Ino, flags: i32) -> Result<Fd> {
+    let path = path(StandIn::Whole, ino)?;
+    kernel::open_at(libc::AT_FDCWD, path.c_str(), flags & KEPT_FLAGS | MARK, 0)
+}
+
+/// Opens an image for the program, and locks it so that the daemon keeps it.
+pub(crate) fn open_image(ino: Ino, flags: i32) -> Result<Fd> {
+    let (access, last_locked) = match flags & libc::O_ACCMODE {
+        libc::O_RDONLY => (libc::O_RDONLY, IN_USE_BYTE),
+        libc::O_WRONLY => (libc::O_RDWR | WRITE_ONLY_MARK, WRITER_BYTE),
+        _ => (libc::O_RDWR, WRITER_BYTE),
+    };
+    let path = path(StandIn::Image, ino)?;
+    let flags = flags & KEPT_FLAGS | access | libc::O_CREAT | MARK;
+    let image = kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0o600)
+        .map_err(attach::as_seen_by_program)?;
+    undo_umask(&path, 0o600);
+    kernel::lock_bytes(image.0, IN_USE_BYTE, last_locked - IN_USE_BYTE + 1)?;
+    Ok(image)
+}

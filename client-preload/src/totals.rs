@@ -1,0 +1,44 @@
+//! Counts what this process does without the daemon, and adds it to the board in batches, so that
+//! busy processes do not fight over one cache line.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::time::Duration;
+
+use crate::attach;
+
+const BATCH_READ_BYTES: u64 = 16 << 20;
+const BATCH_OPENS: u64 = 128;
+const BATCH_WAITED_NS: u64 = 10_000_000;
+
+pub(crate) struct Totals {
+    read_bytes: AtomicU64,
+    opens: AtomicU64,
+    waited_ns: AtomicU64,
+}
+
+impl Totals {
+    pub(crate) fn count_native_read(&self, bytes: usize) {
+        self.add(&self.read_bytes, bytes as u64, BATCH_READ_BYTES);
+    }
+
+    pub(crate) fn count_native_open(&self) {
+        self.add(&self.opens, 1, BATCH_OPENS);
+    }
+
+    pub(crate) fn count_wait(&self, time: Duration) {
+        self.add(&self.waited_ns, time.as_nanos() as u64, BATCH_WAITED_NS);
+    }
+
+    fn add(&self, counter: &AtomicU64, amount: u64, batch: u64) {
+        if counter.fetch_add(amount, Relaxed) + amount >= batch {
+            self.flush();
+        }
+    }
+
+    pub(crate) fn flush(&self) {
+        let Some(board) = attach::mapped_board() else { return };
+        board.totals.native_read_bytes.fetch_add(self.read_bytes.swap(0, Relaxed), Relaxed);
+        board.totals.native_opens.fetch_add(self.opens.swap(0, Relaxed), Relaxed);
+        board.totals.waited_ns.fetch_add(self.waited_ns.swap(0, Relaxed), Relaxed);
+    }
+}
