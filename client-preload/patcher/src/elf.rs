@@ -83,6 +83,13 @@ impl<'a> Object<'a> {
         })
     }
 
+    /// Whether the two are the same build, as far as their headers tell.
+    pub(crate) fn matches(&self, other: &Object) -> bool {
+        let layout = |header: &Elf64_Phdr| (header.p_vaddr, header.p_offset, header.p_filesz);
+        self.headers.iter().map(layout).eq(other.headers.iter().map(layout))
+            && self.build_id() == other.build_id()
+    }
+
     fn segment(&self, load: &Elf64_Phdr) -> Option<&'a [u8]> {
         let length = load.p_filesz as usize;
         load.p_vaddr.checked_add(load.p_filesz).filter(|&end| end <= isize::MAX as u64)?;

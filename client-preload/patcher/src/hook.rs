@@ -5,7 +5,7 @@
 //! ld.so's calls, and ld.so loads and unloads under a lock of its own.
 
 use core::cell::UnsafeCell;
-use core::ffi::CStr;
+use core::ffi::{CStr, c_int};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::kernel::Descriptor;
@@ -76,17 +76,39 @@ fn job<'a>(object: &Loaded<'a>, wanted: &'a Numbers, hooks: &Hooks) -> Job<'a> {
     Job { headers, bias, origin, wanted, unpatched: hooks.unpatched }
 }
 
-/// Called from the stub that holds the address `stub`. Tells whether the call is answered, in
+/// Called from the stub whose `done` label is `stub`. Tells whether the call is answered, in
 /// `result`; if it is not, `result` is left alone.
 pub(crate) extern "C" fn enter(call: &Call, stub: usize, result: &mut isize) -> bool {
     // SAFETY: it was written before any stub could run.
     let settings = unsafe { &*SETTINGS.0.get() };
     let loader_bytes = LOADER_STUBS_BYTES.load(Ordering::Acquire);
     let from_loader = stub.wrapping_sub(LOADER_STUBS_START.load(Ordering::Relaxed)) < loader_bytes;
-    let verdict = if from_loader { settings.watch(call) } else { settings.handle(call) };
+    // SAFETY: that is what `entry.s` passes.
+    let is_cancellation_point = || unsafe { arch::is_cancellation_point(stub) };
+    let verdict = if from_loader {
+        settings.watch(call)
+    } else if arch::OPENING.contains(&call.number) && is_cancellation_point() {
+        cancellable(|| settings.handle(call))
+    } else {
+        settings.handle(call)
+    };
     let Verdict::Done(value) = verdict else { return false };
     *result = value;
     true
+}
+
+/// Lets `pthread_cancel` end the thread anywhere in `work`, as glibc did around every blocking call
+/// before 2.41. Since then it cancels only at its own `syscall`, and would miss one in the hook.
+fn cancellable(work: impl FnOnce() -> Verdict) -> Verdict {
+    const ASYNCHRONOUS: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcanceltype(new: c_int, old: &mut c_int) -> c_int;
+    }
+    let mut before = 0;
+    pthread_setcanceltype(ASYNCHRONOUS, &mut before);
+    let verdict = work();
+    pthread_setcanceltype(before, &mut 0);
+    verdict
 }
 
 impl Settings {

@@ -44,6 +44,40 @@ impl Descriptor {
     }
 }
 
+/// The whole of a file, mapped for reading.
+pub(crate) struct Contents(Range<usize>);
+
+impl Contents {
+    /// Whatever is no regular file counts as empty.
+    pub(crate) fn of(file: Descriptor) -> Result<Self, Errno> {
+        let status = file.status()?;
+        let length = status.st_size as usize;
+        if status.st_mode & libc::S_IFMT != libc::S_IFREG || length == 0 {
+            return Ok(Self(0..0));
+        }
+        let (protection, flags) = (libc::PROT_READ as usize, libc::MAP_PRIVATE as usize);
+        // SAFETY: a new mapping touches no existing memory.
+        let start =
+            unsafe { call(libc::SYS_mmap, [0, length, protection, flags, file.0 as usize]) }?;
+        Ok(Self(start..start + length))
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        if self.0.is_empty() {
+            return &[];
+        }
+        // SAFETY: the mapping lasts as long as `self`.
+        unsafe { core::slice::from_raw_parts(self.0.start as *const u8, self.0.len()) }
+    }
+}
+
+impl Drop for Contents {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no borrow of it is left.
+        unsafe { unmap(self.0.clone()) };
+    }
+}
+
 pub(crate) struct File(pub(crate) Descriptor);
 
 impl File {

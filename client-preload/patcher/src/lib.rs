@@ -61,7 +61,8 @@ pub enum Verdict {
 pub struct Hooks {
     /// Asked once per number, by `install`. Other numbers never reach `handle`.
     pub wanted: fn(number: i64) -> bool,
-    /// May be entered from any thread, a signal handler, or the child of a fork or vfork.
+    /// May be entered from any thread, a signal handler, or the child of a fork or vfork. A
+    /// handler or `pthread_cancel` can abandon it wherever it does not block signals.
     pub handle: fn(&Call) -> Verdict,
     /// Told of each site that could not be patched.
     pub unpatched: fn(object: &[u8], offset: usize),

@@ -9,7 +9,7 @@ use libc::Elf64_Phdr;
 
 use crate::arch::{self, REACH_BYTES, STUB_BYTES, Site};
 use crate::elf::Object;
-use crate::kernel::{self, Descriptor, PathBuffer};
+use crate::kernel::{self, Contents, Descriptor, File, PathBuffer};
 use crate::numbers::Numbers;
 use crate::plan::{Cache, Key, Plan, PlanBuffer};
 use crate::stub_area::StubAreas;
@@ -34,6 +34,15 @@ impl Origin<'_> {
             Origin::Path(path) => kernel::status(path).ok(),
             Origin::Open(descriptor) => descriptor.status().ok(),
         }
+    }
+
+    fn contents(self) -> Option<Contents> {
+        let path = match self {
+            Origin::Program => Self::PROGRAM,
+            Origin::Path(path) => path,
+            Origin::Open(descriptor) => return Contents::of(descriptor).ok(),
+        };
+        Contents::of(File::open(path, libc::O_RDONLY).ok()?.0).ok()
     }
 
     fn name(self, buffer: &mut [u8]) -> Option<usize> {
@@ -104,14 +113,23 @@ impl Patcher {
 
     fn plan<'a>(&self, object: Object, job: &Job, buffer: &'a mut PlanBuffer) -> Plan<'a> {
         let key = || Key::of(object, job.wanted, || job.origin.status());
-        let Some((cache, key)) = self.cache.as_ref().and_then(|cache| Some((cache, key()?))) else {
+        let cache = self.cache.as_ref().and_then(|cache| Some((cache, key()?)));
+        if let Some(plan) = cache.and_then(|(cache, key)| cache.load(object, key, buffer)) {
+            return plan;
+        }
+        // A debugger's or tracer's breakpoint in memory can hide a site. So the file is planned
+        // where it can be had, and a plan made from memory is not passed on to other processes.
+        let contents = job.origin.contents();
+        let file = contents.as_ref().and_then(|contents| Object::from_file(contents.bytes()));
+        let Some(file) = file.filter(|file| file.matches(&object)) else {
             return Plan::make(object, job.wanted);
         };
-        cache.load(object, key, buffer).unwrap_or_else(|| {
-            let mut plan = Plan::make(object, job.wanted);
-            cache.store(object, key, &mut plan);
-            plan
-        })
+        let mut plan = Plan::make(file, job.wanted);
+        if let Some((cache, key)) = cache {
+            cache.store(file, key, &mut plan);
+        }
+        plan.adapt(file, object);
+        plan
     }
 }
 

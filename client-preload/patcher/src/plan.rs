@@ -18,7 +18,7 @@ use crate::kernel::{self, File, HERE, PathBuffer};
 use crate::numbers::Numbers;
 
 /// Raise it when the records change, or when the planner would choose differently.
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 3;
 const CHECKSUM_BYTES: usize = 8;
 const MAX_PLAN_BYTES: usize = 16 << 20;
 
@@ -38,6 +38,16 @@ impl Plan<'_> {
 
     pub(crate) fn sites(&self) -> impl Iterator<Item = Site> + Clone {
         self.records().as_chunks().0.iter().map(Site::from_record)
+    }
+
+    /// Gives up the sites whose bytes in `loaded` are not those of the file that was planned.
+    pub(crate) fn adapt(&mut self, file: Object, loaded: Object) {
+        for record in self.0.to_mut()[CHECKSUM_BYTES..].as_chunks_mut().0 {
+            let site = Site::from_record(record);
+            if loaded.bytes(site.extent()) != file.bytes(site.extent()) {
+                *record = site.given_up().to_record();
+            }
+        }
     }
 
     fn records(&self) -> &[u8] {
@@ -103,7 +113,7 @@ impl Cache {
         plan.0.starts_with(&plan.checksum(object, key)?).then_some(plan)
     }
 
-    /// Call it before the object is patched. Readers see the whole file or none.
+    /// Readers see the whole file or none.
     pub(crate) fn store(&self, object: Object, key: Key, plan: &mut Plan) -> Option<()> {
         let checksum = plan.checksum(object, key)?;
         plan.0.to_mut()[..CHECKSUM_BYTES].copy_from_slice(&checksum);

@@ -1,30 +1,17 @@
 //! Plans a file without loading it, to tell a user how well the shim would serve it.
 
 use core::ffi::CStr;
-use core::slice;
 
 use crate::elf::{self, Object, Reader};
-use crate::kernel::{self, File};
+use crate::kernel::{Contents, File};
 use crate::numbers::Numbers;
 use crate::{Survey, SurveyError, arch};
 
 /// Surveys one program or library, without its dependencies, for calls of every number.
 pub fn survey(path: &CStr) -> Result<Survey, SurveyError> {
     let file = File::open(path, libc::O_RDONLY).map_err(SurveyError::Unreadable)?;
-    let status = file.0.status().map_err(SurveyError::Unreadable)?;
-    let length = status.st_size as usize;
-    if status.st_mode & libc::S_IFMT != libc::S_IFREG || length == 0 {
-        return Err(SurveyError::NotElf);
-    }
-    let (protection, flags) = (libc::PROT_READ as usize, libc::MAP_PRIVATE as usize);
-    // SAFETY: the mapping is new, is read only between its mmap and munmap, and is that long.
-    unsafe {
-        let args = [0, length, protection, flags, file.0.0 as usize];
-        let start = kernel::call(libc::SYS_mmap, args).map_err(SurveyError::Unreadable)?;
-        let survey = survey_bytes(slice::from_raw_parts(start as *const u8, length));
-        kernel::unmap(start..start + length);
-        survey.ok_or(SurveyError::NotElf)
-    }
+    let contents = Contents::of(file.0).map_err(SurveyError::Unreadable)?;
+    survey_bytes(contents.bytes()).ok_or(SurveyError::NotElf)
 }
 
 pub(crate) fn survey_bytes(file: &[u8]) -> Option<Survey> {

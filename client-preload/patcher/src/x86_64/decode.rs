@@ -34,6 +34,15 @@ pub(super) const RAX: Register = 0;
 const RSP: Register = 4;
 const RBP: Register = 5;
 
+/// A set of general registers, one bit each.
+pub(super) type Registers = u16;
+/// rax, rcx and rdx: what `mul`, `cmpxchg` and their like write without naming it.
+const IMPLIED: Registers = 0b111;
+/// rax, rcx and r11.
+const SYSCALL_CLOBBERS: Registers = 0b1000_0000_0011;
+/// All but rbx, rsp, rbp and r12 to r15.
+const CALL_CLOBBERS: Registers = 0b1111_1100_0111;
+
 /// What an instruction does to the general registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
@@ -44,16 +53,25 @@ pub(super) enum Effect {
         to: Register,
         from: Register,
     },
-    /// Pushes, pops or leaves.
-    MovesStack,
-    Unknown,
+    /// Pushes, pops or leaves, and may write these.
+    MovesStack(Registers),
+    /// May write these.
+    Clobbers(Registers),
 }
 
 impl Effect {
+    pub(super) fn may_write(self, register: Register) -> bool {
+        match self {
+            Effect::Nothing => false,
+            Effect::Writes(to) | Effect::Sets(to, _) | Effect::Copies { to, .. } => to == register,
+            Effect::MovesStack(set) | Effect::Clobbers(set) => set >> register & 1 != 0,
+        }
+    }
+
     /// Whether the caller's frame may be found differently after the instruction than before.
     pub(super) fn changes_frame(self) -> bool {
         match self {
-            Effect::MovesStack => true,
+            Effect::MovesStack(_) => true,
             Effect::Writes(to) | Effect::Copies { to, .. } => to == RSP || to == RBP,
             _ => false,
         }
@@ -207,7 +225,8 @@ impl Fields {
     fn read_modrm(&mut self, bytes: &mut Bytes) -> Option<()> {
         self.modrm = bytes.next()?;
         let (mode, base) = (self.modrm >> 6, self.modrm & 7);
-        if mode == 3 {
+        let moves_control_register = self.map == Map::Secondary && self.opcode & !3 == 0x20;
+        if mode == 3 || moves_control_register {
             return Some(());
         }
         let indexed_base = if base == 4 { bytes.next()? & 7 } else { 0 };
@@ -264,12 +283,12 @@ impl Fields {
             (Map::Primary, 0xff) if matches!(self.extension(), 4 | 5) => Kind::IndirectJump,
             (Map::Primary, 0xff) if matches!(self.extension(), 2 | 3) => Kind::Pinned,
             (Map::Primary, 0xc2 | 0xc3 | 0xca | 0xcb | 0xcf) => Kind::Return,
-            (Map::Primary, 0xf4) | (Map::Secondary, 0x0b) => Kind::Trap,
+            (Map::Primary, 0xf4) | (Map::Secondary, 0x0b | 0xb9 | 0xff) => Kind::Trap,
             (Map::Primary, 0x90) if self.rex & 1 == 0 && self.repeat == 0 => Kind::Filler,
             (Map::Primary, 0xcc) | (Map::Secondary, 0x1f) => Kind::Filler,
-            (Map::Primary, 0xa0..=0xa3 | 0xcd | 0xe0..=0xe3 | 0xe8) => Kind::Pinned,
+            (Map::Primary, 0xa0..=0xa3 | 0xcd | 0xe0..=0xe3 | 0xe8 | 0xf1) => Kind::Pinned,
             (Map::Primary, 0xb8..=0xbf) if self.is_wide() => Kind::Pinned,
-            (Map::Secondary, 0x1e) => Kind::Pinned,
+            (Map::Secondary, 0x01 | 0x1e | 0x34) => Kind::Pinned,
             _ if self.is_xbegin() || self.address_32 => Kind::Pinned,
             _ => Kind::Plain,
         }
@@ -284,7 +303,7 @@ impl Fields {
         }
     }
 
-    /// Knows the instructions that compilers put before a system call, and no more.
+    /// Exact for the instructions that compilers put before a system call, cautious for the rest.
     fn effect(&self) -> Effect {
         let register = self.extension() | (self.rex & 4) << 1;
         let other = self.memory.is_none().then_some(self.modrm & 7 | (self.rex & 1) << 3);
@@ -294,7 +313,7 @@ impl Fields {
             (Map::Primary, 0xb8..=0xbf, _) if whole && !self.is_wide() => {
                 Effect::Sets(self.opcode & 7 | (self.rex & 1) << 3, self.immediate)
             }
-            (Map::Primary, 0xc7, _) if self.is_xbegin() => Effect::Unknown,
+            (Map::Primary, 0xc7, _) if self.is_xbegin() => Effect::Writes(RAX),
             (Map::Primary, 0xc7, Some(to)) if whole => Effect::Sets(to, self.immediate),
             (Map::Primary, 0x31 | 0x33, Some(to)) if whole && to == register => Effect::Sets(to, 0),
             (Map::Primary, 0x89, Some(to)) if whole => Effect::Copies { to, from: register },
@@ -311,13 +330,40 @@ impl Fields {
             | (Map::Secondary, 0x40..=0x4f | 0xb6 | 0xb7 | 0xbe | 0xbf, _) => {
                 Effect::Writes(register)
             }
-            (Map::Primary, 0x50..=0x5f | 0x68 | 0x6a | 0x8f | 0x9c | 0x9d | 0xc8 | 0xc9, _) => {
-                Effect::MovesStack
+            (Map::Primary, 0x50..=0x57 | 0x68 | 0x6a | 0x9c | 0x9d, _) => {
+                Effect::MovesStack(1 << RSP)
             }
-            (Map::Primary, 0xff, _) if self.extension() == 6 => Effect::MovesStack,
+            (Map::Primary, 0xff, _) if self.extension() == 6 => Effect::MovesStack(1 << RSP),
+            (Map::Primary, 0x58..=0x5f | 0x8f | 0xc8 | 0xc9, _) => {
+                Effect::MovesStack(Registers::MAX)
+            }
             (Map::Secondary, 0x10 | 0x11 | 0x1f | 0x28 | 0x29 | 0x6f | 0x7f | 0xef, _)
-            | (Map::Secondary, 0x80..=0x8f, _) => Effect::Nothing,
-            _ => Effect::Unknown,
+            | (Map::Secondary, 0x80..=0x8f, _)
+            | (Map::Primary, 0xe9 | 0xeb, _) => Effect::Nothing,
+            _ => Effect::Clobbers(self.clobbers(register, other)),
+        }
+    }
+
+    fn clobbers(&self, register: Register, other: Option<Register>) -> Registers {
+        // Without REX, the numbers 4 to 7 can mean the second bytes of the first four registers.
+        let bits = |named: Register| 1 << named | if self.rex == 0 { 1 << (named & 3) } else { 0 };
+        match (self.map, self.opcode) {
+            (Map::Secondary, 0x05) => SYSCALL_CLOBBERS,
+            (Map::Primary, 0xe8) => CALL_CLOBBERS,
+            (Map::Primary, 0xff) if self.extension() == 2 => CALL_CLOBBERS,
+            (Map::Primary, 0xff) if self.extension() > 2 => Registers::MAX,
+            (Map::Primary, 0x90) if self.rex & 1 == 0 => 0,
+            (Map::Primary, 0x00..=0x37) if !self.has_modrm() => 1 << RAX,
+            (Map::Primary, 0x80 | 0xc0 | 0xc6 | 0xd0..=0xd3 | 0xf6 | 0xf7 | 0xfe | 0xff) => {
+                IMPLIED | other.map_or(0, bits)
+            }
+            (Map::Primary, _)
+            | (Map::Secondary, 0x10..=0x7f | 0x90..=0xa5 | 0xab..=0xc6 | 0xd0..)
+                if self.has_modrm() =>
+            {
+                IMPLIED | bits(register) | other.map_or(0, bits)
+            }
+            _ => Registers::MAX,
         }
     }
 

@@ -56,19 +56,12 @@ mayfly_entry:
     push rdi
     cdqe                                    // the kernel ignores the upper half
     push rax                                // rbp - 64: a `Call`
-    sub rsp, 16 * 16 + 8                    // rbp - 72: the thread's cancellation type
+    sub rsp, 16 * 16
     and rsp, -16
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps [rsp + 16 * \n], xmm\n
     .endr
     cld
-
-    // Before 2.41, glibc makes a thread cancellable at any instruction while it is in a blocking
-    // call. That must not cut the hook short, with a lock held or a message half sent.
-    xor edi, edi                            // PTHREAD_CANCEL_DEFERRED
-    lea rsi, [rbp - 72]
-    mov [rsi], edi                          // libc without libpthread does not set it
-    call [rip + pthread_setcanceltype@GOTPCREL]
 
     lea rdi, [rbp - 64]
     mov rsi, [rbp + 16]
@@ -79,12 +72,6 @@ mayfly_entry:
     add qword ptr [rbp + 16], {pass}
 .Lanswered:
 
-    mov edi, [rbp - 72]
-    test edi, edi
-    jz .Lrestore
-    lea rsi, [rbp - 72]
-    call [rip + pthread_setcanceltype@GOTPCREL]     // unwinds from here if cancelled meanwhile
-.Lrestore:
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps xmm\n, [rsp + 16 * \n]
     .endr

@@ -8,7 +8,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::decode::{Effect, Instruction, Kind, RAX, Reference, decode};
+use super::decode::{Effect, Instruction, Kind, Reference, decode};
 use crate::elf::Object;
 use crate::frames::{Frame, Frames};
 
@@ -24,6 +24,8 @@ const NAMED: u8 = 2;
 const REACHED: u8 = 4;
 /// A patch already uses this byte.
 const TAKEN: u8 = 8;
+/// Control gets here other than by one of the function's own direct jumps.
+const FOREIGN: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -71,21 +73,6 @@ pub(super) fn steps(mut code: &[u8], mut address: usize) -> impl Iterator<Item =
     })
 }
 
-/// The number in `rax` after `run`, a straight line of code given last step first.
-pub(super) fn constant_number<'a>(run: impl Iterator<Item = &'a Step>) -> Option<i32> {
-    let mut register = RAX;
-    for step in run {
-        match step.instruction.effect {
-            Effect::Sets(to, number) if to == register => return Some(number),
-            Effect::Copies { to, from } if to == register => register = from,
-            Effect::Writes(to) if to == register => return None,
-            Effect::MovesStack | Effect::Unknown => return None,
-            _ => {}
-        }
-    }
-    None
-}
-
 /// Reused from one function to the next, because the shim's allocations are slow.
 #[derive(Default)]
 pub(super) struct Function {
@@ -121,7 +108,7 @@ impl Function {
             let Some(step) = step else {
                 // Data in the text. The code goes on where a jump over it lands.
                 self.clean = false;
-                let next = (address + 1..frame.end).find(|&next| self.has(next, TARGET));
+                let next = (address + 1..address + rest.len()).find(|&next| self.has(next, TARGET));
                 let Some(next) = next else { break };
                 address = next;
                 continue;
@@ -144,7 +131,7 @@ impl Function {
 
     /// Finds the remaining entries, and gives every step its role.
     pub(super) fn trace(&mut self, object: Object, frames: &Frames, frame: Frame) {
-        self.mark(Some(frame.start), TARGET | REACHED);
+        self.mark(Some(frame.start), TARGET | REACHED | FOREIGN);
         for index in 0..self.steps.len() {
             let step = self.steps[index];
             if self.jumps_indirectly {
@@ -194,7 +181,7 @@ impl Function {
             if target == table || !object.code().any(is_code) {
                 break;
             }
-            self.mark(Some(target), TARGET | REACHED);
+            self.mark(Some(target), TARGET | REACHED | FOREIGN);
         }
     }
 
@@ -202,7 +189,7 @@ impl Function {
     fn enter_from_part(&mut self, object: Object, part: Option<Frame>, frame: Frame) {
         let Some(part) = part.filter(|part| part.start != frame.start) else { return };
         for step in steps(object.bytes(part.start..part.end).unwrap_or_default(), part.start) {
-            self.mark(step.target(), TARGET | REACHED);
+            self.mark(step.target(), TARGET | REACHED | FOREIGN);
         }
     }
 
@@ -234,6 +221,23 @@ impl Function {
                 && !self.is_entered(pair[0].address + 1..pair[1].address + 1);
             joined.then_some(&pair[0])
         })
+    }
+
+    /// The steps that can run just before step `index`; `None` if there may be others.
+    pub(super) fn predecessors(&self, index: usize) -> Option<impl Iterator<Item = usize>> {
+        let step = self.steps[index];
+        if self.has(step.address, FOREIGN | NAMED) || self.is_entered(step.address + 1..step.end())
+        {
+            return None;
+        }
+        let falls_in = index.checked_sub(1).filter(|&previous| {
+            let previous = self.steps[previous];
+            previous.instruction.kind.falls_through() && previous.role != Role::Padding
+        });
+        let jumpers = if self.has(step.address, TARGET) { 0..self.steps.len() } else { 0..0 };
+        let is_known = self.clean && (falls_in.is_some() || !jumpers.is_empty());
+        let jumps_in = jumpers.filter(move |&from| self.steps[from].target() == Some(step.address));
+        is_known.then(|| falls_in.into_iter().chain(jumps_in))
     }
 
     /// The index of the step that holds `address`.

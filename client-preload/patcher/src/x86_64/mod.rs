@@ -1,18 +1,23 @@
 //! All that is specific to x86-64. Another processor needs a module with these exports.
 
+mod call_number;
 mod decode;
 mod entry;
 mod function;
 mod planner;
 mod site;
 mod stub;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use entry::{admit, entry_address, reserve_address};
 pub(crate) use planner::{candidates, find_sites};
 pub(crate) use site::Site;
-pub(crate) use stub::{STUB_BYTES, build_stub, redirect};
+pub(crate) use stub::{STUB_BYTES, build_stub, is_cancellation_point, redirect};
 
 pub(crate) const ELF_MACHINE: u16 = libc::EM_X86_64;
+/// The calls that open a path, and can wait for ever if it is a FIFO.
+pub(crate) const OPENING: [i64; 3] = [libc::SYS_open, libc::SYS_openat, libc::SYS_creat];
 pub(crate) const PAGE_BYTES: usize = 4096;
 /// How far a jump or an operand reaches, in either direction.
 pub(crate) const REACH_BYTES: usize = i32::MAX as usize;

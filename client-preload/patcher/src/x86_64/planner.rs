@@ -8,20 +8,19 @@ use alloc::vec::Vec;
 use core::arch::x86_64::{_mm_and_si128, _mm_cmpeq_epi8, _mm_loadu_si128};
 use core::arch::x86_64::{_mm_movemask_epi8, _mm_set1_epi8};
 
-use super::decode::{Effect, Kind, RAX};
-use super::function::{self, Function, MAX_OVERRUN_BYTES, Role, Step, constant_number};
+use super::call_number::{self, Search};
+use super::decode::Kind;
+use super::function::{Function, MAX_OVERRUN_BYTES, Role, Step};
 use super::site::{Form, JUMP_BYTES, SYSCALL, Site, cancellable};
 use crate::elf::Object;
 use crate::frames::Frames;
 use crate::numbers::Numbers;
 
-/// How far back from an unconfirmed candidate its arguments are looked for.
-const MAX_SETUP_BYTES: usize = 48;
-
 /// The sites that may make one of the `wanted` calls, in the order of their addresses.
 pub(crate) fn find_sites(object: Object, wanted: &Numbers) -> Vec<Site> {
     let frames = Frames::of(object);
     let mut function = Function::default();
+    let mut search = Search::default();
     let (mut swept, mut traced) = (None, None);
     let mut sites = Vec::new();
     for address in candidates(object) {
@@ -49,8 +48,9 @@ pub(crate) fn find_sites(object: Object, wanted: &Numbers) -> Vec<Site> {
             }
         }
         let form = match confirmed {
-            Some(index) => plan_site(object, &mut function, index, wanted),
-            None => looks_wanted(object, address, wanted).then_some(Form::Unpatchable),
+            Some(index) => (search.may_be_wanted(&function, index, wanted))
+                .then(|| choose_form(object, &mut function, index)),
+            None => call_number::looks_wanted(object, address, wanted).then_some(Form::Unpatchable),
         };
         sites.extend(form.map(|form| Site { address, form }));
     }
@@ -91,44 +91,7 @@ fn find_syscall_bytes(code: &[u8], mut offset: usize) -> Option<usize> {
     code.get(offset..)?.windows(2).position(|pair| pair == SYSCALL).map(|found| offset + found)
 }
 
-/// Whether the bytes before `address` read as the setup of a wanted call. Random data does so
-/// about once in 100,000 candidates.
-fn looks_wanted(object: Object, address: usize, wanted: &Numbers) -> bool {
-    let is_move = |step: &Step| {
-        step.instruction.kind == Kind::Plain
-            && !matches!(step.instruction.effect, Effect::Unknown | Effect::MovesStack)
-    };
-    let mut run = Vec::new();
-    for length in JUMP_BYTES..=MAX_SETUP_BYTES.min(address) {
-        let Some(code) = object.bytes(address - length..address) else { break };
-        let moves = || function::steps(code, address - length).take_while(is_move);
-        if moves().last().is_none_or(|last| last.end() != address) {
-            continue;
-        }
-        run.clear();
-        run.extend(moves());
-        let copies_number =
-            |step: &Step| matches!(step.instruction.effect, Effect::Copies { to: RAX, .. });
-        match constant_number(run.iter().rev()) {
-            Some(number) => return wanted.contains(number.into()),
-            None if run.len() >= 3 && run.iter().any(copies_number) => return true,
-            None => {}
-        }
-    }
-    false
-}
-
-/// `None` if the site always makes a call that is not wanted.
-fn plan_site(
-    object: Object,
-    function: &mut Function,
-    index: usize,
-    wanted: &Numbers,
-) -> Option<Form> {
-    let number = constant_number(function.run_before(index));
-    if number.is_some_and(|number| !wanted.contains(number.into())) {
-        return None;
-    }
+fn choose_form(object: Object, function: &mut Function, index: usize) -> Form {
     let address = function.steps[index].address;
     let is_cancellable = (object.bytes(address.wrapping_sub(cancellable::BYTES)..address))
         .is_some_and(|code| cancellable::cancel_distance(code).is_some());
@@ -147,7 +110,7 @@ fn plan_site(
         function.take(site.window());
         function.take(site.jump());
     }
-    Some(form)
+    form
 }
 
 /// The steps before the site that can be moved, last first.

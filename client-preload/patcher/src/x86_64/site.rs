@@ -57,6 +57,10 @@ impl Site {
         self.form != Form::Unpatchable
     }
 
+    pub(crate) fn given_up(self) -> Self {
+        Self { form: Form::Unpatchable, ..self }
+    }
+
     /// The instructions that the stub stands in for, the `syscall` among them.
     pub(super) fn window(&self) -> Range<usize> {
         let (before, after) = match self.form {

@@ -28,6 +28,8 @@ pub(super) const PASS_OFFSET: usize = JUMP_BYTES;
 const JUMP: [u8; 1] = [0xe9];
 const SHORT_JUMP: u8 = 0xeb;
 const BREAKPOINT: u8 = 0xcc;
+/// `mov r11, [rsp + 8]`
+const RELOAD_FLAG_ADDRESS: [u8; 5] = [0x4c, 0x8b, 0x5c, 0x24, 0x08];
 
 /// Builds the stub that will lie at `place`. `None` if something is out of a jump's reach.
 pub(crate) fn build_stub(
@@ -55,7 +57,7 @@ pub(crate) fn build_stub(
         }
         Form::Cancellable => {
             stub.relative(&JUMP, resume)?;
-            stub.emit(&[0x4c, 0x8b, 0x5c, 0x24, 0x08])?; // mov r11, [rsp + 8]
+            stub.emit(&RELOAD_FLAG_ADDRESS)?;
             stub.relative(&JUMP, start + JUMP_BYTES)?;
         }
         Form::Around { .. } | Form::Hop(_) => {
@@ -71,6 +73,15 @@ pub(crate) fn build_stub(
     stub.bytes[ENTRY_OFFSET..RETURN_ADDRESS_OFFSET].copy_from_slice(&entry.to_le_bytes());
     stub.bytes[RETURN_ADDRESS_OFFSET..].copy_from_slice(&return_address.to_le_bytes());
     Some(stub.bytes)
+}
+
+/// Whether a stub serves the site where glibc 2.41 makes its cancellable calls.
+///
+/// # Safety
+/// `done` must be that label of a stub.
+pub(crate) unsafe fn is_cancellation_point(done: usize) -> bool {
+    // SAFETY: every stub has five bytes at `pass`.
+    unsafe { *((done + PASS_OFFSET) as *const [u8; 5]) == RELOAD_FLAG_ADDRESS }
 }
 
 /// Sends the site to its stub.
