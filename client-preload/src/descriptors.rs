@@ -231,7 +231,12 @@ pub(crate) fn used_among(first: u32, last: u32) -> RangeInclusive<i32> {
 
 /// Visits every descriptor on a stand-in, used or not.
 pub(crate) fn each(mut visit: impl FnMut(Descriptor) -> kernel::Result<()>) -> kernel::Result<()> {
-    let folder = kernel::open(c"/proc/thread-self/fd", libc::O_DIRECTORY)?;
+    let Ok(folder) = kernel::open(c"/proc/thread-self/fd", libc::O_DIRECTORY) else {
+        // With no `/proc` or no descriptor to spare, a call outside the mount must still work.
+        return (0..=HIGHEST.load(Relaxed).max(libc::STDERR_FILENO))
+            .filter_map(get)
+            .try_for_each(visit);
+    };
     loop {
         let records = Text::filled(|room| {
             // SAFETY: the kernel writes within the slice.

@@ -4,17 +4,21 @@
 //! the means to use them. A child whose environment names another node folder, or an empty one,
 //! is meant to leave this instance and is left alone.
 
+use mayfly_protocol::Errno;
 use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
 
+use crate::attach;
+use crate::auditor::{self, AUDIT_VARIABLE};
 use crate::kernel::{self, Result};
 use crate::memory;
 use crate::process::{self, PROCESS};
+use crate::program::Service;
 use crate::scratch::Text;
-use crate::settings::{self, LOCKER_VARIABLE, PRELOAD_VARIABLE, value_of};
+use crate::settings::{self, LOCKER_VARIABLE, PRELOAD_VARIABLE, libraries, value_of};
 
 /// The longest entry that Linux passes on.
 const ENTRY_BYTES_MAX: usize = 128 << 10;
-const ADDED_MAX: usize = 4;
+const ADDED_MAX: usize = 5;
 
 /// A list of strings as exec takes it. A null pointer ends it, or stands for an empty list.
 #[derive(Clone, Copy)]
@@ -53,38 +57,64 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
-    pub(crate) fn for_child(given: Strings) -> Result<Environment> {
+    pub(crate) fn for_child(given: Strings, service: Service) -> Result<Environment> {
         let own = settings::get();
         let (node, mount) = (given.value(NODE_FOLDER_VARIABLE), given.value(MOUNT_VARIABLE));
         let leaves_node = node.is_some_and(|node| node != own.node_folder);
         let leaves_mount = node == Some(b"") || leaves_node && mount != Some(own.mount.to_bytes());
-        let mut added = [const { None }; ADDED_MAX];
-        let entry = |name: &'static str, value: &[u8], more: &[u8]| {
-            let separator: &[u8] = if more.is_empty() { b"" } else { b":" };
-            Text::of(&[name.as_bytes(), b"=", value, separator, more])
-                .map(|text| Some((name, text)))
-        };
-        if !leaves_node {
-            if node.is_none() {
-                added[0] = entry(NODE_FOLDER_VARIABLE, own.node_folder, b"")?;
-            }
-            if mount.is_none() {
-                added[1] = entry(MOUNT_VARIABLE, own.mount.to_bytes(), b"")?;
-            }
-            let preloaded = given.value(PRELOAD_VARIABLE).unwrap_or_default();
-            if !preloaded.split(|byte| b": ".contains(byte)).any(|library| library == own.shim) {
-                // A sanitizer insists on being the first.
-                added[2] = match preloaded {
-                    b"" => entry(PRELOAD_VARIABLE, own.shim, b"")?,
-                    _ => entry(PRELOAD_VARIABLE, preloaded, own.shim)?,
-                };
-            }
-            if PROCESS.locked_files.may_hold_any() && !process::is_guest() {
-                let id = Text::numbered(b"", kernel::query(libc::SYS_getpid).into())?;
-                added[3] = entry(LOCKER_VARIABLE, &id, b"")?;
-            }
+        let mut child =
+            Environment { given, added: [const { None }; ADDED_MAX], leaves_node, leaves_mount };
+        child.list_shim(AUDIT_VARIABLE, !leaves_node && child.needs_auditor(service))?;
+        if leaves_node {
+            return Ok(child);
         }
-        Ok(Environment { given, added, leaves_node, leaves_mount })
+        child.list_shim(PRELOAD_VARIABLE, true)?;
+        if node.is_none() {
+            child.add(NODE_FOLDER_VARIABLE, own.node_folder)?;
+        }
+        if mount.is_none() {
+            child.add(MOUNT_VARIABLE, own.mount.to_bytes())?;
+        }
+        if PROCESS.locked_files.may_hold_any() && !process::is_guest() {
+            let id = Text::numbered(b"", kernel::query(libc::SYS_getpid).into())?;
+            child.add(LOCKER_VARIABLE, &id)?;
+        }
+        Ok(child)
+    }
+
+    fn needs_auditor(&self, service: Service) -> bool {
+        let value = |name| self.given.value(name).unwrap_or_default();
+        let looks_inside = match service {
+            Service::None => false,
+            Service::Audited => true,
+            Service::Preloaded => {
+                auditor::lists_mount(value("LD_LIBRARY_PATH"), false)
+                    || auditor::names_mount(value(PRELOAD_VARIABLE), false)
+            }
+        };
+        looks_inside && !attach::has_fuse()
+    }
+
+    fn add(&mut self, name: &'static str, value: &[u8]) -> Result<()> {
+        let place = self.added.iter_mut().find(|place| place.is_none()).ok_or(Errno::E2BIG)?;
+        *place = Some((name, Text::of(&[name.as_bytes(), b"=", value])?));
+        Ok(())
+    }
+
+    /// Puts the shim in a list of libraries, or takes it out.
+    fn list_shim(&mut self, name: &'static str, wanted: bool) -> Result<()> {
+        let (list, shim) = (self.given.value(name).unwrap_or_default(), settings::get().shim);
+        if libraries(list).any(|library| library == shim) == wanted {
+            return Ok(());
+        }
+        let mut value = Text::of(&[])?;
+        // The shim goes last, since a sanitizer insists on being the first.
+        let others = libraries(list).filter(|&library| library != shim);
+        for library in others.chain(wanted.then_some(shim)) {
+            value.push(if value.is_empty() { b"" } else { b":" })?;
+            value.push(library)?;
+        }
+        self.add(name, &value)
     }
 
     pub(crate) fn added(&self) -> impl Iterator<Item = &[u8]> {

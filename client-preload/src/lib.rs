@@ -7,11 +7,13 @@
 
 mod arena;
 mod attach;
+mod auditor;
 mod calls;
 mod client;
 mod descriptors;
 mod dirent;
 mod dispatch;
+mod elf;
 mod environment;
 mod kernel;
 mod location;
@@ -53,6 +55,10 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     let environment = Startup(envp);
     // SAFETY: this is the constructor.
     let Some(mut settings) = (unsafe { Settings::read(environment) }) else { return };
+    let auditors = environment.get(auditor::AUDIT_VARIABLE).unwrap_or_default();
+    if !settings.is_auditor && settings::libraries(auditors).any(|name| name == settings.shim) {
+        return;
+    }
     // SAFETY: likewise.
     unsafe { settings.publish() };
     let board = attach::in_node_folder(BOARD_FILE);
@@ -70,6 +76,9 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
         && scratch::parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
     {
         process::PROCESS.locked_files.insert_every_file();
+    }
+    if settings.is_auditor {
+        auditor::find_origin();
     }
     let plans = attach::in_node_folder(PLAN_FOLDER).ok();
     // SAFETY: this is the constructor, and it runs once.

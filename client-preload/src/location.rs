@@ -15,7 +15,7 @@ use crate::client::Target;
 use crate::descriptors::{self, fact};
 use crate::kernel::{self, Result};
 use crate::scratch::Text;
-use crate::{settings, stand_in, working_directory};
+use crate::{auditor, settings, stand_in, working_directory};
 
 pub(crate) struct Location<'a> {
     pub(crate) directory: i32,
@@ -116,6 +116,9 @@ impl<'a> Location<'a> {
         if absolute {
             if let Some(skip) = below_mount(path) {
                 return Some((Ino::ROOT, skip));
+            }
+            if let Some((origin, end)) = auditor::below_origin(path) {
+                return Some((origin, skip_slashes(path, end)));
             }
             if let Some(end) = process_link(path).filter(|&end| self.follow || end < path.len()) {
                 let (_, ino) = stand_in::behind_link(Text::of(&[&path[..end]]).ok()?.c_str())?;

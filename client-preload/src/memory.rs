@@ -13,7 +13,7 @@ use mayfly_protocol::limits::PATH_BYTES_MAX;
 
 use crate::kernel::{PAGE_BYTES, Result, sys};
 
-const PAGES_KEPT: usize = 128;
+const PAGES_KEPT: usize = 512;
 /// The most that one `read` or `write` moves in Linux.
 pub(crate) const TRANSFER_BYTES_MAX: usize = 0x7fff_f000;
 

@@ -10,6 +10,7 @@ use crate::calls::open;
 use crate::calls::read::{self, Position};
 use crate::client::{self, Stop, Target};
 use crate::descriptors::Descriptor;
+use crate::elf::{self, Elf};
 use crate::kernel::{self, Fd, Result, sys};
 use crate::location::Location;
 use crate::memory::Buffers;
@@ -21,7 +22,17 @@ const FIRST_LINE_BYTES_MAX: usize = 255;
 /// Enough for the headers and the notes of a program that a linker made.
 const HEAD_BYTES: usize = 4096;
 const COPY_BYTES: usize = 1 << 20;
-const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
+
+/// How the shim gets into a program.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Service {
+    /// It does not, or would not see the program's calls.
+    #[default]
+    None,
+    Preloaded,
+    /// The program's libraries may be in the mount; see `auditor`.
+    Audited,
+}
 
 pub(crate) struct Program {
     fd: Fd,
@@ -39,13 +50,6 @@ fn first_line(head: &[u8]) -> Option<(&[u8], &[u8])> {
     let line = &line[..=line.iter().rposition(|byte| !is_blank(byte))?];
     let (name, rest) = line.split_at(line.iter().position(is_blank).unwrap_or(line.len()));
     Some((name, &rest[rest.iter().take_while(|byte| is_blank(byte)).count()..]))
-}
-
-/// Reads a C structure made of integers.
-fn structure_at<T: Copy>(bytes: &[u8], offset: usize) -> Option<T> {
-    let bytes = bytes.get(offset..)?.get(..size_of::<T>())?;
-    // SAFETY: the bytes are as many as a `T` has, and any value of them is valid.
-    Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
 impl Program {
@@ -116,42 +120,19 @@ impl Program {
     }
 
     pub(crate) fn is_elf(&self) -> bool {
-        self.head.starts_with(b"\x7fELF")
+        elf::has_magic(&self.head)
     }
 
-    /// Whether the shim will be loaded into this program and see its calls.
-    pub(crate) fn takes_shim(&self) -> bool {
-        let header = structure_at::<libc::Elf64_Ehdr>(&self.head, 0)
-            .filter(|header| self.is_elf() && header.e_ident[libc::EI_CLASS] == libc::ELFCLASS64);
-        let Some(header) = header else { return false };
-        let segments = (0..header.e_phnum.into()).filter_map(|index: usize| {
-            let offset = index * size_of::<libc::Elf64_Phdr>();
-            structure_at::<libc::Elf64_Phdr>(self.head.get(header.e_phoff as usize..)?, offset)
-        });
-        let mut uses_glibc = false;
-        for segment in segments {
-            match segment.p_type {
-                libc::PT_INTERP => uses_glibc = self.names_glibc(&segment),
-                // Go makes its calls from code that the patcher cannot confirm.
-                libc::PT_NOTE if self.is_go_note(&segment) => return false,
-                _ => {}
-            }
+    pub(crate) fn service(&self) -> Service {
+        let read = |into: &mut [u8], offset| self.read(into, offset);
+        let Some(elf) = Elf::new(&self.head, &read) else { return Service::None };
+        if !elf.uses_glibc() || elf.is_go() || !self.is_inside() && self.gains_privileges() {
+            Service::None
+        } else if elf.links_into_mount(self.is_inside()) == Some(true) {
+            Service::Audited
+        } else {
+            Service::Preloaded
         }
-        uses_glibc && (self.is_inside() || !self.gains_privileges())
-    }
-
-    fn names_glibc(&self, segment: &libc::Elf64_Phdr) -> bool {
-        let mut name = [0; GLIBC_LOADER.len()];
-        let end = segment.p_offset.wrapping_add(segment.p_filesz);
-        self.read(&mut name, end.wrapping_sub(GLIBC_LOADER.len() as u64 + 1)).is_ok()
-            && name == GLIBC_LOADER
-    }
-
-    fn is_go_note(&self, segment: &libc::Elf64_Phdr) -> bool {
-        const BUILD_ID_NAME: &[u8] = b"\x04\0\0\0Go\0\0";
-        let notes = self.head.get(segment.p_offset as usize..).unwrap_or_default();
-        let notes = &notes[..notes.len().min(segment.p_filesz as usize)];
-        notes.windows(BUILD_ID_NAME.len()).any(|bytes| bytes == BUILD_ID_NAME)
     }
 
     /// ld.so ignores `LD_PRELOAD` in a program that does.
@@ -173,7 +154,6 @@ impl Program {
         if attach::has_fuse()
             && let Ok(path) = client::path_of(attr.ino)
         {
-            // Only so can ld.so find libraries beside the program.
             client::ask(Request::Commit { ino: attr.ino })?;
             return Ok(Some(path));
         }

@@ -23,6 +23,8 @@ pub(crate) struct Settings {
     pub(crate) node_folder: &'static [u8],
     /// The path that this library was loaded by.
     pub(crate) shim: &'static [u8],
+    /// This copy of the shim was loaded through `LD_AUDIT`.
+    pub(crate) is_auditor: bool,
     /// Empty, `1` for standard error, or the path of a file.
     pub(crate) trace: &'static CStr,
     /// False for a user who may not use the shim but can reach the same files through FUSE.
@@ -39,6 +41,7 @@ static SETTINGS: SetOnce<Settings> = SetOnce(UnsafeCell::new(Settings {
     mount_name: b"",
     node_folder: b"",
     shim: b"",
+    is_auditor: false,
     trace: c"",
     serves_paths: false,
 }));
@@ -52,6 +55,11 @@ pub(crate) fn get() -> &'static Settings {
 /// The value in `entry`, if that is `name=value`.
 pub(crate) fn value_of<'a>(entry: &'a [u8], name: &str) -> Option<&'a [u8]> {
     entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+}
+
+/// The entries of a list such as `LD_PRELOAD`.
+pub(crate) fn libraries(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    list.split(|byte| b": ".contains(byte)).filter(|entry| !entry.is_empty())
 }
 
 /// The environment that the program started with.
@@ -88,11 +96,13 @@ impl Settings {
         let absolute = |name| environment.get(name).filter(|path| path.starts_with(b"/"));
         let mount = absolute(MOUNT_VARIABLE)?;
         let mount = keep(&mount[..=mount.iter().rposition(|&byte| byte != b'/')?])?;
+        let Loading { shim, saw_program } = Loading::survey();
         Some(Settings {
             mount,
             mount_name: mount.to_bytes().rsplit(|&byte| byte == b'/').next()?,
             node_folder: keep(absolute(NODE_FOLDER_VARIABLE)?)?.to_bytes(),
-            shim: own_path()?.to_bytes(),
+            shim: shim?.to_bytes(),
+            is_auditor: !saw_program,
             trace: keep(environment.get(TRACE_VARIABLE).filter(|&on| on != b"0").unwrap_or(b""))?,
             serves_paths: true,
         })
@@ -106,23 +116,35 @@ impl Settings {
     }
 }
 
-fn own_path() -> Option<&'static CStr> {
-    unsafe extern "C" {
-        /// The linker's name for the first byte of this library.
-        static __ehdr_start: u8;
+/// What ld.so has loaded beside this copy of the shim.
+#[derive(Default)]
+struct Loading {
+    shim: Option<&'static CStr>,
+    /// An auditor has a namespace of its own, without the program.
+    saw_program: bool,
+}
+
+unsafe extern "C" {
+    /// The linker's name for the first byte of this library.
+    static __ehdr_start: u8;
+}
+
+impl Loading {
+    fn survey() -> Loading {
+        let mut loading = Loading::default();
+        // SAFETY: the callback takes the pointer for what it is, and only during the call.
+        unsafe { libc::dl_iterate_phdr(Some(Loading::visit), (&raw mut loading).cast()) };
+        loading
     }
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: ld.so describes a loaded object, whose name it keeps; `out` is `path` below.
-        unsafe {
-            let found = (*info).dlpi_addr == &raw const __ehdr_start as u64;
-            if found {
-                *out.cast() = Some(CStr::from_ptr((*info).dlpi_name));
-            }
-            found.into()
+
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, own: *mut c_void) -> c_int {
+        // SAFETY: ld.so describes a loaded object, whose name it keeps, and `survey` gave `own`.
+        let (info, name, loading) =
+            unsafe { (&*info, CStr::from_ptr((*info).dlpi_name), &mut *own.cast::<Loading>()) };
+        loading.saw_program |= name.is_empty();
+        if info.dlpi_addr == &raw const __ehdr_start as u64 {
+            loading.shim = Some(name);
         }
+        loading.shim.is_some().into()
     }
-    let mut path: Option<&'static CStr> = None;
-    // SAFETY: the callback keeps to its contract.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut path).cast()) };
-    path
 }

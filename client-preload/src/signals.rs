@@ -12,8 +12,6 @@ use mayfly_protocol::board::set_bits;
 use crate::kernel::{self, sys};
 
 const SET_BYTES: usize = size_of::<u64>();
-/// The signal behind `pthread_cancel`.
-const CANCEL: usize = 32;
 /// Faults come from the thread itself, and would kill it if they were blocked.
 const FAULTS: u64 = bit(libc::SIGSEGV) | bit(libc::SIGBUS) | bit(libc::SIGTRAP) | bit(libc::SIGSYS);
 
@@ -50,6 +48,24 @@ fn change_mask(how: i32, set: u64) -> u64 {
     before
 }
 
+unsafe extern "C" {
+    fn pthread_setcanceltype(kind: i32, previous: *mut i32) -> i32;
+}
+
+/// Lets `pthread_cancel` end the thread during `wait`. Since 2.41, glibc would not by itself.
+///
+/// Nothing is dropped then, so the caller must hold nothing that another thread could wait for.
+pub(crate) fn cancellable<T>(wait: impl FnOnce() -> T) -> T {
+    const ASYNCHRONOUS: i32 = 1;
+    let mut previous = 0;
+    // SAFETY: libc changes a word of the thread, or unwinds frames that have no cleanup.
+    unsafe { pthread_setcanceltype(ASYNCHRONOUS, &raw mut previous) };
+    let result = wait();
+    // SAFETY: likewise.
+    unsafe { pthread_setcanceltype(previous, &raw mut previous) };
+    result
+}
+
 /// While this lives, no handler runs on the thread.
 pub(crate) struct HeldSignals {
     program_mask: u64,
@@ -78,10 +94,8 @@ impl HeldSignals {
 
     /// Whether a waiting signal would have ended a blocking call with `EINTR`.
     pub(crate) fn would_interrupt(&self) -> bool {
-        self.waiting().any(|signal| {
-            let action = Action::of(signal);
-            signal == CANCEL || action.has_handler() && action.flags & libc::SA_RESTART as u64 == 0
-        })
+        let mut actions = self.waiting().map(Action::of);
+        actions.any(|action| action.has_handler() && action.flags & libc::SA_RESTART as u64 == 0)
     }
 
     /// Sleeps as a thread that can take the process's signals, and keeps one that comes waiting.

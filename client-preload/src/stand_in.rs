@@ -20,7 +20,7 @@ pub(crate) const WRITE_ONLY_MARK: i32 = libc::O_NOFOLLOW;
 const KEPT_FLAGS: i32 = libc::O_CLOEXEC | libc::O_APPEND | libc::O_NONBLOCK | libc::O_SYNC;
 const NAME_BYTES: usize = 17;
 
-fn image_folder() -> Result<Text> {
+pub(crate) fn image_folder() -> Result<Text> {
     let board = attach::board()?;
     Text::filled(|room| board.image_folder.get(room).map(<[u8]>::len).ok_or(Errno::EIO))
 }

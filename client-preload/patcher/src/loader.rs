@@ -52,7 +52,30 @@ impl Loaded<'_> {
 }
 
 /// Visits every loaded object but the shim and the vDSO.
-pub(crate) fn for_each_loaded(mut visit: &mut dyn FnMut(Loaded)) {
+pub(crate) fn for_each_loaded(visit: &mut dyn FnMut(Loaded)) {
+    let mut saw_program = false;
+    for_each_in_namespace(&mut |object| {
+        saw_program |= matches!(object.origin, Origin::Program);
+        visit(object);
+    });
+    // A shim that was loaded as an auditor has a namespace of its own.
+    if !saw_program && let Some(program) = program() {
+        visit(program);
+    }
+}
+
+fn program() -> Option<Loaded<'static>> {
+    // SAFETY: the kernel tells where the program's headers are, and they stay mapped.
+    let headers = unsafe {
+        let first = (libc::getauxval(libc::AT_PHDR) as *const Elf64_Phdr).as_ref()?;
+        slice::from_raw_parts(first, libc::getauxval(libc::AT_PHNUM) as usize)
+    };
+    let table = headers.iter().find(|header| header.p_type == libc::PT_PHDR)?;
+    let bias = (headers.as_ptr() as usize).wrapping_sub(table.p_vaddr as usize);
+    Some(Loaded { headers, bias, origin: Origin::Program })
+}
+
+fn for_each_in_namespace(mut visit: &mut dyn FnMut(Loaded)) {
     unsafe extern "C" fn each(
         info: *mut libc::dl_phdr_info,
         _: usize,

@@ -13,6 +13,7 @@ use crate::kernel::{self, Result, sys};
 use crate::memory::{self, Buffers, TRANSFER_BYTES_MAX};
 use crate::route::Outcome;
 use crate::scratch::Scratch;
+use crate::signals;
 
 const BUFFER_BYTES: usize = CHUNK_BYTES as usize;
 
@@ -82,9 +83,10 @@ impl End {
         let may_wait = may_wait && kernel::status_flags(self.fd)? & libc::O_NONBLOCK == 0;
         let mut request = libc::pollfd { fd: self.fd, events: event, revents: 0 };
         let mut queued = 0i32;
+        let limit_ms = if may_wait { -1i32 } else { 0 };
         // SAFETY: the kernel writes within the request and the count.
         let capacity = unsafe {
-            if sys!(SYS_poll, &raw mut request, 1, if may_wait { -1i32 } else { 0 })? == 0 {
+            if signals::cancellable(|| sys!(SYS_poll, &raw mut request, 1, limit_ms))? == 0 {
                 return Err(Errno::EAGAIN);
             }
             sys!(SYS_ioctl, self.fd, libc::FIONREAD, &raw mut queued)?;

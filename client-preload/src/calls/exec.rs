@@ -11,7 +11,7 @@ use crate::environment::{Environment, Strings};
 use crate::kernel::{self, Result, sys};
 use crate::location::Location;
 use crate::process::{self, PROCESS};
-use crate::program::Program;
+use crate::program::{Program, Service};
 use crate::route::{Operand, Outcome};
 use crate::scratch::{Scratch, Text};
 use crate::{trace, working_directory};
@@ -27,7 +27,7 @@ struct Plan {
     path: Option<Text>,
     /// Arguments that take the place of the first one, last first.
     leading: [Option<Text>; 1 + 2 * SCRIPTS_MAX],
-    takes_shim: bool,
+    service: Service,
     /// Some file on the way is in the mount, or was reached through it.
     served: bool,
 }
@@ -47,13 +47,14 @@ pub(crate) fn execute(
         Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP) => return Outcome::Pass,
         Err(_) => plan = Plan::default(),
     }
-    let prepared = Environment::for_child(Strings(variables)).and_then(|environment| {
-        hand_over(location.path().to_bytes(), &plan, &environment)?;
-        if !plan.served && environment.added().next().is_none() {
-            return Ok(None);
-        }
-        Launch::pack(call, &plan, Strings(arguments), &environment).map(Some)
-    });
+    let prepared =
+        Environment::for_child(Strings(variables), plan.service).and_then(|environment| {
+            hand_over(location.path().to_bytes(), &plan, &environment)?;
+            if !plan.served && environment.added().next().is_none() {
+                return Ok(None);
+            }
+            Launch::pack(call, &plan, Strings(arguments), &environment).map(Some)
+        });
     drop((plan, location));
     match prepared {
         Ok(Some(launch)) => Outcome::Served(launch.run()),
@@ -85,7 +86,7 @@ impl Plan {
                 if current.is_inside() && !current.is_elf() {
                     return Err(Errno::ENOEXEC);
                 }
-                self.takes_shim = current.takes_shim();
+                self.service = current.service();
                 self.path = current.runnable_path()?.or(self.path.take());
                 return Ok(());
             };
@@ -109,17 +110,18 @@ impl Plan {
 
 /// Does what the end of this program calls for, and what the next one cannot do for itself.
 fn hand_over(name: &[u8], plan: &Plan, environment: &Environment) -> Result<()> {
-    if !plan.takes_shim {
+    let is_stranger = plan.service == Service::None;
+    if is_stranger {
         trace::note(name, " cannot load the shim: of the mount, it can use only what it inherits");
     }
-    if !plan.takes_shim || environment.leaves_node {
+    if is_stranger || environment.leaves_node {
         let expose = |file: descriptors::Descriptor| match kernel::survives_exec(file.fd) {
             true => mapping::expose(file),
             false => Ok(()),
         };
         descriptors::each(expose)?;
     }
-    if !plan.takes_shim || environment.leaves_mount {
+    if is_stranger || environment.leaves_mount {
         working_directory::prepare_for_stranger()?;
     }
     spawning::settle_accounts();

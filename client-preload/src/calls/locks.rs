@@ -12,10 +12,10 @@ use super::{status, write};
 use crate::client::{self, Client};
 use crate::descriptors::{Descriptor, fact};
 use crate::kernel::{self, Result};
-use crate::memory;
 use crate::process::PROCESS;
 use crate::route::{self, Outcome};
 use crate::scratch::{self, Text};
+use crate::{memory, signals};
 
 /// The token in a line such as `lock: 1: OFDLCK ADVISORY READ -1 00:1a:77 4096 4096`.
 fn token_in(line: &[u8]) -> Option<i64> {
@@ -59,7 +59,10 @@ fn change(
         commit_guarded();
     }
     loop {
-        // Signals are let in between two rounds.
+        // Signals come in between two rounds. Unlike `flock`, a waiting `fcntl` can be cancelled.
+        if wait && !matches!(holder, LockHolder::Flock { .. }) {
+            signals::cancellable(|| ());
+        }
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
         exchange.listens = wait;

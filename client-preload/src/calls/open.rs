@@ -175,5 +175,6 @@ fn open_special(attr: &Attr, flags: i32) -> Result<Fd> {
     }
     let path = stand_in::path(StandIn::Special, attr.ino)?;
     stand_in::make(&path, StandIn::Special)?;
-    kernel::open_at(libc::AT_FDCWD, path.c_str(), flags & !(O_CREAT | O_EXCL), 0)
+    let flags = flags & !(O_CREAT | O_EXCL);
+    kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0)
 }
