@@ -10,6 +10,8 @@
 This file is also the program at the far end, so it imports nothing else of the harness.
 """
 
+import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -38,6 +40,7 @@ class Pending:
 
     def __init__(self, connection):
         self._connection = connection
+        self.is_collected = False
 
     def is_done(self, within=0.0):
         return self._connection.poll(within)
@@ -49,6 +52,7 @@ class Pending:
             value, error = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             raise AssertionError("the agent died during the call") from None
+        self.is_collected = True
         if error is not None:
             raise error
         return value
@@ -67,6 +71,7 @@ class Agent:
                 env=env,
             )
         self.pid = self.process.pid
+        self._last_call = None
 
     def __call__(self, function, /, *arguments, **keywords):
         return self.start(function, *arguments, **keywords).result()
@@ -74,7 +79,8 @@ class Agent:
     def start(self, function, /, *arguments, **keywords):
         send_tests_by_value()
         self._connection.send_bytes(cloudpickle.dumps((function, arguments, keywords)))
-        return Pending(self._connection)
+        self._last_call = Pending(self._connection)
+        return self._last_call
 
     def keep(self, function, /, *arguments, **keywords):
         def call_and_keep():
@@ -83,6 +89,14 @@ class Agent:
             return len(kept) - 1
 
         return Kept(self(call_and_keep))
+
+    def is_idle(self):
+        is_busy = self._last_call is not None and not self._last_call.is_collected
+        return self.process.poll() is None and not is_busy
+
+    def reset(self):
+        """Drops what was kept, closes what was opened, and leaves the working directory."""
+        self(lambda: sys.modules["__main__"].reset())
 
     def exit(self):
         """Lets the process exit normally, with whatever it has open."""
@@ -102,23 +116,37 @@ def send_tests_by_value():
             cloudpickle.register_pickle_by_value(module)
 
 
+def reset():
+    KEPT.clear()
+    gc.collect()
+    for descriptor in set(os.listdir("/proc/self/fd")) - FIRST_DESCRIPTORS:
+        with contextlib.suppress(OSError):
+            os.close(int(descriptor))
+    os.chdir("/")
+    os.umask(0o022)
+
+
+def answer(request):
+    try:
+        function, arguments, keywords = pickle.loads(request)
+        return cloudpickle.dumps((function(*arguments, **keywords), None))
+    except BaseException as error:
+        error.add_note(f"In the agent:\n{traceback.format_exc()}")
+        return cloudpickle.dumps((None, error))
+
+
 def serve(connection):
     while True:
         try:
             request = connection.recv_bytes()
         except EOFError:
             return
-        try:
-            function, arguments, keywords = pickle.loads(request)
-            reply = cloudpickle.dumps((function(*arguments, **keywords), None))
-        except BaseException as error:
-            error.add_note(f"In the agent:\n{traceback.format_exc()}")
-            reply = cloudpickle.dumps((None, error))
-        connection.send_bytes(reply)
+        connection.send_bytes(answer(request))
 
 
 if __name__ == "__main__":
     KEPT = []
+    FIRST_DESCRIPTORS = {"0", "1", "2", sys.argv[1]}
     sys.path.append(str(Path(__file__).parents[1]))
     os.set_inheritable(int(sys.argv[1]), False)
     serve(Connection(int(sys.argv[1])))
