@@ -1,0 +1,137 @@
+"""The programs of examples/, unmodified, on three nodes."""
+
+import filecmp
+import secrets
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import REPOSITORY, Instance, run
+from harness.fronts import NEEDS_FUSE
+
+EXAMPLES = REPOSITORY / "examples"
+WORKLOADS = EXAMPLES / "workloads"
+NODES = 3
+TIMEOUT_S = 240
+pytestmark = pytest.mark.timeout(TIMEOUT_S + 60)
+
+# Nothing leaves the machine, and nothing starts more threads than there are cores.
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": 1,
+    "HF_HUB_OFFLINE": 1,
+    "OMP_NUM_THREADS": 1,
+    "TORCHINDUCTOR_COMPILE_THREADS": 1,
+}
+
+
+class Job:
+    """Runs commands in one new folder of the mount, with temporary files and caches there too."""
+
+    def __init__(self, instance):
+        self.instance = instance
+        self.folder = secrets.token_hex(4)
+        instance.shell(f"mkdir {self.folder}")
+
+    def prefix(self, node):
+        enter = f'cd "$MAYFLY_MOUNT/{self.folder}" && TMPDIR=$PWD HF_HOME=$PWD/hf exec "$@"'
+        return [*self.instance.prefix(node), "sh", "-c", enter, "sh"]
+
+    def run(self, *command, node=0):
+        return run(*self.prefix(node), *command, env=OFFLINE, timeout=TIMEOUT_S).stdout
+
+    def python(self, workload, *arguments, node=0):
+        return self.run(sys.executable, WORKLOADS / workload, *arguments, node=node)
+
+
+def together(function, values):
+    with ThreadPoolExecutor(len(values)) as pool:
+        return list(pool.map(function, values))
+
+
+# With `both`, these programs use the shim; the behaviour suite covers what that mode adds.
+@pytest.fixture(scope="module", params=["preload", pytest.param("fuse", marks=NEEDS_FUSE)])
+def cluster(request):
+    with Instance(nodes=NODES, access=request.param) as instance:
+        yield instance
+
+
+@pytest.fixture
+def job(cluster):
+    return Job(cluster)
+
+
+@pytest.mark.parametrize("workload", ["checkpoints.py", "hugging_face.py", "compile_cache.py"])
+def test_a_workload_passes_its_own_checks(job, workload):
+    job.python(workload, node=1)
+
+
+def test_developer_tools(job):
+    job.run(WORKLOADS / "developer_tools.sh", node=2)
+
+
+def test_data_formats_are_read_on_another_node(job):
+    job.python("data_formats.py", "write", node=1)
+    job.python("data_formats.py", "check", node=2)
+
+
+def test_a_distributed_checkpoint_with_a_rank_on_each_node(job):
+    workload = "distributed_checkpoint.py"
+    together(lambda rank: job.python(workload, rank, NODES, node=rank), range(NODES))
+    shards = [f"__{rank}_0.distcp" for rank in range(NODES)]
+    assert sorted(job.run("ls", "-A", "step-1").split()) == [".metadata", *shards]
+
+
+@pytest.mark.parametrize(("journal_mode", "nodes"), [("delete", [0, 1, 2]), ("wal", [1, 1, 1])])
+def test_sqlite_hands_out_each_number_once(job, journal_mode, nodes):
+    def take(count, node):
+        return job.python("sqlite_queue.py", journal_mode, count, node=node).split()
+
+    assert take(1, nodes[0]) == ["0"]
+    taken = together(lambda node: take(20, node), nodes)
+    assert sorted(int(number) for numbers in taken for number in numbers) == list(range(1, 61))
+
+
+@pytest.mark.needs_root
+def test_mpi_io_with_a_rank_on_each_node(job, tmp_path):
+    program = tmp_path / "mpi_io"
+    run("mpicc.mpich", "-Wall", "-Werror", "-o", program, WORKLOADS / "mpi_io.c")
+    ranks = [word for node in range(NODES) for word in [":", "-n", 1, *job.prefix(node), program]]
+    # An MPI launcher listens on every interface, so it gets a network of its own.
+    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    run(*alone, "mpiexec.mpich", "-hosts", "127.0.0.1", "-iface", "lo", *ranks[1:])
+    assert int(job.run("stat", "--format=%s", "shared")) == NODES * 32 * 47008
+
+
+@pytest.fixture(scope="module")
+def local_training(tmp_path_factory):
+    """A folder with images, trained on where it is, and the digest of the weights."""
+    folder = tmp_path_factory.mktemp("training")
+    run(sys.executable, EXAMPLES / "make_images.py", folder / "data", "--count", 2000)
+    printed = run(sys.executable, EXAMPLES / "train.py", folder, env=OFFLINE).stdout
+    return folder, printed.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("access", "staging", "start_method"),
+    [
+        ("preload", "--stage-in", "fork"),
+        pytest.param("both", "--dataset", "spawn", marks=NEEDS_FUSE),
+        pytest.param("fuse", "--dataset", "fork", marks=NEEDS_FUSE),
+    ],
+)
+def test_training_gives_the_same_weights_as_on_a_local_disk(
+    mayfly, local_training, tmp_path, access, staging, start_method
+):
+    local, weights = local_training
+    mount, results = tmp_path / "bb", tmp_path / "results"
+    start = ["--nodes", 4, "--access", access, "--mount", mount]
+    stage = [staging, local / "data", "data", "--stage-out", "ckpt", results]
+    train = [sys.executable, EXAMPLES / "train.py", mount, "--start-method", start_method]
+    printed = run(mayfly, "run", *start, *stage, "--", *train, env=OFFLINE, timeout=TIMEOUT_S)
+
+    assert printed.stdout.splitlines()[-1] == weights
+    assert sorted(path.name for path in results.iterdir()) == ["epoch-1.pt", "epoch-2.pt"]
+    assert filecmp.cmp(results / "epoch-2.pt", local / "ckpt/epoch-2.pt", shallow=False)
