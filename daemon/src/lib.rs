@@ -1,1 +1,26 @@
+//! One node's Mayfly server.
+//!
+//! The fronts (`client` for the shim, `fuse`) and staging call `fs`, the one file-system API. Below
+//! it, `cache` acts for this node's programs, and `home` for the names, inodes and chunks that hash
+//! to this node. `peer` carries calls between daemons, and `store` and `images` keep the state.
+
+mod blocks;
+mod cache;
+mod client;
+mod clock;
+mod counters;
+mod error;
+mod fs;
+mod gate;
+mod home;
+mod images;
+mod node;
+mod peer;
+mod placement;
+mod process_table;
+mod raw;
+mod room;
 pub mod staging;
+mod store;
+mod task;
+mod wire;

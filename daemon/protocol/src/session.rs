@@ -103,6 +103,9 @@ pub struct Session {
     pub index: AtomicU32,
     /// Not zero once the daemon has ended the session: its calls fail with `EIO`.
     pub ended: AtomicU32,
+    /// The client's process id and start time, noted by the daemon for its own restart.
+    pub pid: AtomicU32,
+    pub started: AtomicU64,
     /// A bit for each slot with a new request.
     pub new_requests: AtomicU64,
     /// A bit for each newly posted write.

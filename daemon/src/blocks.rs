@@ -1,0 +1,125 @@
+//! Blocks: their checksums, sets of them, and how a byte range falls into chunks.
+
+use std::ops::Range;
+
+use mayfly_protocol::board::BlockMask;
+use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use rkyv::{Archive, Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub(crate) const BLOCK: usize = BLOCK_BYTES as usize;
+/// Stands in for the checksum of a block that holds no data.
+pub(crate) const HOLE: u32 = 0;
+
+/// The checksum of a block. A short one counts as padded with zeros, so a file can grow past it.
+pub(crate) fn checksum(block: &[u8]) -> u32 {
+    if block.len() < BLOCK {
+        let mut padded = [0; BLOCK];
+        padded[..block.len()].copy_from_slice(block);
+        return checksum(&padded);
+    }
+    (xxh3_64(block) as u32).max(HOLE + 1)
+}
+
+/// Whether `block` is what `sum` was made from.
+pub(crate) fn matches(block: &[u8], sum: u32) -> bool {
+    if sum == HOLE {
+        block.iter().fold(0, |all, byte| all | byte) == 0
+    } else {
+        checksum(block) == sum
+    }
+}
+
+/// Cuts `range` at every multiple of `unit`.
+pub(crate) fn split(range: Range<u64>, unit: u64) -> impl Iterator<Item = Range<u64>> {
+    let mut start = range.start;
+    std::iter::from_fn(move || {
+        let part = start..range.end.min((start / unit + 1) * unit);
+        start = part.end;
+        (!part.is_empty()).then_some(part)
+    })
+}
+
+/// The chunk that `part` lies in, and the blocks of it that `part` touches.
+pub(crate) fn locate(part: &Range<u64>) -> (u64, Range<usize>) {
+    let chunk = part.start / CHUNK_BYTES;
+    let base = chunk * CHUNK_BYTES;
+    (
+        chunk,
+        ((part.start - base) / BLOCK_BYTES) as usize
+            ..(part.end - base).div_ceil(BLOCK_BYTES) as usize,
+    )
+}
+
+/// The inverse of [`locate`]: the bytes of a file that these blocks cover.
+pub(crate) fn byte_range(chunk: u64, blocks: &Range<usize>) -> Range<u64> {
+    let base = chunk * CHUNK_BYTES;
+    base + blocks.start as u64 * BLOCK_BYTES..base + blocks.end as u64 * BLOCK_BYTES
+}
+
+/// Some of the blocks of one chunk.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct BlockSet(pub(crate) BlockMask);
+
+impl BlockSet {
+    pub(crate) const ALL: BlockSet = BlockSet([u64::MAX; _]);
+
+    pub(crate) fn of(blocks: Range<usize>) -> BlockSet {
+        let below = |block: usize, word: usize| match block.saturating_sub(word * 64) {
+            64.. => u64::MAX,
+            bits => (1 << bits) - 1,
+        };
+        BlockSet(std::array::from_fn(|word| below(blocks.end, word) & !below(blocks.start, word)))
+    }
+
+    pub(crate) fn contains(&self, block: usize) -> bool {
+        self.0[block / 64] >> (block % 64) & 1 != 0
+    }
+
+    pub(crate) fn with(self, other: BlockSet) -> BlockSet {
+        BlockSet(std::array::from_fn(|word| self.0[word] | other.0[word]))
+    }
+
+    pub(crate) fn without(self, other: BlockSet) -> BlockSet {
+        BlockSet(std::array::from_fn(|word| self.0[word] & !other.0[word]))
+    }
+
+    pub(crate) fn within(self, blocks: Range<usize>) -> BlockSet {
+        self.without(BlockSet::ALL.without(BlockSet::of(blocks)))
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.0.iter().map(|word| u64::from(word.count_ones())).sum::<u64>() * BLOCK_BYTES
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == BlockSet::default()
+    }
+
+    /// The longest runs of neighbouring blocks, in order.
+    pub(crate) fn runs(self) -> impl Iterator<Item = Range<usize>> {
+        let mut rest = self;
+        std::iter::from_fn(move || {
+            let start = rest.first()?;
+            let end = BlockSet::of(start..BLOCKS_PER_CHUNK)
+                .without(rest)
+                .first()
+                .unwrap_or(BLOCKS_PER_CHUNK);
+            rest = rest.without(BlockSet::of(0..end));
+            Some(start..end)
+        })
+    }
+
+    fn first(&self) -> Option<usize> {
+        let word = self.0.iter().position(|word| *word != 0)?;
+        Some(word * 64 + self.0[word].trailing_zeros() as usize)
+    }
+}
+
+impl FromIterator<usize> for BlockSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(blocks: I) -> BlockSet {
+        let mut set = BlockSet::default();
+        blocks.into_iter().for_each(|block| set.0[block / 64] |= 1 << (block % 64));
+        set
+    }
+}

@@ -1,0 +1,272 @@
+//! Cached blocks: which of other nodes' blocks an image holds, and fetching more.
+//!
+//! Outdated blocks are only marked absent, and refilled in place, so a program that has the image
+//! mapped sees old bytes or new ones but never zeros.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
+use mayfly_protocol::{Errno, Ino};
+
+use super::file::{File, State};
+use crate::blocks::{self, BlockSet};
+use crate::error::{Error, Result};
+use crate::home::{Fetch, Piece, Repair, Run};
+use crate::node::Node;
+use crate::store::Side;
+use crate::{images, task};
+
+pub(super) struct Blocks {
+    /// Names what the board may say of the image. It changes when a range stops being readable.
+    pub(super) edition: u64,
+    /// Set while the image has exactly this size and every byte of it.
+    pub(super) complete_size: Option<u64>,
+    /// All chunks before this one are wholly present.
+    complete_chunks: u64,
+    /// Moves whenever bytes that are being fetched may have become old.
+    generation: u64,
+    pub(super) chunks: BTreeMap<u64, Chunk>,
+    /// Where recent reads ended, to tell sequential readers from random ones.
+    pub(super) read_ends: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Chunk {
+    present: BlockSet,
+    /// Takes room in the image, present or not.
+    pub(super) occupied: BlockSet,
+}
+
+impl Blocks {
+    pub(super) fn new(edition: u64) -> Blocks {
+        Blocks {
+            edition,
+            complete_size: None,
+            complete_chunks: 0,
+            generation: 0,
+            chunks: BTreeMap::new(),
+            read_ends: Vec::new(),
+        }
+    }
+}
+
+impl Node {
+    /// Whether a chunk's bytes are in this node's image because they are stored here.
+    pub(super) fn is_stored_here(&self, ino: Ino, chunk: u64) -> bool {
+        self.placement.chunk(ino, chunk) == self.rank()
+    }
+
+    pub(super) fn present(&self, state: &State, chunk: u64) -> BlockSet {
+        if self.is_stored_here(state.inode.attr.ino, chunk) {
+            return BlockSet::ALL;
+        }
+        let cached = state.blocks.chunks.get(&chunk).map(|chunk| chunk.present).unwrap_or_default();
+        let mapping = state.pins.as_ref().and_then(|pins| pins.mapping.as_ref());
+        mapping.map_or(cached, |mapping| cached.with(mapping.ranges.blocks_in(chunk)))
+    }
+
+    /// The blocks of `part`, which lies within one chunk, that the image lacks.
+    pub(super) fn missing(&self, file: &File, part: &Range<u64>) -> BlockSet {
+        let (chunk, blocks) = blocks::locate(part);
+        BlockSet::of(blocks).without(self.present(&file.state(), chunk))
+    }
+
+    /// Takes back all that the board says of the image's ranges. The caller publishes the file.
+    pub(super) fn begin_edition(&self, state: &mut State) {
+        state.blocks.edition = self.cache.editions.next();
+        state.blocks.complete_size = None;
+    }
+
+    /// As [`Node::begin_edition`], after some ranges have become absent.
+    pub(super) fn shrink_edition(&self, state: &mut State) {
+        self.begin_edition(state);
+        state.blocks.complete_chunks = 0;
+    }
+
+    /// Another node has changed the data.
+    pub(super) fn outdate_blocks(&self, state: &mut State) {
+        state.blocks.chunks.values_mut().for_each(|chunk| chunk.present = BlockSet::default());
+        state.blocks.generation += 1;
+        self.shrink_edition(state);
+        self.drop_streams(state.inode.attr.ino);
+    }
+
+    /// The file has been truncated, and the image is about to be.
+    pub(crate) fn cut_cached(&self, ino: Ino, size: u64) {
+        let Some(file) = self.file(ino) else { return };
+        let mut state = file.state_mut();
+        state.inode.attr.size = state.inode.attr.size.min(size);
+        self.outdate_blocks(&mut state);
+        let freed = state.blocks.chunks.split_off(&size.div_ceil(CHUNK_BYTES));
+        self.room.cached.subtract(freed.values().map(|chunk| chunk.occupied.bytes()).sum());
+        if let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut()) {
+            mapping.cut(size);
+        }
+        drop(state);
+        self.publish(&file);
+        self.board().advance_stamp(ino);
+    }
+
+    /// This node is about to store `range` of a file in its image, for any writer.
+    pub(crate) fn note_stored(&self, ino: Ino, range: &Range<u64>) {
+        let Some(file) = self.file(ino) else { return };
+        // A plain `read` would run past the size, through holes where other bytes are yet to come.
+        if file.state_mut().blocks.complete_size.take_if(|size| range.end > *size).is_some() {
+            self.publish(&file);
+            self.board().advance_stamp(ino);
+        }
+    }
+
+    /// Lets the image reach the file's size, and notes whether it is complete.
+    pub(super) fn fit_image(&self, file: &File) -> Result<()> {
+        let mut state = file.state_mut();
+        let size = state.shipped_size();
+        if state.blocks.complete_size == Some(size) {
+            return Ok(());
+        }
+        let image = self.images.open(Side::Own, file.ino)?;
+        let length = image.metadata()?.len();
+        if length < size {
+            image.set_len(size)?;
+        }
+        let (last_chunk, last_blocks) = blocks::locate(&(size / CHUNK_BYTES * CHUNK_BYTES..size));
+        while state.blocks.complete_chunks < last_chunk
+            && self.present(&state, state.blocks.complete_chunks) == BlockSet::ALL
+        {
+            state.blocks.complete_chunks += 1;
+        }
+        let whole = state.blocks.complete_chunks >= last_chunk
+            && BlockSet::of(last_blocks).without(self.present(&state, last_chunk)).is_empty();
+        state.blocks.complete_size = (whole && length <= size).then_some(size);
+        if let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut()) {
+            mapping.length = mapping.length.max(size);
+        }
+        Ok(())
+    }
+
+    /// A run's bytes from their owner, verified, without the holes at their end.
+    pub(crate) async fn fetch(&self, run: &Run) -> Result<Bytes> {
+        let owner = self.placement.chunk(run.ino, run.chunk);
+        // Damage on the wire does not strike twice.
+        for _ in 0..2 {
+            if let Some(bytes) = self.call(owner, Fetch(run.clone())).await?.verified() {
+                return Ok(bytes);
+            }
+        }
+        if self.has_mirror()
+            && let Some(bytes) = self.call_mirror(owner, Fetch(run.clone())).await?.verified()
+        {
+            let (node, run) = (self.clone(), run.clone());
+            task::start(async move { _ = node.call(owner, Repair(run)).await });
+            return Ok(bytes);
+        }
+        Err(self.report_rot(run).await)
+    }
+
+    /// Fetches what the image lacks of `part`, which lies within one chunk.
+    ///
+    /// Fails with `ENOSPC` if there is no room. A recall can outdate the bytes at any time, so the
+    /// caller checks what is present.
+    pub(super) async fn fill(&self, file: &File, part: Range<u64>) -> Result<()> {
+        let (chunk, _) = blocks::locate(&part);
+        let _gate = self.cache.fills.enter((file.ino, chunk)).await;
+        let _traffic = file.traffic.read().await;
+        let missing = self.missing(file, &part);
+        let (Some(first), Some(last)) = (missing.runs().next(), missing.runs().last()) else {
+            return Ok(());
+        };
+        let run = Run { ino: file.ino, chunk, blocks: first.start..last.end };
+        let generation = file.state().blocks.generation;
+        let bytes = self.fetch(&run).await?;
+        if file.state().blocks.generation == generation {
+            self.put_in_image(file, &run, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Puts the absent blocks of a run into the image.
+    fn put_in_image(&self, file: &File, run: &Run, bytes: &[u8]) -> Result<()> {
+        let data =
+            BlockSet::of(run.blocks.start..run.blocks.start + bytes.len().div_ceil(blocks::BLOCK));
+        self.occupy(file, run.chunk, data)?;
+        let mut state = file.state_mut();
+        let image = self.images.open(Side::Own, file.ino)?;
+        let (start, size) = (run.bytes().start, state.shipped_size());
+        // Not past the size: what an owner has there is not committed, and not for this node yet.
+        let wanted = BlockSet::of(run.blocks.clone()).within(
+            0..size.saturating_sub(run.chunk * CHUNK_BYTES).min(CHUNK_BYTES).div_ceil(BLOCK_BYTES)
+                as usize,
+        );
+        let missing = wanted.without(self.present(&state, run.chunk));
+        for blocks in missing.runs() {
+            let range = blocks::byte_range(run.chunk, &blocks);
+            let data_end = range.end.min(size).min(start + bytes.len() as u64).max(range.start);
+            if range.start < data_end {
+                image.write_all_at(
+                    &bytes[(range.start - start) as usize..(data_end - start) as usize],
+                    range.start,
+                )?;
+            }
+            if data_end < range.end.min(size) {
+                images::punch(&image, &(data_end..range.end))?;
+            }
+        }
+        let chunk = state.blocks.chunks.entry(run.chunk).or_default();
+        chunk.present = chunk.present.with(missing);
+        Ok(())
+    }
+
+    /// Accounts for blocks that are about to take room in the image.
+    pub(super) fn occupy(&self, file: &File, chunk: u64, blocks: BlockSet) -> Result<()> {
+        let added = |state: &State| {
+            blocks
+                .without(
+                    state.blocks.chunks.get(&chunk).map(|chunk| chunk.occupied).unwrap_or_default(),
+                )
+                .bytes()
+        };
+        let needed = added(&file.state());
+        if needed > 0 && !self.make_room(needed) {
+            return Err(Error::new(
+                Errno::ENOSPC,
+                format!("node {} has no room for a copy of the file", self.rank()),
+            ));
+        }
+        let mut state = file.state_mut();
+        self.room.cached.add(added(&state));
+        if state.blocks.chunks.is_empty() {
+            self.cache.block_clock.borrow_mut().push_back(file.ino);
+        }
+        let chunk = state.blocks.chunks.entry(chunk).or_default();
+        chunk.occupied = chunk.occupied.with(blocks);
+        Ok(())
+    }
+
+    /// Shows a write that its owners have taken in the blocks of the image that are present.
+    pub(super) fn write_through(&self, file: &File, piece: &Piece) -> Result<()> {
+        let mut state = file.state_mut();
+        if state.blocks.chunks.is_empty() && state.pins.is_none() {
+            return Ok(());
+        }
+        if let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut()) {
+            mapping.note_written(piece);
+        }
+        for part in blocks::split(piece.range(), CHUNK_BYTES) {
+            let (chunk, blocks) = blocks::locate(&part);
+            if self.is_stored_here(file.ino, chunk) {
+                continue;
+            }
+            for blocks in self.present(&state, chunk).within(blocks).runs() {
+                let range = blocks::byte_range(chunk, &blocks);
+                let image = self.images.open(Side::Own, file.ino)?;
+                piece
+                    .part(&(range.start.max(part.start)..range.end.min(part.end)))
+                    .write_to(&image)?;
+            }
+        }
+        Ok(())
+    }
+}

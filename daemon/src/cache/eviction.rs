@@ -1,0 +1,181 @@
+//! Eviction: letting go of files and of cached blocks, by a second-chance clock.
+//!
+//! Only [`Node::punch_cached`] takes bytes out of an image to make room, and it leaves owned and
+//! pinned chunks alone.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{Ino, Kind, Rank};
+
+use super::file::File;
+use crate::error::Result;
+use crate::home::Release;
+use crate::images;
+use crate::node::Node;
+use crate::store::Side;
+
+/// A held file costs about a kilobyte, here and at its home; they get a quarter of the memory.
+const MEMORY_BYTES_PER_FILE: u64 = 4096;
+/// Files are released this many at a time, to spare messages.
+const RELEASE_BATCH: usize = 256;
+const CHUNKS_PER_EVICTION: usize = 16;
+
+impl Node {
+    pub(super) fn make_room_for_file(&self) {
+        let count = self.cache.files.borrow().len();
+        for clock in [&self.cache.file_clock, &self.cache.block_clock] {
+            if clock.borrow().len() > 2 * count + RELEASE_BATCH {
+                let mut seen = rustc_hash::FxHashSet::default();
+                clock
+                    .borrow_mut()
+                    .retain(|ino| self.cache.files.borrow().contains_key(ino) && seen.insert(*ino));
+            }
+        }
+        if (count as u64) < self.settings.memory_bytes / MEMORY_BYTES_PER_FILE {
+            return;
+        }
+        let mut idle = Vec::new();
+        for _ in 0..4 * RELEASE_BATCH {
+            let Some(ino) = self.cache.file_clock.borrow_mut().pop_front() else { break };
+            let Some(file) = self.file(ino) else { continue };
+            if std::mem::take(&mut file.state_mut().used) || self.is_in_use(&file) {
+                self.cache.file_clock.borrow_mut().push_back(ino);
+            } else {
+                idle.push(file);
+                if idle.len() == RELEASE_BATCH {
+                    break;
+                }
+            }
+        }
+        self.release(idle);
+    }
+
+    /// Forgets files that are not in use, and tells their homes.
+    pub(super) fn release(&self, files: Vec<Rc<File>>) {
+        let mut tickets = BTreeMap::<Rank, Vec<(Ino, u64)>>::new();
+        for file in files {
+            self.forget(&file);
+            let state = file.state();
+            if !state.inode.attr.immutable {
+                tickets
+                    .entry(file.ino.home())
+                    .or_default()
+                    .push((file.ino, state.ticket.max(state.recalled_ticket)));
+            }
+        }
+        for (home, tickets) in tickets {
+            let node = self.clone();
+            tokio::task::spawn_local(async move { _ = node.call(home, Release(tickets)).await });
+        }
+    }
+
+    /// Forgets a file that is not in use, and frees its image unless chunks are stored in it.
+    pub(super) fn forget(&self, file: &File) {
+        let ino = file.ino;
+        self.drop_pins(file);
+        self.cache.files.borrow_mut().remove(&ino);
+        self.board().withdraw(ino);
+        self.drop_streams(ino);
+        self.drop_names(&mut file.state_mut());
+        let (kind, mode, unlinked) = {
+            let state = file.state();
+            (state.inode.attr.kind(), state.inode.attr.mode, state.unlinked)
+        };
+        match kind {
+            // A directory that lives may be somebody's working directory, which takes no lock.
+            Kind::Directory if unlinked => self.images.remove_stand_in(StandIn::Directory, ino),
+            Kind::Directory => return,
+            Kind::Special if unlinked => self.images.remove_stand_in(StandIn::Special, ino),
+            Kind::File if mode & 0o111 != 0 => {
+                self.images.remove_stand_in(StandIn::Executable, ino)
+            }
+            _ => {}
+        }
+        if self.owns_chunks_of(Side::Own, ino).unwrap_or(true) {
+            self.punch_cached(file, usize::MAX);
+        } else {
+            self.images.remove(Side::Own, ino);
+            let chunks = std::mem::take(&mut file.state_mut().blocks.chunks);
+            self.room.cached.subtract(chunks.values().map(|chunk| chunk.occupied.bytes()).sum());
+        }
+    }
+
+    /// The file is gone. A node that was cut off while it had it open learns that here.
+    pub(crate) fn forget_deleted(&self, ino: Ino) {
+        let Some(file) = self.file(ino) else { return };
+        let mut state = file.state_mut();
+        (state.fresh, state.may_write, state.unlinked) = (false, false, true);
+        self.drop_names(&mut state);
+        self.board().withdraw(ino);
+        self.mark_busy(ino);
+    }
+
+    /// Frees some cached blocks. Returns false if there are none to free.
+    pub(crate) fn evict_some_blocks(&self) -> bool {
+        let turns = 2 * self.cache.block_clock.borrow().len();
+        for _ in 0..turns {
+            let Some(ino) = self.cache.block_clock.borrow_mut().pop_front() else { break };
+            let Some(file) = self.file(ino) else { continue };
+            let spared = std::mem::take(&mut file.state_mut().used);
+            if !spared {
+                self.drop_pins_if_closed(&file);
+            }
+            let freed = !spared && self.punch_cached(&file, CHUNKS_PER_EVICTION);
+            if !file.state().blocks.chunks.is_empty() {
+                self.cache.block_clock.borrow_mut().push_back(ino);
+            }
+            if freed {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Takes up to `limit` cached chunks out of an image. Returns whether there were any.
+    fn punch_cached(&self, file: &File, limit: usize) -> bool {
+        let mut state = file.state_mut();
+        let unpinned = |chunk: &u64| {
+            state.pins.as_ref().is_none_or(|pins| pins.ranges.blocks_in(*chunk).is_empty())
+        };
+        let victims: Vec<u64> =
+            state.blocks.chunks.keys().copied().filter(unpinned).take(limit).collect();
+        if victims.is_empty() {
+            return false;
+        }
+        for chunk in &victims {
+            self.room.cached.subtract(
+                state.blocks.chunks.remove(chunk).map_or(0, |chunk| chunk.occupied.bytes()),
+            );
+        }
+        self.shrink_edition(&mut state);
+        drop(state);
+        self.board().withdraw(file.ino);
+        self.board().advance_stamp(file.ino);
+        if let Err(error) = self.punch_chunks(file.ino, victims) {
+            tracing::warn!("cannot free cached blocks of inode {}: {error}", file.ino);
+        }
+        true
+    }
+
+    fn punch_chunks(&self, ino: Ino, chunks: impl IntoIterator<Item = u64>) -> Result<()> {
+        let Some(image) = self.images.find(Side::Own, ino)? else { return Ok(()) };
+        let mut foreign =
+            chunks.into_iter().filter(|chunk| self.placement.chunk(ino, *chunk) != self.rank());
+        foreign.try_for_each(|chunk| {
+            images::punch(&image, &(chunk * CHUNK_BYTES..(chunk + 1) * CHUNK_BYTES))
+        })
+    }
+
+    /// After a kill: frees whatever an image that nobody has open had cached.
+    pub(super) fn drop_unknown_blocks(&self, ino: Ino) -> Result<()> {
+        if !self.owns_chunks_of(Side::Own, ino)? {
+            self.images.remove(Side::Own, ino);
+            return Ok(());
+        }
+        let length = self.images.open(Side::Own, ino)?.metadata()?.len();
+        self.punch_chunks(ino, 0..length.div_ceil(CHUNK_BYTES))
+    }
+}

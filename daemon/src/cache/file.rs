@@ -1,0 +1,259 @@
+//! A file, directory or link that this node holds, and what the board shows of it.
+
+use std::cell::{Ref, RefCell, RefMut};
+use std::rc::Rc;
+
+use mayfly_protocol::board::View;
+use mayfly_protocol::layout::{IN_USE_BYTE, StandIn};
+use mayfly_protocol::{Attr, Errno, Ino, Kind};
+use tokio::sync::{Mutex, Notify, RwLock};
+
+use super::blocks::Blocks;
+use super::pins::Pins;
+use super::recall::Request;
+use super::write::Writes;
+use crate::error::Result;
+use crate::home::{Describe, Described, Hold, Inode, Name};
+use crate::node::Node;
+
+/// An edition under which no range is ever published: readers have to ask.
+const UNREADABLE: u64 = u64::MAX;
+
+pub(crate) struct File {
+    pub(crate) ino: Ino,
+    state: RefCell<State>,
+    /// Keeps this node's writes in order.
+    pub(super) shipping: Mutex<()>,
+    /// Shared by fetches into the image; exclusive while writes or their commit are in flight.
+    pub(super) traffic: RwLock<()>,
+    /// Some writes have been shipped.
+    pub(super) progress: Notify,
+}
+
+pub(super) struct State {
+    /// As last heard from the home. Until then, a placeholder that is not fresh.
+    pub(super) inode: Inode,
+    /// The newest registration that this node knows of, and the newest that was recalled.
+    pub(super) ticket: u64,
+    pub(super) recalled_ticket: u64,
+    /// `inode` is current, as long as the lease from its home lasts.
+    pub(super) fresh: bool,
+    /// The epoch and mapper in `inode` are current.
+    pub(super) may_write: bool,
+    pub(super) unlinked: bool,
+    /// Used since eviction last came by.
+    pub(super) used: bool,
+    pub(super) tended: bool,
+    pub(super) names: Vec<Name>,
+    /// Reasons, other than a lock in the kernel, for which the file counts as open.
+    claims: Vec<Box<dyn Fn() -> bool>>,
+    pub(super) blocks: Blocks,
+    pub(super) writes: Writes,
+    pub(super) pins: Option<Box<Pins>>,
+}
+
+impl State {
+    /// The attributes with this node's own writes.
+    pub(super) fn attr(&self) -> Attr {
+        self.writes.overlay(self.inode.attr)
+    }
+}
+
+impl File {
+    pub(super) fn state(&self) -> Ref<'_, State> {
+        self.state.borrow()
+    }
+
+    pub(super) fn state_mut(&self) -> RefMut<'_, State> {
+        self.state.borrow_mut()
+    }
+
+    pub(crate) fn attr(&self) -> Attr {
+        self.state().attr()
+    }
+
+    /// Reads the inode as it was last heard of.
+    pub(crate) fn inode<T>(&self, read: impl FnOnce(&Inode) -> T) -> T {
+        read(&self.state().inode)
+    }
+
+    /// Counts the file as open for as long as `lasts` says so.
+    pub(crate) fn claim(&self, lasts: impl Fn() -> bool + 'static) {
+        let mut state = self.state_mut();
+        state.claims.retain(|claim| claim());
+        state.claims.reserve_exact(1);
+        state.claims.push(Box::new(lasts));
+    }
+}
+
+impl Node {
+    pub(super) fn file(&self, ino: Ino) -> Option<Rc<File>> {
+        self.cache.files.borrow().get(&ino).cloned()
+    }
+
+    pub(super) fn file_or_new(&self, ino: Ino) -> Rc<File> {
+        if let Some(file) = self.file(ino) {
+            return file;
+        }
+        self.make_room_for_file();
+        let mut inode = Inode::new(libc::S_IFREG, 0, 0, Vec::new());
+        inode.attr.ino = ino;
+        let state = State {
+            inode,
+            ticket: 0,
+            recalled_ticket: 0,
+            fresh: false,
+            may_write: false,
+            unlinked: false,
+            used: false,
+            tended: false,
+            names: Vec::new(),
+            claims: Vec::new(),
+            blocks: Blocks::new(self.cache.editions.next()),
+            writes: Writes::default(),
+            pins: None,
+        };
+        let file = Rc::new(File {
+            ino,
+            state: RefCell::new(state),
+            shipping: Mutex::new(()),
+            traffic: RwLock::new(()),
+            progress: Notify::new(),
+        });
+        self.cache.files.borrow_mut().insert(ino, file.clone());
+        self.cache.file_clock.borrow_mut().push_back(ino);
+        file
+    }
+
+    /// The file, held, and current as of some moment during this call.
+    pub(crate) async fn current(&self, ino: Ino) -> Result<Rc<File>> {
+        if let Some(file) = self.file(ino).filter(|file| file.state().fresh) {
+            let immutable = file.state().inode.attr.immutable;
+            if (immutable || self.keep_lease(ino.home()).await.is_ok()) && file.state().fresh {
+                file.state_mut().used = true;
+                return Ok(file);
+            }
+        }
+        self.revalidate(ino).await
+    }
+
+    /// Asks the home for the file, and holds it.
+    pub(super) async fn revalidate(&self, ino: Ino) -> Result<Rc<File>> {
+        loop {
+            let request = self.begin_request();
+            let described =
+                self.call(ino.home(), Describe { ino, hold: Hold::Always, poll: false }).await?;
+            if let Some(file) = self.adopt(described, &request) {
+                return Ok(file);
+            }
+        }
+    }
+
+    /// Takes in a home's reply. `None` means that the home may have forgotten this node meanwhile.
+    pub(super) fn adopt(
+        &self,
+        Described { inode, ticket }: Described,
+        request: &Request,
+    ) -> Option<Rc<File>> {
+        if self.has_distrusted_since(request) && ticket.is_some() {
+            return None;
+        }
+        let file = self.file_or_new(inode.attr.ino);
+        let mut state = file.state_mut();
+        // With no ticket the reply is from the second copy, and good for this one use.
+        let newest = ticket.is_none_or(|ticket| ticket >= state.ticket);
+        state.ticket = state.ticket.max(ticket.unwrap_or(0));
+        state.used = true;
+        if newest && inode.version >= state.inode.version {
+            let standing =
+                inode.attr.immutable || ticket.is_some_and(|ticket| ticket > state.recalled_ticket);
+            state.fresh = standing;
+            state.may_write = ticket.is_some_and(|ticket| ticket > state.writes.quiesced_ticket);
+            state.unlinked |= inode.is_orphan();
+            let changed = inode.version != state.inode.version;
+            state.inode = inode;
+            if changed {
+                self.outdate_blocks(&mut state);
+            }
+        }
+        if state.unlinked {
+            self.mark_busy(file.ino);
+        }
+        drop(state);
+        self.publish(&file);
+        Some(file)
+    }
+
+    /// Brings the file's view on the board in line with its state.
+    pub(super) fn publish(&self, file: &File) {
+        let state = file.state();
+        let mapped = state.pins.as_ref().is_some_and(|pins| pins.mapping.is_some());
+        if !state.fresh
+            || mapped
+            || state.writes.error.is_some()
+            || state.inode.attr.kind() != Kind::File
+        {
+            return self.board().withdraw(file.ino);
+        }
+        let (attr, settled) = (state.attr(), !state.writes.is_queued());
+        self.board().publish(&View {
+            attr,
+            edition: if settled { state.blocks.edition } else { UNREADABLE },
+            complete: settled && state.blocks.complete_size == Some(attr.size),
+            write_behind: state.pins.is_none(),
+        });
+    }
+
+    /// Whether a program has the file open, or a task or a write needs it. The caller has one `Rc`.
+    pub(super) fn is_in_use(&self, file: &Rc<File>) -> bool {
+        Rc::strong_count(file) > 2 || file.state().writes.is_dirty() || self.is_open(file)
+    }
+
+    pub(super) fn is_open(&self, file: &File) -> bool {
+        let mut state = file.state_mut();
+        // Claims first: a client takes its lock before it lets go of its claim.
+        state.claims.retain(|claim| claim());
+        let stand_in = if state.inode.attr.kind() == Kind::Directory {
+            StandIn::Directory
+        } else {
+            StandIn::Image
+        };
+        !state.claims.is_empty() || self.images.is_locked(stand_in, file.ino, IN_USE_BYTE)
+    }
+
+    /// An inode's attributes as programs on this node should see them now.
+    pub(crate) async fn get_attr(&self, ino: Ino) -> Result<Attr> {
+        let directory = self.file(ino).is_none_or(|file| {
+            file.state().inode.attr.kind() == Kind::Directory && !file.state().inode.attr.immutable
+        });
+        if directory {
+            let inode =
+                self.call(ino.home(), Describe { ino, hold: Hold::Never, poll: true }).await?.inode;
+            if inode.mapper.is_none() {
+                return Ok(self.with_own_writes(&inode));
+            }
+        }
+        let file = self.current(ino).await?;
+        let file = if self.consult_mapper(&file).await { self.current(ino).await? } else { file };
+        self.publish(&file);
+        Ok(file.attr())
+    }
+
+    pub(super) fn with_own_writes(&self, inode: &Inode) -> Attr {
+        match self.file(inode.attr.ino) {
+            Some(file) if file.state().inode.version > inode.version => file.attr(),
+            Some(file) => file.state().writes.overlay(inode.attr),
+            None => inode.attr,
+        }
+    }
+
+    /// Fails if the file is not a regular one that may change.
+    pub(crate) fn check_writable(attr: &Attr) -> Result<()> {
+        match attr.kind() {
+            Kind::File if attr.immutable => Err(Errno::EROFS.into()),
+            Kind::File => Ok(()),
+            Kind::Directory => Err(Errno::EISDIR.into()),
+            _ => Err(Errno::EINVAL.into()),
+        }
+    }
+}

@@ -1,0 +1,436 @@
+//! Writable mappings, and any other way to change an image behind the daemon's back.
+//!
+//! The changes are found by comparing each block's hash with the one from the last scan, and go
+//! out as ordinary writes of whole blocks. That harms no other writer, because the node becomes
+//! the file's one *mapper*, and every other node's writes pass through its image.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mayfly_protocol::layout::{StandIn, WRITER_BYTE};
+use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use mayfly_protocol::{AttrChange, Errno, Ino, Rank};
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::unistd::{Whence, lseek};
+use rkyv::{Archive, Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::file::{File, State};
+use super::pins::Ranges;
+use super::write::Origin;
+use crate::blocks::{self, BLOCK, BlockSet, HOLE};
+use crate::error::{Error, Result};
+use crate::home::{Content, Parcel, Piece, SetAttr, SetMapper};
+use crate::node::Node;
+use crate::peer::{Bulk, Call};
+use crate::raw;
+use crate::store::{Batch, OpId, Side};
+
+/// Stand for the hash of a block of zeros, and of one that has to go out whatever it holds.
+const ZEROS: u64 = 0;
+const UNKNOWN: u64 = 1;
+
+pub(super) struct Mapping {
+    /// The image is the truth about these ranges, even past the end of the file.
+    pub(super) ranges: Ranges,
+    /// The image's length as the daemon left it.
+    pub(super) length: u64,
+    hashes: BTreeMap<u64, Box<[u64; BLOCKS_PER_CHUNK]>>,
+    /// The hash of a block in a chunk that `hashes` lacks.
+    assumed: u64,
+}
+
+impl Mapping {
+    /// After a restart, nothing is known to be unchanged.
+    pub(super) fn resume(ranges: Ranges) -> Mapping {
+        Mapping { ranges, length: 0, hashes: BTreeMap::new(), assumed: UNKNOWN }
+    }
+
+    fn hashes(&mut self, chunk: u64) -> &mut [u64; BLOCKS_PER_CHUNK] {
+        self.hashes.entry(chunk).or_insert_with(|| Box::new([self.assumed; _]))
+    }
+
+    pub(super) fn cut(&mut self, size: u64) {
+        self.length = self.length.min(size);
+        self.hashes.split_off(&size.div_ceil(CHUNK_BYTES));
+        self.forget_hashes(size..size.next_multiple_of(CHUNK_BYTES));
+    }
+
+    /// A mapping may put back the old bytes of a block that a write has changed.
+    pub(super) fn note_written(&mut self, piece: &Piece) {
+        if let Content::Data(_) = piece.content {
+            self.length = self.length.max(piece.range().end);
+        }
+        if !matches!(piece.content, Content::Mapped(_)) {
+            self.forget_hashes(piece.range());
+        }
+    }
+
+    fn forget_hashes(&mut self, range: Range<u64>) {
+        for (chunk, blocks) in blocks::split(range, CHUNK_BYTES).map(|part| blocks::locate(&part)) {
+            if !self.ranges.blocks_in(chunk).is_empty() {
+                self.hashes(chunk)[blocks].fill(UNKNOWN);
+            }
+        }
+    }
+}
+
+impl State {
+    fn mapping(&self) -> Option<&Mapping> {
+        self.pins.as_ref()?.mapping.as_ref()
+    }
+
+    fn mapping_mut(&mut self) -> Option<&mut Mapping> {
+        self.pins.as_mut()?.mapping.as_mut()
+    }
+
+    /// The pieces without the mapped bytes that a truncation has taken since their scan.
+    pub(super) fn clip_mapped(&self, pieces: &[Piece]) -> Vec<Piece> {
+        let clip = |piece: &Piece| match (&piece.content, self.mapping()) {
+            (Content::Mapped(_), Some(mapping)) => {
+                let kept = piece.offset..piece.range().end.min(mapping.length);
+                (!kept.is_empty()).then(|| piece.part(&kept))
+            }
+            _ => Some(piece.clone()),
+        };
+        pieces.iter().filter_map(clip).collect()
+    }
+}
+
+fn hash(block: &[u8]) -> u64 {
+    if blocks::matches(block, HOLE) { ZEROS } else { xxh3_64(block).max(UNKNOWN + 1) }
+}
+
+impl Node {
+    pub(crate) fn is_mapped_for_writing(&self, ino: Ino) -> bool {
+        self.file(ino).is_some_and(|file| file.state().mapping().is_some())
+    }
+
+    /// Starts to look for changes to a pinned range. `EBUSY` if another node is the mapper.
+    pub(super) async fn begin_mapping(&self, file: &Rc<File>, range: Range<u64>) -> Result<()> {
+        let ino = file.ino;
+        Node::check_writable(&file.attr())?;
+        let _gate = self.cache.mappings.enter(ino).await;
+        if file.state().mapping().is_some_and(|mapping| mapping.ranges.covers(&range)) {
+            return Ok(());
+        }
+        if file.state().mapping().is_none() {
+            while let Some(other) = self.call(ino.home(), SetMapper { ino, mapped: true }).await? {
+                if self.call(other, CheckMapping { ino }).await? {
+                    return Err(Error::new(
+                        Errno::EBUSY,
+                        format!("node {other} has the file mapped for writing"),
+                    ));
+                }
+            }
+        }
+        self.flush(file, true).await?;
+        self.refresh_pins(file).await?;
+        self.allocate_image(file, &range);
+        // Changes in the ranges that are watched already must not be taken for the old content.
+        let watched =
+            file.state().mapping().map(|mapping| mapping.ranges.clone()).unwrap_or_default();
+        let length = file.state().shipped_size();
+        {
+            let mut state = file.state_mut();
+            let fresh = Mapping {
+                ranges: Ranges::default(),
+                length,
+                hashes: BTreeMap::new(),
+                assumed: ZEROS,
+            };
+            state
+                .pins
+                .get_or_insert_default()
+                .mapping
+                .get_or_insert(fresh)
+                .ranges
+                .add(range.clone());
+        }
+        self.publish(file);
+        self.scan(file, range, Some(&watched)).await?;
+        self.save_pins(file)
+    }
+
+    /// Backs a range with disk blocks, or a store into it could kill the program with `SIGBUS`.
+    /// One that cannot fit, as key-value stores map them, is left sparse.
+    fn allocate_image(&self, file: &File, range: &Range<u64>) {
+        let range = range.start..range.end.min(file.state().shipped_size());
+        if range.is_empty() || range.end - range.start > self.own_space().free_bytes / 2 {
+            return;
+        }
+        let cached = blocks::split(range.clone(), CHUNK_BYTES).map(|part| blocks::locate(&part));
+        let mut cached = cached.filter(|(chunk, _)| !self.is_stored_here(file.ino, *chunk));
+        if cached
+            .try_for_each(|(chunk, blocks)| self.occupy(file, chunk, BlockSet::of(blocks)))
+            .is_ok()
+            && let Ok(image) = self.images.open(Side::Own, file.ino)
+        {
+            _ = fallocate(
+                &*image,
+                FallocateFlags::FALLOC_FL_KEEP_SIZE,
+                range.start as i64,
+                (range.end - range.start) as i64,
+            );
+        }
+    }
+
+    /// Queues every change to the mapped ranges.
+    pub(super) async fn scan_mapping(&self, file: &Rc<File>) -> Result<()> {
+        if file.state().mapping().is_none() {
+            return Ok(());
+        }
+        let _gate = self.cache.mappings.enter(file.ino).await;
+        self.scan_all(file).await
+    }
+
+    async fn scan_all(&self, file: &Rc<File>) -> Result<()> {
+        self.follow_length(file).await?;
+        let ranges =
+            file.state().mapping().map(|mapping| mapping.ranges.clone()).unwrap_or_default();
+        for range in ranges.0 {
+            self.scan(file, range, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Notices that a program without the shim has extended or truncated the image.
+    pub(super) async fn absorb_growth(&self, file: &Rc<File>) -> Result<()> {
+        if file.state().mapping().is_none() {
+            return Ok(());
+        }
+        let _gate = self.cache.mappings.enter(file.ino).await;
+        self.follow_length(file).await
+    }
+
+    async fn follow_length(&self, file: &Rc<File>) -> Result<()> {
+        let ino = file.ino;
+        self.flush(file, false).await?;
+        let (known, length) = {
+            // The daemon's own writes change the length too.
+            let _traffic = file.traffic.read().await;
+            let length = self.images.open(Side::Own, ino)?.metadata()?.len();
+            let mut state = file.state_mut();
+            let Some(mapping) = state.mapping_mut() else { return Ok(()) };
+            (std::mem::replace(&mut mapping.length, length), length)
+        };
+        if length > known {
+            self.scan(file, known / BLOCK_BYTES * BLOCK_BYTES..length, None).await?;
+            self.queue_write(
+                ino,
+                Piece { offset: length, content: Content::Zeros(0) },
+                Origin::Daemon,
+            );
+        } else if length < known {
+            let change = AttrChange { size: Some(length), ..AttrChange::default() };
+            let committed =
+                self.call(ino.home(), SetAttr { op: self.new_op(), ino, change }).await?;
+            self.refresh_exposed(file, committed.exposed).await;
+        }
+        Ok(())
+    }
+
+    /// Hashes the mapped blocks in `range`, and queues those that changed. With `watched`, it only
+    /// notes the hashes of the blocks outside those ranges.
+    async fn scan(
+        &self,
+        file: &Rc<File>,
+        range: Range<u64>,
+        watched: Option<&Ranges>,
+    ) -> Result<()> {
+        let image = self.images.open(Side::Own, file.ino)?;
+        let mut offset = range.start;
+        while let Ok(data) = lseek(&*image, offset as i64, Whence::SeekData) {
+            let length = file.state().mapping().map_or(0, |mapping| mapping.length);
+            let start = data as u64 / BLOCK_BYTES * BLOCK_BYTES;
+            let Some(part) = blocks::split(start..range.end.min(length), CHUNK_BYTES).next() else {
+                break;
+            };
+            let (chunk, blocks) = blocks::locate(&part);
+            let bytes = Bytes::from(raw::read_padded(&image, part.start, blocks.len() * BLOCK)?);
+            let changed: BlockSet = {
+                let mut state = file.state_mut();
+                let Some(mapping) = state.mapping_mut() else { break };
+                let wanted = mapping
+                    .ranges
+                    .blocks_in(chunk)
+                    .without(watched.map(|watched| watched.blocks_in(chunk)).unwrap_or_default());
+                let hashes = mapping.hashes(chunk);
+                let wanted =
+                    blocks.zip(bytes.chunks(BLOCK)).filter(|(block, _)| wanted.contains(*block));
+                wanted
+                    .filter(|(block, bytes)| {
+                        std::mem::replace(&mut hashes[*block], hash(bytes)) != hashes[*block]
+                    })
+                    .map(|(block, _)| block)
+                    .collect()
+            };
+            let whole = Piece { offset: part.start, content: Content::Mapped(bytes) };
+            for run in changed
+                .runs()
+                .filter(|_| watched.is_none())
+                .map(|blocks| blocks::byte_range(chunk, &blocks))
+            {
+                file.state_mut().writes.behind_page_cache = true;
+                self.queue_write(
+                    file.ino,
+                    whole.part(&(run.start..run.end.min(part.end))),
+                    Origin::Daemon,
+                );
+            }
+            self.flush(file, false).await?;
+            tokio::task::yield_now().await;
+            offset = part.end.next_multiple_of(BLOCK_BYTES);
+        }
+        Ok(())
+    }
+
+    /// Ends the mapping if its last writer has gone. Returns whether it goes on.
+    pub(super) async fn check_mapping(&self, file: &Rc<File>) -> Result<bool> {
+        let ino = file.ino;
+        if file.state().mapping().is_none() && file.state().inode.mapper != Some(self.rank()) {
+            return Ok(false);
+        }
+        let _gate = self.cache.mappings.enter(ino).await;
+        if file.state().mapping().is_some()
+            && self.images.is_locked(StandIn::Image, ino, WRITER_BYTE)
+        {
+            self.follow_length(file).await?;
+            return Ok(true);
+        }
+        self.scan_all(file).await?;
+        self.flush(file, true).await?;
+        self.end_mapping(file).await.map(|()| false)
+    }
+
+    async fn end_mapping(&self, file: &File) -> Result<()> {
+        if file.state_mut().pins.as_mut().and_then(|pins| pins.mapping.take()).is_some() {
+            self.shrink_edition(&mut file.state_mut());
+            self.save_pins(file)?;
+        }
+        match self.call(file.ino.home(), SetMapper { ino: file.ino, mapped: false }).await {
+            Err(error) if error.errno != Errno::ESTALE => return Err(error),
+            _ => file.state_mut().inode.mapper = None,
+        }
+        Ok(())
+    }
+
+    /// Has a file's mapper commit what is finished. Returns whether to look at the file again.
+    pub(super) async fn consult_mapper(&self, file: &File) -> bool {
+        let mapper = file.state().inode.mapper;
+        match mapper {
+            Some(mapper) => self.ask_mapper(file.ino, mapper).await,
+            None => false,
+        }
+    }
+
+    pub(super) async fn ask_mapper(&self, ino: Ino, mapper: Rank) -> bool {
+        self.call(mapper, CheckMapping { ino }).await.is_ok()
+    }
+
+    pub(super) async fn write_via_mapper(
+        &self,
+        ino: Ino,
+        mapper: Rank,
+        pieces: Vec<Piece>,
+    ) -> Result<()> {
+        let mut parcel = Parcel::default();
+        let end = pieces.iter().map(|piece| piece.range().end).max().unwrap_or(0);
+        for piece in pieces {
+            blocks::split(piece.range(), CHUNK_BYTES)
+                .for_each(|part| parcel.add(piece.part(&part), true));
+        }
+        self.call(mapper, WriteMapped { ino, parcel, end, append: None }).await.map(drop)
+    }
+
+    pub(super) async fn append_via_mapper(
+        &self,
+        op: OpId,
+        ino: Ino,
+        mapper: Rank,
+        bytes: Bytes,
+    ) -> Result<u64> {
+        let mut parcel = Parcel::default();
+        let piece = Piece { offset: 0, content: Content::Data(bytes) };
+        blocks::split(piece.range(), CHUNK_BYTES)
+            .for_each(|part| parcel.add(piece.part(&part), true));
+        Box::pin(
+            self.call(
+                mapper,
+                WriteMapped { ino, parcel, end: piece.range().end, append: Some(op) },
+            ),
+        )
+        .await
+    }
+}
+
+/// Asks a mapper to commit the file's length, and to end the mapping if no writer is left.
+/// The reply says whether the mapping goes on.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct CheckMapping {
+    ino: Ino,
+}
+
+impl Call for CheckMapping {
+    type Reply = bool;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<bool> {
+        let file = node.current(self.ino).await?;
+        let mapped = node.check_mapping(&file).await?;
+        node.flush(&file, true).await?;
+        Ok(mapped)
+    }
+}
+
+/// Has the mapper write and commit for another node. The reply is the end of the bytes.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct WriteMapped {
+    ino: Ino,
+    parcel: Parcel,
+    end: u64,
+    /// The offsets count from the end of the file.
+    append: Option<OpId>,
+}
+
+impl Call for WriteMapped {
+    type Reply = u64;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<u64> {
+        let WriteMapped { ino, parcel, end, append } = self;
+        let pieces: Vec<Piece> = parcel.unpack()?.into_iter().map(|(piece, _)| piece).collect();
+        let file = node.current(ino).await?;
+        let gate = node.cache.mappings.enter(ino).await;
+        let mut base = 0;
+        if let Some(op) = append {
+            if file.state().mapping().is_none() {
+                node.end_mapping(&file).await?;
+                drop(gate);
+                let bytes: Vec<Bytes> = pieces.iter().filter_map(Piece::bytes).cloned().collect();
+                return node.append_once(op, ino, bytes.concat().into()).await;
+            }
+            if let Some(end) = node.store.receipt(op) {
+                return Ok(end);
+            }
+            node.follow_length(&file).await?;
+            base = file.attr().size;
+        }
+        file.state_mut().writes.behind_page_cache = true;
+        for piece in pieces.into_iter().chain([Piece { offset: end, content: Content::Zeros(0) }]) {
+            node.queue_write(ino, Piece { offset: base + piece.offset, ..piece }, Origin::Daemon);
+        }
+        // A mapping that has just ended may send these on to the next mapper.
+        let _gate = append.map(|_| gate);
+        node.flush(&file, true).await?;
+        node.check_writes(ino)?;
+        if let Some(op) = append {
+            node.store.commit(Batch::default().receipt(op, base + end))?;
+        }
+        Ok(base + end)
+    }
+
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        Some(&mut self.parcel.bytes)
+    }
+}

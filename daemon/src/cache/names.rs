@@ -1,0 +1,161 @@
+//! Names: looking one up, through the cache.
+//!
+//! A name is cached as long as its inode is held, because every change of a name also changes its
+//! inode's links, which recalls them. A missing name is never cached.
+
+use std::rc::Rc;
+
+use mayfly_protocol::{Attr, Errno, Ino, Kind};
+
+use super::file::{File, State};
+use super::recall::Request;
+use crate::error::{Result, ensure};
+use crate::home::{Create, Describe, Described, Found, Hold, Inode, Lookup, Name};
+use crate::node::Node;
+use crate::store::OpId;
+
+/// What a name led to.
+pub(crate) struct Sighting {
+    pub(crate) attr: Attr,
+    /// Always there after [`Hold::Always`].
+    pub(crate) file: Option<Rc<File>>,
+}
+
+impl Sighting {
+    pub(crate) fn of(file: Rc<File>) -> Sighting {
+        Sighting { attr: file.attr(), file: Some(file) }
+    }
+}
+
+impl Node {
+    pub(crate) async fn find(&self, name: &Name, hold: Hold) -> Result<Sighting> {
+        if let Some(file) = self.cached_name(name) {
+            return Ok(Sighting::of(file));
+        }
+        let mut gone = None;
+        loop {
+            let request = self.begin_request();
+            let found = self.call(self.home_of(name), Lookup { name: name.clone(), hold }).await?;
+            match self.follow(found, request, Some(name), hold).await? {
+                Ok(sighting) => return Ok(sighting),
+                // The file was replaced in between, unless the name itself outlives its inode.
+                Err(ino) => ensure(gone.replace(ino) != Some(ino), Errno::ENOENT)?,
+            }
+        }
+    }
+
+    /// Makes an inode unless `name` exists, and says whether it did.
+    pub(crate) async fn find_or_create(
+        &self,
+        op: OpId,
+        name: Option<&Name>,
+        inode: &Inode,
+        hold: Hold,
+    ) -> Result<(Sighting, bool)> {
+        let home = name.map_or(self.rank(), |name| self.home_of(name));
+        let mut gone = None;
+        loop {
+            let request = self.begin_request();
+            let (found, created) = self
+                .call(home, Create { op, name: name.cloned(), inode: inode.clone(), hold })
+                .await?;
+            match self.follow(found, request, name, hold).await? {
+                Ok(sighting) => return Ok((sighting, created)),
+                Err(ino) => ensure(gone.replace(ino) != Some(ino), Errno::ENOENT)?,
+            }
+        }
+    }
+
+    /// What a name led to when it was last seen.
+    pub(crate) fn cached_ino(&self, name: &Name) -> Option<Ino> {
+        self.cache.names.borrow().get(&name.key()).copied()
+    }
+
+    fn cached_name(&self, name: &Name) -> Option<Rc<File>> {
+        let file = self.file(self.cached_ino(name)?)?;
+        let mut state = file.state_mut();
+        let trusted = state.inode.attr.immutable || self.has_lease(file.ino.home());
+        state.used = true;
+        let valid =
+            state.fresh && trusted && state.inode.mapper.is_none() && state.names.contains(name);
+        drop(state);
+        valid.then_some(file)
+    }
+
+    /// Gets the inode that a name's home has pointed to. The inner error names one that is gone.
+    async fn follow(
+        &self,
+        found: Found,
+        mut request: Request,
+        name: Option<&Name>,
+        hold: Hold,
+    ) -> Result<Result<Sighting, Ino>> {
+        let (ino, mut described) = match found {
+            Found::Here(described) => (described.inode.attr.ino, Some(described)),
+            Found::Elsewhere(ino) => (ino, None),
+        };
+        let mut consulted = false;
+        loop {
+            let described = match described.take() {
+                Some(described) => described,
+                None => {
+                    request = self.begin_request();
+                    match self.call(ino.home(), Describe { ino, hold, poll: false }).await {
+                        Ok(described) if name.is_some() && described.inode.is_orphan() => {
+                            return Ok(Err(ino));
+                        }
+                        Err(error) if error.errno == Errno::ESTALE => return Ok(Err(ino)),
+                        described => described?,
+                    }
+                }
+            };
+            if let Some(mapper) = described.inode.mapper
+                && !std::mem::replace(&mut consulted, true)
+                && self.ask_mapper(ino, mapper).await
+            {
+                continue;
+            }
+            if let Some(sighting) = self.sight(described, &request, name, hold) {
+                return Ok(Ok(sighting));
+            }
+        }
+    }
+
+    fn sight(
+        &self,
+        described: Described,
+        request: &Request,
+        name: Option<&Name>,
+        hold: Hold,
+    ) -> Option<Sighting> {
+        let inode = &described.inode;
+        if described.ticket.is_none()
+            && hold != Hold::Always
+            && inode.attr.kind() != Kind::Directory
+        {
+            return Some(Sighting { attr: self.with_own_writes(inode), file: None });
+        }
+        let file = self.adopt(described, request)?;
+        let mut state = file.state_mut();
+        if let Some(name) = name
+            && state.fresh
+            && !state.names.contains(name)
+            && state.inode.links.iter().any(|link| link.name == *name)
+        {
+            state.names.reserve_exact(1);
+            state.names.push(name.clone());
+            self.cache.names.borrow_mut().insert(name.key(), file.ino);
+        }
+        drop(state);
+        Some(Sighting::of(file))
+    }
+
+    pub(super) fn drop_names(&self, state: &mut State) {
+        let mut names = self.cache.names.borrow_mut();
+        for key in std::mem::take(&mut state.names).iter().map(Name::key) {
+            if names.get(&key) == Some(&state.inode.attr.ino) {
+                names.remove(&key);
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Recalls: how a node gives up what it holds.
+//!
+//! A recall can overtake the reply that granted the hold. It carries that reply's ticket, so the
+//! reply is then known to be stale when it comes. A [`Recall`] never waits on a peer or a program.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::{Ino, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::file::File;
+use crate::error::Result;
+use crate::home::{Lock, LockOwner};
+use crate::node::Node;
+use crate::peer::{Call, Effect};
+
+/// Keeps track of the requests in flight that may make this node a holder.
+#[derive(Default)]
+pub(super) struct Requests {
+    cohort: RefCell<Rc<Cohort>>,
+    distrusts: Cell<u64>,
+}
+
+/// Lives while any request that began before its successor does.
+#[derive(Default)]
+struct Cohort(RefCell<Option<Rc<Cohort>>>);
+
+impl Drop for Cohort {
+    /// A long chain must not be dropped by recursion.
+    fn drop(&mut self) {
+        let mut next = self.0.take();
+        while let Some(cohort) = next.and_then(Rc::into_inner) {
+            next = cohort.0.take();
+        }
+    }
+}
+
+pub(super) struct Request {
+    _cohort: Rc<Cohort>,
+    distrusts: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outdated {
+    /// The attributes, and the data if the version turns out to have moved.
+    Attributes,
+    /// Those, and the names.
+    Names,
+    /// The last name is gone: the holder lets go unless it has the file open.
+    Existence,
+}
+
+/// What a node still does with an inode after a recall.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    None,
+    Cached,
+    /// Its bytes show in a mapping or the kernel's page cache, which need a refresh.
+    Exposed,
+}
+
+impl Node {
+    pub(super) fn begin_request(&self) -> Request {
+        let requests = &self.cache.requests;
+        Request { _cohort: requests.cohort.borrow().clone(), distrusts: requests.distrusts.get() }
+    }
+
+    pub(super) fn has_distrusted_since(&self, request: &Request) -> bool {
+        self.cache.requests.distrusts.get() != request.distrusts
+    }
+
+    /// Stops trusting all that came from `home`, which has restarted or failed to deliver a recall.
+    pub(crate) fn distrust(&self, home: Rank) {
+        self.cache.requests.distrusts.update(|count| count + 1);
+        for file in self.files_of(home) {
+            let mut state = file.state_mut();
+            if !state.inode.attr.immutable {
+                (state.fresh, state.may_write) = (false, false);
+                self.drop_names(&mut state);
+                self.board().withdraw(file.ino);
+            }
+        }
+    }
+
+    pub(crate) fn inodes_in_use(&self, home: Rank) -> Vec<Ino> {
+        self.files_of(home)
+            .iter()
+            .filter(|file| self.is_in_use(file))
+            .map(|file| file.ino)
+            .collect()
+    }
+
+    fn files_of(&self, home: Rank) -> Vec<Rc<File>> {
+        self.cache.files.borrow().values().filter(|file| file.ino.home() == home).cloned().collect()
+    }
+
+    /// Marks a registration as recalled, also if its reply has yet to arrive.
+    fn take_back(&self, ino: Ino, ticket: u64) -> Rc<File> {
+        let file = self.file_or_new(ino);
+        if file.state().ticket < ticket {
+            // Whoever gets that reply may be about to open the file.
+            let next = Rc::<Cohort>::default();
+            let cohort = self.cache.requests.cohort.replace(next.clone());
+            *cohort.0.borrow_mut() = Some(next);
+            let cohort = Rc::downgrade(&cohort);
+            file.claim(move || cohort.strong_count() > 0);
+        }
+        let mut state = file.state_mut();
+        state.recalled_ticket = state.recalled_ticket.max(ticket);
+        state.fresh = false;
+        self.board().withdraw(ino);
+        drop(state);
+        file
+    }
+
+    fn use_of(&self, file: &File) -> Use {
+        let paged = self.cache.page_cache.get().is_some_and(|cache| cache.holds(file.ino));
+        if paged || file.state().pins.is_some() { Use::Exposed } else { Use::Cached }
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Recall {
+    pub(crate) ino: Ino,
+    pub(crate) ticket: u64,
+    pub(crate) outdated: Outdated,
+}
+
+impl Call for Recall {
+    type Reply = Use;
+    const EFFECT: Effect = Effect::Urgent;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Use> {
+        let file = node.take_back(self.ino, self.ticket);
+        if self.outdated != Outdated::Attributes {
+            node.drop_names(&mut file.state_mut());
+        }
+        if self.outdated == Outdated::Existence {
+            file.state_mut().unlinked = true;
+            if !node.is_in_use(&file) {
+                node.forget(&file);
+                return Ok(Use::None);
+            }
+            node.mark_busy(self.ino);
+        }
+        Ok(node.use_of(&file))
+    }
+}
+
+/// As a recall, and the node also commits what it has shipped and ships no more until it has
+/// asked the home again. Writes that are still queued count as later than the home's change.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Quiesce {
+    pub(crate) ino: Ino,
+    pub(crate) ticket: u64,
+}
+
+impl Call for Quiesce {
+    type Reply = Use;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Use> {
+        let file = node.take_back(self.ino, self.ticket);
+        {
+            let mut state = file.state_mut();
+            state.writes.quiesced_ticket = state.writes.quiesced_ticket.max(self.ticket);
+            state.may_write = false;
+        }
+        let _traffic = file.traffic.write().await;
+        node.commit_shipped(&file).await?;
+        Ok(node.use_of(&file))
+    }
+}
+
+/// Asks whether a lock's holder on this node lives. If not, its writes are committed first.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct ProbeLock {
+    pub(crate) ino: Ino,
+    pub(crate) lock: Lock,
+}
+
+impl Call for ProbeLock {
+    type Reply = bool;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<bool> {
+        let alive = match self.lock.owner {
+            LockOwner::Process { pid, started } => {
+                crate::process_table::start_time(pid) == Some(started)
+            }
+            LockOwner::Description { token, .. } => {
+                [StandIn::Image, StandIn::Whole, StandIn::Directory]
+                    .into_iter()
+                    .any(|stand_in| node.images.is_locked(stand_in, self.ino, token))
+            }
+            LockOwner::Front { .. } => self.lock.incarnation == node.identity.incarnation,
+        };
+        if !alive {
+            node.take_posted_writes();
+            _ = node.commit(self.ino).await;
+        }
+        Ok(alive)
+    }
+}

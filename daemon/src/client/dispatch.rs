@@ -1,0 +1,427 @@
+//! Turns a client's request into calls of the file-system API.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mayfly_protocol::message::{At, LockHolder, Reply, Request, Span};
+use mayfly_protocol::session::SLOT_DATA_BYTES;
+use mayfly_protocol::{Attr, Errno, Ino, Kind, LockMode, LockRange};
+
+use super::Clients;
+use super::session::Call;
+use crate::cache::Readable;
+use crate::error::{Error, Result, ensure};
+use crate::fs::{Caller, Conflict, Listed, LockOwner, LockRequest, NewInode, Walk, WalkError};
+use crate::node::Node;
+use crate::placement::FIRST_NAME_HASH;
+
+/// The fixed part of a `linux_dirent64`.
+const DIRENT_HEADER_BYTES: usize = 19;
+/// About the size of one with a short name.
+const DIRENT_BYTES_TYPICAL: usize = 32;
+/// The cursor after a listing's last name: one that no hash reaches.
+const LISTING_END: u64 = i64::MAX as u64 - 1;
+const BUFFER_RETRY: Duration = Duration::from_millis(1);
+
+/// Why a request has no ordinary reply.
+enum Stop {
+    Failed(Error),
+    Escaped { path: Vec<u8>, second: bool },
+}
+
+impl<E: Into<Error>> From<E> for Stop {
+    fn from(error: E) -> Stop {
+        Stop::Failed(error.into())
+    }
+}
+
+fn stop(second: bool) -> impl Fn(WalkError) -> Stop {
+    move |error| match error {
+        WalkError::Failed(error) => Stop::Failed(error),
+        WalkError::Escaped(path) => Stop::Escaped { path, second },
+    }
+}
+
+struct Serving<'a> {
+    clients: &'a Clients,
+    node: &'a Node,
+    call: &'a Call,
+    caller: Caller,
+}
+
+impl Clients {
+    pub(super) async fn serve(self: Rc<Self>, call: Call) {
+        let node = &self.node;
+        node.recovered().await;
+        let serving = Serving {
+            clients: &self,
+            node,
+            call: &call,
+            caller: self.owner.repeating(call.op(node.rank())),
+        };
+        let reply = match serving.dispatch().await {
+            Ok(reply) => reply,
+            Err(Stop::Escaped { path, second }) => call.span(&path).map_or_else(
+                |error| Reply::Failed(error.errno),
+                |path| Reply::Escaped { path, second },
+            ),
+            Err(Stop::Failed(Error { errno, cause })) => {
+                if let Some(cause) = cause {
+                    tracing::info!(
+                        "{:?} of process {} failed: {cause}",
+                        call.request,
+                        call.client.process.pid
+                    );
+                }
+                Reply::Failed(errno)
+            }
+        };
+        call.reply(reply);
+    }
+}
+
+/// Most requests are small; the futures of the others are boxed, so that those stay cheap to move.
+impl Serving<'_> {
+    async fn dispatch(&self) -> Result<Reply, Stop> {
+        match self.call.request {
+            Request::Open { at, flags, mode } => Box::pin(self.open(at, flags, mode)).await,
+            Request::Stat { at, follow } => Box::pin(self.stat(at, follow)).await,
+            Request::Remove { at, directory } => Box::pin(self.remove(at, directory)).await,
+            Request::Read { ino, offset, length } => {
+                Ok(Box::pin(self.read(ino, offset, length)).await?)
+            }
+            Request::Commit { ino } => {
+                self.call.client.written.borrow_mut().remove(&ino);
+                Box::pin(self.node.commit(ino)).await?;
+                if self.node.is_mapped_for_writing(ino) {
+                    self.call.client.note_written(ino);
+                }
+                Ok(Reply::Done)
+            }
+            _ => Box::pin(self.dispatch_by_path()).await,
+        }
+    }
+
+    async fn dispatch_by_path(&self) -> Result<Reply, Stop> {
+        let Serving { node, call, caller, .. } = self;
+        let bytes = |bytes: Vec<u8>| Ok(Reply::Bytes(call.span(&bytes)?));
+        match call.request {
+            Request::Access { at, follow, mask } => {
+                let attr = self.resolve(at, follow).await?;
+                caller.check(&attr, mask)?;
+                return Ok(Reply::Attr(attr));
+            }
+            Request::Make { at, mode, device } => {
+                let mode = if mode & libc::S_IFMT == 0 { mode | libc::S_IFREG } else { mode };
+                return Ok(Reply::Attr(
+                    self.make(at, NewInode { mode, device, target: Vec::new() }).await?,
+                ));
+            }
+            Request::Symlink { at, target } => {
+                self.make(
+                    at,
+                    NewInode {
+                        mode: libc::S_IFLNK | 0o777,
+                        device: 0,
+                        target: call.bytes(target)?,
+                    },
+                )
+                .await?;
+            }
+            Request::ReadLink { at } => {
+                let attr = self.resolve(at, false).await?;
+                ensure(attr.kind() == Kind::Symlink, Errno::EINVAL)?;
+                return bytes(node.read_link(attr.ino).await?);
+            }
+            Request::Link { from, follow, to } => {
+                let ino = self.resolve(from, follow).await?.ino;
+                let walk = self.reach_new(to, false, true).await?;
+                node.link(caller, ino, walk.last().0, walk.last().1).await?;
+            }
+            Request::Rename { from, to, flags } => self.rename(from, to, flags).await?,
+            Request::SetAttr { at, follow, change } => {
+                let ino = self.resolve(at, follow).await?.ino;
+                node.bypass_page_cache(ino);
+                node.set_attr(caller, ino, change).await?;
+            }
+            Request::GetXattr { at, follow, name } => {
+                return bytes(
+                    node.get_xattr(caller, self.resolve(at, follow).await?.ino, &call.bytes(name)?)
+                        .await?,
+                );
+            }
+            Request::ListXattrs { at, follow } => {
+                return bytes(node.list_xattrs(self.resolve(at, follow).await?.ino).await?);
+            }
+            Request::SetXattr { at, follow, name, value, flags } => {
+                let (ino, value) = (
+                    self.resolve(at, follow).await?.ino,
+                    value.map(|value| call.bytes(value)).transpose()?,
+                );
+                node.set_xattr(caller, ino, &call.bytes(name)?, value.as_deref(), flags).await?;
+            }
+            Request::PathOf { ino } => return bytes(node.path_of(ino).await?),
+            _ => return Ok(Box::pin(self.dispatch_by_inode()).await?),
+        }
+        Ok(Reply::Done)
+    }
+
+    async fn dispatch_by_inode(&self) -> Result<Reply> {
+        let Serving { node, call, .. } = self;
+        match call.request {
+            Request::List { directory, cursor, capacity } => {
+                return self.list(directory, cursor, capacity as usize).await;
+            }
+            Request::StatFs => return Ok(Reply::Space(node.space().await?)),
+            Request::Settle { ino } => {
+                self.catch_up(ino);
+                node.settle_pinned(ino).await?;
+                return Ok(Reply::Attr(node.get_attr(ino).await?));
+            }
+            Request::Append { ino, bytes: Span { start, length } } => {
+                let bytes = call
+                    .client
+                    .memory
+                    .arena_bytes(start as usize, length as usize)
+                    .ok_or(Errno::EFAULT)?;
+                node.bypass_page_cache(ino);
+                return Ok(Reply::Offset(
+                    node.append_once(call.op(node.rank()), ino, bytes).await?,
+                ));
+            }
+            Request::CommitAll => {
+                let commits = call.client.written.take().into_iter().map(|ino| node.commit(ino));
+                futures::future::join_all(commits).await.into_iter().collect::<Result<()>>()?;
+            }
+            Request::MakeRoom => {
+                if let Some(ino) = call.client.oldest_write() {
+                    node.ship_oldest(ino).await?;
+                }
+            }
+            Request::Allocate { ino, mode, offset, length } => {
+                node.bypass_page_cache(ino);
+                node.allocate(ino, mode, offset, length).await?;
+            }
+            Request::Seek { ino, offset, hole } => {
+                return Ok(Reply::Offset(node.seek(ino, offset, hole).await?));
+            }
+            Request::Pin { ino, offset, length, writable } => {
+                node.pin(ino, offset, length, writable).await?;
+                if writable {
+                    call.client.note_written(ino);
+                }
+                return Ok(Reply::Attr(node.current(ino).await?.attr()));
+            }
+            Request::Lock { ino, holder, mode, range, wait } => {
+                node.lock(ino, self.lock_request(holder, mode, range), wait).await?
+            }
+            Request::TestLock { ino, holder, mode, range } => {
+                if let Some(Conflict { mode, range, pid }) =
+                    node.test_lock(ino, self.lock_request(holder, mode, range)).await?
+                {
+                    return Ok(Reply::Conflict { mode, range, pid });
+                }
+            }
+            _ => return Err(Errno::EINVAL.into()),
+        }
+        Ok(Reply::Done)
+    }
+
+    fn walk(&self, at: At) -> Result<Walk<'_>> {
+        Ok(Walk::new(self.node, &self.caller, at.start, self.call.bytes(at.path)?))
+    }
+
+    async fn resolve(&self, at: At, follow: bool) -> Result<Attr, Stop> {
+        self.walk(at)?.resolve(follow).await.map_err(stop(false))
+    }
+
+    /// Walks up to a path's last name. `errno` is for a path that ends in no proper name.
+    async fn reach(
+        &self,
+        at: At,
+        second: bool,
+        errno: impl Fn(&[u8]) -> Errno,
+    ) -> Result<Walk<'_>, Stop> {
+        let mut walk = self.walk(at)?;
+        walk.reach_last().await.map_err(stop(second))?;
+        match walk.last().1 {
+            name @ (b"" | b"." | b"..") => Err(errno(name).into()),
+            _ => Ok(walk),
+        }
+    }
+
+    /// As [`Serving::reach`], for a name that is to be made.
+    async fn reach_new(&self, at: At, directory: bool, second: bool) -> Result<Walk<'_>, Stop> {
+        let walk = self.reach(at, second, |_| Errno::EEXIST).await?;
+        if walk.ends_in_slash() && !directory {
+            self.node.lookup(&self.caller, walk.last().0, walk.last().1).await?;
+            return Err(Errno::EEXIST.into());
+        }
+        Ok(walk)
+    }
+
+    /// A trailing slash demands that the last name is a directory.
+    async fn check_directory(&self, walk: &Walk<'_>) -> Result<()> {
+        let attr = self.node.lookup(&self.caller, walk.last().0, walk.last().1).await?;
+        ensure(attr.kind() == Kind::Directory, Errno::ENOTDIR)
+    }
+
+    /// Lets clients trust the file's view again, now that its posted writes are taken.
+    fn catch_up(&self, ino: Ino) {
+        self.node.board().catch_up(ino, || self.clients.take_writes());
+    }
+
+    async fn open(&self, at: At, flags: i32, mode: u32) -> Result<Reply, Stop> {
+        let open = self.walk(at)?.open(flags, mode).await.map_err(stop(false))?;
+        let attr = open.attr;
+        let reading = flags & (libc::O_ACCMODE | libc::O_PATH) == libc::O_RDONLY;
+        self.node.prepare_open(&open, reading).await;
+        if flags & libc::O_TRUNC != 0 && !open.created {
+            self.node.invalidate_page_cache(attr.ino).await;
+        }
+        self.catch_up(attr.ino);
+        open.keep_while(self.call.lasts());
+        Ok(Reply::Opened { attr, whole: false })
+    }
+
+    async fn stat(&self, at: At, follow: bool) -> Result<Reply, Stop> {
+        if at.path.length == 0 {
+            self.catch_up(at.start);
+            return Ok(Reply::Attr(self.node.get_attr(at.start).await?));
+        }
+        let attr = self.resolve(at, follow).await?;
+        if attr.kind() != Kind::Directory {
+            return Ok(Reply::Attr(attr));
+        }
+        match self.node.get_attr(attr.ino).await {
+            // It was there when its name was looked up.
+            Err(error) if error.errno == Errno::ESTALE => Ok(Reply::Attr(attr)),
+            attr => Ok(Reply::Attr(attr?)),
+        }
+    }
+
+    async fn make(&self, at: At, new: NewInode) -> Result<Attr, Stop> {
+        let walk = self.reach_new(at, Kind::of(new.mode) == Kind::Directory, false).await?;
+        Ok(self.node.make(&self.caller, walk.last().0, walk.last().1, new).await?)
+    }
+
+    async fn remove(&self, at: At, directory: bool) -> Result<Reply, Stop> {
+        let errno = |name: &[u8]| match name {
+            _ if !directory => Errno::EISDIR,
+            b"." => Errno::EINVAL,
+            b".." => Errno::ENOTEMPTY,
+            _ => Errno::EBUSY,
+        };
+        let walk = self.reach(at, false, errno).await?;
+        if walk.ends_in_slash() && !directory {
+            self.check_directory(&walk).await?;
+        }
+        self.node.remove(&self.caller, walk.last().0, walk.last().1, directory).await?;
+        Ok(Reply::Done)
+    }
+
+    async fn rename(&self, from: At, to: At, flags: u32) -> Result<(), Stop> {
+        let from = self.reach(from, false, |_| Errno::EBUSY).await?;
+        let to = self.reach(to, true, |_| Errno::EBUSY).await?;
+        if from.ends_in_slash() || to.ends_in_slash() {
+            self.check_directory(&from).await?;
+        }
+        Ok(self.node.rename(&self.caller, from.last(), to.last(), flags).await?)
+    }
+
+    async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Reply> {
+        self.catch_up(ino);
+        let mut bytes = match self.node.prepare_read(ino, offset, length).await? {
+            Readable::InImage(length) => return Ok(Reply::Present { length }),
+            Readable::Fetched(bytes) => bytes,
+        };
+        let pool = &self.node.stream_pool;
+        let give_up = tokio::time::Instant::now() + self.node.settings.deadline;
+        loop {
+            if let Some(start) = pool.position(&bytes) {
+                let reply = Reply::Streamed { start: start as u32, length: bytes.len() as u32 };
+                self.call.lend(bytes);
+                return Ok(reply);
+            }
+            let buffer = pool.take(bytes.len()).or_else(|| {
+                self.clients
+                    .sessions
+                    .borrow()
+                    .iter()
+                    .flatten()
+                    .for_each(|client| client.return_buffers());
+                pool.take(bytes.len())
+            });
+            match buffer {
+                Some(mut buffer) => {
+                    buffer.copy_from_slice(&bytes);
+                    bytes = Bytes::from_owner(buffer);
+                }
+                None if tokio::time::Instant::now() < give_up => {
+                    tokio::time::sleep(BUFFER_RETRY).await
+                }
+                None => return Err(Error::io("stalled clients hold every stream buffer")),
+            }
+        }
+    }
+
+    async fn list(&self, directory: Ino, mut cursor: u64, capacity: usize) -> Result<Reply> {
+        let capacity = capacity.min(SLOT_DATA_BYTES);
+        let mut entries = Vec::new();
+        let mut ended = true;
+        if cursor < LISTING_END {
+            let page = self
+                .node
+                .list_some(directory, cursor, (capacity / DIRENT_BYTES_TYPICAL) as u32)
+                .await?;
+            if cursor < FIRST_NAME_HASH {
+                let dots = [(&b"."[..], directory), (b"..", self.node.parent_of(directory).await?)];
+                let dots = (1..).zip(dots).map(|(cursor, (name, ino))| Listed {
+                    name: name.to_vec(),
+                    ino,
+                    mode: libc::S_IFDIR,
+                    cursor,
+                });
+                entries.extend(dots.skip(cursor as usize));
+            }
+            entries.extend(page.entries);
+            ended = page.next.is_none();
+        }
+        let mut records = Vec::new();
+        for entry in &entries {
+            let (start, length) =
+                (records.len(), (DIRENT_HEADER_BYTES + entry.name.len() + 1).next_multiple_of(8));
+            if start + length > capacity {
+                ensure(start > 0, Errno::EINVAL)?;
+                ended = false;
+                break;
+            }
+            records.extend(entry.ino.0.to_ne_bytes());
+            records.extend(entry.cursor.to_ne_bytes());
+            records.extend((length as u16).to_ne_bytes());
+            records.push((entry.mode >> 12) as u8);
+            records.extend(&entry.name);
+            records.resize(start + length, 0);
+            cursor = entry.cursor;
+        }
+        Ok(Reply::Listed {
+            records: self.call.span(&records)?,
+            cursor: if ended { LISTING_END } else { cursor },
+        })
+    }
+
+    fn lock_request(&self, holder: LockHolder, mode: LockMode, range: LockRange) -> LockRequest {
+        let process = self.call.client.process;
+        let (owner, pid) = match holder {
+            LockHolder::Process => {
+                (LockOwner::Process { pid: process.pid, started: process.started }, process.pid)
+            }
+            LockHolder::Description { token } => {
+                (LockOwner::Description { token, flock: false }, 0)
+            }
+            LockHolder::Flock { token } => (LockOwner::Description { token, flock: true }, 0),
+        };
+        LockRequest { owner, mode, range, pid }
+    }
+}

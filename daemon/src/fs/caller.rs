@@ -1,0 +1,91 @@
+//! Callers, and the permission checks that need only an inode's attributes.
+
+use std::rc::Rc;
+use std::sync::LazyLock;
+
+use mayfly_protocol::{Attr, Errno, Kind};
+use nix::unistd::{getegid, geteuid, getgroups};
+
+use crate::error::{Result, ensure};
+use crate::node::Node;
+use crate::store::OpId;
+
+pub(super) const READ: u32 = libc::R_OK as u32;
+pub(super) const WRITE: u32 = libc::W_OK as u32;
+pub(super) const SEARCH: u32 = libc::X_OK as u32;
+
+static OWNER: LazyLock<(u32, u32, Vec<u32>)> = LazyLock::new(|| {
+    let groups = getgroups().unwrap_or_default().into_iter().map(|group| group.as_raw()).collect();
+    (geteuid().as_raw(), getegid().as_raw(), groups)
+});
+
+/// On whose behalf an operation runs.
+#[derive(Clone, Debug)]
+pub(crate) struct Caller {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    groups: Rc<[u32]>,
+    checked: bool,
+    /// Names the operation, if the caller may repeat it after this daemon has restarted.
+    op: Option<OpId>,
+}
+
+impl Caller {
+    pub(crate) fn new(uid: u32, gid: u32, groups: &[u32]) -> Caller {
+        Caller { uid, gid, groups: groups.into(), checked: true, op: None }
+    }
+
+    /// A caller whose permissions have been checked already, or do not matter.
+    pub(crate) fn unchecked(uid: u32, gid: u32) -> Caller {
+        Caller { checked: false, ..Caller::new(uid, gid, &[]) }
+    }
+
+    pub(crate) fn repeating(&self, op: OpId) -> Caller {
+        Caller { op: Some(op), ..self.clone() }
+    }
+
+    pub(super) fn is_privileged(&self) -> bool {
+        !self.checked || self.uid == 0
+    }
+
+    pub(super) fn is_checked(&self) -> bool {
+        self.checked
+    }
+
+    pub(super) fn owns(&self, attr: &Attr) -> bool {
+        self.is_privileged() || self.uid == attr.uid
+    }
+
+    pub(super) fn is_in_group(&self, gid: u32) -> bool {
+        self.is_privileged() || self.gid == gid || self.groups.contains(&gid)
+    }
+
+    /// Checks any of [`READ`], [`WRITE`] and [`SEARCH`].
+    pub(crate) fn check(&self, attr: &Attr, mask: u32) -> Result<()> {
+        ensure(!attr.immutable || mask & WRITE == 0, Errno::EROFS)?;
+        let granted = if !self.checked {
+            READ | WRITE | SEARCH
+        } else if self.uid == 0 {
+            READ | WRITE
+                | if attr.kind() == Kind::Directory || attr.mode & 0o111 != 0 { SEARCH } else { 0 }
+        } else if self.uid == attr.uid {
+            attr.mode >> 6
+        } else if self.is_in_group(attr.gid) {
+            attr.mode >> 3
+        } else {
+            attr.mode
+        };
+        ensure(mask & !granted & 7 == 0, Errno::EACCES)
+    }
+}
+
+impl Node {
+    /// The daemon's own user.
+    pub(crate) fn owner(&self) -> Caller {
+        Caller::new(OWNER.0, OWNER.1, &OWNER.2)
+    }
+
+    pub(super) fn op_of(&self, caller: &Caller) -> OpId {
+        caller.op.unwrap_or_else(|| self.new_op())
+    }
+}

@@ -1,0 +1,57 @@
+//! Locks, as a front asks for them. Giving one up commits, and taking one refreshes.
+
+use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
+
+use crate::error::{Result, ensure};
+use crate::home::{Lock, LockOwner, SetLock, TestLock};
+use crate::node::Node;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LockRequest {
+    pub(crate) owner: LockOwner,
+    pub(crate) mode: LockMode,
+    pub(crate) range: LockRange,
+    pub(crate) pid: i32,
+}
+
+/// A lock that is in the way. `pid` is 0 if its holder is on another node.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Conflict {
+    pub(crate) mode: LockMode,
+    pub(crate) range: LockRange,
+    pub(crate) pid: i32,
+}
+
+impl Node {
+    /// Takes, changes or releases a lock; `EAGAIN` if another is in the way. With `wait` that
+    /// answer comes only after a short while, and the caller asks again unless it is interrupted.
+    pub(crate) async fn lock(&self, ino: Ino, request: LockRequest, wait: bool) -> Result<()> {
+        let lock = self.lock_here(request)?;
+        // The lock goes even if a write was lost; close and fsync report that.
+        let committed =
+            if lock.mode == LockMode::Exclusive { Ok(()) } else { self.commit(ino).await };
+        self.call(ino.home(), SetLock { ino, lock, wait }).await?;
+        if lock.mode == LockMode::Unlocked { committed } else { self.refresh_view(ino).await }
+    }
+
+    pub(crate) async fn test_lock(
+        &self,
+        ino: Ino,
+        request: LockRequest,
+    ) -> Result<Option<Conflict>> {
+        let conflict =
+            self.call(ino.home(), TestLock { ino, lock: self.lock_here(request)? }).await?;
+        Ok(conflict.map(|Lock { rank, mode, range, pid, .. }| Conflict {
+            mode,
+            range,
+            pid: if rank == self.rank() { pid } else { 0 },
+        }))
+    }
+
+    fn lock_here(&self, LockRequest { owner, mode, range, pid }: LockRequest) -> Result<Lock> {
+        ensure(range.first <= range.last, Errno::EINVAL)?;
+        let incarnation =
+            if let LockOwner::Front { .. } = owner { self.identity.incarnation } else { 0 };
+        Ok(Lock { rank: self.rank(), incarnation, owner, mode, range, pid })
+    }
+}

@@ -1,0 +1,157 @@
+//! Walking a path, for callers that have no kernel to do it for them.
+
+use mayfly_protocol::limits::{PATH_BYTES_MAX, SYMLINK_DEPTH_MAX};
+use mayfly_protocol::{Attr, Errno, Ino, Kind};
+
+use super::caller::Caller;
+use super::files::OpenFile;
+use crate::error::{Error, Result, ensure};
+use crate::node::Node;
+
+pub(crate) enum WalkError {
+    Failed(Error),
+    /// The path leaves the mount. What remains is absolute, or starts with `..` from the top.
+    Escaped(Vec<u8>),
+}
+
+impl<E: Into<Error>> From<E> for WalkError {
+    fn from(error: E) -> WalkError {
+        WalkError::Failed(error.into())
+    }
+}
+
+/// A path on its way to being resolved.
+pub(crate) struct Walk<'a> {
+    node: &'a Node,
+    caller: &'a Caller,
+    directory: Ino,
+    path: Vec<u8>,
+    /// Where the next name starts and ends in `path`.
+    name: std::ops::Range<usize>,
+    links_followed: usize,
+}
+
+impl<'a> Walk<'a> {
+    pub(crate) fn new(node: &'a Node, caller: &'a Caller, start: Ino, path: Vec<u8>) -> Walk<'a> {
+        Walk { node, caller, directory: start, path, name: 0..0, links_followed: 0 }
+    }
+
+    /// The directory and name that the walk has stopped at. The name may be `.`, `..` or empty.
+    pub(crate) fn last(&self) -> (Ino, &[u8]) {
+        (self.directory, &self.path[self.name.clone()])
+    }
+
+    pub(crate) fn ends_in_slash(&self) -> bool {
+        self.name.end < self.path.len()
+    }
+
+    /// Walks up to the last name.
+    pub(crate) async fn reach_last(&mut self) -> Result<(), WalkError> {
+        ensure(self.path.len() <= 2 * PATH_BYTES_MAX, Errno::ENAMETOOLONG)?;
+        loop {
+            let is_slash = |byte: &&u8| **byte == b'/';
+            let start =
+                self.name.end + self.path[self.name.end..].iter().take_while(is_slash).count();
+            self.name =
+                start..start + self.path[start..].iter().take_while(|byte| !is_slash(byte)).count();
+            let (directory, name) = self.last();
+            if (directory, name) == (Ino::ROOT, b"..") {
+                return Err(WalkError::Escaped(self.path[start..].to_vec()));
+            }
+            if self.path[self.name.end..].iter().all(|byte| *byte == b'/') {
+                return Ok(());
+            }
+            let attr = self.node.lookup(self.caller, directory, name).await?;
+            match attr.kind() {
+                Kind::Directory => self.directory = attr.ino,
+                Kind::Symlink => self.follow(attr.ino).await?,
+                _ => return Err(Errno::ENOTDIR.into()),
+            }
+        }
+    }
+
+    /// Puts a symbolic link's target in place of the current name.
+    async fn follow(&mut self, link: Ino) -> Result<(), WalkError> {
+        self.links_followed += 1;
+        ensure(self.links_followed <= SYMLINK_DEPTH_MAX, Errno::ELOOP)?;
+        let target = match self.node.read_link(link).await {
+            // Replaced meanwhile: look the name up again.
+            Err(error) if error.errno == Errno::ESTALE => self.last().1.to_vec(),
+            target => target?,
+        };
+        self.path.splice(..self.name.end, target);
+        self.name = 0..0;
+        if self.path.starts_with(b"/") {
+            Err(WalkError::Escaped(std::mem::take(&mut self.path)))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// What the path leads to. A directory's times may lag: see `get_attr`.
+    pub(crate) async fn resolve(mut self, follow: bool) -> Result<Attr, WalkError> {
+        loop {
+            self.reach_last().await?;
+            let attr = match self.last() {
+                (start, b"") => self.node.current(start).await?.attr(),
+                (directory, name) => self.node.lookup(self.caller, directory, name).await?,
+            };
+            if attr.kind() == Kind::Symlink
+                && !self.name.is_empty()
+                && (follow || self.ends_in_slash())
+            {
+                self.follow(attr.ino).await?;
+            } else {
+                ensure(!self.ends_in_slash() || attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
+                return Ok(attr);
+            }
+        }
+    }
+
+    /// As `open`.
+    pub(crate) async fn open(mut self, flags: i32, mode: u32) -> Result<OpenFile, WalkError> {
+        let (node, caller) = (self.node, self.caller);
+        if flags & libc::O_TMPFILE == libc::O_TMPFILE && flags & libc::O_PATH == 0 {
+            ensure(flags & libc::O_ACCMODE != libc::O_RDONLY, Errno::EINVAL)?;
+            return Ok(node.create_unnamed(caller, self.resolve(true).await?.ino, mode).await?);
+        }
+        let creates = flags & libc::O_CREAT != 0 && flags & libc::O_PATH == 0;
+        ensure(!creates || flags & libc::O_DIRECTORY == 0, Errno::EINVAL)?;
+        loop {
+            self.reach_last().await?;
+            ensure(!creates || !self.ends_in_slash(), Errno::EISDIR)?;
+            let flags = if self.ends_in_slash() { flags | libc::O_DIRECTORY } else { flags };
+            let open = match self.last() {
+                (_, b"") if creates && flags & libc::O_EXCL != 0 => {
+                    return Err(Errno::EEXIST.into());
+                }
+                (start, b"") => return Ok(node.open(caller, start, flags).await?),
+                (directory, name) => node.create(caller, directory, name, flags, mode).await?,
+            };
+            if open.attr.kind() != Kind::Symlink {
+                return Ok(open);
+            } else if flags & libc::O_NOFOLLOW != 0 && !self.ends_in_slash() {
+                return Ok(node.open(caller, open.attr.ino, flags).await?);
+            }
+            self.follow(open.attr.ino).await?;
+        }
+    }
+}
+
+impl Node {
+    /// What a relative path leads to; `EXDEV` if it leaves the mount.
+    pub(crate) async fn resolve(
+        &self,
+        caller: &Caller,
+        start: Ino,
+        path: &[u8],
+        follow: bool,
+    ) -> Result<Attr> {
+        Walk::new(self, caller, start, path.to_vec()).resolve(follow).await.map_err(|error| {
+            match error {
+                WalkError::Failed(error) => error,
+                WalkError::Escaped(_) => Error::new(Errno::EXDEV, "the path leaves the mount"),
+            }
+        })
+    }
+}

@@ -1,0 +1,457 @@
+//! Chunks at their owner: the checksums of their blocks, and reading, cutting and freeing them.
+//!
+//! The bytes lie in the file's image. A chunk's record says which blocks hold data; only that
+//! makes a block a hole. Checksums travel with the bytes, and whoever receives them checks.
+//!
+//! Checksums are journalled before the bytes are written, with a note of the range. If a kill
+//! comes in between, recovery computes that range's checksums anew, and the writer, who has had no
+//! answer, sends the bytes again.
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use mayfly_protocol::{Errno, Ino, Rank, Space};
+use rkyv::with::Skip;
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::pieces::{Content, Piece};
+use crate::blocks::{self, BLOCK, BlockSet, HOLE};
+use crate::error::{Result, ensure};
+use crate::node::Node;
+use crate::peer::{Bulk, Call, Effect};
+use crate::store::{Batch, Record, Side, Table};
+use crate::{images, raw};
+
+/// An image with this many chunks is freed on another thread.
+const SLOW_FREE_CHUNKS: usize = 8;
+
+/// The checksums of a chunk's blocks, without the holes at its end.
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(crate) struct Sums(pub(super) Vec<u32>);
+
+impl Record for Sums {
+    const TABLE: Table = Table::Chunk;
+}
+
+impl Sums {
+    pub(crate) fn data(&self) -> BlockSet {
+        (0..self.0.len()).filter(|block| self.0[*block] != HOLE).collect()
+    }
+
+    pub(super) fn get(&self, block: usize) -> u32 {
+        self.0.get(block).copied().unwrap_or(HOLE)
+    }
+}
+
+/// Neighbouring blocks of one chunk.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(crate) struct Run {
+    pub(crate) ino: Ino,
+    pub(crate) chunk: u64,
+    pub(crate) blocks: Range<usize>,
+}
+
+impl Run {
+    pub(crate) fn bytes(&self) -> Range<u64> {
+        blocks::byte_range(self.chunk, &self.blocks)
+    }
+
+    fn check(&self) -> Result<()> {
+        let fits = self.blocks.start <= self.blocks.end && self.blocks.end <= BLOCKS_PER_CHUNK;
+        ensure(fits && self.chunk < u64::MAX / CHUNK_BYTES / 2, Errno::EINVAL)
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct LastWrite(Side, Run);
+
+impl Record for LastWrite {
+    const TABLE: Table = Table::LastWrite;
+}
+
+/// Under a file's id: writes from an older epoch are refused.
+#[derive(Archive, Serialize, Deserialize)]
+pub(super) struct Fence(pub(super) u32);
+
+impl Record for Fence {
+    const TABLE: Table = Table::Fence;
+}
+
+/// The content of a [`Run`], without the holes at its end.
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(crate) struct Blocks {
+    pub(crate) sums: Vec<u32>,
+    #[rkyv(with = Skip)]
+    pub(crate) bytes: Bulk,
+}
+
+impl Blocks {
+    /// The bytes, if they match their checksums.
+    pub(crate) fn verified(&self) -> Option<Bytes> {
+        let bytes = self.bytes.clone().take(self.sums.len() * BLOCK).ok()?;
+        bytes
+            .chunks(BLOCK)
+            .zip(&self.sums)
+            .all(|(block, sum)| blocks::matches(block, *sum))
+            .then_some(bytes)
+    }
+}
+
+impl Node {
+    pub(crate) fn sums(&self, side: Side, ino: Ino, chunk: u64) -> Result<Sums> {
+        Ok(self.store.get(side, ino.0, chunk)?.unwrap_or_default())
+    }
+
+    /// Reads blocks that are stored here, and leaves their verification to the receiver.
+    pub(crate) fn read_blocks(&self, side: Side, run: &Run) -> Result<Blocks> {
+        run.check()?;
+        let stored = self.sums(side, run.ino, run.chunk)?;
+        let mut sums: Vec<u32> = run.blocks.clone().map(|block| stored.get(block)).collect();
+        // A writable mapping changes bytes at any moment; checksums catch up when it commits.
+        let mapped = side == Side::Own && self.is_mapped_for_writing(run.ino);
+        while !mapped && sums.pop_if(|sum| *sum == HOLE).is_some() {}
+        if sums.is_empty() {
+            return Ok(Blocks::default());
+        }
+        let bytes = raw::read_padded(
+            &*self.images.open(side, run.ino)?,
+            run.bytes().start,
+            sums.len() * BLOCK,
+        )?;
+        if mapped {
+            sums = bytes.chunks(BLOCK).map(blocks::checksum).collect();
+        }
+        Ok(Blocks { sums, bytes: Bytes::from(bytes).into() })
+    }
+
+    /// Stores whole blocks with the checksums that they came with.
+    pub(crate) fn write_blocks(
+        &self,
+        side: Side,
+        run: &Run,
+        sums: &[u32],
+        bytes: &[u8],
+    ) -> Result<()> {
+        run.check()?;
+        ensure(sums.len() <= run.blocks.len() && bytes.len() == sums.len() * BLOCK, Errno::EINVAL)?;
+        let mut sums = sums.to_vec();
+        sums.resize(run.blocks.len(), HOLE);
+        let data: BlockSet =
+            run.blocks.clone().filter(|block| sums[block - run.blocks.start] != HOLE).collect();
+        let old = self.sums(side, run.ino, run.chunk)?;
+        let emptied = old.data().within(run.blocks.clone()).without(data);
+        self.change_blocks(side, run, old, &sums, |image| {
+            for blocks in data.runs() {
+                let from = (blocks.start - run.blocks.start) * BLOCK;
+                let offset = blocks::byte_range(run.chunk, &blocks).start;
+                image.write_all_at(&bytes[from..from + blocks.len() * BLOCK], offset)?;
+            }
+            emptied.runs().try_for_each(|blocks| {
+                images::punch(image, &blocks::byte_range(run.chunk, &blocks))
+            })
+        })
+        .map(drop)
+    }
+
+    /// Gives a run new checksums, and has `write` make the image match. Returns the bytes freed.
+    pub(super) fn change_blocks(
+        &self,
+        side: Side,
+        run: &Run,
+        old: Sums,
+        sums: &[u32],
+        write: impl FnOnce(&std::fs::File) -> Result<()>,
+    ) -> Result<u64> {
+        let before = old.data();
+        let filled = run
+            .blocks
+            .clone()
+            .zip(sums)
+            .filter(|(block, sum)| **sum != HOLE && !before.contains(*block));
+        let filled_bytes = filled.count() as u64 * BLOCK_BYTES;
+        match side {
+            Side::Own => self.make_room_to_store(filled_bytes)?,
+            Side::Mirror => _ = self.make_room(filled_bytes),
+        }
+        let image = self.images.open(side, run.ino)?;
+        let batch = Batch::default().put(0, 0, &LastWrite(side, run.clone()));
+        let after = self.save_sums(batch, side, run, old, sums)?;
+        if let Err(error) = write(&image) {
+            self.recompute_sums(side, run)?;
+            return Err(error);
+        }
+        Ok(before.without(after).bytes())
+    }
+
+    /// Returns the chunk's blocks that now hold data.
+    fn save_sums(
+        &self,
+        batch: Batch,
+        side: Side,
+        run: &Run,
+        old: Sums,
+        sums: &[u32],
+    ) -> Result<BlockSet> {
+        let before = old.data();
+        let Sums(mut all) = old;
+        all.resize(all.len().max(run.blocks.end), HOLE);
+        all[run.blocks.clone()].copy_from_slice(sums);
+        while all.pop_if(|sum| *sum == HOLE).is_some() {}
+        let new = Sums(all);
+        let batch =
+            batch.set(side, run.ino.0, run.chunk, Some(&new).filter(|new| !new.0.is_empty()));
+        self.save_with_blocks(batch, BlockSet::of(run.blocks.clone()))?;
+        let after = new.data();
+        self.stored_counter(side).add(after.bytes());
+        self.stored_counter(side).subtract(before.bytes());
+        Ok(after)
+    }
+
+    pub(super) fn stored_counter(&self, side: Side) -> &crate::counters::Counter {
+        if side == Side::Own { &self.room.stored } else { &self.room.mirrored }
+    }
+
+    /// Makes a run's checksums fit whatever a write that did not finish has left.
+    fn recompute_sums(&self, side: Side, run: &Run) -> Result<()> {
+        let Some(image) = self.images.find(side, run.ino)? else { return Ok(()) };
+        let bytes = raw::read_padded(&image, run.bytes().start, run.blocks.len() * BLOCK)?;
+        let old = self.sums(side, run.ino, run.chunk)?;
+        let sum = |(index, block): (usize, &[u8])| match old.get(index) {
+            sum if blocks::matches(block, sum) => sum,
+            _ if blocks::matches(block, HOLE) => HOLE,
+            _ => blocks::checksum(block),
+        };
+        let sums: Vec<u32> = run.blocks.clone().zip(bytes.chunks(BLOCK)).map(sum).collect();
+        self.save_sums(Batch::default(), side, run, old, &sums).map(drop)
+    }
+
+    /// After a kill: mends the one write that may have been under way, if the journal ends in it.
+    pub(super) fn mend_last_write(&self) -> Result<()> {
+        match self.store.get::<LastWrite>(Side::Own, 0, 0)? {
+            Some(LastWrite(side, run)) if self.store.ended_with(Table::LastWrite) => {
+                self.recompute_sums(side, &run)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Deletes the records of a file's chunks from `first_chunk` on, with `batch`.
+    fn drop_chunks(&self, mut batch: Batch, ino: Ino, first_chunk: u64) -> Result<usize> {
+        let (mut count, mut freed) = (0, 0);
+        self.store.visit(Side::Own, (ino.0, first_chunk), |key, sums: Sums| {
+            if key.major == ino.0 {
+                batch.0.push((key, None));
+                (count, freed) = (count + 1, freed + sums.data().bytes());
+            }
+            key.major == ino.0
+        })?;
+        self.save_with_blocks(batch, BlockSet::ALL)?;
+        self.room.stored.subtract(freed);
+        Ok(count)
+    }
+
+    /// Frees all that this node has of a deleted file.
+    pub(super) async fn discard_here(&self, ino: Ino, batch: Batch) -> Result<()> {
+        let chunks =
+            self.drop_chunks(self.store.delete_under(batch, Table::Fence, ino.0)?, ino, 0)?;
+        self.forget_deleted(ino);
+        let slow =
+            if chunks < SLOW_FREE_CHUNKS { None } else { self.images.find(Side::Own, ino)? };
+        self.images.remove(Side::Own, ino);
+        if let Some(image) = slow.and_then(Rc::into_inner) {
+            _ = tokio::task::spawn_blocking(move || drop(image)).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn owns_chunks_of(&self, side: Side, ino: Ino) -> Result<bool> {
+        Ok(!self.store.scan::<Sums>(side, ino.0, 0, 1)?.is_empty())
+    }
+
+    fn find_block(
+        &self,
+        side: Side,
+        FindBlock { ino, offset, end, hole }: FindBlock,
+    ) -> Result<Option<u64>> {
+        let matching = |chunk: u64, sums: &Sums| {
+            let first = (offset.saturating_sub(chunk * CHUNK_BYTES) / BLOCK_BYTES) as usize;
+            let block =
+                (first..BLOCKS_PER_CHUNK).find(|block| (sums.get(*block) == HOLE) == hole)?;
+            Some(offset.max(chunk * CHUNK_BYTES + block as u64 * BLOCK_BYTES))
+        };
+        let owner =
+            if side == Side::Own { self.rank() } else { self.placement.mirrored_by(self.rank()) };
+        let mut found = None;
+        if hole {
+            let mut owned = (offset / CHUNK_BYTES..end.div_ceil(CHUNK_BYTES))
+                .filter(|chunk| self.placement.chunk(ino, *chunk) == owner);
+            while found.is_none()
+                && let Some(chunk) = owned.next()
+            {
+                found = matching(chunk, &self.sums(side, ino, chunk)?);
+            }
+        } else {
+            self.store.visit(side, (ino.0, offset / CHUNK_BYTES), |key, sums: Sums| {
+                found = (key.major == ino.0).then(|| matching(key.minor, &sums)).flatten();
+                key.major == ino.0 && found.is_none()
+            })?;
+        }
+        Ok(found.filter(|found| *found < end))
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct Fetch(pub(crate) Run);
+
+impl Call for Fetch {
+    type Reply = Blocks;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Blocks> {
+        node.read_blocks(Side::Own, &self.0)
+    }
+
+    fn serve_mirror(self, node: &Node) -> Result<Blocks> {
+        node.read_blocks(Side::Mirror, &self.0)
+    }
+
+    fn reply_bulk(reply: &mut Blocks) -> Option<&mut Bulk> {
+        Some(&mut reply.bytes)
+    }
+}
+
+/// Asks an owner to mend the rotten blocks of a run from the second copy.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Repair(pub(crate) Run);
+
+impl Call for Repair {
+    type Reply = ();
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        node.repair(&self.0).await
+    }
+}
+
+impl Node {
+    /// Takes from the second copy each block that is rotten here and matches its checksum there.
+    pub(super) async fn repair(&self, run: &Run) -> Result<()> {
+        if !self.has_mirror() {
+            return Ok(());
+        }
+        let mut copy = self.call_mirror(self.rank(), Fetch(run.clone())).await?;
+        let copy = copy.bytes.take(copy.bytes.len())?;
+        let mut mine = self.read_blocks(Side::Own, run)?;
+        let bytes = mine.bytes.take(mine.bytes.len())?;
+        let image = self.images.open(Side::Own, run.ino)?;
+        let length = image.metadata()?.len();
+        for (index, (block, sum)) in bytes.chunks(BLOCK).zip(mine.sums).enumerate() {
+            let good = copy.chunks(BLOCK).nth(index).unwrap_or(&[0; BLOCK]);
+            if !blocks::matches(block, sum) && blocks::matches(good, sum) {
+                let offset = run.bytes().start + (index * BLOCK) as u64;
+                // The image must not outgrow the file for the sake of a last block's padding.
+                let used = good.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+                image.write_all_at(
+                    &good[..used.max(length.saturating_sub(offset).min(BLOCK_BYTES) as usize)],
+                    offset,
+                )?;
+                tracing::warn!(
+                    "repaired the block at {offset} of inode {} from its second copy",
+                    run.ino
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// To a file's chunk owners and holders: nothing lies past `size` any more.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy)]
+pub(crate) struct Cut {
+    pub(super) ino: Ino,
+    pub(super) size: u64,
+    pub(super) epoch: u32,
+}
+
+impl Call for Cut {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        let Cut { ino, size, epoch } = self;
+        node.cut_cached(ino, size);
+        let tail = size..size.next_multiple_of(CHUNK_BYTES);
+        if !tail.is_empty() && !node.sums(Side::Own, ino, size / CHUNK_BYTES)?.0.is_empty() {
+            node.store_piece(
+                ino,
+                &Piece { offset: size, content: Content::Zeros(tail.end - size) },
+                None,
+            )
+            .await?;
+        }
+        // The image first: after a kill in between, the home asks again.
+        if let Some(image) = node.images.find(Side::Own, ino)?
+            && image.metadata()?.len() > size
+        {
+            image.set_len(size)?;
+        }
+        let batch = if epoch == 0 {
+            Batch::default()
+        } else {
+            Batch::default().put(ino.0, 0, &Fence(epoch))
+        };
+        node.drop_chunks(batch, ino, size.div_ceil(CHUNK_BYTES)).map(drop)
+    }
+}
+
+/// To the chunk owners of a file that is gone.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct Discard {
+    pub(crate) ino: Ino,
+}
+
+impl Call for Discard {
+    type Reply = ();
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        node.discard_here(self.ino, Batch::default()).await?;
+        // Space is freed even if the mirror is down; otherwise it frees its copy now too.
+        _ = node.mirror_changes().await;
+        Ok(())
+    }
+}
+
+/// Asks an owner for the first hole, or the first data, among its chunks in `offset..end`.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct FindBlock {
+    pub(crate) ino: Ino,
+    pub(crate) offset: u64,
+    pub(crate) end: u64,
+    pub(crate) hole: bool,
+}
+
+impl Call for FindBlock {
+    type Reply = Option<u64>;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Option<u64>> {
+        node.find_block(Side::Own, self)
+    }
+
+    fn serve_mirror(self, node: &Node) -> Result<Option<u64>> {
+        node.find_block(Side::Mirror, self)
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct GetSpace;
+
+impl Call for GetSpace {
+    type Reply = Space;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Space> {
+        Ok(node.own_space())
+    }
+}

@@ -1,0 +1,328 @@
+//! Directory entries: looking up, creating, linking and removing one name.
+//!
+//! The entry is the truth about a name. It changes under the name's gate, which stays shut until
+//! the inode has followed and cached copies are recalled.
+
+use mayfly_protocol::{Errno, Ino, Kind, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::inode::{ChangeLink, Described, Hold, Inode, InodeLink, LINKABLE, LinkChange, Orphan};
+use super::intents::Intent;
+use crate::error::{Result, ensure};
+use crate::gate::Gate;
+use crate::node::Node;
+use crate::peer::{Call, Effect};
+use crate::placement::name_hash;
+use crate::store::{Batch, OpId, Record, Side, Table};
+
+/// A name in a directory.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Name {
+    pub(crate) directory: Ino,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl Name {
+    pub(crate) fn new(directory: Ino, bytes: &[u8]) -> Name {
+        Name { directory, bytes: bytes.to_vec() }
+    }
+
+    pub(crate) fn key(&self) -> (Ino, u64) {
+        (self.directory, name_hash(self.directory, &self.bytes))
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) name: Vec<u8>,
+    pub(super) ino: Ino,
+    /// The type bits of the inode's mode.
+    pub(super) mode: u32,
+    /// See [`InodeLink`].
+    pub(super) link: OpId,
+    pub(super) moves: u32,
+}
+
+impl Entry {
+    pub(super) fn is_directory(&self) -> bool {
+        Kind::of(self.mode) == Kind::Directory
+    }
+
+    pub(super) fn as_link(&self, directory: Ino) -> InodeLink {
+        InodeLink { id: self.link, moves: self.moves, name: Name::new(directory, &self.name) }
+    }
+}
+
+/// The entries of one directory that have the same hash: nearly always one.
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(super) struct Bucket(pub(super) Vec<Entry>);
+
+impl Record for Bucket {
+    const TABLE: Table = Table::Entry;
+}
+
+impl Node {
+    pub(crate) fn home_of(&self, name: &Name) -> Rank {
+        self.placement.name(name.directory, &name.bytes)
+    }
+
+    pub(super) fn entry(&self, side: Side, name: &Name) -> Result<Option<Entry>> {
+        let (directory, hash) = name.key();
+        let bucket: Bucket = self.store.get(side, directory.0, hash)?.unwrap_or_default();
+        Ok(bucket.0.into_iter().find(|entry| entry.name == name.bytes))
+    }
+
+    /// Shuts a name's gate in order to change it.
+    pub(super) async fn lock_name(&self, name: &Name) -> Result<Gate<(Ino, u64)>> {
+        let gate = self.home.names.enter(name.key()).await;
+        self.check_not_stuck(name)?;
+        Ok(gate)
+    }
+
+    /// Saves `batch` together with a new entry for `name`, or with none.
+    pub(super) fn save_entry(&self, batch: Batch, name: &Name, entry: Option<Entry>) -> Result<()> {
+        let (directory, hash) = name.key();
+        let mut bucket: Bucket = self.store.get(Side::Own, directory.0, hash)?.unwrap_or_default();
+        let old = bucket.0.extract_if(.., |old| old.name == name.bytes).next();
+        let count =
+            |entry: &Option<Entry>| i64::from(entry.as_ref().is_some_and(Entry::is_directory));
+        let batch = self.count_subdirectories(batch, directory, count(&entry) - count(&old))?;
+        let added = entry.is_some();
+        bucket.0.extend(entry);
+        self.save(batch.set(
+            Side::Own,
+            directory.0,
+            hash,
+            Some(&bucket).filter(|bucket| !bucket.0.is_empty()),
+        ))?;
+        self.room.entries.add(added.into());
+        self.room.entries.subtract(old.is_some().into());
+        self.note_change(directory);
+        Ok(())
+    }
+
+    /// Drops the link of an empty directory. Its entry stays, for the caller to change.
+    ///
+    /// If the answer is lost, an intent removes the entry in case the directory is gone.
+    pub(super) async fn retire(&self, name: &Name, entry: &Entry) -> Result<Batch> {
+        self.peers.check(entry.ino.home())?;
+        let op = self.new_op();
+        self.store.commit(Batch::default().put(op.0, op.1, &Intent::Sweep(name.clone())))?;
+        let call = ChangeLink { ino: entry.ino, change: LinkChange::Retire(entry.link) };
+        let answer = self.call(entry.ino.home(), call).await.inspect_err(|_| self.defer(op))?;
+        let settled = Batch::default().delete::<Intent>(op.0, op.1);
+        match answer {
+            Ok(()) => Ok(settled),
+            Err(refusal) => self.store.commit(settled).and(Err(refusal)),
+        }
+    }
+
+    /// Removes an entry whose inode is gone.
+    pub(super) async fn sweep(&self, name: &Name) -> Result<()> {
+        let _gate = self.lock_name(name).await?;
+        let Some(entry) = self.entry(Side::Own, name)? else { return Ok(()) };
+        // The second copy may lag behind a home that cannot be reached.
+        self.peers.check(entry.ino.home())?;
+        if self.fetch_inode(entry.ino).await?.is_none_or(|inode| inode.is_orphan()) {
+            self.save_entry(Batch::default(), name, None)?;
+        }
+        Ok(())
+    }
+
+    /// Gives `inode` an id and, if there is one, a name. The caller holds the name's gate.
+    pub(crate) async fn give_birth(
+        &self,
+        op: OpId,
+        name: Option<&Name>,
+        mut inode: Inode,
+    ) -> Result<Inode> {
+        if let Some(name) = name {
+            self.join_directory(name.directory).await?;
+        }
+        let ino = self.new_ino()?;
+        inode.attr.ino = ino;
+        let batch = Batch::default().receipt(op, ino.0);
+        let Some(name) = name else {
+            inode.attr.links = 0;
+            self.save(
+                batch.put(ino.0, 0, &inode).put(ino.0, 0, &Orphan).put(ino.0, LINKABLE, &Orphan),
+            )?;
+            return Ok(inode);
+        };
+        let entry = Entry {
+            name: name.bytes.clone(),
+            ino,
+            mode: inode.attr.mode & libc::S_IFMT,
+            link: op,
+            moves: 0,
+        };
+        inode.links.push(entry.as_link(name.directory));
+        self.save_entry(batch.put(ino.0, 0, &inode), name, Some(entry))?;
+        Ok(inode)
+    }
+
+    async fn found(&self, ino: Ino, hold: Hold, from: Rank) -> Result<Found> {
+        if ino.home() != self.rank() {
+            return Ok(Found::Elsewhere(ino));
+        }
+        let Some(inode) = self.store.get::<Inode>(Side::Own, ino.0, 0)? else {
+            return Ok(Found::Elsewhere(ino));
+        };
+        match self.describe_here(inode, hold, from).await {
+            Err(error) if error.errno == Errno::ESTALE => Ok(Found::Elsewhere(ino)),
+            described => Ok(Found::Here(described?)),
+        }
+    }
+}
+
+/// Where a name leads.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) enum Found {
+    Here(Described),
+    /// The inode has to be asked for at its own home.
+    Elsewhere(Ino),
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Lookup {
+    pub(crate) name: Name,
+    pub(crate) hold: Hold,
+}
+
+impl Call for Lookup {
+    type Reply = Found;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<Found> {
+        let gate = node.home.names.enter(self.name.key()).await;
+        let entry = node.entry(Side::Own, &self.name)?.ok_or(Errno::ENOENT)?;
+        drop(gate);
+        node.found(entry.ino, self.hold, from).await
+    }
+
+    fn serve_mirror(self, node: &Node) -> Result<Found> {
+        let entry = node.entry(Side::Mirror, &self.name)?.ok_or(Errno::ENOENT)?;
+        Ok(match node.store.get::<Inode>(Side::Mirror, entry.ino.0, 0)? {
+            Some(inode) => Found::Here(Described { inode: inode.abridged(), ticket: None }),
+            None => Found::Elsewhere(entry.ino),
+        })
+    }
+}
+
+/// Makes an inode, unless the name exists. The reply says whether it did.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Create {
+    pub(crate) op: OpId,
+    pub(crate) name: Option<Name>,
+    pub(crate) inode: Inode,
+    pub(crate) hold: Hold,
+}
+
+impl Call for Create {
+    type Reply = (Found, bool);
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<(Found, bool)> {
+        let (gate, entry) = match &self.name {
+            Some(name) => (Some(node.lock_name(name).await?), node.entry(Side::Own, name)?),
+            None => (None, None),
+        };
+        let done = node.store.receipt(self.op).map(Ino);
+        if let Some(ino) = done.or(entry.map(|entry| entry.ino)) {
+            drop(gate);
+            return Ok((node.found(ino, self.hold, from).await?, done.is_some()));
+        }
+        let inode = node.give_birth(self.op, self.name.as_ref(), self.inode).await?;
+        let described = node.describe_here(inode, self.hold, from).await?;
+        if let Some(name) = &self.name {
+            node.announce_change(name.directory).await;
+        }
+        Ok((Found::Here(described), true))
+    }
+}
+
+/// Gives an inode another name.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Link {
+    pub(crate) op: OpId,
+    pub(crate) name: Name,
+    pub(crate) ino: Ino,
+    pub(crate) mode: u32,
+}
+
+impl Call for Link {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        let Link { op, name, ino, mode } = self;
+        let _gate = node.lock_name(&name).await?;
+        if node.store.receipt(op).is_some() {
+            return Ok(());
+        }
+        ensure(node.entry(Side::Own, &name)?.is_none(), Errno::EEXIST)?;
+        node.peers.check(ino.home())?;
+        // The inode gets its link first, so that it cannot vanish; an intent stands by to undo that.
+        let link = node.new_op();
+        let entry =
+            Entry { name: name.bytes.clone(), ino, mode: mode & libc::S_IFMT, link, moves: 0 };
+        let undo = Intent::Links(vec![ChangeLink { ino, change: LinkChange::Drop(link) }]);
+        node.save_intent(Batch::default(), link, &undo)?;
+        let linked = async {
+            node.call(
+                ino.home(),
+                ChangeLink { ino, change: LinkChange::Add(entry.as_link(name.directory)) },
+            )
+            .await??;
+            node.join_directory(name.directory).await?;
+            node.save_entry(
+                Batch::default().receipt(op, 0).delete::<Intent>(link.0, link.1),
+                &name,
+                Some(entry),
+            )
+        };
+        if let Err(error) = linked.await {
+            return node.complete(link).await.and(Err(error));
+        }
+        node.announce_change(name.directory).await;
+        Ok(())
+    }
+}
+
+/// As `unlink` or `rmdir`.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Unlink {
+    pub(crate) op: OpId,
+    pub(crate) name: Name,
+    pub(crate) directory: bool,
+}
+
+impl Call for Unlink {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        let Unlink { op, name, directory } = self;
+        let _gate = node.lock_name(&name).await?;
+        if node.store.receipt(op).is_some() {
+            return node.complete(op).await;
+        }
+        let entry = node.entry(Side::Own, &name)?.ok_or(Errno::ENOENT)?;
+        ensure(
+            entry.is_directory() == directory,
+            if directory { Errno::ENOTDIR } else { Errno::EISDIR },
+        )?;
+        if directory {
+            let batch = node.retire(&name, &entry).await?;
+            node.save_entry(batch.receipt(op, 0), &name, None)?;
+        } else {
+            node.peers.check(entry.ino.home())?;
+            let drop_link = ChangeLink { ino: entry.ino, change: LinkChange::Drop(entry.link) };
+            let intent = Intent::Links(vec![drop_link]);
+            node.save_entry(Batch::default().receipt(op, 0).put(op.0, op.1, &intent), &name, None)?;
+            node.complete(op).await?;
+        }
+        node.announce_change(name.directory).await;
+        Ok(())
+    }
+}

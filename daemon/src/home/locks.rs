@@ -1,0 +1,208 @@
+//! File locks. They live at the inode's home, in the journal, so they outlast a restart.
+//!
+//! Nobody reports that a holder has died: when a lock is in the way, the home asks the holder's
+//! node, which asks its kernel. A lock on a silent node is never broken; whoever needs it gets
+//! `EIO`.
+
+use std::time::Duration;
+
+use mayfly_protocol::{Errno, Ino, LockMode, LockRange, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use crate::cache::ProbeLock;
+use crate::error::{Result, ensure};
+use crate::node::Node;
+use crate::peer::Call;
+use crate::store::{Batch, Record, Side, Table};
+
+/// How long a blocking request waits before the program gets a chance to be interrupted.
+const WAIT: Duration = Duration::from_millis(100);
+const LOCKS_PER_FILE_MAX: usize = 1 << 16;
+/// Each time a file gains this many locks, those of dead holders are cleared out.
+const PURGE_INTERVAL: usize = 256;
+
+/// A lock's holder on its node.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LockOwner {
+    /// A process on the shim. The start time tells it from a later one with the same id.
+    Process { pid: i32, started: u64 },
+    /// An open description on the shim, known by the byte that it has locked in the kernel.
+    Description { token: i64, flock: bool },
+    /// An owner in FUSE, which reports its own releases.
+    Front { id: u64, flock: bool },
+}
+
+impl LockOwner {
+    fn is_flock(self) -> bool {
+        matches!(
+            self,
+            LockOwner::Description { flock: true, .. } | LockOwner::Front { flock: true, .. }
+        )
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lock {
+    pub(crate) rank: Rank,
+    /// For an owner in FUSE: the life of the daemon, with which its locks end.
+    pub(crate) incarnation: u32,
+    pub(crate) owner: LockOwner,
+    pub(crate) mode: LockMode,
+    pub(crate) range: LockRange,
+    pub(crate) pid: i32,
+}
+
+impl Lock {
+    fn has_owner_of(&self, other: &Lock) -> bool {
+        (self.rank, self.incarnation, self.owner) == (other.rank, other.incarnation, other.owner)
+    }
+
+    fn blocks(&self, wanted: &Lock) -> bool {
+        wanted.mode != LockMode::Unlocked
+            && (self.mode == LockMode::Exclusive || wanted.mode == LockMode::Exclusive)
+            && self.range.overlaps(wanted.range)
+            && self.owner.is_flock() == wanted.owner.is_flock()
+            && !self.has_owner_of(wanted)
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Default)]
+struct Locks(Vec<Lock>);
+
+impl Record for Locks {
+    const TABLE: Table = Table::Locks;
+}
+
+impl Locks {
+    /// Replaces what the owner has in the range, splitting and merging as `fcntl` does.
+    fn set(&mut self, mut new: Lock) {
+        let LockRange { first, last } = new.range;
+        let touching = LockRange { first: first.saturating_sub(1), last: last.saturating_add(1) };
+        let own: Vec<Lock> = self
+            .0
+            .extract_if(.., |lock| lock.has_owner_of(&new) && lock.range.overlaps(touching))
+            .collect();
+        for lock in own {
+            if lock.mode == new.mode {
+                new.range = LockRange {
+                    first: new.range.first.min(lock.range.first),
+                    last: new.range.last.max(lock.range.last),
+                };
+                continue;
+            }
+            if lock.range.first < first {
+                self.0.push(Lock {
+                    range: LockRange { last: lock.range.last.min(first - 1), ..lock.range },
+                    ..lock
+                });
+            }
+            if lock.range.last > last {
+                self.0.push(Lock {
+                    range: LockRange { first: lock.range.first.max(last + 1), ..lock.range },
+                    ..lock
+                });
+            }
+        }
+        self.0.extend(Some(new).filter(|new| new.mode != LockMode::Unlocked));
+    }
+}
+
+/// Wakes blocked requests when any lock on this home changes.
+#[derive(Default)]
+pub(super) struct Waiters(Notify);
+
+impl Node {
+    fn locks(&self, ino: Ino) -> Result<Locks> {
+        Ok(self.store.get(Side::Own, ino.0, 0)?.unwrap_or_default())
+    }
+
+    fn change_locks(&self, ino: Ino, change: impl FnOnce(&mut Locks)) -> Result<usize> {
+        let mut locks = self.locks(ino)?;
+        let before = locks.0.clone();
+        change(&mut locks);
+        ensure(locks.0.len() <= LOCKS_PER_FILE_MAX, Errno::ENOLCK)?;
+        if locks.0 != before {
+            self.store.commit(Batch::default().set(
+                Side::Own,
+                ino.0,
+                0,
+                Some(&locks).filter(|locks| !locks.0.is_empty()),
+            ))?;
+            self.home.locks.0.notify_waiters();
+        }
+        Ok(locks.0.len())
+    }
+
+    /// Drops the locks of `lock`'s holder if it is dead. Returns whether it lives.
+    async fn probe(&self, ino: Ino, lock: Lock) -> Result<bool> {
+        let alive = self.call(lock.rank, ProbeLock { ino, lock }).await?;
+        if !alive {
+            self.change_locks(ino, |locks| locks.0.retain(|other| !other.has_owner_of(&lock)))?;
+        }
+        Ok(alive)
+    }
+
+    /// A living holder's lock that is in the way. `None` holds until the caller next awaits.
+    async fn conflict(&self, ino: Ino, wanted: &Lock) -> Result<Option<Lock>> {
+        while let Some(lock) = self.locks(ino)?.0.into_iter().find(|lock| lock.blocks(wanted)) {
+            if self.probe(ino, lock).await? && self.locks(ino)?.0.contains(&lock) {
+                return Ok(Some(lock));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Takes, changes or releases a lock; `EAGAIN` if another is in the way.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct SetLock {
+    pub(crate) ino: Ino,
+    pub(crate) lock: Lock,
+    pub(crate) wait: bool,
+}
+
+impl Call for SetLock {
+    type Reply = ();
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        let SetLock { ino, lock, wait } = self;
+        let give_up = Instant::now() + WAIT;
+        while node.conflict(ino, &lock).await?.is_some() {
+            if lock.owner.is_flock() {
+                // As on Linux, a conversion gives up the old lock, or two readers would deadlock.
+                node.change_locks(ino, |locks| {
+                    locks.set(Lock { mode: LockMode::Unlocked, ..lock })
+                })?;
+            }
+            ensure(
+                wait && timeout_at(give_up, node.home.locks.0.notified()).await.is_ok(),
+                Errno::EAGAIN,
+            )?;
+        }
+        let count = node.change_locks(ino, |locks| locks.set(lock))?;
+        if count > 0 && count % PURGE_INTERVAL == 0 {
+            futures::future::join_all(
+                node.locks(ino)?.0.into_iter().map(|lock| node.probe(ino, lock)),
+            )
+            .await;
+        }
+        Ok(())
+    }
+}
+
+/// Asks for a lock that is in the way of this one.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct TestLock {
+    pub(crate) ino: Ino,
+    pub(crate) lock: Lock,
+}
+
+impl Call for TestLock {
+    type Reply = Option<Lock>;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Option<Lock>> {
+        node.conflict(self.ino, &self.lock).await
+    }
+}

@@ -1,0 +1,211 @@
+//! The second copy: with `--copies 2`, the next rank mirrors a daemon's records and blocks.
+//!
+//! Every change passes through the one daemon that owns what it changes, so there is nothing to
+//! agree on. That daemon journals which keys and blocks are *unmirrored* in the same batch, sends
+//! their current content, one message at a time, and replies to its caller after that. The mirror
+//! only ever answers reads, and only when the owner is down; so the copies cannot diverge.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+
+use mayfly_protocol::{Errno, Ino, Rank};
+use rkyv::with::Skip;
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::sync::Mutex;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::chunks::Run;
+use crate::blocks::{BLOCK, BlockSet};
+use crate::error::{Error, Result, ensure};
+use crate::node::Node;
+use crate::peer::{Bulk, Call, Effect};
+use crate::store::{Batch, Change, Key, Record, Side, Table};
+use crate::task;
+
+/// A message takes no further change once it has this many bytes or keys.
+const MESSAGE_BYTES: u64 = 4 << 20;
+const MESSAGE_KEYS: usize = 256;
+
+/// What one batch changed, under a serial number. For chunks, `blocks` says which.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(super) struct Unmirrored {
+    keys: Vec<Key>,
+    blocks: BlockSet,
+}
+
+impl Record for Unmirrored {
+    const TABLE: Table = Table::Unmirrored;
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    queue: RefCell<VecDeque<(u64, Unmirrored)>>,
+    last_serial: Cell<u64>,
+    sending: Mutex<()>,
+}
+
+impl Node {
+    pub(crate) fn has_mirror(&self) -> bool {
+        self.settings.copies > 1 && self.settings.nodes > 1
+    }
+
+    /// Refuses a change that could not get its second copy.
+    pub(crate) fn check_mirror(&self) -> Result<()> {
+        if self.has_mirror() {
+            self.peers.check(self.placement.mirror(self.rank()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Commits a batch that may need a second copy.
+    pub(crate) fn save(&self, batch: Batch) -> Result<()> {
+        self.save_with_blocks(batch, BlockSet::default())
+    }
+
+    pub(super) fn save_with_blocks(&self, mut batch: Batch, blocks: BlockSet) -> Result<()> {
+        if batch.0.is_empty() {
+            return Ok(());
+        }
+        let mut added = Vec::new();
+        if self.has_mirror() {
+            let keys: Vec<Key> =
+                batch.0.iter().map(|(key, _)| *key).filter(|key| key.is_mirrored()).collect();
+            for (serial, keys) in
+                (self.home.mirror.last_serial.get() + 1..).zip(keys.chunks(MESSAGE_KEYS))
+            {
+                let unmirrored = Unmirrored { keys: keys.to_vec(), blocks };
+                batch = batch.put(serial, 0, &unmirrored);
+                added.push((serial, unmirrored));
+            }
+        }
+        self.store.commit(batch)?;
+        added
+            .into_iter()
+            .for_each(|(serial, unmirrored)| self.queue_unmirrored(serial, unmirrored));
+        Ok(())
+    }
+
+    pub(super) fn queue_unmirrored(&self, serial: u64, unmirrored: Unmirrored) {
+        self.home.mirror.last_serial.set(serial);
+        self.home.mirror.queue.borrow_mut().push_back((serial, unmirrored));
+        self.schedule_chores();
+    }
+
+    /// Returns once the mirror has every change made so far.
+    pub(crate) async fn mirror_changes(&self) -> Result<()> {
+        let backlog = &self.home.mirror;
+        let wanted = backlog.last_serial.get();
+        let behind = || backlog.queue.borrow().front().is_some_and(|(serial, _)| *serial <= wanted);
+        while behind() {
+            let _turn = backlog.sending.lock().await;
+            if behind() {
+                self.check_mirror()?;
+                let (message, count) = self.next_mirror_message()?;
+                Box::pin(self.call(self.placement.mirror(self.rank()), message)).await?;
+                let serials: Vec<u64> =
+                    backlog.queue.borrow().iter().take(count).map(|(serial, _)| *serial).collect();
+                self.store.commit(
+                    serials.into_iter().fold(Batch::default(), |batch, serial| {
+                        batch.delete::<Unmirrored>(serial, 0)
+                    }),
+                )?;
+                backlog.queue.borrow_mut().drain(..count);
+            }
+        }
+        Ok(())
+    }
+
+    /// The current content of the front of the queue, and how many of its items that covers.
+    fn next_mirror_message(&self) -> Result<(Mirror, usize)> {
+        let mut changed = BTreeMap::<Key, BlockSet>::new();
+        let (mut count, mut bytes) = (0, 0);
+        for (_, Unmirrored { keys, blocks }) in self.home.mirror.queue.borrow().iter() {
+            if bytes >= MESSAGE_BYTES || changed.len() >= MESSAGE_KEYS {
+                break;
+            }
+            for key in keys {
+                let known = changed.entry(*key).or_default();
+                *known = known.with(*blocks);
+                bytes += if key.is_in(Table::Chunk) {
+                    blocks.bytes()
+                } else {
+                    self.store.read(*key, <[u8]>::len)?.unwrap_or(0) as u64
+                };
+            }
+            count += 1;
+        }
+        let mut message = Mirror::default();
+        for (key, blocks) in changed {
+            if !key.is_in(Table::Chunk) {
+                message.records.push((key, self.store.read(key, <[u8]>::to_vec)?));
+                continue;
+            }
+            for blocks in blocks.runs() {
+                let run = Run { ino: Ino(key.major), chunk: key.minor, blocks };
+                let content = if self.store.read(key, |_| ())?.is_some() {
+                    self.read_blocks(Side::Own, &run)?
+                } else {
+                    Default::default()
+                };
+                message.runs.push((run, content.sums));
+                message.bytes.0.extend(content.bytes.0);
+            }
+        }
+        message.digest = digest(&message.bytes);
+        Ok((message, count))
+    }
+
+    pub(super) fn retry_mirroring(&self) -> bool {
+        let behind = !self.home.mirror.queue.borrow().is_empty();
+        if behind && self.home.mirror.sending.try_lock().is_ok() {
+            let node = self.clone();
+            task::start(async move { _ = node.mirror_changes().await });
+        }
+        behind
+    }
+}
+
+fn digest(bytes: &Bulk) -> u64 {
+    let mut hasher = Xxh3::new();
+    bytes.0.iter().for_each(|part| hasher.update(part));
+    hasher.digest()
+}
+
+/// From an owner to its mirror.
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(crate) struct Mirror {
+    runs: Vec<(Run, Vec<u32>)>,
+    records: Vec<Change>,
+    digest: u64,
+    #[rkyv(with = Skip)]
+    bytes: Bulk,
+}
+
+impl Call for Mirror {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Urgent;
+
+    async fn serve(mut self, node: &Node, from: Rank) -> Result<()> {
+        ensure(
+            node.has_mirror() && from == node.placement.mirrored_by(node.rank()),
+            Errno::EINVAL,
+        )?;
+        if digest(&self.bytes) != self.digest {
+            return Err(Error::io("bytes for the second copy were damaged on their way"));
+        }
+        for (run, sums) in &self.runs {
+            node.write_blocks(Side::Mirror, run, sums, &self.bytes.take(sums.len() * BLOCK)?)?;
+            if sums.is_empty() && !node.owns_chunks_of(Side::Mirror, run.ino)? {
+                node.images.remove(Side::Mirror, run.ino);
+            }
+        }
+        node.store.commit(Batch(
+            self.records.into_iter().map(|(key, value)| (key.on(Side::Mirror), value)).collect(),
+        ))
+    }
+
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        Some(&mut self.bytes)
+    }
+}

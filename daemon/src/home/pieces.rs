@@ -1,0 +1,301 @@
+//! Pieces: writes on their way to the chunk owners, and how an owner applies one.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::{Errno, Ino, Rank};
+use rkyv::with::Skip;
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::chunks::{Fence, Run, Sums};
+use super::size::{Commit, Committed};
+use crate::blocks::{self, BLOCK, HOLE};
+use crate::error::{Error, Result, ensure};
+use crate::node::Node;
+use crate::peer::{Bulk, Call, Effect};
+use crate::store::{Batch, Side};
+use crate::{images, raw};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub(crate) offset: u64,
+    pub(crate) content: Content,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Content {
+    Data(Bytes),
+    /// Bytes that a mapping has already put in the writer's image.
+    Mapped(Bytes),
+    /// So many zeros, which become a hole.
+    Zeros(u64),
+}
+
+impl Piece {
+    pub(crate) fn range(&self) -> Range<u64> {
+        let length = match &self.content {
+            Content::Data(bytes) | Content::Mapped(bytes) => bytes.len() as u64,
+            Content::Zeros(length) => *length,
+        };
+        self.offset..self.offset + length
+    }
+
+    pub(crate) fn bytes(&self) -> Option<&Bytes> {
+        match &self.content {
+            Content::Data(bytes) | Content::Mapped(bytes) => Some(bytes),
+            Content::Zeros(_) => None,
+        }
+    }
+
+    pub(crate) fn part(&self, part: &Range<u64>) -> Piece {
+        let within = (part.start - self.offset) as usize..(part.end - self.offset) as usize;
+        let content = match &self.content {
+            Content::Data(bytes) => Content::Data(bytes.slice(within)),
+            Content::Mapped(bytes) => Content::Mapped(bytes.slice(within)),
+            Content::Zeros(_) => Content::Zeros(part.end - part.start),
+        };
+        Piece { offset: part.start, content }
+    }
+
+    /// Puts the piece into an image.
+    pub(crate) fn write_to(&self, image: &std::fs::File) -> Result<()> {
+        match &self.content {
+            Content::Data(bytes) => Ok(image.write_all_at(bytes, self.offset)?),
+            // Writing them again would undo what the mapping has changed since.
+            Content::Mapped(_) => Ok(()),
+            Content::Zeros(_) => images::punch(image, &self.range()),
+        }
+    }
+
+    /// A checksum for the piece's part of each block that it touches.
+    fn fragment_sums(&self) -> Vec<u32> {
+        let sum = |part: Range<u64>| match self.bytes() {
+            Some(bytes) => blocks::checksum(
+                &bytes[(part.start - self.offset) as usize..(part.end - self.offset) as usize],
+            ),
+            None => HOLE,
+        };
+        blocks::split(self.range(), BLOCK_BYTES).map(sum).collect()
+    }
+}
+
+/// Guards a piece on the wire, at no second pass over the bytes for its owner.
+fn digest(fragment_sums: &[u32]) -> u64 {
+    fragment_sums.iter().fold(0, |digest, sum| {
+        (digest ^ u64::from(*sum)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+    })
+}
+
+/// Pieces as they travel. Each lies within one chunk.
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(crate) struct Parcel {
+    labels: Vec<Label>,
+    #[rkyv(with = Skip)]
+    pub(crate) bytes: Bulk,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct Label {
+    offset: u64,
+    length: u32,
+    form: Form,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+enum Form {
+    Sent { digest: u64 },
+    Local,
+    LocalMapped,
+    Zeros,
+}
+
+impl Parcel {
+    pub(crate) fn add(&mut self, piece: Piece, remote: bool) {
+        let form = match piece.content {
+            Content::Zeros(_) => Form::Zeros,
+            _ if remote => Form::Sent { digest: digest(&piece.fragment_sums()) },
+            Content::Data(_) => Form::Local,
+            Content::Mapped(_) => Form::LocalMapped,
+        };
+        self.labels.push(Label {
+            offset: piece.offset,
+            length: (piece.range().end - piece.offset) as u32,
+            form,
+        });
+        self.bytes.0.extend(piece.bytes().cloned());
+    }
+
+    /// The pieces, each with its fragments' checksums.
+    pub(crate) fn unpack(mut self) -> Result<Vec<(Piece, Vec<u32>)>> {
+        let unpack = |Label { offset, length, form }| {
+            let fits =
+                offset < FILE_BYTES_MAX && offset % CHUNK_BYTES + u64::from(length) <= CHUNK_BYTES;
+            ensure(fits && length > 0, Errno::EINVAL)?;
+            let content = match form {
+                Form::Zeros => Content::Zeros(length.into()),
+                Form::LocalMapped => Content::Mapped(self.bytes.take(length as usize)?),
+                Form::Local | Form::Sent { .. } => Content::Data(self.bytes.take(length as usize)?),
+            };
+            let piece = Piece { offset, content };
+            let sums = piece.fragment_sums();
+            match form {
+                Form::Sent { digest: sent } if sent != digest(&sums) => {
+                    Err(Error::io("written bytes were damaged on their way"))
+                }
+                _ => Ok((piece, sums)),
+            }
+        };
+        self.labels.into_iter().map(unpack).collect()
+    }
+}
+
+/// To a chunk owner. A small file's bytes and its commit go to its home in one message.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct StorePieces {
+    ino: Ino,
+    epoch: u32,
+    parcel: Parcel,
+    commit: Option<Commit>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(crate) struct Stored {
+    pub(crate) freed_bytes: u64,
+    pub(crate) committed: Option<Committed>,
+}
+
+impl Call for StorePieces {
+    type Reply = Stored;
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<Stored> {
+        let StorePieces { ino, epoch, parcel, commit } = self;
+        if node.store.get::<Fence>(Side::Own, ino.0, 0)?.is_some_and(|Fence(newest)| epoch < newest)
+        {
+            return Err(Error::new(
+                Errno::EAGAIN,
+                "the file was truncated while its writer was cut off",
+            ));
+        }
+        let mut stored = Stored::default();
+        for (piece, sums) in parcel.unpack()? {
+            stored.freed_bytes += node.store_piece(ino, &piece, Some(sums)).await?;
+        }
+        if let Some(mut commit) = commit {
+            node.mirror_changes().await?;
+            commit.allocated -= stored.freed_bytes as i64;
+            stored.committed = Some(node.commit_here(commit, Batch::default(), Some(from)).await?);
+        }
+        Ok(stored)
+    }
+
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        Some(&mut self.parcel.bytes)
+    }
+}
+
+impl Node {
+    /// Sends pieces to their owners, in order for each. `commit` rides along if all go to the home.
+    pub(crate) async fn scatter(
+        &self,
+        ino: Ino,
+        epoch: u32,
+        pieces: Vec<Piece>,
+        commit: Option<Commit>,
+    ) -> Result<Stored> {
+        let mut parcels = BTreeMap::<Rank, Parcel>::new();
+        for piece in pieces {
+            for part in blocks::split(piece.range(), CHUNK_BYTES) {
+                let owner = self.placement.chunk(ino, part.start / CHUNK_BYTES);
+                parcels.entry(owner).or_default().add(piece.part(&part), owner != self.rank());
+            }
+        }
+        let commit = commit.filter(|_| parcels.keys().all(|owner| *owner == ino.home()));
+        let calls = parcels.into_iter().map(|(owner, parcel)| async move {
+            if owner == self.rank() && parcel.bytes.len() as u64 >= CHUNK_BYTES / 2 {
+                // The other owners get their bytes first, and work while this one does.
+                tokio::task::yield_now().await;
+            }
+            self.call(owner, StorePieces { ino, epoch, parcel, commit }).await
+        });
+        let mut all = Stored::default();
+        for stored in join_all(calls).await {
+            let Stored { freed_bytes, committed } = stored?;
+            all = Stored { freed_bytes: all.freed_bytes + freed_bytes, committed };
+        }
+        Ok(all)
+    }
+
+    /// Applies a piece of a chunk that this node owns. Returns the bytes freed.
+    pub(super) async fn store_piece(
+        &self,
+        ino: Ino,
+        piece: &Piece,
+        fragment_sums: Option<Vec<u32>>,
+    ) -> Result<u64> {
+        let (chunk, blocks) = blocks::locate(&piece.range());
+        let run = Run { ino, chunk, blocks };
+        let mut sums = fragment_sums.unwrap_or_else(|| piece.fragment_sums());
+        let mut old = self.sums(Side::Own, ino, chunk)?;
+        if !self.merge_edges(&run, piece, &old, &mut sums)? {
+            self.repair(&run).await?;
+            old = self.sums(Side::Own, ino, chunk)?;
+            if !self.merge_edges(&run, piece, &old, &mut sums)? {
+                return Err(self.report_rot(&run).await);
+            }
+        }
+        self.note_stored(ino, &piece.range());
+        self.change_blocks(Side::Own, &run, old, &sums, |image| piece.write_to(image))
+    }
+
+    /// Turns the checksums of the blocks that `piece` covers in part into those of whole blocks.
+    /// Returns false if what they held is rotten: a new checksum must not make it look sound.
+    fn merge_edges(&self, run: &Run, piece: &Piece, old: &Sums, sums: &mut [u32]) -> Result<bool> {
+        let range = piece.range();
+        let mapped = self.is_mapped_for_writing(run.ino);
+        let edges = [run.blocks.start, run.blocks.end - 1];
+        for block in edges.into_iter().take(run.blocks.len()) {
+            let whole = blocks::byte_range(run.chunk, &(block..block + 1));
+            let part = whole.start.max(range.start)..whole.end.min(range.end);
+            if part == whole
+                || (old.get(block) == HOLE
+                    && !mapped
+                    && (part.start == whole.start || piece.bytes().is_none()))
+            {
+                continue;
+            }
+            let mut bytes = if old.get(block) == HOLE && !mapped {
+                vec![0; BLOCK]
+            } else {
+                raw::read_padded(&*self.images.open(Side::Own, run.ino)?, whole.start, BLOCK)?
+            };
+            if !mapped && !blocks::matches(&bytes, old.get(block)) {
+                return Ok(false);
+            }
+            let place =
+                &mut bytes[(part.start - whole.start) as usize..(part.end - whole.start) as usize];
+            match piece.part(&part).bytes() {
+                Some(new) => place.copy_from_slice(new),
+                None => place.fill(0),
+            }
+            sums[block - run.blocks.start] = blocks::checksum(&bytes);
+        }
+        Ok(true)
+    }
+
+    /// Logs that a run is rotten beyond repair, and returns the error for the program.
+    pub(crate) async fn report_rot(&self, run: &Run) -> Error {
+        let path = Box::pin(self.describe_path(run.ino)).await;
+        let Range { start, end } = run.bytes();
+        let owner = self.placement.chunk(run.ino, run.chunk);
+        let error = Error::io(format!(
+            "{path}: bytes {start}..{end} on node {owner} do not match their checksums"
+        ));
+        tracing::error!("{error}");
+        error
+    }
+}

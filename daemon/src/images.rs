@@ -1,0 +1,145 @@
+//! The image folder: one sparse file for each file that is stored or used on this node, with
+//! bytes at their natural offsets. Second copies lie in a folder of their own.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use mayfly_protocol::Ino;
+use mayfly_protocol::layout::StandIn;
+use nix::fcntl::{FallocateFlags, OFlag, fallocate, openat};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+use rustc_hash::FxHashMap;
+
+use crate::error::Result;
+use crate::raw;
+use crate::store::Side;
+
+const OPEN_IMAGES_MAX: usize = 128;
+
+pub(crate) struct Images {
+    path: PathBuf,
+    own: File,
+    mirror: File,
+    open: RefCell<OpenImages>,
+}
+
+#[derive(Default)]
+struct OpenImages {
+    files: FxHashMap<(Side, Ino), Rc<File>>,
+    order: VecDeque<(Side, Ino)>,
+}
+
+impl Images {
+    pub(crate) fn open_folders(scratch: &Path) -> io::Result<Images> {
+        let open = |path: &Path| {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            File::open(path)
+        };
+        // Clients compare it with what the kernel says of their descriptors.
+        let path = scratch.canonicalize()?.join("images");
+        Ok(Images {
+            own: open(&path)?,
+            mirror: open(&scratch.join("mirror"))?,
+            path,
+            open: RefCell::default(),
+        })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The image, which is created if need be.
+    pub(crate) fn open(&self, side: Side, ino: Ino) -> Result<Rc<File>> {
+        Ok(self.open_with(side, ino, OFlag::O_CREAT)?)
+    }
+
+    /// The image, if there is one.
+    pub(crate) fn find(&self, side: Side, ino: Ino) -> Result<Option<Rc<File>>> {
+        match self.open_with(side, ino, OFlag::empty()) {
+            Err(nix::Error::ENOENT) => Ok(None),
+            image => Ok(Some(image?)),
+        }
+    }
+
+    fn open_with(&self, side: Side, ino: Ino, flags: OFlag) -> nix::Result<Rc<File>> {
+        let mut open = self.open.borrow_mut();
+        if let Some(image) = open.files.get(&(side, ino)) {
+            return Ok(image.clone());
+        }
+        let flags = flags | OFlag::O_RDWR | OFlag::O_CLOEXEC;
+        let image = openat(self.folder(side), &StandIn::Image.name(ino)[..], flags, Mode::S_IRWXU)?;
+        let image = Rc::new(File::from(image));
+        open.files.insert((side, ino), image.clone());
+        open.order.push_back((side, ino));
+        if let Some(oldest) =
+            (open.order.len() > OPEN_IMAGES_MAX).then(|| open.order.pop_front()).flatten()
+        {
+            open.files.remove(&oldest);
+        }
+        Ok(image)
+    }
+
+    /// Whether a client has locked `byte` of a stand-in. In doubt, one has.
+    pub(crate) fn is_locked(&self, stand_in: StandIn, ino: Ino, byte: i64) -> bool {
+        if stand_in == StandIn::Image
+            && let Some(image) = self.open.borrow().files.get(&(Side::Own, ino))
+        {
+            return raw::is_locked(image, byte);
+        }
+        match openat(
+            &self.own,
+            &stand_in.name(ino)[..],
+            OFlag::O_RDONLY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        ) {
+            Ok(file) => raw::is_locked(&file.into(), byte),
+            Err(error) => error != nix::Error::ENOENT,
+        }
+    }
+
+    /// Removes an image. Its blocks are freed when the descriptor that this may return is dropped.
+    pub(crate) fn remove(&self, side: Side, ino: Ino) -> Option<Rc<File>> {
+        _ = unlinkat(self.folder(side), &StandIn::Image.name(ino)[..], UnlinkatFlags::NoRemoveDir);
+        self.open.borrow_mut().files.remove(&(side, ino))
+    }
+
+    /// Removes a stand-in that is no image, if it exists.
+    pub(crate) fn remove_stand_in(&self, stand_in: StandIn, ino: Ino) {
+        let flags = if stand_in == StandIn::Directory {
+            UnlinkatFlags::RemoveDir
+        } else {
+            UnlinkatFlags::NoRemoveDir
+        };
+        _ = unlinkat(&self.own, &stand_in.name(ino)[..], flags);
+    }
+
+    pub(crate) fn stand_in_path(&self, stand_in: StandIn, ino: Ino) -> PathBuf {
+        self.path.join(OsStr::from_bytes(&stand_in.name(ino)))
+    }
+
+    /// Every stand-in in the folder.
+    pub(crate) fn list(&self) -> io::Result<impl Iterator<Item = (StandIn, Ino)>> {
+        Ok(fs::read_dir(&self.path)?
+            .filter_map(|entry| StandIn::parse(entry.ok()?.file_name().as_bytes())))
+    }
+
+    fn folder(&self, side: Side) -> &File {
+        if side == Side::Own { &self.own } else { &self.mirror }
+    }
+}
+
+/// Turns a range of an image into a hole.
+pub(crate) fn punch(image: &File, range: &Range<u64>) -> Result<()> {
+    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    Ok(fallocate(image, flags, range.start as i64, (range.end - range.start) as i64)?)
+}

@@ -1,0 +1,254 @@
+//! Calls between daemons: what a call is, and the list of all of them.
+//!
+//! A call is a struct beside its handler. It is sent again after a lost connection, so serving it
+//! twice must be harmless. It may take long: the deadline is on a peer's silence.
+
+use bytes::Bytes;
+use futures::future::{LocalBoxFuture, join_all};
+use mayfly_protocol::{Errno, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::frame::Frame;
+use crate::error::{Error, Result};
+use crate::node::Node;
+use crate::wire::Wire;
+use crate::{cache, home, task};
+
+/// File data that travels beside a message, without a copy. It arrives as one part.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Bulk(pub(crate) Vec<Bytes>);
+
+impl Bulk {
+    pub(crate) fn len(&self) -> usize {
+        self.0.iter().map(Bytes::len).sum()
+    }
+
+    /// Takes `length` bytes off the front, which the sender must have added as one part.
+    pub(crate) fn take(&mut self, length: usize) -> Result<Bytes> {
+        if length == 0 {
+            return Ok(Bytes::new());
+        }
+        match self.0.first_mut() {
+            Some(first) if first.len() > length => Ok(first.split_to(length)),
+            Some(first) if first.len() == length => Ok(self.0.remove(0)),
+            _ => Err(Error::io("a message names more bytes than came with it")),
+        }
+    }
+}
+
+impl From<Bytes> for Bulk {
+    fn from(bytes: Bytes) -> Bulk {
+        Bulk(if bytes.is_empty() { Vec::new() } else { vec![bytes] })
+    }
+}
+
+/// What a call does with its server's records, which decides when and where it is served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    /// Served once the daemon has recovered.
+    Plain,
+    /// Served during recovery too.
+    Urgent,
+    /// If the server is lost, [`Call::serve_mirror`] answers from the second copy.
+    Reads,
+    /// The reply waits until the second copy has the change.
+    Changes,
+}
+
+pub(crate) trait Call: Wire {
+    type Reply: Wire;
+    const EFFECT: Effect = Effect::Plain;
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<Self::Reply>;
+
+    fn serve_mirror(self, _node: &Node) -> Result<Self::Reply> {
+        Err(Errno::EIO.into())
+    }
+
+    /// The field, skipped by rkyv, that holds the request's bulk bytes.
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        None
+    }
+
+    fn reply_bulk(_reply: &mut Self::Reply) -> Option<&mut Bulk> {
+        None
+    }
+}
+
+pub(crate) trait Numbered: Call {
+    const NUMBER: u16;
+}
+
+macro_rules! calls {
+    ($($call:ty,)*) => {
+        calls!(@number 0; $($call,)*);
+
+        /// Starts to serve a request, or returns `None` if it is not valid.
+        pub(super) fn dispatch(node: &Node, from: Rank, request: Frame) -> Option<LocalBoxFuture<'static, Frame>> {
+            $(if request.call == <$call as Numbered>::NUMBER {
+                return answer::<$call>(node.clone(), from, request);
+            })*
+            None
+        }
+    };
+    (@number $number:expr; $call:ty, $($rest:ty,)*) => {
+        impl Numbered for $call {
+            const NUMBER: u16 = $number;
+        }
+        calls!(@number <$call as Numbered>::NUMBER + 1; $($rest,)*);
+    };
+    (@number $number:expr;) => {};
+}
+
+// A call's number is its place in this list.
+calls! {
+    Ping,
+    home::Lookup,
+    home::Describe,
+    home::Fetch,
+    home::StorePieces,
+    home::Create,
+    home::Commit,
+    home::Unlink,
+    home::Link,
+    home::Rename,
+    home::Install,
+    home::CountMoves,
+    home::MoveDirectory,
+    home::ChangeLink,
+    home::SetAttr,
+    home::Append,
+    home::SetMapper,
+    home::Release,
+    home::Enlist,
+    home::PollShare,
+    home::Members,
+    home::ListShare,
+    home::Cut,
+    home::Discard,
+    home::FindBlock,
+    home::Repair,
+    home::GetXattrs,
+    home::SetXattr,
+    home::SetLock,
+    home::TestLock,
+    home::Mirror,
+    home::Rejoin,
+    home::GetSpace,
+    cache::Recall,
+    cache::Quiesce,
+    cache::Refresh,
+    cache::CheckMapping,
+    cache::WriteMapped,
+    cache::ProbeLock,
+}
+
+/// Asks for a sign of life, which also renews the caller's lease.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Ping;
+
+impl Call for Ping {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Urgent;
+
+    async fn serve(self, _node: &Node, _from: Rank) -> Result<()> {
+        Ok(())
+    }
+}
+
+async fn serve<C: Call>(node: &Node, from: Rank, call: C, from_mirror: bool) -> Result<C::Reply> {
+    if C::EFFECT != Effect::Urgent {
+        node.recovered().await;
+    }
+    if from_mirror {
+        return call.serve_mirror(node);
+    }
+    if C::EFFECT != Effect::Changes {
+        return call.serve(node, from).await;
+    }
+    node.check_mirror()?;
+    let reply = call.serve(node, from).await?;
+    node.mirror_changes().await?;
+    Ok(reply)
+}
+
+fn answer<C: Call>(
+    node: Node,
+    from: Rank,
+    request: Frame,
+) -> Option<LocalBoxFuture<'static, Frame>> {
+    let mut call = C::decode(&request.message).ok()?;
+    if let Some(bulk) = call.bulk() {
+        *bulk = request.bulk;
+    }
+    Some(Box::pin(async move {
+        let reply = serve(&node, from, call, request.flag).await.and_then(|mut reply| {
+            let bulk = C::reply_bulk(&mut reply).map(std::mem::take).unwrap_or_default();
+            let frame = Frame { message: reply.encode().into(), bulk, ..Frame::default() };
+            if frame.fits() { Ok(frame) } else { Err(Error::io("a reply is larger than a frame")) }
+        });
+        let failed =
+            |error: Error| Frame { flag: true, message: error.encode().into(), ..Frame::default() };
+        Frame { id: request.id, ..reply.unwrap_or_else(failed) }
+    }))
+}
+
+pub(super) fn request<C: Numbered>(mut call: C) -> Frame {
+    let bulk = call.bulk().map(std::mem::take).unwrap_or_default();
+    Frame { call: C::NUMBER, message: call.encode().into(), bulk, ..Frame::default() }
+}
+
+impl Node {
+    /// Makes a call on any daemon, this one included. Once begun, it is served to its end.
+    pub(crate) async fn call<C: Numbered>(&self, rank: Rank, call: C) -> Result<C::Reply> {
+        if rank == self.rank() {
+            return self.call_here(call, false).await;
+        }
+        let request = request(call);
+        match self.send(rank, request.clone()).await {
+            Err(_) if C::EFFECT == Effect::Reads && self.has_mirror() => {
+                self.call_mirror(rank, C::decode(&request.message)?).await
+            }
+            reply => decode_reply::<C>(reply?),
+        }
+    }
+
+    /// Makes a reading call on the second copy of what `rank` holds.
+    pub(crate) async fn call_mirror<C: Numbered>(&self, rank: Rank, call: C) -> Result<C::Reply> {
+        match self.placement.mirror(rank) {
+            mirror if mirror == self.rank() => self.call_here(call, true).await,
+            mirror => {
+                decode_reply::<C>(self.send(mirror, Frame { flag: true, ..request(call) }).await?)
+            }
+        }
+    }
+
+    /// Makes a call on several daemons at once, and waits for all of them even if one fails.
+    pub(crate) async fn call_each<C: Numbered + Clone>(
+        &self,
+        ranks: impl IntoIterator<Item = Rank>,
+        call: C,
+    ) -> Result<Vec<C::Reply>> {
+        join_all(ranks.into_iter().map(|rank| self.call(rank, call.clone())))
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    async fn call_here<C: Call>(&self, call: C, from_mirror: bool) -> Result<C::Reply> {
+        let node = self.clone();
+        task::finish(Box::pin(async move { serve(&node, node.rank(), call, from_mirror).await }))
+            .await
+    }
+}
+
+fn decode_reply<C: Call>(frame: Frame) -> Result<C::Reply> {
+    if frame.flag {
+        return Err(Error::decode(&frame.message)?);
+    }
+    let mut reply = C::Reply::decode(&frame.message)?;
+    if let Some(bulk) = C::reply_bulk(&mut reply) {
+        *bulk = frame.bulk;
+    }
+    Ok(reply)
+}

@@ -1,0 +1,160 @@
+//! Frames: a header, an rkyv message, and bulk bytes outside the archive.
+//!
+//! A checksum covers the header and the message. Bulk bytes are file data, whose block checksums
+//! travel in the message.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use bytes::{Buf, BufMut, Bytes};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Notify;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::calls::Bulk;
+use crate::raw::StreamPool;
+
+pub(super) const MESSAGE_BYTES_MAX: usize = 16 << 20;
+pub(super) const BULK_BYTES_MAX: usize = 16 << 20;
+const HEADER_BYTES: usize = 36;
+/// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
+const STREAMED_BYTES_MIN: usize = 256 << 10;
+const SLICES_PER_WRITE: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Frame {
+    /// Pairs a reply with its request.
+    pub(super) id: u64,
+    /// In a request, the call's number.
+    pub(super) call: u16,
+    /// In a request: answer from the second copy. In a reply: the message is an error.
+    pub(super) flag: bool,
+    /// In a reply, the era of the caller's lease.
+    pub(super) era: u64,
+    pub(super) message: Bytes,
+    pub(super) bulk: Bulk,
+}
+
+impl Frame {
+    pub(super) fn fits(&self) -> bool {
+        self.message.len() <= MESSAGE_BYTES_MAX && self.bulk.len() <= BULK_BYTES_MAX
+    }
+
+    fn head(&self) -> Bytes {
+        let mut head = Vec::with_capacity(HEADER_BYTES + self.message.len());
+        head.put_u32_le(self.message.len() as u32);
+        head.put_u32_le(self.bulk.len() as u32);
+        head.put_u64_le(self.id);
+        head.put_u64_le(self.era);
+        head.put_u16_le(self.call);
+        head.put_u16_le(self.flag.into());
+        head.put_u64_le(xxh3_64_with_seed(&self.message, xxh3_64(&head)));
+        head.extend_from_slice(&self.message);
+        head.into()
+    }
+
+    /// Reads the next frame. Memory is taken only for lengths within the limits.
+    pub(super) async fn read(
+        reader: &mut (impl AsyncRead + Unpin),
+        pool: Option<&StreamPool>,
+    ) -> io::Result<Frame> {
+        let invalid = |reason| io::Error::new(io::ErrorKind::InvalidData, reason);
+        let mut header = [0; HEADER_BYTES];
+        reader.read_exact(&mut header).await?;
+        let mut fields = &header[..];
+        let (message_bytes, bulk_bytes) =
+            (fields.get_u32_le() as usize, fields.get_u32_le() as usize);
+        let (id, era, call, flag) =
+            (fields.get_u64_le(), fields.get_u64_le(), fields.get_u16_le(), fields.get_u16_le());
+        if message_bytes > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
+            return Err(invalid("a frame is larger than the limit"));
+        }
+        let message = read_bytes(reader, message_bytes).await?;
+        if fields.get_u64_le() != xxh3_64_with_seed(&message, xxh3_64(&header[..HEADER_BYTES - 8]))
+        {
+            return Err(invalid("a frame does not match its checksum"));
+        }
+        let bulk = match pool
+            .filter(|_| bulk_bytes >= STREAMED_BYTES_MIN)
+            .and_then(|pool| pool.take(bulk_bytes))
+        {
+            Some(mut buffer) => {
+                reader.read_exact(&mut buffer).await?;
+                Bytes::from_owner(buffer)
+            }
+            None => read_bytes(reader, bulk_bytes).await?,
+        };
+        Ok(Frame { id, call, flag: flag != 0, era, message, bulk: bulk.into() })
+    }
+}
+
+async fn read_bytes(reader: &mut (impl AsyncRead + Unpin), length: usize) -> io::Result<Bytes> {
+    let mut bytes = Vec::with_capacity(length).limit(length);
+    while bytes.has_remaining_mut() {
+        if reader.read_buf(&mut bytes).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(bytes.into_inner().into())
+}
+
+/// Frames on their way out. Those that gather while the daemon is busy leave in one write.
+#[derive(Default)]
+pub(super) struct Outbox {
+    parts: RefCell<VecDeque<Bytes>>,
+    queued_bytes: Cell<usize>,
+    filled: Notify,
+    emptied: Notify,
+}
+
+impl Outbox {
+    pub(super) fn push(&self, frame: &Frame) {
+        let head = frame.head();
+        self.queued_bytes.update(|bytes| bytes + head.len() + frame.bulk.len());
+        let mut parts = self.parts.borrow_mut();
+        parts.push_back(head);
+        parts.extend(frame.bulk.0.iter().filter(|part| !part.is_empty()).cloned());
+        self.filled.notify_one();
+    }
+
+    /// Waits until no more than `bytes` are queued.
+    pub(super) async fn drain_to(&self, bytes: usize) {
+        while self.queued_bytes.get() > bytes {
+            self.emptied.notified().await;
+        }
+    }
+
+    /// Writes frames until the connection fails.
+    pub(super) async fn write_to(
+        &self,
+        writer: &mut (impl AsyncWrite + Unpin),
+    ) -> io::Result<std::convert::Infallible> {
+        let mut taken = VecDeque::new();
+        loop {
+            taken.append(&mut self.parts.borrow_mut());
+            if taken.is_empty() {
+                self.filled.notified().await;
+                continue;
+            }
+            let mut written = if taken.len() == 1 {
+                writer.write(&taken[0]).await?
+            } else {
+                let slices: Vec<_> =
+                    taken.iter().take(SLICES_PER_WRITE).map(|part| IoSlice::new(part)).collect();
+                writer.write_vectored(&slices).await?
+            };
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            self.queued_bytes.update(|bytes| bytes - written);
+            while let Some(part) = taken.pop_front_if(|part| part.len() <= written) {
+                written -= part.len();
+            }
+            if let Some(part) = taken.front_mut() {
+                part.advance(written);
+            }
+            self.emptied.notify_waiters();
+        }
+    }
+}

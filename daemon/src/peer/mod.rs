@@ -1,0 +1,19 @@
+//! Peers: how daemons call each other.
+//!
+//! A daemon connects to a peer when it first needs it, so connections follow use and an idle
+//! instance is silent. Each direction has its own connection, with many calls in flight.
+
+mod calls;
+mod frame;
+mod handshake;
+mod lease;
+mod link;
+mod server;
+mod tcp;
+mod transport;
+
+pub(crate) use calls::{Bulk, Call, Effect, Ping};
+pub(crate) use link::Peers;
+pub(crate) use server::serve;
+pub(crate) use tcp::Tcp;
+pub(crate) use transport::Transport;

@@ -1,0 +1,70 @@
+//! Which daemon holds a name or a chunk. Any node can compute it.
+//!
+//! Hashes map to ranks in order, so a directory read rank by rank is sorted by hash, and a hash
+//! serves as a listing's cursor.
+
+use mayfly_protocol::{Ino, Rank};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// Cursors below this one stand for the start of a listing, `.` and `..`.
+pub(crate) const FIRST_NAME_HASH: u64 = 2;
+const NAME_HASH_BITS: u32 = 62;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placement {
+    nodes: u16,
+}
+
+/// A name's place in its directory. One more than it still fits a positive `off_t`.
+pub(crate) fn name_hash(directory: Ino, name: &[u8]) -> u64 {
+    (xxh3_64_with_seed(name, directory.0) >> (64 - NAME_HASH_BITS)).max(FIRST_NAME_HASH)
+}
+
+impl Placement {
+    pub(crate) fn new(nodes: u16) -> Placement {
+        Placement { nodes }
+    }
+
+    pub(crate) fn ranks(self) -> impl Iterator<Item = Rank> {
+        (0..self.nodes).map(Rank)
+    }
+
+    pub(crate) fn name(self, directory: Ino, name: &[u8]) -> Rank {
+        self.name_by_hash(name_hash(directory, name))
+    }
+
+    pub(crate) fn name_by_hash(self, hash: u64) -> Rank {
+        let rank = (u128::from(hash) * u128::from(self.nodes)) >> NAME_HASH_BITS;
+        Rank(rank.min(u128::from(self.nodes) - 1) as u16)
+    }
+
+    /// Chunk 0 lives with the inode, so that a small file needs one daemon.
+    pub(crate) fn chunk(self, ino: Ino, index: u64) -> Rank {
+        if index == 0 {
+            return ino.home();
+        }
+        let hash = xxh3_64_with_seed(&index.to_le_bytes(), ino.0);
+        Rank(((u128::from(hash) * u128::from(self.nodes)) >> 64) as u16)
+    }
+
+    /// The daemons that may hold any of a file's `chunks`.
+    pub(crate) fn chunk_owners(self, ino: Ino, chunks: std::ops::Range<u64>) -> Vec<Rank> {
+        if chunks.end.saturating_sub(chunks.start) > 4 * u64::from(self.nodes) {
+            return self.ranks().collect();
+        }
+        let mut owners: Vec<Rank> = chunks.map(|index| self.chunk(ino, index)).collect();
+        owners.sort_unstable();
+        owners.dedup();
+        owners
+    }
+
+    /// The daemon that holds the second copy of all that `rank` holds.
+    pub(crate) fn mirror(self, rank: Rank) -> Rank {
+        Rank((rank.0 + 1) % self.nodes)
+    }
+
+    /// The inverse of [`Placement::mirror`].
+    pub(crate) fn mirrored_by(self, rank: Rank) -> Rank {
+        Rank((rank.0 + self.nodes - 1) % self.nodes)
+    }
+}

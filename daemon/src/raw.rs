@@ -1,0 +1,181 @@
+//! Shared memory and raw calls: all of the daemon's `unsafe`.
+
+use std::fs::File;
+use std::io;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
+use mayfly_protocol::session::Session;
+use memmap2::{MmapOptions, MmapRaw};
+
+/// A layout that another process may change at will.
+///
+/// # Safety
+/// Every bit pattern must be a valid value, and every field an atomic or in an `UnsafeCell`.
+pub(crate) unsafe trait Layout: Sync + 'static {}
+// SAFETY: the board consists of atomics and shared bytes.
+unsafe impl Layout for Board {}
+// SAFETY: so does a session.
+unsafe impl Layout for Session {}
+
+/// A file, mapped as a `T` for as long as any clone lives.
+pub(crate) struct Shared<T: Layout>(Arc<MmapRaw>, PhantomData<&'static T>);
+
+impl<T: Layout> Shared<T> {
+    pub(crate) fn map(file: &File) -> io::Result<Shared<T>> {
+        file.set_len(size_of::<T>() as u64)?;
+        Ok(Shared(Arc::new(MmapOptions::new().len(size_of::<T>()).map_raw(file)?), PhantomData))
+    }
+}
+
+impl<T: Layout> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Shared(self.0.clone(), PhantomData)
+    }
+}
+
+impl<T: Layout> Deref for Shared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned and as large as `T`, and `Layout` covers its content.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+struct Lent<O> {
+    _owner: O,
+    address: usize,
+    length: usize,
+}
+
+impl<O> AsRef<[u8]> for Lent<O> {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the owner keeps the mapping. A client that breaks the protocol and changes the
+        // bytes garbles only its own data: they are copied and hashed, never interpreted.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) }
+    }
+}
+
+impl Shared<Session> {
+    /// Bytes of the arena, without a copy, or `None` if they do not lie within it.
+    pub(crate) fn arena_bytes(&self, start: usize, length: usize) -> Option<Bytes> {
+        let address = self.arena.0.range(start, length)? as usize;
+        Some(Bytes::from_owner(Lent { _owner: self.clone(), address, length }))
+    }
+}
+
+/// Hands out the board's stream buffers, most recently used first, while they are still in cache.
+#[derive(Clone)]
+pub(crate) struct StreamPool {
+    board: Shared<Board>,
+    free: Arc<Mutex<Vec<usize>>>,
+}
+
+/// The front part of a stream buffer, which goes back to its pool when dropped.
+pub(crate) struct StreamBuffer {
+    pool: StreamPool,
+    index: usize,
+    length: usize,
+}
+
+impl StreamPool {
+    pub(crate) fn new(board: Shared<Board>) -> StreamPool {
+        StreamPool { board, free: Arc::new(Mutex::new((0..STREAM_BUFFERS).rev().collect())) }
+    }
+
+    pub(crate) fn take(&self, length: usize) -> Option<StreamBuffer> {
+        let index = (length <= STREAM_BUFFER_BYTES).then(|| self.free.lock().ok()?.pop())??;
+        Some(StreamBuffer { pool: self.clone(), index, length })
+    }
+
+    /// Where `bytes` lie in the stream buffers, if they do.
+    pub(crate) fn position(&self, bytes: &[u8]) -> Option<usize> {
+        let position = bytes.as_ptr().addr().checked_sub(self.board.stream_buffers().addr())?;
+        (position < STREAM_BUFFERS * STREAM_BUFFER_BYTES).then_some(position)
+    }
+}
+
+impl StreamBuffer {
+    fn address(&self) -> *mut u8 {
+        self.pool.board.stream_buffers().wrapping_add(self.index * STREAM_BUFFER_BYTES)
+    }
+}
+
+impl Deref for StreamBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the pool keeps the mapping and gave this buffer to nobody else; clients only read.
+        unsafe { std::slice::from_raw_parts(self.address(), self.length) }
+    }
+}
+
+impl DerefMut for StreamBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.address(), self.length) }
+    }
+}
+
+impl AsRef<[u8]> for StreamBuffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for StreamBuffer {
+    fn drop(&mut self) {
+        if let Ok(mut free) = self.pool.free.lock() {
+            free.push(self.index);
+        }
+    }
+}
+
+/// Reads `length` bytes from `offset`, with zeros for what lies past the end of the file.
+pub(crate) fn read_padded(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::<u8>::with_capacity(length);
+    while bytes.len() < length {
+        let done = bytes.len();
+        let rest = bytes.spare_capacity_mut().as_mut_ptr().cast();
+        // SAFETY: the vector has room for `length - done` more bytes.
+        match unsafe {
+            libc::pread(file.as_raw_fd(), rest, length - done, (offset + done as u64) as i64)
+        } {
+            0 => bytes.resize(length, 0),
+            // SAFETY: the kernel has filled that many.
+            count @ 1.. => unsafe { bytes.set_len(done + count as usize) },
+            _ => return Err(io::Error::last_os_error()),
+        }
+    }
+    Ok(bytes)
+}
+
+/// Sleeps until `word` is woken, unless it differs from `expected`.
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32) {
+    // SAFETY: the word outlives the call, and a null timeout means none.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, 0usize) };
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the word outlives the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+/// Whether any other description has locked `byte` of the file. In doubt, it has.
+pub(crate) fn is_locked(file: &File, byte: i64) -> bool {
+    let mut lock = libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: byte,
+        l_len: 1,
+        l_pid: 0,
+    };
+    nix::fcntl::fcntl(file, nix::fcntl::F_OFD_GETLK(&mut lock)).is_err()
+        || lock.l_type != libc::F_UNLCK as i16
+}

@@ -1,0 +1,157 @@
+//! The journal: every batch since the last drain, appended with one `write` and no fsync.
+//!
+//! A file is [`MAGIC`] and then frames: a length (4 bytes), an xxh3 checksum (8) and changes. A
+//! change is a key, a length (4; all ones deletes) and a value. A kill can cut the last frame
+//! short, and that batch was never acknowledged. Any other damage stops recovery.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Change, Key};
+use crate::error::{Error, Result};
+
+/// Ends in the format's version.
+const MAGIC: &[u8] = b"mayfly journal 1\n";
+const HEADER_BYTES: usize = 12;
+const DELETED: u32 = u32::MAX;
+/// Room that is given up when scratch is full, so that deletions can still be journalled.
+const BALLAST_BYTES: usize = 256 << 10;
+
+pub(super) struct Journal {
+    folder: PathBuf,
+    generation: u64,
+    file: File,
+    length: u64,
+    frame: Vec<u8>,
+}
+
+impl Journal {
+    /// Opens the newest journal for appending, and returns the batches of all of them.
+    pub(super) fn open(folder: &Path) -> Result<(Journal, Vec<Vec<Change>>)> {
+        let mut changes = Vec::new();
+        let (mut generation, mut length) = (0, 0);
+        for found in generations(folder)? {
+            let path = path(folder, found);
+            let whole = replay(&fs::read(&path)?, &mut changes);
+            length = whole.ok_or_else(|| Error::io(format!("{} is damaged", path.display())))?;
+            generation = found;
+        }
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path(folder, generation))?;
+        file.write_all_at(MAGIC, 0)?;
+        let length = length.max(MAGIC.len()) as u64;
+        file.set_len(length)?;
+        _ = fs::write(folder.join("ballast"), vec![0; BALLAST_BYTES]);
+        Ok((
+            Journal { folder: folder.to_owned(), generation, file, length, frame: Vec::new() },
+            changes,
+        ))
+    }
+
+    pub(super) fn length(&self) -> u64 {
+        self.length
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub(super) fn append(&mut self, changes: &[Change]) -> io::Result<()> {
+        self.frame.clear();
+        encode(changes, &mut self.frame);
+        let mut written = self.file.write_all_at(&self.frame, self.length);
+        if written.is_err() && fs::remove_file(self.folder.join("ballast")).is_ok() {
+            written = self.file.write_all_at(&self.frame, self.length);
+        }
+        match written {
+            Ok(()) => self.length += self.frame.len() as u64,
+            Err(_) => self.file.set_len(self.length)?,
+        }
+        written
+    }
+
+    /// Goes on in a new file, which starts with `changes`.
+    pub(super) fn begin_next(&mut self, changes: &[Change]) -> io::Result<()> {
+        let mut start = MAGIC.to_vec();
+        encode(changes, &mut start);
+        let path = path(&self.folder, self.generation + 1);
+        let file = File::create(&path)?;
+        file.write_all_at(&start, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
+        (self.generation, self.file, self.length) = (self.generation + 1, file, start.len() as u64);
+        _ = fs::write(self.folder.join("ballast"), vec![0; BALLAST_BYTES]);
+        Ok(())
+    }
+}
+
+/// The journals in `folder`, oldest first.
+pub(super) fn generations(folder: &Path) -> io::Result<Vec<u64>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        found.extend(
+            entry?
+                .file_name()
+                .to_str()
+                .and_then(|name| name.strip_prefix("journal.")?.parse::<u64>().ok()),
+        );
+    }
+    found.sort_unstable();
+    Ok(found)
+}
+
+pub(super) fn delete_before(folder: &Path, generation: u64) -> io::Result<()> {
+    let older = generations(folder)?.into_iter().filter(|found| *found < generation);
+    older.map(|found| path(folder, found)).try_for_each(fs::remove_file)
+}
+
+fn path(folder: &Path, generation: u64) -> PathBuf {
+    folder.join(format!("journal.{generation}"))
+}
+
+fn encode(changes: &[Change], bytes: &mut Vec<u8>) {
+    let start = bytes.len();
+    bytes.extend([0; HEADER_BYTES]);
+    for (key, value) in changes {
+        bytes.extend(key.to_bytes());
+        bytes.extend(value.as_ref().map_or(DELETED, |value| value.len() as u32).to_le_bytes());
+        bytes.extend_from_slice(value.as_deref().unwrap_or_default());
+    }
+    let (header, body) = bytes[start..].split_at_mut(HEADER_BYTES);
+    header[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
+    header[4..].copy_from_slice(&xxh3_64(body).to_le_bytes());
+}
+
+/// Collects a journal's batches. Returns the length of its whole frames, or `None` for damage.
+fn replay(bytes: &[u8], batches: &mut Vec<Vec<Change>>) -> Option<usize> {
+    let Some(mut rest) = bytes.strip_prefix(MAGIC) else {
+        return MAGIC.starts_with(bytes).then_some(0);
+    };
+    while let Some((&[a, b, c, d, sum @ ..], tail)) = rest.split_first_chunk::<HEADER_BYTES>() {
+        let Some((mut body, tail)) =
+            tail.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)
+        else {
+            break;
+        };
+        if xxh3_64(body) != u64::from_le_bytes(sum) {
+            return None;
+        }
+        let mut changes = Vec::new();
+        while let Some((key, after_key)) = body.split_first_chunk() {
+            let (length, after_length) = after_key.split_first_chunk()?;
+            let length = Some(u32::from_le_bytes(*length)).filter(|length| *length != DELETED);
+            let (value, after_value) =
+                after_length.split_at_checked(length.unwrap_or(0) as usize)?;
+            changes.push((Key::from_bytes(*key), length.map(|_| value.to_vec())));
+            body = after_value;
+        }
+        batches.push(changes);
+        rest = tail;
+    }
+    Some(bytes.len() - rest.len())
+}
