@@ -21,6 +21,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
 use crate::cache::Cache;
+use crate::control::Control;
 use crate::counters::Counters;
 use crate::home::{Home, Identity};
 use crate::images::Images;
@@ -64,6 +65,7 @@ pub(crate) struct Parts {
     pub(crate) home: Home,
     pub(crate) cache: Cache,
     pub(crate) counters: Counters,
+    pub(crate) control: Control,
     pub(crate) stream_pool: StreamPool,
     board: Shared<Board>,
     recovered: SetOnce<()>,
@@ -115,6 +117,7 @@ impl Node {
             home: Home::default(),
             cache: Cache::default(),
             counters: Counters::default(),
+            control: Control::default(),
             stream_pool: StreamPool::new(board.clone()),
             board,
             recovered: SetOnce::new(),

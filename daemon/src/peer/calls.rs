@@ -12,7 +12,7 @@ use super::frame::Frame;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::wire::Wire;
-use crate::{cache, home, task};
+use crate::{cache, control, home, task};
 
 /// File data that travels beside a message, without a copy. It arrives as one part.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -141,6 +141,11 @@ calls! {
     cache::CheckMapping,
     cache::WriteMapped,
     cache::ProbeLock,
+    control::Describe,
+    control::CommitAll,
+    control::Arrive,
+    control::Post,
+    control::Stop,
 }
 
 /// Asks for a sign of life, which also renews the caller's lease.

@@ -11,3 +11,6 @@ mod report;
 pub use location::{Location, Options};
 pub use preflight::{check_destination, check_source};
 pub use report::{DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes};
+
+mod absent;
+pub(crate) use absent::*;

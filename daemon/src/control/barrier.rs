@@ -1,0 +1,176 @@
+//! Barriers: the nodes wait for each other, and learn who is missing and who leads.
+//!
+//! Every node calls one coordinator, the lowest rank that answers. A barrier opens once, with one
+//! [`Passage`] that latecomers get too. Its leader is the lowest rank that came in time, so work
+//! that follows a barrier never falls to a dead node.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use mayfly_protocol::{Errno, Rank};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Note, notes};
+use crate::error::{Error, Result};
+use crate::node::Node;
+use crate::peer::{Call, Ping};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// How long the coordinator waits before it asks whether the missing nodes are alive.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The moments at which nodes wait for each other.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub enum Barrier {
+    /// Every daemon serves. A node that does not answer may be still to come.
+    Started,
+    /// The job's programs have ended. A node that does not answer is lost. If the leader is lost
+    /// afterwards, the others meet again in the next round.
+    Ended { round: u16 },
+}
+
+/// How a barrier opened.
+#[derive(
+    Clone, Debug, Serialize, Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct Passage {
+    pub leader: u16,
+    pub absent: Vec<u16>,
+    /// The first trouble that a node brought along.
+    pub trouble: Option<String>,
+}
+
+/// The barriers that this node coordinates.
+#[derive(Default)]
+pub(super) struct Barriers(RefCell<HashMap<Barrier, Rc<watch::Sender<Meeting>>>>);
+
+#[derive(Default)]
+struct Meeting {
+    arrived: BTreeSet<u16>,
+    trouble: Option<String>,
+    passage: Option<Passage>,
+}
+
+/// Arrives at `barrier`, and waits at most about `patience` for the others.
+pub(super) async fn gather(
+    node: &Node,
+    barrier: Barrier,
+    patience: Duration,
+    trouble: Option<String>,
+) -> Result<Passage> {
+    let until = Instant::now() + patience;
+    let mut coordinator = Rank(0);
+    loop {
+        let arrive =
+            Arrive { barrier, patience_ms: patience.as_millis() as u64, trouble: trouble.clone() };
+        match node.call(coordinator, arrive).await {
+            Ok(passage) => return Ok(passage),
+            Err(error) if coordinator == node.settings.rank => return Err(error),
+            Err(_) if barrier != Barrier::Started => coordinator.0 += 1,
+            Err(_) if Instant::now() < until => sleep(RETRY_PAUSE).await,
+            Err(_) => {
+                return Ok(Passage { leader: node.settings.rank.0, absent: vec![0], trouble });
+            }
+        }
+    }
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub(crate) struct Arrive {
+    barrier: Barrier,
+    patience_ms: u64,
+    trouble: Option<String>,
+}
+
+impl Arrive {
+    fn enter(self, node: &Node, from: Rank) -> watch::Receiver<Meeting> {
+        let mut meetings = node.control.barriers.0.borrow_mut();
+        let meeting = meetings.entry(self.barrier).or_insert_with(|| {
+            let meeting = Rc::new(watch::Sender::new(Meeting::default()));
+            let patience = Duration::from_millis(self.patience_ms);
+            tokio::task::spawn_local(chair(node.clone(), self.barrier, meeting.clone(), patience));
+            meeting
+        });
+        // Only the last arrival wakes anybody.
+        meeting.send_if_modified(|meeting| {
+            meeting.trouble = meeting.trouble.take().or(self.trouble);
+            meeting.arrived.insert(from.0)
+                && meeting.arrived.len() == usize::from(node.settings.nodes)
+        });
+        meeting.subscribe()
+    }
+}
+
+impl Call for Arrive {
+    type Reply = Passage;
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<Passage> {
+        if self.barrier != Barrier::Started {
+            // A prolog that is still staging in looks for this.
+            notes::write(node, Note::Ending, "")?;
+        }
+        let mut changes = self.enter(node, from);
+        let opened = changes.wait_for(|meeting| meeting.passage.is_some()).await;
+        opened.ok().and_then(|meeting| meeting.passage.clone()).ok_or(Error::from(Errno::EIO))
+    }
+}
+
+/// Opens the barrier when everybody who still can has come, or when time is up.
+async fn chair(
+    node: Node,
+    barrier: Barrier,
+    meeting: Rc<watch::Sender<Meeting>>,
+    patience: Duration,
+) {
+    let absent = || -> Vec<u16> {
+        (0..node.settings.nodes).filter(|rank| !meeting.borrow().arrived.contains(rank)).collect()
+    };
+    let mut changes = meeting.subscribe();
+    let all_came =
+        changes.wait_for(|meeting| meeting.arrived.len() == usize::from(node.settings.nodes));
+    let rest_is_lost = async {
+        loop {
+            sleep(PROBE_INTERVAL).await;
+            if barrier != Barrier::Started {
+                let probes = absent().into_iter().map(|rank| is_alive(&node, Rank(rank)));
+                if !join_all(probes).await.contains(&true) {
+                    return;
+                }
+            }
+        }
+    };
+    let complete = async {
+        tokio::select! {
+            _ = all_came => {}
+            () = rest_is_lost => {}
+        }
+    };
+    let _ = timeout(patience, complete).await;
+    let absent = absent();
+    meeting.send_modify(|meeting| {
+        let leader = meeting.arrived.first().copied().unwrap_or(node.settings.rank.0);
+        meeting.passage = Some(Passage { leader, absent, trouble: meeting.trouble.take() });
+    });
+}
+
+/// Whether a node answers within the deadline.
+pub(super) async fn is_alive(node: &Node, rank: Rank) -> bool {
+    matches!(timeout(node.settings.deadline * 2, node.call(rank, Ping)).await, Ok(Ok(())))
+}

@@ -1,0 +1,114 @@
+//! Notes: the few facts about a job's life that every node must know.
+//!
+//! A note is a file in the node folder, so it outlives a restart of the daemon, and a hook can read
+//! it without asking anyone.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+use futures::future::join_all;
+use mayfly_protocol::Rank;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use crate::error::Result;
+use crate::node::Node;
+use crate::peer::Call;
+
+/// How long a node gets to confirm that it will stop. One that is late stops by other means.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+/// Lets the reply to the order to stop leave before the process does.
+const STOP_DELAY: Duration = Duration::from_millis(50);
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub enum Note {
+    /// Stage-in is complete: from now on there may be something to stage out.
+    Ready,
+    /// The start failed; the text says why.
+    Failed,
+    /// Some node has begun to leave. Only the coordinator of that barrier knows.
+    Ending,
+    /// The batch script has ended, so the job is over on every node.
+    Over,
+}
+
+impl Note {
+    fn file_name(self) -> &'static str {
+        match self {
+            Note::Ready => "ready",
+            Note::Failed => "failed",
+            Note::Ending => "ending",
+            Note::Over => "over",
+        }
+    }
+
+    /// The note's text, if it has reached the node.
+    pub fn read(self, node_folder: &Path) -> Option<String> {
+        fs::read_to_string(node_folder.join(self.file_name())).ok()
+    }
+}
+
+pub(super) fn write(node: &Node, note: Note, text: &str) -> io::Result<()> {
+    let path = node.settings.node_folder.join(note.file_name());
+    let draft = path.with_extension("draft");
+    fs::write(&draft, text)?;
+    fs::rename(draft, path)
+}
+
+/// Leaves a note on every node that can be reached.
+pub(super) async fn announce(node: &Node, note: Note, text: &str) {
+    let post = |rank| node.call(Rank(rank), Post { note, text: text.to_owned() });
+    join_all((0..node.settings.nodes).map(post)).await;
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub(crate) struct Post {
+    note: Note,
+    text: String,
+}
+
+impl Call for Post {
+    type Reply = ();
+
+    async fn serve(self, node: &Node, _: Rank) -> Result<()> {
+        Ok(write(node, self.note, &self.text)?)
+    }
+}
+
+/// Stops every node that can be reached and is not `spared`, and then this one.
+pub(super) async fn stop_all(node: &Node, spared: &[u16]) {
+    let others = (0..node.settings.nodes)
+        .filter(|rank| *rank != node.settings.rank.0 && !spared.contains(rank));
+    join_all(others.map(|rank| timeout(STOP_PATIENCE, node.call(Rank(rank), Stop)))).await;
+    node.control.stop.notify_one();
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub(crate) struct Stop;
+
+impl Call for Stop {
+    type Reply = ();
+
+    async fn serve(self, node: &Node, _: Rank) -> Result<()> {
+        node.control.stop.notify_one();
+        Ok(())
+    }
+}
+
+/// Returns when the instance is being removed.
+pub(crate) async fn told_to_stop(node: &Node) {
+    node.control.stop.notified().await;
+    sleep(STOP_DELAY).await;
+}

@@ -1,0 +1,77 @@
+//! Hands a transfer to staging, after making sure that there is nothing left to wait for.
+
+use futures::future::join_all;
+use mayfly_protocol::Rank;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::node::Node;
+use crate::peer::Call;
+use crate::staging::{self, Location, Options, Outcome, Progress};
+
+/// A place in the mount, and its counterpart outside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transfer {
+    /// Relative to the mount, with no `.` or `..`; empty for the whole mount.
+    pub path: Vec<u8>,
+    pub location: Location,
+}
+
+/// What to do with a [`Transfer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verb {
+    StageIn,
+    AttachDataset,
+    StartDrain,
+    StageOut,
+    FinishDrain,
+}
+
+pub(super) async fn perform(
+    node: &Node,
+    verb: Verb,
+    Transfer { path, location }: &Transfer,
+    options: &Options,
+    progress: impl Fn(&Progress),
+) -> Outcome {
+    let begun = |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
+    match verb {
+        Verb::StageIn => staging::stage_in(node, location, path, options, progress).await,
+        Verb::AttachDataset => begun(staging::attach_dataset(node, location, path, options).await),
+        Verb::StartDrain => begun(staging::start_drain(node, path, location, options).await),
+        Verb::StageOut | Verb::FinishDrain => {
+            let _turn = node.control.staging_out.lock().await;
+            let mut outcome = commit_everywhere(node).await;
+            outcome.merge(match verb {
+                Verb::StageOut => staging::stage_out(node, path, location, options, progress).await,
+                _ => staging::finish_drain(node, path, location, options, progress).await,
+            });
+            outcome
+        }
+    }
+}
+
+/// Has every living node commit what its programs have written, killed ones too.
+///
+/// A node that does not answer is no failure here: the copy finds out what is lost with it.
+async fn commit_everywhere(node: &Node) -> Outcome {
+    let commits = (0..node.settings.nodes).map(|rank| async move {
+        let failure = node.call(Rank(rank), CommitAll).await.ok().flatten()?;
+        Some(Outcome::refused(format!(
+            "node {rank} could not store all that was written: {failure}"
+        )))
+    });
+    join_all(commits).await.into_iter().flatten().collect()
+}
+
+/// Commits every file that is written on a node, and replies with the failure, if any.
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub(crate) struct CommitAll;
+
+impl Call for CommitAll {
+    type Reply = Option<String>;
+
+    async fn serve(self, node: &Node, _: Rank) -> Result<Option<String>> {
+        Ok(node.commit_all().await.err().map(|error| error.to_string()))
+    }
+}

@@ -1,0 +1,129 @@
+//! The serving process: puts the node, its fronts and its control socket together, and runs them.
+//!
+//! It exits with 0 only when it was told to stop. Signals that ask a job to end are ignored: Slurm
+//! sends them to every process, just when the daemons are needed for stage-out.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use mayfly_protocol::Rank;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use tokio::io::AsyncReadExt;
+
+use super::{Config, Greeting, SCRATCH_MARK};
+use crate::node::{Node, Settings};
+use crate::peer::Tcp;
+use crate::{control, fuse};
+
+const IGNORED_SIGNALS: [Signal; 5] =
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
+const SCRATCH_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Runs the daemon that a [`Supervisor`](super::Supervisor) has started this process for.
+pub fn serve() -> Result<()> {
+    SigSet::from_iter(IGNORED_SIGNALS).thread_set_mask()?;
+    let (_, files_max) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, files_max, files_max)?;
+
+    let (listener, lifeline) = take_inheritance()?;
+    let mut line = String::new();
+    let mut reader = BufReader::new(&lifeline);
+    reader.read_line(&mut line)?;
+    let config: Config = serde_json::from_str(&line).context("not started by a supervisor")?;
+    if !reader.buffer().is_empty() {
+        // The order to stop has come already.
+        return Ok(());
+    }
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let tasks = tokio::task::LocalSet::new();
+    let ended = tasks.block_on(&runtime, run(&config, listener, lifeline));
+    // Dropping these would wait for threads that may be stuck on a source or a destination.
+    std::mem::forget((tasks, runtime));
+    ended
+}
+
+/// Moves the two sockets off the standard descriptors, where a child would inherit them.
+fn take_inheritance() -> io::Result<(TcpListener, UnixStream)> {
+    let listener = io::stdin().as_fd().try_clone_to_owned()?;
+    let lifeline = io::stdout().as_fd().try_clone_to_owned()?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    nix::unistd::dup2_stdin(&null)?;
+    nix::unistd::dup2_stdout(&null)?;
+    Ok((listener.into(), lifeline.into()))
+}
+
+async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -> Result<()> {
+    let started = start(config, listener);
+    let greeting = match &started {
+        Ok(serving) => Greeting::Ready { without_fuse: serving.without_fuse.clone() },
+        Err(error) => Greeting::Failed(format!("{error:#}")),
+    };
+    writeln!(lifeline, "{}", serde_json::to_string(&greeting)?)?;
+    let Serving { node, mount, .. } = started?;
+    tracing::info!(rank = config.rank, pid = std::process::id(), "serving");
+
+    lifeline.set_nonblocking(true)?;
+    let mut lifeline = tokio::net::UnixStream::from_std(lifeline)?;
+    let orphaned = tokio::select! {
+        order = lifeline.read_u8() => order.is_err(),
+        () = control::told_to_stop(&node) => false,
+        () = scratch_lost(config) => bail!("{} is gone", config.scratch.display()),
+    };
+    node.close();
+    drop(mount);
+    if orphaned {
+        // Nobody else is left to remove the bytes.
+        let _ = fs::remove_dir_all(&config.scratch);
+        let _ = fs::remove_dir_all(&config.node_folder);
+    }
+    Ok(())
+}
+
+struct Serving {
+    node: Node,
+    mount: Option<fuse::Mount>,
+    without_fuse: Option<String>,
+}
+
+fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
+    let settings = Settings {
+        rank: Rank(config.rank),
+        nodes: u16::try_from(config.peers.len())?,
+        secret: config.secret,
+        scratch: config.scratch.clone(),
+        node_folder: config.node_folder.clone(),
+        capacity_bytes: config.capacity_bytes,
+        memory_bytes: config.memory_bytes,
+        copies: config.copies,
+        deadline: config.deadline,
+    };
+    let node = Node::start(settings, Rc::new(Tcp::new(listener, config.peers.clone())?))?;
+    node.serve_clients().context("cannot listen for programs")?;
+    control::serve(&node, &config.host).context("cannot listen for the mayfly command")?;
+
+    let mut serving = Serving { node, mount: None, without_fuse: None };
+    if let Some(wanted) = &config.fuse {
+        super::clear_stale_mount(&wanted.path);
+        match fuse::mount(&serving.node, &wanted.path, wanted.allow_other) {
+            Ok(mount) => serving.mount = Some(mount),
+            Err(error) if wanted.required => return Err(error),
+            Err(error) => serving.without_fuse = Some(format!("{error:#}")),
+        }
+    }
+    Ok(serving)
+}
+
+async fn scratch_lost(config: &Config) {
+    let mark = config.scratch.join(SCRATCH_MARK);
+    while !matches!(mark.try_exists(), Ok(false)) {
+        tokio::time::sleep(SCRATCH_CHECK_INTERVAL).await;
+    }
+}

@@ -1,0 +1,179 @@
+//! Keeps one daemon running: starts it, and starts it again when it is killed.
+//!
+//! The supervisor holds the TCP listener, so a restarted daemon has the same port and peers that
+//! connect meanwhile merely wait. A daemon whose scratch is gone is never started again: it would
+//! rejoin empty.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use super::{Config, Greeting, SCRATCH_MARK};
+
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+/// A daemon that fails this often in a row before it is ready stays down.
+const FAILED_STARTS_MAX: u32 = 10;
+
+/// What has become of a daemon.
+#[derive(Debug)]
+pub enum Change {
+    /// It serves, for the first time. `without_fuse` says why an optional mount is missing.
+    Ready { without_fuse: Option<String> },
+    /// It was told to stop, and has.
+    Stopped,
+    /// It is down for good, for this reason.
+    Lost(String),
+}
+
+/// The handle on a supervised daemon.
+pub struct Supervisor {
+    state: Arc<Mutex<State>>,
+    thread: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct State {
+    stopping: bool,
+    running: Option<(Child, UnixStream)>,
+}
+
+impl Supervisor {
+    /// Starts a daemon. `command` makes a process that calls [`serve`](super::serve).
+    pub fn start(
+        config: Config,
+        listener: TcpListener,
+        command: fn() -> Command,
+        report: impl Fn(Change) + Send + 'static,
+    ) -> io::Result<Supervisor> {
+        fs::write(config.scratch.join(SCRATCH_MARK), [])?;
+        let state = Arc::<Mutex<State>>::default();
+        let watch = Watch { config, listener, command, state: state.clone() };
+        let thread = thread::Builder::new().spawn(move || {
+            let end = watch.keep_running(&report);
+            if let Some(fuse) = &watch.config.fuse {
+                super::clear_stale_mount(&fuse.path);
+            }
+            drop(watch);
+            report(end.unwrap_or_else(|error| Change::Lost(format!("{error:#}"))));
+        })?;
+        Ok(Supervisor { state, thread })
+    }
+
+    /// Tells the daemon to stop, without waiting.
+    pub fn ask_to_stop(&self) {
+        let mut state = lock(&self.state);
+        state.stopping = true;
+        if let Some((_, lifeline)) = &mut state.running {
+            let _ = lifeline.write_all(b"\n");
+        }
+    }
+
+    /// Kills the daemon, and does not start it again.
+    pub fn kill(&self) {
+        let mut state = lock(&self.state);
+        state.stopping = true;
+        if let Some((child, _)) = &mut state.running {
+            let _ = child.kill();
+        }
+    }
+
+    /// Whether the daemon is gone for good, and its mount with it.
+    pub fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Watch {
+    config: Config,
+    listener: TcpListener,
+    command: fn() -> Command,
+    state: Arc<Mutex<State>>,
+}
+
+impl Watch {
+    fn keep_running(&self, report: &impl Fn(Change)) -> Result<Change> {
+        let mut has_served = false;
+        let mut failed_starts = 0;
+        loop {
+            let Some(lifeline) = self.spawn()? else { return Ok(Change::Stopped) };
+            let mut lines = BufReader::new(lifeline).lines();
+            let greeting = lines.next().and_then(|line| serde_json::from_str(&line.ok()?).ok());
+            let mut failure = None;
+            match greeting {
+                Some(Greeting::Ready { without_fuse }) => {
+                    failed_starts = 0;
+                    if !std::mem::replace(&mut has_served, true) {
+                        report(Change::Ready { without_fuse });
+                    }
+                }
+                Some(Greeting::Failed(reason)) => failure = Some(reason),
+                None => {}
+            }
+            // The daemon says no more: this returns when its end of the lifeline closes.
+            lines.next();
+            let status = self.reap()?;
+            if status.success() || lock(&self.state).stopping {
+                return Ok(Change::Stopped);
+            }
+            failed_starts += u32::from(failure.is_some() || status.code().is_some());
+            let reason = failure.unwrap_or_else(|| format!("the daemon ended with {status}"));
+            if !has_served || failed_starts >= FAILED_STARTS_MAX {
+                bail!(reason);
+            }
+            thread::sleep(RESTART_PAUSE);
+            if !self.config.scratch.join(SCRATCH_MARK).exists() {
+                bail!("{reason}, and its scratch {} is gone", self.config.scratch.display());
+            }
+            tracing::warn!(rank = self.config.rank, "{reason}; starting it again");
+        }
+    }
+
+    /// Starts the process and returns its lifeline, unless the daemon is to stop.
+    fn spawn(&self) -> Result<Option<UnixStream>> {
+        let mut state = lock(&self.state);
+        if state.stopping {
+            return Ok(None);
+        }
+        let (mut ours, theirs) = UnixStream::pair()?;
+        ours.set_write_timeout(Some(self.config.deadline))?;
+        let child = (self.command)()
+            .stdin(OwnedFd::from(self.listener.try_clone()?))
+            .stdout(OwnedFd::from(theirs))
+            .spawn()
+            .context("cannot start a daemon")?;
+        // If the daemon has died already, its exit status says more than this error would.
+        let _ = ours.write_all((serde_json::to_string(&self.config)? + "\n").as_bytes());
+        state.running = Some((child, ours.try_clone()?));
+        Ok(Some(ours))
+    }
+
+    /// Waits for a daemon that has closed its lifeline, without holding up [`Supervisor::kill`].
+    fn reap(&self) -> Result<ExitStatus> {
+        let closed = Instant::now();
+        loop {
+            let mut state = lock(&self.state);
+            let (child, _) = state.running.as_mut().context("no daemon is running")?;
+            if let Some(status) = child.try_wait()? {
+                state.running = None;
+                return Ok(status);
+            }
+            if closed.elapsed() > self.config.deadline {
+                child.kill()?;
+            }
+            drop(state);
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The list of subcommands. Each one's options and work are in [`commands`](crate::commands).
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::commands::{attach, daemon, down, run, stage, status, up};
+use crate::program::status::{FAILURE, SUCCESS, WRAPPER_FAILURE};
+use crate::{keeper, program, slurm};
+
+/// A file system that pools a job's node-local storage, and lives as long as the job
+#[derive(Parser)]
+#[command(
+    name = "mayfly",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Example:
+  mayfly run --stage-in ./images data --stage-out ckpt ./results -- \\
+      sh -c 'python train.py $MAYFLY_MOUNT'"
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    Run(run::Run),
+    Up(up::Up),
+    Exec(attach::Exec),
+    Env(attach::Env),
+    Down(down::Down),
+    Status(status::Status),
+    StageIn(stage::StageIn),
+    StageOut(stage::StageOut),
+    Drain(stage::Drain),
+    Daemon(daemon::Daemon),
+    Slurm(slurm::Slurm),
+
+    // The processes that mayfly starts for itself. They are no part of its interface.
+    #[command(hide = true)]
+    Keep,
+    #[command(hide = true)]
+    Serve,
+    #[command(hide = true)]
+    Become(attach::Become),
+}
+
+impl Command {
+    /// Does the work, and returns the exit status.
+    pub(crate) fn run(self) -> Result<u8> {
+        match self {
+            Command::Run(command) => return command.run(),
+            Command::Exec(command) => return command.run(),
+            Command::Become(command) => return command.run(),
+            Command::Slurm(command) => return command.run(),
+            Command::Up(command) => command.run()?,
+            Command::Env(command) => command.run()?,
+            Command::Down(command) => command.run()?,
+            Command::Status(command) => command.run()?,
+            Command::StageIn(command) => command.run()?,
+            Command::StageOut(command) => command.run()?,
+            Command::Drain(command) => command.run()?,
+            Command::Daemon(command) => command.run()?,
+            Command::Keep => keeper::keep()?,
+            Command::Serve => {
+                program::become_background(c"mayfly-daemon");
+                mayfly_daemon::process::serve()?;
+            }
+        }
+        Ok(SUCCESS)
+    }
+
+    /// The exit status if [`Command::run`] fails.
+    pub(crate) fn failure_status(&self) -> u8 {
+        match self {
+            Command::Run(_) | Command::Exec(_) | Command::Become(_) => WRAPPER_FAILURE,
+            _ => FAILURE,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn check_examples(command: &clap::Command) {
+        let name = command.get_name();
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        assert!(help.contains("Example"), "`{name} --help` has no example");
+        command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check_examples);
+    }
+
+    #[test]
+    fn every_help_has_an_example() {
+        Cli::command().debug_assert();
+        check_examples(&Cli::command());
+    }
+}

@@ -1,0 +1,113 @@
+//! `mayfly exec` and `mayfly env`: the two ways to attach a program to a node.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::instance::Instance;
+use crate::options::Selection;
+use crate::program::{self, status};
+
+#[derive(Args)]
+struct Attachment {
+    #[command(flatten)]
+    selection: Selection,
+
+    /// The node, from 0 [default: the surrounding one, else the first on this machine]
+    #[arg(long, value_name = "K")]
+    node: Option<u16>,
+}
+
+/// Become COMMAND, attached to a node
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  mayfly exec --name work --node 1 -- sh -c 'ls $MAYFLY_MOUNT'")]
+pub(crate) struct Exec {
+    #[command(flatten)]
+    attachment: Attachment,
+
+    /// The program to run, and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Exec {
+    pub(crate) fn run(self) -> Result<u8> {
+        let Attachment { selection, node } = self.attachment;
+        let instance = Instance::find(selection.name.as_deref())?;
+        let error = attached(&instance, node)?.arg("--").args(&self.command).exec();
+        Err(error).context("cannot start the command")
+    }
+}
+
+/// Starts `command` as a child that is attached to the instance and dies with this process.
+pub(crate) fn spawn(instance: &Instance, command: &[OsString]) -> Result<Child> {
+    let mut child = attached(instance, None)?;
+    child.arg(format!("--parent={}", std::process::id())).arg("--").args(command);
+    child.spawn().context("cannot start the command")
+}
+
+fn attached(instance: &Instance, node: Option<u16>) -> Result<Command> {
+    let mut command = program::myself("become");
+    command.envs(instance.environment(node)?);
+    Ok(command)
+}
+
+/// The last step before COMMAND. It has the shim loaded, so COMMAND may itself be in the mount.
+#[derive(Args)]
+pub(crate) struct Become {
+    #[arg(long)]
+    parent: Option<i32>,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Become {
+    /// Returns only if COMMAND cannot be run, with the status that a shell would give.
+    pub(crate) fn run(self) -> Result<u8> {
+        if let Some(parent) = self.parent {
+            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+            ensure!(nix::unistd::getppid().as_raw() == parent, "`mayfly run` has ended");
+            SigSet::empty().thread_set_mask()?;
+        }
+        let error = Command::new(&self.command[0]).args(&self.command[1..]).exec();
+        program::say(format_args!("cannot run {}: {error}", self.command[0].display()));
+        Ok(if error.kind() == ErrorKind::NotFound {
+            status::NOT_FOUND
+        } else {
+            status::NOT_EXECUTABLE
+        })
+    }
+}
+
+/// Print the exports that attach the programs of a shell to a node
+#[derive(Args)]
+#[command(after_help = "\
+The shell itself is not attached, only what it starts: for `cd` and `>`, start another shell.
+
+Example:
+  eval \"$(mayfly env --name work)\"")]
+pub(crate) struct Env {
+    #[command(flatten)]
+    attachment: Attachment,
+}
+
+impl Env {
+    pub(crate) fn run(self) -> Result<()> {
+        let Attachment { selection, node } = self.attachment;
+        let mut text = Vec::new();
+        for (name, value) in Instance::find(selection.name.as_deref())?.environment(node)? {
+            text.extend(format!("export {name}=").bytes());
+            text.extend(program::quote(value.as_bytes()));
+            text.push(b'\n');
+        }
+        Ok(program::print(text)?)
+    }
+}

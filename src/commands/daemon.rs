@@ -1,0 +1,160 @@
+//! `mayfly daemon`: one node in the foreground, for launchers other than Slurm.
+
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use mayfly_protocol::limits::NODES_MAX;
+use sha2::{Digest, Sha256};
+
+use crate::instance::Instance;
+use crate::keeper::Wish;
+use crate::launch::{Launch, Membership};
+use crate::network::{self, Reach};
+use crate::options::{StartOptions, parse_name};
+use crate::plan::{Layout, Places, Plan};
+use crate::signals::{Received, Signals};
+use crate::slurm::host_list;
+use crate::{lifecycle, program, units};
+
+const SECRET_BYTES_MIN: usize = 16;
+const TICK: Duration = Duration::from_millis(500);
+/// Nobody else limits this stage-out, and the launcher can always kill it.
+const LEAVE_PATIENCE: Duration = Duration::from_secs(24 * 3600);
+
+/// Run one node in the foreground, to start a cluster from a launcher other than Slurm
+///
+/// Start it once on each machine, with the same options but for --rank. It prints "ready" when all
+/// nodes have met and node 0 has staged in; the other commands then work on any of the machines.
+/// It ends after `mayfly down` on any of them, or after SIGTERM to all, which stages out first.
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  (umask 077; head -c 32 /dev/urandom > secret)
+  mayfly daemon --rank 0 --peers 'gpu[1-2]:7700' --secret-file secret --scratch /nvme   # on gpu1
+  mayfly daemon --rank 1 --peers 'gpu[1-2]:7700' --secret-file secret --scratch /nvme   # on gpu2")]
+pub(crate) struct Daemon {
+    /// This node's place in --peers, from 0
+    #[arg(long, value_name = "K")]
+    rank: u16,
+
+    /// Every node, this one too, in order and with commas between. Ranges work: gpu[01-16]:7700
+    #[arg(long, value_name = "HOST:PORT,...")]
+    peers: String,
+
+    /// At least 16 random bytes that all nodes share, and that only you can read
+    #[arg(long, value_name = "FILE")]
+    secret_file: PathBuf,
+
+    /// Listen on this network interface only [default: all, or loopback if that is this node's HOST]
+    #[arg(long, value_name = "NAME")]
+    interface: Option<String>,
+
+    /// How long to wait for the other nodes, at the start and at the end [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    barrier_deadline: Option<Duration>,
+
+    /// The instance's name on this machine
+    #[arg(long, value_parser = parse_name, default_value = "default")]
+    name: String,
+
+    #[command(flatten)]
+    options: StartOptions,
+}
+
+impl Daemon {
+    pub(crate) fn run(self) -> Result<()> {
+        let peers = parse_peers(&self.peers).context("cannot read --peers")?;
+        let addresses: Vec<_> = peers.iter().map(|(host, port)| format!("{host}:{port}")).collect();
+        let plan = self.plan(&peers)?;
+        let membership = Membership {
+            secret: read_secret(&self.secret_file)?,
+            peers: Some(addresses.iter().map(|address| vec![address.clone()]).collect()),
+        };
+        let signals = Signals::take_over()?;
+        let launch = Launch::start(&plan, membership, &signals)?;
+        launch.fuse_notice().inspect(|notice| program::say(notice));
+        let served = self.serve(&launch.instance, &addresses, &signals);
+        launch.dismiss();
+        served
+    }
+
+    fn plan(&self, peers: &[(String, u16)]) -> Result<Plan> {
+        let Some((host, port)) = peers.get(usize::from(self.rank)) else {
+            bail!(
+                "--rank {} is not among the {} --peers, which count from 0",
+                self.rank,
+                peers.len()
+            );
+        };
+        let reach = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(address) if address.is_loopback() => Reach::Address(address),
+            _ if host == "localhost" => Reach::Loopback,
+            _ => Reach::through(self.interface.as_deref())?,
+        };
+        let layout = Layout::Member {
+            rank: self.rank,
+            host: network::host_name(),
+            reach,
+            ports: vec![*port],
+        };
+        let base = std::env::current_dir().context("cannot find the working directory")?;
+        let places = Places::of_user(&self.name, &self.options, &base)?;
+        let mut plan =
+            Plan::new(&self.name, &self.options, &base, places, (layout, peers.len() as u16))?;
+        plan.barrier_deadline = self.barrier_deadline.unwrap_or(plan.barrier_deadline);
+        Ok(plan)
+    }
+
+    fn serve(&self, instance: &Instance, addresses: &[String], signals: &Signals) -> Result<()> {
+        let check = &mut || signals.check(Received::asks_to_end);
+        lifecycle::join(instance, None, |rank| addresses[usize::from(rank)].clone(), check)?;
+        match self.rank {
+            0 => lifecycle::open_for_all(instance, check)?,
+            _ => lifecycle::await_opening(instance, check)?,
+        }
+        program::print("ready\n")?;
+        while instance.is_kept() {
+            if signals.next(TICK).is_some_and(Received::asks_to_end) {
+                let complaint = instance.end_here(Wish::Leave, LEAVE_PATIENCE)?;
+                ensure!(complaint.is_empty(), complaint.trim_end().to_owned());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn parse_peers(text: &str) -> Result<Vec<(String, u16)>> {
+    let mut peers = Vec::new();
+    for item in host_list::items(text) {
+        let parts =
+            item.rsplit_once(':').and_then(|(hosts, port)| Some((hosts, port.parse().ok()?)));
+        let Some((hosts, port @ 1..)) = parts else { bail!("{item:?} is not HOST:PORT") };
+        // The brackets of an IPv6 address are no range.
+        let hosts =
+            if hosts.contains(':') { vec![hosts.to_owned()] } else { host_list::expand(hosts)? };
+        peers.extend(hosts.into_iter().map(|host| (host, port)));
+        ensure!(peers.len() <= NODES_MAX, "there are more than {NODES_MAX} nodes");
+    }
+    Ok(peers)
+}
+
+fn read_secret(path: &Path) -> Result<[u8; 32]> {
+    let shown = path.display();
+    let context = || format!("cannot read the secret {shown}");
+    let facts = path.metadata().with_context(context)?;
+    ensure!(
+        facts.permissions().mode() & 0o077 == 0,
+        "others can use the secret {shown}; make a new one with mode 600"
+    );
+    let secret = std::fs::read(path).with_context(context)?;
+    ensure!(
+        secret.len() >= SECRET_BYTES_MIN,
+        "the secret {shown} is under {SECRET_BYTES_MIN} bytes"
+    );
+    // An editor on one machine may add a line end that the others lack.
+    Ok(Sha256::digest(secret.trim_ascii()).into())
+}

@@ -1,0 +1,9 @@
+//! One module per subcommand, or per pair of them: its options, its help and its work.
+
+pub(crate) mod attach;
+pub(crate) mod daemon;
+pub(crate) mod down;
+pub(crate) mod run;
+pub(crate) mod stage;
+pub(crate) mod status;
+pub(crate) mod up;

@@ -1,0 +1,120 @@
+//! `mayfly stage-in`, `stage-out` and `drain`: copies on request, while an instance runs.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use mayfly_daemon::control::{NodeStatus, Request, Verb};
+use mayfly_daemon::staging::{DrainStatus, Outcome};
+
+use crate::instance::Instance;
+use crate::options::{S3Options, Selection};
+use crate::transfers::{self, Transfers};
+use crate::{program, units};
+
+/// Make PATH a writable copy of SOURCE
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  mayfly stage-in --name work /lustre/imagenet data")]
+pub(crate) struct StageIn {
+    /// A file, a folder or s3://bucket/prefix
+    source: OsString,
+    /// Relative to the mount, or absolute inside it
+    path: OsString,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    s3: S3Options,
+}
+
+impl StageIn {
+    pub(crate) fn run(self) -> Result<()> {
+        let instance = Instance::find(self.selection.name.as_deref())?;
+        let transfers = one(&instance, Verb::StageIn, &[self.source, self.path], &self.s3, None)?;
+        transfers.bring_in(&instance, &mut || Ok(()))
+    }
+}
+
+/// Make DEST a verified copy of PATH. A second run copies only what is missing or has changed
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  mayfly stage-out --name work ckpt /lustre/run7 --manifest run7.sha256")]
+pub(crate) struct StageOut {
+    /// Relative to the mount, or absolute inside it
+    path: OsString,
+    /// A file, a folder or s3://bucket/prefix
+    dest: OsString,
+    #[command(flatten)]
+    selection: Selection,
+    /// Write sizes and digests to FILE, for `sha256sum --check`
+    #[arg(long, value_name = "FILE")]
+    manifest: Option<PathBuf>,
+    #[command(flatten)]
+    s3: S3Options,
+}
+
+impl StageOut {
+    pub(crate) fn run(self) -> Result<()> {
+        let instance = Instance::find(self.selection.name.as_deref())?;
+        let words = [self.path, self.dest];
+        let transfers = one(&instance, Verb::StageOut, &words, &self.s3, self.manifest.as_deref())?;
+        transfers::verdict(&transfers.take_out(&instance, false, &mut || Ok(()))?)
+    }
+}
+
+/// One checked transfer.
+fn one(
+    instance: &Instance,
+    verb: Verb,
+    words: &[OsString; 2],
+    s3: &S3Options,
+    manifest: Option<&Path>,
+) -> Result<Transfers> {
+    let base = std::env::current_dir().context("cannot find the working directory")?;
+    let mut mounts = vec![instance.plan().mount.as_path()];
+    mounts.extend(instance.local_nodes().iter().map(|node| node.mount.as_path()));
+    let mut transfers = Transfers::empty(s3, manifest, &base);
+    transfers.inherit_s3(&instance.plan().transfers);
+    transfers.add(verb, words, &base, &mounts)?;
+    transfers.check()?;
+    Ok(transfers)
+}
+
+/// Show how far the drains have come, or wait for them
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  mayfly run --drain ckpt /lustre/run7 -- sh -c 'python train.py && mayfly drain --wait'")]
+pub(crate) struct Drain {
+    #[command(flatten)]
+    selection: Selection,
+    /// Return when every finished file is safe at its destination
+    #[arg(long)]
+    wait: bool,
+}
+
+impl Drain {
+    pub(crate) fn run(self) -> Result<()> {
+        let instance = Instance::find(self.selection.name.as_deref())?;
+        if self.wait {
+            let outcome: Outcome = instance.ask(&Request::WaitForDrains)?;
+            ensure!(outcome.is_complete(), "the drain failed: {}", transfers::shortfall(&outcome));
+            return Ok(());
+        }
+        let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
+        let lines: String =
+            nodes.iter().flat_map(|node| &node.staging.drains).map(drain_line).collect();
+        Ok(program::print(if lines.is_empty() { "no drain is running\n" } else { &lines })?)
+    }
+}
+
+pub(crate) fn drain_line(drain: &DrainStatus) -> String {
+    let DrainStatus { path, destination, drained, pending, error } = drain;
+    let [drained, pending] = [drained, pending]
+        .map(|it| format!("{}, {}", units::count(it.files, "file"), units::size(it.bytes)));
+    let error = error.as_ref().map(|error| format!("; failing: {error}")).unwrap_or_default();
+    format!("drain {path} -> {destination}: {drained} copied; {pending} to go{error}\n")
+}

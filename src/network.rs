@@ -1,0 +1,74 @@
+//! Where a daemon listens.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt,
+};
+use serde::{Deserialize, Serialize};
+
+/// Who can reach a daemon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Reach {
+    Loopback,
+    Address(IpAddr),
+    Everywhere,
+}
+
+impl Reach {
+    /// Only `interface` if one is named, or else every interface.
+    pub(crate) fn through(interface: Option<&str>) -> Result<Reach> {
+        interface.map_or(Ok(Reach::Everywhere), |name| address_of(name).map(Reach::Address))
+    }
+
+    /// Listens on the first of `ports` that is free. Port 0 is any port.
+    pub(crate) fn listen(&self, ports: &[u16]) -> Result<TcpListener> {
+        let address = match self {
+            Reach::Loopback => Ipv4Addr::LOCALHOST.into(),
+            Reach::Address(address) => *address,
+            Reach::Everywhere if TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() => {
+                Ipv6Addr::UNSPECIFIED.into()
+            }
+            Reach::Everywhere => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        let mut listener = Err(nix::Error::EINVAL);
+        for port in ports {
+            listener = listener.or_else(|_| listen_at(SocketAddr::new(address, *port)));
+        }
+        listener.with_context(|| format!("cannot listen at {address}, on any port of {ports:?}"))
+    }
+}
+
+/// Unlike `TcpListener::bind`, takes IPv4 on an IPv6 socket, and queues a whole cluster.
+fn listen_at(address: SocketAddr) -> nix::Result<TcpListener> {
+    let family = if address.is_ipv6() { AddressFamily::Inet6 } else { AddressFamily::Inet };
+    let listener = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::setsockopt(&listener, sockopt::ReuseAddr, &true)?;
+    if address.is_ipv6() {
+        socket::setsockopt(&listener, sockopt::Ipv6V6Only, &false)?;
+    }
+    socket::bind(listener.as_raw_fd(), &SockaddrStorage::from(address))?;
+    socket::listen(&listener, Backlog::MAXALLOWABLE)?;
+    Ok(listener.into())
+}
+
+/// An address of a network interface, IPv4 if it has one.
+fn address_of(interface: &str) -> Result<IpAddr> {
+    let addresses = nix::ifaddrs::getifaddrs()?
+        .filter(|entry| entry.interface_name == interface)
+        .filter_map(|entry| {
+            let address = entry.address?;
+            let global = address.as_sockaddr_in6().filter(|v6| !v6.ip().is_unicast_link_local());
+            let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+            v4.or(global.map(|v6| v6.ip().into()))
+        });
+    addresses.min_by_key(IpAddr::is_ipv6).with_context(|| {
+        format!("there is no network interface {interface:?} with an address; see `ip address`")
+    })
+}
+
+pub(crate) fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}

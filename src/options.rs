@@ -1,0 +1,150 @@
+//! The START options, which `run`, `up`, `daemon` and a Slurm job's comment share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use crate::units;
+
+const NAME_BYTES_MAX: usize = 48;
+const CAPACITY_MIN_BYTES: u64 = 1 << 20;
+const MEMORY_MIN_BYTES: u64 = 16 << 20;
+const DEADLINE_MIN: Duration = Duration::from_secs(1);
+
+/// How programs reach the files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Access {
+    /// Both where FUSE can be mounted, else preload
+    Auto,
+    /// Through the LD_PRELOAD shim, which needs neither FUSE nor root
+    Preload,
+    /// Through a FUSE mount
+    Fuse,
+    /// Through the shim, and through FUSE for programs that cannot load it
+    Both,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "File system")]
+pub(crate) struct StartOptions {
+    /// Where programs see the files: a new or empty folder. Exported as MAYFLY_MOUNT
+    #[arg(long, value_name = "PATH")]
+    pub(crate) mount: Option<PathBuf>,
+
+    /// Node-local storage to pool [default: $SLURM_TMPDIR, $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR", env = "MAYFLY_SCRATCH", hide_env_values = true)]
+    pub(crate) scratch: Option<PathBuf>,
+
+    /// Scratch to use per node; 1G is 2^30 bytes [default: 90% of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_capacity, allow_hyphen_values = true)]
+    pub(crate) capacity: Option<u64>,
+
+    /// Memory for each daemon's caches and buffers [default: 512M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_hyphen_values = true)]
+    pub(crate) memory: Option<u64>,
+
+    /// How programs reach the files
+    #[arg(long, value_enum, default_value = "auto")]
+    pub(crate) access: Access,
+
+    /// Open the FUSE mount to other users, with permissions enforced
+    #[arg(long)]
+    pub(crate) allow_other: bool,
+
+    /// How many nodes hold each name and byte
+    #[arg(long, value_name = "1|2", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
+    pub(crate) copies: u8,
+
+    /// How long a node may be silent before calls that need it fail with EIO [default: 20s]
+    #[arg(long, value_name = "TIME", value_parser = parse_deadline)]
+    pub(crate) deadline: Option<Duration>,
+
+    #[command(flatten)]
+    pub(crate) staging: StagingOptions,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(
+    next_help_heading = "Staging (PATH is in the mount; SOURCE and DEST are paths or s3:// URLs)"
+)]
+pub(crate) struct StagingOptions {
+    /// Make PATH a writable copy of SOURCE at the start. May repeat
+    #[arg(long, num_args = 2, value_names = ["SOURCE", "PATH"])]
+    pub(crate) stage_in: Vec<OsString>,
+
+    /// Make PATH a read-only view of SOURCE, loaded as it is used. May repeat
+    #[arg(long, num_args = 2, value_names = ["SOURCE", "PATH"])]
+    pub(crate) dataset: Vec<OsString>,
+
+    /// Copy PATH to DEST at the end. May repeat
+    #[arg(long, num_args = 2, value_names = ["PATH", "DEST"])]
+    pub(crate) stage_out: Vec<OsString>,
+
+    /// Copy PATH to DEST as files are finished, and at the end. May repeat
+    #[arg(long, num_args = 2, value_names = ["PATH", "DEST"])]
+    pub(crate) drain: Vec<OsString>,
+
+    /// Remove from a drain's DEST what the job deletes
+    #[arg(long, requires = "drain")]
+    pub(crate) drain_deletes: bool,
+
+    /// Write the sizes and digests of the --stage-out to FILE, for `sha256sum --check`
+    #[arg(long, value_name = "FILE", requires = "stage_out")]
+    pub(crate) manifest: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(crate) s3: S3Options,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub(crate) struct S3Options {
+    /// Take S3 keys and settings from FILE, in the form of ~/.aws/credentials
+    #[arg(long, value_name = "FILE")]
+    pub(crate) s3_credentials: Option<PathBuf>,
+
+    /// With no keys, ask the cloud's metadata service for the machine's own
+    #[arg(long)]
+    pub(crate) s3_instance_credentials: bool,
+}
+
+/// Which instance a command is about.
+#[derive(Args, Clone, Debug)]
+pub(crate) struct Selection {
+    /// The instance [default: the surrounding one, else the Slurm job's, else "default"]
+    #[arg(long, value_parser = parse_name)]
+    pub(crate) name: Option<String>,
+}
+
+pub(crate) fn parse_name(text: &str) -> Result<String, String> {
+    let legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    if (1..=NAME_BYTES_MAX).contains(&text.len()) && text.chars().all(legal) {
+        return Ok(text.to_owned());
+    }
+    Err(format!("a name has 1 to {NAME_BYTES_MAX} letters, digits, '-', '_' or '.'"))
+}
+
+pub(crate) fn parse_capacity(text: &str) -> Result<u64, String> {
+    size_from(text, CAPACITY_MIN_BYTES)
+}
+
+pub(crate) fn parse_memory(text: &str) -> Result<u64, String> {
+    size_from(text, MEMORY_MIN_BYTES)
+}
+
+fn size_from(text: &str, least: u64) -> Result<u64, String> {
+    match units::parse_size(text)? {
+        bytes if bytes >= least => Ok(bytes),
+        bytes => {
+            Err(format!("{} is under the least size, {}", units::size(bytes), units::size(least)))
+        }
+    }
+}
+
+pub(crate) fn parse_deadline(text: &str) -> Result<Duration, String> {
+    let deadline = units::parse_duration(text)?;
+    (deadline >= DEADLINE_MIN).then_some(deadline).ok_or_else(|| format!("{text:?} is under 1 s"))
+}

@@ -1,0 +1,213 @@
+//! The prolog and epilog, which slurmd runs as root, and the task prolog, which runs as the user.
+//!
+//! A prolog or epilog that fails drains its node, so these two never do. The prolog leaves the
+//! reason behind, and the task prolog prints it into the job's output and fails the job. They call
+//! no Slurm command, and what they say goes to slurmd's log.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use mayfly_protocol::layout::NODE_FOLDER_VARIABLE;
+use nix::sys::stat::{Mode, umask};
+
+use super::config::Config;
+use super::errand::{DISCARD_PATIENCE, Errand, Start, User};
+use super::job::{self, Job};
+use super::site::{self, Site};
+use super::{comment, host_list, job_id, node_list, node_name, number, variable, watch};
+use crate::instance::Instance;
+use crate::program::{self, status};
+use crate::{lifecycle, units};
+
+/// What an errand may take beyond the deadlines that it keeps itself.
+const ERRAND_MARGIN: Duration = Duration::from_secs(30);
+/// How long a hook waits for another job's leftovers to go. They go on going after that.
+const SWEEP_PATIENCE: Duration = Duration::from_secs(15);
+/// How long the reason for a failed start is kept for a task that has yet to read it.
+const FAILURE_KEPT_FOR: Duration = Duration::from_secs(3600);
+const LOCK_PAUSE: Duration = Duration::from_millis(50);
+
+pub(super) fn prolog(site_folder: &Path) {
+    umask(Mode::from_bits_truncate(0o022));
+    log(open_job(site_folder));
+}
+
+pub(super) fn epilog(site_folder: &Path) {
+    if let Some(job) = job_id().and_then(Job::load) {
+        let _lock = await_lock(&job, SWEEP_PATIENCE);
+        log(close_job(&job, Some(job.end_patience)));
+    }
+    sweep(Site::load(site_folder).ok().as_ref());
+}
+
+fn log(result: Result<()>) {
+    if let Err(error) = result {
+        program::say(format_args!("{error:#}"));
+    }
+}
+
+fn open_job(site_folder: &Path) -> Result<()> {
+    let id = job_id().context("SLURM_JOB_ID is not set: this is for slurmd to run")?;
+    let site = Site::load(site_folder);
+    // A job that is requeued may find what its last run has left.
+    if let Some(earlier) = Job::load(id) {
+        let _lock = await_lock(&earlier, SWEEP_PATIENCE);
+        log(close_job(&earlier, None));
+    }
+    sweep(site.as_ref().ok());
+
+    let comment = env::var_os("SLURM_JOB_COMMENT").unwrap_or_default().into_vec();
+    let constraints = variable("SLURM_JOB_CONSTRAINTS").unwrap_or_default();
+    let by_feature = site.as_ref().unwrap_or(&Site::default()).is_asked_for(&constraints);
+    if !by_feature && !comment::opts_in(&comment) {
+        return Ok(());
+    }
+    let (uid, gid) =
+        number("SLURM_JOB_UID").zip(number("SLURM_JOB_GID")).context("Slurm names no user")?;
+    let (mut job, _lock) = Job::create(id, User { uid, gid, name: variable("SLURM_JOB_USER") })?;
+    let started = site.and_then(|site| start_job(&mut job, site_folder, site, comment));
+    if let Err(error) = &started {
+        job.fail(&format!("{error:#}"))?;
+    }
+    job.save().and(started).with_context(|| format!("job {id} gets no file system"))
+}
+
+fn start_job(job: &mut Job, site_folder: &Path, site: Site, comment: Vec<u8>) -> Result<()> {
+    for finding in Config::load().iter().flat_map(Config::findings) {
+        ensure!(!finding.fatal, "ask your admin: {}", finding.text);
+        program::say(finding.text);
+        job.notices.push(format!("for your admin: {}", finding.text));
+    }
+    let hosts = host_list::expand(&node_list().context("Slurm names no nodes")?)?;
+    let host = node_name().context("SLURMD_NODENAME is not set")?;
+    let rank =
+        hosts.iter().position(|it| *it == host).context("this node is not the job's")? as u16;
+    let run = [job.id, job.user.uid, number("SLURM_JOB_RESTART_COUNT").unwrap_or(0)];
+    let cluster = variable("SLURM_CLUSTER_NAME").unwrap_or_default();
+    let secret = site::job_secret(&site::read_key(site_folder)?, &cluster, run)?;
+
+    job.start_patience = site.barrier_deadline + site.stage_in_deadline + ERRAND_MARGIN;
+    job.end_patience = site.barrier_deadline * 2 + site.stage_out_deadline + ERRAND_MARGIN;
+    let scratch = job.take_scratch(&site.scratch)?;
+    let working_directory = env::var_os("SLURM_JOB_WORK_DIR").unwrap_or_else(|| "/".into());
+    let start =
+        Start { job_id: job.id, comment, working_directory, hosts, rank, site, scratch, secret };
+    let notice = Errand::Start(Box::new(start)).run_as(&job.user, job.start_patience)?;
+    job.notices.extend(Some(notice).filter(|notice| !notice.is_empty()));
+    Ok(())
+}
+
+/// Ends the job's instance here and removes its folders.
+///
+/// `patience` is the time for stage-out. With none, the instance is discarded at once.
+fn close_job(job: &Job, patience: Option<Duration>) -> Result<()> {
+    let end = Errand::End { job_id: Some(job.id), folders: job.user_folders(), patience };
+    let ended =
+        end.run_as(&job.user, patience.unwrap_or_default() + DISCARD_PATIENCE + ERRAND_MARGIN);
+    let removed = job.remove();
+    match ended.with_context(|| format!("job {}", job.id))? {
+        complaint if complaint.is_empty() => removed,
+        complaint => removed.and(Err(anyhow::anyhow!("job {}: {complaint}", job.id))),
+    }
+}
+
+/// Takes the job's lock, or gives up on it after `patience`.
+fn await_lock(job: &Job, patience: Duration) -> Option<File> {
+    let (lock, since) = (job::lock_file(job.id).ok()?, Instant::now());
+    while lock.try_lock().is_err() {
+        if since.elapsed() >= patience {
+            return None;
+        }
+        sleep(LOCK_PAUSE);
+    }
+    Some(lock)
+}
+
+/// Removes what is left of jobs whose epilog never ran on this node.
+fn sweep(site: Option<&Site>) {
+    for job in job::ids().into_iter().filter_map(Job::load) {
+        let Some(_lock) = await_lock(&job, Duration::ZERO) else { continue };
+        let awaits_its_task = job.failure().is_some() && job.age() < FAILURE_KEPT_FOR;
+        if awaits_its_task || watch::has_step(job.id) {
+            continue;
+        }
+        if (Errand::AskIfOver { job_id: job.id }).run_as(&job.user, SWEEP_PATIENCE).is_ok() {
+            let (job_id, folders) = (Some(job.id), job.user_folders());
+            let end = Errand::End { job_id, folders, patience: Some(job.end_patience) };
+            log(end.run_as(&job.user, SWEEP_PATIENCE).and_then(|_| job.remove()));
+        }
+    }
+    for (folder, user) in site.iter().flat_map(|site| job::forgotten_scratch(&site.scratch)) {
+        let end =
+            Errand::End { job_id: None, folders: vec![job::user_folder(&folder)], patience: None };
+        let emptied = user.map(|user| end.run_as(&user, SWEEP_PATIENCE)).transpose();
+        log(emptied.and_then(|_| job::remove_roots(&folder)));
+    }
+}
+
+/// Prints what Slurm should do to the task: `export` lines, and `print` lines for its output.
+pub(super) fn task_prolog() -> Result<u8> {
+    let Some(job) = job_id().and_then(Job::load) else { return Ok(status::SUCCESS) };
+    let is_batch = variable("SLURM_STEP_ID").is_none();
+    if is_batch {
+        watch::note_batch_script(job.id);
+    }
+    let printed =
+        |text: &str| text.lines().map(|line| format!("print mayfly: {line}\n")).collect::<String>();
+    // Once for the job: tasks that inherit the variables come from a script that has heard it.
+    if variable(NODE_FOLDER_VARIABLE).is_none() && number("SLURM_PROCID").unwrap_or(0) == 0 {
+        program::print(printed(&job.notices.join("\n")))?;
+    }
+    match environment(&job) {
+        Ok(variables) => {
+            for (name, value) in variables {
+                program::print(
+                    [b"export ", name.as_bytes(), b"=", value.as_bytes(), b"\n"].concat(),
+                )?;
+            }
+            Ok(status::SUCCESS)
+        }
+        Err(error) => {
+            program::print(printed(&format!("this job has no file system: {error:#}")))?;
+            Ok(status::FAILURE)
+        }
+    }
+}
+
+fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
+    if let Some(reason) = job.failure() {
+        bail!(reason);
+    }
+    let folder = job::instance_folder(job.id);
+    // The user may have removed the instance, or started another inside the job.
+    let surrounding = env::var_os(NODE_FOLDER_VARIABLE).map(std::path::PathBuf::from);
+    let is_in_another = surrounding.is_some_and(|node| node.exists() && !node.starts_with(&folder));
+    let Some(instance) = Instance::at(&folder)?.filter(|_| !is_in_another) else {
+        return Ok(Vec::new());
+    };
+    let since = Instant::now();
+    lifecycle::await_opening(&instance, &mut || {
+        let patience = job.start_patience;
+        ensure!(since.elapsed() < patience, "stage-in took over {}", units::duration(patience));
+        Ok(())
+    })?;
+    let mut variables = instance.environment(None)?;
+    variables.extend(path_with_mayfly().map(|path| ("PATH", path)));
+    Ok(variables)
+}
+
+/// The task's `PATH` with this binary's folder at its end, if `mayfly` is not on it already.
+fn path_with_mayfly() -> Option<OsString> {
+    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH")?).collect();
+    if folders.iter().any(|folder| fs::exists(folder.join("mayfly")).unwrap_or(false)) {
+        return None;
+    }
+    folders.push(env::current_exe().ok()?.parent()?.to_owned());
+    env::join_paths(folders).ok().filter(|path| !path.as_bytes().contains(&b'\n'))
+}

@@ -1,0 +1,111 @@
+//! What this machine's file systems are like, and which of them suit what.
+
+use std::env;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::sys::statfs::{self, statfs};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{AccessFlags, access};
+
+/// The variable that says where instance folders go.
+const RUNTIME_VARIABLE: &str = "MAYFLY_RUNTIME_DIR";
+/// The `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, Weka, CIFS, SMB2, AFS, 9P and FUSE.
+const REMOTE_TYPES: [u32; 12] = [
+    0x6969,
+    0x0bd0_0bd0,
+    0x4750_4653,
+    0x1983_0326,
+    0x00c3_6400,
+    0xaad7_aaea,
+    0x1803_1977,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x5346_414f,
+    0x0102_1997,
+    0x6573_5546,
+];
+/// The share of scratch's free space that an instance takes by default.
+const DISK_PERCENT: u64 = 90;
+/// The share of the machine's available memory that it takes at most, if scratch is memory.
+const MEMORY_PERCENT: u64 = 50;
+
+/// `path` if it exists, or else the closest folder above it that does.
+pub(crate) fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(Path::new("/"))
+}
+
+/// Makes an absolute path canonical, though its end need not exist yet.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    let mut resolved = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => drop(resolved.pop()),
+            _ => resolved.push(component),
+        }
+        if let Ok(real) = resolved.canonicalize() {
+            resolved = real;
+        }
+    }
+    resolved
+}
+
+pub(crate) fn is_writable_folder(path: &Path) -> bool {
+    path.is_dir() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
+}
+
+/// Whether a library that is put at `path` could be loaded.
+pub(crate) fn allows_exec(path: &Path) -> bool {
+    statvfs(nearest_existing(path)).is_ok_and(|facts| !facts.flags().contains(FsFlags::ST_NOEXEC))
+}
+
+pub(crate) fn is_remote(path: &Path) -> bool {
+    statfs(nearest_existing(path))
+        .is_ok_and(|facts| REMOTE_TYPES.contains(&(facts.filesystem_type().0 as u32)))
+}
+
+/// Where instance folders go: a short path, in memory if possible.
+///
+/// Not `XDG_RUNTIME_DIR`, which goes at logout and which compute nodes seldom have.
+pub(crate) fn runtime_folder() -> PathBuf {
+    let chosen = env::var_os(RUNTIME_VARIABLE).map(PathBuf::from).filter(|path| path.is_absolute());
+    let shared_memory = || Some(PathBuf::from("/dev/shm")).filter(|path| is_writable_folder(path));
+    resolve(&chosen.or_else(shared_memory).unwrap_or_else(|| "/tmp".into()))
+}
+
+/// The folders of this machine's own that are meant for temporary files, the best first.
+pub(crate) fn temporary_folders() -> impl Iterator<Item = PathBuf> {
+    let surrounding = env::var_os(mayfly_protocol::layout::MOUNT_VARIABLE);
+    let named = ["SLURM_TMPDIR", "TMPDIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    named
+        .filter(move |path| !surrounding.as_ref().is_some_and(|mount| path.starts_with(mount)))
+        .chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from))
+        .filter(|path| path.is_absolute() && is_writable_folder(path) && !is_remote(path))
+        .map(|path| resolve(&path))
+}
+
+/// Scratch for a user who has named none. Programs run from the mount only if it allows exec.
+pub(crate) fn default_scratch() -> Result<PathBuf> {
+    temporary_folders()
+        .min_by_key(|path| !allows_exec(path))
+        .context("this machine has no writable local folder for scratch; name one with --scratch")
+}
+
+/// The bytes that an instance may put in `scratch` by default.
+pub(crate) fn default_capacity(scratch: &Path) -> Result<u64> {
+    let facts = statfs(scratch).with_context(|| format!("cannot examine {}", scratch.display()))?;
+    let free_bytes = facts.blocks_available().saturating_mul(facts.block_size() as u64);
+    let capacity = free_bytes / 100 * DISK_PERCENT;
+    Ok(match available_memory_bytes() {
+        Some(memory) if facts.filesystem_type() == statfs::TMPFS_MAGIC => {
+            capacity.min(memory / 100 * MEMORY_PERCENT)
+        }
+        _ => capacity,
+    })
+}
+
+fn available_memory_bytes() -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    crate::units::parse_size(line).ok()
+}

@@ -1,0 +1,90 @@
+//! Sizes and durations, as people type and read them.
+
+use std::time::Duration;
+
+pub(crate) use mayfly_daemon::staging::human_bytes as size;
+
+const SIZE_PREFIXES: [char; 5] = ['k', 'm', 'g', 't', 'p'];
+/// Longer than any job, and short enough to add to a clock.
+const DURATION_MAX: Duration = Duration::from_secs(366 * 24 * 3600);
+
+/// Reads `500G`, `500 GiB`, `1.5t` or `4096`. Every unit is a power of 1024, as in Slurm.
+pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+    let wrong = || format!("{text:?} is not a size; write it like 500M, 1.5G or 2 TiB");
+    let (number, unit) = split_number(text).ok_or_else(wrong)?;
+    let mut letters = unit.chars();
+    let power = match (letters.next(), letters.as_str()) {
+        (None | Some('b'), "") => 0,
+        (Some(prefix), "" | "b" | "i" | "ib") => {
+            1 + SIZE_PREFIXES.iter().position(|known| *known == prefix).ok_or_else(wrong)?
+        }
+        _ => return Err(wrong()),
+    };
+    let bytes = number * 1024f64.powi(power as i32);
+    if bytes >= i64::MAX as f64 { Err(wrong()) } else { Ok(bytes as u64) }
+}
+
+/// Reads `30s`, `10 min`, `1.5h` or `500ms`. A bare number is seconds.
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let wrong = || format!("{text:?} is not a duration; write it like 30s, 10m or 2h");
+    let (number, unit) = split_number(text).ok_or_else(wrong)?;
+    let unit_s = match unit.as_str() {
+        "ms" => 0.001,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
+        _ => return Err(wrong()),
+    };
+    Duration::try_from_secs_f64(number * unit_s)
+        .ok()
+        .filter(|duration| !duration.is_zero() && *duration <= DURATION_MAX)
+        .ok_or_else(wrong)
+}
+
+/// Splits off a plain decimal number, and returns the rest in lower case.
+fn split_number(text: &str) -> Option<(f64, String)> {
+    let text = text.trim();
+    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    Some((text[..digits].parse().ok()?, text[digits..].trim().to_lowercase()))
+}
+
+pub(crate) fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..10 => format!("{:.1} s", duration.as_secs_f64()),
+        seconds @ 10..120 => format!("{seconds} s"),
+        seconds @ 120..7200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// Writes a count with its noun: `1 file`, `2 files`.
+pub(crate) fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_the_same_however_they_are_spelt() {
+        for text in ["500G", "500g", "500 GiB", "500GB", " 500\u{a0}gib ", "500Gi", "512000M"] {
+            assert_eq!(parse_size(text), Ok(500 << 30), "{text}");
+        }
+        assert_eq!(parse_size("1.5K"), Ok(1536));
+        assert_eq!(parse_size("4096"), Ok(4096));
+        for text in ["", "G", "-1G", "1,5G", "1e3", "5X", "5 Gigs", "1.2.3", "99999999P", "nan"] {
+            assert!(parse_size(text).is_err_and(|error| error.contains(text)), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_read_the_same_however_they_are_spelt() {
+        for text in ["120", "120s", "2m", "2 MIN", "120000ms"] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_secs(120)), "{text}");
+        }
+        for text in ["", "0", "-1", "2:00", "1 fortnight", "99999999999999999999h"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+"""A real three-node Slurm cluster (scripts/slurm-lab) with Mayfly's hooks, and its jobs."""
+
+import json
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import commands
+from harness.commands import REPOSITORY, run
+
+NODES = ("n1", "n2", "n3")
+SETTINGS = 'deadline = "3s"\nbarrier_deadline = "8s"\ncapacity = "1G"\n'
+LEFTOVERS = """
+    find /mnt /dev/shm /run/mayfly -mindepth 1 2>/dev/null
+    grep mayfly /proc/mounts | grep fuse
+    grep -ls ^mayfly /proc/[0-9]*/comm
+    true"""
+
+
+def wait_until(condition, what, timeout):
+    """Asks seldom, since each question starts several programs."""
+    return commands.wait_until(lambda: condition() or time.sleep(0.2), what, timeout)
+
+
+class Cluster:
+    """The site's own hooks call Mayfly's, unless a file in `switches` says otherwise."""
+
+    def __init__(self, mayfly):
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-lab-")).resolve()
+        self.folder.chmod(0o755)
+        self.home, self.site, self.switches, self.bin, self.tmp = (
+            self.folder / name for name in ("home", "site", "switches", "bin", "tmp")
+        )
+        self.slurm_conf = self.folder / "state/slurm.conf"
+        for folder in (self.switches, self.bin, self.tmp):
+            folder.mkdir()
+        self.tmp.chmod(0o1777)
+        (self.folder / "tools").symlink_to(sys.prefix)
+        self.tools = self.folder / "state/tools/bin"
+        self._script("torchrun", f'exec {self.tools}/python -m torch.distributed.run "$@"')
+        shutil.copy(mayfly, self.bin / "mayfly")
+
+        printed = run(self.bin / "mayfly", "slurm", "init", self.site, "--scratch", "/mnt").stdout
+        self._settings = (self.site / "site.toml").read_text() + SETTINGS
+        self.configure()
+        lines = [self._wrap(line) for line in printed.splitlines() if not line.startswith("#")]
+        self.lab("up", "KillWait=9", *lines)
+
+    def _script(self, name, text):
+        (self.bin / name).write_text(f"#!/bin/sh\n{text}\n")
+        (self.bin / name).chmod(0o755)
+        return self.bin / name
+
+    def _wrap(self, line):
+        key, hook = line.split("=")
+        if key not in ("Prolog", "Epilog"):
+            return line
+        skip = f"[ -e {self.switches}/no-{key.lower()}-$SLURMD_NODENAME ] && exit 0"
+        log = f"{self.folder}/state/log/hooks"
+        return f"{key}={self._script(key, f'{skip}; {hook} 2>>{log}')}"
+
+    def configure(self, more=""):
+        (self.site / "site.toml").write_text(self._settings + more)
+
+    def lab(self, *arguments, **options):
+        return run(REPOSITORY / "scripts/slurm-lab", self.folder, *arguments, **options)
+
+    def run(self, *command, user="root", host="login", cwd=None, **options):
+        path = f"PATH={self.bin}:/usr/bin:/usr/sbin:/bin:{self.tools}"
+        setting = ["env", f"--chdir={cwd or self.home}", path, f"TMPDIR={self.tmp}"]
+        return self.lab("exec", user, host, *setting, *command, **options)
+
+    def new_folder(self, user="ada"):
+        folder = Path(tempfile.mkdtemp(dir=self.home))
+        self.run("chown", f"{user}:", folder)
+        folder.chmod(0o755)
+        return folder
+
+    def submit(self, script, *options, user="ada", cwd=None):
+        """Submits a script, given as text or as a `Path`. Text gets three nodes by default."""
+        cwd = cwd or self.new_folder(user)
+        text = (
+            script.read_text()
+            if isinstance(script, Path)
+            else f"#!/bin/bash -e\n#SBATCH -N3\n{script}"
+        )
+        submitted = self.run("sbatch", "--parsable", *options, input=text, user=user, cwd=cwd)
+        return Job(self, int(submitted.stdout), cwd)
+
+    def leftovers(self, nodes=NODES):
+        found = [self.run("sh", "-c", LEFTOVERS, host=node).stdout.split() for node in nodes]
+        return sum(found, []) + [path.name for path in self.tmp.glob("mayfly*")]
+
+    def states(self):
+        return self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.split()
+
+    def await_idle(self):
+        wait_until(lambda: self.states() == ["idle"] * len(NODES), "the nodes to be idle", 60)
+
+    def crash(self, node):
+        self.lab("crash", node)
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=crashed")
+
+    def boot(self, node):
+        self.lab("boot", node)
+        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", status=None)
+
+    def reset(self):
+        """Undoes what a test may have changed, and ends its jobs."""
+        self.configure()
+        for switch in self.switches.iterdir():
+            switch.unlink()
+        self.run("scancel", "--partition=all")
+        self.await_idle()
+
+    def close(self):
+        self.lab("down")
+        shutil.rmtree(self.folder)
+
+
+class Job:
+    def __init__(self, cluster, job_id, folder):
+        self.cluster, self.id, self.folder = cluster, job_id, folder
+
+    def output(self):
+        return "".join(path.read_text() for path in sorted(self.folder.glob("slurm-*.out")))
+
+    def result(self):
+        return json.loads((self.folder / f"mayfly-{self.id}.json").read_text())
+
+    def states(self):
+        """The state of the job, or of each element of an array."""
+        words = ["squeue", "--noheader", "--array", "--states=all", "--format=%T", f"-j{self.id}"]
+        return set(self.cluster.run(*words).stdout.split())
+
+    def await_output(self, text):
+        def has_come():
+            assert not self.states() & {"FAILED", "COMPLETED"} or text in self.output(), (
+                self.output()
+            )
+            return text in self.output()
+
+        wait_until(has_come, f"job {self.id} to print {text!r}", 60)
+
+    def wait(self, state="COMPLETED", timeout=100):
+        """Waits until the job and its epilogs have ended, in `state`."""
+        busy = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING"}
+        wait_until(lambda: not self.states() & busy, f"job {self.id}", timeout)
+        assert self.states() == {state}, self.output()
+        return self
+
+    def cancel(self, *options):
+        self.cluster.run("scancel", *options, self.id)

@@ -1,0 +1,444 @@
+"""Both routes into Slurm, on a real cluster. After each test, every node is idle and clean."""
+
+import json
+import os
+import random
+import secrets
+import shutil
+import stat
+import sys
+
+import pytest
+
+from harness import REPOSITORY, run
+from harness.slurm import NODES, Cluster, wait_until
+
+pytestmark = pytest.mark.needs_root
+
+EXAMPLES = REPOSITORY / "slurm/examples"
+SAVE = "--comment=mayfly --stage-out ckpt out"
+# Each node writes a file into ckpt.
+WRITE = (
+    """srun sh -c 'mkdir -p "$MAYFLY_MOUNT/ckpt"; hostname > "$MAYFLY_MOUNT/ckpt/$(hostname)"'"""
+)
+WRITE_AND_WAIT = f"{WRITE}; echo written; sleep 300"
+
+
+@pytest.fixture(scope="module")
+def lab(mayfly):
+    cluster = Cluster(mayfly)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(lab):
+    yield lab
+    lab.reset()
+    assert lab.leftovers() == []
+
+
+def run_without_admin(script, options=""):
+    """A batch script that runs `script` under `mayfly run`."""
+    start = f"--scratch /mnt --stage-out ckpt out {options}"
+    return f"exec mayfly run {start} -- bash -e <<'E'\n{script}\nE"
+
+
+def assert_saved(job):
+    saved = {path.name: path.read_text() for path in job.folder.glob("out/*")}
+    assert saved == {node: f"{node}\n" for node in NODES}, job.output()
+
+
+@pytest.mark.parametrize("example", ["torchrun.sbatch", "torchrun-no-admin.sbatch"])
+def test_three_nodes_train_and_the_checkpoint_arrives(cluster, example):
+    folder = cluster.new_folder()
+    run(sys.executable, REPOSITORY / "examples/make_images.py", folder / "images", "--count", 300)
+    shutil.copy(EXAMPLES / "train_ddp.py", folder)
+    job = cluster.submit(EXAMPLES / example, cwd=folder).wait()
+    assert job.output().count("of 3 trained on 100 images") == 3
+    assert os.listdir(folder / "results") == ["last.pt"]
+    run(sys.executable, "-m", "zipfile", "--test", folder / "results/last.pt")
+
+
+def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
+    folder = cluster.new_folder()
+    source = folder / "for the project"
+    source.write_text("shared\n")
+    os.chown(source, 0, 5100)
+    source.chmod(0o640)
+    script = f"""
+        cat "$MAYFLY_MOUNT/a"; {WRITE}
+        srun printenv LD_PRELOAD | tr : '\\n' | grep -c libmayfly
+        mayfly stage-in 'for the project' b; mayfly stage-out b copy
+        mayfly status --json > status.json; mayfly status | grep -c '  up  .* 1.0 GiB$'
+        srun sh -c 'stat -c %U $(dirname $(grep -l ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
+    comment = "--comment=mayfly --stage-in 'for the project' a --stage-out ckpt out-$SLURM_JOB_ID"
+    job = cluster.submit(script, comment, "--export=NONE,PATH=/usr/bin:/bin", cwd=folder).wait()
+    lines = [line for line in job.output().splitlines() if not line.startswith("mayfly: stage")]
+    assert lines == ["shared", "3", "3", "ada"]
+    assert (folder / "copy").read_text() == "shared\n"
+    assert (folder / f"out-{job.id}/n3").stat().st_uid == 5001
+    assert job.result()["state"] == "complete"
+    assert job.result()["stage_out"][0]["copied"] == {"files": 3, "bytes": 9}
+
+
+def test_a_job_that_did_not_ask_is_not_touched(cluster):
+    script = """srun sh -c 'env; ls /run/mayfly /mnt 2>&1' |
+        grep -E '^(MAYFLY|LD_PRELOAD|mayfly|[0-9]+$)' || :"""
+    job = cluster.submit(script, "--comment=mayfly paper, baseline").wait()
+    assert job.output() == ""
+    assert os.listdir(job.folder) == [f"slurm-{job.id}.out"]
+
+
+def test_mistakes_fail_the_job_with_the_reason_and_drain_nothing(cluster):
+    secret = cluster.folder / "only-root"
+    secret.write_text("secret")
+    secret.chmod(0o600)
+    cluster.run("touch", "/dev/shm/in-the-way", host="n2")
+    mistakes = {
+        "--stage-inn a b": "--stage-inn",
+        f"--stage-in {secret} a": f"{secret}: Permission denied",
+        "--stage-out a /etc/mayfly-results": "/etc/mayfly-results",
+        "--scratch /tmp": "--scratch",
+        "--capacity 2G": "limit of 1.0 GiB",
+        "--mount /dev/shm": "on n2: the mount /dev/shm would hide",
+    }
+    jobs = [cluster.submit("echo ran", f"--comment=mayfly {words}") for words in mistakes]
+    for job, named in zip(jobs, mistakes.values(), strict=True):
+        assert named in job.wait("FAILED").output()
+        assert "ran\n" not in job.output()
+        assert named in job.result()["error"]
+    cluster.run("rm", "/dev/shm/in-the-way", host="n2")
+
+
+def test_an_admins_mistake_fails_only_the_jobs_that_ask(cluster):
+    cluster.configure('capacty = "1G"\n')
+    asking, other = cluster.submit("true", "-C", "mayfly"), cluster.submit("true")
+    assert "capacty: unknown key" in asking.wait("FAILED").output()
+    other.wait()
+
+    cluster.configure()
+    settings = cluster.slurm_conf.read_text()
+    try:
+        cluster.slurm_conf.write_text(settings.replace("DeferBatch", "DeferBatch,Serial"))
+        assert "has Serial" in cluster.submit("true", "-C", "mayfly").wait().output()
+    finally:
+        cluster.slurm_conf.write_text(settings)
+
+
+def test_the_epilog_waits_for_the_last_node_after_a_cancel(cluster):
+    late = """srun sh -c 'trap "" TERM; echo waiting; test $(hostname) = n3 || exit 0
+        until [ -e cancelled ]; do sleep 0.1; done; sleep 2; echo n3 > "$MAYFLY_MOUNT/ckpt/n3"'"""
+    # As an orphan, srun is out of reach of the SIGTERM that would make it kill its tasks.
+    script = f'{WRITE}; rm "$MAYFLY_MOUNT/ckpt/n3"; setsid --fork {late}; sleep 300'
+    job = cluster.submit(script, SAVE)
+    job.await_output("waiting\n" * 3)
+    job.cancel()
+    (job.folder / "cancelled").touch()
+    assert_saved(job.wait("CANCELLED"))
+    assert job.result()["state"] == "complete"
+
+
+@pytest.fixture
+def slow_source(cluster):
+    """A folder that every node reads at a crawl."""
+    data, slow = cluster.new_folder(), cluster.new_folder()
+    (data / "big").write_bytes(os.urandom(64 << 20))
+    for node in NODES:
+        cluster.run("bindfs", "--read-rate=100k", data, slow, host=node)
+    yield slow
+    for node in NODES:
+        cluster.run("umount", "--force", "--lazy", slow, host=node)
+
+
+def test_stage_in_ends_at_a_cancel_or_at_its_deadline(cluster, slow_source):
+    comment = f"--comment=mayfly --stage-in {slow_source} data --stage-out data out"
+    job = cluster.submit("echo ran", comment)
+    stored = lambda: cluster.run("find", "/mnt", "-name", "*i", host="n1").stdout  # noqa: E731
+    wait_until(stored, "stage-in to begin", 30)
+    job.cancel()
+    job.wait("CANCELLED", timeout=30)
+    assert "ended during stage-in" in job.result()["error"]
+    assert not (job.folder / "out").exists()
+
+    cluster.configure('stage_in_deadline = "1s"\n')
+    assert "limit of 1.0 s" in cluster.submit("echo ran", comment).wait("FAILED").output()
+
+
+def test_both_routes_stage_out_at_the_time_limit(cluster):
+    jobs = [
+        cluster.submit(WRITE_AND_WAIT, SAVE, "-t9"),
+        cluster.submit(run_without_admin(WRITE_AND_WAIT), "-t9"),
+    ]
+    for job in jobs:
+        job.await_output("written")
+        cluster.run("scontrol", "update", f"JobId={job.id}", "EndTime=now+1")
+    for job in jobs:
+        assert_saved(job.wait("TIMEOUT"))
+
+
+def test_a_requeued_job_starts_afresh_from_what_it_saved(cluster):
+    folder = cluster.new_folder()
+    cluster.run("mkdir", "out", user="ada", cwd=folder)
+    script = f"""
+        cd "$MAYFLY_MOUNT"; echo found: * ckpt/*; touch unsaved; cd "$OLDPWD"
+        [ -n "$SLURM_RESTART_COUNT" ] || {{ {WRITE_AND_WAIT}; }}"""
+    job = cluster.submit(script, f"{SAVE} --stage-in out ckpt", "--requeue", cwd=folder)
+    job.await_output("written")
+    cluster.run("scontrol", "requeue", job.id)
+    wait_until(lambda: job.states() == {"PENDING"}, "the requeue", 30)
+    assert cluster.leftovers() == []
+    # Slurm would wait two minutes, for the first run's credential to expire.
+    cluster.run("scontrol", "update", f"JobId={job.id}", "StartTime=now+2")
+    assert "found: ckpt ckpt/n1 ckpt/n2 ckpt/n3\n" in job.wait().output()
+
+
+@pytest.mark.parametrize(("copies", "lost"), [(1, "n2"), (2, "n2"), (2, "n1")])
+def test_a_job_loses_a_node(cluster, copies, lost):
+    folder = cluster.new_folder()
+    weights = random.Random(1).randbytes(24 << 20)
+    (folder / "weights").write_bytes(weights)
+    script = """mkdir "$MAYFLY_MOUNT/ckpt"
+        for n in $(seq 20); do echo $n > "$MAYFLY_MOUNT/ckpt/$n"; done
+        cp weights "$MAYFLY_MOUNT/ckpt/"; echo written; sleep 300"""
+    job = cluster.submit(script, f"{SAVE} --copies {copies}", "--no-requeue", cwd=folder)
+    job.await_output("written")
+    cluster.crash(lost)
+    try:
+        job.wait("NODE_FAIL")
+        assert cluster.leftovers(set(NODES) - {lost}) == []
+    finally:
+        cluster.boot(lost)
+    saved = {path.name: path.read_bytes() for path in folder.glob("out/*")}
+    whole = {str(n): b"%d\n" % n for n in range(1, 21)} | {"weights": weights}
+    if copies == 2:
+        assert job.result()["state"] == "complete", job.result()
+        assert saved == whole
+    else:
+        assert job.result()["state"] == "failed"
+        assert saved.items() < whole.items()
+
+
+def test_an_epilog_with_no_prolog(cluster):
+    for node in NODES:
+        (cluster.switches / f"no-prolog-{node}").touch()
+    cluster.submit("true", SAVE).wait()
+    (cluster.switches / "no-prolog-n1").unlink()
+    (cluster.switches / "no-prolog-n3").unlink()
+    assert "no daemon answered on n2" in cluster.submit("true", SAVE).wait("FAILED").output()
+
+
+def test_daemons_do_not_outlive_a_job_whose_epilog_is_missed(cluster):
+    for node in NODES:
+        (cluster.switches / f"no-epilog-{node}").touch()
+    job = cluster.submit(WRITE, SAVE).wait()
+    running = lambda: [it for it in cluster.leftovers() if it.startswith("/proc")]  # noqa: E731
+    wait_until(lambda: not running(), "the daemons to leave", 40)
+    assert_saved(job)
+    cluster.submit("true").wait()
+
+
+def test_a_prolog_sweeps_up_after_a_missed_epilog_and_a_reboot(cluster):
+    for node in NODES:
+        (cluster.switches / f"no-epilog-{node}").touch()
+    job = cluster.submit(f"mayfly status --json > status.json; {WRITE_AND_WAIT}", SAVE)
+    job.await_output("written")
+    kill_with_keeper = 'kill -STOP "$1"; kill -KILL "$(cut -d" " -f4 "/proc/$1/stat")" "$1"'
+    for node in json.loads((job.folder / "status.json").read_text())["nodes"]:
+        cluster.run("sh", "-ec", kill_with_keeper, "sh", node["pid"], host=node["host"])
+    job.cancel()
+    job.wait("CANCELLED")
+    cluster.run("sh", "-c", "umount --lazy /run/mayfly/*/user/mount; rm -r /run/mayfly", host="n3")
+    assert cluster.leftovers(["n3"]) != []
+    cluster.submit("true").wait()
+    assert job.result()["state"] == "failed"
+
+
+def test_two_users_on_the_same_nodes_cannot_reach_each_other(cluster):
+    cluster.configure('ports = "27000-27001"\n')
+    ada = cluster.submit(WRITE_AND_WAIT, SAVE)
+    ada.await_output("written")
+    # With a job between them, both try the same port first.
+    cluster.submit("true")
+    look = f"""
+        srun sh -c 'ls -A "$MAYFLY_MOUNT"; cd /run/mayfly/{ada.id}/user
+            ls mount instance /mnt/mayfly-job-{ada.id}-*/user /mnt/mayfly-job-{ada.id}-*/user/. 2>&1
+            SLURM_JOB_ID={ada.id} mayfly status --name job-{ada.id} 2>&1; true'; {WRITE}"""
+    bob = cluster.submit(look, SAVE, user="bob").wait()
+    assert bob.output().count("Permission denied") == 4 * len(NODES), bob.output()
+    assert bob.output().count("you have no instance") == len(NODES)
+    assert "ckpt" not in bob.output()
+    ada.cancel()
+    assert_saved(ada.wait("CANCELLED"))
+    assert_saved(bob)
+
+
+def test_root_follows_no_link_that_a_user_plants(cluster):
+    precious = cluster.folder / "precious"
+    precious.mkdir()
+    (precious / "file").touch()
+    script = f"""
+        for folder in /run/mayfly/$SLURM_JOB_ID /mnt/mayfly-job-$SLURM_JOB_ID-*; do
+            mv $folder/user $folder/moved 2>/dev/null && echo moved
+            ln -s {precious} $folder/user/link; mkdir -p $folder/user/a/b; chmod 0 $folder/user/a
+        done
+        ln -sf {precious}/file mayfly-$SLURM_JOB_ID.json"""
+    job = cluster.submit(script, "-N1", "-C", "mayfly").wait()
+    assert job.output() == ""
+    assert (precious / "file").read_text() == ""
+
+
+def test_s3_keys_come_from_a_file_of_the_users(cluster):
+    folder, keys = cluster.new_folder(), ("tests", secrets.token_hex(16))
+    server = [f"MINIO_ROOT_USER={keys[0]}", f"MINIO_ROOT_PASSWORD={keys[1]}", "MINIO_BROWSER=off"]
+    server += ["MINIO_UPDATE=off", "minio", "server", "--address", "login:9000", "/dev/shm/s3"]
+    # It ends with the cluster, whose network leads nowhere else.
+    cluster.run("sh", "-c", 'setsid --fork env "$@" >/dev/null 2>&1', "sh", *server)
+    curl = [
+        "curl",
+        "--silent",
+        "--fail",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+        "--user",
+        ":".join(keys),
+    ]
+    curl += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+    bucket = "http://login:9000/runs"
+    wait_until(
+        lambda: cluster.run(*curl, "-XPUT", bucket, status=None).returncode == 0, "MinIO", 60
+    )
+    cluster.run(*curl, "-XPUT", "--data-binary", "pixels", f"{bucket}/in/a")
+    (folder / "keys").write_text(
+        f"[default]\naws_access_key_id = {keys[0]}\naws_secret_access_key = {keys[1]}\n"
+        "endpoint_url = http://login:9000\n"
+    )
+    (folder / "keys").chmod(0o600)
+
+    comment = "--comment=mayfly --s3-credentials keys --stage-in s3://runs/in data"
+    refused = cluster.submit("true", comment, cwd=folder).wait("FAILED")
+    assert "keys" in refused.result()["error"] and "Permission denied" in refused.result()["error"]
+    os.chown(folder / "keys", 5001, 5001)
+    cluster.submit(WRITE, f"{comment} --stage-out . s3://runs/out", cwd=folder).wait()
+    saved = [cluster.run(*curl, f"{bucket}/out/{key}").stdout for key in ("data/a", "ckpt/n3")]
+    assert saved == ["pixels", "n3\n"]
+
+
+def test_a_job_array(cluster):
+    job = cluster.submit(EXAMPLES / "array.sbatch").wait()
+    results = [(job.folder / f"results/{n}/numbers").read_text() for n in (1, 2, 3)]
+    assert results == ["1\n", "1\n2\n", "1\n2\n3\n"]
+
+
+def test_the_daemons_keep_to_the_sites_interface_and_ports(cluster):
+    cluster.configure('interface = "eth0"\nports = "28000-28009"\n')
+    job = cluster.submit(f"{WRITE}; srun ss -Hltn '( sport >= 28000 and sport <= 28009 )'", SAVE)
+    listening = sorted(line.split()[3] for line in job.wait().output().splitlines())
+    assert listening == [f"10.77.0.{n}:{28000 + job.id % 10}" for n in (1, 2, 3)]
+    assert_saved(job)
+
+
+def test_salloc_is_served_by_both_routes(cluster):
+    folder = cluster.new_folder()
+    attach = "srun --task-prolog=/bin/true sh -c 'unset MAYFLY_MOUNT MAYFLY_NODE_DIR; mayfly env'"
+    exports = cluster.run(
+        "salloc", "-N2", "-C", "mayfly", "sh", "-c", attach, user="ada", cwd=folder
+    )
+    assert exports.stdout.count("export MAYFLY_MOUNT=/run/mayfly/") == 2
+
+    inside = ["sh", "-ec", f"{WRITE}; mayfly status"]
+    words = ["salloc", "-N3", "mayfly", "run", "--scratch", "/mnt", "--stage-out", "ckpt", "out"]
+    assert cluster.run(*words, "--", *inside, user="ada", cwd=folder).stdout.count("  up  ") == 3
+    assert sorted(os.listdir(folder / "out")) == list(NODES)
+    assert not [it for it in cluster.leftovers(["login"]) if "mayfly" in it or "/proc" in it]
+
+
+def test_up_and_down_without_an_admin(cluster):
+    job = cluster.submit(EXAMPLES / "steps-no-admin.sbatch").wait()
+    assert (job.folder / "hosts.txt").read_text() == "n1\nn2\nn3\n"
+
+
+def test_a_step_holds_up_no_task_and_shows_no_secret(cluster):
+    script = """
+        srun hostname | wc -l
+        tr '\\0' ' ' < $(dirname $(grep -l ^mayfly-keeper /proc/[0-9]*/comm))/cmdline; echo
+        tr '\\0' ' ' < $(dirname $(grep -l ^mayfly-daemon /proc/[0-9]*/comm))/cmdline; echo
+        mayfly status | awk '$2 == "up" { print $3 }'; mkdir "$MAYFLY_MOUNT/ckpt" """
+    job = cluster.submit(run_without_admin(script, "--interface eth0"), "-n24").wait()
+    assert job.output().splitlines()[:6] == [
+        "24",
+        f"{cluster.bin}/mayfly keep ",
+        "mayfly serve ",
+        *NODES,
+    ]
+
+
+def test_without_an_admin_a_warning_and_a_cancel_stage_out(cluster):
+    heedless = cluster.submit(run_without_admin(f"trap : USR1; {WRITE_AND_WAIT}"))
+    heedless.await_output("written")
+    heedless.cancel("--batch", "--signal=USR1")
+    heedless.await_output("stage-out ckpt")
+    assert_saved(heedless)
+
+    up = 'mayfly up --scratch /mnt --stage-out ckpt out; eval "$(mayfly env)"'
+    no_exec = run_without_admin(WRITE_AND_WAIT).removeprefix("exec ") + "\necho after"
+    jobs = [cluster.submit(f"{up}; {WRITE_AND_WAIT}"), cluster.submit(no_exec), heedless]
+    for job in jobs:
+        job.await_output("written")
+        job.cancel()
+    for job in jobs:
+        assert_saved(job.wait("CANCELLED"))
+
+
+def test_host_lists_are_read_as_slurm_reads_them(cluster):
+    """`mayfly daemon` names the peers that never came, in the order of their ranks."""
+    folder = cluster.new_folder()
+    cluster.run("sh", "-c", "umask 077; head -c 32 /dev/urandom > secret", user="ada", cwd=folder)
+    generator = random.Random(1)
+
+    def ranges():
+        starts = [generator.randrange(120) for _ in range(generator.randint(1, 3))]
+        width = generator.randint(1, 4)
+        return ",".join(
+            f"{start:0{width}}-{start + generator.randrange(4):0{width}}" for start in starts
+        )
+
+    lists = [
+        "node[01-03,7]",
+        "gpu-[1-2]-[3-4]",
+        "b",
+        "a",
+        "a",
+        *(f"r[{ranges()}]" for _ in range(20)),
+    ]
+    lists += [f"r[{ranges()}]n[{ranges()}]" for _ in range(5)]
+    expected = cluster.run("scontrol", "show", "hostnames", ",".join(lists)).stdout.split()
+    peers = ",".join(f"{hosts}:7700" for hosts in ["localhost", *lists])
+    words = ["mayfly", "daemon", "--rank", 0, "--peers", peers, "--secret-file", "secret"]
+    failed = cluster.run(
+        *words, "--barrier-deadline", "0.1", "--access=preload", user="ada", cwd=folder, status=1
+    )
+    assert f" on {', '.join(f'{host}:7700' for host in expected)} within" in failed.stderr
+
+
+def test_init_keeps_the_key_and_the_admins_edits(mayfly, tmp_path):
+    site = tmp_path / "site"
+    printed = run(mayfly, "slurm", "init", site, "--scratch", "/nvme", umask=0o077).stdout
+    assert f"\nProlog={site}/prolog\n" in printed
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in site.iterdir()}
+    hooks = dict.fromkeys(["prolog", "epilog", "task-prolog"], 0o755)
+    assert modes == {"site.key": 0o600, "site.toml": 0o644} | hooks
+
+    with open(site / "site.toml", "a") as settings, open(site / "prolog", "a") as prolog:
+        settings.write('feature = "bb"\r\n')
+        prolog.write("# ours\n")
+    before = {path: path.read_bytes() for path in site.iterdir()}
+    again = run(mayfly, "slurm", "init", site, "--scratch", "/other")
+    assert {path: path.read_bytes() for path in site.iterdir()} == before
+    assert "scratch stays /nvme" in again.stderr
+    assert "sbatch -C bb" in again.stdout
+
+    moved = shutil.copy(mayfly, tmp_path / "mayfly")
+    run(moved, "slurm", "init", site)
+    assert f"\nmayfly={moved}\n" in (site / "prolog").read_text()
+    assert (site / "prolog").read_text().endswith("# ours\n")
