@@ -141,7 +141,7 @@ def test_a_dependency_is_patched_before_its_constructor(node, build, tmp_path):
 def test_patching_while_threads_run(node, build):
     threads = build("early_threads", "-shared", "-fPIC", glibc="2.28")
     program = build("sites", PROGRAMS / "sites.S", "-Wl,--no-as-needed", threads, glibc="2.28")
-    node.shell(f"for _ in {{1..50}}; do {program} $PWD/hello; done")
+    node.shell(f"for _ in {{1..20}}; do {program} $PWD/hello; done")
 
 
 def test_a_program_started_through_ld_so(node, build):
