@@ -1,0 +1,61 @@
+//! The results as an SVG bar chart. Each work has its own scale, on which the longest bar is full.
+
+use std::fmt::Write;
+
+use crate::report::{Row, figure};
+use crate::target::TMPFS;
+
+const WIDTH: usize = 760;
+const LABEL_WIDTH: usize = 230;
+const BAR_WIDTH_MAX: f64 = 330.0;
+const BAR_HEIGHT: usize = 15;
+const GAP: usize = 10;
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;")
+}
+
+fn colour(file_system: &str) -> &'static str {
+    match file_system {
+        TMPFS => "#c4c9cf",
+        name if name.starts_with("mayfly") => "#0b7285",
+        _ => "#e8890c",
+    }
+}
+
+pub(crate) fn draw(rows: &[Row<'_>]) -> String {
+    let (mut body, mut top) = (String::new(), GAP);
+    for work in rows.chunk_by(|a, b| a.work == b.work) {
+        let longest = work.iter().map(|row| row.median).fold(f64::MIN_POSITIVE, f64::max);
+        let (right, label) = (LABEL_WIDTH - GAP, escape(work[0].work));
+        _ = writeln!(
+            body,
+            r#"<text x="{right}" y="{}" text-anchor="end" font-weight="bold">{label}</text>"#,
+            top + 11
+        );
+        for row in work {
+            let width = (row.median / longest * BAR_WIDTH_MAX).max(1.0);
+            let (fill, height) = (colour(row.file_system), BAR_HEIGHT - 2);
+            _ = writeln!(
+                body,
+                r#"<rect x="{LABEL_WIDTH}" y="{top}" width="{width:.1}" height="{height}" fill="{fill}"/>"#
+            );
+            let caption =
+                format!("{} {} {}", escape(row.file_system), figure(row.median), row.unit.symbol());
+            _ = writeln!(
+                body,
+                r#"<text x="{:.1}" y="{}">{caption}</text>"#,
+                LABEL_WIDTH as f64 + width + 6.0,
+                top + 11
+            );
+            top += BAR_HEIGHT;
+        }
+        top += GAP;
+    }
+    format!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{top}" font-family="sans-serif" font-size="12">
+<rect width="100%" height="100%" fill="white"/>
+{body}</svg>
+"#
+    )
+}
