@@ -41,10 +41,8 @@ impl Target {
         {
             bail!("--prefix names {name}, but no --baseline does");
         }
-        let tmpfs = Target {
-            shared: slurm_nodes().is_none(),
-            ..Target::folder(TMPFS, &options.scratch, "")
-        };
+        let mut tmpfs = Target::folder(TMPFS, &options.scratch, "");
+        tmpfs.shared = slurm_nodes().is_none();
         let mut targets = vec![
             tmpfs,
             Target::mayfly(options, "mayfly", options.nodes, &["--access", "preload"])?,
