@@ -1,19 +1,99 @@
-//! The FUSE front. This build has none, and says so.
+//! The FUSE front: it translates between the kernel's protocol and the file-system API.
+//!
+//! One thread reads `/dev/fuse` ([`requests`]) and hands each request to the daemon's thread, where
+//! a [`Front`] serves it. Outside datasets the kernel keeps no name and no attribute: to invalidate
+//! a name takes its directory's lock, and two nodes would deadlock on that. It does keep pages,
+//! until the core says that they are out of date ([`pages`]).
 
-use std::path::Path;
+mod files;
+mod inodes;
+mod listing;
+mod locks;
+mod mount_point;
+mod names;
+mod pages;
+mod replies;
+mod requests;
 
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::Context;
+use fuser::{BackgroundSession, Config, MountOption, Notifier, Session, SessionACL};
+use tokio::sync::mpsc;
+
+pub(crate) use self::mount_point::{available, clear_stale};
+use self::requests::{Job, Requests, Sender};
+use crate::fs::Caller;
 use crate::node::Node;
 
-const ABSENT: &str = "this build has no FUSE front";
-
-pub(crate) type Mount = std::fs::File;
-
-pub(crate) fn available() -> Result<(), String> {
-    Err(ABSENT.into())
+/// What the daemon's thread knows of one mount.
+struct Front {
+    node: Node,
+    notifier: Notifier,
+    /// Other users may come in. The kernel then checks permissions, as only it knows their groups.
+    allow_other: bool,
+    inodes: inodes::Inodes,
+    page_waits: pages::Waits,
+    files: files::Files,
+    listings: listing::Listings,
+    locks: locks::Locks,
+    retries: names::Retries,
 }
 
-pub(crate) fn clear_stale(_: &Path) {}
+impl Front {
+    fn caller(&self, sender: Sender) -> Caller {
+        if self.allow_other { Caller::unchecked(sender.uid, sender.gid) } else { self.node.owner() }
+    }
+}
 
-pub(crate) fn mount(_: &Node, _: &Path, _allow_other: bool) -> anyhow::Result<Mount> {
-    anyhow::bail!(ABSENT)
+/// A mounted file system. Dropping it unmounts, whether or not it is in use.
+pub(crate) struct Mount {
+    path: PathBuf,
+    _session: BackgroundSession,
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        clear_stale(&self.path);
+    }
+}
+
+/// Mounts the node's files at `path`, and serves them in the current `LocalSet`.
+pub(crate) fn mount(node: &Node, path: &Path, allow_other: bool) -> anyhow::Result<Mount> {
+    let mut config = Config::default();
+    config.mount_options = vec![
+        MountOption::FSName(mount_point::NAME.into()),
+        MountOption::Subtype(mount_point::NAME.into()),
+        MountOption::NoAtime,
+    ];
+    if allow_other {
+        config.acl = SessionACL::All;
+        config.mount_options.push(MountOption::DefaultPermissions);
+    }
+    // The kernel bounds this queue: a request per waiting thread, and `BACKGROUND_MAX` more.
+    let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
+    let session = Session::new(Requests::new(jobs), path, &config)
+        .and_then(Session::spawn)
+        .map_err(|error| anyhow::anyhow!("{}", error.to_string().trim_end()))
+        .with_context(|| format!("cannot mount FUSE at {}", path.display()))?;
+
+    let front = Rc::new(Front {
+        node: node.clone(),
+        notifier: session.notifier(),
+        allow_other,
+        inodes: Default::default(),
+        page_waits: Default::default(),
+        files: Default::default(),
+        listings: Default::default(),
+        locks: Default::default(),
+        retries: Default::default(),
+    });
+    node.set_page_cache(Rc::new(front.clone()));
+    tokio::task::spawn_local(async move {
+        while let Some(job) = queue.recv().await {
+            job(front.clone());
+        }
+    });
+    Ok(Mount { path: path.to_owned(), _session: session })
 }

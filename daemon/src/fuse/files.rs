@@ -1,0 +1,164 @@
+//! Open files: opening, writing and closing.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use fuser::FopenFlags;
+use mayfly_protocol::{Attr, Errno, Ino, Kind};
+use rustc_hash::FxHashMap;
+
+use super::Front;
+use super::replies::Opened;
+use super::requests::{Name, Sender};
+use crate::counters::Counter;
+use crate::error::{Result, ensure};
+use crate::fs::{OpenFile, PageCache};
+
+/// The flag of the kernel's own open of a program that it is about to run.
+const FMODE_EXEC: i32 = 0x20;
+
+/// Bits of a handle, so that the thread that reads requests can know them too.
+const WRITABLE: u64 = 1;
+const DIRECT: u64 = 2;
+const SERIAL_SHIFT: u32 = 2;
+
+#[derive(Default)]
+pub(super) struct Files {
+    /// Each with the flags of its open.
+    open: RefCell<FxHashMap<u64, (OpenFile, i32)>>,
+    serials: Counter,
+}
+
+pub(super) struct Write {
+    pub(super) handle: u64,
+    pub(super) offset: u64,
+    pub(super) bytes: Bytes,
+    /// The description's flags as they are now.
+    pub(super) flags: i32,
+    pub(super) from_mapping: bool,
+}
+
+pub(super) fn can_write(handle: u64) -> bool {
+    handle & WRITABLE != 0
+}
+
+impl Front {
+    pub(super) async fn open(&self, sender: Sender, ino: Ino, flags: i32) -> Result<Opened> {
+        let caller = self.caller(sender);
+        let file = if flags & FMODE_EXEC == 0 {
+            self.node.open(&caller, ino, flags).await?
+        } else {
+            self.node.access(&caller, ino, libc::X_OK as u32).await?;
+            self.node.open(&caller, ino, libc::O_PATH).await?
+        };
+        self.hand_out(file, flags).await
+    }
+
+    /// The kernel found the name missing, but another node may have made it since. Where the kernel
+    /// has to follow that inode or check its permissions, `ESTALE` sends it to look again.
+    pub(super) async fn create(
+        &self,
+        sender: Sender,
+        at: Name,
+        flags: i32,
+        mode: u32,
+    ) -> Result<(Attr, Opened)> {
+        let (caller, exclusive) = (self.caller(sender), flags & libc::O_EXCL != 0);
+        let asked = flags | libc::O_CREAT | if self.allow_other { libc::O_EXCL } else { 0 };
+        let file = match self.node.create(&caller, at.directory, &at.name, asked, mode).await {
+            Err(error) if error.errno == Errno::EEXIST && !exclusive => Err(Errno::ESTALE.into()),
+            file => file,
+        }?;
+        ensure(file.attr.kind() == Kind::File, Errno::ESTALE)?;
+        self.introduce_open(file, flags).await
+    }
+
+    pub(super) async fn create_unnamed(
+        &self,
+        sender: Sender,
+        directory: Ino,
+        flags: i32,
+        mode: u32,
+    ) -> Result<(Attr, Opened)> {
+        let file = self.node.create_unnamed(&self.caller(sender), directory, mode).await?;
+        self.introduce_open(file, flags).await
+    }
+
+    async fn introduce_open(&self, file: OpenFile, flags: i32) -> Result<(Attr, Opened)> {
+        let attr = self.inodes.introduce(file.attr);
+        let opened = self.hand_out(file, flags).await;
+        Ok((attr, opened.inspect_err(|_| self.inodes.forget(attr.ino, 1))?))
+    }
+
+    async fn hand_out(&self, file: OpenFile, flags: i32) -> Result<Opened> {
+        self.use_pages(file.attr.ino, flags).await?;
+        let mut opened = Opened {
+            handle: self.files.serials.next() << SERIAL_SHIFT,
+            flags: FopenFlags::FOPEN_KEEP_CACHE,
+        };
+        if flags & libc::O_ACCMODE != libc::O_RDONLY {
+            opened.handle |= WRITABLE;
+            // The kernel would cut an append at page boundaries, and cache it where it guesses that
+            // the file ends.
+            if flags & libc::O_APPEND != 0 {
+                opened.handle |= DIRECT;
+                opened.flags |= FopenFlags::FOPEN_DIRECT_IO;
+            }
+        }
+        self.files.open.borrow_mut().insert(opened.handle, (file, flags));
+        Ok(opened)
+    }
+
+    pub(super) async fn write(self: &Rc<Self>, ino: Ino, write: Write) -> Result<u32> {
+        let Write { handle, offset, bytes, flags, from_mapping } = write;
+        let length = bytes.len() as u64;
+        if from_mapping {
+            self.node.write(ino, offset, bytes).await?;
+            self.commit_mapped(ino).await?;
+            return Ok(length as u32);
+        }
+        match (flags & libc::O_APPEND != 0, handle & DIRECT != 0) {
+            (false, false) => self.node.write(ino, offset, bytes).await?,
+            (true, false) => self.append_through_pages(ino, offset, bytes).await?,
+            (appends, true) => {
+                if appends {
+                    self.node.append(ino, bytes).await?;
+                } else {
+                    self.node.write(ino, offset, bytes).await?;
+                }
+                self.node.invalidate_page_cache(ino).await;
+            }
+        }
+        self.inodes.grow(ino, offset + length);
+        Ok(length as u32)
+    }
+
+    /// An append to a description that got its `O_APPEND` from `fcntl`.
+    async fn append_through_pages(
+        self: &Rc<Self>,
+        ino: Ino,
+        guess: u64,
+        bytes: Bytes,
+    ) -> Result<()> {
+        let guessed_end = guess + bytes.len() as u64;
+        if self.with_page_locked(ino, self.node.append(ino, bytes)).await? != guessed_end {
+            drop(self.invalidate(ino));
+        }
+        Ok(())
+    }
+
+    /// One of a description's descriptors is being closed.
+    pub(super) async fn flush(&self, ino: Ino, handle: u64, owner: fuser::LockOwner) -> Result<()> {
+        let committed = if can_write(handle) { self.node.commit(ino).await } else { Ok(()) };
+        let unlocked = self.unlock_process(ino, owner).await;
+        committed.and(unlocked)
+    }
+
+    /// A description has lost its last descriptor and mapping. No program waits for the answer.
+    pub(super) async fn release(&self, ino: Ino, handle: u64) -> Result<()> {
+        let (_file, flags) = self.files.open.borrow_mut().remove(&handle).ok_or(Errno::EBADF)?;
+        self.leave_pages(ino, flags);
+        self.unlock_description(ino, handle).await
+    }
+}

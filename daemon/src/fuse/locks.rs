@@ -1,0 +1,143 @@
+//! Locks: waiting for one until interrupted, and knowing when each ends.
+//!
+//! The kernel does not unlock for a process that closes a file or dies. It sends `flush` with the
+//! process, which ends its `fcntl` locks, and later `release` with the description, which ends
+//! whatever else was locked through that. It does not wait for `release`, so requests that come
+//! after one wait for it here.
+
+use std::cell::RefCell;
+
+use fuser::RequestId;
+use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
+use rustc_hash::FxHashMap;
+
+use super::Front;
+use super::requests::Sender;
+use crate::error::{Result, ensure};
+use crate::fs::{Conflict, LockOwner, LockRequest};
+use crate::gate::Gates;
+
+#[derive(Default)]
+pub(super) struct Locks {
+    /// The owners that may hold a lock, each with a description that it was taken through.
+    holders: RefCell<FxHashMap<Ino, Vec<(LockOwner, u64)>>>,
+    /// The requests that wait for a lock, and whether each has been interrupted.
+    waiting: RefCell<FxHashMap<RequestId, bool>>,
+    /// Held while the locks of a closed file are given up.
+    closing: Gates<Ino>,
+}
+
+pub(super) fn request(
+    owner: fuser::LockOwner,
+    flock: bool,
+    kind: i32,
+    range: LockRange,
+    pid: u32,
+) -> LockRequest {
+    let mode = match kind {
+        libc::F_RDLCK => LockMode::Shared,
+        libc::F_WRLCK => LockMode::Exclusive,
+        _ => LockMode::Unlocked,
+    };
+    LockRequest { owner: LockOwner::Front { id: owner.0, flock }, mode, range, pid: pid as i32 }
+}
+
+impl Locks {
+    pub(super) fn interrupt(&self, request: RequestId) {
+        self.waiting.borrow_mut().entry(request).and_modify(|interrupted| *interrupted = true);
+    }
+
+    fn add_holder(&self, ino: Ino, holder: (LockOwner, u64)) {
+        let mut holders = self.holders.borrow_mut();
+        let holders = holders.entry(ino).or_default();
+        if !holders.contains(&holder) {
+            holders.push(holder);
+        }
+    }
+
+    fn take_holders(&self, ino: Ino, ended: impl Fn(LockOwner, u64) -> bool) -> Vec<LockOwner> {
+        let mut by_inode = self.holders.borrow_mut();
+        let Some(holders) = by_inode.get_mut(&ino) else { return Vec::new() };
+        let taken = holders.extract_if(.., |(owner, handle)| ended(*owner, *handle));
+        let taken = taken.map(|(owner, _)| owner).collect();
+        if holders.is_empty() {
+            by_inode.remove(&ino);
+        }
+        taken
+    }
+}
+
+impl Front {
+    pub(super) async fn lock(
+        &self,
+        sender: Sender,
+        ino: Ino,
+        handle: u64,
+        wanted: LockRequest,
+        wait: bool,
+    ) -> Result<()> {
+        self.locks.waiting.borrow_mut().insert(sender.request, false);
+        let locked = self.keep_asking(sender.request, ino, wanted, wait).await;
+        self.locks.waiting.borrow_mut().remove(&sender.request);
+        // After any other failure, the home may have granted the lock all the same.
+        let refused = |errno| errno == Errno::EAGAIN || errno == Errno::EINTR;
+        if wanted.mode != LockMode::Unlocked
+            && !locked.as_ref().is_err_and(|error| refused(error.errno))
+        {
+            self.locks.add_holder(ino, (wanted.owner, handle));
+        }
+        locked
+    }
+
+    async fn keep_asking(
+        &self,
+        request: RequestId,
+        ino: Ino,
+        wanted: LockRequest,
+        wait: bool,
+    ) -> Result<()> {
+        drop(self.locks.closing.enter(ino).await);
+        if wanted.mode == LockMode::Unlocked {
+            self.collect_mapped(ino).await?;
+        }
+        loop {
+            match self.node.lock(ino, wanted, wait).await {
+                Err(error) if wait && error.errno == Errno::EAGAIN => {}
+                locked => return locked,
+            }
+            ensure(!self.locks.waiting.borrow()[&request], Errno::EINTR)?;
+        }
+    }
+
+    pub(super) async fn test_lock(
+        &self,
+        ino: Ino,
+        wanted: LockRequest,
+    ) -> Result<Option<Conflict>> {
+        drop(self.locks.closing.enter(ino).await);
+        self.node.test_lock(ino, wanted).await
+    }
+
+    pub(super) async fn unlock_process(&self, ino: Ino, process: fuser::LockOwner) -> Result<()> {
+        let process = LockOwner::Front { id: process.0, flock: false };
+        self.unlock(ino, self.locks.take_holders(ino, |owner, _| owner == process)).await
+    }
+
+    pub(super) async fn unlock_description(&self, ino: Ino, released: u64) -> Result<()> {
+        self.unlock(ino, self.locks.take_holders(ino, |_, handle| handle == released)).await
+    }
+
+    async fn unlock(&self, ino: Ino, owners: Vec<LockOwner>) -> Result<()> {
+        if owners.is_empty() {
+            return Ok(());
+        }
+        let _gate = self.locks.closing.enter(ino).await;
+        let mut unlocked = Ok(());
+        for owner in owners {
+            let all =
+                LockRequest { owner, mode: LockMode::Unlocked, range: LockRange::WHOLE, pid: 0 };
+            unlocked = unlocked.and(self.node.lock(ino, all, false).await);
+        }
+        unlocked
+    }
+}

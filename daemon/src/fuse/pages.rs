@@ -1,0 +1,202 @@
+//! The kernel's page cache: it is kept from open to open, until the core calls it out of date.
+//!
+//! To drop a page the kernel locks it and writes it back, which takes requests to this daemon. So
+//! that happens on other threads, and a request that holds a page never waits for it to happen. A
+//! file that nobody has open is only marked, and is emptied by its next open.
+
+use std::io;
+use std::rc::Rc;
+
+use fuser::{INodeNo, Notifier};
+use futures::future::LocalBoxFuture;
+use mayfly_protocol::Ino;
+use tokio::sync::Notify;
+use tokio::task::{spawn_blocking, spawn_local};
+
+use super::Front;
+use crate::error::{Error, Result};
+use crate::fs::PageCache;
+use crate::gate::Gates;
+
+/// What is known of one file's pages.
+#[derive(Default)]
+pub(super) struct Pages {
+    content: Content,
+    /// The open descriptions that use the pages; of those, the ones that can map them, and the
+    /// ones that can map them for writing.
+    users: u32,
+    readers: u32,
+    mappers: u32,
+    /// Invalidations that are under way.
+    emptying: u32,
+    /// A request has a page locked and waits for other nodes, which may be waiting for this one.
+    stuck: bool,
+}
+
+#[derive(Default, PartialEq)]
+enum Content {
+    #[default]
+    Nothing,
+    Current,
+    Outdated,
+}
+
+#[derive(Default)]
+pub(super) struct Waits {
+    /// Held by an open while it empties a file.
+    opens: Gates<Ino>,
+    /// Some file's `emptying` or `stuck` has been raised.
+    raised: Notify,
+}
+
+impl PageCache for Rc<Front> {
+    fn holds(&self, ino: Ino) -> bool {
+        self.pages(ino, |pages| pages.content == Content::Current)
+    }
+
+    fn invalidate(&self, ino: Ino) -> LocalBoxFuture<'static, ()> {
+        if self.pages(ino, |pages| pages.users) == 0 {
+            self.pages(ino, |pages| pages.content = Content::Outdated);
+            return Box::pin(async {});
+        }
+        let (front, waiter) = (self.clone(), self.clone());
+        let refreshed = spawn_local(async move {
+            if let Err(error) = front.empty(ino).await {
+                tracing::warn!("inode {ino} may show old bytes through FUSE: {error}");
+            }
+            // If this fails, so does the file's next use.
+            _ = front.stretch(ino).await;
+        });
+        Box::pin(async move {
+            tokio::select! {
+                _ = refreshed => {}
+                () = waiter.wait_until(ino, |pages| pages.stuck) => {}
+            }
+        })
+    }
+}
+
+impl Pages {
+    fn count(&mut self, flags: i32, change: i32) {
+        let access = flags & libc::O_ACCMODE;
+        let add = |count: &mut u32| *count = count.saturating_add_signed(change);
+        add(&mut self.users);
+        if access != libc::O_WRONLY {
+            add(&mut self.readers);
+        }
+        if access == libc::O_RDWR {
+            add(&mut self.mappers);
+        }
+    }
+}
+
+/// A description that only appends goes round the pages, and cannot map them.
+fn uses_pages(flags: i32) -> bool {
+    flags & (libc::O_ACCMODE | libc::O_APPEND) != libc::O_WRONLY | libc::O_APPEND
+}
+
+impl Front {
+    fn pages<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Pages) -> T) -> T {
+        self.inodes.with(ino, |known| visit(&mut known.pages)).unwrap_or_default()
+    }
+
+    async fn wait_until(&self, ino: Ino, condition: impl Fn(&Pages) -> bool) {
+        while !self.pages(ino, |pages| condition(pages)) {
+            self.page_waits.raised.notified().await;
+        }
+    }
+
+    /// Counts a description that was opened with `flags`, once the pages are current.
+    pub(super) async fn use_pages(&self, ino: Ino, flags: i32) -> Result<()> {
+        if !uses_pages(flags) {
+            return Ok(());
+        }
+        let _gate = self.page_waits.opens.enter(ino).await;
+        let before = self.pages(ino, |pages| {
+            pages.count(flags, 1);
+            std::mem::replace(&mut pages.content, Content::Current)
+        });
+        if before != Content::Outdated {
+            return Ok(());
+        }
+        self.empty(ino).await.inspect_err(|_| {
+            self.pages(ino, |pages| pages.content = Content::Outdated);
+            self.leave_pages(ino, flags);
+        })
+    }
+
+    pub(super) fn leave_pages(&self, ino: Ino, flags: i32) {
+        if uses_pages(flags) {
+            self.pages(ino, |pages| pages.count(flags, -1));
+        }
+    }
+
+    /// Has the kernel hand over what mappings have changed. It has no way to but to drop the pages.
+    pub(super) async fn collect_mapped(&self, ino: Ino) -> Result<()> {
+        if self.pages(ino, |pages| pages.mappers) > 0 { self.empty(ino).await } else { Ok(()) }
+    }
+
+    /// Commits pages that the kernel is writing back, as `munmap` sends nothing else. If they are
+    /// being dropped, whoever waits for that may be holding up the commit, which then goes on alone.
+    pub(super) async fn commit_mapped(&self, ino: Ino) -> Result<()> {
+        tokio::select! {
+            biased;
+            () = self.wait_until(ino, |pages| pages.emptying > 0) => Ok(()),
+            committed = self.node.commit(ino) => committed,
+        }
+    }
+
+    /// Runs the work of a request that has a page locked while it waits for other nodes.
+    pub(super) async fn with_page_locked<T>(&self, ino: Ino, work: impl Future<Output = T>) -> T {
+        self.pages(ino, |pages| pages.stuck = true);
+        self.page_waits.raised.notify_waiters();
+        let result = work.await;
+        self.pages(ino, |pages| pages.stuck = false);
+        result
+    }
+
+    async fn empty(&self, ino: Ino) -> Result<()> {
+        self.pages(ino, |pages| pages.emptying += 1);
+        self.page_waits.raised.notify_waiters();
+        let emptied = self.notify(move |kernel| kernel.inval_inode(INodeNo(ino.0), 0, 0)).await;
+        self.pages(ino, |pages| pages.emptying = pages.emptying.saturating_sub(1));
+        emptied
+    }
+
+    /// Tells the kernel that a file has grown. It asks before a `read`, but `sendfile` would stop
+    /// at the old end, and a mapping would get `SIGBUS` there. The one way to tell it is to store
+    /// the last byte in its cache.
+    async fn stretch(&self, ino: Ino) -> Result<()> {
+        let lags = |size| {
+            let lags =
+                self.inodes.with(ino, |known| known.pages.readers > 0 && known.attr.size < size);
+            lags == Some(true)
+        };
+        if !lags(u64::MAX) {
+            return Ok(());
+        }
+        let size = self.node.current(ino).await?.attr().size;
+        if !lags(size) {
+            return Ok(());
+        }
+        let (last, byte) = (size - 1, self.node.read(ino, size - 1, 1).await?);
+        // If the kernel has learnt of the byte meanwhile, it may have a newer one.
+        if lags(size) {
+            self.notify(move |kernel| {
+                kernel.store(INodeNo(ino.0), last, &byte)?;
+                kernel.inval_inode(INodeNo(ino.0), last as i64, 1)
+            })
+            .await?;
+            self.inodes.grow(ino, size);
+        }
+        Ok(())
+    }
+
+    async fn notify(
+        &self,
+        send: impl FnOnce(&Notifier) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let notifier = self.notifier.clone();
+        Ok(spawn_blocking(move || send(&notifier)).await.map_err(Error::io)??)
+    }
+}
