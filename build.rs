@@ -20,7 +20,7 @@ const PROFILE: [&str; 7] = [
     "strip='debuginfo'",
 ];
 
-const LINKER_FLAGS: [&str; 4] = [
+const LINKER_FLAGS: [&str; 5] = [
     // No start files: they bring relocations and a destructor that every process would pay for.
     "-nostartfiles",
     // A missing symbol fails the build, not the user's program.
@@ -29,6 +29,8 @@ const LINKER_FLAGS: [&str; 4] = [
     "-Wl,-z,now",
     // Patch before any other library's constructor opens a file or starts a thread.
     "-Wl,-z,initfirst",
+    // Where the shim finds libc when it is loaded as an auditor; see its `auditor` module.
+    "-Wl,--disable-new-dtags,-rpath,$ORIGIN/system",
 ];
 
 fn main() {

@@ -54,10 +54,11 @@ impl<'a> Elf<'a> {
         Text::filled(|room| (self.read)(&mut room[..length], offset)).ok()
     }
 
-    pub(crate) fn uses_glibc(&self) -> bool {
-        self.segments(libc::PT_INTERP)
-            .filter_map(|segment| self.bytes_at(segment.p_offset, segment.p_filesz))
-            .any(|name| name.c_str().to_bytes().ends_with(GLIBC_LOADER))
+    /// The path of the program's ld.so, if that is glibc's.
+    pub(crate) fn glibc_loader(&self) -> Option<Text> {
+        let segment = self.segments(libc::PT_INTERP).next()?;
+        let path = self.bytes_at(segment.p_offset, segment.p_filesz)?;
+        path.c_str().to_bytes().ends_with(GLIBC_LOADER).then_some(path)
     }
 
     /// Go makes its calls from code that the patcher cannot confirm.

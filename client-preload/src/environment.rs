@@ -57,18 +57,20 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
-    pub(crate) fn for_child(given: Strings, service: Service) -> Result<Environment> {
+    pub(crate) fn for_child(given: Strings, service: Option<&Service>) -> Result<Environment> {
         let own = settings::get();
         let (node, mount) = (given.value(NODE_FOLDER_VARIABLE), given.value(MOUNT_VARIABLE));
         let leaves_node = node.is_some_and(|node| node != own.node_folder);
         let leaves_mount = node == Some(b"") || leaves_node && mount != Some(own.mount.to_bytes());
         let mut child =
             Environment { given, added: [const { None }; ADDED_MAX], leaves_node, leaves_mount };
-        child.list_shim(AUDIT_VARIABLE, !leaves_node && child.needs_auditor(service))?;
+        let audited = service.filter(|service| !leaves_node && child.needs_auditor(service));
+        let auditor = audited.map(|service| auditor::for_loader(&service.loader)).transpose()?;
+        child.list_library(AUDIT_VARIABLE, auditor::is_shim, auditor.as_deref())?;
         if leaves_node {
             return Ok(child);
         }
-        child.list_shim(PRELOAD_VARIABLE, true)?;
+        child.list_library(PRELOAD_VARIABLE, |library| library == own.shim, Some(own.shim))?;
         if node.is_none() {
             child.add(NODE_FOLDER_VARIABLE, own.node_folder)?;
         }
@@ -82,16 +84,11 @@ impl Environment {
         Ok(child)
     }
 
-    fn needs_auditor(&self, service: Service) -> bool {
+    fn needs_auditor(&self, service: &Service) -> bool {
         let value = |name| self.given.value(name).unwrap_or_default();
-        let looks_inside = match service {
-            Service::None => false,
-            Service::Audited => true,
-            Service::Preloaded => {
-                auditor::lists_mount(value("LD_LIBRARY_PATH"), false)
-                    || auditor::names_mount(value(PRELOAD_VARIABLE), false)
-            }
-        };
+        let looks_inside = service.links_into_mount
+            || auditor::lists_mount(value("LD_LIBRARY_PATH"), false)
+            || auditor::names_mount(value(PRELOAD_VARIABLE), false);
         looks_inside && !attach::has_fuse()
     }
 
@@ -101,16 +98,21 @@ impl Environment {
         Ok(())
     }
 
-    /// Puts the shim in a list of libraries, or takes it out.
-    fn list_shim(&mut self, name: &'static str, wanted: bool) -> Result<()> {
-        let (list, shim) = (self.given.value(name).unwrap_or_default(), settings::get().shim);
-        if libraries(list).any(|library| library == shim) == wanted {
+    /// Makes `wanted` the only entry of a list of libraries that `is_shim`.
+    fn list_library(
+        &mut self,
+        name: &'static str,
+        is_shim: impl Fn(&[u8]) -> bool,
+        wanted: Option<&[u8]>,
+    ) -> Result<()> {
+        let list = self.given.value(name).unwrap_or_default();
+        if libraries(list).find(|library| is_shim(library)) == wanted {
             return Ok(());
         }
         let mut value = Text::of(&[])?;
         // The shim goes last, since a sanitizer insists on being the first.
-        let others = libraries(list).filter(|&library| library != shim);
-        for library in others.chain(wanted.then_some(shim)) {
+        let others = libraries(list).filter(|library| !is_shim(library));
+        for library in others.chain(wanted) {
             value.push(if value.is_empty() { b"" } else { b":" })?;
             value.push(library)?;
         }

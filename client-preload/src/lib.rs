@@ -55,12 +55,12 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     let environment = Startup(envp);
     // SAFETY: this is the constructor.
     let Some(mut settings) = (unsafe { Settings::read(environment) }) else { return };
-    let auditors = environment.get(auditor::AUDIT_VARIABLE).unwrap_or_default();
-    if !settings.is_auditor && settings::libraries(auditors).any(|name| name == settings.shim) {
-        return;
-    }
     // SAFETY: likewise.
     unsafe { settings.publish() };
+    let auditors = environment.get(auditor::AUDIT_VARIABLE).unwrap_or_default();
+    if !settings.is_auditor && settings::libraries(auditors).any(auditor::is_shim) {
+        return;
+    }
     let board = attach::in_node_folder(BOARD_FILE);
     match board.and_then(|path| kernel::stat_at(libc::AT_FDCWD, path.c_str())) {
         Ok(_) => {}

@@ -75,16 +75,25 @@ pub(crate) fn process_link(path: &[u8]) -> Option<usize> {
     let mut names = components(path);
     let mut next = || names.next();
     let mut name = match next()?.0 {
-        b"dev" => next().filter(|(name, _)| *name == b"fd")?,
+        b"dev" => next().filter(|(name, _)| *name == b"fd" || name.starts_with(b"std"))?,
         _ => next().and_then(|_process| next())?,
     };
     if name.0 == b"task" {
         name = next().and_then(|_thread| next())?;
     }
     match name {
-        (b"cwd" | b"exe", end) => Some(end),
+        (b"cwd" | b"exe" | b"stdin" | b"stdout" | b"stderr", end) => Some(end),
         (b"fd", _) => next().map(|(_, end)| end),
         _ => None,
+    }
+}
+
+/// The inode that such a link leads to, if it is in the mount.
+fn inode_behind(link: &[u8]) -> Option<Ino> {
+    let streams = [&b"stdin"[..], b"stdout", b"stderr"];
+    match streams.iter().position(|name| link.ends_with(name)) {
+        Some(fd) => descriptors::get(fd as i32).map(|descriptor| descriptor.ino),
+        None => stand_in::behind_link(Text::of(&[link]).ok()?.c_str()).map(|(_, ino)| ino),
     }
 }
 
@@ -121,8 +130,7 @@ impl<'a> Location<'a> {
                 return Some((origin, skip_slashes(path, end)));
             }
             if let Some(end) = process_link(path).filter(|&end| self.follow || end < path.len()) {
-                let (_, ino) = stand_in::behind_link(Text::of(&[&path[..end]]).ok()?.c_str())?;
-                return Some((ino, skip_slashes(path, end)));
+                return Some((inode_behind(&path[..end])?, skip_slashes(path, end)));
             }
         } else if let Some(start) = self.start() {
             return Some((start, 0));
@@ -243,6 +251,7 @@ mod tests {
             ("/dev/fd/63", Some("/dev/fd/63")),
             ("/proc/self/fd/", None),
             ("/proc/self/maps", None),
+            ("/dev/stdin", Some("/dev/stdin")),
             ("/dev/null", None),
             ("/process/self/cwd", None),
         ] {

@@ -23,15 +23,11 @@ const FIRST_LINE_BYTES_MAX: usize = 255;
 const HEAD_BYTES: usize = 4096;
 const COPY_BYTES: usize = 1 << 20;
 
-/// How the shim gets into a program.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Service {
-    /// It does not, or would not see the program's calls.
-    #[default]
-    None,
-    Preloaded,
-    /// The program's libraries may be in the mount; see `auditor`.
-    Audited,
+/// What it takes to serve a program that can load the shim.
+pub(crate) struct Service {
+    pub(crate) loader: Text,
+    /// Its libraries may be in the mount; see `auditor`.
+    pub(crate) links_into_mount: bool,
 }
 
 pub(crate) struct Program {
@@ -123,16 +119,13 @@ impl Program {
         elf::has_magic(&self.head)
     }
 
-    pub(crate) fn service(&self) -> Service {
+    /// Returns `None` if the shim will not be loaded, or would not see the program's calls.
+    pub(crate) fn service(&self) -> Option<Service> {
         let read = |into: &mut [u8], offset| self.read(into, offset);
-        let Some(elf) = Elf::new(&self.head, &read) else { return Service::None };
-        if !elf.uses_glibc() || elf.is_go() || !self.is_inside() && self.gains_privileges() {
-            Service::None
-        } else if elf.links_into_mount(self.is_inside()) == Some(true) {
-            Service::Audited
-        } else {
-            Service::Preloaded
-        }
+        let elf = Elf::new(&self.head, &read).filter(|elf| !elf.is_go())?;
+        let loader = elf.glibc_loader().filter(|_| self.is_inside() || !self.gains_privileges())?;
+        let links_into_mount = elf.links_into_mount(self.is_inside()) == Some(true);
+        Some(Service { loader, links_into_mount })
     }
 
     /// ld.so ignores `LD_PRELOAD` in a program that does.

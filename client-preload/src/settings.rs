@@ -7,6 +7,9 @@ use core::ffi::{CStr, c_char, c_int, c_void};
 
 use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
 
+use crate::kernel;
+use crate::scratch::Text;
+
 pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 pub(crate) const TRACE_VARIABLE: &str = "MAYFLY_TRACE";
 /// Holds the id of a process that had `fcntl` locks when it last called exec.
@@ -21,7 +24,7 @@ pub(crate) struct Settings {
     /// The last component of the mount's path.
     pub(crate) mount_name: &'static [u8],
     pub(crate) node_folder: &'static [u8],
-    /// The path that this library was loaded by.
+    /// The path by which `LD_PRELOAD` names this library.
     pub(crate) shim: &'static [u8],
     /// This copy of the shim was loaded through `LD_AUDIT`.
     pub(crate) is_auditor: bool,
@@ -97,11 +100,16 @@ impl Settings {
         let mount = absolute(MOUNT_VARIABLE)?;
         let mount = keep(&mount[..=mount.iter().rposition(|&byte| byte != b'/')?])?;
         let Loading { shim, saw_program } = Loading::survey();
+        let mut shim = shim?;
+        if !saw_program {
+            let target = Text::filled(|room| kernel::read_link_at(libc::AT_FDCWD, shim, room));
+            shim = keep(&target.ok()?)?;
+        }
         Some(Settings {
             mount,
             mount_name: mount.to_bytes().rsplit(|&byte| byte == b'/').next()?,
             node_folder: keep(absolute(NODE_FOLDER_VARIABLE)?)?.to_bytes(),
-            shim: shim?.to_bytes(),
+            shim: shim.to_bytes(),
             is_auditor: !saw_program,
             trace: keep(environment.get(TRACE_VARIABLE).filter(|&on| on != b"0").unwrap_or(b""))?,
             serves_paths: true,

@@ -103,10 +103,16 @@ pub(crate) fn with_directory<T>(ino: Ino, use_it: impl Fn(&CStr) -> Result<T>) -
     }
 }
 
-/// Opens a directory for the program, or any inode with `O_PATH`.
 pub(crate) fn open_directory(ino: Ino, flags: i32) -> Result<Fd> {
     let flags = flags & (KEPT_FLAGS | libc::O_PATH) | libc::O_DIRECTORY | MARK;
     with_directory(ino, |path| kernel::open_at(libc::AT_FDCWD, path, flags, 0))
+}
+
+/// Opens anything but a directory with `O_PATH`. A removed folder serves, and leaves nothing behind.
+pub(crate) fn open_path(ino: Ino, flags: i32) -> Result<Fd> {
+    let folder = open_directory(ino, flags)?;
+    let _ = kernel::on_path(libc::SYS_rmdir, path(StandIn::Directory, ino)?.c_str(), 0);
+    Ok(folder)
 }
 
 pub(crate) fn open_whole(ino: Ino, flags: i32) -> Result<Fd> {

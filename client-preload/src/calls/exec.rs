@@ -27,7 +27,7 @@ struct Plan {
     path: Option<Text>,
     /// Arguments that take the place of the first one, last first.
     leading: [Option<Text>; 1 + 2 * SCRIPTS_MAX],
-    service: Service,
+    service: Option<Service>,
     /// Some file on the way is in the mount, or was reached through it.
     served: bool,
 }
@@ -48,7 +48,7 @@ pub(crate) fn execute(
         Err(_) => plan = Plan::default(),
     }
     let prepared =
-        Environment::for_child(Strings(variables), plan.service).and_then(|environment| {
+        Environment::for_child(Strings(variables), plan.service.as_ref()).and_then(|environment| {
             hand_over(location.path().to_bytes(), &plan, &environment)?;
             if !plan.served && environment.added().next().is_none() {
                 return Ok(None);
@@ -110,7 +110,7 @@ impl Plan {
 
 /// Does what the end of this program calls for, and what the next one cannot do for itself.
 fn hand_over(name: &[u8], plan: &Plan, environment: &Environment) -> Result<()> {
-    let is_stranger = plan.service == Service::None;
+    let is_stranger = plan.service.is_none();
     if is_stranger {
         trace::note(name, " cannot load the shim: of the mount, it can use only what it inherits");
     }

@@ -148,9 +148,8 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
         return Err(Errno::EIO.into());
     };
     let (fd, kind) = match attr.kind() {
-        kind if kind == Kind::Directory || flags & O_PATH != 0 => {
-            (stand_in::open_directory(attr.ino, flags)?, StandIn::Directory)
-        }
+        Kind::Directory => (stand_in::open_directory(attr.ino, flags)?, StandIn::Directory),
+        _ if flags & O_PATH != 0 => (stand_in::open_path(attr.ino, flags)?, StandIn::Directory),
         Kind::File if whole && let Ok(fd) = stand_in::open_whole(attr.ino, flags) => {
             (fd, StandIn::Whole)
         }
@@ -161,7 +160,7 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
             drop(client);
             (open_special(&attr, flags)?, StandIn::Special)
         }
-        Kind::Directory | Kind::Symlink => return Err(Errno::ELOOP.into()),
+        Kind::Symlink => return Err(Errno::ELOOP.into()),
     };
     Ok(Opened::new(fd, kind, attr, flags))
 }

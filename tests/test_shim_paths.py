@@ -1,0 +1,220 @@
+"""Paths with the shim alone: the working directory, the ways in and out, and /proc."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from harness import Instance, run
+from harness.files import error_of, libc, names, read, write
+
+
+@pytest.fixture(scope="module")
+def shared(mayfly):
+    with Instance() as instance:
+        yield instance
+
+
+@pytest.fixture
+def node(shared, request):
+    """An agent in a folder of its own."""
+    agent = shared.agent()
+    agent(os.mkdir, request.node.name)
+    agent(os.chdir, request.node.name)
+    yield agent
+    agent.exit()
+
+
+@pytest.fixture
+def here(shared, request):
+    """The path of that folder."""
+    return shared.mount / request.node.name
+
+
+def test_the_working_directory_follows_a_rename_on_another_node(shared, node, here):
+    node(os.makedirs, "a/b")
+    node(os.chdir, "a/b")
+    assert node(os.getcwd) == f"{here}/a/b"
+
+    shared.exec("mv", here / "a", here / "c", node=1)
+    node(write, "file")
+    assert node(os.getcwd) == f"{here}/c/b"
+    assert node(os.readlink, "/proc/self/cwd") == f"{here}/c/b"
+    assert node(names, here / "c/b") == ["file"]
+
+
+def test_a_removed_working_directory_has_no_path_and_takes_no_names(node):
+    node(os.mkdir, "gone")
+    node(os.chdir, "gone")
+    node(os.rmdir, "../gone")
+    assert node(error_of, os.getcwd) == "ENOENT"
+    assert node(error_of, write, "file") == "ENOENT"
+
+
+def test_chdir_refuses_what_is_no_directory(node, here):
+    node(write, "file")
+    assert node(error_of, os.chdir, "file") == "ENOTDIR"
+    assert node(error_of, os.chdir, "missing") == "ENOENT"
+    assert node(lambda: error_of(os.fchdir, os.open("file", os.O_PATH))) == "ENOTDIR"
+    assert node(os.getcwd) == str(here)
+
+
+def test_dot_dot_leaves_the_mount_and_comes_back(shared, node, here):
+    node(write, "../../beside", b"outside")
+    assert (shared.folder / "beside").read_bytes() == b"outside"
+    node(os.rename, "../../beside", "../../renamed")
+    node(os.unlink, shared.folder / "renamed")
+
+    node(write, f"../../mount/{here.name}/file", b"inside")
+    assert node(read, "file") == b"inside"
+    node(os.chdir, "../..")
+    assert node(os.getcwd) == str(shared.folder)
+
+
+@pytest.mark.parametrize(
+    "way", ["relative", "dotted", "descriptor", "link_to_top", "link_below", "linked_parent"]
+)
+def test_every_way_in_from_outside(shared, node, here, tmp_path, way):
+    (tmp_path / "top").symlink_to(shared.mount)
+    (tmp_path / "below").symlink_to(os.path.relpath(here, tmp_path))
+    (tmp_path / "parent").symlink_to(shared.folder)
+    folder = node(os.open, shared.folder, os.O_RDONLY)
+    node(os.chdir, shared.folder)
+    path = {
+        "relative": f"mount/{here.name}",
+        "dotted": f"/{shared.folder}/scratch/../mount/./{here.name}",
+        "descriptor": f"/proc/self/fd/{folder}/mount/{here.name}",
+        "link_to_top": f"{tmp_path}/top/{here.name}",
+        "link_below": f"{tmp_path}/below",
+        "linked_parent": f"{tmp_path}/parent/mount/{here.name}",
+    }[way]
+
+    node(os.mkdir, f"{path}/folder")
+    node(write, f"{path}/draft", b"text")
+    node(os.rename, f"{path}/draft", f"{path}/file")
+    assert node(names, path) == node(names, here) == ["file", "folder"]
+    assert node(read, f"{path}/file") == b"text"
+    assert node(os.path.samefile, path, here)
+    assert node(os.path.realpath, path) == str(here)
+
+
+def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path):
+    (tmp_path / "top").symlink_to(shared.mount)
+    (tmp_path / "dangling").symlink_to(shared.mount / "through-a-link")
+    node(write, tmp_path / "dangling")
+    node(write, tmp_path / "top/through-the-top")
+    node(os.mkdir, tmp_path / "top/folder-through-the-top")
+
+    made = {"through-a-link", "through-the-top", "folder-through-the-top"}
+    assert made <= set(node(names, tmp_path / "top"))
+    assert node(os.path.samefile, tmp_path / "top", shared.mount)
+    assert names(shared.mount) == []
+
+
+def test_links_that_loop_through_both_sides(node, here, tmp_path):
+    (tmp_path / "out").symlink_to(here / "in")
+    node(os.symlink, tmp_path / "out", "in")
+    assert node(error_of, read, "in") == "ELOOP"
+
+
+def test_names_cannot_cross_the_mount(node, tmp_path):
+    node(write, "inside")
+    write(tmp_path / "outside")
+    assert node(error_of, os.rename, "inside", tmp_path / "new") == "EXDEV"
+    assert node(error_of, os.rename, tmp_path / "outside", "new") == "EXDEV"
+    assert node(error_of, os.link, "inside", tmp_path / "new") == "EXDEV"
+    assert node(error_of, os.rename, "missing", tmp_path / "new") == "ENOENT"
+
+
+def test_proc_shows_and_reopens_the_mounts_files(shared, node, here):
+    node(write, "file", b"a long first version")
+    file = node(os.open, "file", os.O_RDONLY)
+    folder = node(os.open, ".", os.O_RDONLY)
+    assert node(os.readlink, f"/proc/self/fd/{file}") == f"{here}/file"
+    assert node(read, f"/proc/self/fd/{folder}/file") == b"a long first version"
+
+    node(write, f"/dev/fd/{file}", b"second")
+    assert shared.exec("cat", here / "file", node=1).stdout == "second"
+    node(os.unlink, "file")
+    assert node(os.readlink, f"/proc/self/fd/{file}").endswith(" (deleted)")
+    assert node(read, f"/proc/self/fd/{file}") == b"second"
+
+
+def test_dev_stdin_and_stdout(shared):
+    shared.shell("echo first > source", node=1)
+    shared.shell("cp /dev/stdin /dev/stdout < source > copy; (echo second >> /dev/stdout) >> copy")
+    assert shared.shell("cat copy", node=1) == "first\nsecond\n"
+
+
+def test_a_socket_knows_its_name_and_takes_datagrams(node, here):
+    def exchange():
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
+            server.bind("s")
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as client:
+                client.sendto(b"one", "s")
+                client.sendmsg([b"two"], [], 0, "s")
+                assert error_of(client.bind, "s") == "EADDRINUSE"
+            return server.getsockname(), server.recv(9), server.recv(9)
+
+    node(os.chdir, "..")
+    assert node(exchange) == (f"{here.parent}/s", b"one", b"two")
+
+
+def test_sockets_work_when_the_scratch_path_is_too_long_for_an_address(mayfly, tmp_path):
+    scratch = tmp_path / ("s" * 120)
+    scratch.mkdir()
+    program = """if True:
+        import os, socket
+        server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        server.bind(os.environ["MAYFLY_MOUNT"] + "/s")
+        server.listen()
+        client.connect(server.getsockname())
+    """
+    run(mayfly, "run", "--access", "preload", "--scratch", scratch, "--", "python", "-c", program)
+
+
+def test_bad_pointers_give_efault_on_both_sides(node):
+    file = node(os.open, "file", os.O_RDWR | os.O_CREAT)
+    for bad in (0, 0xDEADC0DE):
+        assert node(error_of, libc, "unlink", bad) == "EFAULT"
+        assert node(error_of, libc, "stat", b".", bad) == "EFAULT"
+        assert node(error_of, libc, "write", file, bad, 10) == "EFAULT"
+    assert node(os.lseek, file, 0, os.SEEK_CUR) == node(os.path.getsize, "file") == 0
+
+
+def test_outside_the_mount_errors_are_the_kernels_own(node, tmp_path):
+    write(tmp_path / "file")
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "dangling").symlink_to("missing/file")
+    (tmp_path / "link").symlink_to("file")
+    paths = ["missing/file", "file/", "file/x", "loop", "dangling", "link", ".", "x" * 256]
+    paths = ["", "/", "x/" * 2500, *(f"{tmp_path}/{path}" for path in paths)]
+    flags = [os.O_RDONLY, os.O_WRONLY, os.O_DIRECTORY, os.O_NOFOLLOW, os.O_PATH | os.O_RDWR]
+    flags += [os.O_CREAT | os.O_EXCL, os.O_RDONLY | 1 << 29]
+
+    def errors():
+        calls = [os.stat, os.lstat, os.readlink, os.listdir, os.mkdir, os.statvfs]
+        calls += [lambda path, flag=flag: os.close(os.open(path, flag)) for flag in flags]
+        return [[error_of(call, path) for call in calls] for path in paths]
+
+    assert node(errors) == errors()
+
+
+def test_with_no_instance_the_shim_does_nothing(shared, tmp_path):
+    shim = shared.exec("printenv", "LD_PRELOAD").stdout.strip()
+    stale = {"LD_PRELOAD": shim, "MAYFLY_MOUNT": tmp_path, "MAYFLY_NODE_DIR": tmp_path / "gone"}
+    result = run("sh", "-c", f"echo text > {tmp_path}/file; env -i /usr/bin/env", env=stale)
+    assert (result.stdout, result.stderr, read(tmp_path / "file")) == ("", "", b"text\n")
+
+
+def test_the_trace_shows_served_and_refused_calls_only(shared, tmp_path):
+    command = ["cat", shared.mount / "no\nsuch", "/etc/passwd"]
+    assert "mayfly[" not in shared.exec(*command, status=1).stderr
+
+    traced = shared.exec(*command, status=1, env={"MAYFLY_TRACE": 1}).stderr
+    assert f'openat(AT_FDCWD, "{shared.mount}/no\\nsuch", 0x0, 00) = ENOENT\n' in traced
+    assert "passwd" not in traced
+
+    log = Path(tmp_path, "trace")
+    assert "mayfly[" not in shared.exec(*command, status=1, env={"MAYFLY_TRACE": log}).stderr
+    assert "= ENOENT" in log.read_text()
