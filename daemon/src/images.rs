@@ -14,9 +14,9 @@ use std::rc::Rc;
 
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::StandIn;
-use nix::fcntl::{FallocateFlags, OFlag, fallocate, openat};
+use nix::fcntl::{AtFlags, FallocateFlags, OFlag, fallocate, openat};
 use nix::sys::stat::Mode;
-use nix::unistd::{UnlinkatFlags, unlinkat};
+use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
@@ -111,6 +111,12 @@ impl Images {
     pub(crate) fn remove(&self, side: Side, ino: Ino) -> Option<Rc<File>> {
         _ = unlinkat(self.folder(side), &StandIn::Image.name(ino)[..], UnlinkatFlags::NoRemoveDir);
         self.open.borrow_mut().files.remove(&(side, ino))
+    }
+
+    /// Gives an image that will never change its second name, as a [`StandIn::Whole`].
+    pub(crate) fn link_whole(&self, ino: Ino) -> Result<()> {
+        let (image, whole) = (StandIn::Image.name(ino), StandIn::Whole.name(ino));
+        Ok(linkat(&self.own, &image[..], &self.own, &whole[..], AtFlags::empty())?)
     }
 
     /// Removes a stand-in that is no image, if it exists.

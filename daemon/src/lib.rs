@@ -10,6 +10,7 @@ mod client;
 mod clock;
 pub mod control;
 mod counters;
+mod dataset;
 mod error;
 mod fs;
 mod fuse;

@@ -23,12 +23,14 @@ use tokio::time::{Instant, sleep};
 use crate::cache::Cache;
 use crate::control::Control;
 use crate::counters::Counters;
+use crate::dataset::Datasets;
 use crate::home::{Home, Identity};
 use crate::images::Images;
 use crate::peer::{self, Peers, Transport};
 use crate::placement::Placement;
 use crate::raw::{Shared, StreamPool};
 use crate::room::Room;
+use crate::staging::{self, Staging};
 use crate::store::Store;
 
 /// How often unfinished business is looked at, while there is any.
@@ -64,6 +66,8 @@ pub(crate) struct Parts {
     pub(crate) peers: Peers,
     pub(crate) home: Home,
     pub(crate) cache: Cache,
+    pub(crate) staging: Staging,
+    pub(crate) datasets: Datasets,
     pub(crate) counters: Counters,
     pub(crate) control: Control,
     pub(crate) stream_pool: StreamPool,
@@ -116,6 +120,8 @@ impl Node {
             peers: Peers::new(transport),
             home: Home::default(),
             cache: Cache::default(),
+            staging: Staging::new(&settings),
+            datasets: Datasets::default(),
             counters: Counters::default(),
             control: Control::default(),
             stream_pool: StreamPool::new(board.clone()),
@@ -134,6 +140,7 @@ impl Node {
         if node.identity.is_restart() {
             board.withdraw_all();
             node.load_cache()?;
+            staging::resume(&node)?;
         }
         Ok(node)
     }

@@ -20,7 +20,7 @@ pub(crate) struct Room {
     pub(crate) stored: Counter,
     /// The second copy of its neighbour's.
     pub(crate) mirrored: Counter,
-    /// Blocks of other nodes in its images.
+    /// Blocks of other nodes in its images, and those of datasets.
     pub(crate) cached: Counter,
     unchecked_bytes: Cell<u64>,
 }
@@ -64,13 +64,20 @@ impl Node {
 
     /// Evicts cached blocks until `bytes` more fit, and says whether they do.
     pub(crate) fn make_room(&self, bytes: u64) -> bool {
+        self.make_room_by(bytes, || {
+            self.trim_datasets() || self.evict_some_blocks() || self.evict_from_datasets()
+        })
+    }
+
+    /// As [`Node::make_room`], with `evict`, which says whether it has freed anything.
+    pub(crate) fn make_room_by(&self, bytes: u64, evict: impl Fn() -> bool) -> bool {
         loop {
             let Room { stored, mirrored, cached, .. } = &self.room;
             let taken = stored.get() + mirrored.get() + cached.get();
             if taken + bytes <= self.settings.capacity_bytes && self.fits_on_disk(bytes) {
                 return true;
             }
-            if !self.evict_some_blocks() {
+            if !evict() {
                 return false;
             }
         }

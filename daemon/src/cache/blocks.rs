@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::home::{Fetch, Piece, Repair, Run};
 use crate::node::Node;
 use crate::store::Side;
-use crate::{images, task};
+use crate::{dataset, images, task};
 
 pub(super) struct Blocks {
     /// Names what the board may say of the image. It changes when a range stops being readable.
@@ -56,6 +56,9 @@ impl Blocks {
 impl Node {
     /// Whether a chunk's bytes are in this node's image because they are stored here.
     pub(super) fn is_stored_here(&self, ino: Ino, chunk: u64) -> bool {
+        if dataset::contains(ino) {
+            return self.keeps_chunk(ino, chunk);
+        }
         self.placement.chunk(ino, chunk) == self.rank()
     }
 
@@ -149,6 +152,9 @@ impl Node {
 
     /// A run's bytes from their owner, verified, without the holes at their end.
     pub(crate) async fn fetch(&self, run: &Run) -> Result<Bytes> {
+        if dataset::contains(run.ino) {
+            return Box::pin(self.fetch_from_dataset(run)).await;
+        }
         let owner = self.placement.chunk(run.ino, run.chunk);
         // Damage on the wire does not strike twice.
         for _ in 0..2 {
@@ -181,7 +187,8 @@ impl Node {
         let run = Run { ino: file.ino, chunk, blocks: first.start..last.end };
         let generation = file.state().blocks.generation;
         let bytes = self.fetch(&run).await?;
-        if file.state().blocks.generation == generation {
+        // Fetching a dataset's chunk may have stored it here.
+        if file.state().blocks.generation == generation && !self.is_stored_here(file.ino, chunk) {
             self.put_in_image(file, &run, &bytes)?;
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Eviction: letting go of files and of cached blocks, by a second-chance clock.
 //!
 //! Only [`Node::punch_cached`] takes bytes out of an image to make room, and it leaves owned and
-//! pinned chunks alone.
+//! pinned chunks alone. Datasets evict their own chunks, after [`Node::give_up_chunk`].
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -13,9 +13,9 @@ use mayfly_protocol::{Ino, Kind, Rank};
 use super::file::File;
 use crate::error::Result;
 use crate::home::Release;
-use crate::images;
 use crate::node::Node;
 use crate::store::Side;
+use crate::{dataset, images};
 
 /// A held file costs about a kilobyte, here and at its home; they get a quarter of the memory.
 const MEMORY_BYTES_PER_FILE: u64 = 4096;
@@ -94,7 +94,7 @@ impl Node {
             }
             _ => {}
         }
-        if self.owns_chunks_of(Side::Own, ino).unwrap_or(true) {
+        if self.stores_chunks_of(ino).unwrap_or(true) {
             self.punch_cached(file, usize::MAX);
         } else {
             self.images.remove(Side::Own, ino);
@@ -160,10 +160,36 @@ impl Node {
         true
     }
 
+    /// Takes back what clients know of a dataset's chunk, before it leaves the image, alone or with
+    /// the `whole` image. Returns false if it is needed where it is.
+    pub(crate) fn give_up_chunk(&self, ino: Ino, chunk: u64, whole: bool) -> bool {
+        let Some(file) = self.file(ino) else { return true };
+        self.drop_pins_if_closed(&file);
+        let pinned =
+            file.state().pins.as_ref().is_some_and(|pins| !pins.ranges.blocks_in(chunk).is_empty());
+        if pinned || (whole && self.is_in_use(&file)) {
+            return false;
+        }
+        let mut state = file.state_mut();
+        let cached = state.blocks.chunks.remove(&chunk);
+        self.room.cached.subtract(cached.map_or(0, |chunk| chunk.occupied.bytes()));
+        self.shrink_edition(&mut state);
+        self.board().withdraw(ino);
+        self.board().advance_stamp(ino);
+        true
+    }
+
+    fn stores_chunks_of(&self, ino: Ino) -> Result<bool> {
+        if dataset::contains(ino) {
+            self.keeps_any_chunk(ino)
+        } else {
+            self.owns_chunks_of(Side::Own, ino)
+        }
+    }
+
     fn punch_chunks(&self, ino: Ino, chunks: impl IntoIterator<Item = u64>) -> Result<()> {
         let Some(image) = self.images.find(Side::Own, ino)? else { return Ok(()) };
-        let mut foreign =
-            chunks.into_iter().filter(|chunk| self.placement.chunk(ino, *chunk) != self.rank());
+        let mut foreign = chunks.into_iter().filter(|chunk| !self.is_stored_here(ino, *chunk));
         foreign.try_for_each(|chunk| {
             images::punch(&image, &(chunk * CHUNK_BYTES..(chunk + 1) * CHUNK_BYTES))
         })
@@ -171,7 +197,7 @@ impl Node {
 
     /// After a kill: frees whatever an image that nobody has open had cached.
     pub(super) fn drop_unknown_blocks(&self, ino: Ino) -> Result<()> {
-        if !self.owns_chunks_of(Side::Own, ino)? {
+        if !self.stores_chunks_of(ino)? {
             self.images.remove(Side::Own, ino);
             return Ok(());
         }

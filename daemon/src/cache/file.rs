@@ -4,7 +4,7 @@ use std::cell::{Ref, RefCell, RefMut};
 use std::rc::Rc;
 
 use mayfly_protocol::board::View;
-use mayfly_protocol::layout::{IN_USE_BYTE, StandIn};
+use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 use tokio::sync::{Mutex, Notify, RwLock};
 
@@ -12,6 +12,7 @@ use super::blocks::Blocks;
 use super::pins::Pins;
 use super::recall::Request;
 use super::write::Writes;
+use crate::dataset;
 use crate::error::Result;
 use crate::home::{Describe, Described, Hold, Inode, Name};
 use crate::node::Node;
@@ -46,10 +47,15 @@ pub(super) struct State {
     pub(super) tended: bool,
     pub(super) names: Vec<Name>,
     /// Reasons, other than a lock in the kernel, for which the file counts as open.
-    claims: Vec<Box<dyn Fn() -> bool>>,
+    claims: Vec<Claim>,
     pub(super) blocks: Blocks,
     pub(super) writes: Writes,
     pub(super) pins: Option<Box<Pins>>,
+}
+
+struct Claim {
+    lasts: Box<dyn Fn() -> bool>,
+    writes: bool,
 }
 
 impl State {
@@ -77,12 +83,12 @@ impl File {
         read(&self.state().inode)
     }
 
-    /// Counts the file as open for as long as `lasts` says so.
-    pub(crate) fn claim(&self, lasts: impl Fn() -> bool + 'static) {
+    /// Counts the file as open, maybe for writing, for as long as `lasts` says so.
+    pub(crate) fn claim(&self, writes: bool, lasts: impl Fn() -> bool + 'static) {
         let mut state = self.state_mut();
-        state.claims.retain(|claim| claim());
+        state.claims.retain(|claim| (claim.lasts)());
         state.claims.reserve_exact(1);
-        state.claims.push(Box::new(lasts));
+        state.claims.push(Claim { lasts: Box::new(lasts), writes });
     }
 }
 
@@ -142,11 +148,20 @@ impl Node {
         loop {
             let request = self.begin_request();
             let described =
-                self.call(ino.home(), Describe { ino, hold: Hold::Always, poll: false }).await?;
+                self.describe(Describe { ino, hold: Hold::Always, poll: false }).await?;
             if let Some(file) = self.adopt(described, &request) {
                 return Ok(file);
             }
         }
+    }
+
+    async fn describe(&self, call: Describe) -> Result<Described> {
+        let ino = call.ino;
+        if dataset::contains(ino) {
+            return self.describe_in_dataset(ino);
+        }
+        let described = self.call(ino.home(), call).await;
+        described.or_else(|error| self.dataset_ancestor(|inode| inode.attr.ino == ino).ok_or(error))
     }
 
     /// Takes in a home's reply. `None` means that the home may have forgotten this node meanwhile.
@@ -212,7 +227,7 @@ impl Node {
     pub(super) fn is_open(&self, file: &File) -> bool {
         let mut state = file.state_mut();
         // Claims first: a client takes its lock before it lets go of its claim.
-        state.claims.retain(|claim| claim());
+        state.claims.retain(|claim| (claim.lasts)());
         let stand_in = if state.inode.attr.kind() == Kind::Directory {
             StandIn::Directory
         } else {
@@ -221,14 +236,25 @@ impl Node {
         !state.claims.is_empty() || self.images.is_locked(stand_in, file.ino, IN_USE_BYTE)
     }
 
+    /// Whether a program here has the file open for writing, or has left writes to commit.
+    pub(crate) fn has_writer(&self, ino: Ino) -> bool {
+        let Some(file) = self.file(ino) else { return false };
+        let claimed = file.state().claims.iter().any(|claim| claim.writes && (claim.lasts)());
+        if claimed || self.images.is_locked(StandIn::Image, ino, WRITER_BYTE) {
+            return true;
+        }
+        self.take_posted_writes();
+        let state = file.state();
+        state.writes.is_dirty() || state.pins.as_ref().is_some_and(|pins| pins.mapping.is_some())
+    }
+
     /// An inode's attributes as programs on this node should see them now.
     pub(crate) async fn get_attr(&self, ino: Ino) -> Result<Attr> {
         let directory = self.file(ino).is_none_or(|file| {
             file.state().inode.attr.kind() == Kind::Directory && !file.state().inode.attr.immutable
         });
         if directory {
-            let inode =
-                self.call(ino.home(), Describe { ino, hold: Hold::Never, poll: true }).await?.inode;
+            let inode = self.describe(Describe { ino, hold: Hold::Never, poll: true }).await?.inode;
             if inode.mapper.is_none() {
                 return Ok(self.with_own_writes(&inode));
             }

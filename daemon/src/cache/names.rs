@@ -32,10 +32,15 @@ impl Node {
         if let Some(file) = self.cached_name(name) {
             return Ok(Sighting::of(file));
         }
+        if let Some(sighting) = self.find_in_dataset(name, hold).await? {
+            return Ok(sighting);
+        }
         let mut gone = None;
         loop {
             let request = self.begin_request();
-            let found = self.call(self.home_of(name), Lookup { name: name.clone(), hold }).await?;
+            let found = self.call(self.home_of(name), Lookup { name: name.clone(), hold }).await;
+            let ancestor = || self.dataset_ancestor(|inode| inode.has_name(name)).map(Found::Here);
+            let found = found.or_else(|error| ancestor().ok_or(error))?;
             match self.follow(found, request, Some(name), hold).await? {
                 Ok(sighting) => return Ok(sighting),
                 // The file was replaced in between, unless the name itself outlives its inode.
@@ -52,6 +57,11 @@ impl Node {
         inode: &Inode,
         hold: Hold,
     ) -> Result<(Sighting, bool)> {
+        if let Some(name) = name
+            && let Some(sighting) = self.find_in_dataset(name, hold).await?
+        {
+            return Ok((sighting, false));
+        }
         let home = name.map_or(self.rank(), |name| self.home_of(name));
         let mut gone = None;
         loop {
@@ -64,6 +74,17 @@ impl Node {
                 Err(ino) => ensure(gone.replace(ino) != Some(ino), Errno::ENOENT)?,
             }
         }
+    }
+
+    async fn find_in_dataset(&self, name: &Name, hold: Hold) -> Result<Option<Sighting>> {
+        let described = self.lookup_in_dataset(name).await?;
+        Ok(described
+            .and_then(|described| self.sight(described, &self.begin_request(), Some(name), hold)))
+    }
+
+    /// Drops a name that a dataset has taken over.
+    pub(crate) fn forget_name(&self, name: &Name) {
+        self.cache.names.borrow_mut().remove(&name.key());
     }
 
     /// What a name led to when it was last seen.
@@ -140,7 +161,7 @@ impl Node {
         if let Some(name) = name
             && state.fresh
             && !state.names.contains(name)
-            && state.inode.links.iter().any(|link| link.name == *name)
+            && state.inode.has_name(name)
         {
             state.names.reserve_exact(1);
             state.names.push(name.clone());

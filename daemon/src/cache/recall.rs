@@ -105,7 +105,7 @@ impl Node {
             let cohort = self.cache.requests.cohort.replace(next.clone());
             *cohort.0.borrow_mut() = Some(next);
             let cohort = Rc::downgrade(&cohort);
-            file.claim(move || cohort.strong_count() > 0);
+            file.claim(false, move || cohort.strong_count() > 0);
         }
         let mut state = file.state_mut();
         state.recalled_ticket = state.recalled_ticket.max(ticket);

@@ -21,22 +21,23 @@ pub(crate) struct OpenFile {
     pub(crate) attr: Attr,
     pub(crate) created: bool,
     file: Rc<File>,
+    writes: bool,
     _alive: Rc<()>,
 }
 
 impl OpenFile {
-    fn new(file: Rc<File>, created: bool) -> OpenFile {
+    fn new(file: Rc<File>, created: bool, writes: bool) -> OpenFile {
         let alive = Rc::new(());
         let weak = Rc::downgrade(&alive);
-        file.claim(move || weak.strong_count() > 0);
-        OpenFile { attr: file.attr(), created, file, _alive: alive }
+        file.claim(writes, move || weak.strong_count() > 0);
+        OpenFile { attr: file.attr(), created, file, writes, _alive: alive }
     }
 
     /// Keeps the file open for as long as `lasts` says so, in place of this guard.
     pub(crate) fn keep_while(self, lasts: impl Fn() -> bool + 'static) {
-        let OpenFile { file, _alive: alive, .. } = self;
+        let OpenFile { file, writes, _alive: alive, .. } = self;
         drop(alive);
-        file.claim(lasts);
+        file.claim(writes, lasts);
     }
 
     /// Fails if a write to the file, on any node, returned and was then lost.
@@ -91,7 +92,7 @@ impl Node {
         };
         ensure(created || !creates || flags & libc::O_EXCL == 0, Errno::EEXIST)?;
         if sighting.attr.kind() == Kind::Symlink {
-            return Ok(OpenFile::new(held(sighting)?, false));
+            return Ok(OpenFile::new(held(sighting)?, false, false));
         }
         self.finish_open(caller, held(sighting)?, flags, created).await
     }
@@ -109,7 +110,7 @@ impl Node {
             .build(caller, &parent)?;
         let (sighting, _) =
             self.find_or_create(self.op_of(caller), None, &inode, Hold::Always).await?;
-        Ok(OpenFile::new(held(sighting)?, true))
+        Ok(OpenFile::new(held(sighting)?, true, true))
     }
 
     async fn finish_open(
@@ -122,7 +123,8 @@ impl Node {
         let attr = file.attr();
         ensure(flags & libc::O_DIRECTORY == 0 || attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
         self.clear_write_error(&file, false);
-        let mut open = OpenFile::new(file, created);
+        let writes = flags & libc::O_PATH == 0 && flags & libc::O_ACCMODE != libc::O_RDONLY;
+        let mut open = OpenFile::new(file, created, writes);
         if flags & libc::O_PATH != 0 || created {
             return Ok(open);
         }

@@ -6,6 +6,7 @@
 use futures::future::join_all;
 use mayfly_protocol::Ino;
 
+use crate::dataset;
 use crate::error::Result;
 use crate::home::{ListShare, Listed, Members};
 use crate::node::Node;
@@ -29,6 +30,9 @@ impl Node {
 
     /// As [`Node::list`], for a caller with room for about `wanted` names.
     pub(crate) async fn list_some(&self, directory: Ino, cursor: u64, wanted: u32) -> Result<Page> {
+        if dataset::contains(directory) {
+            return self.list_dataset(directory, cursor).await;
+        }
         let mut entries: Vec<Listed> = Vec::new();
         let mut first = self.placement.name_by_hash(cursor);
         loop {

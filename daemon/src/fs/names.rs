@@ -163,6 +163,7 @@ impl Node {
 
     /// Checks that a name may be removed or replaced.
     async fn check_removable(&self, caller: &Caller, name: &Name, parent: &Attr) -> Result<()> {
+        ensure(!self.leads_to_dataset(name), Errno::EBUSY)?;
         let allowed = caller.check(parent, WRITE);
         if allowed.is_ok() && (parent.mode & libc::S_ISVTX == 0 || caller.owns(parent)) {
             return Ok(());

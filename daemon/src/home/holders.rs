@@ -55,7 +55,7 @@ impl Node {
         self.home.holders.by_inode.borrow().contains_key(&ino)
     }
 
-    pub(super) fn holder_ranks(&self, ino: Ino) -> Vec<Rank> {
+    pub(crate) fn holder_ranks(&self, ino: Ino) -> Vec<Rank> {
         self.holders(ino).iter().map(|holder| holder.rank).collect()
     }
 

@@ -96,6 +96,10 @@ impl Inode {
         self.attr.links == 0
     }
 
+    pub(crate) fn has_name(&self, name: &Name) -> bool {
+        self.links.iter().any(|link| link.name == *name)
+    }
+
     /// The inode as other nodes get it.
     pub(super) fn abridged(mut self) -> Inode {
         self.links.truncate(LINKS_DESCRIBED);

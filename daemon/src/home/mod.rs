@@ -18,11 +18,11 @@ mod rename;
 mod size;
 
 pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
-pub(crate) use chunks::{Cut, Discard, Fetch, FindBlock, GetSpace, Repair, Run};
+pub(crate) use chunks::{Blocks, Cut, Discard, Fetch, FindBlock, GetSpace, Repair, Run};
 pub(crate) use directory::{Enlist, ListShare, Listed, Members, PollShare};
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
 pub(crate) use holders::Release;
-pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode};
+pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode, InodeLink};
 pub(crate) use locks::{Lock, LockOwner, SetLock, TestLock};
 pub(crate) use mirror::Mirror;
 pub(crate) use pieces::{Content, Parcel, Piece, StorePieces};

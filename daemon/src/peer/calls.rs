@@ -12,7 +12,7 @@ use super::frame::Frame;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::wire::Wire;
-use crate::{cache, control, home, task};
+use crate::{cache, control, dataset, home, staging, task};
 
 /// File data that travels beside a message, without a copy. It arrives as one part.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -146,6 +146,23 @@ calls! {
     control::Arrive,
     control::Post,
     control::Stop,
+    staging::Walk,
+    staging::Batch,
+    staging::ImportLinked,
+    staging::FillChunks,
+    staging::ExportFile,
+    staging::WriteRange,
+    staging::FindWriter,
+    staging::PollJob,
+    staging::EndJob,
+    staging::AddToManifest,
+    staging::StartDrain,
+    staging::WaitForDrains,
+    staging::StopDrain,
+    dataset::AttachDataset,
+    dataset::DescribeItem,
+    dataset::ListSource,
+    dataset::FetchFromSource,
 }
 
 /// Asks for a sign of life, which also renews the caller's lease.

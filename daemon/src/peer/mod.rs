@@ -12,7 +12,7 @@ mod server;
 mod tcp;
 mod transport;
 
-pub(crate) use calls::{Bulk, Call, Effect, Ping};
+pub(crate) use calls::{Bulk, Call, Effect, Numbered, Ping};
 pub(crate) use link::Peers;
 pub(crate) use server::serve;
 pub(crate) use tcp::Tcp;

@@ -3,14 +3,100 @@
 //! The `pub` items need no daemon, so the command can refuse a mistake before it starts one.
 
 mod credentials;
+mod destination;
+mod drain;
+pub(crate) mod inside;
+mod inward;
+pub(crate) mod job;
+mod links;
 mod location;
-mod outside;
+mod manifest;
+pub(crate) mod outside;
+mod outward;
 mod preflight;
-mod report;
+pub(crate) mod report;
+pub(crate) mod saved;
+mod transfer;
+pub(crate) mod walk;
 
-pub use location::{Location, Options};
-pub use preflight::{check_destination, check_source};
-pub use report::{DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes};
+use std::cell::RefCell;
+use std::rc::Rc;
 
-mod absent;
-pub(crate) use absent::*;
+use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
+
+pub(crate) use self::drain::{
+    StartDrain, StopDrain, WaitForDrains, finish_drain, start_drain, wait_for_drains,
+};
+pub(crate) use self::inside::FindWriter;
+pub(crate) use self::inward::{FillChunks, ImportLinked};
+pub(crate) use self::job::{AddToManifest, EndJob, PollJob};
+pub use self::location::{Location, Options};
+pub(crate) use self::outward::{ExportFile, WriteRange};
+pub use self::preflight::{check_destination, check_source};
+pub use self::report::{DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes};
+pub(crate) use self::transfer::{stage_in, stage_out};
+pub(crate) use self::walk::{Batch, Walk};
+pub(crate) use crate::dataset::attach_dataset;
+use crate::error::Result;
+use crate::gate::Gates;
+use crate::node::{Node, Settings};
+
+/// Reads and writes that one daemon has waiting outside at once.
+const LANES: u32 = 64;
+/// The lanes' buffers get one part in this many of the daemon's memory.
+const MEMORY_SHARE: u64 = 4;
+/// Directories and batches that a daemon's walkers can have under way beyond one each.
+const SPARE_WALKS: usize = 16;
+const SPARE_BATCHES: usize = 32;
+
+/// What one daemon keeps for all transfers. Its limits are what bounds their memory.
+pub(crate) struct Staging {
+    jobs: job::Jobs,
+    drains: RefCell<Vec<Rc<drain::Drain>>>,
+    lanes: Lanes,
+    /// Files that are being staged out from here. Each takes lanes in turn.
+    outgoing_files: Semaphore,
+    /// For each [`walk::Pass`], so that a survey runs ahead of its copy.
+    spare_walks: [Semaphore; 2],
+    spare_batches: [Semaphore; 2],
+    linked_files: Gates<(u64, u128)>,
+}
+
+impl Staging {
+    pub(crate) fn new(settings: &Settings) -> Staging {
+        let lane_bytes = (settings.memory_bytes / MEMORY_SHARE / u64::from(LANES)).max(1);
+        Staging {
+            jobs: RefCell::default(),
+            drains: RefCell::default(),
+            lanes: Lanes { free: Semaphore::new(LANES as usize), lane_bytes },
+            outgoing_files: Semaphore::new(LANES as usize),
+            spare_walks: [SPARE_WALKS; 2].map(Semaphore::new),
+            spare_batches: [SPARE_BATCHES + usize::from(settings.nodes); 2].map(Semaphore::new),
+            linked_files: Gates::default(),
+        }
+    }
+}
+
+/// Turns at the outside. Whoever holds some waits for no other, here or on another daemon.
+struct Lanes {
+    free: Semaphore,
+    lane_bytes: u64,
+}
+
+impl Lanes {
+    /// Takes as many lanes as a buffer of this size needs.
+    async fn take(&self, bytes: u64) -> Result<SemaphorePermit<'_>, AcquireError> {
+        self.free.acquire_many(bytes.div_ceil(self.lane_bytes).clamp(1, LANES.into()) as u32).await
+    }
+}
+
+/// Takes up again what a daemon was doing in the background before it was killed.
+pub(crate) fn resume(node: &Node) -> Result<()> {
+    node.load_datasets()?;
+    drain::resume(node)
+}
+
+pub(crate) fn status(node: &Node) -> Status {
+    let drains = node.staging.drains.borrow().iter().map(|drain| drain.status()).collect();
+    Status { dataset_source_bytes: node.datasets.source_bytes.get(), drains }
+}

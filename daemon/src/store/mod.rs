@@ -43,6 +43,9 @@ pub(crate) enum Table {
     Fence,
     LastWrite,
     Unmirrored,
+    DatasetItem,
+    DatasetPage,
+    DatasetChunk,
     /// Only in the journal.
     Receipt,
 }

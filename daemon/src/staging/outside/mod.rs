@@ -3,19 +3,23 @@
 //! Paths here are relative to the tree's top, with single slashes; the empty path is the top.
 //! Nothing reached through a tree lies outside it, and no call blocks its caller's thread.
 
+mod draft;
 mod posix;
 mod s3;
 mod s3_listing;
 mod threads;
+mod tree;
 
 use std::io;
 
 use bytes::Bytes;
 use mayfly_protocol::Kind;
 
+pub(crate) use draft::{Draft, hidden_name, put, replace, write_extents};
 pub(crate) use posix::{Directory, Names};
 pub(crate) use s3::{Bucket, is_key_segment};
-pub(crate) use threads::{block_on, blocking};
+pub(crate) use threads::{block_on, blocking, detach};
+pub(crate) use tree::{Folder, Leaf, Listing, Place, Source, Witness};
 
 /// What the outside says about a file.
 #[derive(
@@ -50,7 +54,17 @@ impl Stat {
 /// A name in a listing.
 pub(crate) struct Listed {
     pub name: Vec<u8>,
+    /// The type bits of its mode.
+    pub mode: u32,
     pub found: Found,
+}
+
+impl Listed {
+    pub(crate) fn new(name: Vec<u8>, mode: u32) -> Listed {
+        let found =
+            if Kind::of(mode) == Kind::Directory { Found::Directory } else { Found::Leaf(None) };
+        Listed { name, mode, found }
+    }
 }
 
 /// What a listing says about a name.
@@ -93,4 +107,17 @@ pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
 
 pub(crate) fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
+}
+
+/// The bytes of `range`, with zeros between the extents.
+pub(crate) fn flatten(mut extents: Vec<Extent>, range: &std::ops::Range<u64>) -> Bytes {
+    let length = (range.end - range.start) as usize;
+    if let Some((_, whole)) = extents.pop_if(|(_, bytes)| bytes.len() == length) {
+        return whole;
+    }
+    let mut flat = vec![0; length];
+    for (offset, bytes) in extents {
+        flat[(offset - range.start) as usize..][..bytes.len()].copy_from_slice(&bytes);
+    }
+    flat.into()
 }

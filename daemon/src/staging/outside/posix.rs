@@ -20,7 +20,7 @@ use nix::sys::stat::{self, FileStat, Mode, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags, Whence};
 
-use super::{Extent, Fetched, Found, Listed, Stat, changed, components};
+use super::{Extent, Fetched, Listed, Stat, changed, components};
 
 const NANOSECONDS: i64 = 1_000_000_000;
 const BELOW: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_CLOEXEC);
@@ -220,16 +220,14 @@ impl Names {
         while page.len() < count {
             let Some(entry) = self.entries.next().transpose()? else { break };
             let name = entry.file_name().to_bytes();
-            let found = match entry.file_type() {
+            let mode = match entry.file_type() {
                 _ if name == b"." || name == b".." => continue,
-                Some(Type::Directory) => Found::Directory,
-                Some(_) => Found::Leaf(None),
-                None => match self.folder.stat(name)? {
-                    Some(stat) if stat.kind() == Kind::Directory => Found::Directory,
-                    stat => Found::Leaf(stat),
-                },
+                Some(Type::Directory) => libc::S_IFDIR,
+                Some(Type::File) => libc::S_IFREG,
+                Some(Type::Symlink) => libc::S_IFLNK,
+                _ => self.folder.stat(name)?.map_or(libc::S_IFREG, |stat| stat.mode & libc::S_IFMT),
             };
-            page.push(Listed { name: name.to_vec(), found });
+            page.push(Listed::new(name.to_vec(), mode));
         }
         Ok(page)
     }

@@ -4,6 +4,7 @@
 //! rclone write them. A symbolic link is an object that holds its target. Every ranged read names
 //! the ETag that it expects, so no two versions of an object are ever mixed.
 
+use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
@@ -22,7 +23,7 @@ use object_store::{
 
 use super::s3_listing::{Capture, CapturingConnector, Page};
 use super::threads::networked;
-use super::{Fetched, Stat, changed, join};
+use super::{Fetched, Found, Stat, changed, join};
 use crate::staging::credentials::Credentials;
 
 /// For one request, which may carry a large part over a slow link.
@@ -118,8 +119,25 @@ impl Bucket {
         }
     }
 
+    /// A page of names. An object that has the name of a prefix is unusable.
     pub(crate) async fn list(&self, path: &[u8], token: Option<String>) -> io::Result<Page> {
-        self.page(path, token, PAGE_KEYS).await
+        let mut page = self.page(path, token, PAGE_KEYS).await?;
+        let prefixes = page.names.iter().filter(|listed| matches!(listed.found, Found::Directory));
+        let prefixes: HashSet<_> = prefixes.map(|listed| listed.name.clone()).collect();
+        // Keys come in order, so only the start of this page's last name can return as a prefix.
+        let last =
+            page.next.as_ref().and(page.names.iter().map(|listed| listed.name.clone()).max());
+        for listed in page.names.iter_mut().filter(|listed| matches!(listed.found, Found::Leaf(_)))
+        {
+            let may_return = last.as_ref().is_some_and(|last| last.starts_with(&listed.name));
+            if prefixes.contains(&listed.name)
+                || (may_return && self.is_prefix(&join(path, &listed.name)).await?)
+            {
+                listed.found =
+                    Found::Unusable("its name is both a file and a prefix; the prefix is kept");
+            }
+        }
+        Ok(page)
     }
 
     async fn page(&self, path: &[u8], token: Option<String>, keys: usize) -> io::Result<Page> {

@@ -124,7 +124,8 @@ fn classify(name: Option<&str>, key: &str, found: Found) -> Listed {
         }
         Some(_) => found,
     };
-    Listed { name: name.unwrap_or(key).into(), found }
+    let mode = if matches!(found, Found::Directory) { libc::S_IFDIR } else { libc::S_IFREG };
+    Listed { name: name.unwrap_or(key).into(), mode, found }
 }
 
 #[cfg(test)]

@@ -42,6 +42,11 @@ pub(super) async fn networked<T: Send + 'static>(
     join(RUNTIME.spawn(work)).await
 }
 
+/// Starts a clean-up that nobody waits for.
+pub(crate) fn detach(work: impl Future<Output = ()> + Send + 'static) {
+    RUNTIME.spawn(work);
+}
+
 /// Waits for requests on a thread that may or may not belong to another runtime.
 pub(crate) fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> T {
     std::thread::scope(|scope| scope.spawn(|| RUNTIME.block_on(work)).join())

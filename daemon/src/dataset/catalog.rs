@@ -1,0 +1,228 @@
+//! The catalog: what this daemon has learnt of the names in datasets, absent ones included.
+//!
+//! An id comes from the hash of the path, so a listing can give ids without looking anything up,
+//! and nodes agree on them. Where two paths collide, a daemon gives the later one the next id;
+//! that is why daemons name an item to each other by its path.
+
+use mayfly_protocol::limits::BLOCK_BYTES;
+use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::Dataset;
+use crate::error::{Result, ensure};
+use crate::home::{Described, Inode, InodeLink, Name};
+use crate::node::Node;
+use crate::peer::Call;
+use crate::placement::name_hash;
+use crate::staging::outside::{Directory, Folder, Stat, is_key_segment, join, split};
+use crate::staging::report::printable;
+use crate::store::{Batch, OpId, Record, Side, Table};
+
+/// Set in the id of everything in a dataset. A home would have to make 2^47 inodes to get there.
+const MARK: u64 = 1 << 47;
+
+/// Whether an inode is part of a dataset.
+pub(crate) fn contains(ino: Ino) -> bool {
+    ino.0 & MARK != 0
+}
+
+/// One path of a dataset, as the source described it when it was first asked.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(crate) struct Item {
+    pub(super) dataset: Ino,
+    pub(super) path: Vec<u8>,
+    /// The mode is 0 if there is no such name.
+    pub(super) stat: Stat,
+    target: Vec<u8>,
+}
+
+impl Record for Item {
+    const TABLE: Table = Table::DatasetItem;
+}
+
+impl Item {
+    fn exists(&self) -> bool {
+        self.stat.mode != 0
+    }
+}
+
+impl Node {
+    /// The id that a path gets unless another has taken it. Its home is the path's owner.
+    pub(crate) fn natural_id(&self, dataset: Ino, path: &[u8]) -> Ino {
+        let hash = name_hash(dataset, path);
+        Ino::new(self.placement.name_by_hash(hash), MARK | (hash % MARK))
+    }
+
+    /// The path's id here, and its record if there is one.
+    fn place_item(&self, dataset: Ino, path: &[u8]) -> Result<(Ino, Option<Item>)> {
+        let mut ino = self.natural_id(dataset, path);
+        loop {
+            match self.store.get::<Item>(Side::Own, ino.0, 0)? {
+                Some(item) if (item.dataset, &*item.path) != (dataset, path) => {
+                    ino = Ino::new(ino.home(), MARK | ((ino.0 + 1) % MARK));
+                }
+                item => return Ok((ino, item)),
+            }
+        }
+    }
+
+    pub(super) fn item(&self, ino: Ino) -> Result<Item> {
+        Ok(self.store.get(Side::Own, ino.0, 0)?.filter(Item::exists).ok_or(Errno::ESTALE)?)
+    }
+
+    /// Enters an item, unless its path is known already: the first description stands.
+    pub(super) fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
+        match self.place_item(item.dataset, &item.path)? {
+            (ino, Some(known)) => Ok((ino, known)),
+            (ino, None) => {
+                self.store.commit(Batch::default().put(ino.0, 0, &item)).map(|()| (ino, item))
+            }
+        }
+    }
+
+    /// Finds a path whose parent is a directory. `listed` is what a listing has said of it.
+    pub(super) async fn find_item(
+        &self,
+        dataset: Ino,
+        path: &[u8],
+        listed: Option<Stat>,
+    ) -> Result<(Ino, Item)> {
+        let (ino, item) = match self.place_item(dataset, path)? {
+            (ino, Some(item)) => (ino, item),
+            (ino, None) => {
+                let call = DescribeItem { dataset, path: path.into(), listed };
+                self.adopt_item(Box::pin(self.ask_owner(ino.home(), call)).await?)?
+            }
+        };
+        ensure(item.exists(), Errno::ENOENT)?;
+        Ok((ino, item))
+    }
+
+    fn top_item(&self, dataset: &Dataset) -> Result<(Ino, Item)> {
+        let stat = normalized(dataset.spec.stat.clone());
+        self.adopt_item(Item {
+            dataset: dataset.spec.id,
+            path: Vec::new(),
+            stat,
+            target: Vec::new(),
+        })
+    }
+
+    /// What a name leads to, if it is in a dataset or is the top of one.
+    pub(crate) async fn lookup_in_dataset(&self, name: &Name) -> Result<Option<Described>> {
+        let directory = name.directory;
+        let (ino, item) = if contains(directory) {
+            let parent = self.item(directory)?;
+            ensure(parent.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
+            Box::pin(self.find_item(parent.dataset, &join(&parent.path, &name.bytes), None)).await?
+        } else {
+            let attached = self.datasets.attached.borrow();
+            match attached.iter().find(|dataset| dataset.spec.name == *name) {
+                Some(dataset) => self.top_item(dataset)?,
+                None => return Ok(None),
+            }
+        };
+        Ok(Some(self.describe_as(ino, item, name.clone())))
+    }
+
+    /// An inode of a dataset that has been looked up on this node.
+    pub(crate) fn describe_in_dataset(&self, ino: Ino) -> Result<Described> {
+        let item = self.item(ino)?;
+        let name = match split(&item.path) {
+            (_, b"") => self.dataset(item.dataset)?.spec.name.clone(),
+            (parent, name) => Name::new(self.place_item(item.dataset, parent)?.0, name),
+        };
+        Ok(self.describe_as(ino, item, name))
+    }
+
+    fn describe_as(&self, ino: Ino, item: Item, name: Name) -> Described {
+        let (attr, links) =
+            (self.attr_of(ino, &item), vec![InodeLink { id: OpId::default(), moves: 0, name }]);
+        Described {
+            inode: Inode { attr, links, ..Inode::new(attr.mode, attr.uid, attr.gid, item.target) },
+            ticket: None,
+        }
+    }
+
+    pub(super) fn attr_of(&self, ino: Ino, Item { stat, .. }: &Item) -> Attr {
+        let owner = self.owner();
+        Attr {
+            ino,
+            mode: stat.mode,
+            // For a directory, this tells `find` that it cannot count on the number of links.
+            links: 1,
+            uid: owner.uid,
+            gid: owner.gid,
+            device: 0,
+            immutable: true,
+            size: stat.size,
+            allocated: stat.size.next_multiple_of(BLOCK_BYTES),
+            atime_ns: stat.mtime_ns,
+            mtime_ns: stat.mtime_ns,
+            ctime_ns: stat.ctime_ns,
+        }
+    }
+
+    /// An item's path in the mount, for people.
+    pub(super) fn describe_item(&self, item: &Item) -> String {
+        let top = self.dataset(item.dataset).map(|dataset| dataset.spec.path.clone());
+        printable(&join(&top.unwrap_or_default(), &item.path))
+    }
+}
+
+/// Only a request for each object would tell its mode and time, so those of its listing stand.
+fn normalized(stat: Stat) -> Stat {
+    match stat.tag {
+        Some(_) => Stat { mode: libc::S_IFREG | 0o644, mtime_ns: stat.ctime_ns, ..stat },
+        None => stat,
+    }
+}
+
+/// Asks a path's owner what is there.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct DescribeItem {
+    dataset: Ino,
+    path: Vec<u8>,
+    listed: Option<Stat>,
+}
+
+impl Call for DescribeItem {
+    type Reply = Result<Item>;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Result<Item>> {
+        let DescribeItem { dataset: id, path, listed } = self;
+        let dataset = node.dataset(id)?;
+        if path.is_empty() {
+            return Ok(Ok(node.top_item(&dataset)?.1));
+        }
+        let _gate = node.datasets.names.enter(node.natural_id(id, &path)).await;
+        if let (_, Some(item)) = node.place_item(id, &path)? {
+            return Ok(Ok(item));
+        }
+        let described = match listed {
+            Some(stat) => Ok((stat, Vec::new())),
+            None => describe(node, &dataset, &path).await,
+        };
+        Ok(match described {
+            Ok((stat, target)) => {
+                Ok(node.adopt_item(Item { dataset: id, path, stat: normalized(stat), target })?.1)
+            }
+            Err(error) => Err(dataset.failure(&path, error)),
+        })
+    }
+}
+
+/// A path's attributes at the source, and its target if it is a link.
+async fn describe(node: &Node, dataset: &Dataset, path: &[u8]) -> std::io::Result<(Stat, Vec<u8>)> {
+    let (folder, name) = dataset.locate(node, path).await?;
+    let stat = match folder {
+        Folder::S3(..) if !str::from_utf8(name).is_ok_and(is_key_segment) => None,
+        _ => folder.stat(name).await?,
+    };
+    match (stat, folder) {
+        (Some(stat), Folder::Posix(folder)) if stat.kind() == Kind::Symlink => {
+            Ok((stat, folder.with(name, Directory::read_link).await?))
+        }
+        (stat, _) => Ok((stat.unwrap_or_default(), Vec::new())),
+    }
+}

@@ -1,0 +1,171 @@
+//! Listings of datasets: pages of names in the source's own order, kept as records.
+//!
+//! A directory's owner reads it once, to its end, and serves each page as soon as it has it.
+
+use std::cell::RefCell;
+
+use mayfly_protocol::{Errno, Ino, Kind, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+use rustc_hash::FxHashMap;
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+
+use super::Item;
+use crate::error::{Error, Result, ensure};
+use crate::fs::Page;
+use crate::home::Listed;
+use crate::node::Node;
+use crate::peer::Call;
+use crate::placement::FIRST_NAME_HASH;
+use crate::staging::outside::{Found, Stat, join};
+use crate::staging::report::printable;
+use crate::store::{Batch, Record, Side, Table};
+
+/// A cursor is a page's number, and in this many bits a place in that page.
+const PLACE_BITS: u32 = 16;
+const PAGE_NAMES_MAX: usize = 256;
+
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(crate) struct SourcePage {
+    /// Each with the type bits of its mode, and its attributes if the listing gave them.
+    pub(super) names: Vec<(Vec<u8>, u32, Option<Stat>)>,
+    pub(super) last: bool,
+}
+
+impl Record for SourcePage {
+    const TABLE: Table = Table::DatasetPage;
+}
+
+/// The directories that are being read. A channel moves with each page, and carries any failure.
+#[derive(Default)]
+pub(super) struct Readers(RefCell<FxHashMap<Ino, watch::Receiver<Option<Error>>>>);
+
+impl Node {
+    /// A page of a dataset's directory, as [`Node::list`] gives it.
+    pub(crate) async fn list_dataset(&self, directory: Ino, cursor: u64) -> Result<Page> {
+        let item = self.item(directory)?;
+        ensure(item.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
+        let position = cursor.saturating_sub(FIRST_NAME_HASH);
+        let (mut number, mut skip) =
+            (position >> PLACE_BITS, (position % (1 << PLACE_BITS)) as usize);
+        loop {
+            let SourcePage { names, last } = self.source_page(directory, &item, number).await?;
+            let start = FIRST_NAME_HASH + (number << PLACE_BITS);
+            let entries =
+                names.into_iter().enumerate().skip(skip).map(|(place, (name, mode, _))| {
+                    let ino = self.natural_id(item.dataset, &join(&item.path, &name));
+                    Listed { name, ino, mode, cursor: start + place as u64 + 1 }
+                });
+            let entries: Vec<_> = entries.collect();
+            if last || !entries.is_empty() {
+                return Ok(Page { entries, next: (!last).then_some(start + (1 << PLACE_BITS)) });
+            }
+            (number, skip) = (number + 1, 0);
+        }
+    }
+
+    pub(super) async fn source_page(
+        &self,
+        directory: Ino,
+        item: &Item,
+        number: u64,
+    ) -> Result<SourcePage> {
+        if let Some(page) = self.store.get(Side::Own, directory.0, number)? {
+            return Ok(page);
+        }
+        let page =
+            self.ask_owner(directory.home(), ListSource { item: item.clone(), number }).await?;
+        if directory.home() != self.rank() && !page.names.is_empty() {
+            self.store.commit(Batch::default().put(directory.0, number, &page))?;
+        }
+        Ok(page)
+    }
+
+    async fn read_directory(
+        &self,
+        directory: Ino,
+        item: &Item,
+        progress: &watch::Sender<Option<Error>>,
+    ) -> Result<()> {
+        let dataset = self.dataset(item.dataset)?;
+        let failure = |error| dataset.failure(&item.path, error);
+        let mut listing = dataset
+            .folder(self, &item.path)
+            .await
+            .map_err(failure)?
+            .list()
+            .await
+            .map_err(failure)?;
+        let mut number = 0;
+        let mut save = |names, last| {
+            self.store.commit(Batch::default().put(
+                directory.0,
+                number,
+                &SourcePage { names, last },
+            ))?;
+            number += 1;
+            progress.send_replace(None);
+            Ok::<_, Error>(())
+        };
+        let mut names = Vec::new();
+        while let Some(page) = listing.next_page().await.map_err(failure)? {
+            for listed in page {
+                let stat = match listed.found {
+                    Found::Unusable(reason) => {
+                        let path = join(&dataset.spec.path, &join(&item.path, &listed.name));
+                        tracing::warn!("{} is left out of its dataset: {reason}", printable(&path));
+                        continue;
+                    }
+                    Found::Leaf(stat) => stat,
+                    Found::Directory => None,
+                };
+                if names.len() == PAGE_NAMES_MAX {
+                    save(std::mem::take(&mut names), false)?;
+                }
+                names.push((listed.name, listed.mode, stat));
+            }
+        }
+        save(names, true)
+    }
+
+    /// Has a directory read, unless that is under way.
+    fn directory_reader(&self, directory: Ino, item: Item) -> watch::Receiver<Option<Error>> {
+        let mut readers = self.datasets.listings.0.borrow_mut();
+        let start = || {
+            let ((progress, reader), node) = (watch::channel(None), self.clone());
+            spawn_local(async move {
+                progress.send_replace(node.read_directory(directory, &item, &progress).await.err());
+                node.datasets.listings.0.borrow_mut().remove(&directory);
+            });
+            reader
+        };
+        readers.entry(directory).or_insert_with(start).clone()
+    }
+}
+
+/// Asks a directory's owner for a page.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct ListSource {
+    item: Item,
+    number: u64,
+}
+
+impl Call for ListSource {
+    type Reply = Result<SourcePage>;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Result<SourcePage>> {
+        let (directory, item) = node.adopt_item(self.item)?;
+        let stored = || node.store.get::<SourcePage>(Side::Own, directory.0, self.number);
+        if let Some(page) = stored()? {
+            return Ok(Ok(page));
+        }
+        let mut reader = node.directory_reader(directory, item);
+        while reader.changed().await.is_ok() {
+            if let Some(page) = stored()? {
+                return Ok(Ok(page));
+            }
+        }
+        // Otherwise the cursor lies past the end.
+        Ok(reader.borrow().clone().map_or(Ok(SourcePage { names: Vec::new(), last: true }), Err))
+    }
+}

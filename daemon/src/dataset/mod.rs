@@ -1,0 +1,236 @@
+//! Datasets: read-only views of a source, loaded as they are used.
+//!
+//! A dataset covers an empty directory or file, as a mount does. Below that, nothing is a record
+//! of a home: whatever a daemon holds of a dataset is a cache, which needs no recall since the
+//! dataset never changes. Each name, listing and chunk has an *owner*, by the hash of its path.
+//! Only the owner asks the source, so the job asks once. If the owner is down, any daemon does.
+
+mod catalog;
+mod chunks;
+mod listing;
+pub(crate) mod preload;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::{Context, bail, ensure};
+use mayfly_protocol::{Errno, Ino, Kind, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+pub(crate) use self::catalog::{DescribeItem, Item, contains};
+pub(crate) use self::chunks::FetchFromSource;
+pub(crate) use self::listing::ListSource;
+use crate::counters::Counter;
+use crate::error::{Error, Result};
+use crate::fs::NewInode;
+use crate::gate::Gates;
+use crate::home::{Described, Inode, Name};
+use crate::node::Node;
+use crate::peer::{Call, Numbered};
+use crate::staging::inside::{self, caller};
+use crate::staging::outside::{Folder, Place, Source, Stat, components, join, split};
+use crate::staging::report::printable;
+use crate::staging::{Location, Options, saved};
+
+const SAVED_AS: &str = "datasets";
+/// Directories of a source that a daemon keeps open.
+const OPEN_FOLDERS_MAX: usize = 256;
+
+/// Makes a dataset known to a daemon. It is also what is saved of one.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct AttachDataset {
+    /// The inode that the dataset covers, which also names the dataset.
+    id: Ino,
+    name: Name,
+    /// The directories that lead to it, as they were. Their names cannot change any more.
+    ancestors: Vec<Inode>,
+    /// From the top of the mount.
+    path: Vec<u8>,
+    place: Place,
+    /// The name in `place`, if the dataset is one file.
+    file: Option<Vec<u8>>,
+    stat: Stat,
+}
+
+struct Dataset {
+    spec: AttachDataset,
+    top: OnceCell<Folder>,
+    folders: RefCell<HashMap<Vec<u8>, Folder>>,
+}
+
+/// What one daemon knows of all datasets, beside its records.
+#[derive(Default)]
+pub(crate) struct Datasets {
+    attached: RefCell<Vec<Rc<Dataset>>>,
+    /// Held while a name is being asked for.
+    names: Gates<Ino>,
+    listings: listing::Readers,
+    chunks: chunks::Chunks,
+    preloads: preload::Turns,
+    pub(crate) source_bytes: Counter,
+}
+
+/// Shows `source` at `path`, at once and on every node.
+pub(crate) async fn attach_dataset(
+    node: &Node,
+    source: &Location,
+    path: &[u8],
+    options: &Options,
+) -> anyhow::Result<()> {
+    let attached = async {
+        ensure!(!path.is_empty(), "a dataset needs a name in the mount");
+        let Source { place, file, stat, .. } =
+            Source::find(source, options, &node.settings.secret).await?;
+        ensure!(
+            matches!(stat.kind(), Kind::Directory | Kind::File),
+            "it is neither a file nor a folder"
+        );
+        let (id, name, ancestors) = make_cover(node, path, stat.kind()).await?;
+        let spec = AttachDataset { id, name, ancestors, path: path.into(), place, file, stat };
+        node.call_each(node.placement.ranks(), spec).await?;
+        preload::start(node, node.dataset(id)?);
+        Ok(())
+    };
+    attached.await.with_context(|| format!("cannot show {source} at {}", printable(path)))
+}
+
+/// Makes what the dataset will cover, so that its name shows in its parent's listing.
+async fn make_cover(
+    node: &Node,
+    path: &[u8],
+    kind: Kind,
+) -> anyhow::Result<(Ino, Name, Vec<Inode>)> {
+    let (above, name) = split(path);
+    let mut directory = Ino::ROOT;
+    let mut ancestors = vec![node.current(directory).await?.inode(Inode::clone)];
+    for name in components(above) {
+        directory = inside::make_directory(node, directory, name).await?;
+        ancestors.push(node.current(directory).await?.inode(Inode::clone));
+    }
+    let mode = if kind == Kind::Directory { libc::S_IFDIR } else { libc::S_IFREG };
+    match node.make(&caller(node), directory, name, NewInode { mode, ..NewInode::default() }).await
+    {
+        Err(error) if error.errno == Errno::EEXIST => {
+            bail!("that path is in use; give the dataset one of its own")
+        }
+        made => Ok((made?.ino, Name::new(directory, name), ancestors)),
+    }
+}
+
+impl Call for AttachDataset {
+    type Reply = ();
+
+    async fn serve(mut self, node: &Node, _from: Rank) -> Result<()> {
+        let top = self.place.open(&node.settings.secret).await.map_err(|error| {
+            Error::io(format!(
+                "node {} cannot open it: {error}; use --stage-in for what only one node sees",
+                node.rank()
+            ))
+        })?;
+        self.place.set_witness(None);
+        node.forget_name(&self.name);
+        let mut attached = node.datasets.attached.borrow_mut();
+        if attached.iter().all(|dataset| dataset.spec.id != self.id) {
+            attached.push(Rc::new(Dataset {
+                spec: self,
+                top: top.into(),
+                folders: RefCell::default(),
+            }));
+        }
+        saved::store(
+            node,
+            SAVED_AS,
+            &Vec::from_iter(attached.iter().map(|dataset| dataset.spec.clone())),
+        )
+    }
+}
+
+impl Node {
+    /// Attaches again what was attached before this daemon was restarted.
+    pub(crate) fn load_datasets(&self) -> Result<()> {
+        let open =
+            |spec| Rc::new(Dataset { spec, top: OnceCell::new(), folders: RefCell::default() });
+        *self.datasets.attached.borrow_mut() =
+            saved::load(self, SAVED_AS)?.into_iter().map(open).collect();
+        self.count_kept_chunks()
+    }
+
+    fn dataset(&self, id: Ino) -> Result<Rc<Dataset>> {
+        let attached = self.datasets.attached.borrow();
+        Ok(attached.iter().find(|dataset| dataset.spec.id == id).ok_or(Errno::ESTALE)?.clone())
+    }
+
+    /// Whether a name is a dataset's, or leads to one. Clients open its files by their paths.
+    pub(crate) fn leads_to_dataset(&self, name: &Name) -> bool {
+        self.datasets.attached.borrow().iter().any(|dataset| dataset.spec.name == *name)
+            || self.dataset_ancestor(|inode| inode.has_name(name)).is_some()
+    }
+
+    /// A directory above a dataset, for a path to pass through while the directory's home is down.
+    pub(crate) fn dataset_ancestor(&self, wanted: impl Fn(&Inode) -> bool) -> Option<Described> {
+        let attached = self.datasets.attached.borrow();
+        let inode = attached
+            .iter()
+            .flat_map(|dataset| &dataset.spec.ancestors)
+            .find(|inode| wanted(inode))?;
+        Some(Described { inode: inode.clone(), ticket: None })
+    }
+
+    /// Asks an owner, or does its work here if it is down. The inner error is the source's.
+    async fn ask_owner<T, C: Numbered<Reply = Result<T>> + Clone>(
+        &self,
+        owner: Rank,
+        call: C,
+    ) -> Result<T> {
+        if owner != self.rank()
+            && let Ok(reply) = self.call(owner, call.clone()).await
+        {
+            return reply;
+        }
+        self.call(self.rank(), call).await?
+    }
+}
+
+impl Dataset {
+    /// The source's folder that holds `path`, and its name there.
+    async fn locate<'a>(
+        &'a self,
+        node: &Node,
+        path: &'a [u8],
+    ) -> std::io::Result<(Folder, &'a [u8])> {
+        let (folder, name) = split(path);
+        Ok((self.folder(node, folder).await?, self.spec.file.as_deref().unwrap_or(name)))
+    }
+
+    async fn folder(&self, node: &Node, path: &[u8]) -> std::io::Result<Folder> {
+        if let Some(folder) = self.folders.borrow().get(path) {
+            return Ok(folder.clone());
+        }
+        let top = self.top.get_or_try_init(|| self.spec.place.open(&node.settings.secret)).await?;
+        let folder = top.descend(path).await?;
+        let mut folders = self.folders.borrow_mut();
+        if folders.len() >= OPEN_FOLDERS_MAX {
+            folders.clear();
+        }
+        folders.insert(path.into(), folder.clone());
+        Ok(folder)
+    }
+
+    /// What a program and the log are told of a failure at the source.
+    fn failure(&self, path: &[u8], error: std::io::Error) -> Error {
+        let errno = match error.kind() {
+            std::io::ErrorKind::PermissionDenied => Errno::EACCES,
+            // Only what has been seen to exist is ever read or listed.
+            std::io::ErrorKind::StaleNetworkFileHandle | std::io::ErrorKind::NotFound => {
+                Errno::ESTALE
+            }
+            _ => Errno::EIO,
+        };
+        let path = printable(&join(&self.spec.path, path));
+        let error = Error::new(errno, format!("cannot load {path} from its source: {error}"));
+        tracing::warn!("{error}");
+        error
+    }
+}

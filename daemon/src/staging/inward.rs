@@ -1,0 +1,443 @@
+//! Stage-in: the copy of a source into the mount.
+//!
+//! A small file is read and stored by the daemon that holds its name, and each chunk of a large one
+//! by the daemon that holds that chunk, so no byte crosses between daemons. A large file gets its
+//! name only when it is whole. The time is set last, so a file that has the size and the time of
+//! its source is complete, and a repeated call leaves it alone.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use futures::future::{join_all, try_join_all};
+use futures::stream::{FuturesUnordered, StreamExt};
+use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, Rank, SetTime};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::inside::{self, caller};
+use super::job::{Job, Plan};
+use super::links::LinkKey;
+use super::outside::{Extent, Fetched, Folder, Leaf, Listed, Listing, Stat, changed, join};
+use super::walk::{Branch, Pages, Pass, walk_pages};
+use super::{Outcome, Totals};
+use crate::error::{Error, Result, ensure};
+use crate::fs::NewInode;
+use crate::node::Node;
+use crate::peer::Call;
+
+/// Small files that one thread reads in a row.
+const GROUP_FILES_MAX: usize = 8;
+const FILL_CHUNKS: usize = 32;
+const FILLS_PER_NODE: usize = 2;
+/// Chunks that are read ahead in one call. More would only push each other out of the CPU's cache.
+const FILL_READS: usize = 8;
+
+impl Pages for Listing {
+    async fn next_page(&mut self) -> Option<Result<Vec<Listed>>> {
+        let page = Listing::next_page(self).await.map_err(Error::io).transpose()?;
+        if page.is_err() {
+            *self = Listing::Ended;
+        }
+        Some(page)
+    }
+}
+
+/// Does the subdirectory `name` of `parent`.
+pub(super) async fn walk(
+    job: &Job,
+    pass: Pass,
+    top: &Folder,
+    parent: &Branch,
+    name: &[u8],
+) -> Result<Outcome> {
+    let folder = top.descend(&join(&parent.path, name)).await.map_err(Error::io)?;
+    let stat = match (pass, &folder) {
+        (Pass::Copy, Folder::Posix(_)) => folder.stat(b"").await.map_err(Error::io)?,
+        _ => None,
+    };
+    let ino = match pass {
+        Pass::Survey => Ino::ROOT,
+        Pass::Copy => inside::make_directory(&job.node, parent.ino, name).await?,
+    };
+    fill_directory(job, pass, &folder, &parent.child(name, ino), stat).await
+}
+
+/// Copies what is in a directory, and then gives it the mode and time of `stat`.
+pub(super) async fn fill_directory(
+    job: &Job,
+    pass: Pass,
+    folder: &Folder,
+    branch: &Branch,
+    stat: Option<Stat>,
+) -> Result<Outcome> {
+    let mut outcome = walk_pages(job, pass, branch, folder.list().await.map_err(Error::io)?).await;
+    if let Some(stat) = stat.filter(|_| branch.ino != Ino::ROOT)
+        && let Err(error) = stamp(&job.node, branch.ino, &stat).await
+    {
+        outcome.merge(job.plan.failure(&branch.path, b"", format!("its mode and time: {error}")));
+    }
+    Ok(outcome)
+}
+
+pub(super) async fn survey(job: &Job, folder: &Folder, leaves: &[Leaf]) -> Outcome {
+    let _lane = job.node.staging.lanes.take(0).await;
+    for stat in folder.stat_all(outside_names(job, leaves)).await.into_iter().flatten().flatten() {
+        job.count(|tally| {
+            tally.found += Totals::file(stat.size);
+            tally.needed_bytes += stat.size.min(stat.allocated) / u64::from(stat.links.max(1));
+        });
+    }
+    Outcome::default()
+}
+
+fn outside_names(job: &Job, leaves: &[Leaf]) -> Vec<Leaf> {
+    leaves.iter().map(|(name, stat)| (job.plan.outside_name(name).to_vec(), stat.clone())).collect()
+}
+
+pub(super) async fn copy(job: &Job, folder: &Folder, branch: &Branch, leaves: &[Leaf]) -> Outcome {
+    let group_files = match folder {
+        Folder::Posix(_) => leaves.len().div_ceil(GROUP_FILES_MAX).max(1),
+        Folder::S3(..) => 1,
+    };
+    let groups = leaves.chunks(group_files).map(|group| copy_group(job, folder, branch, group));
+    join_all(groups).await.into_iter().collect()
+}
+
+async fn copy_group(job: &Job, folder: &Folder, branch: &Branch, leaves: &[Leaf]) -> Outcome {
+    let lane = job.node.staging.lanes.take(CHUNK_BYTES).await;
+    if let Err(cancelled) = job.check() {
+        return Outcome::refused(cancelled);
+    }
+    let mut outcome = Outcome::default();
+    let mut later = Vec::new();
+    for ((name, _), fetched) in
+        leaves.iter().zip(folder.fetch(&outside_names(job, leaves), CHUNK_BYTES).await)
+    {
+        match fetched {
+            Ok(Fetched { stat, content: Some(content) }) if stat.links <= 1 => {
+                let file = Incoming { job, folder, branch, name, stat: &stat };
+                outcome.merge(file.conclude(file.copy(Some(content)).await));
+            }
+            Ok(Fetched { stat, .. }) => later.push((name, stat)),
+            Err(error) => outcome.merge(job.plan.failure(&branch.path, name, error)),
+        }
+    }
+    // What is left takes lanes of its own, maybe on other daemons.
+    drop(lane);
+    for (name, stat) in later {
+        let file = Incoming { job, folder, branch, name, stat: &stat };
+        let copied = match stat.kind() {
+            Kind::Special => Ok(Outcome { skipped: 1, ..Outcome::default() }),
+            Kind::Directory => Err(Error::io(changed())),
+            _ if stat.links <= 1 => Box::pin(file.copy(None)).await,
+            _ => {
+                let (plan, branch, name) = (job.plan.clone(), branch.clone(), name.clone());
+                let call = ImportLinked { plan, branch, name, stat: stat.clone() };
+                job.delegate(link_key(&stat).keeper(job), call).await
+            }
+        };
+        outcome.merge(file.conclude(copied));
+    }
+    outcome
+}
+
+fn link_key(stat: &Stat) -> LinkKey {
+    LinkKey::new([stat.inode, stat.size, stat.mtime_ns as u64, stat.ctime_ns as u64])
+}
+
+/// A file or symbolic link on its way in.
+struct Incoming<'a> {
+    job: &'a Job,
+    folder: &'a Folder,
+    branch: &'a Branch,
+    name: &'a [u8],
+    stat: &'a Stat,
+}
+
+impl Incoming<'_> {
+    fn conclude(&self, result: Result<Outcome>) -> Outcome {
+        match (result, self.job.check()) {
+            (Ok(outcome), _) => outcome,
+            (Err(_), Err(cancelled)) => Outcome::refused(cancelled),
+            (Err(error), _) if error.errno == Errno::ENOSPC => {
+                Outcome::refused(super::transfer::POOL_FULL)
+            }
+            (Err(error), _) => self.job.plan.failure(&self.branch.path, self.name, error),
+        }
+    }
+
+    /// Copies it, given its bytes if they have been read already.
+    async fn copy(&self, content: Option<Vec<Extent>>) -> Result<Outcome> {
+        let Incoming { job, stat, .. } = self;
+        ensure(stat.size <= FILE_BYTES_MAX, Errno::EFBIG)?;
+        let copied = match content {
+            Some(content) => self.store(content).await?,
+            None if stat.size > CHUNK_BYTES && stat.kind() == Kind::File => {
+                Box::pin(self.spread()).await?
+            }
+            None => {
+                let _lane = job.node.staging.lanes.take(stat.size).await;
+                let leaf = [(job.plan.outside_name(self.name).to_vec(), None)];
+                match self.folder.fetch(&leaf, CHUNK_BYTES).await.remove(0).map_err(Error::io)? {
+                    Fetched { stat: now, content: Some(content) }
+                        if now.version() == stat.version() =>
+                    {
+                        self.store(content).await?
+                    }
+                    _ => return Err(Error::io(changed())),
+                }
+            }
+        };
+        Ok(self.arrived(copied))
+    }
+
+    fn arrived(&self, copied: Arrival) -> Outcome {
+        let totals = Totals::file(self.stat.size);
+        let uncounted = if copied == Arrival::Spread { Totals::file(0) } else { totals };
+        self.job.count(|tally| tally.done += uncounted);
+        match copied {
+            Arrival::Unchanged => Outcome { unchanged: totals, ..Outcome::default() },
+            Arrival::Stored | Arrival::Spread => Outcome { copied: totals, ..Outcome::default() },
+        }
+    }
+
+    /// Whether the name holds this very copy. If it holds anything else but a directory, that can
+    /// be replaced.
+    async fn is_present(&self) -> Result<bool> {
+        let Some(attr) = inside::find(&self.job.node, self.branch.ino, self.name).await? else {
+            return Ok(false);
+        };
+        ensure(attr.kind() != Kind::Directory, Errno::EISDIR)?;
+        Ok((attr.mode, attr.size, attr.mtime_ns)
+            == (self.stat.mode, self.stat.size, self.stat.mtime_ns))
+    }
+
+    async fn unlink(&self) -> Result<()> {
+        let node = &self.job.node;
+        match node.remove(&caller(node), self.branch.ino, self.name, false).await {
+            Err(error) if error.errno == Errno::ENOENT => Ok(()),
+            removed => removed,
+        }
+    }
+
+    async fn store(&self, content: Vec<Extent>) -> Result<Arrival> {
+        let node = &self.job.node;
+        let target = match (self.stat.kind(), &content[..]) {
+            (Kind::Symlink, [(_, target)]) => target.to_vec(),
+            _ => Vec::new(),
+        };
+        let make = async || {
+            let new = NewInode { mode: self.stat.mode, device: 0, target: target.clone() };
+            node.make(&caller(node), self.branch.ino, self.name, new).await
+        };
+        let attr = match make().await {
+            Err(error) if error.errno == Errno::EEXIST => {
+                if self.is_present().await? {
+                    return Ok(Arrival::Unchanged);
+                }
+                self.unlink().await?;
+                make().await?
+            }
+            made => made?,
+        };
+        let filled = async {
+            if attr.kind() == Kind::File {
+                inside::write(node, attr.ino, content).await?;
+            }
+            stamp(node, attr.ino, self.stat).await
+        };
+        match filled.await {
+            Ok(_) => Ok(Arrival::Stored),
+            // Unless a repetition of this call has taken the name over.
+            Err(error) if error.errno == Errno::ENOENT || error.errno == Errno::ESTALE => {
+                Err(error)
+            }
+            Err(error) => self.unlink().await.and(Err(error)),
+        }
+    }
+
+    async fn spread(&self) -> Result<Arrival> {
+        let node = &self.job.node;
+        if self.is_present().await? {
+            return Ok(Arrival::Unchanged);
+        }
+        let file = node.create_unnamed(&caller(node), self.branch.ino, 0o600).await?;
+        let ino = file.attr.ino;
+        let size = AttrChange {
+            size: Some(self.stat.size),
+            through_descriptor: true,
+            ..AttrChange::default()
+        };
+        node.set_attr(&caller(node), ino, size).await?;
+        let mut fills = FuturesUnordered::new();
+        let sent = self.send_fills(ino, &mut fills).await;
+        // Nothing may still be writing when the file is given up.
+        let filled: Result<()> = fills.collect::<Vec<_>>().await.into_iter().collect();
+        sent.and(filled)?;
+        stamp(node, ino, self.stat).await?;
+        self.link(ino).await?;
+        Ok(Arrival::Spread)
+    }
+
+    async fn send_fills<'a>(
+        &'a self,
+        ino: Ino,
+        fills: &mut FuturesUnordered<Fill<'a>>,
+    ) -> Result<()> {
+        let Incoming { job, stat, .. } = self;
+        let name = job.plan.outside_name(self.name);
+        let fills_max = FILLS_PER_NODE * usize::from(job.node.settings.nodes);
+        let mut send = async |rank: Rank, chunks: Vec<u64>| {
+            if fills.len() >= fills_max {
+                fills.next().await.transpose()?;
+            }
+            let (folder, name) = (self.branch.path.clone(), name.to_vec());
+            let call = FillChunks {
+                plan: job.plan.clone(),
+                folder,
+                name,
+                stat: (*stat).clone(),
+                ino,
+                chunks,
+            };
+            fills.push(Box::pin(async move { job.delegate(rank, call).await? }));
+            Ok::<_, Error>(())
+        };
+        let mut gathered: BTreeMap<Rank, Vec<u64>> = BTreeMap::new();
+        let (mut next_chunk, mut data_chunks) = (0, 0);
+        while let Some(data) =
+            self.folder.next_data(name, stat, next_chunk * CHUNK_BYTES).await.map_err(Error::io)?
+        {
+            next_chunk = data.end.div_ceil(CHUNK_BYTES);
+            for chunk in data.start / CHUNK_BYTES..next_chunk {
+                let rank = job.node.placement.chunk(ino, chunk);
+                let chunks = gathered.entry(rank).or_default();
+                chunks.push(chunk);
+                data_chunks += 1;
+                if chunks.len() == FILL_CHUNKS {
+                    send(rank, std::mem::take(chunks)).await?;
+                }
+            }
+        }
+        for (rank, chunks) in gathered.into_iter().filter(|(_, chunks)| !chunks.is_empty()) {
+            send(rank, chunks).await?;
+        }
+        job.count(|tally| tally.done.bytes += stat.size.saturating_sub(data_chunks * CHUNK_BYTES));
+        Ok(())
+    }
+
+    /// Gives `ino` this name, in place of whatever has it.
+    async fn link(&self, ino: Ino) -> Result<()> {
+        let node = &self.job.node;
+        let link =
+            async || node.link(&caller(node), ino, self.branch.ino, self.name).await.map(drop);
+        match link().await {
+            Err(error) if error.errno == Errno::EEXIST => {
+                self.unlink().await?;
+                link().await
+            }
+            linked => linked,
+        }
+    }
+
+    async fn copy_or_link(&self) -> Result<Outcome> {
+        let Incoming { job, branch, .. } = self;
+        let claim = link_key(self.stat).claim(job).await?;
+        let Some(first) = &claim.first else {
+            let outcome = self.copy(None).await?;
+            claim.record(join(&branch.path, self.name)).await?;
+            return Ok(outcome);
+        };
+        let first = inside::resolve(&job.node, &join(&job.plan.top, first)).await?;
+        let present = inside::find(&job.node, branch.ino, self.name).await?;
+        if present.is_some_and(|present| present.ino == first.ino) {
+            return Ok(self.arrived(Arrival::Unchanged));
+        }
+        self.link(first.ino).await?;
+        Ok(self.arrived(Arrival::Stored))
+    }
+}
+
+type Fill<'a> = futures::future::LocalBoxFuture<'a, Result<()>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Arrival {
+    Unchanged,
+    Stored,
+    /// Stored by several daemons, which have counted its bytes.
+    Spread,
+}
+
+async fn stamp(node: &Node, ino: Ino, stat: &Stat) -> Result<Attr> {
+    let change = AttrChange {
+        mode: (stat.kind() != Kind::Symlink).then_some(stat.mode & 0o7777),
+        mtime: Some(SetTime::Nanoseconds(stat.mtime_ns)),
+        ..AttrChange::default()
+    };
+    let attr = node.set_attr(&caller(node), ino, change).await?;
+    if attr.kind() != Kind::File || attr.size == stat.size {
+        return Ok(attr);
+    }
+    // The file ends in a hole.
+    let change = AttrChange { size: Some(stat.size), through_descriptor: true, ..change };
+    node.set_attr(&caller(node), ino, change).await
+}
+
+/// Copies a file that has several names, or links it to the copy of another of them.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct ImportLinked {
+    plan: Plan,
+    branch: Branch,
+    name: Vec<u8>,
+    stat: Stat,
+}
+
+impl Call for ImportLinked {
+    type Reply = Outcome;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
+        let ImportLinked { plan, branch, name, stat } = self;
+        let job = Job::join(node, plan);
+        let folder = job.top().await?.descend(&branch.path).await.map_err(Error::io)?;
+        let file =
+            Incoming { job: &job, folder: &folder, branch: &branch, name: &name, stat: &stat };
+        Ok(file.conclude(file.copy_or_link().await))
+    }
+}
+
+/// Copies chunks of a large file. The inner error is the file's, not this daemon's.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct FillChunks {
+    plan: Plan,
+    folder: Vec<u8>,
+    name: Vec<u8>,
+    stat: Stat,
+    ino: Ino,
+    chunks: Vec<u64>,
+}
+
+impl Call for FillChunks {
+    type Reply = Result<()>;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Result<()>> {
+        let job = Job::join(node, self.plan.clone());
+        let folder = job.top().await?.descend(&self.folder).await.map_err(Error::io)?;
+        let fill = async |chunks: &[u64]| {
+            for chunk in chunks {
+                let range: Range<u64> =
+                    chunk * CHUNK_BYTES..self.stat.size.min((chunk + 1) * CHUNK_BYTES);
+                let _lane = node.staging.lanes.take(CHUNK_BYTES).await;
+                job.check()?;
+                let extents =
+                    folder.read(&self.name, &self.stat, range.clone()).await.map_err(Error::io)?;
+                inside::write(node, self.ino, extents).await?;
+                job.count(|tally| tally.done.bytes += range.end - range.start);
+            }
+            Ok(())
+        };
+        // Each request to S3 waits far longer than it works.
+        let reads = if matches!(folder, Folder::S3(..)) { FILL_CHUNKS } else { FILL_READS };
+        let shares = self.chunks.chunks(self.chunks.len().div_ceil(reads).max(1));
+        Ok(try_join_all(shares.map(fill)).await.map(drop))
+    }
+}

@@ -1,0 +1,161 @@
+//! Writing a file at a destination, so that its final name never shows a part of it.
+//!
+//! In a POSIX file system a draft is a hidden file that is synced and then renamed; in S3 it is a
+//! multipart upload. Every attempt has its own draft, so two that overlap cannot harm each other.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+use mayfly_protocol::{Attr, Kind};
+
+use super::threads::detach;
+use super::{Directory, Extent, Folder, join};
+
+/// A name for something that is not yet, or never will be, part of the copy.
+pub(crate) fn hidden_name() -> io::Result<String> {
+    Ok(format!(
+        ".mayfly-{:016x}.part",
+        getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?
+    ))
+}
+
+/// Writes a whole file, or a symbolic link whose target is the one extent.
+pub(crate) async fn put(
+    folder: &Folder,
+    name: &[u8],
+    attr: Attr,
+    extents: Vec<Extent>,
+) -> io::Result<()> {
+    let folder = match folder {
+        Folder::Posix(folder) => folder,
+        Folder::S3(bucket, path) => {
+            let body: Vec<Bytes> = extents.into_iter().map(|(_, bytes)| bytes).collect();
+            return bucket.put(&join(path, name), body, attr.mode, attr.mtime_ns).await;
+        }
+    };
+    let write = move |folder: &Directory, hidden: &[u8]| match (attr.kind(), &extents[..]) {
+        (Kind::Symlink, [(_, target)]) => folder.symlink(hidden, target, attr.mtime_ns),
+        _ => {
+            let file = folder.create(hidden)?;
+            write_extents(&file, &extents)?;
+            if extents.last().map_or(0, |(offset, bytes)| offset + bytes.len() as u64) < attr.size {
+                file.set_len(attr.size)?;
+            }
+            seal(&file, &attr)
+        }
+    };
+    folder.with(name, move |folder, name| replace(folder, name, write)).await
+}
+
+/// Has `make` fill a hidden name, and moves that over `name`. It blocks.
+pub(crate) fn replace(
+    folder: &Directory,
+    name: &[u8],
+    make: impl FnOnce(&Directory, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let hidden = hidden_name()?.into_bytes();
+    make(folder, &hidden).and_then(|()| folder.rename(&hidden, folder, name)).inspect_err(|_| {
+        let _ = folder.remove(&hidden, false);
+    })
+}
+
+pub(crate) fn write_extents(file: &File, extents: &[Extent]) -> io::Result<()> {
+    extents.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
+}
+
+fn seal(file: &File, attr: &Attr) -> io::Result<()> {
+    // A network file system moves the time when it flushes, unless the time is set, which flushes.
+    Directory::stamp(file, attr.mode, attr.mtime_ns)?;
+    file.sync_all()?;
+    match file.metadata()?.len() {
+        length if length == attr.size => Ok(()),
+        length => Err(io::Error::other(format!("the copy has {length} of {} bytes", attr.size))),
+    }
+}
+
+/// A large file that several nodes are writing. Unless it is published, it is removed.
+pub(crate) struct Draft {
+    folder: Folder,
+    name: Vec<u8>,
+    attr: Attr,
+    /// The hidden name, or the upload's id.
+    pub id: String,
+    settled: bool,
+}
+
+impl Draft {
+    pub(crate) async fn begin(folder: &Folder, name: &[u8], attr: Attr) -> io::Result<Draft> {
+        let draft =
+            |id| Draft { folder: folder.clone(), name: name.into(), attr, id, settled: false };
+        match folder {
+            Folder::Posix(folder) => {
+                let draft = draft(hidden_name()?);
+                let create = move |folder: &Directory, hidden: &[u8]| {
+                    folder.create(hidden)?.set_len(attr.size)
+                };
+                match folder.with(draft.id.as_bytes(), create).await {
+                    Ok(()) => Ok(draft),
+                    Err(error) => {
+                        draft.discard().await;
+                        Err(error)
+                    }
+                }
+            }
+            Folder::S3(bucket, path) => {
+                Ok(draft(bucket.begin(&join(path, name), attr.mode, attr.mtime_ns).await?))
+            }
+        }
+    }
+
+    /// Gives the file its final name. `receipts` are those of an upload's parts, in order.
+    pub(crate) async fn publish(mut self, receipts: Vec<String>) -> io::Result<()> {
+        let published = match &self.folder {
+            Folder::Posix(folder) => {
+                let (attr, name) = (self.attr, self.name.clone());
+                let publish = move |folder: &Directory, hidden: &[u8]| {
+                    seal(&folder.open_file(hidden, nix::fcntl::OFlag::O_WRONLY)?, &attr)?;
+                    folder.rename(hidden, folder, &name)
+                };
+                folder.with(self.id.as_bytes(), publish).await
+            }
+            Folder::S3(bucket, path) => {
+                bucket.complete(&join(path, &self.name), &self.id, receipts).await
+            }
+        };
+        match published {
+            Ok(()) => self.settled = true,
+            Err(_) => self.discard().await,
+        }
+        published
+    }
+
+    pub(crate) async fn discard(mut self) {
+        self.removal().await;
+        self.settled = true;
+    }
+
+    fn removal(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (folder, name, id) = (self.folder.clone(), self.name.clone(), self.id.clone());
+        async move {
+            let removed = match folder {
+                Folder::Posix(folder) => {
+                    folder.with(id.as_bytes(), |folder, id| folder.remove(id, false)).await
+                }
+                Folder::S3(bucket, path) => bucket.abort(&join(&path, &name), &id).await,
+            };
+            if let Err(error) = removed {
+                tracing::warn!(draft = id, %error, "cannot remove an unfinished copy");
+            }
+        }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.settled {
+            detach(self.removal());
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! The walk of a tree, in either direction, spread over all daemons.
+//!
+//! A directory is read by the daemon that holds its name. That one sends each file's name to its
+//! own holder, in batches, and each subdirectory likewise; outcomes merge on the way back.
+//!
+//! A walker can always have one subdirectory and one batch under way, and more only while its
+//! daemon has spare turns. So no walker waits for another's turn, and memory depends on the depth
+//! of the tree, not on its size.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use mayfly_protocol::{Ino, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use super::job::{Direction, Job, Plan};
+use super::outside::{Found, Leaf, Listed, join};
+use super::{Outcome, inward, outward};
+use crate::dataset::preload;
+use crate::error::Result;
+use crate::node::Node;
+use crate::peer::Call;
+
+const BATCH_NAMES: usize = 64;
+
+/// A directory of the job.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct Branch {
+    /// From the job's top.
+    pub path: Vec<u8>,
+    /// In the mount. The survey of a source has none, and uses the top of the mount.
+    pub ino: Ino,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pass {
+    /// Only counts, to foresee the time and the room that the copy needs.
+    Survey,
+    Copy,
+}
+
+/// Where a walker's names come from.
+pub(crate) trait Pages {
+    /// More names, or `None` at the end. More may follow an error.
+    async fn next_page(&mut self) -> Option<Result<Vec<Listed>>>;
+}
+
+/// Walks the subdirectory `name` of `parent`.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct Walk {
+    plan: Plan,
+    pass: Pass,
+    parent: Branch,
+    name: Vec<u8>,
+}
+
+impl Call for Walk {
+    type Reply = Outcome;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
+        let Walk { plan, pass, parent, name } = self;
+        let job = Job::join(node, plan);
+        let top = job.top().await?;
+        let walked = match job.plan.direction {
+            Direction::In => inward::walk(&job, pass, &top, &parent, &name).await,
+            Direction::Out => outward::walk(&job, pass, &top, &parent, &name).await,
+            Direction::Load(dataset) => {
+                preload::walk(&job, dataset, &join(&parent.path, &name)).await
+            }
+        };
+        Ok(walked.unwrap_or_else(|error| {
+            failure(&job, pass, &parent.path, &name, format!("this folder and all in it: {error}"))
+        }))
+    }
+}
+
+/// Copies or counts some names of one directory that are not directories.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct Batch {
+    plan: Plan,
+    pass: Pass,
+    branch: Branch,
+    leaves: Vec<Leaf>,
+}
+
+impl Call for Batch {
+    type Reply = Outcome;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
+        let Batch { plan, pass, branch, leaves } = self;
+        let job = Job::join(node, plan);
+        let top = job.top().await?;
+        let folder = top.descend(&branch.path);
+        let done = async {
+            std::io::Result::Ok(match (job.plan.direction, pass) {
+                (Direction::In, Pass::Survey) => {
+                    inward::survey(&job, &folder.await?, &leaves).await
+                }
+                (Direction::In, Pass::Copy) => {
+                    inward::copy(&job, &folder.await?, &branch, &leaves).await
+                }
+                (Direction::Out, Pass::Survey) => outward::survey(&job, &branch, &leaves).await,
+                (Direction::Out, Pass::Copy) => {
+                    outward::copy(&job, &folder.await?, &branch, &leaves).await
+                }
+                (Direction::Load(dataset), _) => {
+                    preload::load(&job, dataset, &branch, &leaves).await
+                }
+            })
+        };
+        Ok(done.await.unwrap_or_else(|error| fail_all(&job, pass, &branch, &leaves, error)))
+    }
+}
+
+/// Has the holder of their names do a batch.
+pub(super) async fn send_batch(
+    job: &Job,
+    pass: Pass,
+    rank: Rank,
+    branch: &Branch,
+    leaves: Vec<Leaf>,
+) -> Outcome {
+    let batch =
+        Batch { plan: job.plan.clone(), pass, branch: branch.clone(), leaves: leaves.clone() };
+    job.delegate(rank, batch)
+        .await
+        .unwrap_or_else(|error| fail_all(job, pass, branch, &leaves, error))
+}
+
+async fn send_walk(job: &Job, pass: Pass, parent: &Branch, name: Vec<u8>) -> Outcome {
+    let rank = parent.holder(job, &name);
+    let walk = Walk { plan: job.plan.clone(), pass, parent: parent.clone(), name: name.clone() };
+    job.delegate(rank, walk)
+        .await
+        .unwrap_or_else(|error| failure(job, pass, &parent.path, &name, error))
+}
+
+/// What a survey cannot reach, the copy will report.
+fn failure(
+    job: &Job,
+    pass: Pass,
+    folder: &[u8],
+    name: &[u8],
+    reason: impl std::fmt::Display,
+) -> Outcome {
+    match (pass, job.check()) {
+        (Pass::Survey, _) => Outcome::default(),
+        (Pass::Copy, Err(cancelled)) => Outcome::refused(cancelled),
+        (Pass::Copy, Ok(())) => job.plan.failure(folder, name, reason),
+    }
+}
+
+fn fail_all(
+    job: &Job,
+    pass: Pass,
+    branch: &Branch,
+    leaves: &[Leaf],
+    reason: impl std::fmt::Display,
+) -> Outcome {
+    leaves.iter().map(|(name, _)| failure(job, pass, &branch.path, name, &reason)).collect()
+}
+
+/// Does everything in one directory.
+pub(crate) async fn walk_pages(
+    job: &Job,
+    pass: Pass,
+    branch: &Branch,
+    mut pages: impl Pages,
+) -> Outcome {
+    let staging = &job.node.staging;
+    let (own_walk, own_batch) = (Semaphore::new(1), Semaphore::new(1));
+    let mut crew = Crew::default();
+    while crew.outcome.error.is_none()
+        && let Some(page) = crew.until(pages.next_page()).await
+    {
+        let mut batches: BTreeMap<Rank, Vec<Leaf>> = BTreeMap::new();
+        let mut directories = Vec::new();
+        let page = page.unwrap_or_else(|error| {
+            let reason = format!("this folder could not be listed in full: {error}");
+            crew.outcome.merge(failure(job, pass, &branch.path, b"", reason));
+            Vec::new()
+        });
+        for Listed { name, found, .. } in page {
+            match found {
+                Found::Directory => directories.push(name),
+                Found::Leaf(stat) => {
+                    batches.entry(branch.holder(job, &name)).or_default().push((name, stat));
+                }
+                Found::Unusable(reason) => {
+                    crew.outcome.merge(failure(job, pass, &branch.path, &name, reason))
+                }
+            }
+        }
+        for (rank, leaves) in &batches {
+            for leaves in leaves.chunks(BATCH_NAMES) {
+                let work = Box::pin(send_batch(job, pass, *rank, branch, leaves.to_vec()));
+                crew.start(&own_batch, &staging.spare_batches[pass as usize], work).await;
+            }
+        }
+        for name in directories {
+            let work = Box::pin(send_walk(job, pass, branch, name));
+            crew.start(&own_walk, &staging.spare_walks[pass as usize], work).await;
+        }
+        if let Err(cancelled) = job.check() {
+            crew.outcome.merge(Outcome::refused(cancelled));
+        }
+    }
+    crew.finish().await
+}
+
+type Work<'a> = futures::future::LocalBoxFuture<'a, Outcome>;
+
+/// The work that one walker has under way.
+#[derive(Default)]
+struct Crew<'a> {
+    running: FuturesUnordered<Work<'a>>,
+    outcome: Outcome,
+}
+
+impl<'a> Crew<'a> {
+    /// Starts `work` on the walker's own turn or on a spare one, whichever is free first.
+    async fn start(&mut self, own: &'a Semaphore, spare: &'a Semaphore, work: Work<'a>) {
+        let turn = async {
+            tokio::select! {
+                biased;
+                turn = own.acquire() => turn,
+                turn = spare.acquire() => turn,
+            }
+        };
+        let turn = self.until(turn).await;
+        if self.outcome.error.is_none() {
+            self.running.push(Box::pin(async move {
+                let _turn = turn;
+                work.await
+            }));
+        }
+    }
+
+    /// Keeps the work going while waiting for something else.
+    async fn until<T>(&mut self, event: impl Future<Output = T>) -> T {
+        let mut event = pin!(event);
+        loop {
+            tokio::select! {
+                biased;
+                Some(outcome) = self.running.next() => self.outcome.merge(outcome),
+                result = &mut event => return result,
+            }
+        }
+    }
+
+    async fn finish(mut self) -> Outcome {
+        while let Some(outcome) = self.running.next().await {
+            self.outcome.merge(outcome);
+        }
+        self.outcome
+    }
+}
+
+impl Branch {
+    /// The daemon that holds a name in this directory.
+    fn holder(&self, job: &Job, name: &[u8]) -> Rank {
+        match job.plan.direction {
+            Direction::Load(dataset) => {
+                job.node.natural_id(dataset, &join(&self.path, name)).home()
+            }
+            Direction::In | Direction::Out => job.node.placement.name(self.ino, name),
+        }
+    }
+
+    pub(super) fn child(&self, name: &[u8], ino: Ino) -> Branch {
+        Branch { path: join(&self.path, name), ino }
+    }
+}
