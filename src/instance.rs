@@ -11,6 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use mayfly_daemon::control::{Client, Note, Request, Watcher};
 use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
 use crate::footprint::{self, LocalNode, Record};
@@ -182,6 +185,11 @@ impl Instance {
         let since = Instant::now();
         let mut answer = String::new();
         if let Ok(mut keeper) = UnixStream::connect(folder.join(keeper::SOCKET)) {
+            // If it has been stopped, it would hear nothing.
+            let pid = getsockopt(&keeper, sockopt::PeerCredentials)?.pid();
+            if pid > 0 {
+                let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+            }
             keeper.set_read_timeout(Some(patience))?;
             if keeper.write_all((serde_json::to_string(&wish)? + "\n").as_bytes()).is_ok() {
                 answer

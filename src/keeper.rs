@@ -9,11 +9,13 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use mayfly_daemon::control::Client;
 use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -72,6 +74,8 @@ enum Event {
     Daemon(u16, Change),
     Wish(Wish, UnixStream),
     Left(Result<()>),
+    /// This machine's one daemon has stopped answering.
+    Hung,
 }
 
 struct Keeper {
@@ -163,6 +167,21 @@ fn hear_wishes(listener: UnixListener, sender: Sender<Event>) {
     });
 }
 
+/// In a Slurm job, a hung daemon would make the users of its FUSE mount unkillable, for which
+/// Slurm drains the node.
+fn watch_for_hang(node_folder: PathBuf, patience: Duration, sender: Sender<Event>) {
+    thread::spawn(move || {
+        loop {
+            thread::sleep(patience / 8);
+            let asked = Instant::now();
+            let greeted = Client::dial(&node_folder).map(|stream| Client::greet(stream, patience));
+            if matches!(greeted, Ok(Err(_))) && asked.elapsed() >= patience {
+                let _ = sender.send(Event::Hung);
+            }
+        }
+    });
+}
+
 fn report(report: &Report) -> Result<()> {
     Ok(program::print(serde_json::to_string(report)? + "\n")?)
 }
@@ -233,7 +252,11 @@ impl Keeper {
             };
             self.supervise(config, listener)?;
         }
-        let without_fuse = self.await_daemons()?.or(fuse.err());
+        let without_fuse = self.await_daemons()?.or(fuse.clone().err());
+        let in_job = plan.job.is_some() || matches!(plan.layout, Layout::Step { .. });
+        if in_job && fuse == Ok(true) {
+            watch_for_hang(plan.node_folder(ranks[0]), plan.deadline * 2, self.sender.clone());
+        }
         report(&Report::Ready { without_fuse })?;
         Instance::at(&plan.folder)?.context("the instance's record is gone")
     }
@@ -334,6 +357,10 @@ impl Keeper {
                 Event::Daemon(_, Change::Stopped) => return self.await_last_word(),
                 Event::Daemon(rank, Change::Lost(reason)) => {
                     tracing::error!(rank, "down: {reason}")
+                }
+                Event::Hung => {
+                    tracing::error!("the daemon does not answer");
+                    self.daemons.iter().for_each(Supervisor::restart);
                 }
                 Event::LauncherGone if !released => self.leave(instance, Duration::ZERO),
                 Event::Wish(wish, wisher) => {

@@ -45,6 +45,11 @@ pub(crate) fn myself(subcommand: impl AsRef<OsStr>) -> Command {
     command
 }
 
+pub(crate) fn is_on_path(name: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|folder| folder.join(name).is_file())
+}
+
 /// Prepares a background process: its name in `ps`, which would be "exe", and its log.
 pub(crate) fn become_background(name: &std::ffi::CStr) {
     let _ = nix::sys::prctl::set_name(name);

@@ -83,7 +83,7 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
 
 
 def test_a_job_that_did_not_ask_is_not_touched(cluster):
-    script = """srun sh -c 'env; ls /run/mayfly /mnt 2>&1' |
+    script = """srun sh -c 'env; ls /run/mayfly /mnt 2>&1; true' |
         grep -E '^(MAYFLY|LD_PRELOAD|mayfly|[0-9]+$)' || :"""
     job = cluster.submit(script, "--comment=mayfly paper, baseline").wait()
     assert job.output() == ""
@@ -217,6 +217,14 @@ def test_a_job_loses_a_node(cluster, copies, lost):
     else:
         assert job.result()["state"] == "failed"
         assert saved.items() < whole.items()
+
+
+def test_a_hung_daemon_is_replaced_before_it_can_hold_up_its_node(cluster):
+    script = f"""{WRITE}
+        pid() {{ mayfly status --json | grep -o '"pid": [0-9]*' | head -1 | cut -d" " -f2; }}
+        hung=$(pid); MAYFLY_NODE_DIR= sh -c 'kill -STOP $0; ls "$MAYFLY_MOUNT" || :' $hung
+        while [ -e /proc/$hung ]; do sleep 0.1; done"""
+    assert_saved(cluster.submit(script, f"{SAVE} --access both").wait())
 
 
 def test_an_epilog_with_no_prolog(cluster):

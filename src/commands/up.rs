@@ -80,6 +80,8 @@ impl Start {
             return local(self.nodes.unwrap_or(1));
         };
         match self.nodes.filter(|nodes| *nodes != allocated) {
+            // A container has the job's variables, but seldom Slurm's commands.
+            None if allocated == 1 && !program::is_on_path("srun") => local(1),
             None => Ok((Layout::Step { interface: self.interface.clone() }, allocated)),
             Some(nodes) if allocated == 1 => local(nodes),
             Some(nodes) => anyhow::bail!(

@@ -6,7 +6,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::thread::sleep;
@@ -205,7 +205,7 @@ fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
 /// The task's `PATH` with this binary's folder at its end, if `mayfly` is not on it already.
 fn path_with_mayfly() -> Option<OsString> {
     let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH")?).collect();
-    if folders.iter().any(|folder| fs::exists(folder.join("mayfly")).unwrap_or(false)) {
+    if program::is_on_path("mayfly") {
         return None;
     }
     folders.push(env::current_exe().ok()?.parent()?.to_owned());

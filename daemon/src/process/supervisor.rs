@@ -78,9 +78,13 @@ impl Supervisor {
 
     /// Kills the daemon, and does not start it again.
     pub fn kill(&self) {
-        let mut state = lock(&self.state);
-        state.stopping = true;
-        if let Some((child, _)) = &mut state.running {
+        lock(&self.state).stopping = true;
+        self.restart();
+    }
+
+    /// Kills the daemon, which is then started again like any other that was killed.
+    pub fn restart(&self) {
+        if let Some((child, _)) = &mut lock(&self.state).running {
             let _ = child.kill();
         }
     }
