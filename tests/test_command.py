@@ -180,12 +180,12 @@ def test_a_killed_run_still_stages_out_and_leaves_nothing(box):
 
 
 def test_a_failed_stage_out_keeps_the_data_for_a_retry(box):
-    spoil = 'mkdir out "$MAYFLY_MOUNT/ckpt"; echo 1 > "$MAYFLY_MOUNT/ckpt/weights"; chmod 500 out'
+    spoil = 'mkdir -p out/weights "$MAYFLY_MOUNT/ckpt"; echo 1 > "$MAYFLY_MOUNT/ckpt/weights"'
     ran = box("run", "--nodes", 2, "--stage-out", "ckpt", "out", *script(spoil), status=OWN_FAILURE)
     assert "weights" in ran.stderr
     retry = re.search(r"To retry: +mayfly (.*)", ran.stderr)[1].split()
     assert "weights" in box(*retry, status=1).stderr
-    (box.work / "out").chmod(0o700)
+    (box.work / "out/weights").rmdir()
     box(*retry)
     assert (box.work / "out/weights").read_text() == "1\n"
 
@@ -372,23 +372,29 @@ def test_names_and_bytes_spread_over_four_nodes(up):
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_in_a_log(box):
     (box.work / "many").mkdir()
-    for number in range(3000):
+    for number in range(50):
         (box.work / f"many/{number}").write_text("x")
-    words = ["run", "--nodes", 2, "--stage-in", "many", "data", "--", "true"]
-    assert re.search(r"^mayfly: stage-in .*: 3000 files", logged := box(*words).stderr, re.M)
-    assert not re.search("[\r\x1b]", logged)
-
+    box("up", "--nodes", 2)
     screen, terminal = pty.openpty()
     run("stty", "-F", os.ttyname(terminal), "cols", 100, "rows", 24)
     box.env["TERM"] = "xterm"
-    process = box.start(*words, stderr=terminal)
-    os.close(terminal)
-    shown = b""
-    while b"3000 files, " not in shown:
-        shown += os.read(screen, 4096)
-    assert re.search(rb"stage-in \[[=> ]{20}\] .*/s, ", shown)
-    assert process.wait(30) == 0
+
+    # The copies last for as long as one node is held up.
+    held = box.status()["nodes"][1]["pid"]
+    os.kill(held, signal.SIGSTOP)
+    on_terminal = box.start("stage-in", "many", "a", stderr=terminal)
+    in_log = box.start("stage-in", "many", "b")
+    assert re.match(r"mayfly: stage-in .* -> b: .*/s, .* files$", in_log.stderr.readline())
+    assert re.search(rb"stage-in \[[=> ]{20}\] .*/s, ", os.read(screen, 4096))
+    os.kill(held, signal.SIGCONT)
+    while b"50 files, 50 B" not in os.read(screen, 1 << 16):
+        pass
+    assert re.search(r"b: 50 files, 50 B in .* s\n$", rest := in_log.communicate()[1])
+    assert "\x1b" not in rest
+    assert on_terminal.wait(30) == 0
     os.close(screen)
+    os.close(terminal)
+    box("down")
 
 
 def free_ports(count):
