@@ -8,6 +8,7 @@ import resource
 import signal
 
 import pytest
+
 from harness import REPOSITORY, Agent, Instance, compile_c, wait_until
 from harness.files import CHUNK, error_of, libc, noise, read, write
 

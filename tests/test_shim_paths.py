@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
+
 from harness import Instance, run
 from harness.files import error_of, libc, names, read, write
 
@@ -218,3 +219,32 @@ def test_the_trace_shows_served_and_refused_calls_only(shared, tmp_path):
     log = Path(tmp_path, "trace")
     assert "mayfly[" not in shared.exec(*command, status=1, env={"MAYFLY_TRACE": log}).stderr
     assert "= ENOENT" in log.read_text()
+
+
+@pytest.mark.needs_root
+def test_listings_where_scratch_refuses_large_directory_offsets(mayfly, tmp_path):
+    disk, scratch = tmp_path / "disk", tmp_path / "scratch"
+    scratch.mkdir()
+    run("mkfs.ext4", "-q", "-O", "^dir_index", disk, "128M")
+    program = """if True:
+        import os
+        os.chdir(os.environ["MAYFLY_MOUNT"])
+        for number in range(300):
+            os.mkdir(f"{number:0200}")
+        folder = os.open(".", os.O_RDONLY)
+        print(len(set(os.listdir(folder))), len(os.listdir(folder)))
+    """
+    job = [
+        mayfly,
+        "run",
+        "--access",
+        "preload",
+        "--scratch",
+        scratch,
+        "--",
+        "python",
+        "-c",
+        program,
+    ]
+    mounted = ["unshare", "--mount", "sh", "-c", f'mount -o loop {disk} {scratch} && "$@"', "sh"]
+    assert run(*mounted, *job).stdout == "300 300\n"

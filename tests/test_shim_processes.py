@@ -6,6 +6,7 @@ import socket
 import subprocess
 
 import pytest
+
 from harness import Instance, compile_c
 from harness.files import error_of, noise, range_lock, read, write
 

@@ -7,7 +7,7 @@ use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 use core::ops::RangeInclusive;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicI32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
 use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::{Attr, Ino};
@@ -67,7 +67,17 @@ unsafe impl Sync for AttrRows {}
 
 static TABLE: [Row; ROWS] = [const { Row { state: AtomicU64::new(0), ino: AtomicU64::new(0) } }; _];
 static ATTRS: AttrRows = AttrRows([const { UnsafeCell::new(MaybeUninit::uninit()) }; _]);
+static HAS_RING: AtomicBool = AtomicBool::new(false);
 static HIGHEST: AtomicI32 = AtomicI32::new(0);
+
+/// Call before the process gets an io_uring, which can use and close descriptors with no call.
+pub(crate) fn note_ring() {
+    HAS_RING.store(true, SeqCst);
+}
+
+pub(crate) fn has_ring() -> bool {
+    HAS_RING.load(SeqCst)
+}
 
 #[inline]
 fn row(fd: i32) -> Option<&'static Row> {
@@ -174,6 +184,10 @@ pub(crate) fn get(fd: i32) -> Option<Descriptor> {
 fn known(fd: i32, row: Option<&Row>, state: u64) -> Option<Descriptor> {
     let row = row.filter(|_| state & FACTS > fact::FOREIGN)?;
     let ino = Ino(row.ino.load(Acquire));
+    let is_marked = |flags| flags & (stand_in::MARK | libc::O_PATH) != 0;
+    if has_ring() && !kernel::status_flags(fd).is_ok_and(is_marked) {
+        return None;
+    }
     let unchanged = (row.state.load(Acquire) ^ state) & !FACTS == 0;
     unchanged.then_some(Descriptor { fd, ino, facts: state & FACTS })
 }

@@ -190,6 +190,8 @@ table! { c, a;
     SYS_munmap "xn" => mapping::unmap(c),
     SYS_mremap "xnnx" => mapping::remap(c),
     SYS_mprotect "xnx" => mapping::protect(c),
+    SYS_pkey_mprotect "xnxd" => mapping::protect(c),
+    SYS_madvise "xnd" => mapping::advise(c),
     SYS_msync "xnx" => mapping::sync(c),
 
     SYS_bind "dxd" => sockets::bind(c),

@@ -10,6 +10,7 @@ mod attach;
 mod auditor;
 mod calls;
 mod client;
+mod cursors;
 mod descriptors;
 mod dirent;
 mod dispatch;

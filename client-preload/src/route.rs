@@ -124,7 +124,7 @@ pub(crate) fn try_first(
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
     let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
-        Err(Errno::ENOENT) if location.follow_links() => None,
+        Err(Errno::ENOENT | Errno::EACCES) if location.follow_links() => None,
         result => Some(Outcome::Native(result)),
     };
     route(call, operand, outside, inside)

@@ -153,6 +153,12 @@ static void ring(void) {
         CHECK(finish_ring(&ring) == length);
     }
     CHECK(close(to) == 0);
+
+    // The shim does not see this close, and must not take the next descriptor for the old one.
+    int ends[2];
+    io_uring_prep_close(io_uring_get_sqe(&ring), from);
+    CHECK(finish_ring(&ring) == 0 && pipe(ends) == 0 && ends[0] == from);
+    CHECK(write(ends[1], "pipe", 4) == 4 && read(ends[0], piece, sizeof piece) == 4);
 }
 
 // So does this, through mappings that start small and read-only.

@@ -1,7 +1,6 @@
 //! libaio and io_uring.
 
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
@@ -14,10 +13,8 @@ use crate::memory::{self, Buffers};
 use crate::route::Outcome;
 
 /// A ring can reach any descriptor with no system call, so once there is one, all are exposed.
-static HAS_RING: AtomicBool = AtomicBool::new(false);
-
 pub(crate) fn set_up_ring() -> Outcome {
-    HAS_RING.store(true, SeqCst);
+    descriptors::note_ring();
     match descriptors::each(mapping::expose) {
         Ok(()) => Outcome::Pass,
         Err(error) => Outcome::Served(Err(error)),
@@ -26,7 +23,7 @@ pub(crate) fn set_up_ring() -> Outcome {
 
 /// Call for each new descriptor.
 pub(crate) fn prepare_for_rings(file: Descriptor) -> Result<()> {
-    if HAS_RING.load(SeqCst) { mapping::expose(file) } else { Ok(()) }
+    if descriptors::has_ring() { mapping::expose(file) } else { Ok(()) }
 }
 
 const READ: u16 = 0;

@@ -6,18 +6,30 @@ use mayfly_protocol::session::SLOT_DATA_BYTES;
 use mayfly_protocol::{Errno, Kind};
 
 use crate::client::{self, Client, Stop, Target};
-use crate::descriptors::{self, fact};
+use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, Result};
 use crate::location::Location;
 use crate::route::{self, Operand, Outcome};
 use crate::scratch::Text;
-use crate::{dirent, memory, working_directory};
+use crate::{cursors, dirent, memory, working_directory};
 
-/// `getdents`. The cursor is the kernel's offset in the stand-in, so `seekdir` needs no help.
+/// `lseek` on a directory, as `seekdir` and `rewinddir` make it.
+pub(crate) fn seek(folder: Descriptor, offset: i64, whence: i32) -> Result<usize> {
+    let origin = match whence {
+        libc::SEEK_SET => 0,
+        libc::SEEK_CUR => cursors::get(folder.fd)?,
+        _ => return Err(Errno::EINVAL),
+    };
+    let cursor = origin.checked_add_signed(offset).filter(|&cursor| cursor <= i64::MAX as u64);
+    let cursor = cursor.ok_or(Errno::EINVAL)?;
+    cursors::set(folder.fd, cursor).map(|()| cursor as usize)
+}
+
+/// `getdents`.
 pub(crate) fn list(call: &Call) -> Outcome {
     route::on_descriptor(call, fact::DIRECTORY, |folder| {
         let capacity = (call.args[2] as u32).min(SLOT_DATA_BYTES as u32);
-        let cursor = kernel::seek(folder.fd, 0, libc::SEEK_CUR)?;
+        let cursor = cursors::get(folder.fd)?;
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
         let request = Request::List { directory: folder.ino, cursor, capacity };
@@ -32,7 +44,7 @@ pub(crate) fn list(call: &Call) -> Outcome {
         if call.number == libc::SYS_getdents {
             dirent::make_old(into);
         }
-        kernel::seek(folder.fd, cursor as i64, libc::SEEK_SET)?;
+        cursors::set(folder.fd, cursor)?;
         Ok(into.len())
     })
 }

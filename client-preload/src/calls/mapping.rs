@@ -125,6 +125,15 @@ pub(crate) fn protect(call: &Call) -> Outcome {
     upgraded.map_or_else(|error| Outcome::Served(Err(error)), |()| Outcome::Pass)
 }
 
+/// `MADV_REMOVE` would punch the image, and the daemon does not look for changes in holes.
+pub(crate) fn advise(call: &Call) -> Outcome {
+    let removes = call.args[2] as i32 == libc::MADV_REMOVE;
+    if removes && mappings::within(pages(call.args[0], call.args[1])).next().is_some() {
+        return Outcome::Served(Err(Errno::EOPNOTSUPP));
+    }
+    Outcome::Pass
+}
+
 pub(crate) fn remap(call: &Call) -> Outcome {
     let [address, old_length, length, flags, destination, _] = call.args;
     memory::forget_pages();

@@ -9,7 +9,7 @@ use mayfly_protocol::Errno;
 use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
 use mayfly_protocol::message::{Reply, Request};
 
-use super::status;
+use super::{directories, status};
 use crate::attach;
 use crate::client::{self, Client};
 use crate::descriptors::{self, Descriptor, fact};
@@ -189,17 +189,26 @@ impl Reading {
 /// `lseek`. The kernel keeps the offset, but knows neither the file's size nor its holes.
 pub(crate) fn seek(call: &Call) -> Outcome {
     let (offset, whence) = (call.args[1] as i64, call.args[2] as i32);
-    if !matches!(whence, SEEK_END | SEEK_DATA | SEEK_HOLE) {
-        return Outcome::Pass;
+    match descriptors::get(call.args[0] as i32) {
+        Some(folder) if folder.is(fact::DIRECTORY) => {
+            Outcome::Served(directories::seek(folder, offset, whence))
+        }
+        Some(file)
+            if file.is(fact::IMAGE) && matches!(whence, SEEK_END | SEEK_DATA | SEEK_HOLE) =>
+        {
+            Outcome::Served(seek_in_image(file, offset, whence))
+        }
+        _ => Outcome::Pass,
     }
-    crate::route::on_descriptor(call, fact::IMAGE, |file| {
-        let place = if whence == SEEK_END {
-            (status::attr_of(file)?.size as i64).checked_add(offset).ok_or(Errno::EINVAL)?
-        } else {
-            let offset = offset.try_into().or(Err(Errno::ENXIO))?;
-            let request = Request::Seek { ino: file.ino, offset, hole: whence == SEEK_HOLE };
-            client::offset_in(client::ask(request)?)? as i64
-        };
-        kernel::seek(file.fd, place, SEEK_SET).map(|place| place as usize)
-    })
+}
+
+fn seek_in_image(file: Descriptor, offset: i64, whence: i32) -> Result<usize> {
+    let place = if whence == SEEK_END {
+        (status::attr_of(file)?.size as i64).checked_add(offset).ok_or(Errno::EINVAL)?
+    } else {
+        let offset = offset.try_into().or(Err(Errno::ENXIO))?;
+        let request = Request::Seek { ino: file.ino, offset, hole: whence == SEEK_HOLE };
+        client::offset_in(client::ask(request)?)? as i64
+    };
+    kernel::seek(file.fd, place, SEEK_SET).map(|place| place as usize)
 }
