@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub(crate) const BLOCK: usize = BLOCK_BYTES as usize;
 /// Stands in for the checksum of a block that holds no data.
 pub(crate) const HOLE: u32 = 0;
+static ZEROS: [u8; BLOCK] = [0; BLOCK];
 
 /// The checksum of a block. A short one counts as padded with zeros, so a file can grow past it.
 pub(crate) fn checksum(block: &[u8]) -> u32 {
@@ -24,7 +25,7 @@ pub(crate) fn checksum(block: &[u8]) -> u32 {
 /// Whether `block` is what `sum` was made from.
 pub(crate) fn matches(block: &[u8], sum: u32) -> bool {
     if sum == HOLE {
-        block.iter().fold(0, |all, byte| all | byte) == 0
+        block.chunks(BLOCK).all(|part| part == &ZEROS[..part.len()])
     } else {
         checksum(block) == sum
     }

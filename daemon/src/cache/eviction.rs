@@ -103,6 +103,14 @@ impl Node {
         }
     }
 
+    /// Removes an image in which nothing is stored any more, and which no deletion would look for.
+    pub(crate) fn drop_unused_image(&self, ino: Ino) -> Result<()> {
+        if self.file(ino).is_none() && !self.owns_chunks_of(Side::Own, ino)? {
+            self.images.remove(Side::Own, ino);
+        }
+        Ok(())
+    }
+
     /// The file is gone. A node that was cut off while it had it open learns that here.
     pub(crate) fn forget_deleted(&self, ino: Ino) {
         let Some(file) = self.file(ino) else { return };

@@ -221,7 +221,10 @@ impl Node {
 
     /// Whether a program has the file open, or a task or a write needs it. The caller has one `Rc`.
     pub(super) fn is_in_use(&self, file: &Rc<File>) -> bool {
-        Rc::strong_count(file) > 2 || file.state().writes.is_dirty() || self.is_open(file)
+        Rc::strong_count(file) > 2
+            || file.state().writes.is_dirty()
+            || self.is_mapped_for_writing(file.ino)
+            || self.is_open(file)
     }
 
     pub(super) fn is_open(&self, file: &File) -> bool {

@@ -241,6 +241,14 @@ impl Node {
         if let Some(ino) = self.cached_ino(&from) {
             self.commit(ino).await?;
         }
-        self.rename_entry(self.op_of(caller), from, to, flags == 0).await
+        match self.rename_entry(self.op_of(caller), from, to.clone(), flags == 0).await {
+            // That the new name exists is the more telling error.
+            Err(Error { errno: Errno::EINVAL, .. })
+                if flags != 0 && self.find(&to, Hold::Never).await.is_ok() =>
+            {
+                Err(Errno::EEXIST.into())
+            }
+            renamed => renamed,
+        }
     }
 }

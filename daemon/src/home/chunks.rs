@@ -402,7 +402,8 @@ impl Call for Cut {
         } else {
             Batch::default().put(ino.0, 0, &Fence(epoch))
         };
-        node.drop_chunks(batch, ino, size.div_ceil(CHUNK_BYTES)).map(drop)
+        node.drop_chunks(batch, ino, size.div_ceil(CHUNK_BYTES))?;
+        node.drop_unused_image(ino)
     }
 }
 

@@ -249,7 +249,12 @@ impl Node {
             }
         }
         self.note_stored(ino, &piece.range());
-        self.change_blocks(Side::Own, &run, old, &sums, |image| piece.write_to(image))
+        let freed =
+            self.change_blocks(Side::Own, &run, old, &sums, |image| piece.write_to(image))?;
+        if piece.bytes().is_none() {
+            self.drop_unused_image(ino)?;
+        }
+        Ok(freed)
     }
 
     /// Turns the checksums of the blocks that `piece` covers in part into those of whole blocks.
