@@ -24,6 +24,8 @@ pub mod process;
 mod process_table;
 mod raw;
 mod room;
+#[cfg(test)]
+mod simulation;
 pub mod staging;
 mod store;
 mod task;

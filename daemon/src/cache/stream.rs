@@ -75,6 +75,12 @@ impl Node {
         self.cache.streams.0.borrow_mut().retain(|stream| stream.ino != ino);
     }
 
+    /// A stream refers to its node, which the simulator must be able to drop.
+    #[cfg(test)]
+    pub(crate) fn drop_all_streams(&self) {
+        self.cache.streams.0.take();
+    }
+
     /// Drops the chunks that their reader has not come for. Returns whether any are left.
     pub(super) fn expire_streams(&self) -> bool {
         let mut streams = self.cache.streams.0.borrow_mut();

@@ -16,4 +16,6 @@ pub(crate) use calls::{Bulk, Call, Effect, Numbered, Ping};
 pub(crate) use link::Peers;
 pub(crate) use server::serve;
 pub(crate) use tcp::Tcp;
+#[cfg(test)]
+pub(crate) use transport::Connection;
 pub(crate) use transport::Transport;

@@ -1,0 +1,260 @@
+//! A cluster of production daemons on one thread, with a paused clock and scratch in memory.
+//!
+//! Each daemon has its own set of tasks. To kill it is to drop them all between two polls.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::future::{pending, poll_fn};
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Once;
+use std::task::Poll;
+use std::time::Duration;
+
+use fastrand::Rng;
+use mayfly_protocol::{Ino, Rank};
+use tempfile::TempDir;
+use tokio::sync::Notify;
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::Instant;
+
+use super::network::Network;
+use crate::cache::Origin;
+use crate::counters::Counter;
+use crate::home::Piece;
+use crate::node::{Node, Settings};
+
+pub(super) const DEADLINE: Duration = Duration::from_secs(30);
+pub(super) const SECRET: [u8; 32] = [7; 32];
+
+thread_local! {
+    /// A panic in a daemon's task ends only that task, and must not go unnoticed.
+    static PANICKED: Cell<bool> = const { Cell::new(false) };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setup {
+    pub(super) seed: u64,
+    pub(super) nodes: u16,
+    pub(super) copies: u8,
+    pub(super) capacity_bytes: u64,
+    pub(super) memory_bytes: u64,
+    pub(super) delay_ms_max: u64,
+}
+
+impl Setup {
+    pub(super) fn roomy(nodes: u16, copies: u8) -> Setup {
+        let (capacity_bytes, memory_bytes) = (1 << 30, 256 << 20);
+        Setup { seed: 0, nodes, copies, capacity_bytes, memory_bytes, delay_ms_max: 8 }
+    }
+}
+
+struct Daemon {
+    tasks: Rc<LocalSet>,
+    node: Node,
+}
+
+/// What a node keeps over the death of its daemon.
+#[derive(Default)]
+struct Host {
+    daemon: RefCell<Option<Daemon>>,
+    lost: Cell<bool>,
+    /// Writes that lie in the programs' shared memory, in order.
+    posted: Rc<RefCell<BTreeMap<u64, (Ino, Piece)>>>,
+}
+
+pub(super) struct Cluster {
+    pub(super) setup: Setup,
+    pub(super) network: Rc<Network>,
+    pub(super) serials: Counter,
+    random: RefCell<Rng>,
+    hosts: Vec<Host>,
+    changed: Notify,
+    began: Instant,
+    history: RefCell<Vec<String>>,
+    folder: TempDir,
+}
+
+/// Runs `test` on a fresh cluster. A failure prints what led up to it.
+pub(super) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> T) -> T {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICKED.set(true);
+            report(panic);
+        }));
+    });
+    PANICKED.set(false);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    LocalSet::new().block_on(&runtime.unwrap(), async {
+        let cluster = Rc::new(Cluster::new(setup));
+        cluster.ranks().for_each(|rank| cluster.start(rank));
+        let result = test(&cluster).await;
+        assert!(!PANICKED.get(), "a daemon has panicked");
+        result
+    })
+}
+
+impl Cluster {
+    fn new(setup: Setup) -> Cluster {
+        let mut random = Rng::with_seed(setup.seed);
+        let folder = tempfile::Builder::new().prefix("mayfly-simulation").tempdir_in("/dev/shm");
+        Cluster {
+            setup,
+            network: Network::new(random.fork(), setup.delay_ms_max),
+            serials: Counter::default(),
+            random: RefCell::new(random),
+            hosts: (0..setup.nodes).map(|_| Host::default()).collect(),
+            changed: Notify::new(),
+            began: Instant::now(),
+            history: RefCell::default(),
+            folder: folder.unwrap(),
+        }
+    }
+
+    pub(super) fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
+        (0..self.setup.nodes).map(Rank)
+    }
+
+    pub(super) fn living(&self) -> Vec<Rank> {
+        self.ranks().filter(|rank| !self.hosts[rank.index()].lost.get()).collect()
+    }
+
+    /// A stream of random numbers of the caller's own.
+    pub(super) fn random(&self) -> Rng {
+        self.random.borrow_mut().fork()
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(super) fn scratch(&self, rank: Rank) -> PathBuf {
+        self.folder().join(format!("scratch-{rank}"))
+    }
+
+    pub(super) fn note(&self, event: impl std::fmt::Display) {
+        self.history.borrow_mut().push(format!("{:>9.3?} {event}", self.began.elapsed()));
+    }
+
+    pub(super) fn history(&self) -> Vec<String> {
+        self.history.borrow().clone()
+    }
+
+    /// The daemon, if it runs. A kill is complete only once this is dropped.
+    pub(super) fn node(&self, rank: Rank) -> Option<Node> {
+        self.hosts[rank.index()].daemon.borrow().as_ref().map(|daemon| daemon.node.clone())
+    }
+
+    pub(super) fn settings(&self, rank: Rank) -> Settings {
+        let Setup { nodes, copies, capacity_bytes, memory_bytes, .. } = self.setup;
+        let (scratch, node_folder) =
+            (self.scratch(rank), self.folder().join(format!("run-{rank}")));
+        [&scratch, &node_folder].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
+        Settings {
+            rank,
+            nodes,
+            secret: SECRET,
+            scratch,
+            node_folder,
+            capacity_bytes,
+            memory_bytes,
+            copies,
+            deadline: DEADLINE,
+        }
+    }
+
+    /// Starts a node's daemon, unless it runs or the node is lost.
+    pub(super) fn start(&self, rank: Rank) {
+        let host = &self.hosts[rank.index()];
+        if host.lost.get() || host.daemon.borrow().is_some() {
+            return;
+        }
+        let tasks = Rc::new(LocalSet::new());
+        let weak = Rc::downgrade(&tasks);
+        spawn_local(poll_fn(move |context| match weak.upgrade() {
+            Some(tasks) => pin!(tasks.run_until(pending())).poll(context),
+            None => Poll::Ready(()),
+        }));
+        let entered = tasks.enter();
+        let node = Node::start(self.settings(rank), self.network.listen(rank)).unwrap();
+        drop(entered);
+        *host.daemon.borrow_mut() = Some(Daemon { tasks, node });
+        let serials: Vec<u64> = host.posted.borrow().keys().copied().collect();
+        serials.into_iter().for_each(|serial| host.take_write(serial));
+        self.changed.notify_waiters();
+    }
+
+    pub(super) fn kill(&self, rank: Rank) {
+        if let Some(Daemon { tasks, node }) = self.hosts[rank.index()].daemon.take() {
+            drop(tasks);
+            node.drop_all_streams();
+        }
+    }
+
+    /// Takes a node away for good, with its scratch.
+    pub(super) fn lose(&self, rank: Rank) {
+        self.kill(rank);
+        self.hosts[rank.index()].lost.set(true);
+        std::fs::remove_dir_all(self.scratch(rank)).unwrap();
+        self.changed.notify_waiters();
+    }
+
+    /// Posts a write, as the shim does: it outlives a daemon that has not shipped it.
+    pub(super) fn post(&self, rank: Rank, ino: Ino, piece: Piece) {
+        let (host, serial) = (&self.hosts[rank.index()], self.serials.next());
+        host.posted.borrow_mut().insert(serial, (ino, piece));
+        host.take_write(serial);
+    }
+
+    /// Runs `work` in a daemon, and again in its successor if it is killed. `None`: the node is lost.
+    pub(super) async fn run<T: 'static>(
+        &self,
+        rank: Rank,
+        work: impl AsyncFnOnce(&Node) -> T + Clone + 'static,
+    ) -> Option<T> {
+        let host = &self.hosts[rank.index()];
+        while !host.lost.get() {
+            let task = host.daemon.borrow().as_ref().map(|Daemon { tasks, node }| {
+                let (node, work) = (node.clone(), work.clone());
+                tasks.spawn_local(async move {
+                    node.recovered().await;
+                    work(&node).await
+                })
+            });
+            let Some(task) = task else {
+                self.changed.notified().await;
+                continue;
+            };
+            match task.await {
+                Ok(result) => return Some(result),
+                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                Err(_killed) => {}
+            }
+        }
+        None
+    }
+}
+
+impl Host {
+    fn take_write(&self, serial: u64) {
+        let Some(Daemon { tasks, node }) = &*self.daemon.borrow() else { return };
+        let (ino, piece) = self.posted.borrow()[&serial].clone();
+        let posted = self.posted.clone();
+        let free = move || _ = posted.borrow_mut().remove(&serial);
+        let _entered = tasks.enter();
+        node.queue_write(ino, piece, Origin::Client(Box::new(free)));
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{:?}\n{}", self.setup, self.history.borrow().join("\n"));
+        }
+        self.ranks().for_each(|rank| self.kill(rank));
+    }
+}

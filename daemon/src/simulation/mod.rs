@@ -1,0 +1,103 @@
+//! A seeded simulation: production daemons over a network in memory, on a paused clock.
+//!
+//! A seed fixes the cluster, the workloads, every delay and every fault, so it replays a failure:
+//!
+//! ```text
+//! MAYFLY_SEEDS=1234..1235 cargo test -p mayfly-daemon simulation::seeds
+//! ```
+
+mod agreement;
+mod cluster;
+mod local;
+mod network;
+mod program;
+mod script;
+mod weather;
+
+use std::rc::Rc;
+
+use mayfly_protocol::layout::StandIn;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use self::agreement::{WRITTEN_BYTES_MAX, agree};
+use self::cluster::{Cluster, DEADLINE, Setup, simulate};
+use self::weather::{Stage, Weather};
+
+/// A cluster in which records drain into redb, and files and blocks are evicted, all the time.
+fn cramped(setup: Setup) -> Setup {
+    let capacity_bytes = (WRITTEN_BYTES_MAX + (5 << 20)) * u64::from(setup.copies);
+    Setup { capacity_bytes, memory_bytes: 64 << 10, ..setup }
+}
+
+/// Once everything is removed, no name, byte or image is left on any node.
+async fn assert_nothing_leaks(cluster: &Rc<Cluster>) {
+    cluster.program(cluster.living()[0]).clear(".").await.unwrap();
+    for rank in cluster.ranks() {
+        // A node that was cut off learns what it has missed when it next talks to each home.
+        cluster.program(rank).call(async |node, _| node.space().await).await.unwrap();
+    }
+    tokio::time::sleep(DEADLINE).await;
+    for rank in cluster.ranks() {
+        let node = cluster.node(rank).unwrap();
+        let room = &node.room;
+        let taken = [&room.entries, &room.stored, &room.mirrored, &room.cached].map(|it| it.get());
+        assert_eq!(taken, [0; 4], "entries, stored, mirrored and cached bytes on node {rank}");
+        let images: Vec<(StandIn, _)> = node.images.list().unwrap().collect();
+        assert_eq!(images, [], "images on node {rank}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        max_shrink_iters: 400,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn scripts_agree_with_a_local_directory(
+        script in script::script(),
+        nodes in 1..6u16,
+        copies in 1..3u8,
+        is_cramped: bool,
+    ) {
+        let setup = Setup::roomy(nodes, copies);
+        simulate(if is_cramped { cramped(setup) } else { setup }, async |cluster| {
+            let stage = Stage::new(cluster, Weather::Calm, 1);
+            tokio::join!(stage.direct(), agree(&stage, "script", &script));
+            assert_nothing_leaks(cluster).await;
+        });
+    }
+}
+
+fn run_seed(seed: u64) -> Vec<String> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let weather = [Weather::Calm, Weather::Gusts, Weather::Storm, Weather::Loss][seed as usize % 4];
+    let copies = if weather == Weather::Loss { 2 } else { random.u8(1..=2) };
+    let delay_ms_max = random.choice([1, 8, 8, 30]).unwrap();
+    let setup = Setup { seed, delay_ms_max, ..Setup::roomy(random.u16(2..=5), copies) };
+    let setup = if random.u8(..4) == 0 { cramped(setup) } else { setup };
+    simulate(setup, async |cluster| {
+        cluster.note(format!("{weather:?}"));
+        let script = script::draw_script(&mut random);
+        let stage = Stage::new(cluster, weather, 1);
+        tokio::join!(stage.direct(), agree(&stage, "script", &script));
+        if !stage.has_lost_a_node() {
+            assert_nothing_leaks(cluster).await;
+        }
+        cluster.history()
+    })
+}
+
+#[test]
+fn seeds() {
+    let range = std::env::var("MAYFLY_SEEDS").unwrap_or("0..40".into());
+    let (first, end) = range.split_once("..").expect("MAYFLY_SEEDS is FIRST..END");
+    let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
+    let failed: Vec<u64> =
+        seeds.filter(|seed| std::panic::catch_unwind(|| run_seed(*seed)).is_err()).collect();
+    assert_eq!(failed, [0u64; 0], "the seeds that failed");
+}

@@ -1,0 +1,264 @@
+//! A network in memory that behaves as TCP does: ordered bytes, which arrive late, wait out a
+//! partition, or are lost with their connection.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use fastrand::Rng;
+use futures::future::LocalBoxFuture;
+use mayfly_protocol::Rank;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::{Mutex, mpsc};
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::peer::{Connection, Transport};
+
+/// A writer waits while this much is on its way.
+const WINDOW_BYTES: usize = 300 << 10;
+
+pub(super) struct Network {
+    random: RefCell<Rng>,
+    delay_ms_max: u64,
+    listeners: RefCell<BTreeMap<Rank, mpsc::UnboundedSender<Connection>>>,
+    pipes: RefCell<Vec<Weak<Pipe>>>,
+    /// Pairs of sender and receiver between which nothing moves.
+    blocked: RefCell<BTreeSet<(Rank, Rank)>>,
+    /// So many of the next writes get a bit flipped.
+    pub(super) flips: Cell<u32>,
+    pub(super) connections: Cell<u64>,
+    pub(super) sent_bytes: RefCell<BTreeMap<Rank, u64>>,
+}
+
+/// One direction of a connection.
+struct Pipe {
+    from: Rank,
+    to: Rank,
+    segments: RefCell<VecDeque<(Instant, Bytes)>>,
+    queued_bytes: Cell<usize>,
+    closed: Cell<bool>,
+    waiters: RefCell<[Option<Waker>; 2]>,
+}
+
+impl Pipe {
+    fn wait<T>(&self, end: usize, context: &Context) -> Poll<T> {
+        self.waiters.borrow_mut()[end] = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    fn wake(&self) {
+        self.waiters.take().into_iter().flatten().for_each(Waker::wake);
+    }
+
+    fn close(&self) {
+        self.closed.set(true);
+        self.wake();
+    }
+}
+
+impl Network {
+    pub(super) fn new(random: Rng, delay_ms_max: u64) -> Rc<Network> {
+        Rc::new(Network {
+            random: RefCell::new(random),
+            delay_ms_max,
+            listeners: RefCell::default(),
+            pipes: RefCell::default(),
+            blocked: RefCell::default(),
+            flips: Cell::new(0),
+            connections: Cell::new(0),
+            sent_bytes: RefCell::default(),
+        })
+    }
+
+    /// Takes over the address of `rank`.
+    pub(super) fn listen(self: &Rc<Self>, rank: Rank) -> Rc<dyn Transport> {
+        let (sender, arrivals) = mpsc::unbounded_channel();
+        self.listeners.borrow_mut().insert(rank, sender);
+        Rc::new(Port { network: self.clone(), rank, arrivals: Mutex::new(arrivals) })
+    }
+
+    pub(super) fn block(&self, from: Rank, to: Rank) {
+        self.blocked.borrow_mut().insert((from, to));
+    }
+
+    pub(super) fn unblock(&self, from: Rank, to: Rank) {
+        self.blocked.borrow_mut().remove(&(from, to));
+        self.pipes().iter().for_each(|pipe| pipe.wake());
+    }
+
+    /// Ends some of the connections of `rank`. Of the bytes on their way, the first few arrive.
+    pub(super) fn reset(&self, rank: Rank) {
+        let mut random = self.random.borrow_mut();
+        for pipe in self.pipes().iter().filter(|pipe| pipe.from == rank || pipe.to == rank) {
+            if random.bool() {
+                let mut segments = pipe.segments.borrow_mut();
+                let kept = random.usize(..=segments.len());
+                segments.truncate(kept);
+                pipe.close();
+            }
+        }
+    }
+
+    fn pipes(&self) -> Vec<Rc<Pipe>> {
+        let mut pipes = self.pipes.borrow_mut();
+        pipes.retain(|pipe| pipe.strong_count() > 0);
+        pipes.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn is_blocked(&self, from: Rank, to: Rank) -> bool {
+        self.blocked.borrow().contains(&(from, to))
+    }
+
+    /// Mostly short, so that one slow message is overtaken by whole exchanges.
+    fn delay(&self) -> Duration {
+        let mut random = self.random.borrow_mut();
+        let longest = if random.u8(..8) == 0 { self.delay_ms_max } else { self.delay_ms_max / 8 };
+        Duration::from_millis(random.u64(..=longest))
+    }
+
+    fn pipe(self: &Rc<Self>, from: Rank, to: Rank) -> (Box<Writer>, Box<Reader>) {
+        let pipe = Rc::new(Pipe {
+            from,
+            to,
+            segments: RefCell::default(),
+            queued_bytes: Cell::new(0),
+            closed: Cell::new(false),
+            waiters: RefCell::default(),
+        });
+        self.pipes.borrow_mut().push(Rc::downgrade(&pipe));
+        let timer = Box::pin(sleep(Duration::ZERO));
+        (
+            Box::new(Writer { network: self.clone(), pipe: pipe.clone() }),
+            Box::new(Reader { network: self.clone(), pipe, timer }),
+        )
+    }
+}
+
+struct Port {
+    network: Rc<Network>,
+    rank: Rank,
+    arrivals: Mutex<mpsc::UnboundedReceiver<Connection>>,
+}
+
+impl Transport for Port {
+    fn candidates(&self, _rank: Rank) -> usize {
+        1
+    }
+
+    fn connect(&self, rank: Rank, _candidate: usize) -> LocalBoxFuture<'_, io::Result<Connection>> {
+        Box::pin(async move {
+            let network = &self.network;
+            while network.is_blocked(self.rank, rank) || network.is_blocked(rank, self.rank) {
+                sleep(Duration::from_millis(200)).await;
+            }
+            let (writer, their_reader) = network.pipe(self.rank, rank);
+            let (their_writer, reader) = network.pipe(rank, self.rank);
+            let theirs = Connection { reader: their_reader, writer: their_writer };
+            let listener = network.listeners.borrow().get(&rank).cloned();
+            listener
+                .and_then(|listener| listener.send(theirs).ok())
+                .ok_or(io::ErrorKind::ConnectionRefused)?;
+            network.connections.update(|count| count + 1);
+            Ok(Connection { reader, writer })
+        })
+    }
+
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Connection>> {
+        Box::pin(async {
+            self.arrivals.lock().await.recv().await.ok_or(io::ErrorKind::AddrInUse.into())
+        })
+    }
+}
+
+struct Reader {
+    network: Rc<Network>,
+    pipe: Rc<Pipe>,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl AsyncRead for Reader {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let Reader { network, pipe, timer } = self.get_mut();
+        if network.is_blocked(pipe.from, pipe.to) {
+            return pipe.wait(0, context);
+        }
+        let mut segments = pipe.segments.borrow_mut();
+        let Some((due, bytes)) = segments.front_mut() else {
+            return if pipe.closed.get() { Poll::Ready(Ok(())) } else { pipe.wait(0, context) };
+        };
+        if *due > Instant::now() {
+            timer.as_mut().reset(*due);
+            ready!(timer.as_mut().poll(context));
+        }
+        let length = bytes.len().min(buffer.remaining());
+        buffer.put_slice(&bytes[..length]);
+        bytes.advance(length);
+        segments.pop_front_if(|(_, bytes)| bytes.is_empty());
+        pipe.queued_bytes.update(|queued| queued - length);
+        pipe.wake();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.pipe.close();
+    }
+}
+
+struct Writer {
+    network: Rc<Network>,
+    pipe: Rc<Pipe>,
+}
+
+impl AsyncWrite for Writer {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let Writer { network, pipe } = &*self;
+        if pipe.closed.get() && !network.is_blocked(pipe.to, pipe.from) {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        let length = bytes.len().min(WINDOW_BYTES - pipe.queued_bytes.get());
+        if length == 0 || pipe.closed.get() {
+            return pipe.wait(1, context);
+        }
+        let mut bytes = bytes[..length].to_vec();
+        if let Some(left) = network.flips.get().checked_sub(1) {
+            network.flips.set(left);
+            let mut random = network.random.borrow_mut();
+            bytes[random.usize(..length)] ^= 1 << random.u8(..8);
+        }
+        pipe.segments.borrow_mut().push_back((Instant::now() + network.delay(), bytes.into()));
+        pipe.queued_bytes.update(|queued| queued + length);
+        *network.sent_bytes.borrow_mut().entry(pipe.from).or_default() += length as u64;
+        pipe.wake();
+        Poll::Ready(Ok(length))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        self.pipe.close();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.pipe.close();
+    }
+}
