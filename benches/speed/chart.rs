@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 use crate::report::{Row, figure};
-use crate::target::TMPFS;
+use crate::target::is_reference;
 
-const WIDTH: usize = 760;
-const LABEL_WIDTH: usize = 230;
+const WIDTH: usize = 900;
+const LABEL_WIDTH: usize = 350;
 const BAR_WIDTH_MAX: f64 = 330.0;
 const BAR_HEIGHT: usize = 15;
 const GAP: usize = 10;
@@ -17,7 +17,7 @@ fn escape(text: &str) -> String {
 
 fn colour(file_system: &str) -> &'static str {
     match file_system {
-        TMPFS => "#c4c9cf",
+        name if is_reference(name) => "#c4c9cf",
         name if name.starts_with("mayfly") => "#0b7285",
         _ => "#e8890c",
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::Options;
 use crate::report::{Report, Sample, Unit};
-use crate::target::{Target, slurm_nodes};
+use crate::target::{Target, folder_name};
 use crate::worker::{Action, Done, STREAM_CALL_BYTES, STRIDE_BYTES, Task, Worker};
 
 /// Each client's part of the work.
@@ -16,8 +16,11 @@ const STREAM_CALLS: u64 = 512;
 const STRIDES: u64 = 8000;
 const RANDOM_READS: u64 = 40_000;
 
+/// The work's name, the action, whose files, how many operations, and the bytes of each.
+type Step = (&'static str, Action, u64, u64, usize);
+
 pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
-    let nodes = slurm_nodes().unwrap_or(options.nodes);
+    let nodes = options.clients();
     let targets = Target::all(options)?;
     let mut teams =
         targets.iter().map(|target| Team::start(target, nodes)).collect::<Result<Vec<_>>>()?;
@@ -26,7 +29,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let file_bytes = calls * STREAM_CALL_BYTES as u64;
     let (own, neighbours) = (0, 1);
     // Work with no name only prepares the next.
-    let groups: [&[(&str, Action, u64, u64, usize)]; 5] = [
+    let groups: [&[Step]; 5] = [
         &[
             ("create", Action::Create, own, names, 0),
             ("stat", Action::Stat, neighbours, names, 0),
@@ -60,12 +63,10 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         ],
     ];
     for round in 0..options.rounds {
-        eprintln!("round {} of {}", round + 1, options.rounds);
         for (index, group) in groups.iter().enumerate() {
             for team in &mut teams {
-                let folder = format!("mayfly-bench-{}-{round}-{index}", std::process::id());
-                team.keep_house(Action::MakeFolder, &folder)?;
-                let measured =
+                let folder = folder_name(&format!("{round}-{index}"));
+                team.in_folder(&folder, |team| {
                     group.iter().try_for_each(|&(work, action, shift, count, bytes_each)| {
                         let sample = team.run(
                             &Task { action, folder: folder.clone(), owner: shift, count },
@@ -80,8 +81,8 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
                             );
                         }
                         anyhow::Ok(())
-                    });
-                measured.and(team.keep_house(Action::RemoveFolder, &folder))?;
+                    })
+                })?;
             }
         }
     }
@@ -90,7 +91,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
 
 /// One client on each node of a file system.
 pub(crate) struct Team<'a> {
-    target: &'a Target,
+    pub(crate) target: &'a Target,
     workers: Vec<Worker>,
 }
 
@@ -100,6 +101,18 @@ impl Team<'_> {
             target,
             workers: (0..nodes).map(|node| Worker::start(target, node)).collect::<Result<_>>()?,
         })
+    }
+
+    /// Does `work` with a new folder, and removes that whatever happens.
+    pub(crate) fn in_folder<T>(
+        &mut self,
+        folder: &str,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.keep_house(Action::MakeFolder, folder)?;
+        let outcome = work(self);
+        let removed = self.keep_house(Action::RemoveFolder, folder);
+        outcome.and_then(|outcome| removed.map(|()| outcome))
     }
 
     /// Makes or removes a folder: once, or on each node if they share no file system.

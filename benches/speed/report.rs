@@ -5,18 +5,22 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::chart;
-use crate::target::TMPFS;
+use crate::target::is_reference;
 
 const FORMAT_VERSION: u32 = 1;
 
-#[derive(Serialize, Clone, Copy, PartialEq, Eq)]
+#[derive(Serialize, Deserialize, Clone, Copy, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Unit {
     PerSecond,
     MibPerSecond,
+    Microseconds,
+    Milliseconds,
+    Mib,
+    Percent,
 }
 
 impl Unit {
@@ -24,12 +28,25 @@ impl Unit {
         match self {
             Unit::PerSecond => "/s",
             Unit::MibPerSecond => "MiB/s",
+            Unit::Microseconds => "µs",
+            Unit::Milliseconds => "ms",
+            Unit::Mib => "MiB",
+            Unit::Percent => "%",
+        }
+    }
+
+    /// How fast `value` is, where `reference` is 1.
+    fn speed(self, value: f64, reference: f64) -> Option<f64> {
+        match self {
+            Unit::PerSecond | Unit::MibPerSecond => Some(value / reference),
+            Unit::Microseconds | Unit::Milliseconds => Some(reference / value),
+            Unit::Mib | Unit::Percent => None,
         }
     }
 }
 
 /// One round of one work on one file system.
-#[derive(Default)]
+#[derive(Serialize, Deserialize, Default)]
 pub(crate) struct Sample {
     pub(crate) value: f64,
     pub(crate) latencies_us: Vec<f64>,
@@ -39,6 +56,20 @@ pub(crate) struct Sample {
     pub(crate) daemon_bytes: Option<u64>,
 }
 
+impl From<f64> for Sample {
+    fn from(value: f64) -> Sample {
+        Sample { value, ..Sample::default() }
+    }
+}
+
+impl Sample {
+    /// Turns the rate of `clients` together into the seconds that an operation takes, by `scale`.
+    pub(crate) fn into_time(self, clients: u16, scale: f64) -> Sample {
+        Sample { value: f64::from(clients) / self.value * scale, ..self }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 struct Series {
     work: String,
     target: String,
@@ -53,6 +84,7 @@ pub(crate) struct Row<'a> {
     pub(crate) unit: Unit,
     pub(crate) median: f64,
     rounds: Vec<f64>,
+    /// Speed, so more is better for times too. Outside the mount it is of the speed with no shim.
     pub(crate) share_of_tmpfs: Option<f64>,
     latency_median_us: Option<f64>,
     latency_p99_us: Option<f64>,
@@ -60,8 +92,12 @@ pub(crate) struct Row<'a> {
     daemon_peak_bytes: Option<u64>,
 }
 
-#[derive(Default)]
-pub(crate) struct Report(Vec<Series>);
+#[derive(Serialize, Deserialize, Default)]
+pub(crate) struct Report {
+    series: Vec<Series>,
+    /// What was left out, and why.
+    notes: Vec<String>,
+}
 
 fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
     let mut values: Vec<f64> = values.into_iter().collect();
@@ -83,15 +119,15 @@ impl Series {
 
 impl Report {
     pub(crate) fn add(&mut self, work: &str, target: &str, unit: Unit, sample: Sample) {
-        match self.0.iter_mut().find(|series| series.work == work && series.target == target) {
+        match self.series.iter_mut().find(|series| series.work == work && series.target == target) {
             Some(series) => series.samples.push(sample),
             None => {
                 let place = self
-                    .0
+                    .series
                     .iter()
                     .rposition(|series| series.work == work)
-                    .map_or(self.0.len(), |last| last + 1);
-                self.0.insert(
+                    .map_or(self.series.len(), |last| last + 1);
+                self.series.insert(
                     place,
                     Series {
                         work: work.to_owned(),
@@ -104,13 +140,25 @@ impl Report {
         }
     }
 
+    pub(crate) fn note(&mut self, note: String) {
+        eprintln!("{note}");
+        self.notes.push(note);
+    }
+
+    /// Adds the results of other work.
+    pub(crate) fn append(&mut self, other: Report) {
+        self.series.extend(other.series);
+        self.notes.extend(other.notes);
+    }
+
     fn rows(&self) -> Vec<Row<'_>> {
-        self.0.iter().map(|series| self.row(series)).collect()
+        self.series.iter().map(|series| self.row(series)).collect()
     }
 
     fn row<'a>(&self, series: &'a Series) -> Row<'a> {
         let Series { work, target, unit, samples } = series;
-        let tmpfs = self.0.iter().find(|other| other.work == *work && other.target == TMPFS);
+        let tmpfs =
+            self.series.iter().find(|other| other.work == *work && is_reference(&other.target));
         let latency = |share| {
             quantile(samples.iter().flat_map(|sample| sample.latencies_us.iter().copied()), share)
         };
@@ -120,7 +168,7 @@ impl Report {
             unit: *unit,
             median: series.median(),
             rounds: samples.iter().map(|sample| sample.value).collect(),
-            share_of_tmpfs: tmpfs.map(|tmpfs| series.median() / tmpfs.median()),
+            share_of_tmpfs: tmpfs.and_then(|tmpfs| unit.speed(series.median(), tmpfs.median())),
             latency_median_us: latency(0.5),
             latency_p99_us: latency(0.99),
             cpu_seconds: quantile(samples.iter().filter_map(|sample| sample.cpu_seconds), 0.5),
@@ -172,12 +220,20 @@ impl Report {
             table.truncate(table.trim_end().len());
             table.push('\n');
         }
+        for note in &self.notes {
+            _ = writeln!(table, "\n{note}");
+        }
         table
     }
 
-    pub(crate) fn save(&self, folder: &Path) -> Result<()> {
+    pub(crate) fn save(&self, folder: &Path, work_divided_by: u64) -> Result<()> {
         let rows = self.rows();
-        let json = serde_json::json!({ "version": FORMAT_VERSION, "results": rows });
+        let json = serde_json::json!({
+            "version": FORMAT_VERSION,
+            "work_divided_by": work_divided_by,
+            "results": rows,
+            "notes": self.notes,
+        });
         let saved = fs::create_dir_all(folder)
             .and_then(|()| fs::write(folder.join("speed.json"), format!("{json:#}\n")))
             .and_then(|()| fs::write(folder.join("speed.svg"), chart::draw(&rows)));

@@ -6,13 +6,39 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::Pid;
 
 use crate::Options;
+use crate::report::Report;
+use crate::tool::is_installed;
 
 /// The baseline that the others are given as a share of.
 pub(crate) const TMPFS: &str = "tmpfs";
+/// The same, for work outside the mount.
+pub(crate) const NO_SHIM: &str = "no shim";
+
+pub(crate) fn is_reference(name: &str) -> bool {
+    [TMPFS, NO_SHIM].contains(&name)
+}
+
+/// A name for a folder to work in, which no other run has.
+pub(crate) fn folder_name(purpose: &str) -> String {
+    format!("mayfly-bench-{}-{purpose}", std::process::id())
+}
+
+/// Whether Mayfly can mount here; if not, the report says so.
+pub(crate) fn has_fuse(report: &mut Report) -> bool {
+    let device = fs::File::options().read(true).write(true).open("/dev/fuse");
+    let usable =
+        device.is_ok() && (nix::unistd::geteuid().is_root() || is_installed("fusermount3"));
+    if !usable {
+        report.note("FUSE is left out: it needs /dev/fuse and fusermount3".to_owned());
+    }
+    usable
+}
 
 pub(crate) struct Target {
     pub(crate) name: String,
@@ -47,15 +73,19 @@ impl Target {
             tmpfs,
             Target::mayfly(options, "mayfly", options.nodes, &["--access", "preload"])?,
         ];
-        for (name, path) in &options.baseline {
+        targets.extend(Target::baselines(options));
+        Ok(targets)
+    }
+
+    pub(crate) fn baselines(options: &Options) -> impl Iterator<Item = Target> {
+        options.baseline.iter().map(|(name, path)| {
             let prefix = options
                 .prefix
                 .iter()
                 .find(|prefix| prefix.0 == *name)
                 .map_or("", |prefix| &prefix.1);
-            targets.push(Target::folder(name, Path::new(path), prefix));
-        }
-        Ok(targets)
+            Target::folder(name, Path::new(path), prefix)
+        })
     }
 
     pub(crate) fn folder(name: &str, path: &Path, prefix: &str) -> Target {
@@ -83,11 +113,9 @@ impl Target {
         if slurm_nodes().is_none() {
             up.args(["--nodes", &nodes.to_string()]);
         }
-        let status = up
-            .stdout(Stdio::null())
-            .status()
-            .with_context(|| format!("cannot run {}", options.mayfly.display()))?;
-        ensure!(status.success(), "`mayfly up` has failed");
+        let output =
+            up.output().with_context(|| format!("cannot run {}", options.mayfly.display()))?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(Target {
             name: name.to_owned(),
             shared: true,
@@ -95,13 +123,30 @@ impl Target {
         })
     }
 
-    /// A command that runs `program` on a node, with `$BENCH_DIR` or `$MAYFLY_MOUNT` to work in.
-    pub(crate) fn command(&self, node: u16, program: impl Into<OsString>) -> Command {
+    pub(crate) fn is_mayfly(&self) -> bool {
+        matches!(self.kind, Kind::Mayfly { .. })
+    }
+
+    /// The folder in which programs see this file system. With FUSE it is node 0's.
+    pub(crate) fn root(&self) -> Result<PathBuf> {
+        match &self.kind {
+            Kind::Folder { path, .. } => Ok(path.clone()),
+            Kind::Mayfly { .. } => Ok(self.status()?["mount"].as_str().context("no mount")?.into()),
+        }
+    }
+
+    /// The words that go before a program to run it on a node.
+    pub(crate) fn launcher(&self, node: u16) -> Vec<OsString> {
+        let step = slurm_nodes()
+            .map(|_| format!("srun --overlap --unbuffered --nodes 1 --ntasks 1 --relative {node}"));
+        let step = step.iter().flat_map(|step| step.split_whitespace().map(OsString::from));
+        step.chain(self.prefix(node)).collect()
+    }
+
+    /// The words that go before a program which is on that node already.
+    pub(crate) fn prefix(&self, node: u16) -> Vec<OsString> {
         let mut words: Vec<OsString> = Vec::new();
         let mut add = |text: &str| words.extend(text.split_whitespace().map(OsString::from));
-        if slurm_nodes().is_some() {
-            add(&format!("srun --overlap --unbuffered --nodes 1 --ntasks 1 --relative {node}"));
-        }
         match &self.kind {
             Kind::Folder { prefix, .. } => add(&prefix.replace("{node}", &node.to_string())),
             Kind::Mayfly { command, instance } => {
@@ -115,6 +160,12 @@ impl Target {
                 );
             }
         }
+        words
+    }
+
+    /// A command that runs `program` on a node, with `$BENCH_DIR` or `$MAYFLY_MOUNT` to work in.
+    pub(crate) fn command(&self, node: u16, program: impl Into<OsString>) -> Command {
+        let mut words = self.launcher(node);
         words.push(program.into());
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).env_remove("BENCH_DIR");
@@ -124,31 +175,51 @@ impl Target {
         command
     }
 
-    /// The processor seconds that this machine's daemons have used, and the largest one's peak
-    /// resident bytes. Nothing is known of a baseline's servers.
-    pub(crate) fn daemon_usage(&self) -> Result<Option<(f64, u64)>> {
-        let Kind::Mayfly { command, instance } = &self.kind else { return Ok(None) };
+    /// What `mayfly status` says, or null for a baseline.
+    fn status(&self) -> Result<serde_json::Value> {
+        let Kind::Mayfly { command, instance } = &self.kind else { return Ok(().into()) };
         let output =
             Command::new(command).args(["status", "--json", "--name", instance]).output()?;
-        let status: serde_json::Value =
-            serde_json::from_slice(&output.stdout).context("`mayfly status` has failed")?;
+        serde_json::from_slice(&output.stdout).context("`mayfly status` has failed")
+    }
+
+    /// Mayfly's daemons on this machine. Nothing is known of a baseline's servers.
+    pub(crate) fn daemons(&self) -> Result<Vec<Daemon>> {
         let local = if slurm_nodes().is_some() { 1 } else { usize::MAX };
+        let status = self.status()?;
+        let nodes = status["nodes"].as_array().into_iter().flatten().take(local);
+        nodes.map(|node| Ok(Daemon(node["pid"].as_u64().context("a daemon is down")?))).collect()
+    }
+
+    /// The processor seconds that this machine's daemons have used, and the largest one's peak
+    /// resident bytes.
+    pub(crate) fn daemon_usage(&self) -> Result<Option<(f64, u64)>> {
         let (mut seconds, mut bytes) = (0.0, 0);
-        for node in status["nodes"].as_array().into_iter().flatten().take(local) {
-            let process = PathBuf::from(format!("/proc/{}", node["pid"]));
-            for thread in fs::read_dir(process.join("task"))? {
-                let times =
-                    fs::read_to_string(thread?.path().join("schedstat")).unwrap_or_default();
-                seconds +=
-                    times.split(' ').next().and_then(|ns| ns.parse().ok()).unwrap_or(0.0) / 1e9;
-            }
-            let memory = fs::read_to_string(process.join("status"))?;
-            let peak = memory.lines().find_map(|line| {
-                line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
-            });
-            bytes = bytes.max(peak.unwrap_or(0) << 10);
+        for daemon in self.daemons()? {
+            seconds += daemon.cpu_seconds()?;
+            bytes = bytes.max(daemon.bytes("VmHWM")?);
         }
-        Ok(Some((seconds, bytes)))
+        Ok(self.is_mayfly().then_some((seconds, bytes)))
+    }
+}
+
+/// A daemon, by its process id.
+pub(crate) struct Daemon(u64);
+
+impl Daemon {
+    pub(crate) fn cpu_seconds(&self) -> Result<f64> {
+        // The process's clock, unlike a sum over its threads, counts those that have ended.
+        let clock = nix::time::clock_getcpuclockid(Pid::from_raw(self.0.try_into()?))?;
+        Ok(Duration::from(clock.now()?).as_secs_f64())
+    }
+
+    /// One of the sizes in /proc/PID/status.
+    pub(crate) fn bytes(&self, field: &str) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
+        let kib = status.lines().find_map(|line| {
+            line.strip_prefix(field)?.strip_suffix(" kB")?[1..].trim().parse::<u64>().ok()
+        });
+        Ok(kib.with_context(|| format!("process {} has no {field}", self.0))? << 10)
     }
 }
 

@@ -16,6 +16,7 @@ use nix::sys::time::TimeValLike;
 use serde::{Deserialize, Serialize};
 
 use crate::target::Target;
+use crate::{growth, overhead};
 
 pub(crate) const ARGUMENT: &str = "--worker";
 pub(crate) const SMALL_FILE_BYTES: usize = 110_000;
@@ -39,15 +40,25 @@ pub(crate) enum Action {
     ReadStream,
     WriteStrided { writers: u64 },
     ReadRandom { file_bytes: u64 },
+    Growth(growth::Layout, growth::Step),
+    Start(overhead::Program),
 }
 
 #[derive(Serialize, Deserialize, Clone, Debug)]
 pub(crate) struct Task {
     pub(crate) action: Action,
+    /// Under the root of the file system, unless it is absolute.
     pub(crate) folder: String,
     /// The node whose files these are.
     pub(crate) owner: u64,
     pub(crate) count: u64,
+}
+
+impl Task {
+    /// A task on each client's own files.
+    pub(crate) fn own(action: Action, folder: &str, count: u64) -> Task {
+        Task { action, folder: folder.to_owned(), owner: 0, count }
+    }
 }
 
 #[derive(Serialize, Deserialize, Default)]
@@ -120,7 +131,7 @@ fn cpu_seconds() -> Result<f64> {
     Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
 }
 
-fn scramble(number: u64) -> u64 {
+pub(crate) fn scramble(number: u64) -> u64 {
     let number = (number + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (number ^ number >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 16
 }
@@ -141,7 +152,7 @@ fn check_stamp(buffer: &[u8], place: u64) -> Result<()> {
     Ok(())
 }
 
-fn repeat(count: u64, mut operation: impl FnMut(u64) -> Result<()>) -> Result<Vec<f64>> {
+pub(crate) fn repeat(count: u64, mut operation: impl FnMut(u64) -> Result<()>) -> Result<Vec<f64>> {
     let mut latencies_us = Vec::new();
     for index in 0..count {
         let began = (index % TIMED_EVERY == 0 || count < 1024).then(Instant::now);
@@ -151,19 +162,28 @@ fn repeat(count: u64, mut operation: impl FnMut(u64) -> Result<()>) -> Result<Ve
     Ok(latencies_us)
 }
 
+/// By whole paths: some baselines have no `unlinkat`.
+fn remove_tree(folder: &Path) -> Result<()> {
+    let entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
+    for entry in entries {
+        if entry.file_type()?.is_dir() {
+            remove_tree(&entry.path())?;
+        } else {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(fs::remove_dir(folder)?)
+}
+
 fn perform(task: &Task, folder: &Path, buffer: &mut [u8]) -> Result<Vec<f64>> {
     let Task { action, owner, count, .. } = *task;
     let file = |index: u64| folder.join(format!("file.{owner}.{index}"));
     let pages = (STREAM_CALL_BYTES / RANDOM_READ_BYTES) as u64;
     match action {
         Action::MakeFolder => repeat(1, |_| Ok(fs::create_dir(folder)?)),
-        Action::RemoveFolder => repeat(1, |_| {
-            // By whole paths: some baselines have no `unlinkat`.
-            let paths =
-                fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-            paths.iter().try_for_each(fs::remove_file)?;
-            Ok(fs::remove_dir(folder)?)
-        }),
+        Action::RemoveFolder => repeat(1, |_| remove_tree(folder)),
+        Action::Growth(layout, step) => growth::perform(layout, step, task, folder),
+        Action::Start(program) => repeat(count, |_| program.run()),
         Action::Create => repeat(count, |index| Ok(File::create_new(file(index)).map(drop)?)),
         Action::Stat => repeat(count, |index| Ok(nix::sys::stat::stat(&file(index)).map(drop)?)),
         Action::Remove => repeat(count, |index| Ok(fs::remove_file(file(index))?)),

@@ -1,0 +1,86 @@
+//! What the shim costs a program that never touches the mount, once its patch plans are cached.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::Options;
+use crate::files::Team;
+use crate::report::{Report, Unit};
+use crate::target::{NO_SHIM, Target, folder_name};
+use crate::worker::{Action, Task};
+
+const STARTS: u64 = 1000;
+const NAMES: u64 = 100_000;
+const SMALL_FILES: u64 = 5000;
+
+#[derive(Serialize, Deserialize, Clone, Copy, Debug)]
+pub(crate) enum Program {
+    True,
+    ImportTorch,
+}
+
+impl Program {
+    pub(crate) fn run(self) -> Result<()> {
+        let (program, arguments): (_, &[&str]) = match self {
+            Program::True => ("/bin/true", &[]),
+            Program::ImportTorch => ("python3", &["-c", "import torch"]),
+        };
+        let mut command = Command::new(program);
+        if matches!(self, Program::ImportTorch) {
+            command.stderr(Stdio::null());
+        }
+        ensure!(command.args(arguments).status()?.success(), "{program} has failed");
+        Ok(())
+    }
+}
+
+pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
+    let targets = [
+        Target::folder(NO_SHIM, &options.scratch, ""),
+        Target::mayfly(options, "mayfly", 1, &["--access", "preload"])?,
+    ];
+    let mut teams = [Team::start(&targets[0], 1)?, Team::start(&targets[1], 1)?];
+    let mut programs = vec![("start /bin/true", Program::True, options.scaled(STARTS))];
+    match Program::ImportTorch.run() {
+        Ok(()) => programs.push(("import torch", Program::ImportTorch, 1)),
+        Err(_) => report.note("`import torch` is left out: python3 on PATH cannot do it".into()),
+    }
+    for (work, program, count) in programs {
+        let task = |count| Task::own(Action::Start(program), "", count);
+        // This leaves the plans in the node's cache.
+        teams[1].run(&task(1), 0)?;
+        for _ in 0..options.rounds {
+            for team in &mut teams {
+                let sample = team.run(&task(count), 0)?.into_time(1, 1e3);
+                report.add(work, &team.target.name, Unit::Milliseconds, sample);
+            }
+        }
+    }
+    measure_file_work(options, &mut teams, report)
+}
+
+fn measure_file_work(options: &Options, teams: &mut [Team], report: &mut Report) -> Result<()> {
+    let folder = std::path::absolute(options.scratch.join(folder_name("outside")))?;
+    let folder = folder.to_str().context("--scratch is not UTF-8")?;
+    let steps = [
+        ("outside the mount: create", Action::Create, NAMES),
+        ("outside the mount: stat", Action::Stat, NAMES),
+        ("outside the mount: remove", Action::Remove, NAMES),
+        ("outside the mount: write 110 KB files", Action::WriteSmall, SMALL_FILES),
+        ("outside the mount: read 110 KB files", Action::ReadSmall, SMALL_FILES),
+    ];
+    for _ in 0..options.rounds {
+        for team in &mut *teams {
+            team.in_folder(folder, |team| {
+                steps.iter().try_for_each(|&(work, action, count)| {
+                    let sample = team.run(&Task::own(action, folder, options.scaled(count)), 0)?;
+                    report.add(work, &team.target.name, Unit::PerSecond, sample);
+                    Ok(())
+                })
+            })?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! Running the field's own tools on each file system in turn.
+//!
+//! A tool that is not installed is left out, and so is a baseline on which it fails: the report
+//! says so. A failure on Mayfly fails the part.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+
+use crate::Options;
+use crate::files::Team;
+use crate::report::{Report, Sample};
+use crate::target::{Target, folder_name, slurm_nodes};
+
+/// For one run of a tool, at full size.
+const DEADLINE_S: u64 = 900;
+const DEADLINE_MIN_S: u64 = 180;
+const FAILURE_LINES: usize = 8;
+const MPI_LAUNCHER: &str = "mpiexec";
+
+pub(crate) fn is_installed(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}
+
+/// Whether all `programs` are installed; if not, the report says that `what` is left out.
+pub(crate) fn require(programs: &[&str], what: &str, report: &mut Report) -> bool {
+    let missing = programs.iter().find(|program| !is_installed(program));
+    if let Some(program) = missing {
+        report.note(format!("{what} is left out: {program} is not on PATH"));
+    }
+    missing.is_none()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Launch {
+    /// A process on each node, all at once.
+    EachNode,
+    /// One MPI job with a rank on each node.
+    Mpi,
+}
+
+/// One file system's turn with a tool, in a new folder.
+pub(crate) struct Turn<'a> {
+    pub(crate) target: &'a Target,
+    pub(crate) folder: PathBuf,
+    pub(crate) nodes: u16,
+    program: &'a str,
+    launch: Launch,
+    deadline_s: u64,
+}
+
+pub(crate) fn take_turns(
+    options: &Options,
+    (program, launch): (&str, Launch),
+    rounds: u16,
+    report: &mut Report,
+    mut work: impl FnMut(&Turn, &mut Report) -> Result<()>,
+) -> Result<()> {
+    let needs: &[&str] = if launch == Launch::Mpi { &[program, MPI_LAUNCHER] } else { &[program] };
+    if !require(needs, program, report) {
+        return Ok(());
+    }
+    let mut targets = Target::all(options)?;
+    targets.retain(|target| target.shared || launch == Launch::EachNode);
+    let (nodes, deadline_s) = (options.clients(), options.scaled(DEADLINE_S).max(DEADLINE_MIN_S));
+    let mut failed = Vec::new();
+    for round in 0..rounds {
+        let name = folder_name(&format!("{program}-{round}"));
+        for target in &targets {
+            if failed.contains(&&target.name) {
+                continue;
+            }
+            let folder = target.root()?.join(&name);
+            let turn = Turn { target, folder, nodes, program, launch, deadline_s };
+            let keepers = if target.shared { 1 } else { nodes };
+            let outcome = Team::start(target, keepers)?.in_folder(&name, |_| work(&turn, report));
+            match outcome.with_context(|| format!("{program} has failed on {}", target.name)) {
+                Err(error) if !target.is_mayfly() => {
+                    report.note(format!("{error:#}"));
+                    failed.push(&target.name);
+                }
+                outcome => outcome?,
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Turn<'_> {
+    /// The file that a node has written, or with a shift of 1 its neighbour.
+    pub(crate) fn file(&self, node: u16, shift: u16) -> String {
+        let owner = if self.target.shared { (node + shift) % self.nodes } else { node };
+        format!("{}/file.{owner}", self.folder.display())
+    }
+
+    /// Runs the tool with each node's arguments. Returns what each process or the MPI job has
+    /// printed, on both outputs, and a sample that lacks only its value.
+    pub(crate) fn run(
+        &self,
+        arguments: impl Fn(u16) -> Vec<String>,
+    ) -> Result<(Vec<String>, Sample)> {
+        let after = |mut words: Vec<OsString>, node| {
+            words.push(self.program.into());
+            words.extend(arguments(node).into_iter().map(OsString::from));
+            words
+        };
+        let commands: Vec<Vec<OsString>> = match self.launch {
+            Launch::EachNode => {
+                (0..self.nodes).map(|node| after(self.target.launcher(node), node)).collect()
+            }
+            Launch::Mpi => {
+                let ranks = (0..self.nodes).map(|node| {
+                    [vec!["-n".into(), "1".into()], after(self.target.prefix(node), node)].concat()
+                });
+                let ranks = ranks.collect::<Vec<_>>().join(&OsString::from(":"));
+                vec![[mpi_launcher()?, ranks].concat()]
+            }
+        };
+        let daemons_before = self.target.daemon_usage()?;
+        let clients_before = children_seconds()?;
+        let printed = self.run_together(&commands)?;
+        let client_seconds = children_seconds()? - clients_before;
+        let daemons = self.target.daemon_usage()?;
+        let daemon_seconds =
+            daemons.zip(daemons_before).map_or(0.0, |(after, before)| after.0 - before.0);
+        let sample = Sample {
+            // Slurm's tasks are not this process's children.
+            cpu_seconds: slurm_nodes().is_none().then_some(client_seconds + daemon_seconds),
+            daemon_bytes: daemons.map(|(_, bytes)| bytes),
+            ..Sample::default()
+        };
+        Ok((printed, sample))
+    }
+
+    fn run_together(&self, commands: &[Vec<OsString>]) -> Result<Vec<String>> {
+        let start = |words| {
+            Command::new("timeout")
+                .args([
+                    "--foreground",
+                    "--verbose",
+                    "--kill-after=10",
+                    &self.deadline_s.to_string(),
+                ])
+                .args(words)
+                .env("LC_ALL", "C")
+                // IOR and mdtest read another node's files only if they count the nodes as we do.
+                .env("IOR_FAKE_NODES", self.nodes.to_string())
+                .env("IOR_FAKE_TASK_PER_NODES", "1")
+                .stdin(Stdio::null())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+        };
+        let children = commands.iter().map(start).collect::<Result<Vec<_>, _>>()?;
+        let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output()).collect();
+        let printed = outputs.into_iter().map(|output| {
+            let output = output?;
+            let text =
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            let lines: Vec<&str> = text.trim().lines().collect();
+            let last = lines[lines.len().saturating_sub(FAILURE_LINES)..].join("\n");
+            ensure!(output.status.success(), "{}\n{last}", output.status);
+            Ok(text)
+        });
+        printed.collect()
+    }
+}
+
+/// The launcher, told to put one rank on each node and to leave the choice of cores to the kernel.
+fn mpi_launcher() -> Result<Vec<OsString>> {
+    let version = Command::new(MPI_LAUNCHER).arg("--version").output()?.stdout;
+    let options = match (String::from_utf8_lossy(&version).contains("Open"), slurm_nodes()) {
+        (true, _) => "--map-by node --bind-to none --oversubscribe --allow-run-as-root",
+        (false, Some(_)) => "-ppn 1",
+        (false, None) => "-hosts 127.0.0.1",
+    };
+    Ok([MPI_LAUNCHER].into_iter().chain(options.split(' ')).map(OsString::from).collect())
+}
+
+fn children_seconds() -> Result<f64> {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+}
+
+/// Splits options at spaces, and adds words that may hold some.
+pub(crate) fn words<const N: usize>(options: &str, more: [String; N]) -> Vec<String> {
+    options.split_whitespace().map(String::from).chain(more).collect()
+}
+
+/// The first number after `label`, on the last line that starts with it.
+pub(crate) fn number_after(label: &str, printed: &str) -> Result<f64> {
+    let number = printed.lines().rev().find_map(|line| {
+        line.trim().strip_prefix(label)?.split_whitespace().find_map(|word| word.parse().ok())
+    });
+    number.with_context(|| format!("no figure for '{label}' in:\n{printed}"))
+}
