@@ -119,7 +119,8 @@ def test_appends_are_atomic_across_nodes(a, b, set_later):
         return [b"%s %d %s\n" % (writer, n, writer * (n * 131 % 9000)) for n in range(100)]
 
     def append_all(writer):
-        descriptor = os.open("log", os.O_CREAT | os.O_RDWR | (0 if set_later else os.O_APPEND))
+        flags = os.O_WRONLY if set_later else os.O_RDWR | os.O_APPEND
+        descriptor = os.open("log", os.O_CREAT | flags)
         if set_later:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
         for number, line in enumerate(lines(writer)):
@@ -137,6 +138,15 @@ def test_appends_are_atomic_across_nodes(a, b, set_later):
             assert [line for line in log if line.startswith(writer)] == lines(writer)
 
 
+def test_o_append_set_on_a_readable_descriptor_overwrites_nothing(a, b):
+    descriptors = {node: node(os.open, "log", os.O_CREAT | os.O_RDWR) for node in (a, b)}
+    for line in range(6):
+        node = (a, b)[line % 2]
+        node(fcntl.fcntl, descriptors[node], fcntl.F_SETFL, os.O_APPEND)
+        node(os.write, descriptors[node], b"%d" % line)
+    assert a(read, "log") == b"012345"
+
+
 def test_truncate_cuts_and_extends_everywhere(a, b):
     data = noise(3 * CHUNK)
     a(write, "file", data)
@@ -148,13 +158,25 @@ def test_truncate_cuts_and_extends_everywhere(a, b):
     assert b(os.pread, reader, 4 * CHUNK, 0) == data[: CHUNK + 10].ljust(3 * CHUNK, b"\0")
 
 
-def test_truncate_cuts_what_a_remote_writer_has_not_committed(a, b):
+def test_a_remote_writer_carries_on_after_a_truncate(a, b):
     writer = b(os.open, "file", os.O_CREAT | os.O_WRONLY)
     b(os.write, writer, b"x" * (2 * CHUNK + 100))
+    b(os.fsync, writer)
     a(os.truncate, "file", 10)
     b(os.pwrite, writer, b"after", 20)
     b(os.close, writer)
     assert a(read, "file") == b"x" * 10 + bytes(10) + b"after"
+
+
+def test_truncate_comes_before_or_after_each_uncommitted_write(a, b):
+    record = 60_000
+    writer = b(os.open, "file", os.O_CREAT | os.O_WRONLY)
+    b(lambda: [os.write(writer, b"x" * record) for _ in range(40)])
+    a(os.truncate, "file", 0)
+    b(os.close, writer)
+    outcomes = [bytes(cut * record) + b"x" * ((40 - cut) * record) for cut in range(40)]
+    assert a(read, "file") in [b"", *outcomes]
+    assert a(read, "file") == b(read, "file")
 
 
 def test_truncate_racing_a_remote_writer_leaves_zeros_then_an_unbroken_tail(a, b):

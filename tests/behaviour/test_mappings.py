@@ -50,15 +50,16 @@ def test_a_shared_mapping_shows_what_another_node_commits(a, b):
         assert b(bytes, view) == noise(2 * CHUNK, seed)
 
 
-def test_mappings_and_descriptors_are_coherent_on_one_node(a, beside_a):
+@pytest.mark.parametrize("access", [os.O_RDWR, os.O_WRONLY], ids=["read-write", "write-only"])
+def test_mappings_and_descriptors_are_coherent_on_one_node(a, beside_a, access):
     a(write, "file", bytes(2 * CHUNK))
     first = a.keep(map_file, "file", mmap.ACCESS_WRITE)
     second = beside_a.keep(map_file, "file", mmap.ACCESS_WRITE)
-    descriptor = beside_a(os.open, "file", os.O_RDWR)
+    reader, writer = (beside_a(os.open, "file", flags) for flags in (os.O_RDONLY, access))
     a(store, first, CHUNK - 3, b"mapped")
     assert beside_a(lambda: second[CHUNK - 3 : CHUNK + 3]) == b"mapped"
-    assert beside_a(os.pread, descriptor, 6, CHUNK - 3) == b"mapped"
-    beside_a(os.pwrite, descriptor, b"written", CHUNK + 3)
+    assert beside_a(os.pread, reader, 6, CHUNK - 3) == b"mapped"
+    beside_a(os.pwrite, writer, b"written", CHUNK + 3)
     assert a(lambda: first[CHUNK - 3 : CHUNK + 10]) == b"mappedwritten"
 
 

@@ -1,4 +1,8 @@
 //! Open files: opening, writing and closing.
+//!
+//! A description is *direct*, and goes round the kernel's pages, if it appends or only writes. The
+//! kernel would cut an append at page boundaries, and cache it where it guesses that the file ends;
+//! and `fdopen` and `make` turn a description that only writes into one that appends.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -8,9 +12,9 @@ use fuser::FopenFlags;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 use rustc_hash::FxHashMap;
 
-use super::Front;
 use super::replies::Opened;
 use super::requests::{Name, Sender};
+use super::{Front, pages};
 use crate::counters::Counter;
 use crate::error::{Result, ensure};
 use crate::fs::{OpenFile, PageCache};
@@ -19,14 +23,14 @@ use crate::fs::{OpenFile, PageCache};
 const FMODE_EXEC: i32 = 0x20;
 
 /// Bits of a handle, so that the thread that reads requests can know them too.
-const WRITABLE: u64 = 1;
-const DIRECT: u64 = 2;
-const SERIAL_SHIFT: u32 = 2;
+const READABLE: u64 = 1;
+const WRITABLE: u64 = 2;
+const DIRECT: u64 = 4;
+const SERIAL_SHIFT: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Files {
-    /// Each with the flags of its open.
-    open: RefCell<FxHashMap<u64, (OpenFile, i32)>>,
+    open: RefCell<FxHashMap<u64, OpenFile>>,
     serials: Counter,
 }
 
@@ -92,49 +96,53 @@ impl Front {
     }
 
     async fn hand_out(&self, file: OpenFile, flags: i32) -> Result<Opened> {
-        self.use_pages(file.attr.ino, flags).await?;
-        let mut opened = Opened {
-            handle: self.files.serials.next() << SERIAL_SHIFT,
-            flags: FopenFlags::FOPEN_KEEP_CACHE,
+        let bits = match flags & libc::O_ACCMODE {
+            libc::O_RDONLY => READABLE,
+            libc::O_WRONLY => WRITABLE | DIRECT,
+            _ if flags & libc::O_APPEND != 0 => READABLE | WRITABLE | DIRECT,
+            _ => READABLE | WRITABLE,
         };
-        if flags & libc::O_ACCMODE != libc::O_RDONLY {
-            opened.handle |= WRITABLE;
-            // The kernel would cut an append at page boundaries, and cache it where it guesses that
-            // the file ends.
-            if flags & libc::O_APPEND != 0 {
-                opened.handle |= DIRECT;
-                opened.flags |= FopenFlags::FOPEN_DIRECT_IO;
-            }
+        let handle = self.files.serials.next() << SERIAL_SHIFT | bits;
+        if handle & READABLE != 0 {
+            self.add_reader(file.attr.ino, can_write(handle)).await?;
         }
-        self.files.open.borrow_mut().insert(opened.handle, (file, flags));
-        Ok(opened)
+        self.files.open.borrow_mut().insert(handle, file);
+        let mut flags = FopenFlags::FOPEN_KEEP_CACHE;
+        flags.set(FopenFlags::FOPEN_DIRECT_IO, handle & DIRECT != 0);
+        Ok(Opened { handle, flags })
     }
 
     pub(super) async fn write(self: &Rc<Self>, ino: Ino, write: Write) -> Result<u32> {
         let Write { handle, offset, bytes, flags, from_mapping } = write;
-        let length = bytes.len() as u64;
+        let (length, end) = (bytes.len() as u32, offset + bytes.len() as u64);
         if from_mapping {
             self.node.write(ino, offset, bytes).await?;
             self.commit_mapped(ino).await?;
-            return Ok(length as u32);
+            return Ok(length);
         }
-        match (flags & libc::O_APPEND != 0, handle & DIRECT != 0) {
+        match (handle & DIRECT != 0, flags & libc::O_APPEND != 0) {
             (false, false) => self.node.write(ino, offset, bytes).await?,
-            (true, false) => self.append_through_pages(ino, offset, bytes).await?,
-            (appends, true) => {
-                if appends {
-                    self.node.append(ino, bytes).await?;
-                } else {
-                    self.node.write(ino, offset, bytes).await?;
-                }
-                self.node.invalidate_page_cache(ino).await;
+            (false, true) => self.append_through_pages(ino, offset, bytes).await?,
+            (true, false) => {
+                self.collect_mapped(ino, offset..end).await?;
+                self.node.write(ino, offset, bytes).await?;
+                self.outdate(ino, offset..end).await?;
+            }
+            (true, true) => {
+                self.collect_mapped(ino, pages::WHOLE).await?;
+                let end = self.node.append(ino, bytes).await?;
+                self.outdate(ino, end - u64::from(length)..end).await?;
             }
         }
-        self.inodes.grow(ino, offset + length);
-        Ok(length as u32)
+        self.inodes.grow(ino, end);
+        // After a write through its pages, the kernel sends an `fsync` for this.
+        if handle & DIRECT != 0 && flags & libc::O_DSYNC != 0 {
+            self.node.commit(ino).await?;
+        }
+        Ok(length)
     }
 
-    /// An append to a description that got its `O_APPEND` from `fcntl`.
+    /// An append to a readable description that got its `O_APPEND` from `fcntl`.
     async fn append_through_pages(
         self: &Rc<Self>,
         ino: Ino,
@@ -157,8 +165,10 @@ impl Front {
 
     /// A description has lost its last descriptor and mapping. No program waits for the answer.
     pub(super) async fn release(&self, ino: Ino, handle: u64) -> Result<()> {
-        let (_file, flags) = self.files.open.borrow_mut().remove(&handle).ok_or(Errno::EBADF)?;
-        self.leave_pages(ino, flags);
+        let _file = self.files.open.borrow_mut().remove(&handle).ok_or(Errno::EBADF)?;
+        if handle & READABLE != 0 {
+            self.remove_reader(ino, can_write(handle));
+        }
         self.unlock_description(ino, handle).await
     }
 }

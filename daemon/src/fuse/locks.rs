@@ -11,8 +11,8 @@ use fuser::RequestId;
 use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
 use rustc_hash::FxHashMap;
 
-use super::Front;
 use super::requests::Sender;
+use super::{Front, pages};
 use crate::error::{Result, ensure};
 use crate::fs::{Conflict, LockOwner, LockRequest};
 use crate::gate::Gates;
@@ -98,7 +98,7 @@ impl Front {
     ) -> Result<()> {
         drop(self.locks.closing.enter(ino).await);
         if wanted.mode == LockMode::Unlocked {
-            self.collect_mapped(ino).await?;
+            self.collect_mapped(ino, pages::WHOLE).await?;
         }
         loop {
             match self.node.lock(ino, wanted, wait).await {

@@ -2,14 +2,16 @@
 //!
 //! To drop a page the kernel locks it and writes it back, which takes requests to this daemon. So
 //! that happens on other threads, and a request that holds a page never waits for it to happen. A
-//! file that nobody has open is only marked, and is emptied by its next open.
+//! file that nobody has open for reading is only marked, and is emptied by its next open.
 
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 
 use fuser::{INodeNo, Notifier};
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Ino;
+use mayfly_protocol::limits::FILE_BYTES_MAX;
 use tokio::sync::Notify;
 use tokio::task::{spawn_blocking, spawn_local};
 
@@ -18,13 +20,13 @@ use crate::error::{Error, Result};
 use crate::fs::PageCache;
 use crate::gate::Gates;
 
+pub(super) const WHOLE: Range<u64> = 0..FILE_BYTES_MAX;
+
 /// What is known of one file's pages.
 #[derive(Default)]
 pub(super) struct Pages {
     content: Content,
-    /// The open descriptions that use the pages; of those, the ones that can map them, and the
-    /// ones that can map them for writing.
-    users: u32,
+    /// The descriptions that are open for reading, and those of them that can write too.
     readers: u32,
     mappers: u32,
     /// Invalidations that are under way.
@@ -55,13 +57,12 @@ impl PageCache for Rc<Front> {
     }
 
     fn invalidate(&self, ino: Ino) -> LocalBoxFuture<'static, ()> {
-        if self.pages(ino, |pages| pages.users) == 0 {
-            self.pages(ino, |pages| pages.content = Content::Outdated);
+        if self.outdate_if_unread(ino) {
             return Box::pin(async {});
         }
         let (front, waiter) = (self.clone(), self.clone());
         let refreshed = spawn_local(async move {
-            if let Err(error) = front.empty(ino).await {
+            if let Err(error) = front.empty(ino, WHOLE).await {
                 tracing::warn!("inode {ino} may show old bytes through FUSE: {error}");
             }
             // If this fails, so does the file's next use.
@@ -76,25 +77,6 @@ impl PageCache for Rc<Front> {
     }
 }
 
-impl Pages {
-    fn count(&mut self, flags: i32, change: i32) {
-        let access = flags & libc::O_ACCMODE;
-        let add = |count: &mut u32| *count = count.saturating_add_signed(change);
-        add(&mut self.users);
-        if access != libc::O_WRONLY {
-            add(&mut self.readers);
-        }
-        if access == libc::O_RDWR {
-            add(&mut self.mappers);
-        }
-    }
-}
-
-/// A description that only appends goes round the pages, and cannot map them.
-fn uses_pages(flags: i32) -> bool {
-    flags & (libc::O_ACCMODE | libc::O_APPEND) != libc::O_WRONLY | libc::O_APPEND
-}
-
 impl Front {
     fn pages<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Pages) -> T) -> T {
         self.inodes.with(ino, |known| visit(&mut known.pages)).unwrap_or_default()
@@ -106,34 +88,53 @@ impl Front {
         }
     }
 
-    /// Counts a description that was opened with `flags`, once the pages are current.
-    pub(super) async fn use_pages(&self, ino: Ino, flags: i32) -> Result<()> {
-        if !uses_pages(flags) {
-            return Ok(());
-        }
+    /// Counts a description that is open for reading, once the pages are current.
+    pub(super) async fn add_reader(&self, ino: Ino, writes: bool) -> Result<()> {
         let _gate = self.page_waits.opens.enter(ino).await;
         let before = self.pages(ino, |pages| {
-            pages.count(flags, 1);
+            pages.readers += 1;
+            pages.mappers += u32::from(writes);
             std::mem::replace(&mut pages.content, Content::Current)
         });
         if before != Content::Outdated {
             return Ok(());
         }
-        self.empty(ino).await.inspect_err(|_| {
+        self.empty(ino, WHOLE).await.inspect_err(|_| {
             self.pages(ino, |pages| pages.content = Content::Outdated);
-            self.leave_pages(ino, flags);
+            self.remove_reader(ino, writes);
         })
     }
 
-    pub(super) fn leave_pages(&self, ino: Ino, flags: i32) {
-        if uses_pages(flags) {
-            self.pages(ino, |pages| pages.count(flags, -1));
-        }
+    pub(super) fn remove_reader(&self, ino: Ino, writes: bool) {
+        self.pages(ino, |pages| {
+            pages.readers -= 1;
+            pages.mappers -= u32::from(writes);
+        });
     }
 
-    /// Has the kernel hand over what mappings have changed. It has no way to but to drop the pages.
-    pub(super) async fn collect_mapped(&self, ino: Ino) -> Result<()> {
-        if self.pages(ino, |pages| pages.mappers) > 0 { self.empty(ino).await } else { Ok(()) }
+    /// Marks the pages of a file that nobody has open for reading. Returns whether nobody has.
+    fn outdate_if_unread(&self, ino: Ino) -> bool {
+        let is_read = self.pages(ino, |pages| {
+            if pages.readers == 0 && pages.content == Content::Current {
+                pages.content = Content::Outdated;
+            }
+            pages.readers > 0
+        });
+        !is_read
+    }
+
+    /// Drops the pages of bytes that a write has changed without them.
+    pub(super) async fn outdate(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
+        if self.outdate_if_unread(ino) { Ok(()) } else { self.empty(ino, bytes).await }
+    }
+
+    /// Has the kernel hand over what mappings have changed, which it does as it drops the pages.
+    pub(super) async fn collect_mapped(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
+        if self.pages(ino, |pages| pages.mappers) > 0 {
+            self.empty(ino, bytes).await
+        } else {
+            Ok(())
+        }
     }
 
     /// Commits pages that the kernel is writing back, as `munmap` sends nothing else. If they are
@@ -155,10 +156,12 @@ impl Front {
         result
     }
 
-    async fn empty(&self, ino: Ino) -> Result<()> {
+    async fn empty(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
+        let (offset, length) = (bytes.start as i64, (bytes.end - bytes.start) as i64);
         self.pages(ino, |pages| pages.emptying += 1);
         self.page_waits.raised.notify_waiters();
-        let emptied = self.notify(move |kernel| kernel.inval_inode(INodeNo(ino.0), 0, 0)).await;
+        let emptied =
+            self.notify(move |kernel| kernel.inval_inode(INodeNo(ino.0), offset, length)).await;
         self.pages(ino, |pages| pages.emptying = pages.emptying.saturating_sub(1));
         emptied
     }
