@@ -60,6 +60,7 @@ impl Node {
             self.forget(&file);
             let state = file.state();
             if !state.inode.attr.immutable {
+                self.abandon_page_cache(file.ino);
                 tickets
                     .entry(file.ino.home())
                     .or_default()

@@ -25,6 +25,9 @@ pub(crate) struct File {
     state: RefCell<State>,
     /// Keeps this node's writes in order.
     pub(super) shipping: Mutex<()>,
+    /// Held by a commit until other nodes are refreshed. They may have to read for that, and a
+    /// read waits for `shipping`.
+    pub(super) committing: Mutex<()>,
     /// Shared by fetches into the image; exclusive while writes or their commit are in flight.
     pub(super) traffic: RwLock<()>,
     /// Some writes have been shipped.
@@ -123,6 +126,7 @@ impl Node {
             ino,
             state: RefCell::new(state),
             shipping: Mutex::new(()),
+            committing: Mutex::new(()),
             traffic: RwLock::new(()),
             progress: Notify::new(),
         });

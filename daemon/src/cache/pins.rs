@@ -29,6 +29,7 @@ const INVALIDATION_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) trait PageCache {
     /// Whether the kernel may show the file's bytes without asking.
     fn holds(&self, ino: Ino) -> bool;
+    /// Starts at once, whether or not the result is awaited.
     fn invalidate(&self, ino: Ino) -> LocalBoxFuture<'static, ()>;
 }
 
@@ -241,6 +242,13 @@ impl Node {
         _ = self.refresh_pins(file).await;
         if std::mem::take(&mut file.state_mut().writes.behind_page_cache) {
             self.invalidate_page_cache(file.ino).await;
+        }
+    }
+
+    /// This node may not hear of the file's changes, so the kernel must not trust its pages.
+    pub(super) fn abandon_page_cache(&self, ino: Ino) {
+        if let Some(cache) = self.cache.page_cache.get().filter(|cache| cache.holds(ino)) {
+            drop(cache.invalidate(ino));
         }
     }
 

@@ -80,6 +80,7 @@ impl Node {
                 (state.fresh, state.may_write) = (false, false);
                 self.drop_names(&mut state);
                 self.board().withdraw(file.ino);
+                self.abandon_page_cache(file.ino);
                 drop(state);
                 // The home may not know of this hold any more, and would not report a deletion.
                 if !self.is_in_use(&file) {

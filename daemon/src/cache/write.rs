@@ -240,12 +240,13 @@ impl Node {
     pub(super) async fn flush(&self, file: &Rc<File>, commit: bool) -> Result<()> {
         let wanted = |writes: &Writes| if commit { writes.is_dirty() } else { writes.is_queued() };
         // A commit in progress may have taken this caller's writes, and not have refreshed all yet.
-        if !wanted(&file.state().writes) && (!commit || file.shipping.try_lock().is_ok()) {
+        if !wanted(&file.state().writes) && (!commit || file.committing.try_lock().is_ok()) {
             return Ok(());
         }
         let (node, file) = (self.clone(), file.clone());
         task::finish(Box::pin(async move {
-            let _turn = file.shipping.lock().await;
+            let _committing = if commit { Some(file.committing.lock().await) } else { None };
+            let turn = file.shipping.lock().await;
             let mut left = file.state().writes.queue.len();
             let mut exposed = None;
             while left > 0 {
@@ -257,6 +258,7 @@ impl Node {
                 let _traffic = file.traffic.write().await;
                 exposed = node.commit_shipped(&file).await?;
             }
+            drop(turn);
             if let Some(exposed) = exposed {
                 node.refresh_exposed(&file, exposed).await;
             }
