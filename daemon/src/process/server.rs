@@ -15,9 +15,9 @@ use anyhow::{Context, Result, bail};
 use mayfly_protocol::Rank;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Config, Greeting, SCRATCH_MARK};
+use super::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
 use crate::node::{Node, Settings};
 use crate::peer::Tcp;
 use crate::{control, fuse};
@@ -72,8 +72,10 @@ async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -
 
     lifeline.set_nonblocking(true)?;
     let mut lifeline = tokio::net::UnixStream::from_std(lifeline)?;
+    let (mut orders, pulses) = lifeline.split();
     let orphaned = tokio::select! {
-        order = lifeline.read_u8() => order.is_err(),
+        order = orders.read_u8() => order.is_err(),
+        () = pulse(pulses), if config.fuse.is_some() => unreachable!("the pulse never ends"),
         () = control::told_to_stop(&node) => false,
         () = scratch_lost(config) => bail!("{} is gone", config.scratch.display()),
     };
@@ -119,6 +121,14 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         }
     }
     Ok(serving)
+}
+
+async fn pulse(mut lifeline: impl AsyncWrite + Unpin) {
+    loop {
+        // If the supervisor is gone, reading the lifeline tells.
+        let _ = lifeline.write_u8(b'.').await;
+        tokio::time::sleep(PULSE_INTERVAL).await;
+    }
 }
 
 async fn scratch_lost(config: &Config) {

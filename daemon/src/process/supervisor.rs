@@ -5,7 +5,7 @@
 //! rejoin empty.
 
 use std::fs;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -16,9 +16,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::{Config, Greeting, SCRATCH_MARK};
+use super::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
+use crate::process_table;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
+/// How long after its peers have given up on a daemon that serves FUSE it counts as hung.
+const HUNG_AFTER_DEADLINE: Duration = Duration::from_secs(10);
 /// A daemon that fails this often in a row before it is ready stays down.
 const FAILED_STARTS_MAX: u32 = 10;
 
@@ -112,7 +115,7 @@ impl Watch {
         let mut failed_starts = 0;
         loop {
             let Some(lifeline) = self.spawn()? else { return Ok(Change::Stopped) };
-            let mut lines = BufReader::new(lifeline).lines();
+            let mut lines = BufReader::new(&lifeline).lines();
             let greeting = lines.next().and_then(|line| serde_json::from_str(&line.ok()?).ok());
             let mut failure = None;
             match greeting {
@@ -125,8 +128,7 @@ impl Watch {
                 Some(Greeting::Failed(reason)) => failure = Some(reason),
                 None => {}
             }
-            // The daemon says no more: this returns when its end of the lifeline closes.
-            lines.next();
+            self.wait_for_end(&lifeline)?;
             let status = self.reap()?;
             if status.success() || lock(&self.state).stopping {
                 return Ok(Change::Stopped);
@@ -141,6 +143,35 @@ impl Watch {
                 bail!("{reason}, and its scratch {} is gone", self.config.scratch.display());
             }
             tracing::warn!(rank = self.config.rank, "{reason}; starting it again");
+        }
+    }
+
+    /// Returns when the daemon's end of the lifeline closes.
+    ///
+    /// The kernel puts no deadline on a FUSE request, so a daemon that hangs is killed. One that was
+    /// killed while it emptied the kernel's cache cannot even die until its mount is aborted: that
+    /// thread waits for a page, and the page for the daemon's answer.
+    fn wait_for_end(&self, mut lifeline: &UnixStream) -> io::Result<()> {
+        lifeline.set_read_timeout(self.config.fuse.as_ref().map(|_| PULSE_INTERVAL))?;
+        // Counted and not timed, so that a job that was suspended as a whole does not seem hung.
+        let mut silence = Duration::ZERO;
+        loop {
+            match lifeline.read(&mut [0; 64]).map_err(|error| error.kind()) {
+                Ok(1..) | Err(ErrorKind::Interrupted) => silence = Duration::ZERO,
+                Err(ErrorKind::WouldBlock) => silence += PULSE_INTERVAL,
+                Ok(0) | Err(_) => return Ok(()),
+            }
+            let mut state = lock(&self.state);
+            let (Some((child, _)), Some(fuse)) = (&mut state.running, &self.config.fuse) else {
+                continue;
+            };
+            if silence >= self.config.deadline + HUNG_AFTER_DEADLINE {
+                tracing::warn!(rank = self.config.rank, "the daemon is hung; killing it");
+                child.kill()?;
+            }
+            if !silence.is_zero() && process_table::is_zombie(child.id() as i32) {
+                super::clear_stale_mount(&fuse.path);
+            }
         }
     }
 
