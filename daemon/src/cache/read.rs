@@ -145,7 +145,8 @@ impl Node {
         if sequential && (streamed || part.start > 0) {
             self.read_ahead(file, chunk + 1, size, streamed);
         }
-        if present {
+        // Reading ahead may have evicted it.
+        if self.missing(file, part).is_empty() {
             return Ok(None);
         }
         if let Some(arrival) = arrival.or_else(|| self.stream(ino, chunk)) {
