@@ -39,6 +39,8 @@ pub struct NodeStatus {
     pub stored_bytes: u64,
     pub cached_bytes: u64,
     pub capacity_bytes: u64,
+    /// File data that the daemon has sent to others since it started.
+    pub served_bytes: u64,
     pub staging: staging::Status,
 }
 
@@ -62,6 +64,7 @@ impl Call for Describe {
             stored_bytes: usage.stored_bytes,
             cached_bytes: usage.cached_bytes,
             capacity_bytes: usage.capacity_bytes,
+            served_bytes: node.counters.bulk_bytes_served.get(),
             staging: staging::status(node),
         };
         serde_json::to_vec(&status).map_err(|error| Error::from(std::io::Error::from(error)))

@@ -19,6 +19,7 @@ use mayfly_protocol::{Errno, Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::Item;
+use super::relays::{Demand, relay};
 use crate::blocks::{self, BLOCK};
 use crate::counters::Counter;
 use crate::error::{Error, Result, ensure};
@@ -63,6 +64,7 @@ pub(super) struct Chunks {
     /// Room taken, by [`Side`]. It also counts as cached.
     kept_bytes: [Counter; 2],
     passing: RefCell<VecDeque<((Ino, u64), Bytes)>>,
+    demand: Demand,
 }
 
 fn chunk_range(item: &Item, chunk: u64) -> Range<u64> {
@@ -92,7 +94,14 @@ impl Node {
         for purpose in [Purpose::Read, Purpose::Repair] {
             let call =
                 FetchFromSource { item: item.clone(), chunk, blocks: blocks.clone(), purpose };
-            let fetched = self.ask_owner(owner, call).await?;
+            let fetched = match self.ask_owner(owner, call.clone()).await {
+                Err(error) if error.errno == Errno::EAGAIN => {
+                    let relay = relay(self.rank(), owner, self.settings.nodes);
+                    self.ask_owner(relay, FetchFromSource { purpose: Purpose::Relay, ..call })
+                        .await?
+                }
+                fetched => fetched?,
+            };
             match fetched.verified() {
                 Some(bytes) if copied => {
                     if !self.keeps_chunk(ino, 0) && self.admit_chunk(ino, 0, bytes.len() as u64) {
@@ -275,13 +284,41 @@ impl Node {
         Ok(flatten(extents, &range))
     }
 
+    /// A whole chunk from its owner, for a relay.
+    async fn read_owner(&self, item: &Item, chunk: u64) -> Result<Bytes> {
+        let (blocks, range) = (0..BLOCKS_PER_CHUNK, chunk_range(item, chunk));
+        let call = FetchFromSource { item: item.clone(), chunk, blocks, purpose: Purpose::Supply };
+        match self
+            .call(self.chunk_owner(item, chunk), call)
+            .await
+            .flatten()
+            .map(|blocks| blocks.verified())
+        {
+            Ok(Some(bytes)) if bytes.len() as u64 >= range.end - range.start => {
+                Ok(bytes.slice(..(range.end - range.start) as usize))
+            }
+            _ => self.read_source(item, chunk).await,
+        }
+    }
+
     /// The bytes of a chunk that is not kept, or is rotten. They are kept if there is room.
-    async fn load_chunk(&self, ino: Ino, item: &Item, chunk: u64) -> Result<Bytes> {
+    async fn load_chunk(
+        &self,
+        ino: Ino,
+        item: &Item,
+        chunk: u64,
+        purpose: Purpose,
+    ) -> Result<Bytes> {
         let passing = &self.datasets.chunks.passing;
         if let Some((_, bytes)) = passing.borrow().iter().find(|(key, _)| *key == (ino, chunk)) {
             return Ok(bytes.clone());
         }
-        let bytes = self.read_source(item, chunk).await?;
+        let bytes = match purpose {
+            Purpose::Relay if self.chunk_owner(item, chunk) != self.rank() => {
+                self.read_owner(item, chunk).await?
+            }
+            _ => self.read_source(item, chunk).await?,
+        };
         if self.keeps_chunk(ino, chunk) {
             self.images.open(Side::Own, ino)?.write_all_at(&bytes, chunk * CHUNK_BYTES)?;
         } else if !self.admit_chunk(ino, chunk, bytes.len().next_multiple_of(BLOCK) as u64)
@@ -297,7 +334,12 @@ impl Node {
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
+    /// `EAGAIN` if the caller is to ask its relay.
     Read,
+    /// To a relay.
+    Relay,
+    /// From a relay.
+    Supply,
     /// The blocks did not match their checksums.
     Repair,
     /// Nobody waits for it: `ENOSPC` if the chunk could not be kept.
@@ -314,7 +356,7 @@ pub(crate) struct FetchFromSource {
 }
 
 impl FetchFromSource {
-    async fn answer(self, node: &Node) -> Result<Blocks> {
+    async fn answer(self, node: &Node, from: Rank) -> Result<Blocks> {
         let FetchFromSource { item: asked, chunk, blocks, purpose } = self;
         ensure(blocks.start <= blocks.end && blocks.end <= BLOCKS_PER_CHUNK, Errno::EINVAL)?;
         let (ino, item) = node.adopt_item(asked.clone())?;
@@ -326,6 +368,12 @@ impl FetchFromSource {
         if range.is_empty() {
             return Ok(Blocks::default());
         }
+        // A few blocks are not worth the relay's fetching the whole chunk.
+        let relayed = purpose == Purpose::Read
+            && blocks.len() > BLOCKS_PER_CHUNK / 2
+            && from != node.rank()
+            && relay(from, node.rank(), node.settings.nodes) != node.rank();
+        ensure(!relayed || !node.datasets.chunks.demand.is_high(ino, chunk), Errno::EAGAIN)?;
         let _gate = node.datasets.chunks.loads.enter((ino, chunk)).await;
         if let Some(kept) = node.kept(ino, chunk)?.filter(|_| purpose != Purpose::Repair) {
             return node.read_kept(&Run { ino, chunk, blocks }, kept);
@@ -337,7 +385,7 @@ impl FetchFromSource {
                 (range.end - range.start).next_multiple_of(BLOCK_BYTES),
             );
         ensure(wanted, Errno::ENOSPC)?;
-        let mut bytes = part_of(&node.load_chunk(ino, &item, chunk).await?, &blocks);
+        let mut bytes = part_of(&node.load_chunk(ino, &item, chunk, purpose).await?, &blocks);
         let sums = checksums(&bytes);
         if bytes.len() % BLOCK != 0 {
             let mut padded = BytesMut::from(bytes);
@@ -351,8 +399,8 @@ impl FetchFromSource {
 impl Call for FetchFromSource {
     type Reply = Result<Blocks>;
 
-    async fn serve(self, node: &Node, _from: Rank) -> Result<Result<Blocks>> {
-        Ok(self.answer(node).await)
+    async fn serve(self, node: &Node, from: Rank) -> Result<Result<Blocks>> {
+        Ok(self.answer(node, from).await)
     }
 
     fn reply_bulk(reply: &mut Result<Blocks>) -> Option<&mut Bulk> {

@@ -13,7 +13,7 @@ use futures::future::join_all;
 use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
@@ -105,7 +105,8 @@ pub(crate) struct Job {
     pub plan: Plan,
     /// On the coordinator, if one is wanted.
     pub(super) manifest: Mutex<Option<Manifest>>,
-    top: OnceCell<Result<Folder>>,
+    /// From its first use until the end.
+    top: Mutex<Option<Result<Folder>>>,
     tally: Cell<Tally>,
     polled: Cell<bool>,
     ended: Cell<bool>,
@@ -120,7 +121,7 @@ impl Job {
                 node: node.clone(),
                 plan,
                 manifest: Mutex::default(),
-                top: OnceCell::new(),
+                top: Mutex::default(),
                 tally: Cell::default(),
                 polled: Cell::default(),
                 ended: Cell::default(),
@@ -144,6 +145,8 @@ impl Job {
 
     async fn end(&self) {
         self.ended.set(true);
+        self.top.lock().await.take();
+        self.manifest.lock().await.take();
         let notes = self.notes();
         // Most jobs have none.
         _ = blocking(move || std::fs::remove_dir_all(notes)).await;
@@ -156,10 +159,13 @@ impl Job {
 
     /// The job's top folder outside. It fails on a node that cannot reach it.
     pub(super) async fn top(&self) -> Result<Folder> {
+        let mut top = self.top.lock().await;
         self.check()?;
-        let open =
-            async || self.plan.place.open(&self.node.settings.secret).await.map_err(Error::io);
-        self.top.get_or_init(open).await.clone()
+        if let Some(opened) = &*top {
+            return opened.clone();
+        }
+        top.insert(self.plan.place.open(&self.node.settings.secret).await.map_err(Error::io))
+            .clone()
     }
 
     /// A folder in scratch for what would otherwise grow in memory.
@@ -204,7 +210,7 @@ pub(crate) struct Coordinator {
 impl Coordinator {
     pub(crate) fn new(node: &Node, plan: Plan, top: Folder) -> Coordinator {
         let job = Job::join(node, plan);
-        _ = job.top.set(Ok(top));
+        *job.top.try_lock().expect("nobody else knows of the job yet") = Some(Ok(top));
         let tallies = node.placement.ranks().map(|_| Cell::default()).collect();
         Coordinator { job, surveyed: Cell::new(false), tallies }
     }
@@ -303,7 +309,6 @@ impl Call for EndJob {
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
         if let Some(job) = find(node, self.0) {
-            job.manifest.lock().await.take();
             job.end().await;
         }
         Ok(())

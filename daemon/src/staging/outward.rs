@@ -18,7 +18,7 @@ use super::inside::{self, Shares, caller};
 use super::job::{AddToManifest, Job, Plan};
 use super::links::LinkKey;
 use super::outside::{
-    self, Bucket, Directory, Draft, Extent, Folder, Leaf, Stat, blocking, join, split,
+    self, Bucket, Directory, Draft, Extent, Folder, Leaf, Stat, blocking, copied_mode, join, split,
 };
 use super::walk::{Branch, Pass, walk_pages};
 use super::{Outcome, Totals, manifest};
@@ -198,12 +198,16 @@ impl Outgoing<'_> {
                 bucket.head(&join(path, self.name)).await.unwrap_or_default()
             }
         };
-        let Some(stat) = found.filter(|stat| (stat.mode, stat.size) == (attr.mode, attr.size))
-        else {
+        let Some(stat) = found.filter(|stat| {
+            (stat.mode, stat.size) == (copied_mode(attr.mode, attr.uid, attr.gid), attr.size)
+        }) else {
             return Ok(false);
         };
         let whole_second = attr.mtime_ns.div_euclid(NANOSECONDS) * NANOSECONDS;
-        if stat.mtime_ns == attr.mtime_ns && stat.ctime_ns >= attr.ctime_ns {
+        let last_changed_by_a_write = attr.ctime_ns == attr.mtime_ns;
+        if stat.mtime_ns == attr.mtime_ns
+            && (last_changed_by_a_write || stat.ctime_ns >= attr.ctime_ns)
+        {
             Ok(true)
         } else if stat.mtime_ns == attr.mtime_ns || stat.mtime_ns == whole_second {
             // The time proves nothing: it was set by hand, or the destination keeps only seconds.

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use mayfly_protocol::{Attr, Kind};
 
 use super::threads::detach;
-use super::{Directory, Extent, Folder, join};
+use super::{Directory, Extent, Folder, copied_mode, join};
 
 /// A name for something that is not yet, or never will be, part of the copy.
 pub(crate) fn hidden_name() -> io::Result<String> {
@@ -67,7 +67,7 @@ pub(crate) fn write_extents(file: &File, extents: &[Extent]) -> io::Result<()> {
 
 fn seal(file: &File, attr: &Attr) -> io::Result<()> {
     // A network file system moves the time when it flushes, unless the time is set, which flushes.
-    Directory::stamp(file, attr.mode, attr.mtime_ns)?;
+    Directory::stamp(file, copied_mode(attr.mode, attr.uid, attr.gid), attr.mtime_ns)?;
     file.sync_all()?;
     match file.metadata()?.len() {
         length if length == attr.size => Ok(()),

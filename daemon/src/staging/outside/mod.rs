@@ -14,6 +14,7 @@ use std::io;
 
 use bytes::Bytes;
 use mayfly_protocol::Kind;
+use nix::unistd::{getegid, geteuid};
 
 pub(crate) use draft::{Draft, hidden_name, put, replace, write_extents};
 pub(crate) use posix::{Directory, Names};
@@ -88,6 +89,18 @@ pub(crate) struct Fetched {
 /// The error for a file that is no longer the one whose attributes were taken.
 pub(crate) fn changed() -> io::Error {
     io::Error::new(io::ErrorKind::StaleNetworkFileHandle, "it changed while it was being read")
+}
+
+/// The mode for a copy of a file with these owners. The copy is this user's, so it must not run
+/// with their rights in place of somebody else's.
+pub(crate) fn copied_mode(mode: u32, uid: u32, gid: u32) -> u32 {
+    let set_id = libc::S_ISUID | libc::S_ISGID;
+    let is_own = || (uid, gid) == (geteuid().as_raw(), getegid().as_raw());
+    if mode & set_id == 0 || Kind::of(mode) == Kind::Directory || is_own() {
+        mode
+    } else {
+        mode & !set_id
+    }
 }
 
 pub(crate) fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {

@@ -20,7 +20,7 @@ use nix::sys::stat::{self, FileStat, Mode, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags, Whence};
 
-use super::{Extent, Fetched, Listed, Stat, changed, components};
+use super::{Extent, Fetched, Listed, Stat, changed, components, copied_mode};
 
 const NANOSECONDS: i64 = 1_000_000_000;
 const BELOW: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_CLOEXEC);
@@ -275,7 +275,7 @@ fn convert(found: &FileStat) -> Stat {
     let nanoseconds =
         |whole: i64, part: i64| whole.saturating_mul(NANOSECONDS).saturating_add(part);
     Stat {
-        mode: found.st_mode,
+        mode: copied_mode(found.st_mode, found.st_uid, found.st_gid),
         links: found.st_nlink as u32,
         size: found.st_size as u64,
         allocated: found.st_blocks as u64 * 512,
