@@ -11,12 +11,14 @@ use mayfly_daemon::staging::{Progress, Totals};
 use crate::transfers::Check;
 use crate::{program, units};
 
+/// A transfer that is over sooner gets no bar.
+const BAR_AFTER: Duration = Duration::from_millis(200);
 /// A log gets its first line after this long, and each further one after twice the last pause.
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(5);
 const LINE_PAUSE_MAX: Duration = Duration::from_secs(60);
 /// A file costs about as much time as this many bytes; it keeps the estimate sane for small files.
 const FILE_WEIGHT_BYTES: u64 = 64 << 10;
-const BAR_STYLE: &str = "{prefix} [{bar:20}] {wide_msg}";
+const BAR_STYLE: &str = "[{bar:20}] {wide_msg}";
 
 pub(crate) struct Meter<'a> {
     title: &'a str,
@@ -24,17 +26,27 @@ pub(crate) struct Meter<'a> {
     started: Instant,
     bar: Option<ProgressBar>,
     next_line_after: Duration,
+    latest: Progress,
 }
 
 impl<'a> Meter<'a> {
     pub(crate) fn new(title: &'a str, check: Check<'a>) -> Meter<'a> {
         let bar = Some(ProgressBar::new(1))
             .filter(|bar| std::io::stderr().is_terminal() && !bar.is_hidden());
-        if let (Some(bar), Ok(style)) = (&bar, ProgressStyle::with_template(BAR_STYLE)) {
+        let verb = title.split(' ').next().unwrap_or(title);
+        if let (Some(bar), Ok(style)) =
+            (&bar, ProgressStyle::with_template(&format!("{verb} {BAR_STYLE}")))
+        {
             bar.set_style(style.progress_chars("=> "));
-            bar.set_prefix(title.split(' ').next().unwrap_or(title).to_owned());
         }
-        Meter { title, check, started: Instant::now(), bar, next_line_after: FIRST_LINE_AFTER }
+        Meter {
+            title,
+            check,
+            started: Instant::now(),
+            bar,
+            next_line_after: FIRST_LINE_AFTER,
+            latest: Progress::default(),
+        }
     }
 
     /// Takes the bar away, and returns how long the transfer took.
@@ -51,18 +63,22 @@ impl Drop for Meter<'_> {
 
 impl Watcher for Meter<'_> {
     fn progress(&mut self, progress: &Progress) {
-        let elapsed = self.started.elapsed();
-        if let Some(bar) = &self.bar {
-            bar.set_length(work(progress.found).max(1));
-            bar.set_position(work(progress.done));
+        self.latest = *progress;
+    }
+
+    /// Also redraws, so that a transfer that has stalled is seen to stall.
+    fn check(&mut self) -> Result<()> {
+        let (progress, elapsed) = (&self.latest, self.started.elapsed());
+        if let Some(bar) = self.bar.as_ref().filter(|_| elapsed >= BAR_AFTER) {
+            bar.update(|state| {
+                state.set_len(work(progress.found).max(1));
+                state.set_pos(work(progress.done));
+            });
             bar.set_message(describe(progress, elapsed));
         } else if elapsed >= self.next_line_after {
             self.next_line_after = elapsed + elapsed.min(LINE_PAUSE_MAX);
             program::say(format_args!("{}: {}", self.title, describe(progress, elapsed)));
         }
-    }
-
-    fn check(&mut self) -> Result<()> {
         (self.check)()
     }
 }

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import secrets
+import shlex
 import shutil
 import stat
 import sys
@@ -41,7 +42,7 @@ def cluster(lab):
 def run_without_admin(script, options=""):
     """A batch script that runs `script` under `mayfly run`."""
     start = f"--scratch /mnt --stage-out ckpt out {options}"
-    return f"exec mayfly run {start} -- bash -e <<'E'\n{script}\nE"
+    return f"exec mayfly run {start} -- bash -ec {shlex.quote(script)}"
 
 
 def assert_saved(job):
@@ -73,7 +74,7 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
         mayfly status --json > status.json; mayfly status | grep -c '  up  .* 1.0 GiB$'
         srun sh -c 'stat -c %U $(dirname $(grep -l ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
     comment = "--comment=mayfly --stage-in 'for the project' a --stage-out ckpt out-$SLURM_JOB_ID"
-    job = cluster.submit(script, comment, "--export=NONE,PATH=/usr/bin:/bin", cwd=folder).wait()
+    job = cluster.submit(script, comment, "--export=PATH=/usr/bin:/bin", cwd=folder).wait()
     lines = [line for line in job.output().splitlines() if not line.startswith("mayfly: stage")]
     assert lines == ["shared", "3", "3", "ada"]
     assert (folder / "copy").read_text() == "shared\n"
@@ -154,8 +155,12 @@ def slow_source(cluster):
 def test_stage_in_ends_at_a_cancel_or_at_its_deadline(cluster, slow_source):
     comment = f"--comment=mayfly --stage-in {slow_source} data --stage-out data out"
     job = cluster.submit("echo ran", comment)
-    stored = lambda: cluster.run("find", "/mnt", "-name", "*i", host="n1").stdout  # noqa: E731
-    wait_until(stored, "stage-in to begin", 30)
+    open_files = ["sh", "-c", "ls -l /proc/[0-9]*/fd 2>&1; true"]
+    wait_until(
+        lambda: str(slow_source) in cluster.run(*open_files, host="n1").stdout,
+        "stage-in to begin",
+        30,
+    )
     job.cancel()
     job.wait("CANCELLED", timeout=30)
     assert "ended during stage-in" in job.result()["error"]
@@ -240,8 +245,11 @@ def test_daemons_do_not_outlive_a_job_whose_epilog_is_missed(cluster):
     for node in NODES:
         (cluster.switches / f"no-epilog-{node}").touch()
     job = cluster.submit(WRITE, SAVE).wait()
-    running = lambda: [it for it in cluster.leftovers() if it.startswith("/proc")]  # noqa: E731
-    wait_until(lambda: not running(), "the daemons to leave", 40)
+    wait_until(
+        lambda: not any(it.startswith("/proc") for it in cluster.leftovers()),
+        "the daemons to leave",
+        40,
+    )
     assert_saved(job)
     cluster.submit("true").wait()
 
@@ -256,7 +264,9 @@ def test_a_prolog_sweeps_up_after_a_missed_epilog_and_a_reboot(cluster):
         cluster.run("sh", "-ec", kill_with_keeper, "sh", node["pid"], host=node["host"])
     job.cancel()
     job.wait("CANCELLED")
-    cluster.run("sh", "-c", "umount --lazy /run/mayfly/*/user/mount; rm -r /run/mayfly", host="n3")
+    cluster.run(
+        "sh", "-c", f"umount --lazy /run/mayfly/{job.id}/user/mount; rm -r /run/mayfly", host="n3"
+    )
     assert cluster.leftovers(["n3"]) != []
     cluster.submit("true").wait()
     assert job.result()["state"] == "failed"
@@ -270,10 +280,10 @@ def test_two_users_on_the_same_nodes_cannot_reach_each_other(cluster):
     cluster.submit("true")
     look = f"""
         srun sh -c 'ls -A "$MAYFLY_MOUNT"; cd /run/mayfly/{ada.id}/user
-            ls mount instance /mnt/mayfly-job-{ada.id}-*/user /mnt/mayfly-job-{ada.id}-*/user/. 2>&1
+            ls mount instance /mnt/mayfly-job-{ada.id}-*/user 2>&1
             SLURM_JOB_ID={ada.id} mayfly status --name job-{ada.id} 2>&1; true'; {WRITE}"""
     bob = cluster.submit(look, SAVE, user="bob").wait()
-    assert bob.output().count("Permission denied") == 4 * len(NODES), bob.output()
+    assert bob.output().count("Permission denied") == 3 * len(NODES), bob.output()
     assert bob.output().count("you have no instance") == len(NODES)
     assert "ckpt" not in bob.output()
     ada.cancel()

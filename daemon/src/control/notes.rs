@@ -89,6 +89,8 @@ impl Call for Post {
 
 /// Stops every node that can be reached and is not `spared`, and then this one.
 pub(super) async fn stop_all(node: &Node, spared: &[u16]) {
+    // A stage-out that is cut off leaves a hidden file at its destination. Let none begin either.
+    std::mem::forget(timeout(STOP_PATIENCE, node.control.staging_out.lock()).await);
     let others = (0..node.settings.nodes)
         .filter(|rank| *rank != node.settings.rank.0 && !spared.contains(rank));
     join_all(others.map(|rank| timeout(STOP_PATIENCE, node.call(Rank(rank), Stop)))).await;
