@@ -3,8 +3,10 @@
 //! bindfs over that folder shows what FUSE itself costs.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -43,7 +45,7 @@ fn read_epochs(options: &Options, epoch: &Task, report: &mut Report) -> Result<(
             bindfs = Some(Bindfs::mount(&options.scratch)?);
         }
     }
-    targets.extend(bindfs.as_ref().map(|bindfs| Target::folder("bindfs", &bindfs.0, "")));
+    targets.extend(bindfs.as_ref().map(|bindfs| Target::folder("bindfs", &bindfs.point, "")));
 
     let teams = targets.iter().map(|target| Team::start(target, options.nodes));
     let mut teams = teams.collect::<Result<Vec<_>>>()?;
@@ -56,25 +58,34 @@ fn read_epochs(options: &Options, epoch: &Task, report: &mut Report) -> Result<(
     Ok(())
 }
 
-/// A mount point, which goes when this is dropped.
-struct Bindfs(PathBuf);
+/// A mount, which goes when this is dropped, or with Ctrl-C since its server stays in the foreground.
+struct Bindfs {
+    point: PathBuf,
+    server: Child,
+}
 
 impl Bindfs {
     fn mount(source: &Path) -> Result<Bindfs> {
-        let bindfs = Bindfs(std::env::temp_dir().join(folder_name("bindfs")));
-        fs::create_dir(&bindfs.0)?;
-        let status = Command::new("bindfs")
-            .args(["-r", "--no-allow-other"])
-            .args([source, &bindfs.0])
-            .status()?;
-        ensure!(status.success(), "bindfs cannot mount {}", bindfs.0.display());
+        let point = std::env::temp_dir().join(folder_name("bindfs"));
+        fs::create_dir(&point)?;
+        let device_before = fs::metadata(&point)?.dev();
+        let mut command = Command::new("bindfs");
+        let server =
+            command.args(["-f", "-r", "--no-allow-other"]).args([source, &point]).spawn()?;
+        let mut bindfs = Bindfs { point, server };
+        while fs::metadata(&bindfs.point)?.dev() == device_before {
+            ensure!(bindfs.server.try_wait()?.is_none(), "bindfs cannot mount");
+            std::thread::sleep(Duration::from_millis(10));
+        }
         Ok(bindfs)
     }
 }
 
 impl Drop for Bindfs {
     fn drop(&mut self) {
-        _ = Command::new("fusermount3").arg("-uz").arg(&self.0).status();
-        _ = fs::remove_dir(&self.0);
+        _ = Command::new("fusermount3").arg("-uz").arg(&self.point).status();
+        _ = self.server.kill();
+        _ = self.server.wait();
+        _ = fs::remove_dir(&self.point);
     }
 }

@@ -113,7 +113,7 @@ struct Options {
     /// What starts a program for that baseline, such as "env LD_PRELOAD=..."; {node} is its number
     #[arg(long, value_name = "NAME=WORDS", value_parser = pair)]
     prefix: Vec<(String, String)>,
-    /// Further options for `mayfly up`, such as "--copies 2"
+    /// Further options for `mayfly run`, such as "--copies 2"
     #[arg(long, value_name = "WORDS", default_value = "", allow_hyphen_values = true)]
     start: String,
     /// The command to measure

@@ -4,11 +4,12 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use nix::unistd::Pid;
 
 use crate::Options;
@@ -48,7 +49,7 @@ pub(crate) struct Target {
 }
 
 enum Kind {
-    Mayfly { command: PathBuf, instance: String },
+    Mayfly { command: PathBuf, instance: String, run: Child },
     Folder { path: PathBuf, prefix: String },
 }
 
@@ -96,7 +97,7 @@ impl Target {
         }
     }
 
-    /// Starts an instance, which lasts until the target is dropped.
+    /// Starts an instance, which lasts until the target is dropped or this process ends in any way.
     pub(crate) fn mayfly(
         options: &Options,
         name: &str,
@@ -105,22 +106,21 @@ impl Target {
     ) -> Result<Target> {
         let word: String = name.chars().filter(char::is_ascii_alphanumeric).collect();
         let instance = format!("bench-{}-{word}", std::process::id());
-        let mut up = Command::new(&options.mayfly);
-        up.args(["up", "--name", &instance]).args(start).args(options.start.split_whitespace());
+        let mut run = Command::new(&options.mayfly);
+        run.args(["run", "--name", &instance]).args(start).args(options.start.split_whitespace());
         if !start.contains(&"--scratch") {
-            up.arg("--scratch").arg(&options.scratch);
+            run.arg("--scratch").arg(&options.scratch);
         }
         if slurm_nodes().is_none() {
-            up.args(["--nodes", &nodes.to_string()]);
+            run.args(["--nodes", &nodes.to_string()]);
         }
-        let output =
-            up.output().with_context(|| format!("cannot run {}", options.mayfly.display()))?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-        Ok(Target {
-            name: name.to_owned(),
-            shared: true,
-            kind: Kind::Mayfly { command: options.mayfly.clone(), instance },
-        })
+        run.args(["--", "sh", "-c", "echo; exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut run =
+            run.spawn().with_context(|| format!("cannot run {}", options.mayfly.display()))?;
+        let ready = run.stdout.as_mut().context("no pipe")?.read_exact(&mut [0]);
+        let kind = Kind::Mayfly { command: options.mayfly.clone(), instance, run };
+        let target = Target { name: name.to_owned(), shared: true, kind };
+        ready.ok().map(|()| target).with_context(|| format!("'{name}' has not started"))
     }
 
     pub(crate) fn is_mayfly(&self) -> bool {
@@ -149,7 +149,7 @@ impl Target {
         let mut add = |text: &str| words.extend(text.split_whitespace().map(OsString::from));
         match &self.kind {
             Kind::Folder { prefix, .. } => add(&prefix.replace("{node}", &node.to_string())),
-            Kind::Mayfly { command, instance } => {
+            Kind::Mayfly { command, instance, .. } => {
                 let choice =
                     if slurm_nodes().is_some() { String::new() } else { format!("--node {node}") };
                 words.push(command.into());
@@ -177,7 +177,7 @@ impl Target {
 
     /// What `mayfly status` says, or null for a baseline.
     fn status(&self) -> Result<serde_json::Value> {
-        let Kind::Mayfly { command, instance } = &self.kind else { return Ok(().into()) };
+        let Kind::Mayfly { command, instance, .. } = &self.kind else { return Ok(().into()) };
         let output =
             Command::new(command).args(["status", "--json", "--name", instance]).output()?;
         serde_json::from_slice(&output.stdout).context("`mayfly status` has failed")
@@ -225,11 +225,9 @@ impl Daemon {
 
 impl Drop for Target {
     fn drop(&mut self) {
-        if let Kind::Mayfly { command, instance } = &self.kind {
-            _ = Command::new(command)
-                .args(["down", "--discard", "--name", instance])
-                .stdout(Stdio::null())
-                .status();
+        if let Kind::Mayfly { run, .. } = &mut self.kind {
+            // Waiting closes its input, which ends it.
+            _ = run.wait();
         }
     }
 }

@@ -1,14 +1,16 @@
 //! The client process: this program again, started on a node of the file system under test.
 //!
 //! It does one task for each line of its input, with plain system calls, checks what it reads, and
-//! answers with a line.
+//! answers with a line. It is spared Ctrl-C, and removes the folder that it has left when its input
+//! ends.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -26,6 +28,7 @@ pub(crate) const STRIDE_BYTES: usize = 47_008;
 pub(crate) const RANDOM_READ_BYTES: usize = 4096;
 /// Reading the clock costs a tenth of a stat on tmpfs, so only some operations are timed.
 const TIMED_EVERY: u64 = 16;
+const REMOVE_TRIES: u32 = 10;
 
 #[derive(Serialize, Deserialize, Clone, Copy, Debug)]
 pub(crate) enum Action {
@@ -70,6 +73,7 @@ pub(crate) struct Done {
 
 /// The driver's end.
 pub(crate) struct Worker {
+    file_system: String,
     child: Child,
     input: Option<ChildStdin>,
     output: BufReader<ChildStdout>,
@@ -78,22 +82,28 @@ pub(crate) struct Worker {
 impl Worker {
     pub(crate) fn start(target: &Target, node: u16) -> Result<Worker> {
         let mut command = target.command(node, std::env::current_exe()?);
+        command.process_group(0);
         let child = command.arg(ARGUMENT).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child =
             child.with_context(|| format!("cannot start a client for {}", target.name))?;
         let output = BufReader::new(child.stdout.take().context("no pipe")?);
-        Ok(Worker { input: child.stdin.take(), output, child })
+        Ok(Worker { file_system: target.name.clone(), input: child.stdin.take(), output, child })
     }
 
     pub(crate) fn begin(&mut self, task: &Task) -> Result<()> {
         let line = serde_json::to_string(task)? + "\n";
-        Ok(self.input.as_ref().context("no pipe")?.write_all(line.as_bytes())?)
+        let mut input = self.input.as_ref().context("no pipe")?;
+        input.write_all(line.as_bytes()).with_context(|| self.failure())
     }
 
     pub(crate) fn finish(&mut self) -> Result<Done> {
-        let mut line = String::new();
-        self.output.read_line(&mut line)?;
-        serde_json::from_str(&line).context("a client has failed")
+        // A baseline's preloaded library may print lines of its own.
+        let mut lines = (&mut self.output).lines().map_while(Result::ok);
+        lines.find_map(|line| serde_json::from_str(&line).ok()).with_context(|| self.failure())
+    }
+
+    fn failure(&self) -> String {
+        format!("a client of {} has ended", self.file_system)
     }
 }
 
@@ -105,6 +115,21 @@ impl Drop for Worker {
 }
 
 pub(crate) fn serve() -> Result<()> {
+    let mut made = None;
+    let served = serve_tasks(&mut made);
+    // Another client may still be adding to it.
+    if let Some(folder) = made.filter(|_| std::env::var_os("BENCH_DIR").is_some()) {
+        for _ in 0..REMOVE_TRIES {
+            if remove_tree(&folder).is_ok() {
+                break;
+            }
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+    served
+}
+
+fn serve_tasks(made: &mut Option<PathBuf>) -> Result<()> {
     let root = std::env::var_os("BENCH_DIR").or_else(|| std::env::var_os("MAYFLY_MOUNT"));
     let root = PathBuf::from(root.context("no folder to work in")?);
     // Not zeros, which a file system might treat specially.
@@ -121,7 +146,12 @@ pub(crate) fn serve() -> Result<()> {
             cpu_seconds: cpu_seconds()? - cpu_before,
             latencies_us,
         };
-        println!("{}", serde_json::to_string(&done)?);
+        match task.action {
+            Action::MakeFolder => *made = Some(folder),
+            Action::RemoveFolder => *made = None,
+            _ => {}
+        }
+        writeln!(std::io::stdout(), "{}", serde_json::to_string(&done)?)?;
     }
     Ok(())
 }
