@@ -387,7 +387,7 @@ impl FetchFromSource {
         ensure(wanted, Errno::ENOSPC)?;
         let mut bytes = part_of(&node.load_chunk(ino, &item, chunk, purpose).await?, &blocks);
         let sums = checksums(&bytes);
-        if bytes.len() % BLOCK != 0 {
+        if !bytes.len().is_multiple_of(BLOCK) {
             let mut padded = BytesMut::from(bytes);
             padded.resize(sums.len() * BLOCK, 0);
             bytes = padded.freeze();

@@ -309,3 +309,21 @@ impl Listing {
         Ok(Some(page))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn another_folder_at_the_same_path_is_not_taken_for_the_source() {
+        let top = tempfile::tempdir().unwrap();
+        let path = top.path().join("data");
+        std::fs::create_dir(&path).unwrap();
+        std::fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        let place = Source::find_path(&path).unwrap().place;
+        assert!(place.open(&[0; 32]).await.is_ok());
+        std::fs::rename(&path, top.path().join("moved")).unwrap();
+        std::fs::create_dir(&path).unwrap();
+        assert!(place.open(&[0; 32]).await.is_err());
+    }
+}
