@@ -374,7 +374,7 @@ impl Keeper {
                 Event::Signal(received)
                     if is_step && (received.asks_to_end() || received.is_warning()) =>
                 {
-                    self.save(instance);
+                    self.save(instance, received.asks_to_end());
                     if released && received.asks_to_end() {
                         self.leave(instance, slurm::step::grace());
                     }
@@ -402,10 +402,16 @@ impl Keeper {
     }
 
     /// Starts to stage out what there is so far, if that falls to this machine.
-    fn save(&self, instance: &Instance) {
+    fn save(&self, instance: &Instance, may_be_killed: bool) {
         if instance.local_nodes().iter().any(|node| node.rank == 0) {
-            let instance = instance.clone();
-            thread::spawn(move || lifecycle::save_meanwhile(&instance));
+            let (instance, signalled) = (instance.clone(), Instant::now());
+            thread::spawn(move || {
+                lifecycle::save_meanwhile(&instance);
+                if let Some(last_call) = may_be_killed.then(slurm::step::last_call).flatten() {
+                    thread::sleep(last_call.saturating_sub(signalled.elapsed()));
+                    lifecycle::end_everywhere(&instance);
+                }
+            });
         }
     }
 

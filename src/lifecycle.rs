@@ -134,6 +134,13 @@ pub(crate) fn save_meanwhile(instance: &Instance) {
     }
 }
 
+/// Stages out and stops every node, without waiting for a launcher that may never get to it.
+pub(crate) fn end_everywhere(instance: &Instance) {
+    if let Err(error) = lead_out(instance, Vec::new(), Duration::MAX) {
+        program::say(format_args!("{error:#}"));
+    }
+}
+
 /// A keeper's way out: wait for the other nodes, then stage out or wait for the one that does.
 ///
 /// This machine's programs get `grace` to end first.

@@ -400,9 +400,12 @@ def test_without_an_admin_a_warning_and_a_cancel_stage_out(cluster):
 
     up = 'mayfly up --scratch /mnt --stage-out ckpt out; eval "$(mayfly env)"'
     no_exec = run_without_admin(WRITE_AND_WAIT).removeprefix("exec ") + "\necho after"
-    jobs = [cluster.submit(f"{up}; {WRITE_AND_WAIT}"), cluster.submit(no_exec), heedless]
+    stubborn = run_without_admin(f"{WRITE}; trap '' TERM; echo written; sleep 300")
+    scripts = [f"{up}; {WRITE_AND_WAIT}", no_exec, stubborn]
+    jobs = [heedless, *map(cluster.submit, scripts)]
     for job in jobs:
         job.await_output("written")
+    for job in jobs:
         job.cancel()
     for job in jobs:
         assert_saved(job.wait("CANCELLED"))

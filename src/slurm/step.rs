@@ -78,6 +78,16 @@ pub(crate) fn grace() -> Duration {
     Config::load().unwrap_or_default().kill_wait() / 3
 }
 
+/// If Slurm is ending the job: the time after its `SIGTERM` that still leaves a moment to clean up.
+///
+/// The signal alone does not tell, since `--signal=TERM@N` sends it as a mere warning.
+pub(crate) fn last_call() -> Option<Duration> {
+    let question = ["--noheader", "--states=all", "--format=%T", &format!("--jobs={}", job_id()?)];
+    let answer = Command::new("squeue").args(question).stdin(Stdio::null()).output().ok()?;
+    let is_ending = answer.stdout.starts_with(b"COMPLETING");
+    is_ending.then(|| Config::load().unwrap_or_default().kill_wait() * 3 / 4)
+}
+
 /// The words that run a subcommand of this binary on `nodes` of the job's nodes.
 fn srun(job_id: u32, nodes: u16, subcommand: &[&str]) -> Result<Vec<OsString>> {
     let counts =
