@@ -10,6 +10,8 @@ use nix::unistd::{AccessFlags, access};
 
 /// The variable that says where instance folders go.
 const RUNTIME_VARIABLE: &str = "MAYFLY_RUNTIME_DIR";
+/// A container's `/dev/shm` is often 64 MiB, and shared memory that outgrows it gives `SIGBUS`.
+const RUNTIME_BYTES_MIN: u64 = 512 << 20;
 /// The `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, Weka, CIFS, SMB2, AFS, 9P and FUSE.
 const REMOTE_TYPES: [u32; 12] = [
     0x6969,
@@ -69,7 +71,12 @@ pub(crate) fn is_remote(path: &Path) -> bool {
 /// Not `XDG_RUNTIME_DIR`, which goes at logout and which compute nodes seldom have.
 pub(crate) fn runtime_folder() -> PathBuf {
     let chosen = env::var_os(RUNTIME_VARIABLE).map(PathBuf::from).filter(|path| path.is_absolute());
-    let shared_memory = || Some(PathBuf::from("/dev/shm")).filter(|path| is_writable_folder(path));
+    let is_roomy = |path: &Path| {
+        statvfs(path).is_ok_and(|facts| facts.blocks() * facts.fragment_size() >= RUNTIME_BYTES_MIN)
+    };
+    let shared_memory = || {
+        Some(PathBuf::from("/dev/shm")).filter(|path| is_writable_folder(path) && is_roomy(path))
+    };
     resolve(&chosen.or_else(shared_memory).unwrap_or_else(|| "/tmp".into()))
 }
 

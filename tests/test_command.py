@@ -5,6 +5,8 @@ import os
 import pty
 import re
 import secrets
+import shlex
+import shutil
 import signal
 import socket
 import stat
@@ -14,7 +16,15 @@ from pathlib import Path
 
 import pytest
 
-from harness import as_ordinary_user, clean_environment, is_running, mounts_under, run, wait_until
+from harness import (
+    REPOSITORY,
+    as_ordinary_user,
+    clean_environment,
+    is_running,
+    mounts_under,
+    run,
+    wait_until,
+)
 
 OWN_FAILURE = 125
 
@@ -109,6 +119,19 @@ def test_run_stages_in_runs_and_stages_out(box):
     run("sha256sum", "--check", "../sums", cwd=box.work / "results")
     assert sorted(os.listdir(box.work)) == ["images", "results", "sums"]
     assert box.leftovers() == []
+
+
+def test_the_readmes_job_runs(box):
+    job = re.search(r"&& mayfly (run .*?)\n```", (REPOSITORY / "README.md").read_text(), re.S)[1]
+    shutil.copytree(REPOSITORY / "src", box.work / "src")
+    box(*shlex.split(job.replace("\\\n", "").replace("/tmp/bb", f"{box.temporary}/bb")))
+    assert "data/main.rs\n" in run("tar", "tf", box.work / "results/data.tar.gz").stdout
+
+
+def test_one_instance_runs_inside_another(box):
+    inner = f"{box.words[-1]} run --stage-in a a --stage-out a b -- true"
+    (box.work / "a").write_text("text")
+    box("run", *script(f'{inner}; cp b "$MAYFLY_MOUNT/c"; cmp a "$MAYFLY_MOUNT/c"'))
 
 
 def test_run_needs_no_options_and_passes_on_its_input(box):

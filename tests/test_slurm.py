@@ -118,6 +118,14 @@ def test_an_admins_mistake_fails_only_the_jobs_that_ask(cluster):
     assert "capacty: unknown key" in asking.wait("FAILED").output()
     other.wait()
 
+    site = cluster.site / "site.toml"
+    cluster.configure()
+    site.write_text(site.read_text().replace('"/mnt"', '"/mnt/made/on-demand"'))
+    assert "/mnt/made" in cluster.submit("true", "-N1", "-C", "mayfly").wait("FAILED").output()
+    cluster.run("mkdir", "/mnt/made", host="n1")
+    cluster.submit("true", "-N1", "-wn1", "-C", "mayfly").wait()
+    cluster.run("rmdir", "/mnt/made/on-demand", "/mnt/made", host="n1")
+
     cluster.configure()
     settings = cluster.slurm_conf.read_text()
     try:

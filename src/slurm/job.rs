@@ -107,6 +107,10 @@ impl Job {
     pub(super) fn take_scratch(&mut self, site_scratch: &Path) -> Result<PathBuf> {
         let shown = site_scratch.display();
         let context = || format!("cannot use the site's scratch {shown}");
+        // Local disks are often wiped at boot. A missing top folder is more likely a missing disk.
+        if site_scratch.parent() != Some(Path::new("/")) {
+            let _ = DirBuilder::new().mode(0o755).create(site_scratch);
+        }
         let site_scratch = site_scratch.canonicalize().with_context(context)?;
         for folder in site_scratch.ancestors() {
             ensure!(
