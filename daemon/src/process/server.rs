@@ -9,6 +9,7 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -120,6 +121,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
             Err(error) => serving.without_fuse = Some(format!("{error:#}")),
         }
     }
+    serving.node.board().fuse_mounted.store(serving.mount.is_some().into(), Ordering::SeqCst);
     Ok(serving)
 }
 
