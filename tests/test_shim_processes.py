@@ -146,6 +146,11 @@ def test_a_program_is_linked_against_libraries_in_the_mount(shared, tmp_path, fo
     assert shared.shell(f"cd {top}; {command}", node=1) == "42\n"
 
 
+def test_an_allocator_loads_beside_libraries_in_the_mount(shared):
+    variables = "LD_PRELOAD=libjemalloc.so.2:$LD_PRELOAD LD_LIBRARY_PATH=$PWD"
+    assert "libjemalloc" in shared.shell(f"{variables} cat /proc/self/maps")
+
+
 def test_a_static_child_reads_and_writes_what_it_inherits(shared, static_cat):
     data = noise(3_000_001)
     shared.agent(1)(write, "input", data)

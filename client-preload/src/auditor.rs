@@ -19,10 +19,14 @@ use crate::scratch::Text;
 use crate::{attach, calls, settings, stand_in};
 
 pub(crate) const AUDIT_VARIABLE: &str = "LD_AUDIT";
+pub(crate) const TUNABLES_VARIABLE: &str = "GLIBC_TUNABLES";
+/// With an auditor, ld.so sizes static TLS before it has seen the libraries, and jemalloc's does
+/// not fit in what it leaves spare.
+pub(crate) const TUNABLE: &[u8] = b"glibc.rtld.optional_static_tls=16384";
 /// How the name of such a folder starts. The node folder has one for each glibc.
 const FOLDER_PREFIX: &str = "auditor-";
 
-/// The directory that the running program is in, if it runs as a copy.
+/// The directory that the running program is in, once that is known.
 static ORIGIN: AtomicU64 = AtomicU64::new(0);
 
 /// All that ld.so asks of an auditor.
@@ -58,24 +62,28 @@ pub(crate) fn for_loader(loader: &Text) -> Result<Text> {
     make_link(b"/shim.so", &Text::of(&[settings::get().shim])?)
 }
 
-/// Call from the auditor's constructor.
-pub(crate) fn find_origin() -> Option<()> {
+fn origin() -> Option<Ino> {
+    if let known @ 1.. = ORIGIN.load(Relaxed) {
+        return Some(Ino(known));
+    }
     let (_, program) = stand_in::behind_link(c"/proc/self/exe")?;
     let path = client::path_of(program).ok()?;
     let (folder, _) = stand_in::split(&path[location::below_mount(&path)?..]);
     let attr = calls::status::attr_at(Target { start: Ino::ROOT, path: folder }, true).ok()?;
     ORIGIN.store(attr.ino.0, Relaxed);
-    Some(())
+    Some(attr.ino)
 }
 
 /// ld.so takes the folder of the program's copy for `$ORIGIN`. If `path` starts so, this returns
 /// the directory that was meant, and the length of what stands for it.
 #[inline]
 pub(crate) fn below_origin(path: &[u8]) -> Option<(Ino, usize)> {
-    let origin = Some(Ino(ORIGIN.load(Relaxed))).filter(|origin| origin.0 != 0)?;
+    if !settings::get().is_auditor {
+        return None;
+    }
     let folder = stand_in::image_folder().ok()?;
     let rest = path.strip_prefix(&*folder).filter(|rest| matches!(rest, [] | [b'/', ..]))?;
-    stand_in::parse(rest).is_none().then_some((origin, folder.len()))
+    if stand_in::parse(rest).is_some() { None } else { Some((origin()?, folder.len())) }
 }
 
 /// Whether ld.so would look in the mount, given a list of its folders or libraries.

@@ -8,7 +8,7 @@ use mayfly_protocol::Errno;
 use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
 
 use crate::attach;
-use crate::auditor::{self, AUDIT_VARIABLE};
+use crate::auditor::{self, AUDIT_VARIABLE, TUNABLE, TUNABLES_VARIABLE};
 use crate::kernel::{self, Result};
 use crate::memory;
 use crate::process::{self, PROCESS};
@@ -18,7 +18,7 @@ use crate::settings::{self, LOCKER_VARIABLE, PRELOAD_VARIABLE, libraries, value_
 
 /// The longest entry that Linux passes on.
 const ENTRY_BYTES_MAX: usize = 128 << 10;
-const ADDED_MAX: usize = 5;
+const ADDED_MAX: usize = 6;
 
 /// A list of strings as exec takes it. A null pointer ends it, or stands for an empty list.
 #[derive(Clone, Copy)]
@@ -67,6 +67,11 @@ impl Environment {
         let audited = service.filter(|service| !leaves_node && child.needs_auditor(service));
         let auditor = audited.map(|service| auditor::for_loader(&service.loader)).transpose()?;
         child.list_library(AUDIT_VARIABLE, auditor::is_shim, auditor.as_deref())?;
+        let tunables = given.value(TUNABLES_VARIABLE).unwrap_or_default();
+        if auditor.is_some() && !tunables.starts_with(TUNABLE) {
+            // The user's own setting comes later, and wins.
+            child.add(TUNABLES_VARIABLE, &Text::of(&[TUNABLE, b":", tunables])?)?;
+        }
         if leaves_node {
             return Ok(child);
         }

@@ -78,9 +78,6 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     {
         process::PROCESS.locked_files.insert_every_file();
     }
-    if settings.is_auditor {
-        auditor::find_origin();
-    }
     let plans = attach::in_node_folder(PLAN_FOLDER).ok();
     // SAFETY: this is the constructor, and it runs once.
     unsafe { mayfly_patcher::install(&HOOKS, plans.as_ref().map(|plans| plans.c_str())) };
