@@ -301,11 +301,14 @@ impl Exchange<'_> {
     fn wait(&self, started: Duration) -> Result<()> {
         let state = &self.slot().state;
         let replied = || state.load(Acquire) == slot_state::REPLIED;
-        while kernel::now() - started < POLL_TIME {
+        let mut now = started;
+        while now - started < POLL_TIME && PROCESS.polling.pays(now) {
             if replied() {
                 return Ok(());
             }
             kernel::yield_processor();
+            let before = core::mem::replace(&mut now, kernel::now());
+            PROCESS.polling.note_yield(before, now);
         }
         let _ = state.compare_exchange(slot_state::REQUESTED, slot_state::SLEEPING, SeqCst, SeqCst);
         let (mut patience, mut listens) = (Patience::new(self.client.board), self.listens);

@@ -7,6 +7,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use mayfly_protocol::Polling;
 use mayfly_protocol::board::set_bits;
 
 use crate::client::Link;
@@ -24,6 +25,7 @@ pub(crate) struct Process {
     pub(crate) guest_link: Link,
     pub(crate) locked_files: LockedFiles,
     pub(crate) totals: Totals,
+    pub(crate) polling: Polling,
     /// This process's id, once it has called `vfork`.
     id: AtomicU32,
     /// A bit for each of `spawners` that may be suspended in `vfork`.

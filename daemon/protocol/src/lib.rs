@@ -12,12 +12,14 @@ pub mod layout;
 pub mod limits;
 mod lock;
 pub mod message;
+mod polling;
 mod seqlock;
 pub mod session;
 
 pub use attr::{Attr, AttrChange, Kind, SetTime, Space};
 pub use ids::{Errno, Ino, Rank};
 pub use lock::{LockMode, LockRange};
+pub use polling::Polling;
 
 /// The version of the shared memory layouts and of every message.
 pub const VERSION: u32 = 1;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use mayfly_protocol::Polling;
 use mayfly_protocol::board::set_bits;
 use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
@@ -89,14 +90,17 @@ impl Clients {
 
     async fn answer(self: Rc<Self>, bell: std::thread::Thread) {
         let doorbell = &self.node.board().doorbell;
-        let mut last_work = Instant::now();
+        let (polling, born) = (Polling::default(), Instant::now());
+        let mut last_work = born;
         loop {
             doorbell.pulse.fetch_add(1, SeqCst);
             if self.has_work() {
                 self.serve_requests();
                 last_work = Instant::now();
-            } else if last_work.elapsed() < POLL {
+            } else if last_work.elapsed() < POLL && polling.pays(born.elapsed()) {
+                let before = born.elapsed();
                 std::thread::yield_now();
+                polling.note_yield(before, born.elapsed());
             } else {
                 doorbell.asleep.store(1, SeqCst);
                 if !doorbell.is_ringing() {
