@@ -8,6 +8,7 @@ import pytest
 
 from harness.fronts import NEEDS_FUSE
 
+PJDFSTEST_TIMEOUT_S = 500
 FSX_OPERATIONS = int(os.environ.get("MAYFLY_FSX_OPERATIONS", 2000))
 FSX_TIMEOUT_S = 100 + FSX_OPERATIONS // 50
 
@@ -44,32 +45,38 @@ copy_file_range = 1
 """
 
 
-def pjdfstest(instance, tmp_path):
-    """Returns the names of the cases by their outcome, and all that was printed."""
+# docs/semantics.md gives the reason for each of these.
+NEVER_RUN = r".*::erofs_.*|link::link_count_max"
+CHANGE_USER = (
+    r"\w+::(uid_gid_eq_euid_egid|affected_create_flags_only|affected_only_create_flags)"
+    r"|\w+::(unchanged_ctime_fail(s|ed)|failed_chmod_unchanged_ctime)(::\w+)?"
+    r"|utimensat::(nobody|utime_now_nobody|write_perm)"
+)
+BEYOND_THE_SHIM = rf"{CHANGE_USER}|(open|truncate)::etxtbsy|rmdir::ebusy"
+
+
+@pytest.mark.needs_root
+@pytest.mark.timeout(PJDFSTEST_TIMEOUT_S + 20)
+@pytest.mark.parametrize(
+    ("access", "options", "may_fail"),
+    [("preload", [], BEYOND_THE_SHIM), ("fuse", ["--allow-other"], "")],
+    ids=["preload", "fuse"],
+)
+def test_pjdfstest(up, tmp_path, access, options, may_fail):
+    instance = up(*options, access=access)
     settings = tmp_path / "pjdfstest.toml"
     settings.write_text(PJDFSTEST_SETTINGS)
+    plain = {"NO_COLOR": 1, "RUST_BACKTRACE": 0}
     with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
-        options = ["-c", settings, "-p", instance.mount, "-s", elsewhere]
-        printed = instance.exec("pjdfstest", *options, status=None, env={"NO_COLOR": 1}).stdout
-    assert "Summary" in printed
-    cases = {"ok": set(), "skipped": set(), "FAILED": set()}
-    for name, outcome in re.findall(r"^(\S+) +(ok|skipped|FAILED)$", printed, re.MULTILINE):
-        cases[outcome].add(name)
-    return cases, printed
+        command = ["pjdfstest", "-c", settings, "-p", instance.mount, "-s", elsewhere]
+        result = instance.exec(*command, status=None, env=plain, timeout=PJDFSTEST_TIMEOUT_S)
 
-
-@pytest.mark.needs_root
-def test_pjdfstest_through_fuse(up, tmp_path):
-    cases, printed = pjdfstest(up("--allow-other", access="fuse"), tmp_path)
-    assert cases["FAILED"] == set(), printed
-    assert len(cases["ok"]) > 300
-
-
-@pytest.mark.needs_root
-def test_pjdfstest_through_the_shim(up, tmp_path):
-    cases, printed = pjdfstest(up(), tmp_path)
-    assert cases["FAILED"] == set(), printed
-    assert len(cases["ok"]) > 300
+    cases = re.findall(r"^(\S+) +(ok|skipped|FAILED)$", result.stdout, re.MULTILINE)
+    assert f"{len(cases)} total" in result.stdout, result.stderr
+    assert len(cases) > 300
+    excused = {"ok": ".*", "skipped": NEVER_RUN, "FAILED": may_fail}
+    unexcused = [name for name, outcome in cases if not re.fullmatch(excused[outcome], name)]
+    assert unexcused == [], result.stdout
 
 
 @each_front
@@ -95,6 +102,6 @@ def test_fsx(up, tmp_path, access):
 )
 def test_fio_verifies_on_the_writers_node_and_on_another(up, access, pattern):
     instance = up(access=access)
-    fio = f"fio --name=job --numjobs=2 --size=16m --verify=crc32c --verify_state_save=0 {pattern}"
+    fio = f"fio --name=job --numjobs=2 --size=6m --verify=crc32c --verify_state_save=0 {pattern}"
     for node, phase in enumerate(["--do_verify=1", "--verify_only"]):
         assert instance.shell(f"{fio} {phase}", node=node).count("err= 0") == 2

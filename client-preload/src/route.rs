@@ -152,8 +152,14 @@ pub(crate) fn route_pair(
     [first, second]: [Operand; 2],
     mut inside: impl FnMut(Target, Target) -> Result<usize, Stop>,
 ) -> Outcome {
-    let (Some(mut from), Some(mut to)) = (first.locate(call), second.locate(call)) else {
-        return Outcome::Pass;
+    let (mut from, mut to) = match (first.locate(call), second.locate(call)) {
+        (Some(from), Some(to)) => (from, to),
+        // The kernel would miss the first path before it looked at the second.
+        (Some(from), None) if from.target().is_some() => {
+            let unreadable = second.path.and_then(|index| memory::path(call.args[index]).err());
+            return unreadable.map_or(Outcome::Pass, |error| Outcome::Served(Err(error)));
+        }
+        _ => return Outcome::Pass,
     };
     let result = loop {
         let reached = [from.follow_links(), to.follow_links()];
