@@ -1,9 +1,10 @@
 //! The list of subcommands. Each one's options and work are in [`commands`](crate::commands).
 
 use anyhow::Result;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 
-use crate::commands::{attach, daemon, down, run, stage, status, up};
+use crate::commands::{attach, daemon, doctor, down, manual, run, stage, status, top, up};
 use crate::program::status::{FAILURE, SUCCESS, WRAPPER_FAILURE};
 use crate::{keeper, program, slurm};
 
@@ -23,6 +24,22 @@ pub(crate) struct Cli {
     pub(crate) command: Command,
 }
 
+impl Cli {
+    /// Reads this process's command line, or says what is wrong with it and exits.
+    pub(crate) fn read() -> Cli {
+        let words: Vec<_> = std::env::args_os().collect();
+        Cli::try_parse_from(&words).unwrap_or_else(|mut error| {
+            let lacks_dashes = words.get(1).is_some_and(|word| word == "run" || word == "exec")
+                && !words.iter().any(|word| word == "--");
+            if lacks_dashes && error.kind() == ErrorKind::UnknownArgument {
+                let tip = "put '--' between mayfly's options and COMMAND";
+                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
+            error.exit()
+        })
+    }
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     Run(run::Run),
@@ -31,11 +48,18 @@ pub(crate) enum Command {
     Env(attach::Env),
     Down(down::Down),
     Status(status::Status),
+    Top(top::Top),
     StageIn(stage::StageIn),
     StageOut(stage::StageOut),
     Drain(stage::Drain),
+    Doctor(doctor::Doctor),
     Daemon(daemon::Daemon),
     Slurm(slurm::Slurm),
+    Completions(manual::Completions),
+
+    // For scripts/package.
+    #[command(hide = true)]
+    Manual(manual::Manual),
 
     // The processes that mayfly starts for itself. They are no part of its interface.
     #[command(hide = true)]
@@ -54,10 +78,14 @@ impl Command {
             Command::Exec(command) => return command.run(),
             Command::Become(command) => return command.run(),
             Command::Slurm(command) => return command.run(),
+            Command::Doctor(command) => return command.run(),
             Command::Up(command) => command.run()?,
             Command::Env(command) => command.run()?,
             Command::Down(command) => command.run()?,
             Command::Status(command) => command.run()?,
+            Command::Top(command) => command.run()?,
+            Command::Completions(command) => command.run()?,
+            Command::Manual(command) => command.run()?,
             Command::StageIn(command) => command.run()?,
             Command::StageOut(command) => command.run()?,
             Command::Drain(command) => command.run()?,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use mayfly_daemon::control::{Client, Note, Request, Watcher};
+use mayfly_daemon::control::{Client, NodeStatus, Note, Request, Watcher};
 use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt};
@@ -141,13 +141,27 @@ impl Instance {
         request: &Request,
         watcher: &mut dyn Watcher,
     ) -> Result<Reply> {
-        self.connect()?.request(request, self.plan().deadline, watcher)
+        self.connect()?.0.request(request, self.plan().deadline, watcher)
     }
 
-    fn connect(&self) -> Result<Client> {
+    /// Describes every node. The daemon that is asked times the others, and this times that one.
+    pub(crate) fn status(&self) -> Result<Vec<NodeStatus>> {
+        let (client, greeting) = self.connect()?;
+        let mut nodes: Vec<NodeStatus> =
+            client.request(&Request::Status, self.plan().deadline, &mut ())?;
+        if let Some((rank, took)) = greeting
+            && let Some(node) = nodes.get_mut(usize::from(rank))
+        {
+            node.slow |= took > NodeStatus::SLOW;
+        }
+        Ok(nodes)
+    }
+
+    /// Also says which of this machine's nodes has answered, and how soon.
+    fn connect(&self) -> Result<(Client, Option<(u16, Duration)>)> {
         let plan = self.plan();
         if let Layout::Login { job_id } = plan.layout {
-            return slurm::step::connect_from_afar(job_id, plan);
+            return Ok((slurm::step::connect_from_afar(job_id, plan)?, None));
         }
         let nodes = self.nodes_by_preference();
         let patience = if nodes.len() > 1 { GREETING_PATIENCE } else { plan.deadline };
@@ -155,14 +169,15 @@ impl Instance {
         loop {
             let mut failure = anyhow!("it has none");
             for node in &nodes {
+                let dialled = Instant::now();
                 let stream = Client::dial(&node.folder).map_err(anyhow::Error::from);
                 match stream.and_then(|stream| Client::greet(stream, patience)) {
-                    Ok(client) => return Ok(client),
+                    Ok(client) => return Ok((client, Some((node.rank, dialled.elapsed())))),
                     Err(error) => failure = error,
                 }
             }
             if since.elapsed() > RESTART_PATIENCE || !self.is_kept() {
-                let log = plan.folder.join(keeper::LOG_FILE);
+                let log = mayfly_daemon::process::log::path(&plan.folder);
                 let (name, log) = (&plan.name, log.display());
                 bail!("no daemon of {name} answers on this machine ({failure}); see {log}");
             }

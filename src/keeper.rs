@@ -16,12 +16,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use mayfly_daemon::control::Client;
-use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor};
+use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor, log};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::footprint::{self, Footprint};
 use crate::instance::Instance;
+use crate::monitor::metrics;
 use crate::network::{self, Reach};
 use crate::plan::{Layout, Plan};
 use crate::signals::{Received, Signals};
@@ -29,8 +30,6 @@ use crate::{lifecycle, program, slurm, storage};
 
 /// In the instance folder: where the keeper takes a [`Wish`].
 pub(crate) const SOCKET: &str = "keeper";
-/// In the instance folder: the log of the keeper and its daemons.
-pub(crate) const LOG_FILE: &str = "log";
 
 /// `srun` passes on a line in one piece only if it is under a kilobyte.
 const REASON_CHARS_MAX: usize = 700;
@@ -206,7 +205,7 @@ impl Keeper {
     fn start(&mut self, footprint: &mut Footprint) -> Result<Instance> {
         let plan = self.plan.clone();
         nix::unistd::dup2_stderr(
-            File::options().create(true).append(true).open(plan.folder.join(LOG_FILE))?,
+            File::options().create(true).append(true).open(log::path(&plan.folder))?,
         )?;
         hear_wishes(UnixListener::bind(plan.folder.join(SOCKET))?, self.sender.clone());
         for dead in footprint::records().iter().filter(|it| !footprint::is_kept(&it.plan.folder)) {
@@ -217,6 +216,8 @@ impl Keeper {
 
         let (ranks, reach, ports) = self.share()?;
         let fuse = if ranks.is_empty() { Ok(false) } else { plan.use_fuse()? };
+        let scrapes = plan.monitoring.options.metrics.filter(|_| !ranks.is_empty());
+        let scrapes = scrapes.map(metrics::listen).transpose()?;
         footprint.furnish(&ranks, fuse == Ok(true))?;
         let mut listeners = Vec::new();
         for &rank in &ranks {
@@ -257,8 +258,10 @@ impl Keeper {
         if in_job && fuse == Ok(true) {
             watch_for_hang(plan.node_folder(ranks[0]), plan.deadline * 2, self.sender.clone());
         }
+        let instance = Instance::at(&plan.folder)?.context("the instance's record is gone")?;
+        scrapes.iter().try_for_each(|listener| metrics::serve(listener, &instance))?;
         report(&Report::Ready { without_fuse })?;
-        Instance::at(&plan.folder)?.context("the instance's record is gone")
+        Ok(instance)
     }
 
     /// The ranks that this keeper runs, and where they may listen.

@@ -13,8 +13,9 @@ use mayfly_protocol::layout::SESSION_FOLDER;
 
 use crate::instance::Instance;
 use crate::plan::Layout;
+use crate::signals::Interrupted;
 use crate::transfers::{self, Check, Delivery};
-use crate::{program, slurm, units};
+use crate::{monitor, program, slurm, units};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a waiting node asks whether the leader is alive.
@@ -42,7 +43,9 @@ pub(crate) fn open(instance: &Instance, check: Check) -> Result<()> {
             "the daemons of nodes {silent:?} cannot be reached over TCP; try --interface"
         );
     }
-    plan.transfers.bring_in(instance, check)?;
+    plan.transfers.bring_in(instance, check).inspect_err(|error| {
+        let _ = monitor::logs::keep(instance, !error.is::<Interrupted>());
+    })?;
     announce(instance, Note::Ready, String::new())
 }
 
@@ -116,7 +119,7 @@ pub(crate) fn deliver(instance: &Instance, check: Check) -> Result<Vec<Delivery>
     }
     let deliveries = plan.transfers.take_out(instance, true, check)?;
     if let Some(job) = &plan.job {
-        slurm::result::write_end(job, &deliveries);
+        slurm::result::write_end(job, &deliveries, monitor::summary::of(instance));
     }
     Ok(deliveries)
 }
@@ -149,7 +152,7 @@ pub(crate) fn leave(instance: &Instance, grace: Duration) -> Result<()> {
     let plan = instance.plan();
     let stage_out_deadline = plan.job.as_ref().map_or(Duration::MAX, |job| job.stage_out_deadline);
     let rank = match (&plan.layout, instance.local_nodes()) {
-        (Layout::Local, _) => return transfers::verdict(&deliver(instance, &mut || Ok(()))?),
+        (Layout::Local, _) => return conclude(instance, deliver(instance, &mut || Ok(()))),
         (_, [node]) => node.rank,
         _ => return Ok(()),
     };
@@ -184,10 +187,18 @@ fn lead_out(instance: &Instance, absent: Vec<u16>, deadline: Duration) -> Result
         ensure!(since.elapsed() < deadline, "not finished after {}", units::duration(deadline));
         Ok(())
     });
+    let concluded = conclude(instance, deliveries);
     // A node that has not come may be running the job still, unless that is known to be over.
     let spared = if instance.note(Note::Over).is_some() { Vec::new() } else { absent };
     let _ = instance.ask::<()>(&Request::Stop { spared });
-    transfers::verdict(&deliveries?)
+    concluded
+}
+
+/// Ends a keeper's stage-out. Its summary goes to the log.
+fn conclude(instance: &Instance, deliveries: Result<Vec<Delivery>>) -> Result<()> {
+    let saved = deliveries.and_then(|deliveries| transfers::verdict(&deliveries));
+    let concluded = monitor::conclude(instance, saved.is_err(), &[]);
+    saved.and(concluded)
 }
 
 /// Waits until no program on this machine uses the shim.

@@ -7,11 +7,13 @@
 
 mod cli;
 mod commands;
+mod doctor;
 mod footprint;
 mod instance;
 mod keeper;
 mod launch;
 mod lifecycle;
+mod monitor;
 mod network;
 mod options;
 mod plan;
@@ -25,10 +27,8 @@ mod units;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 fn main() -> ExitCode {
-    let command = cli::Cli::parse().command;
+    let command = cli::Cli::read().command;
     let failure = command.failure_status();
     ExitCode::from(command.run().unwrap_or_else(|error| {
         program::say(format_args!("{error:#}"));

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::monitor::MonitoringOptions;
 use crate::units;
 
 const NAME_BYTES_MAX: usize = 48;
@@ -65,6 +66,9 @@ pub(crate) struct StartOptions {
 
     #[command(flatten)]
     pub(crate) staging: StagingOptions,
+
+    #[command(flatten)]
+    pub(crate) monitoring: MonitoringOptions,
 }
 
 #[derive(Args, Clone, Debug, Default)]

@@ -11,6 +11,7 @@ use mayfly_daemon::process;
 use serde::{Deserialize, Serialize};
 
 use crate::footprint::SHIM;
+use crate::monitor::Monitoring;
 use crate::network::Reach;
 use crate::options::{Access, StartOptions};
 use crate::storage;
@@ -44,6 +45,7 @@ pub(crate) struct Plan {
     /// How long nodes wait for each other, at the start and at the end.
     pub(crate) barrier_deadline: Duration,
     pub(crate) transfers: Transfers,
+    pub(crate) monitoring: Monitoring,
     /// Set if the Slurm prolog has made this instance.
     pub(crate) job: Option<JobEnd>,
 }
@@ -131,6 +133,7 @@ impl Plan {
             nodes,
             shim: None,
             transfers: Transfers::new(&options.staging, base, &mount)?,
+            monitoring: Monitoring::new(&options.monitoring, base, &mount)?,
             folder: places.folder,
             scratch: places.scratch,
             mount,

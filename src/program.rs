@@ -6,10 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use tracing_subscriber::EnvFilter;
-
-/// The variable that sets how much the daemons log.
-const LOG_VARIABLE: &str = "MAYFLY_LOG";
+use mayfly_daemon::staging::printable;
 
 /// Exit statuses. They are a promise to users; clap gives 2 to a wrong command line.
 pub(crate) mod status {
@@ -27,7 +24,12 @@ pub(crate) mod status {
 
 /// Tells the user something. A terminal that has gone away must not stop a stage-out.
 pub(crate) fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("mayfly: {message}\n").as_bytes());
+    // A name in the message must not be able to steer the terminal.
+    let message = format!("mayfly: {message}");
+    let plain =
+        |line: &str| if line.is_empty() { String::new() } else { printable(line.as_bytes()) };
+    let text: String = message.lines().map(|line| plain(line) + "\n").collect();
+    let _ = io::stderr().write_all(text.as_bytes());
 }
 
 /// Writes a command's result. A reader that has had enough, like `head`, is no failure.
@@ -53,13 +55,7 @@ pub(crate) fn is_on_path(name: &str) -> bool {
 /// Prepares a background process: its name in `ps`, which would be "exe", and its log.
 pub(crate) fn become_background(name: &std::ffi::CStr) {
     let _ = nix::sys::prctl::set_name(name);
-    let filter = EnvFilter::try_from_env(LOG_VARIABLE).unwrap_or_else(|_| EnvFilter::new("info"));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .log_internal_errors(false)
-        .init();
+    crate::monitor::logs::start();
 }
 
 /// Quotes a word for a POSIX shell.

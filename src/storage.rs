@@ -56,6 +56,10 @@ pub(crate) fn is_writable_folder(path: &Path) -> bool {
     path.is_dir() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
 }
 
+pub(crate) fn is_writable(path: &Path) -> bool {
+    access(path, AccessFlags::W_OK).is_ok()
+}
+
 /// Whether a library that is put at `path` could be loaded.
 pub(crate) fn allows_exec(path: &Path) -> bool {
     statvfs(nearest_existing(path)).is_ok_and(|facts| !facts.flags().contains(FsFlags::ST_NOEXEC))

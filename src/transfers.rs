@@ -207,10 +207,7 @@ fn path_in(mounts: &[&Path], text: &OsStr) -> Result<Vec<u8>> {
 
 /// A path in the mount, for people.
 pub(crate) fn shown(path: &[u8]) -> String {
-    match path {
-        [] => ".".to_owned(),
-        _ => String::from_utf8_lossy(path).replace(char::is_control, "?"),
-    }
+    staging::printable(path)
 }
 
 fn title(verb: Verb, Transfer { path, location }: &Transfer) -> String {

@@ -57,6 +57,40 @@ pub(crate) fn duration(duration: Duration) -> String {
     }
 }
 
+/// A size for a column: `1.5G`, `102M`.
+pub(crate) fn short_size(bytes: u64) -> String {
+    shortened(bytes, 1024.0, ["", "K", "M", "G", "T", "P", "E"])
+}
+
+/// A number for a column: `1.5k`, `102M`.
+pub(crate) fn short_number(number: u64) -> String {
+    shortened(number, 1000.0, ["", "k", "M", "G", "T", "P", "E"])
+}
+
+fn shortened(number: u64, base: f64, prefixes: [&str; 7]) -> String {
+    let (mut value, mut power) = (number as f64, 0);
+    while value >= 999.5 {
+        (value, power) = (value / base, power + 1);
+    }
+    format!("{value:.*}{}", usize::from(power > 0 && value < 9.95), prefixes[power])
+}
+
+/// A time that may be far under a second, or unknown: `35 µs`, `1.2 ms`, `-`.
+pub(crate) fn latency(seconds: Option<f64>) -> String {
+    match seconds {
+        None => "-".to_owned(),
+        Some(0.0) => "0 s".to_owned(),
+        Some(seconds @ ..0.000_999_5) => format!("{:.0} µs", seconds * 1e6),
+        Some(seconds @ ..0.009_95) => format!("{:.1} ms", seconds * 1e3),
+        Some(seconds @ ..0.999_5) => format!("{:.0} ms", seconds * 1e3),
+        Some(seconds) => duration(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+    }
+}
+
+pub(crate) fn percent(share: Option<f64>) -> String {
+    share.map_or("-".to_owned(), |share| format!("{:.0}%", share * 100.0))
+}
+
 /// Writes a count with its noun: `1 file`, `2 files`.
 pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -76,6 +110,14 @@ mod tests {
         for text in ["", "G", "-1G", "1,5G", "1e3", "5X", "5 Gigs", "1.2.3", "99999999P", "nan"] {
             assert!(parse_size(text).is_err_and(|error| error.contains(text)), "{text}");
         }
+    }
+
+    #[test]
+    fn a_figure_fits_its_column() {
+        let sizes = [0, 999, 1000, 1536, 10_200, 102 << 20, u64::MAX].map(short_size);
+        assert_eq!(sizes, ["0", "999", "1.0K", "1.5K", "10K", "102M", "16E"]);
+        let times = [0.000_035, 0.000_999_9, 0.25, 0.999_9].map(Some).map(latency);
+        assert_eq!(times, ["35 µs", "1.0 ms", "250 ms", "1.0 s"]);
     }
 
     #[test]

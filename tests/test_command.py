@@ -275,7 +275,7 @@ def test_commands_inside_an_instance_find_it(box):
     lines = box("run", "--nodes", 2, "--name", "outer", *script(inside)).stdout.splitlines()
     assert lines[0].count("libmayfly") == 1
     assert lines[1].startswith("outer at ")
-    assert [line.split()[:2] for line in lines[3:]] == [["0", "up"], ["1", "up"]]
+    assert [line.split()[:2] for line in lines[3:5]] == [["0", "up"], ["1", "up"]]
     assert (box.work / "copy").read_text() == "text"
 
 

@@ -4,6 +4,8 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
 
+use mayfly_protocol::Ino;
+
 use crate::attach;
 
 const BATCH_READ_BYTES: u64 = 16 << 20;
@@ -14,10 +16,18 @@ pub(crate) struct Totals {
     read_bytes: AtomicU64,
     opens: AtomicU64,
     waited_ns: AtomicU64,
+    /// The file that was read last, and how much of it since another one was.
+    run_ino: AtomicU64,
+    run_bytes: AtomicU64,
 }
 
 impl Totals {
-    pub(crate) fn count_native_read(&self, bytes: usize) {
+    pub(crate) fn count_native_read(&self, ino: Ino, bytes: usize) {
+        if self.run_ino.load(Relaxed) != ino.0 {
+            self.end_run();
+            self.run_ino.store(ino.0, Relaxed);
+        }
+        self.run_bytes.fetch_add(bytes as u64, Relaxed);
         self.add(&self.read_bytes, bytes as u64, BATCH_READ_BYTES);
     }
 
@@ -35,10 +45,19 @@ impl Totals {
         }
     }
 
+    fn end_run(&self) {
+        if let (bytes @ 1.., Some(board)) =
+            (self.run_bytes.swap(0, Relaxed), attach::mapped_board())
+        {
+            board.busy_files.add_read(Ino(self.run_ino.load(Relaxed)), bytes);
+        }
+    }
+
     pub(crate) fn flush(&self) {
         let Some(board) = attach::mapped_board() else { return };
         board.totals.native_read_bytes.fetch_add(self.read_bytes.swap(0, Relaxed), Relaxed);
         board.totals.native_opens.fetch_add(self.opens.swap(0, Relaxed), Relaxed);
         board.totals.waited_ns.fetch_add(self.waited_ns.swap(0, Relaxed), Relaxed);
+        self.end_run();
     }
 }

@@ -4,6 +4,7 @@
 //! it, `cache` acts for this node's programs, and `home` for the names, inodes and chunks that hash
 //! to this node. `peer` carries calls between daemons, and `store` and `images` keep the state.
 
+pub mod activity;
 mod blocks;
 mod cache;
 mod client;
@@ -29,4 +30,5 @@ mod simulation;
 pub mod staging;
 mod store;
 mod task;
+pub mod typed;
 mod wire;

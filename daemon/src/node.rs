@@ -20,6 +20,7 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
+use crate::activity::Recorder;
 use crate::cache::Cache;
 use crate::control::Control;
 use crate::counters::Counters;
@@ -69,6 +70,7 @@ pub(crate) struct Parts {
     pub(crate) staging: Staging,
     pub(crate) datasets: Datasets,
     pub(crate) counters: Counters,
+    pub(crate) recorder: Recorder,
     pub(crate) control: Control,
     pub(crate) stream_pool: StreamPool,
     board: Shared<Board>,
@@ -101,6 +103,7 @@ impl Node {
         node.board().version.store(VERSION, SeqCst);
         spawn_local(peer::serve(node.clone()));
         spawn_local(node.clone().run());
+        spawn_local(node.clone().follow_activity());
         Ok(node)
     }
 
@@ -123,6 +126,7 @@ impl Node {
             staging: Staging::new(&settings),
             datasets: Datasets::default(),
             counters: Counters::default(),
+            recorder: Recorder::default(),
             control: Control::default(),
             stream_pool: StreamPool::new(board.clone()),
             board,

@@ -1,9 +1,12 @@
 //! `mayfly down`. Data that has not been staged out goes only with `--discard`.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, anyhow};
 use clap::Args;
 
 use crate::instance::Instance;
+use crate::monitor::{self, report};
 use crate::options::Selection;
 use crate::{lifecycle, transfers};
 
@@ -19,21 +22,34 @@ pub(crate) struct Down {
     /// Remove it without staging out
     #[arg(long)]
     discard: bool,
+
+    /// Write a page of charts to FILE.html, or its data to FILE.json. May repeat
+    #[arg(long, value_name = "FILE", value_parser = report::parse_path)]
+    report: Vec<PathBuf>,
 }
 
 impl Down {
     pub(crate) fn run(self) -> Result<()> {
         let instance = Instance::find_dead_or_alive(self.selection.name.as_deref())?;
         let plan = instance.plan();
+        let place = |file| monitor::place_file(&std::path::absolute(file)?, &plan.mount);
+        let reports = self.report.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let mut saved = Ok(());
         if !self.discard {
             if !instance.is_kept() && plan.transfers.has_way_out() {
+                let _ = monitor::logs::keep(&instance, true);
                 instance.discard()?;
                 return Err(anyhow!("{} was killed before it could stage out", plan.name));
             }
-            let deliveries = lifecycle::deliver(&instance, &mut || Ok(()))?;
-            transfers::verdict(&deliveries).map_err(|error| kept(&plan.name, &error))?;
+            saved = transfers::verdict(&lifecycle::deliver(&instance, &mut || Ok(()))?);
         }
-        instance.discard()
+        // A daemon that hangs must not hold up the way to be rid of it.
+        let concluded = match instance.is_kept() && (!self.discard || !reports.is_empty()) {
+            true => monitor::conclude(&instance, saved.is_err(), &reports),
+            false => Ok(()),
+        };
+        saved.map_err(|error| kept(&plan.name, &error))?;
+        instance.discard().and(concluded)
     }
 }
 

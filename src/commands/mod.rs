@@ -2,8 +2,11 @@
 
 pub(crate) mod attach;
 pub(crate) mod daemon;
+pub(crate) mod doctor;
 pub(crate) mod down;
+pub(crate) mod manual;
 pub(crate) mod run;
 pub(crate) mod stage;
 pub(crate) mod status;
+pub(crate) mod top;
 pub(crate) mod up;

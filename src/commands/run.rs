@@ -20,7 +20,7 @@ use crate::instance::Instance;
 use crate::options::parse_name;
 use crate::program::{self, status};
 use crate::signals::{Interrupted, Signals};
-use crate::{lifecycle, slurm, transfers};
+use crate::{lifecycle, monitor, slurm, transfers};
 
 const TICK: Duration = Duration::from_millis(200);
 /// In a Slurm job, a signal means that time is short. COMMAND gets this long to end before what
@@ -68,10 +68,12 @@ impl Run {
         };
 
         // COMMAND may have run `mayfly down` itself.
-        let saved = match instance.plan().folder.exists() {
-            true => stage_out(instance, exit_status, &signals),
-            false => Ok(()),
-        };
+        let (mut saved, mut concluded) = (Ok(()), Ok(()));
+        if instance.plan().folder.exists() {
+            saved = stage_out(instance, exit_status, &signals);
+            let failed = exit_status != status::SUCCESS || saved.is_err();
+            concluded = monitor::conclude(instance, failed, &[]);
+        }
         let ended = match saved {
             Ok(()) => launch.discard(),
             Err(error) if instance.is_kept() => {
@@ -79,7 +81,7 @@ impl Run {
             }
             Err(error) => launch.discard().and(Err(error)),
         };
-        match ended {
+        match ended.and(concluded) {
             Err(error) if exit_status != status::SUCCESS => program::say(format_args!("{error:#}")),
             ended => ended?,
         }

@@ -105,8 +105,11 @@ impl Drain {
             return Ok(());
         }
         let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
-        let lines: String =
-            nodes.iter().flat_map(|node| &node.staging.drains).map(drain_line).collect();
+        let lines: String = nodes
+            .iter()
+            .flat_map(|node| &node.staging.drains)
+            .map(|it| drain_line(it) + "\n")
+            .collect();
         Ok(program::print(if lines.is_empty() { "no drain is running\n" } else { &lines })?)
     }
 }
@@ -116,5 +119,5 @@ pub(crate) fn drain_line(drain: &DrainStatus) -> String {
     let [drained, pending] = [drained, pending]
         .map(|it| format!("{}, {}", units::count(it.files, "file"), units::size(it.bytes)));
     let error = error.as_ref().map(|error| format!("; failing: {error}")).unwrap_or_default();
-    format!("drain {path} -> {destination}: {drained} copied; {pending} to go{error}\n")
+    format!("drain {path} -> {destination}: {drained} copied; {pending} to go{error}")
 }

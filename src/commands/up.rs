@@ -37,7 +37,7 @@ pub(crate) struct Start {
     interface: Option<String>,
 
     #[command(flatten)]
-    options: StartOptions,
+    pub(crate) options: StartOptions,
 }
 
 impl Up {
@@ -55,9 +55,7 @@ impl Up {
 impl Start {
     /// Refuses mistakes, starts the daemons and stages in. A failure leaves nothing behind.
     pub(crate) fn start(&self, name: &str, signals: &Signals) -> Result<Launch> {
-        let base = std::env::current_dir().context("cannot find the working directory")?;
-        let places = Places::of_user(name, &self.options, &base)?;
-        let plan = Plan::new(name, &self.options, &base, places, self.layout()?)?;
+        let plan = self.plan(name)?;
         plan.transfers.check()?;
 
         let launch = Launch::start(&plan, Membership::fresh()?, signals)?;
@@ -66,6 +64,12 @@ impl Start {
             Ok(()) => Ok(launch),
             Err(error) => launch.discard().and(Err(error)),
         }
+    }
+
+    pub(crate) fn plan(&self, name: &str) -> Result<Plan> {
+        let base = std::env::current_dir().context("cannot find the working directory")?;
+        let places = Places::of_user(name, &self.options, &base)?;
+        Plan::new(name, &self.options, &base, places, self.layout()?)
     }
 
     fn layout(&self) -> Result<(Layout, u16)> {

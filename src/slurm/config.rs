@@ -36,7 +36,7 @@ impl Config {
 
     fn read(&mut self, path: &Path, depth: u32) -> Option<()> {
         let text = std::fs::read(path).ok().filter(|_| depth < INCLUDE_DEPTH_MAX)?;
-        let text = String::from_utf8_lossy(&text).replace("\\\r\n", "").replace("\\\n", "");
+        let text = mayfly_daemon::typed::decode(&text).replace("\\\n", "");
         for line in text.lines().map(|line| line.split('#').next().unwrap_or(line).trim()) {
             match (line.split_once(char::is_whitespace), line.split_once('=')) {
                 (Some((word, file)), _) if word.eq_ignore_ascii_case("include") => {
@@ -57,6 +57,10 @@ impl Config {
     pub(crate) fn kill_wait(&self) -> Duration {
         let seconds = self.0.get("killwait").and_then(|value| value.parse().ok());
         Duration::from_secs(seconds.unwrap_or(KILL_WAIT_DEFAULT_S))
+    }
+
+    pub(crate) fn prolog(&self) -> Option<&Path> {
+        self.0.get("prolog").map(Path::new)
     }
 
     pub(crate) fn findings(&self) -> Vec<Finding> {

@@ -15,7 +15,7 @@ use super::site::{self, KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
 use crate::{launch, program, storage};
 
 const SETTINGS: &str = include_str!("../../slurm/site.toml");
-const HOOKS: [(&str, &str); 3] = [
+pub(crate) const HOOKS: [(&str, &str); 3] = [
     ("prolog", include_str!("../../slurm/prolog")),
     ("epilog", include_str!("../../slurm/epilog")),
     ("task-prolog", include_str!("../../slurm/task-prolog")),

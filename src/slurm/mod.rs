@@ -5,7 +5,7 @@ pub(crate) mod config;
 mod errand;
 mod hooks;
 pub(crate) mod host_list;
-mod init;
+pub(crate) mod init;
 mod job;
 pub(crate) mod result;
 pub(crate) mod site;

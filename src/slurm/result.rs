@@ -23,6 +23,8 @@ struct JobResult<'a> {
     state: State,
     error: Option<String>,
     stage_out: Vec<Copy<'a>>,
+    /// The lines that `mayfly run` would print.
+    summary: &'a [String],
 }
 
 #[derive(Serialize)]
@@ -49,12 +51,12 @@ pub(super) fn place(working_directory: &Path, job_id: u32) -> PathBuf {
 }
 
 pub(super) fn write_start(job: &JobEnd, failure: Option<&anyhow::Error>) {
-    write(job, State::Running, failure.map(|error| format!("{error:#}")), &[]);
+    write(job, State::Running, failure.map(|error| format!("{error:#}")), &[], &[]);
 }
 
-pub(crate) fn write_end(job: &JobEnd, deliveries: &[Delivery]) {
+pub(crate) fn write_end(job: &JobEnd, deliveries: &[Delivery], summary: Vec<String>) {
     let error = transfers::verdict(deliveries).err().map(|error| error.to_string());
-    write(job, State::Complete, error, deliveries);
+    write(job, State::Complete, error, deliveries, &summary);
 }
 
 /// For an epilog that finds its keeper killed. A node that can still stage out writes later.
@@ -65,11 +67,23 @@ pub(super) fn write_loss(instance: &Instance) {
             .is_ok_and(|it| it["state"] == "running")
     };
     if let Some(job) = instance.plan().job.as_ref().filter(is_running) {
-        write(job, State::Failed, Some("the daemons were killed before stage-out".into()), &[]);
+        write(
+            job,
+            State::Failed,
+            Some("the daemons were killed before stage-out".into()),
+            &[],
+            &[],
+        );
     }
 }
 
-fn write(job: &JobEnd, state: State, error: Option<String>, deliveries: &[Delivery]) {
+fn write(
+    job: &JobEnd,
+    state: State,
+    error: Option<String>,
+    deliveries: &[Delivery],
+    summary: &[String],
+) {
     let copies = deliveries.iter().map(|Delivery { transfer, outcome, .. }| Copy {
         path: transfers::shown(&transfer.path),
         destination: transfer.location.to_string(),
@@ -82,6 +96,7 @@ fn write(job: &JobEnd, state: State, error: Option<String>, deliveries: &[Delive
         state,
         error,
         stage_out: copies.collect(),
+        summary,
     };
     let draft = job.result_file.with_extension(format!("{}.draft", crate::network::host_name()));
     let written = serde_json::to_string_pretty(&result)

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hmac::{Hmac, KeyInit, Mac};
+use mayfly_daemon::typed;
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use toml::de::{DeTable, DeValue};
@@ -16,9 +17,9 @@ use crate::options::{StartOptions, parse_capacity, parse_deadline, parse_memory}
 use crate::plan::{BARRIER_DEADLINE_DEFAULT, MEMORY_DEFAULT_BYTES};
 use crate::units::{self, parse_duration};
 
-pub(super) const SETTINGS_FILE: &str = "site.toml";
-pub(super) const KEY_FILE: &str = "site.key";
-pub(super) const KEY_BYTES: usize = 32;
+pub(crate) const SETTINGS_FILE: &str = "site.toml";
+pub(crate) const KEY_FILE: &str = "site.key";
+pub(crate) const KEY_BYTES: usize = 32;
 
 const VERSION: &str = "1";
 const KEYS: &str = "version, scratch, capacity, memory, interface, host_suffix, ports, feature, \
@@ -67,7 +68,7 @@ impl Site {
     }
 
     pub(super) fn parse(bytes: &[u8]) -> Result<Site> {
-        let text = decode(bytes)?;
+        let text: String = typed::decode(bytes).lines().map(quote_bare_value).collect();
         let line_at =
             |offset: usize| 1 + text.bytes().take(offset).filter(|it| *it == b'\n').count();
         let table = DeTable::parse(&text).map_err(|error| {
@@ -163,21 +164,6 @@ impl Site {
         options.deadline = options.deadline.or(self.deadline);
         Ok(())
     }
-}
-
-/// The text of a file, however an editor has saved it.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes)?,
-        // A comment in another encoding does no harm, and no value passes with a stray byte in it.
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    Ok(text.replace('\u{a0}', " ").lines().map(quote_bare_value).collect())
 }
 
 /// Reads `capacity = 500G` as it is meant, though TOML wants quotes.

@@ -41,7 +41,9 @@ pub(crate) fn read(
     position: Position,
 ) -> Outcome {
     match descriptors::get(call.args[0] as i32) {
-        Some(file) if file.is(fact::WHOLE) => Outcome::Served(kernel::run(call).inspect(count)),
+        Some(file) if file.is(fact::WHOLE) => {
+            Outcome::Served(kernel::run(call).inspect(|bytes| count(file, *bytes)))
+        }
         Some(file) if file.is(fact::IMAGE) => Outcome::Served(buffers().and_then(|buffers| {
             match read_complete(call, file, position) {
                 Some(result) => result,
@@ -52,8 +54,8 @@ pub(crate) fn read(
     }
 }
 
-fn count(bytes: &usize) {
-    PROCESS.totals.count_native_read(*bytes);
+fn count(file: Descriptor, bytes: usize) {
+    PROCESS.totals.count_native_read(file.ino, bytes);
 }
 
 /// Makes the program's own call, if the image has the whole file.
@@ -63,7 +65,7 @@ fn read_complete(call: &Call, file: Descriptor, position: Position) -> Option<Re
     board.view(file.ino, kernel::coarse_now_ms()).filter(|view| view.complete)?;
     let result = kernel::run(call);
     if board.stamp(file.ino) == stamp {
-        return Some(result.inspect(count));
+        return Some(result.inspect(|bytes| count(file, *bytes)));
     }
     if let (Ok(length), Position::Shared) = (result, position) {
         give_back(file, length);
@@ -105,7 +107,7 @@ fn read_at(file: Descriptor, buffers: Buffers, length: usize, offset: u64) -> Re
     }
     let reading = Reading { board: attach::board()?, file, buffers, length, offset };
     if file.is(fact::WHOLE) {
-        return reading.copy_from_image(0, length);
+        return reading.copy_from_image(0, length).inspect(|bytes| count(file, *bytes));
     }
     let (mut done, mut attempts) = (0, 0);
     while done < length {
@@ -143,7 +145,7 @@ impl Reading {
                     && self.copy_from_image(done, length)? == length
                     && undisturbed()
             {
-                count(&length);
+                count(self.file, length);
                 return Ok(Some(length));
             }
         }

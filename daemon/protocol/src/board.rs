@@ -16,6 +16,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Orde
 
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::busy_files::BusyFiles;
 use crate::limits::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, NODES_MAX, PATH_BYTES_MAX, SESSIONS_MAX,
 };
@@ -148,6 +149,7 @@ pub struct Board {
     pub deadline_ms: AtomicU32,
     pub doorbell: Doorbell,
     pub totals: ClientTotals,
+    pub busy_files: BusyFiles,
     pub image_folder: SharedPath,
     leases_ms: [AtomicU64; NODES_MAX],
     buckets: [Bucket; BUCKETS],
@@ -163,7 +165,7 @@ struct StreamBuffers(UnsafeCell<[u8; STREAM_BUFFERS * STREAM_BUFFER_BYTES]>);
 // SAFETY: the bytes are only reached through raw pointers, whose users follow the protocol.
 unsafe impl Sync for StreamBuffers {}
 
-fn spread(key: u64, rows: usize) -> usize {
+pub(crate) fn spread(key: u64, rows: usize) -> usize {
     (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % rows
 }
 

@@ -7,6 +7,7 @@
 
 mod attr;
 pub mod board;
+pub mod busy_files;
 mod ids;
 pub mod layout;
 pub mod limits;

@@ -187,6 +187,7 @@ impl Node {
         let run = Run { ino: file.ino, chunk, blocks: first.start..last.end };
         let generation = file.state().blocks.generation;
         let bytes = self.fetch(&run).await?;
+        self.count_fetched(run.ino, chunk, bytes.len());
         // Fetching a dataset's chunk may have stored it here.
         if file.state().blocks.generation == generation && !self.is_stored_here(file.ino, chunk) {
             self.put_in_image(file, &run, &bytes)?;

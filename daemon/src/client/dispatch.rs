@@ -10,6 +10,7 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, LockMode, LockRange};
 
 use super::Clients;
 use super::session::Call;
+use crate::activity::Operation;
 use crate::cache::Readable;
 use crate::error::{Error, Result, ensure};
 use crate::fs::{Caller, Conflict, Listed, LockOwner, LockRequest, NewInode, Walk, WalkError};
@@ -53,6 +54,7 @@ struct Serving<'a> {
 impl Clients {
     pub(super) async fn serve(self: Rc<Self>, call: Call) {
         let node = &self.node;
+        let timer = node.recorder.begin(operation_of(&call.request));
         node.recovered().await;
         let serving = Serving {
             clients: &self,
@@ -78,6 +80,25 @@ impl Clients {
             }
         };
         call.reply(reply);
+        node.recorder.end(timer);
+    }
+}
+
+fn operation_of(request: &Request) -> Operation {
+    use Request::*;
+    match request {
+        Open { .. } => Operation::Open,
+        Stat { .. } | Access { .. } | ReadLink { .. } => Operation::Stat,
+        Read { .. } => Operation::Read,
+        Append { .. } | MakeRoom | Settle { .. } => Operation::Write,
+        Commit { .. } | CommitAll => Operation::Commit,
+        List { .. } => Operation::List,
+        Make { .. } | Symlink { .. } | Link { .. } | Remove { .. } | Rename { .. } => {
+            Operation::Change
+        }
+        SetAttr { .. } | SetXattr { .. } | Allocate { .. } => Operation::Change,
+        Lock { .. } | TestLock { .. } => Operation::Lock,
+        _ => Operation::Other,
     }
 }
 
@@ -185,6 +206,7 @@ impl Serving<'_> {
                     .memory
                     .arena_bytes(start as usize, length as usize)
                     .ok_or(Errno::EFAULT)?;
+                node.count_written(ino, length.into());
                 node.bypass_page_cache(ino);
                 return Ok(Reply::Offset(
                     node.append_once(call.op(node.rank()), ino, bytes).await?,
@@ -275,6 +297,7 @@ impl Serving<'_> {
     async fn open(&self, at: At, flags: i32, mode: u32) -> Result<Reply, Stop> {
         let open = self.walk(at)?.open(flags, mode).await.map_err(stop(false))?;
         let attr = open.attr;
+        self.node.recorder.count_open(&attr, flags);
         let reading = flags & (libc::O_ACCMODE | libc::O_PATH) == libc::O_RDONLY;
         self.node.prepare_open(&open, reading).await;
         if flags & libc::O_TRUNC != 0 && !open.created {
@@ -333,9 +356,13 @@ impl Serving<'_> {
     async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Reply> {
         self.catch_up(ino);
         let mut bytes = match self.node.prepare_read(ino, offset, length).await? {
-            Readable::InImage(length) => return Ok(Reply::Present { length }),
+            Readable::InImage(length) => {
+                self.node.count_read(ino, length);
+                return Ok(Reply::Present { length });
+            }
             Readable::Fetched(bytes) => bytes,
         };
+        self.node.count_read(ino, bytes.len() as u64);
         let pool = &self.node.stream_pool;
         let give_up = tokio::time::Instant::now() + self.node.settings.deadline;
         loop {

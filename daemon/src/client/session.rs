@@ -13,6 +13,7 @@ use mayfly_protocol::message::{Message, Reply, Request, Span};
 use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_state, write_state};
 use mayfly_protocol::{Errno, Ino, Rank};
 
+use crate::activity::Operation;
 use crate::cache::Origin;
 use crate::error::Result;
 use crate::home::{Content, Piece};
@@ -200,6 +201,8 @@ impl Posted {
     pub(super) fn queue(self, node: &Node) {
         let Posted { client, index, ino, piece, .. } = self;
         client.note_written(ino);
+        node.recorder.count(Operation::Write);
+        node.count_written(ino, piece.range().end - piece.offset);
         let free = move || {
             client.taken.borrow_mut()[index / 64] &= !(1 << (index % 64));
             client.memory.writes[index].state.store(write_state::FREE, SeqCst);

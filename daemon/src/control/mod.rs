@@ -6,6 +6,7 @@
 
 mod barrier;
 mod client;
+mod history;
 mod notes;
 mod server;
 mod status;
@@ -21,6 +22,8 @@ use crate::staging::{Options, Progress};
 pub(crate) use barrier::Arrive;
 pub use barrier::{Barrier, Passage};
 pub use client::{Client, Watcher};
+pub use history::{BusyFile, History};
+pub(crate) use history::{ReadLog, Recollect};
 pub use notes::Note;
 pub(crate) use notes::{Post, Stop, told_to_stop};
 pub(crate) use server::serve;
@@ -40,6 +43,12 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 pub enum Request {
     /// Describes every node: `Vec<NodeStatus>`.
     Status,
+    /// Describes the node that is asked: `NodeStatus`.
+    OwnStatus,
+    /// Sums up the time since the instance began, `age` ago: [`History`].
+    History { age: Duration },
+    /// The end of each node's log, if it answers: `Vec<Option<String>>`.
+    Logs,
     /// Moves data, with progress: `Outcome`.
     Transfer { verb: Verb, transfer: Transfer, options: Options },
     /// Waits until every finished file of every drain is safe: `Outcome`.

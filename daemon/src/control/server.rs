@@ -13,7 +13,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufRea
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Event, HEARTBEAT, Request, SOCKET, VERSION, barrier, notes, status, transfer};
+use super::{
+    Event, HEARTBEAT, Request, SOCKET, VERSION, barrier, history, notes, status, transfer,
+};
 use crate::node::Node;
 use crate::staging::{self, Progress};
 
@@ -86,6 +88,9 @@ async fn send(writer: &mut (impl AsyncWrite + Unpin), event: &Event) -> Result<(
 async fn perform(node: &Node, request: Request, latest: &Cell<Option<Progress>>) -> Result<Value> {
     Ok(match request {
         Request::Status => to_value(status::collect(node).await),
+        Request::OwnStatus => to_value(status::describe(node)),
+        Request::History { age } => to_value(history::collect(node, age).await),
+        Request::Logs => to_value(history::collect_logs(node).await),
         Request::Transfer { verb, transfer, options } => {
             let progress = |progress: &Progress| latest.set(Some(*progress));
             to_value(transfer::perform(node, verb, &transfer, &options, progress).await)

@@ -4,6 +4,7 @@ use futures::future::join_all;
 use mayfly_protocol::Rank;
 use serde::{Deserialize, Serialize};
 
+use crate::activity::TransferKind;
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
@@ -35,20 +36,35 @@ pub(super) async fn perform(
     progress: impl Fn(&Progress),
 ) -> Outcome {
     let begun = |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
-    match verb {
-        Verb::StageIn => staging::stage_in(node, location, path, options, progress).await,
-        Verb::AttachDataset => begun(staging::attach_dataset(node, location, path, options).await),
-        Verb::StartDrain => begun(staging::start_drain(node, path, location, options).await),
-        Verb::StageOut | Verb::FinishDrain => {
-            let _turn = node.control.staging_out.lock().await;
-            let mut outcome = commit_everywhere(node).await;
-            outcome.merge(match verb {
-                Verb::StageOut => staging::stage_out(node, path, location, options, progress).await,
-                _ => staging::finish_drain(node, path, location, options, progress).await,
-            });
-            outcome
+    let kind = match verb {
+        Verb::AttachDataset => {
+            return begun(staging::attach_dataset(node, location, path, options).await);
         }
-    }
+        Verb::StartDrain => {
+            return begun(staging::start_drain(node, path, location, options).await);
+        }
+        Verb::StageIn => TransferKind::StageIn,
+        Verb::StageOut => TransferKind::StageOut,
+        Verb::FinishDrain => TransferKind::Drain,
+    };
+    let watch = node.recorder.watch(kind, path, location);
+    let progress = |latest: &Progress| {
+        watch.advance(latest);
+        progress(latest);
+    };
+    let outcome = if verb == Verb::StageIn {
+        staging::stage_in(node, location, path, options, progress).await
+    } else {
+        let _turn = node.control.staging_out.lock().await;
+        let mut outcome = commit_everywhere(node).await;
+        outcome.merge(match verb {
+            Verb::StageOut => staging::stage_out(node, path, location, options, progress).await,
+            _ => staging::finish_drain(node, path, location, options, progress).await,
+        });
+        outcome
+    };
+    watch.finish(&outcome);
+    outcome
 }
 
 /// Has every living node commit what its programs have written, killed ones too.

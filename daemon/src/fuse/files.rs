@@ -106,6 +106,7 @@ impl Front {
         if handle & READABLE != 0 {
             self.add_reader(file.attr.ino, can_write(handle)).await?;
         }
+        self.node.recorder.count_open(&file.attr, flags);
         self.files.open.borrow_mut().insert(handle, file);
         let mut flags = FopenFlags::FOPEN_KEEP_CACHE;
         flags.set(FopenFlags::FOPEN_DIRECT_IO, handle & DIRECT != 0);
@@ -115,6 +116,7 @@ impl Front {
     pub(super) async fn write(self: &Rc<Self>, ino: Ino, write: Write) -> Result<u32> {
         let Write { handle, offset, bytes, flags, from_mapping } = write;
         let (length, end) = (bytes.len() as u32, offset + bytes.len() as u64);
+        self.node.count_written(ino, length.into());
         if from_mapping {
             self.node.write(ino, offset, bytes).await?;
             self.commit_mapped(ino).await?;

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use fuser::{
@@ -26,6 +26,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::files::{self, Write};
 use super::replies::{Reply, set_time};
 use super::{Front, locks};
+use crate::activity::Operation::{self, Change, Commit, List, Lock, Open, Other, Read, Stat};
 use crate::error::Result;
 use crate::fs::NewInode;
 use crate::task;
@@ -70,28 +71,33 @@ impl Requests {
 
     fn serve<R: Reply>(
         &self,
+        operation: Operation,
         request: &Request,
         reply: R,
         work: impl AsyncFnOnce(&Rc<Front>, Sender) -> Result<R::Value> + Send + 'static,
     ) {
         let (uid, gid) = (request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX));
         let sender = Sender { uid, gid, pid: request.pid(), request: request.request_id() };
+        let arrived = Instant::now();
         self.send(move |front| {
             task::start(async move {
                 match work(&front, sender).await {
                     Ok(value) => reply.succeed(value),
                     Err(error) => reply.fail(front.report(sender, error)),
                 }
+                front.node.recorder.count_fuse(operation, arrived.elapsed());
             })
         });
     }
 
     fn make(&self, request: &Request, at: Name, new: NewInode, reply: ReplyEntry) {
-        self.serve(request, reply, async move |front, sender| front.make(sender, at, new).await);
+        self.serve(Change, request, reply, async move |front, sender| {
+            front.make(sender, at, new).await
+        });
     }
 
     fn remove(&self, request: &Request, at: Name, directory: bool, reply: ReplyEmpty) {
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Change, request, reply, async move |front, sender| {
             front.node.remove(&front.caller(sender), at.directory, &at.name, directory).await
         });
     }
@@ -126,7 +132,7 @@ impl Filesystem for Requests {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let at = name_in(parent, name);
-        self.serve(request, reply, async move |front, sender| front.lookup(sender, at).await);
+        self.serve(Stat, request, reply, async move |front, sender| front.lookup(sender, at).await);
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, count: u64) {
@@ -141,7 +147,7 @@ impl Filesystem for Requests {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(request, reply, async move |front, _| front.get_attr(Ino(ino.0)).await);
+        self.serve(Stat, request, reply, async move |front, _| front.get_attr(Ino(ino.0)).await);
     }
 
     fn setattr(
@@ -154,19 +160,19 @@ impl Filesystem for Requests {
         let (atime, mtime) = (atime.map(set_time), mtime.map(set_time));
         let (mode, through_descriptor) = (mode.map(|mode| mode & 0o7777), handle.is_some());
         let change = AttrChange { mode, uid, gid, size, atime, mtime, through_descriptor };
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Change, request, reply, async move |front, sender| {
             front.set_attr(sender, Ino(ino.0), change).await
         });
     }
 
     fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Stat, request, reply, async move |front, sender| {
             front.node.access(&front.caller(sender), Ino(ino.0), mask.bits() as u32).await
         });
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        self.serve(request, reply, async move |front, _| {
+        self.serve(Stat, request, reply, async move |front, _| {
             front.node.read_link(Ino(ino.0)).await.map(Bytes::from)
         });
     }
@@ -201,7 +207,7 @@ impl Filesystem for Requests {
         &self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry,
     ) {
         let at = name_in(parent, name);
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Change, request, reply, async move |front, sender| {
             front.link(sender, Ino(ino.0), at).await
         });
     }
@@ -219,14 +225,14 @@ impl Filesystem for Requests {
         new_name: &OsStr, flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
         let (from, to) = (name_in(parent, name), name_in(new_parent, new_name));
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Change, request, reply, async move |front, sender| {
             let (from, to) = ((from.directory, &from.name[..]), (to.directory, &to.name[..]));
             front.node.rename(&front.caller(sender), from, to, flags.bits()).await
         });
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.serve(request, reply, async move |front, _| front.node.space().await);
+        self.serve(Other, request, reply, async move |front, _| front.node.space().await);
     }
 
     fn getxattr(
@@ -237,13 +243,13 @@ impl Filesystem for Requests {
             return reply.error(Errno::EOPNOTSUPP);
         }
         let name = name.as_bytes().to_vec();
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Other, request, reply, async move |front, sender| {
             Ok((front.node.get_xattr(&front.caller(sender), Ino(ino.0), &name).await?, room))
         });
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
-        self.serve(request, reply, async move |front, _| {
+        self.serve(Other, request, reply, async move |front, _| {
             Ok((front.node.list_xattrs(Ino(ino.0)).await?, room))
         });
     }
@@ -253,7 +259,7 @@ impl Filesystem for Requests {
         reply: ReplyEmpty,
     ) {
         let (name, value) = (name.as_bytes().to_vec(), value.to_vec());
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Change, request, reply, async move |front, sender| {
             let caller = front.caller(sender);
             front.node.set_xattr(&caller, Ino(ino.0), &name, Some(&value), flags).await
         });
@@ -261,13 +267,13 @@ impl Filesystem for Requests {
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.as_bytes().to_vec();
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Change, request, reply, async move |front, sender| {
             front.node.set_xattr(&front.caller(sender), Ino(ino.0), &name, None, 0).await
         });
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Open, request, reply, async move |front, sender| {
             front.open_listing(sender, Ino(ino.0)).await
         });
     }
@@ -276,7 +282,7 @@ impl Filesystem for Requests {
         &self, request: &Request, ino: INodeNo, handle: FileHandle, cursor: u64,
         reply: ReplyDirectory,
     ) {
-        self.serve(request, reply, async move |front, _| {
+        self.serve(List, request, reply, async move |front, _| {
             front.list(Ino(ino.0), handle.0, cursor).await
         });
     }
@@ -294,7 +300,7 @@ impl Filesystem for Requests {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Open, request, reply, async move |front, sender| {
             front.open(sender, Ino(ino.0), flags.0).await
         });
     }
@@ -304,7 +310,7 @@ impl Filesystem for Requests {
         _: bool, _: Owner, reply: ReplyCreate,
     ) {
         let at = name_in(parent, name);
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Open, request, reply, async move |front, sender| {
             front.create(sender, at, flags, mode & 0o7777).await
         });
     }
@@ -313,7 +319,7 @@ impl Filesystem for Requests {
         &self, request: &Request, parent: INodeNo, mode: u32, _: u32, flags: i32, _: bool, _: Owner,
         reply: ReplyCreate,
     ) {
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Open, request, reply, async move |front, sender| {
             front.create_unnamed(sender, Ino(parent.0), flags, mode & 0o7777).await
         });
     }
@@ -322,8 +328,10 @@ impl Filesystem for Requests {
         &self, request: &Request, ino: INodeNo, _: FileHandle, offset: u64, length: u32,
         _: OpenFlags, _: Option<LockOwner>, reply: ReplyData,
     ) {
-        self.serve(request, reply, async move |front, _| {
-            front.node.read(Ino(ino.0), offset, length.into()).await
+        self.serve(Read, request, reply, async move |front, _| {
+            let bytes = front.node.read(Ino(ino.0), offset, length.into()).await?;
+            front.node.count_read(Ino(ino.0), bytes.len() as u64);
+            Ok(bytes)
         });
     }
 
@@ -334,14 +342,16 @@ impl Filesystem for Requests {
         let from_mapping = how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let bytes = Bytes::copy_from_slice(bytes);
         let write = Write { handle: handle.0, offset, bytes, flags: flags.0, from_mapping };
-        self.serve(request, reply, async move |front, _| front.write(Ino(ino.0), write).await);
+        self.serve(Operation::Write, request, reply, async move |front, _| {
+            front.write(Ino(ino.0), write).await
+        });
     }
 
     fn fallocate(
         &self, request: &Request, ino: INodeNo, _: FileHandle, offset: u64, length: u64, mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, reply, async move |front, _| {
+        self.serve(Change, request, reply, async move |front, _| {
             front.node.allocate(Ino(ino.0), mode, offset, length).await
         });
     }
@@ -351,13 +361,15 @@ impl Filesystem for Requests {
         reply: ReplyLseek,
     ) {
         let Ok(offset) = u64::try_from(offset) else { return reply.error(Errno::ENXIO) };
-        self.serve(request, reply, async move |front, _| {
+        self.serve(Other, request, reply, async move |front, _| {
             front.node.seek(Ino(ino.0), offset, whence == libc::SEEK_HOLE).await
         });
     }
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve(request, reply, async move |front, _| front.node.commit(Ino(ino.0)).await);
+        self.serve(Commit, request, reply, async move |front, _| {
+            front.node.commit(Ino(ino.0)).await
+        });
     }
 
     fn flush(
@@ -367,7 +379,7 @@ impl Filesystem for Requests {
         if !files::can_write(handle.0) && !self.has_seen_locks.load(Relaxed) {
             return reply.ok();
         }
-        self.serve(request, reply, async move |front, _| {
+        self.serve(Commit, request, reply, async move |front, _| {
             front.flush(Ino(ino.0), handle.0, owner).await
         });
     }
@@ -376,7 +388,9 @@ impl Filesystem for Requests {
         &self, request: &Request, ino: INodeNo, handle: FileHandle, _: OpenFlags,
         _: Option<LockOwner>, _: bool, reply: ReplyEmpty,
     ) {
-        self.serve(request, reply, async move |front, _| front.release(Ino(ino.0), handle.0).await);
+        self.serve(Other, request, reply, async move |front, _| {
+            front.release(Ino(ino.0), handle.0).await
+        });
     }
 
     fn getlk(
@@ -384,7 +398,9 @@ impl Filesystem for Requests {
         last: u64, kind: i32, pid: u32, reply: ReplyLock,
     ) {
         let wanted = locks::request(owner, false, kind, LockRange { first, last }, pid);
-        self.serve(request, reply, async move |front, _| front.test_lock(Ino(ino.0), wanted).await);
+        self.serve(Lock, request, reply, async move |front, _| {
+            front.test_lock(Ino(ino.0), wanted).await
+        });
     }
 
     fn setlk(
@@ -393,7 +409,7 @@ impl Filesystem for Requests {
     ) {
         self.has_seen_locks.store(true, Relaxed);
         let wanted = locks::request(owner, false, kind, LockRange { first, last }, pid);
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Lock, request, reply, async move |front, sender| {
             front.lock(sender, Ino(ino.0), handle.0, wanted, wait).await
         });
     }
@@ -403,7 +419,7 @@ impl Filesystem for Requests {
         pid: u32, wait: bool, reply: ReplyEmpty,
     ) {
         let wanted = locks::request(owner, true, kind, LockRange::WHOLE, pid);
-        self.serve(request, reply, async move |front, sender| {
+        self.serve(Lock, request, reply, async move |front, sender| {
             front.lock(sender, Ino(ino.0), handle.0, wanted, wait).await
         });
     }

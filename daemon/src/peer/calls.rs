@@ -142,6 +142,8 @@ calls! {
     cache::WriteMapped,
     cache::ProbeLock,
     control::Describe,
+    control::Recollect,
+    control::ReadLog,
     control::CommitAll,
     control::Arrive,
     control::Post,

@@ -73,6 +73,7 @@ async fn answer_calls(node: &Node, from: Rank, connection: Connection) -> io::Re
             let request = Frame::read(&mut reader, None).await?;
             peer.granted.last_request.set(Some(Instant::now()));
             node.counters.calls_served.add(1);
+            node.recorder.stir();
             let invalid = || io::Error::new(io::ErrorKind::InvalidData, "a request is not valid");
             let reply = dispatch(node, from, request).ok_or_else(invalid)?;
             let (node, peer, outbox) = (node.clone(), peer.clone(), outbox.clone());

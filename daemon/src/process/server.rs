@@ -43,6 +43,8 @@ pub fn serve() -> Result<()> {
         return Ok(());
     }
 
+    // The daemons of one machine share a log. The highest level keeps the rank at every setting.
+    let _span = tracing::error_span!("node", rank = config.rank).entered();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tasks = tokio::task::LocalSet::new();
     let ended = tasks.block_on(&runtime, run(&config, listener, lifeline));
@@ -69,7 +71,7 @@ async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -
     };
     writeln!(lifeline, "{}", serde_json::to_string(&greeting)?)?;
     let Serving { node, mount, .. } = started?;
-    tracing::info!(rank = config.rank, pid = std::process::id(), "serving");
+    tracing::info!(pid = std::process::id(), "serving");
 
     lifeline.set_nonblocking(true)?;
     let mut lifeline = tokio::net::UnixStream::from_std(lifeline)?;

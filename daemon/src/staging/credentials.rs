@@ -137,17 +137,17 @@ fn sealing_key(secret: &[u8; 32]) -> LessSafeKey {
 }
 
 fn read_profile(path: &Path, profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
-    std::fs::read_to_string(path)
+    std::fs::read(path)
         .map_err(anyhow::Error::from)
-        .and_then(|text| parse_profile(&text, profile))
+        .and_then(|bytes| parse_profile(&bytes, profile))
         .with_context(|| format!("cannot read the S3 credentials in {}", path.display()))
 }
 
 /// Takes one profile of an AWS settings file, and any `NAME=value` lines above the first profile.
-fn parse_profile(text: &str, profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
+fn parse_profile(bytes: &[u8], profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
     let mut settings = BTreeMap::new();
     let mut wanted = true;
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+    for (index, line) in crate::typed::decode(bytes).lines().enumerate() {
         let line = line.trim();
         if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             wanted = section.trim_start_matches("profile ").trim() == profile;

@@ -60,7 +60,7 @@ impl Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Location::Path(path) => path.display().fmt(f),
+            Location::Path(path) => super::printable(path.as_os_str().as_encoded_bytes()).fmt(f),
             Location::S3 { bucket, key } if key.is_empty() => write!(f, "s3://{bucket}"),
             Location::S3 { bucket, key } => write!(f, "s3://{bucket}/{key}"),
         }

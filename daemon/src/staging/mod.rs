@@ -33,7 +33,9 @@ pub(crate) use self::job::{AddToManifest, EndJob, PollJob};
 pub use self::location::{Location, Options};
 pub(crate) use self::outward::{ExportFile, WriteRange};
 pub use self::preflight::{check_destination, check_source};
-pub use self::report::{DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes};
+pub use self::report::{
+    DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes, printable,
+};
 pub(crate) use self::transfer::{stage_in, stage_out};
 pub(crate) use self::walk::{Batch, Walk};
 pub(crate) use crate::dataset::attach_dataset;

@@ -173,11 +173,13 @@ pub fn human_bytes(bytes: u64) -> String {
 }
 
 /// A path on one line, with control characters and bytes that are not UTF-8 escaped.
-pub(crate) fn printable(path: &[u8]) -> String {
+pub fn printable(path: &[u8]) -> String {
     let mut text = String::new();
     for chunk in path.utf8_chunks() {
         for letter in chunk.valid().chars() {
-            if letter.is_control() {
+            // These would break the line, or reverse what follows them.
+            let steers = matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+            if letter.is_control() || steers {
                 text.extend(letter.escape_default())
             } else {
                 text.push(letter)

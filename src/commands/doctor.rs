@@ -1,0 +1,49 @@
+//! `mayfly doctor`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::up::Start;
+use crate::doctor::{self, Finding, Level};
+use crate::program::{self, status};
+
+/// Check this node, or whether the shim can serve PROGRAM, and say how to mend what is wrong
+#[derive(Args)]
+#[command(after_help = "\
+Give it the options that you would give to `mayfly run`. The exit status is 1 if it finds a problem.
+
+Example:
+  mayfly doctor --scratch /nvme --capacity 500G
+  mayfly doctor python3")]
+pub(crate) struct Doctor {
+    /// A program to check, in place of the node. It is not run
+    program: Option<PathBuf>,
+
+    /// The folder of the Slurm hooks [default: that of slurm.conf's Prolog, or /etc/mayfly]
+    #[arg(long, value_name = "DIR")]
+    site: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    start: Start,
+}
+
+impl Doctor {
+    pub(crate) fn run(self) -> Result<u8> {
+        let findings = match &self.program {
+            Some(program) => doctor::program::examine(program)?,
+            None => doctor::examine_node(self.start, self.site),
+        };
+        program::print(match self.json {
+            true => format!("{:#}\n", serde_json::json!({ "version": 1, "findings": findings })),
+            false => findings.iter().map(Finding::lines).collect(),
+        })?;
+        let is_sound = findings.iter().all(|finding| finding.level != Level::Problem);
+        Ok(if is_sound { status::SUCCESS } else { status::FAILURE })
+    }
+}

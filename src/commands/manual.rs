@@ -1,0 +1,82 @@
+//! `mayfly completions`, and the man pages of the packages. Both are made from the help.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Args, Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+
+use crate::cli::Cli;
+use crate::program;
+
+/// Print the script with which a shell completes mayfly's commands and options
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  source <(mayfly completions bash)
+  mayfly completions fish > ~/.config/fish/completions/mayfly.fish")]
+pub(crate) struct Completions {
+    /// The shell
+    #[arg(ignore_case = true)]
+    shell: Shell,
+}
+
+impl Completions {
+    pub(crate) fn run(self) -> Result<()> {
+        let mut script = Vec::new();
+        let mut command = public(&Cli::command()).version(env!("CARGO_PKG_VERSION"));
+        clap_complete::generate(self.shell, &mut command, "mayfly", &mut script);
+        Ok(program::print(script)?)
+    }
+}
+
+/// A command without its hidden subcommands, which the generators would offer.
+fn public(command: &Command) -> Command {
+    if !command.get_subcommands().any(Command::is_hide_set) {
+        return command.clone();
+    }
+    let shown = command.get_subcommands().filter(|it| !it.is_hide_set()).map(public);
+    // A name must be static. There are two of these, in a process that is about to end.
+    let copy = Command::new(&*command.get_name().to_owned().leak()).args(command.get_arguments());
+    copy.about(command.get_about().cloned().unwrap_or_default()).subcommands(shown)
+}
+
+/// Write a man page for each command into DIR
+#[derive(Args)]
+pub(crate) struct Manual {
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+impl Manual {
+    pub(crate) fn run(self) -> Result<()> {
+        let mut command = Cli::command().disable_help_subcommand(true);
+        command.build();
+        fs::create_dir_all(&self.folder)
+            .and_then(|()| write_pages(&command, &self.folder))
+            .with_context(|| format!("cannot write to {}", self.folder.display()))
+    }
+}
+
+fn write_pages(command: &Command, folder: &Path) -> std::io::Result<()> {
+    let source = concat!("Mayfly ", env!("CARGO_PKG_VERSION"));
+    let man = Man::new(command.clone().after_help(None)).source(source).manual("Mayfly manual");
+    let mut page = Vec::new();
+    man.render(&mut page)?;
+
+    // The generator would fill the examples' lines into a paragraph.
+    let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    let (notes, examples) = help.split_once("Example:\n").unwrap_or((&help, ""));
+    let mut roff = Roff::new();
+    if !notes.is_empty() {
+        roff.control("SH", ["NOTES"]).text([roman(notes.trim_end())]);
+    }
+    roff.control("SH", ["EXAMPLES"]).control("nf", []).text([roman(examples)]).control("fi", []);
+    roff.to_writer(&mut page)?;
+    fs::write(folder.join(man.get_filename()), page)?;
+    let mut shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+    shown.try_for_each(|subcommand| write_pages(subcommand, folder))
+}

@@ -1,0 +1,144 @@
+//! `mayfly top`. On a terminal it redraws one screen; elsewhere it prints a table after another.
+
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
+
+use crate::instance::Instance;
+use crate::monitor::overview::Overview;
+use crate::monitor::table;
+use crate::options::Selection;
+use crate::signals::{Received, Signals};
+use crate::{program, units};
+
+/// The first table comes this soon, and signals and keys are noticed this often.
+const FIRST_INTERVAL: Duration = Duration::from_millis(300);
+const TICK: Duration = Duration::from_millis(100);
+/// Escape sequences: the alternate screen without a cursor or line wrap, and the way back.
+const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
+const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
+
+/// Watch each node's throughput, operations, latency and space, and the progress of staging
+#[derive(Args)]
+#[command(after_help = "\
+P50 and P99 are the daemon's time for an operation. LOCAL is the share of the bytes read that were
+on the node already, stored or cached. Press q to leave.
+
+Example:
+  mayfly top --name work
+  srun --jobid 4711 --overlap -N1 --pty mayfly top")]
+pub(crate) struct Top {
+    #[command(flatten)]
+    selection: Selection,
+
+    /// The time between two tables
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::parse_duration)]
+    interval: Duration,
+
+    /// Print this many tables, one below the other, and leave
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+}
+
+impl Top {
+    pub(crate) fn run(self) -> Result<()> {
+        let instance = Instance::find(self.selection.name.as_deref())?;
+        let watched = self.watch(&instance);
+        if instance.is_kept() {
+            return watched;
+        }
+        program::say(format_args!("{} has ended", instance.plan().name));
+        Ok(())
+    }
+
+    fn watch(&self, instance: &Instance) -> Result<()> {
+        let mut earlier = Overview::of(instance)?;
+        let signals = Signals::take_over()?;
+        let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+        let is_live = self.count.is_none() && io::stdout().is_terminal() && !is_dumb;
+        let screen = is_live.then(Screen::enter).transpose()?;
+        let mut pause = if is_live { self.interval.min(FIRST_INTERVAL) } else { self.interval };
+        for _ in 0..self.count.unwrap_or(u64::MAX) {
+            if !wait(pause, &signals, screen.as_ref()) {
+                break;
+            }
+            let now = Overview::of(instance)?;
+            if !instance.is_kept() {
+                break;
+            }
+            let text = match &screen {
+                Some(screen) => screen.frame(&earlier, &now),
+                None => table::rates(&earlier, &now, usize::MAX).join("\n") + "\n\n",
+            };
+            // A reader that has had enough, like `head`, ends this.
+            if io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()).is_err()
+            {
+                break;
+            }
+            (earlier, pause) = (now, self.interval);
+        }
+        Ok(())
+    }
+}
+
+/// Returns whether the user wants another table.
+fn wait(pause: Duration, signals: &Signals, screen: Option<&Screen>) -> bool {
+    let since = Instant::now();
+    while let Some(left) = pause.checked_sub(since.elapsed()) {
+        let is_ended = signals.next(left.min(TICK)).is_some_and(Received::asks_to_end);
+        if is_ended || screen.is_some_and(Screen::is_dismissed) {
+            return false;
+        }
+    }
+    true
+}
+
+/// The terminal, for as long as `top` has it.
+struct Screen {
+    /// The keyboard's settings as they were, if there is one.
+    keyboard: Option<Termios>,
+}
+
+impl Screen {
+    fn enter() -> Result<Screen> {
+        let screen = Screen { keyboard: termios::tcgetattr(io::stdin()).ok() };
+        if let Some(mut settings) = screen.keyboard.clone() {
+            settings.local_modes.remove(LocalModes::ICANON | LocalModes::ECHO);
+            termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?;
+        }
+        program::print(ENTER)?;
+        Ok(screen)
+    }
+
+    fn frame(&self, earlier: &Overview, now: &Overview) -> String {
+        let rows = termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_row.into());
+        let height = if rows == 0 { usize::MAX } else { rows };
+        let mut lines = table::rates(earlier, now, height);
+        lines[1] = format!("\x1b[7m{}\x1b[m", lines[1]);
+        lines.truncate(height);
+        format!("\x1b[H\x1b[K{}\x1b[J", lines.join("\n\x1b[K"))
+    }
+
+    fn is_dismissed(&self) -> bool {
+        let (input, mut keys) = (io::stdin(), [0; 64]);
+        let mut wanted = [PollFd::new(input.as_fd(), PollFlags::POLLIN)];
+        self.keyboard.is_some()
+            && poll(&mut wanted, PollTimeout::ZERO) == Ok(1)
+            && nix::unistd::read(&input, &mut keys).is_ok()
+            && keys.iter().any(|key| key.eq_ignore_ascii_case(&b'q'))
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ = program::print(LEAVE);
+        if let Some(settings) = &self.keyboard {
+            let _ = termios::tcsetattr(io::stdin(), OptionalActions::Flush, settings);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Prometheus metrics: the keeper serves those of its machine's daemons, asking them at each scrape.
+//!
+//! So no daemon speaks HTTP, and one that is down is reported as such. Whoever reaches the port can
+//! read the metrics, which therefore hold no path.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use mayfly_daemon::control::{Client, NodeState, NodeStatus, Request};
+use mayfly_daemon::staging::DrainStatus;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
+use prometheus_client::registry::Registry;
+
+use crate::footprint::LocalNode;
+use crate::instance::Instance;
+
+/// How many scrapes are served at once, and how long each side of one may take.
+const THREADS: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(2);
+const REQUEST_BYTES_MAX: usize = 8 << 10;
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Figure = (&'static str, MetricType, &'static str, fn(&NodeStatus) -> f64);
+
+#[rustfmt::skip]
+const FIGURES: [Figure; 15] = [
+    ("entries", Gauge, "Names that the node owns", |it| it.entries as f64),
+    ("stored_bytes", Gauge, "Bytes that the node owns", |it| it.stored_bytes as f64),
+    ("cached_bytes", Gauge, "Its copies of other nodes' bytes", |it| it.cached_bytes as f64),
+    ("capacity_bytes", Gauge, "The scratch that it may use", |it| it.capacity_bytes as f64),
+    ("read_bytes", Counter, "Bytes read by programs", |it| it.activity.read.bytes as f64),
+    ("read_files", Counter, "Files opened for reading", |it| it.activity.read.files as f64),
+    ("written_bytes", Counter, "Bytes written by programs", |it| it.activity.written.bytes as f64),
+    ("written_files", Counter, "Files opened for writing", |it| it.activity.written.files as f64),
+    ("fetched_bytes", Counter, "Bytes that reads needed from other nodes", |it| it.activity.fetched_bytes as f64),
+    ("waited_seconds", Counter, "Time that programs waited", |it| it.activity.waited_seconds),
+    ("staged_in_bytes", Counter, "Bytes of finished stage-ins", |it| it.activity.staged_in.bytes as f64),
+    ("staged_out_bytes", Counter, "Bytes of finished stage-outs", |it| it.activity.staged_out.bytes as f64),
+    ("dataset_source_bytes", Counter, "Bytes read from the sources of datasets", |it| it.staging.dataset_source_bytes as f64),
+    ("drain_pending_bytes", Gauge, "Bytes that drains have yet to copy", |it| of_drains(it, |drain| drain.pending.bytes)),
+    ("drains_failing", Gauge, "Drains whose latest round failed", |it| of_drains(it, |drain| drain.error.is_some().into())),
+];
+
+fn of_drains(node: &NodeStatus, figure: fn(&DrainStatus) -> u64) -> f64 {
+    node.staging.drains.iter().map(figure).sum::<u64>() as f64
+}
+
+pub(super) fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let address = match text.parse::<u16>() {
+        Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
+        Err(_) => text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)),
+    };
+    let wrong = "write it like 9477 for loopback, or 0.0.0.0:9477 for every interface";
+    address.filter(|address| address.port() != 0).ok_or(wrong.into())
+}
+
+pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| format!("cannot use --metrics {address}"))
+}
+
+/// Answers scrapes for as long as this process lives.
+pub(crate) fn serve(listener: &TcpListener, instance: &Instance) -> io::Result<()> {
+    for _ in 0..THREADS {
+        let (listener, instance) = (listener.try_clone()?, instance.clone());
+        thread::Builder::new().spawn(move || {
+            for stream in listener.incoming() {
+                match stream {
+                    Ok(stream) => _ = answer(stream, &instance),
+                    Err(_) => thread::sleep(PATIENCE),
+                }
+            }
+        })?;
+    }
+    Ok(())
+}
+
+fn answer(mut stream: TcpStream, instance: &Instance) -> Result<()> {
+    let request = read_head(&mut stream)?;
+    let mut words = request.split([' ', '?']);
+    let (status, kind, body) = match (words.next(), words.next()) {
+        (Some("GET"), Some("/metrics")) => ("200 OK", CONTENT_TYPE, scrape(instance)?),
+        _ => ("404 Not Found", "text/plain", "There is only GET /metrics.\n".to_owned()),
+    };
+    let head =
+        format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
+    stream.set_write_timeout(Some(PATIENCE))?;
+    Ok(stream.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}").as_bytes())?)
+}
+
+fn read_head(stream: &mut TcpStream) -> io::Result<String> {
+    let (since, mut head, mut length) = (Instant::now(), [0; REQUEST_BYTES_MAX], 0);
+    loop {
+        // A timeout of zero is an error, which is what a late client deserves.
+        stream.set_read_timeout(Some(PATIENCE.saturating_sub(since.elapsed())))?;
+        match stream.read(&mut head[length..])? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            more => length += more,
+        }
+        let text = String::from_utf8_lossy(&head[..length]);
+        if text.contains("\n\r\n") || text.contains("\n\n") {
+            return Ok(text.into_owned());
+        }
+    }
+}
+
+fn scrape(instance: &Instance) -> Result<String> {
+    let describe = |node: &LocalNode| {
+        let client = Client::greet(Client::dial(&node.folder).ok()?, PATIENCE).ok()?;
+        client.request(&Request::OwnStatus, PATIENCE, &mut ()).ok()
+    };
+    let nodes = instance.local_nodes().iter().map(|node| {
+        describe(node).unwrap_or_else(|| NodeStatus { rank: node.rank, ..NodeStatus::default() })
+    });
+    let mut registry = Registry::with_prefix("mayfly");
+    let name = instance.plan().name.clone();
+    registry.register_collector(Box::new(Scrape { name, nodes: nodes.collect() }));
+    let mut body = String::new();
+    text::encode(&mut body, &registry)?;
+    Ok(body)
+}
+
+#[derive(Debug)]
+struct Scrape {
+    name: String,
+    nodes: Vec<NodeStatus>,
+}
+
+impl Scrape {
+    fn labels(&self, node: &NodeStatus) -> Vec<(&'static str, String)> {
+        vec![("name", self.name.clone()), ("rank", node.rank.to_string())]
+    }
+
+    fn living(&self) -> impl Iterator<Item = &NodeStatus> {
+        self.nodes.iter().filter(|node| node.state == NodeState::Up)
+    }
+
+    fn encode_operations(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let kinds = || {
+            self.living().flat_map(|node| {
+                node.activity.operations.iter().map(|(operation, latency)| {
+                    ([self.labels(node), vec![("operation", operation.name())]].concat(), latency)
+                })
+            })
+        };
+        let mut family = encoder.encode_descriptor("operations", "Operations", None, Counter)?;
+        for (labels, latency) in kinds() {
+            let mut metric = family.encode_family(&labels)?;
+            metric.encode_counter::<NoLabelSet, _, u64>(&latency.count, None)?;
+        }
+        let help = "The daemon's time for the operations that programs waited for";
+        let mut family = encoder.encode_descriptor("operation_seconds", help, None, Histogram)?;
+        for (labels, latency) in kinds() {
+            let buckets: Vec<_> = latency.buckets().collect();
+            let count = buckets.iter().map(|(_, count)| count).sum();
+            let mut metric = family.encode_family(&labels)?;
+            metric.encode_histogram::<NoLabelSet>(latency.total_seconds, count, &buckets, None)?;
+        }
+        Ok(())
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let mut family = encoder.encode_descriptor("up", "The daemon answers", None, Gauge)?;
+        for node in &self.nodes {
+            let is_up = i64::from(node.state == NodeState::Up);
+            family.encode_family(&self.labels(node))?.encode_gauge(&is_up)?;
+        }
+        for (name, kind, help, figure) in FIGURES {
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+            for node in self.living() {
+                let labels = self.labels(node);
+                let mut metric = family.encode_family(&labels)?;
+                match kind {
+                    Counter => metric.encode_counter::<NoLabelSet, _, u64>(&figure(node), None)?,
+                    _ => metric.encode_gauge(&figure(node))?,
+                }
+            }
+        }
+        self.encode_operations(&mut encoder)
+    }
+}
