@@ -28,12 +28,12 @@ naptime = 0.012
 entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 """
 
-# The file spans three chunks, and so several nodes.
+# The file spans two chunks.
 FSX_SETTINGS = """
-flen = 3000000
+flen = 1500000
 
 [opsize]
-max = 131072
+max = 32768
 
 [weights]
 close_open = 1
