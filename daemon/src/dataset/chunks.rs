@@ -319,6 +319,9 @@ impl Node {
             }
             _ => self.read_source(item, chunk).await?,
         };
+        if purpose == Purpose::Preload {
+            self.datasets.preloads.give_way().await;
+        }
         if self.keeps_chunk(ino, chunk) {
             self.images.open(Side::Own, ino)?.write_all_at(&bytes, chunk * CHUNK_BYTES)?;
         } else if !self.admit_chunk(ino, chunk, bytes.len().next_multiple_of(BLOCK) as u64)
@@ -374,6 +377,10 @@ impl FetchFromSource {
             && from != node.rank()
             && relay(from, node.rank(), node.settings.nodes) != node.rank();
         ensure(!relayed || !node.datasets.chunks.demand.is_high(ino, chunk), Errno::EAGAIN)?;
+        let _turn = match purpose {
+            Purpose::Preload => Some(node.datasets.preloads.source_reads.acquire().await),
+            _ => None,
+        };
         let _gate = node.datasets.chunks.loads.enter((ino, chunk)).await;
         if let Some(kept) = node.kept(ino, chunk)?.filter(|_| purpose != Purpose::Repair) {
             return node.read_kept(&Run { ino, chunk, blocks }, kept);

@@ -8,8 +8,8 @@ use futures::future::join_all;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino, Kind};
-use tokio::sync::Semaphore;
-use tokio::task::spawn_local;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::task::{spawn_local, yield_now};
 
 use super::chunks::{FetchFromSource, Purpose};
 use super::{Dataset, Item};
@@ -23,13 +23,33 @@ use crate::staging::walk::{Branch, Pages, Pass, walk_pages};
 
 /// Leaves most of the threads that wait on sources to the job.
 const FILES_AT_ONCE: usize = 16;
-const CHUNKS_AT_ONCE: usize = 4;
+const SOURCE_READS_AT_ONCE: usize = 16;
+/// Of one file.
+const CHUNKS_AT_ONCE: usize = 32;
 
-pub(super) struct Turns(Semaphore);
+/// What keeps the background load out of the job's way on one daemon.
+pub(super) struct Turns {
+    files: Semaphore,
+    pub(super) source_reads: Semaphore,
+    turnstile: Mutex<()>,
+}
 
 impl Default for Turns {
     fn default() -> Turns {
-        Turns(Semaphore::new(FILES_AT_ONCE))
+        Turns {
+            files: Semaphore::new(FILES_AT_ONCE),
+            source_reads: Semaphore::new(SOURCE_READS_AT_ONCE),
+            turnstile: Mutex::default(),
+        }
+    }
+}
+
+impl Turns {
+    /// Lets one step through for each round of the daemon's scheduler, so that a call of the job
+    /// waits for one step and not for all that are ready.
+    pub(super) async fn give_way(&self) {
+        let _turn = self.turnstile.lock().await;
+        yield_now().await;
     }
 }
 
@@ -70,6 +90,7 @@ impl Pages for SourcePages<'_> {
     async fn next_page(&mut self) -> Option<Result<Vec<Listed>>> {
         let number = self.next.take()?;
         let page = self.node.source_page(self.directory.0, &self.directory.1, number).await;
+        self.node.datasets.preloads.give_way().await;
         Some(page.map(|page| {
             self.next = (!page.last).then_some(number + 1);
             let convert = |(name, mode, stat)| match stat {
@@ -83,6 +104,7 @@ impl Pages for SourcePages<'_> {
 
 /// Loads the directory at `path`.
 pub(crate) async fn walk(job: &Job, dataset: Ino, path: &[u8]) -> Result<Outcome> {
+    job.node.datasets.preloads.give_way().await;
     let directory = job.node.find_item(dataset, path, None).await?;
     let branch = Branch { path: path.into(), ino: directory.0 };
     Ok(walk_pages(
@@ -111,7 +133,8 @@ fn conclude(loaded: Result<()>) -> Outcome {
 
 async fn load_file(job: &Job, dataset: Ino, path: &[u8], listed: Option<Stat>) -> Result<()> {
     let node = &job.node;
-    let _turn = node.datasets.preloads.0.acquire().await;
+    let _turn = node.datasets.preloads.files.acquire().await;
+    node.datasets.preloads.give_way().await;
     job.check()?;
     let (_, item) = node.find_item(dataset, path, listed).await?;
     // Which part of a file that cannot fit is worth keeping, only the job's reads can tell.
@@ -125,8 +148,5 @@ async fn load_file(job: &Job, dataset: Ino, path: &[u8], listed: Option<Stat>) -
         node.call(node.chunk_owner(&item, chunk), call).await?.map(drop)
     };
     let chunks = stream::iter(0..item.stat.size.div_ceil(CHUNK_BYTES)).map(load);
-    Box::pin(
-        chunks.buffer_unordered(CHUNKS_AT_ONCE * usize::from(node.settings.nodes)).try_collect(),
-    )
-    .await
+    Box::pin(chunks.buffer_unordered(CHUNKS_AT_ONCE).try_collect()).await
 }
