@@ -161,6 +161,15 @@ impl Node {
         Ok(())
     }
 
+    /// Gives the writes that are queued this time, which spares a copy a change of attributes.
+    pub(crate) fn date_queued_writes(&self, ino: Ino, mtime_ns: i64) {
+        if let Some(file) = self.file(ino)
+            && let Some(queued) = &mut file.state_mut().writes.queued
+        {
+            queued.written_ns = mtime_ns;
+        }
+    }
+
     /// Fails if one of this node's writes to the file was lost.
     pub(crate) fn check_writes(&self, ino: Ino) -> Result<()> {
         self.file(ino).and_then(|file| file.state().writes.error.clone()).map_or(Ok(()), Err)

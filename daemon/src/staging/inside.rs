@@ -110,10 +110,18 @@ pub(super) async fn make_directories(node: &Node, path: &[u8]) -> Result<Ino> {
     Ok(directory)
 }
 
-/// Writes and commits.
-pub(super) async fn write(node: &Node, ino: Ino, extents: Vec<Extent>) -> Result<()> {
+/// Writes and commits, with the source's time where that comes for free.
+pub(super) async fn write(
+    node: &Node,
+    ino: Ino,
+    extents: Vec<Extent>,
+    mtime_ns: Option<i64>,
+) -> Result<()> {
     for (offset, bytes) in extents {
         node.write(ino, offset, bytes).await?;
+    }
+    if let Some(mtime_ns) = mtime_ns {
+        node.date_queued_writes(ino, mtime_ns);
     }
     node.commit(ino).await
 }

@@ -208,8 +208,12 @@ impl Incoming<'_> {
             return Ok(false);
         };
         ensure(attr.kind() != Kind::Directory, Errno::EISDIR)?;
-        Ok((attr.mode, attr.size, attr.mtime_ns)
-            == (self.stat.mode, self.stat.size, self.stat.mtime_ns))
+        Ok(self.matches(&attr))
+    }
+
+    fn matches(&self, attr: &Attr) -> bool {
+        (attr.mode, attr.size, attr.mtime_ns)
+            == (self.stat.mode, self.stat.size, self.stat.mtime_ns)
     }
 
     async fn unlink(&self) -> Result<()> {
@@ -227,6 +231,14 @@ impl Incoming<'_> {
             _ => Vec::new(),
         };
         let make = async || {
+            if self.stat.kind() == Kind::File {
+                // Opening makes this node a holder at once, as writing would have to.
+                let (caller, flags) = (caller(node), libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL);
+                return Ok(node
+                    .create(&caller, self.branch.ino, self.name, flags, self.stat.mode)
+                    .await?
+                    .attr);
+            }
             let new = NewInode { mode: self.stat.mode, device: 0, target: target.clone() };
             node.make(&caller(node), self.branch.ino, self.name, new).await
         };
@@ -242,7 +254,11 @@ impl Incoming<'_> {
         };
         let filled = async {
             if attr.kind() == Kind::File {
-                inside::write(node, attr.ino, content).await?;
+                inside::write(node, attr.ino, content, Some(self.stat.mtime_ns)).await?;
+                let written = node.current(attr.ino).await?.attr();
+                if self.matches(&written) {
+                    return Ok(written);
+                }
             }
             stamp(node, attr.ino, self.stat).await
         };
@@ -430,7 +446,7 @@ impl Call for FillChunks {
                 job.check()?;
                 let extents =
                     folder.read(&self.name, &self.stat, range.clone()).await.map_err(Error::io)?;
-                inside::write(node, self.ino, extents).await?;
+                inside::write(node, self.ino, extents, None).await?;
                 job.count(|tally| tally.done.bytes += range.end - range.start);
             }
             Ok(())
