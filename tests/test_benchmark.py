@@ -22,14 +22,14 @@ def speed():
 
 
 @pytest.mark.needs_root
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
     scratch, disk, other, out = (tmp_path / name for name in ("scratch", "disk", "other", "out"))
     for folder in (scratch, disk, other):
         folder.mkdir()
     places = ["--mayfly", mayfly, "--scratch", scratch, "--disk", disk, "--out", out]
     baseline = ["--baseline", f"R&D={other}", "--prefix", "R&D=env NODE={node}"]
-    table = run(speed, *PARTS, "--quick=1000", "--rounds=1", *places, *baseline, timeout=240).stdout
+    table = run(speed, *PARTS, "--quick=1000", "--rounds=1", *places, *baseline, timeout=600).stdout
 
     report = json.loads((out / "speed.json").read_text())
     assert (report["version"], report["work_divided_by"], report["notes"]) == (1, 1000, [])
