@@ -191,7 +191,8 @@ def test_a_silent_peer_gives_eio(up, plain):
 def test_a_killed_daemon_gives_prompt_errors_and_mounts_again(up, plain):
     def read_until_it_fails(path):
         descriptor = os.open(path, os.O_RDONLY)
-        while not (error := error_of(os.pread, descriptor, 4 * CHUNK, 0)):
+        # Past the end, so that the kernel has to ask even when it has every page.
+        while not (error := error_of(os.pread, descriptor, 5 * CHUNK, 0)):
             pass
         return error
 

@@ -110,8 +110,8 @@ def local_training(tmp_path_factory):
     """A folder with images, trained on where it is, and the digest of the weights."""
     folder = tmp_path_factory.mktemp("training")
     run(sys.executable, EXAMPLES / "make_images.py", folder / "data", "--count", 2000)
-    printed = run(sys.executable, EXAMPLES / "train.py", folder, env=OFFLINE).stdout
-    return folder, printed.splitlines()[-1]
+    printed = run(sys.executable, EXAMPLES / "train.py", folder, env=OFFLINE, timeout=TIMEOUT_S)
+    return folder, printed.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
