@@ -230,6 +230,8 @@ def test_a_job_loses_a_node(cluster, copies, lost):
     else:
         assert job.result()["state"] == "failed"
         assert saved.items() < whole.items()
+    assert any("down" in line for line in job.result()["summary"])
+    assert (folder / f"mayfly-{job.id}.log").read_text().count(" serving") == len(NODES) - 1
 
 
 def test_a_hung_daemon_is_replaced_before_it_can_hold_up_its_node(cluster):
@@ -377,6 +379,17 @@ def test_salloc_is_served_by_both_routes(cluster):
     assert cluster.run(*words, "--", *inside, user="ada", cwd=folder).stdout.count("  up  ") == 3
     assert sorted(os.listdir(folder / "out")) == list(NODES)
     assert not [it for it in cluster.leftovers(["login"]) if "mayfly" in it or "/proc" in it]
+
+
+def test_both_routes_report_on_every_node(cluster):
+    report = "--report report.json"
+    jobs = [cluster.submit(WRITE, f"{SAVE} {report}").wait()]
+    jobs.append(cluster.submit(run_without_admin(WRITE, report)).wait())
+    for job in jobs:
+        nodes = json.loads((job.folder / "report.json").read_text())["nodes"]
+        assert [node["activity"]["written"]["bytes"] for node in nodes] == [3] * len(NODES)
+    assert "  wrote 9 B in 3 files" in jobs[0].result()["summary"]
+    assert "  wrote 9 B in 3 files" in jobs[1].output()
 
 
 def test_up_and_down_without_an_admin(cluster):
