@@ -14,7 +14,6 @@ import socket
 import struct
 import subprocess
 import termios
-import threading
 import time
 from html.parser import HTMLParser
 from pathlib import Path
@@ -173,18 +172,37 @@ def test_logs_are_kept_only_after_a_failure(job, tmp_path):
     assert "MAYFLY_LOG" in job("true", env={"MAYFLY_LOG": "loud"}, status=125).stderr
 
 
-# The command itself times the node that it asks, and gives it 2 s before it turns to the next.
-@pytest.mark.parametrize(("rank", "pause_s"), [(0, 1.9), (2, 2.5)])
-def test_status_flags_a_node_that_is_only_slow(up, rank, pause_s):
-    instance = up(nodes=3)
-    pid = instance.status()["nodes"][rank]["pid"]
+@contextlib.contextmanager
+def started(*command, **options):
+    process = subprocess.Popen([str(word) for word in command], env=clean_environment(), **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def has_socket(pid):
+    with contextlib.suppress(FileNotFoundError):
+        return any(
+            os.readlink(it).startswith("socket:") for it in Path(f"/proc/{pid}/fd").iterdir()
+        )
+
+
+# The daemon that is asked times the others, and the command times that one.
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_status_flags_a_node_that_is_only_slow(mayfly, up, nodes):
+    instance = up(nodes=nodes)
+    pid = instance.status()["nodes"][-1]["pid"]
     os.kill(pid, signal.SIGSTOP)
-    resume = threading.Timer(pause_s, os.kill, [pid, signal.SIGCONT])
-    resume.start()
-    table = instance.mayfly("status").stdout
-    resume.join()
-    assert re.search(rf"^{rank} +slow ", table, re.MULTILINE)
-    assert re.search(r"^1 +up ", table, re.MULTILINE)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with started(mayfly, "status", "--name", instance.name, text=True, **streams) as status:
+        wait_until(lambda: has_socket(status.pid), "the command to ask")
+        time.sleep(2.5)
+        os.kill(pid, signal.SIGCONT)
+        table = status.communicate(timeout=20)[0]
+    assert re.search(rf"^{nodes - 1} +slow ", table, re.MULTILINE)
+    assert len(re.findall(r"^\d +up ", table, re.MULTILINE)) == nodes - 1
 
 
 def test_counting_does_not_wake_an_idle_daemon(up):
@@ -200,16 +218,6 @@ def test_counting_does_not_wake_an_idle_daemon(up):
         return int(sleeps.search(status.read_text())[1]) - before <= 1
 
     wait_until(is_quiet, "the daemon to sleep")
-
-
-@contextlib.contextmanager
-def started(*command, **options):
-    process = subprocess.Popen([str(word) for word in command], env=clean_environment(), **options)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
 
 
 def test_top_shows_rates_and_drains_and_ends_with_the_instance(mayfly, up, tmp_path):
