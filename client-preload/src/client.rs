@@ -21,7 +21,7 @@ use crate::scratch::Text;
 use crate::signals::HeldSignals;
 
 /// How long to poll for a reply before sleeping: enough for one that crosses to another node.
-const POLL_TIME: Duration = Duration::from_micros(100);
+const POLL_TIME: Duration = Duration::from_micros(200);
 /// How often a sleeping caller rings again and looks for signals.
 const NAP_TIME: Duration = Duration::from_millis(100);
 /// The longest that a caller who listens for signals leaves a reply unread.

@@ -27,3 +27,16 @@ pub(crate) async fn finish<T: 'static>(mut work: std::pin::Pin<Box<dyn Future<Ou
         Err(_) => std::future::pending().await,
     }
 }
+
+/// Lets the tasks that are ready run first. Unlike `yield_now`, it makes no system call.
+pub(crate) async fn requeue() {
+    let mut requeued = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut requeued, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}

@@ -80,6 +80,7 @@ impl Clients {
             }
         };
         call.reply(reply);
+        self.expect_request();
         node.recorder.end(timer);
     }
 }

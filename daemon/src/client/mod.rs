@@ -7,7 +7,7 @@ mod attach;
 mod dispatch;
 mod session;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ use crate::{raw, task};
 
 /// After its last piece of work the daemon polls for this long, yielding the processor each time,
 /// before it sleeps: waking it costs more than most calls.
-const POLL: Duration = Duration::from_micros(100);
+const POLL: Duration = Duration::from_micros(200);
 /// How often the sessions of processes that have ended are cleared away.
 const REAP_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -39,6 +39,8 @@ struct Clients {
     held_back: RefCell<Vec<Posted>>,
     /// Sessions that may have new requests.
     flagged: RefCell<Vec<Rc<Client>>>,
+    /// A client has had a reply, so its next request is likely to follow.
+    replied: Cell<bool>,
     wake: Arc<Notify>,
     attached: Notify,
 }
@@ -52,6 +54,7 @@ impl Node {
             sessions: RefCell::default(),
             held_back: RefCell::default(),
             flagged: RefCell::default(),
+            replied: Cell::new(false),
             wake: Arc::default(),
             attached: Notify::new(),
         });
@@ -91,12 +94,23 @@ impl Clients {
     async fn answer(self: Rc<Self>, bell: std::thread::Thread) {
         let doorbell = &self.node.board().doorbell;
         let (polling, born) = (Polling::default(), Instant::now());
-        let mut last_work = born;
+        let (mut last_work, mut calls_seen) = (born, 0);
         loop {
             doorbell.pulse.fetch_add(1, SeqCst);
-            if self.has_work() {
+            let calls = self.node.counters.calls_served.get();
+            if self.has_work() || std::mem::replace(&mut calls_seen, calls) != calls {
                 self.serve_requests();
                 last_work = Instant::now();
+            }
+            // A frame on its way in or out passes through two tasks, and must not wait for the
+            // other processes to have their turn.
+            task::requeue().await;
+            task::requeue().await;
+            if self.has_work() || self.replied.take() {
+                last_work = Instant::now();
+            }
+            if self.has_work() {
+                // Peers get their turn below.
             } else if last_work.elapsed() < POLL && polling.pays(born.elapsed()) {
                 let before = born.elapsed();
                 std::thread::yield_now();
@@ -112,6 +126,14 @@ impl Clients {
                 continue;
             }
             yield_now().await;
+        }
+    }
+
+    /// Goes back to polling after a reply, which may have taken longer than a poll lasts.
+    fn expect_request(&self) {
+        self.replied.set(true);
+        if self.node.board().doorbell.asleep.load(SeqCst) != 0 {
+            self.wake.notify_one();
         }
     }
 

@@ -320,7 +320,14 @@ impl Call for Unlink {
             let drop_link = ChangeLink { ino: entry.ino, change: LinkChange::Drop(entry.link) };
             let intent = Intent::Links(vec![drop_link]);
             node.save_entry(Batch::default().receipt(op, 0).put(op.0, op.1, &intent), &name, None)?;
-            node.complete(op).await?;
+            if entry.ino.home() == node.rank() && !node.has_mirror() {
+                // The usual case spares a call, and settles the intent with the inode's change.
+                let settled = Batch::default().delete::<Intent>(op.0, op.1);
+                let dropped = node.change_link(entry.ino, LinkChange::Drop(entry.link), settled);
+                dropped.await.inspect_err(|_| node.defer(op))?;
+            } else {
+                node.complete(op).await?;
+            }
         }
         node.announce_change(name.directory).await;
         Ok(())

@@ -14,7 +14,7 @@ use crate::clock::now_ns;
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
 use crate::peer::{Call, Effect};
-use crate::store::{Batch, OpId, Record, Side, Table};
+use crate::store::{Batch, Key, OpId, Record, Side, Table};
 
 const LINKS_MAX: usize = 4096;
 /// A description carries no more links than this. A node caches only the names among them.
@@ -227,10 +227,13 @@ impl Node {
     async fn destroy(&self, inode: &Inode, batch: Batch) -> Result<()> {
         let ino = inode.attr.ino;
         let mut batch = batch.delete::<Inode>(ino.0, 0);
-        for table in [Table::Orphan, Table::Xattrs, Table::Locks, Table::Member] {
-            if table != Table::Member || inode.attr.kind() == Kind::Directory {
-                batch = self.store.delete_under(batch, table, ino.0)?;
-            }
+        let extras =
+            [(Table::Orphan, 0), (Table::Orphan, LINKABLE), (Table::Xattrs, 0), (Table::Locks, 0)];
+        for key in extras.map(|(table, minor)| Key::new(table, Side::Own, ino.0, minor)) {
+            batch.0.extend(self.store.read(key, |_| (key, None))?);
+        }
+        if inode.attr.kind() == Kind::Directory {
+            batch = self.store.delete_under(batch, Table::Member, ino.0)?;
         }
         let owners = self.owners_past(inode, 0);
         if owners.iter().all(|owner| *owner == self.rank()) {
