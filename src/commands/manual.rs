@@ -63,9 +63,19 @@ impl Manual {
 
 fn write_pages(command: &Command, folder: &Path) -> std::io::Result<()> {
     let source = concat!("Mayfly ", env!("CARGO_PKG_VERSION"));
-    let man = Man::new(command.clone().after_help(None)).source(source).manual("Mayfly manual");
+    let man = Man::new(command.clone()).source(source).manual("Mayfly manual");
     let mut page = Vec::new();
-    man.render(&mut page)?;
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    // The generator's synopsis would leave out the `--` before COMMAND.
+    let usage = command.clone().render_usage().to_string();
+    let usage = roman(usage.trim_start_matches("Usage: "));
+    Roff::new().control("SH", ["SYNOPSIS"]).text([usage]).to_writer(&mut page)?;
+    man.render_description_section(&mut page)?;
+    man.render_options_section(&mut page)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(&mut page)?;
+    }
 
     // The generator would fill the examples' lines into a paragraph.
     let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
