@@ -352,6 +352,15 @@ def test_s3_keys_come_from_a_file_of_the_users(cluster):
     assert saved == ["pixels", "n3\n"]
 
 
+def test_a_job_may_end_its_file_system_early(cluster):
+    saving = cluster.submit(f"{WRITE}; mayfly down; srun true", SAVE)
+    discarding = cluster.submit(f"{WRITE}; mayfly down --discard", SAVE)
+    assert_saved(saving.wait())
+    assert saving.result()["state"] == "complete"
+    assert "--discard" in discarding.wait().result()["error"]
+    assert not (discarding.folder / "out").exists()
+
+
 def test_a_job_array(cluster):
     job = cluster.submit(EXAMPLES / "array.sbatch").wait()
     results = [(job.folder / f"results/{n}/numbers").read_text() for n in (1, 2, 3)]

@@ -8,7 +8,7 @@ use clap::Args;
 use crate::instance::Instance;
 use crate::monitor::{self, report};
 use crate::options::Selection;
-use crate::{lifecycle, transfers};
+use crate::{lifecycle, slurm, transfers};
 
 /// Stage out, then remove a file system. If stage-out fails, everything is kept
 #[derive(Args)]
@@ -49,6 +49,7 @@ impl Down {
             false => Ok(()),
         };
         saved.map_err(|error| kept(&plan.name, &error))?;
+        slurm::result::write_loss(&instance, "the job ran `mayfly down --discard`");
         instance.discard().and(concluded)
     }
 }

@@ -239,7 +239,7 @@ fn end(job_id: Option<u32>, folders: &[PathBuf], patience: Option<Duration>) -> 
     let folder = job_id.map(job::instance_folder);
     if let Some(instance) = folder.and_then(|folder| Instance::at(&folder).ok().flatten()) {
         if !instance.is_kept() {
-            result::write_loss(&instance);
+            result::write_loss(&instance, "the daemons were killed before stage-out");
         }
         if let Some(patience) = patience {
             let left = instance.end_here(Wish::Leave, patience);

@@ -59,21 +59,15 @@ pub(crate) fn write_end(job: &JobEnd, deliveries: &[Delivery], summary: Vec<Stri
     write(job, State::Complete, error, deliveries, &summary);
 }
 
-/// For an epilog that finds its keeper killed. A node that can still stage out writes later.
-pub(super) fn write_loss(instance: &Instance) {
+/// For an instance that goes without a stage-out. A node that can still do one writes later.
+pub(crate) fn write_loss(instance: &Instance, reason: &str) {
     let is_running = |job: &&JobEnd| {
         let result = fs::read(&job.result_file).unwrap_or_default();
         serde_json::from_slice::<serde_json::Value>(&result)
             .is_ok_and(|it| it["state"] == "running")
     };
     if let Some(job) = instance.plan().job.as_ref().filter(is_running) {
-        write(
-            job,
-            State::Failed,
-            Some("the daemons were killed before stage-out".into()),
-            &[],
-            &[],
-        );
+        write(job, State::Failed, Some(reason.to_owned()), &[], &[]);
     }
 }
 
