@@ -44,6 +44,11 @@ impl Caller {
         Caller { op: Some(op), ..self.clone() }
     }
 
+    /// For the second change of one operation, which needs a receipt of its own.
+    pub(super) fn next_step(&self) -> Caller {
+        Caller { op: self.op.map(|op| OpId(op.0, op.1 | 1 << 62)), ..self.clone() }
+    }
+
     pub(super) fn is_privileged(&self) -> bool {
         !self.checked || self.uid == 0
     }

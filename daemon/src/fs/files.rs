@@ -143,7 +143,7 @@ impl Node {
         if truncates && attr.kind() == Kind::File {
             let change =
                 AttrChange { size: Some(0), through_descriptor: true, ..AttrChange::default() };
-            open.attr = self.set_attr(caller, attr.ino, change).await?;
+            open.attr = self.set_attr(&caller.next_step(), attr.ino, change).await?;
         }
         Ok(open)
     }
