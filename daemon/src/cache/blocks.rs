@@ -28,6 +28,8 @@ pub(super) struct Blocks {
     complete_chunks: u64,
     /// Moves whenever bytes that are being fetched may have become old.
     generation: u64,
+    /// Moves whenever the file has been truncated, or may have been.
+    pub(super) cuts: u64,
     pub(super) chunks: BTreeMap<u64, Chunk>,
     /// Where recent reads ended, to tell sequential readers from random ones.
     pub(super) read_ends: Vec<u64>,
@@ -47,6 +49,7 @@ impl Blocks {
             complete_size: None,
             complete_chunks: 0,
             generation: 0,
+            cuts: 0,
             chunks: BTreeMap::new(),
             read_ends: Vec::new(),
         }
@@ -102,6 +105,7 @@ impl Node {
         let Some(file) = self.file(ino) else { return };
         let mut state = file.state_mut();
         state.inode.attr.size = state.inode.attr.size.min(size);
+        state.blocks.cuts += 1;
         self.outdate_blocks(&mut state);
         let freed = state.blocks.chunks.split_off(&size.div_ceil(CHUNK_BYTES));
         self.room.cached.subtract(freed.values().map(|chunk| chunk.occupied.bytes()).sum());

@@ -45,6 +45,8 @@ pub(super) struct State {
     /// The epoch and mapper in `inode` are current.
     pub(super) may_write: bool,
     pub(super) unlinked: bool,
+    /// The home may not know of this hold, and would then not report a deletion.
+    pub(super) forgotten: bool,
     /// Used since eviction last came by.
     pub(super) used: bool,
     pub(super) tended: bool,
@@ -114,6 +116,7 @@ impl Node {
             fresh: false,
             may_write: false,
             unlinked: false,
+            forgotten: false,
             used: false,
             tended: false,
             names: Vec::new(),
@@ -189,6 +192,7 @@ impl Node {
             state.fresh = standing;
             state.may_write = ticket.is_some_and(|ticket| ticket > state.writes.quiesced_ticket);
             state.unlinked |= inode.is_orphan();
+            state.forgotten &= ticket.is_none();
             let changed = inode.version != state.inode.version;
             state.inode = inode;
             if changed {

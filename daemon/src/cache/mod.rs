@@ -44,7 +44,7 @@ pub(crate) struct Cache {
     /// The files, and those with cached blocks, in the order in which they face eviction.
     file_clock: RefCell<VecDeque<Ino>>,
     block_clock: RefCell<VecDeque<Ino>>,
-    /// Files with writes to commit, a pin to end, or no name left.
+    /// Files with writes to commit, a pin to end, or a hold to give up at the last close.
     busy: RefCell<BTreeSet<Ino>>,
     requests: recall::Requests,
     editions: Counter,
@@ -74,6 +74,10 @@ impl Node {
                 _ => {}
             }
         }
+        self.cache.files.borrow().values().for_each(|file| {
+            file.state_mut().forgotten = true;
+            self.mark_busy(file.ino);
+        });
         Ok(())
     }
 
@@ -86,13 +90,13 @@ impl Node {
                 self.cache.busy.borrow_mut().remove(&ino);
                 continue;
             };
-            let (dirty, pinned, unlinked) = {
+            let (dirty, pinned, unwanted) = {
                 let state = file.state();
-                (state.writes.is_dirty(), state.pins.is_some(), state.unlinked)
+                (state.writes.is_dirty(), state.pins.is_some(), state.unlinked || state.forgotten)
             };
             if dirty || pinned {
                 self.tend(file);
-            } else if !unlinked {
+            } else if !unwanted {
                 self.cache.busy.borrow_mut().remove(&ino);
             } else if !self.is_in_use(&file) {
                 closed.push(file);

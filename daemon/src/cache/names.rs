@@ -123,6 +123,10 @@ impl Node {
                     request = self.begin_request();
                     match self.call(ino.home(), Describe { ino, hold, poll: false }).await {
                         Ok(described) if name.is_some() && described.inode.is_orphan() => {
+                            // The home keeps the inode until this hold is released.
+                            if described.ticket.is_some() {
+                                self.adopt(described, &request);
+                            }
                             return Ok(Err(ino));
                         }
                         Err(error) if error.errno == Errno::ESTALE => return Ok(Err(ino)),

@@ -50,6 +50,25 @@ impl Node {
         Ok(file)
     }
 
+    /// Repeats `read` if a truncation or a deletion may have overtaken it: an owner answers for
+    /// bytes that are gone as it does for a hole.
+    async fn read_uncut<T>(
+        &self,
+        ino: Ino,
+        read: impl AsyncFn(&Rc<File>) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let file = self.for_reading(ino).await?;
+            let cuts = || (file.state().blocks.cuts, file.state().inode.epoch);
+            let before = cuts();
+            let result = read(&file).await?;
+            self.current(ino).await?;
+            if cuts() == before {
+                return Ok(result);
+            }
+        }
+    }
+
     /// Makes the start of a range readable for a client, and shows that on the board.
     pub(crate) async fn prepare_read(
         &self,
@@ -57,25 +76,28 @@ impl Node {
         offset: u64,
         length: u64,
     ) -> Result<Readable> {
-        let file = self.for_reading(ino).await?;
+        self.read_uncut(ino, async |file| self.prepare_range(file, offset, length).await).await
+    }
+
+    async fn prepare_range(&self, file: &Rc<File>, offset: u64, length: u64) -> Result<Readable> {
         let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
         let Some(first) = blocks::split(range.clone(), CHUNK_BYTES).next() else {
-            self.publish(&file);
+            self.publish(file);
             return Ok(Readable::InImage(0));
         };
-        if let Some(bytes) = self.obtain(&file, &first, length).await? {
+        if let Some(bytes) = self.obtain(file, &first, length).await? {
             return Ok(Readable::Fetched(bytes));
         }
-        self.fit_image(&file)?;
+        self.fit_image(file)?;
         let mut end = offset;
-        for part in blocks::split(range, CHUNK_BYTES)
-            .take_while(|part| self.missing(&file, part).is_empty())
+        for part in
+            blocks::split(range, CHUNK_BYTES).take_while(|part| self.missing(file, part).is_empty())
         {
             let (state, chunk) = (file.state(), part.start / CHUNK_BYTES);
             self.board().publish_extent(state.blocks.edition, chunk, self.present(&state, chunk).0);
             end = part.end;
         }
-        self.publish(&file);
+        self.publish(file);
         Ok(Readable::InImage(end - offset))
     }
 
@@ -94,11 +116,15 @@ impl Node {
 
     /// Reads through the cache. The result is short only at the end of the file.
     pub(crate) async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
-        let file = self.for_reading(ino).await?;
+        self.read_uncut(ino, async |file| self.read_range(file, offset, length).await).await
+    }
+
+    async fn read_range(&self, file: &Rc<File>, offset: u64, length: u64) -> Result<Bytes> {
+        let ino = file.ino;
         let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
         let mut parts = Vec::new();
         for part in blocks::split(range, CHUNK_BYTES) {
-            parts.push(match self.obtain(&file, &part, length).await? {
+            parts.push(match self.obtain(file, &part, length).await? {
                 Some(bytes) => bytes,
                 None if self.is_stored_here(ino, part.start / CHUNK_BYTES) => {
                     self.fetch_part(ino, &part).await?
@@ -116,11 +142,13 @@ impl Node {
 
     /// As [`Node::read`], but from the owners, with every block checked and none cached.
     pub(crate) async fn read_verified(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
-        let file = self.for_reading(ino).await?;
-        let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
-        let parts = blocks::split(range, CHUNK_BYTES)
-            .map(|part| async move { self.fetch_part(ino, &part).await });
-        Ok(concatenate(futures::future::try_join_all(parts).await?))
+        self.read_uncut(ino, async |file| {
+            let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
+            let parts = blocks::split(range, CHUNK_BYTES)
+                .map(|part| async move { self.fetch_part(ino, &part).await });
+            Ok(concatenate(futures::future::try_join_all(parts).await?))
+        })
+        .await
     }
 
     /// Gets a part of one chunk: its bytes, or `None` if the image has them now.

@@ -81,11 +81,9 @@ impl Node {
                 self.drop_names(&mut state);
                 self.board().withdraw(file.ino);
                 self.abandon_page_cache(file.ino);
-                drop(state);
-                // The home may not know of this hold any more, and would not report a deletion.
-                if !self.is_in_use(&file) {
-                    self.forget(&file);
-                }
+                state.forgotten = true;
+                state.blocks.cuts += 1;
+                self.mark_busy(file.ino);
             }
         }
     }

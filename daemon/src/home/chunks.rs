@@ -122,7 +122,11 @@ impl Node {
             sums.len() * BLOCK,
         )?;
         if mapped {
-            sums = bytes.chunks(BLOCK).map(blocks::checksum).collect();
+            for (sum, block) in sums.iter_mut().zip(bytes.chunks(BLOCK)) {
+                if !blocks::matches(block, *sum) {
+                    *sum = blocks::checksum(block);
+                }
+            }
         }
         Ok(Blocks { sums, bytes: Bytes::from(bytes).into() })
     }

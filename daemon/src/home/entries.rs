@@ -147,6 +147,7 @@ impl Node {
             self.save(
                 batch.put(ino.0, 0, &inode).put(ino.0, 0, &Orphan).put(ino.0, LINKABLE, &Orphan),
             )?;
+            self.watch_orphans();
             return Ok(inode);
         };
         let entry = Entry {

@@ -207,7 +207,13 @@ impl Node {
             (false, false) => batch,
         })?;
         self.recall(ino, outdated, None).await;
-        if inode.is_orphan() { self.collect_orphan(ino).await } else { Ok(()) }
+        if inode.is_orphan() {
+            self.collect_orphan(ino).await?;
+            if self.has_holders(ino) {
+                self.watch_orphans();
+            }
+        }
+        Ok(())
     }
 
     fn is_linkable(&self, ino: Ino) -> bool {

@@ -287,7 +287,10 @@ impl Node {
                 Some(new) => place.copy_from_slice(new),
                 None => place.fill(0),
             }
-            sums[block - run.blocks.start] = blocks::checksum(&bytes);
+            // No commit announces a block that only zeros were written to, so it must stay a hole.
+            let is_hole = piece.bytes().is_none()
+                && (old.get(block) == HOLE || blocks::matches(&bytes, HOLE));
+            sums[block - run.blocks.start] = if is_hole { HOLE } else { blocks::checksum(&bytes) };
         }
         Ok(true)
     }

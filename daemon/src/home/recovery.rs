@@ -156,8 +156,21 @@ impl Node {
             for (key, Orphan) in node.store.all().unwrap_or_default() {
                 node.recall(Ino(key.major), Outdated::Existence, None).await;
                 _ = node.collect_orphan(Ino(key.major)).await;
+                node.watch_orphans();
             }
         });
+    }
+
+    /// Looks at the orphans again in a while: a release is lost if its sender was cut off.
+    pub(super) fn watch_orphans(&self) {
+        if !self.home.orphans_watched.replace(true) {
+            let node = self.clone();
+            tokio::task::spawn_local(async move {
+                tokio::time::sleep(node.settings.deadline).await;
+                node.home.orphans_watched.set(false);
+                node.recheck_orphans();
+            });
+        }
     }
 }
 
