@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 
-use crate::commands::{attach, daemon, doctor, down, manual, run, stage, status, top, up};
+use crate::commands::{attach, check, daemon, doctor, down, manual, run, stage, status, top, up};
 use crate::program::status::{FAILURE, SUCCESS, WRAPPER_FAILURE};
 use crate::{keeper, program, slurm};
 
@@ -49,6 +49,7 @@ pub(crate) enum Command {
     Down(down::Down),
     Status(status::Status),
     Top(top::Top),
+    Check(check::Check),
     StageIn(stage::StageIn),
     StageOut(stage::StageOut),
     Drain(stage::Drain),
@@ -86,6 +87,7 @@ impl Command {
             Command::Top(command) => command.run()?,
             Command::Completions(command) => command.run()?,
             Command::Manual(command) => command.run()?,
+            Command::Check(command) => command.run()?,
             Command::StageIn(command) => command.run()?,
             Command::StageOut(command) => command.run()?,
             Command::Drain(command) => command.run()?,

@@ -124,3 +124,62 @@ impl FromIterator<usize> for BlockSet {
         set
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn blocks() -> impl Strategy<Value = Range<usize>> {
+        let edge = || prop_oneof![0..=BLOCKS_PER_CHUNK, (0..=4usize).prop_map(|word| word * 64)];
+        (edge(), edge()).prop_map(|(one, other)| one.min(other)..one.max(other))
+    }
+
+    #[test]
+    fn a_checksum_has_its_golden_value_however_it_is_padded() {
+        assert_eq!([checksum(b"mayfly"), checksum(b"mayfly\0\0")], [0x2adf_2641; 2]);
+        assert!(matches(&[0; BLOCK], HOLE) && !matches(b"\0\0\x01", HOLE));
+    }
+
+    proptest! {
+        #![proptest_config(crate::simulation::seeded(300))]
+
+        #[test]
+        fn a_block_set_behaves_as_a_set(steps in proptest::collection::vec((0..4, blocks()), 1..8)) {
+            let (mut set, mut model) = (BlockSet::default(), BTreeSet::new());
+            for (operation, blocks) in steps {
+                match operation {
+                    0 => model.retain(|block| !blocks.contains(block)),
+                    1 => model.retain(|block| blocks.contains(block)),
+                    _ => model.extend(blocks.clone()),
+                }
+                set = match operation {
+                    0 => set.without(BlockSet::of(blocks)),
+                    1 => set.within(blocks),
+                    _ => set.with(BlockSet::of(blocks)),
+                };
+                let runs: Vec<_> = set.runs().collect();
+                prop_assert!(runs.windows(2).all(|pair| pair[0].end < pair[1].start));
+                prop_assert!(runs.into_iter().flatten().eq(model.iter().copied()));
+                prop_assert_eq!(set, model.iter().copied().collect());
+                prop_assert_eq!(set.bytes(), model.len() as u64 * BLOCK_BYTES);
+            }
+        }
+
+        #[test]
+        fn parts_tile_their_range(start in 0..3 * CHUNK_BYTES, length in 0..3 * CHUNK_BYTES) {
+            let mut reached = start;
+            for part in split(start..start + length, CHUNK_BYTES) {
+                let (chunk, blocks) = locate(&part);
+                let covered = part.start / BLOCK_BYTES * BLOCK_BYTES..part.end.next_multiple_of(BLOCK_BYTES);
+                prop_assert!(part.start == reached && blocks.end <= BLOCKS_PER_CHUNK);
+                prop_assert_eq!(byte_range(chunk, &blocks), covered);
+                reached = part.end;
+            }
+            prop_assert_eq!(reached, start + length);
+        }
+    }
+}

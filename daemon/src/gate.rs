@@ -62,3 +62,44 @@ impl<K: Copy + Eq + Hash> Drop for Gate<K> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::simulation::seeded(300))]
+
+        /// A waiter may give up at any time, also when the gate has just been handed to it.
+        #[test]
+        fn a_gate_passes_to_the_longest_waiter(steps in proptest::collection::vec((0..4, 0..4usize), 1..40)) {
+            let gates = Gates::default();
+            let (mut held, mut waiters) = (None, VecDeque::new());
+            for (step, pick) in steps {
+                match step {
+                    0 => held = None,
+                    1 => _ = waiters.remove(pick),
+                    _ => {
+                        let mut waiter = Box::pin(gates.enter(1));
+                        match (&mut waiter).now_or_never() {
+                            Some(gate) => prop_assert!(held.replace(gate).is_none() && waiters.is_empty()),
+                            None => waiters.push_back(waiter),
+                        }
+                    }
+                }
+                prop_assert!(waiters.iter_mut().skip(held.is_none().into()).all(|waiter| waiter.now_or_never().is_none()));
+                if held.is_none() && pick % 2 == 0 && let Some(first) = waiters.pop_front() {
+                    held = first.now_or_never();
+                    prop_assert!(held.is_some());
+                }
+                prop_assert_eq!(gates.try_enter(1).is_some(), held.is_none() && waiters.is_empty());
+                prop_assert!(gates.try_enter(2).is_some());
+            }
+            drop((held, waiters));
+            prop_assert!(gates.0.borrow().is_empty());
+        }
+    }
+}

@@ -68,3 +68,42 @@ impl Placement {
         Rank((rank.0 + self.nodes - 1) % self.nodes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: Ino = Ino(0x0003_0000_0001_0002);
+
+    /// Daemons that disagree on these would lose each other's files.
+    #[test]
+    fn hashes_have_their_golden_values() {
+        for (directory, name, hash, ranks) in [
+            (Ino::ROOT, &b"a"[..], 0x34bd_b426_5bcd_e9c8, [1, 13, 1030]),
+            (Ino::ROOT, b"checkpoint-100", 0x3329_a538_9e31_2c87, [1, 12, 999]),
+            (FILE, b"a", 0x07f0_574e_3440_434c, [0, 1, 155]),
+        ] {
+            assert_eq!(name_hash(directory, name), hash);
+            assert_eq!(
+                [2, 16, 1250].map(|nodes| Placement::new(nodes).name(directory, name).0),
+                ranks
+            );
+        }
+        let owners = [0, 1, 2, 3, 4, 5].map(|index| Placement::new(1250).chunk(FILE, index).0);
+        assert_eq!(owners, [3, 913, 28, 627, 552, 442]);
+    }
+
+    #[test]
+    fn no_node_gets_half_as_much_again_as_its_share() {
+        const EACH: u64 = 200;
+        for nodes in [2, 16, 128, 1250] {
+            let placement = Placement::new(nodes);
+            let mut loads = vec![[0, 0]; nodes.into()];
+            for index in 0..EACH * u64::from(nodes) {
+                loads[placement.name(Ino::ROOT, format!("{index}.png").as_bytes()).index()][0] += 1;
+                loads[placement.chunk(FILE, index + 1).index()][1] += 1;
+            }
+            assert!(loads.as_flattened().iter().all(|load| *load < EACH * 3 / 2));
+        }
+    }
+}

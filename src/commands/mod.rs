@@ -1,6 +1,7 @@
 //! One module per subcommand, or per pair of them: its options, its help and its work.
 
 pub(crate) mod attach;
+pub(crate) mod check;
 pub(crate) mod daemon;
 pub(crate) mod doctor;
 pub(crate) mod down;

@@ -5,6 +5,7 @@
 //! is asked does the asking of the others, so nothing is all-to-all and no node is special.
 
 mod barrier;
+mod check;
 mod client;
 mod history;
 mod notes;
@@ -21,6 +22,9 @@ use tokio::sync::{Mutex, Notify};
 use crate::staging::{Options, Progress};
 pub(crate) use barrier::Arrive;
 pub use barrier::{Barrier, Passage};
+#[cfg(test)]
+pub(crate) use check::check;
+pub use check::{Finding, Report};
 pub use client::{Client, Watcher};
 pub use history::{BusyFile, History};
 pub(crate) use history::{ReadLog, Recollect};
@@ -49,6 +53,8 @@ pub enum Request {
     History { age: Duration },
     /// The end of each node's log, if it answers: `Vec<Option<String>>`.
     Logs,
+    /// Verifies all that the nodes hold: [`Report`].
+    Check,
     /// Moves data, with progress: `Outcome`.
     Transfer { verb: Verb, transfer: Transfer, options: Options },
     /// Waits until every finished file of every drain is safe: `Outcome`.

@@ -14,7 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Event, HEARTBEAT, Request, SOCKET, VERSION, barrier, history, notes, status, transfer,
+    Event, HEARTBEAT, Request, SOCKET, VERSION, barrier, check, history, notes, status, transfer,
 };
 use crate::node::Node;
 use crate::staging::{self, Progress};
@@ -91,6 +91,7 @@ async fn perform(node: &Node, request: Request, latest: &Cell<Option<Progress>>)
         Request::OwnStatus => to_value(status::describe(node)),
         Request::History { age } => to_value(history::collect(node, age).await),
         Request::Logs => to_value(history::collect_logs(node).await),
+        Request::Check => to_value(check::check(node).await),
         Request::Transfer { verb, transfer, options } => {
             let progress = |progress: &Progress| latest.set(Some(*progress));
             to_value(transfer::perform(node, verb, &transfer, &options, progress).await)

@@ -21,6 +21,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::Item;
 use super::relays::{Demand, relay};
 use crate::blocks::{self, BLOCK};
+use crate::control::{Finding, Report};
 use crate::counters::Counter;
 use crate::error::{Error, Result, ensure};
 use crate::gate::Gates;
@@ -28,7 +29,7 @@ use crate::home::{Blocks, Run};
 use crate::node::Node;
 use crate::peer::{Bulk, Call};
 use crate::staging::outside::{changed, flatten, join};
-use crate::store::{Batch, Record, Side, Table};
+use crate::store::{Batch, Key, Record, Side, Table};
 use crate::{images, raw};
 
 /// Datasets leave one part in this many of the capacity to the cache of other nodes' blocks.
@@ -41,7 +42,7 @@ const EVICTION_ROUNDS_MAX: usize = 64;
 
 /// The checksums of a kept chunk. [`Side::Mirror`] stands for a chunk of another owner.
 #[derive(Archive, Serialize, Deserialize)]
-struct Kept {
+pub(crate) struct Kept {
     sums: Vec<u32>,
     /// The chunk is the whole file, and the image is also its [`StandIn::Whole`].
     whole: bool,
@@ -144,6 +145,28 @@ impl Node {
     /// Lets go of a kept chunk. Returns false if there is none that can go.
     pub(crate) fn evict_from_datasets(&self) -> bool {
         self.evict_kept(Side::Mirror) || self.evict_kept(Side::Own)
+    }
+
+    /// Verifies a kept chunk, and loads it again if it has rotted.
+    pub(crate) async fn audit_kept(&self, key: Key, kept: Kept) -> Result<Report> {
+        let (ino, chunk) = (Ino(key.major), key.minor);
+        let mut report = Report { bytes: kept.bytes(), ..Report::default() };
+        let run = Run { ino, chunk, blocks: 0..BLOCKS_PER_CHUNK };
+        if !self.keeps_chunk(ino, chunk) || self.read_kept(&run, kept)?.verified().is_some() {
+            return Ok(report);
+        }
+        let item = self.item(ino)?;
+        let path = join(&self.dataset(item.dataset)?.spec.path, &item.path);
+        let finding = |problem: String| Finding {
+            path: String::from_utf8_lossy(&path).into_owned(),
+            node: self.rank().0,
+            problem: format!("the chunk at offset {} {problem}", run.bytes().start),
+        };
+        match self.load_chunk(ino, &item, chunk, Purpose::Repair).await {
+            Ok(_) => report.add_repair(finding("had rotted".into())),
+            Err(error) => report.add_damage(finding(format!("has rotted: {error}"))),
+        }
+        Ok(report)
     }
 
     /// After a kill: counts what is kept.

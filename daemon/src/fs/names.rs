@@ -130,21 +130,26 @@ impl Node {
         Ok(names.join(&b'/'))
     }
 
-    /// Names an inode for a person.
+    /// Names an inode in a message.
     pub(crate) async fn describe_path(&self, ino: Ino) -> String {
+        format!("{:?}", self.path_for_people(ino).await)
+    }
+
+    /// An inode's path, as far as it can be found.
+    pub(crate) async fn path_for_people(&self, ino: Ino) -> String {
         // The caller may hold what a new holder of the file would wait for.
-        let name = self
-            .fetch_inode(ino)
-            .await
-            .ok()
-            .flatten()
-            .and_then(|inode| inode.links.into_iter().next());
-        let Some(Name { directory, bytes }) = name.map(|link| link.name) else {
-            return format!("inode {ino}");
-        };
-        let mut path = self.path_of(directory).await.unwrap_or_else(|_| b"...".to_vec());
-        path.extend((!path.is_empty()).then_some(b'/').into_iter().chain(bytes));
-        format!("{:?}", String::from_utf8_lossy(&path))
+        let inode = self.fetch_inode(ino).await.ok().flatten();
+        match inode.and_then(|inode| inode.links.into_iter().next()) {
+            Some(link) => self.name_for_people(&link.name).await,
+            None if ino == Ino::ROOT => ".".into(),
+            None => format!("(inode {ino})"),
+        }
+    }
+
+    pub(crate) async fn name_for_people(&self, name: &Name) -> String {
+        let mut path = self.path_of(name.directory).await.unwrap_or_else(|_| b"...".to_vec());
+        path.extend((!path.is_empty()).then_some(&b'/').into_iter().chain(&name.bytes));
+        String::from_utf8_lossy(&path).into_owned()
     }
 
     pub(crate) async fn read_link(&self, ino: Ino) -> Result<Vec<u8>> {

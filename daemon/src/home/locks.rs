@@ -206,3 +206,57 @@ impl Call for TestLock {
         node.conflict(self.ino, &self.lock).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const BYTES: u64 = 12;
+
+    fn lock() -> impl Strategy<Value = Lock> {
+        let mode = proptest::sample::select(vec![
+            LockMode::Shared,
+            LockMode::Exclusive,
+            LockMode::Unlocked,
+        ]);
+        (0..2u16, mode, 0..BYTES, 0..BYTES).prop_map(|(rank, mode, one, other)| {
+            let range = LockRange { first: one.min(other), last: one.max(other) };
+            let owner = LockOwner::Process { pid: 1, started: 1 };
+            Lock { rank: Rank(rank), incarnation: 0, owner, mode, range, pid: 1 }
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::simulation::seeded(500))]
+
+        #[test]
+        fn ranges_split_and_merge_as_a_table_of_bytes_does(wanted in proptest::collection::vec(lock(), 1..20)) {
+            let (mut locks, mut table) = (Locks::default(), [[LockMode::Unlocked; BYTES as usize]; 2]);
+            for lock in wanted {
+                let bytes = lock.range.first as usize..=lock.range.last as usize;
+                let clash = |held: &LockMode| {
+                    let modes = [*held, lock.mode];
+                    modes.contains(&LockMode::Exclusive) && !modes.contains(&LockMode::Unlocked)
+                };
+                let blocked = table[1 - lock.rank.index()][bytes.clone()].iter().any(clash);
+                prop_assert_eq!(locks.0.iter().any(|held| held.blocks(&lock)), blocked);
+                if blocked {
+                    continue;
+                }
+                locks.set(lock);
+                table[lock.rank.index()][bytes].fill(lock.mode);
+                let mut own: Vec<&Lock> = locks.0.iter().filter(|held| held.has_owner_of(&lock)).collect();
+                own.sort_by_key(|held| held.range.first);
+                let found = own.iter().map(|held| (held.range.first, held.range.last, held.mode));
+                let mut end = 0;
+                let runs = table[lock.rank.index()].chunk_by(|one, next| one == next).map(|run| {
+                    end += run.len() as u64;
+                    (end - run.len() as u64, end - 1, run[0])
+                });
+                prop_assert!(found.eq(runs.filter(|run| run.2 != LockMode::Unlocked)));
+            }
+        }
+    }
+}

@@ -92,6 +92,11 @@ impl Node {
         self.schedule_chores();
     }
 
+    /// Moves with every change that needs a second copy.
+    pub(super) fn last_change(&self) -> u64 {
+        self.home.mirror.last_serial.get()
+    }
+
     /// Returns once the mirror has every change made so far.
     pub(crate) async fn mirror_changes(&self) -> Result<()> {
         let backlog = &self.home.mirror;

@@ -4,6 +4,7 @@
 //! to the mirror, and only then acknowledged.
 
 mod attributes;
+mod audit;
 mod chunks;
 mod directory;
 mod entries;
@@ -18,6 +19,7 @@ mod rename;
 mod size;
 
 pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
+pub(crate) use audit::{Audit, FindRot, Fingerprints, Part};
 pub(crate) use chunks::{Blocks, Cut, Discard, Fetch, FindBlock, GetSpace, Repair, Run};
 pub(crate) use directory::{Enlist, ListShare, Listed, Members, PollShare};
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
@@ -45,6 +47,10 @@ pub(crate) struct Home {
     inodes: Gates<Ino>,
     /// Held while a step of a rename is served.
     attempts: Gates<OpId>,
+    /// Held while an audit reads a chunk.
+    auditing: tokio::sync::Mutex<()>,
+    /// Set while a timer runs for another look at the orphans.
+    orphans_watched: std::cell::Cell<bool>,
     holders: holders::Holders,
     shares: directory::Shares,
     intents: intents::Intents,

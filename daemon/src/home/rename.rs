@@ -149,8 +149,8 @@ impl Call for Install {
 /// Asks an inode how often one of its links has moved; `None` if the link is gone.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct CountMoves {
-    ino: Ino,
-    link: OpId,
+    pub(super) ino: Ino,
+    pub(super) link: OpId,
 }
 
 impl Call for CountMoves {

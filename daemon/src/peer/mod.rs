@@ -10,6 +10,8 @@ mod lease;
 mod link;
 mod server;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 pub(crate) use calls::{Bulk, Call, Effect, Numbered, Ping};

@@ -26,7 +26,7 @@ use crate::home::Piece;
 use crate::node::{Node, Settings};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(30);
-pub(super) const SECRET: [u8; 32] = [7; 32];
+const SECRET: [u8; 32] = [7; 32];
 
 thread_local! {
     /// A panic in a daemon's task ends only that task, and must not go unnoticed.

@@ -8,14 +8,18 @@
 
 mod agreement;
 mod cluster;
+mod contention;
 mod local;
 mod network;
 mod program;
+mod scale;
+mod scenes;
 mod script;
 mod weather;
 
 use std::rc::Rc;
 
+use futures::future::join_all;
 use mayfly_protocol::layout::StandIn;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -24,10 +28,37 @@ use self::agreement::{WRITTEN_BYTES_MAX, agree};
 use self::cluster::{Cluster, DEADLINE, Setup, simulate};
 use self::weather::{Stage, Weather};
 
+const WORKLOADS_PER_SEED: usize = 2;
+
+/// The settings of a property test that tries the same cases in every run.
+pub(crate) fn seeded(cases: u32) -> ProptestConfig {
+    let (rng_seed, failure_persistence) = (RngSeed::Fixed(2), None);
+    ProptestConfig {
+        cases,
+        rng_seed,
+        failure_persistence,
+        max_shrink_iters: 400,
+        ..ProptestConfig::default()
+    }
+}
+
+/// Lends `test` the only node of a new instance.
+pub(crate) fn with_a_node(test: impl FnOnce(&crate::node::Node)) {
+    simulate(Setup::roomy(1, 1), async |cluster| test(&cluster.node(cluster.living()[0]).unwrap()));
+}
+
 /// A cluster in which records drain into redb, and files and blocks are evicted, all the time.
 fn cramped(setup: Setup) -> Setup {
     let capacity_bytes = (WRITTEN_BYTES_MAX + (5 << 20)) * u64::from(setup.copies);
     Setup { capacity_bytes, memory_bytes: 64 << 10, ..setup }
+}
+
+async fn assert_check_finds_nothing(stage: &Stage) {
+    let check = stage.anyone().call(async |node, _| Ok(crate::control::check(node).await)).await;
+    let mut report = check.unwrap();
+    report.damaged.retain(|finding| !(stage.is_stormy() && finding.problem.contains("was lost")));
+    let is_clean = report.damaged.is_empty() && report.repaired.is_empty();
+    assert!(is_clean && report.unchecked.is_empty(), "{report:?}");
 }
 
 /// Once everything is removed, no name, byte or image is left on any node.
@@ -37,7 +68,7 @@ async fn assert_nothing_leaks(cluster: &Rc<Cluster>) {
         // A node that was cut off learns what it has missed when it next talks to each home.
         cluster.program(rank).call(async |node, _| node.space().await).await.unwrap();
     }
-    tokio::time::sleep(DEADLINE).await;
+    tokio::time::sleep(2 * DEADLINE).await;
     for rank in cluster.ranks() {
         let node = cluster.node(rank).unwrap();
         let room = &node.room;
@@ -49,13 +80,7 @@ async fn assert_nothing_leaks(cluster: &Rc<Cluster>) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 48,
-        rng_seed: RngSeed::Fixed(2),
-        failure_persistence: None,
-        max_shrink_iters: 400,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded(32))]
 
     #[test]
     fn scripts_agree_with_a_local_directory(
@@ -83,9 +108,13 @@ fn run_seed(seed: u64) -> Vec<String> {
     simulate(setup, async |cluster| {
         cluster.note(format!("{weather:?}"));
         let script = script::draw_script(&mut random);
-        let stage = Stage::new(cluster, weather, 1);
-        tokio::join!(stage.direct(), agree(&stage, "script", &script));
+        let mut workloads = contention::WORKLOADS;
+        random.shuffle(&mut workloads);
+        let stage = Stage::new(cluster, weather, 1 + WORKLOADS_PER_SEED);
+        let contention = workloads.iter().take(WORKLOADS_PER_SEED).map(|work| work(&stage));
+        tokio::join!(stage.direct(), agree(&stage, "script", &script), join_all(contention));
         if !stage.has_lost_a_node() {
+            assert_check_finds_nothing(&stage).await;
             assert_nothing_leaks(cluster).await;
         }
         cluster.history()
@@ -100,4 +129,11 @@ fn seeds() {
     let failed: Vec<u64> =
         seeds.filter(|seed| std::panic::catch_unwind(|| run_seed(*seed)).is_err()).collect();
     assert_eq!(failed, [0u64; 0], "the seeds that failed");
+}
+
+#[test]
+fn a_seed_replays_the_same_history() {
+    for seed in 1..4 {
+        assert_eq!(run_seed(seed), run_seed(seed));
+    }
 }

@@ -32,7 +32,6 @@ pub(super) struct Network {
     /// So many of the next writes get a bit flipped.
     pub(super) flips: Cell<u32>,
     pub(super) connections: Cell<u64>,
-    pub(super) sent_bytes: RefCell<BTreeMap<Rank, u64>>,
 }
 
 /// One direction of a connection.
@@ -71,7 +70,6 @@ impl Network {
             blocked: RefCell::default(),
             flips: Cell::new(0),
             connections: Cell::new(0),
-            sent_bytes: RefCell::default(),
         })
     }
 
@@ -242,7 +240,7 @@ impl AsyncWrite for Writer {
         }
         pipe.segments.borrow_mut().push_back((Instant::now() + network.delay(), bytes.into()));
         pipe.queued_bytes.update(|queued| queued + length);
-        *network.sent_bytes.borrow_mut().entry(pipe.from).or_default() += length as u64;
+
         pipe.wake();
         Poll::Ready(Ok(length))
     }

@@ -7,16 +7,16 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
-use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, Rank};
+use mayfly_protocol::layout::{FIRST_TOKEN_BYTE, IN_USE_BYTE, StandIn, WRITER_BYTE};
+use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, LockMode, LockRange, Rank};
 use nix::fcntl::{F_OFD_SETLK, fcntl};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::cluster::{Cluster, DEADLINE};
 use crate::cache::Readable;
 use crate::error::{Error, Result, ensure};
-use crate::fs::{Caller, NewInode, Walk, WalkError};
+use crate::fs::{Caller, LockOwner, LockRequest, NewInode, Walk, WalkError};
 use crate::home::{Content, Piece};
 use crate::node::Node;
 use crate::store::OpId;
@@ -34,6 +34,7 @@ pub(super) struct Descriptor {
     pub(super) program: Program,
     pub(super) ino: Ino,
     pub(super) image: File,
+    serial: u64,
 }
 
 /// A tree: for each path, what [`summary`] says of it and a hash of what it holds.
@@ -104,7 +105,7 @@ impl Program {
             Ok((open.attr.ino, image))
         });
         let (ino, image) = open.await?;
-        Ok(Descriptor { program: self.clone(), ino, image })
+        Ok(Descriptor { program: self.clone(), ino, image, serial: self.cluster.serials.next() })
     }
 
     pub(super) async fn stat(&self, path: &str) -> Result<Attr> {
@@ -277,6 +278,22 @@ impl Descriptor {
         self.call(async move |node, ino| node.pin(ino, offset, length, writable).await).await
     }
 
+    /// As `flock`, which waits. The lock ends with the descriptor.
+    pub(super) async fn lock(&self, mode: LockMode) -> Result<()> {
+        let token = FIRST_TOKEN_BYTE + 2 * self.serial as i64;
+        lock_byte(&self.image, token, libc::F_RDLCK);
+        let owner = LockOwner::Description { token, flock: true };
+        let request = LockRequest { owner, mode, range: LockRange::WHOLE, pid: 0 };
+        let began = Instant::now();
+        loop {
+            match self.call(async move |node, ino| node.lock(ino, request, true).await).await {
+                Err(error) if error.errno == Errno::EAGAIN => {}
+                locked => return locked,
+            }
+            assert!(began.elapsed() < DEADLINE * DEADLINES_PER_CALL_MAX, "a lock is never freed");
+        }
+    }
+
     pub(super) fn end_writable_mapping(&self) {
         lock_byte(&self.image, WRITER_BYTE, libc::F_UNLCK);
     }
@@ -314,13 +331,19 @@ impl Descriptor {
     }
 
     async fn ask_for(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
-        self.call(async move |node, ino| match node.prepare_read(ino, offset, length).await? {
-            Readable::Fetched(bytes) => Ok(bytes.to_vec()),
-            Readable::InImage(length) => {
-                let mut bytes = vec![0; length as usize];
-                let image = File::open(node.images.stand_in_path(StandIn::Image, ino))?;
-                image.read_exact_at(&mut bytes, offset).expect("the image has what it is said to");
-                Ok(bytes)
+        let descriptor = Rc::new(self.image.try_clone()?);
+        self.call(async move |node, ino| {
+            loop {
+                let stamp = node.board().stamp(ino);
+                match node.prepare_read(ino, offset, length).await? {
+                    Readable::Fetched(bytes) => return Ok(bytes.to_vec()),
+                    Readable::InImage(_) if node.board().stamp(ino) != stamp => {}
+                    Readable::InImage(length) => {
+                        let mut bytes = vec![0; length as usize];
+                        descriptor.read_exact_at(&mut bytes, offset).expect("the image is short");
+                        return Ok(bytes);
+                    }
+                }
             }
         })
         .await

@@ -1,8 +1,8 @@
 //! The journal: every batch since the last drain, appended with one `write` and no fsync.
 //!
-//! A file is [`MAGIC`] and then frames: a length (4 bytes), an xxh3 checksum (8) and changes. A
-//! change is a key, a length (4; all ones deletes) and a value. A kill can cut the last frame
-//! short, and that batch was never acknowledged. Any other damage stops recovery.
+//! A file is [`MAGIC`] and then frames: a length (4 bytes), its complement (4), an xxh3 checksum
+//! (8) and changes. A change is a key, a length (4; all ones deletes) and a value. A kill can cut
+//! the last frame short, and that batch was never acknowledged. Any other damage stops recovery.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 
 /// Ends in the format's version.
 const MAGIC: &[u8] = b"mayfly journal 1\n";
-const HEADER_BYTES: usize = 12;
+const HEADER_BYTES: usize = 16;
 const DELETED: u32 = u32::MAX;
 /// Room that is given up when scratch is full, so that deletions can still be journalled.
 const BALLAST_BYTES: usize = 256 << 10;
@@ -124,7 +124,8 @@ fn encode(changes: &[Change], bytes: &mut Vec<u8>) {
     }
     let (header, body) = bytes[start..].split_at_mut(HEADER_BYTES);
     header[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
-    header[4..].copy_from_slice(&xxh3_64(body).to_le_bytes());
+    header[4..8].copy_from_slice(&(!(body.len() as u32)).to_le_bytes());
+    header[8..].copy_from_slice(&xxh3_64(body).to_le_bytes());
 }
 
 /// Collects a journal's batches. Returns the length of its whole frames, or `None` for damage.
@@ -132,7 +133,13 @@ fn replay(bytes: &[u8], batches: &mut Vec<Vec<Change>>) -> Option<usize> {
     let Some(mut rest) = bytes.strip_prefix(MAGIC) else {
         return MAGIC.starts_with(bytes).then_some(0);
     };
-    while let Some((&[a, b, c, d, sum @ ..], tail)) = rest.split_first_chunk::<HEADER_BYTES>() {
+    while let Some((&[a, b, c, d, e, f, g, h, sum @ ..], tail)) =
+        rest.split_first_chunk::<HEADER_BYTES>()
+    {
+        // A damaged length must not pass for a frame that was cut short.
+        if [a, b, c, d] != [!e, !f, !g, !h] {
+            return None;
+        }
         let Some((mut body, tail)) =
             tail.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)
         else {

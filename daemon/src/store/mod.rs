@@ -6,6 +6,8 @@
 
 mod database;
 mod journal;
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -250,6 +252,20 @@ impl Store {
         self.visit(Side::Own, (0, 0), |key, record| {
             found.push((key, record));
             true
+        })?;
+        Ok(found)
+    }
+
+    /// A hash of each of the first `limit` records among `keys`.
+    pub(crate) fn fingerprints(
+        &self,
+        keys: RangeInclusive<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, u64)>> {
+        let mut found = Vec::new();
+        self.visit_keys(keys, |key, bytes| {
+            found.push((key, xxhash_rust::xxh3::xxh3_64(bytes)));
+            Ok(found.len() < limit)
         })?;
         Ok(found)
     }

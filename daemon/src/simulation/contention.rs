@@ -1,0 +1,294 @@
+//! Contention: programs on several nodes use the same files at once, and a promise must hold.
+//!
+//! A call that a storm has made fail may or may not take effect. One that returned must have.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fastrand::Rng;
+use futures::future::{LocalBoxFuture, join_all};
+use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{AttrChange, Errno, Ino, LockMode};
+
+use super::agreement::assert_same;
+use super::program::{Descriptor, Program};
+use super::script::noise;
+use super::weather::Stage;
+use crate::error::{Error, Result};
+
+const RIVALS: u64 = 3;
+const ROUNDS: u64 = 6;
+
+pub(super) type Workload = for<'a> fn(&'a Stage) -> LocalBoxFuture<'a, ()>;
+
+pub(super) const WORKLOADS: [Workload; 7] = [
+    |stage| Box::pin(appends_land_once(stage)),
+    |stage| Box::pin(checkpoints_are_whole(stage)),
+    |stage| Box::pin(renames_keep_every_name(stage)),
+    |stage| Box::pin(locks_exclude(stage)),
+    |stage| Box::pin(stripes_do_not_clash(stage)),
+    |stage| Box::pin(rewrites_show_no_zeros(stage)),
+    |stage| Box::pin(churn(stage)),
+];
+
+/// Has each rival do some rounds of `work`, each on any node.
+async fn compete(stage: &Stage, name: &str, work: impl AsyncFn(Turn) -> Result<()>) {
+    stage.begin().await;
+    let rival = async |rival| {
+        let mut random = stage.cluster.random();
+        for round in 0..ROUNDS {
+            let program = stage.anyone();
+            let label = format!("{name} {rival}.{round} on node {}", program.rank);
+            stage.cluster.note(format!("{label} begins"));
+            let done = work(Turn { program, rival, round, random: random.fork() }).await;
+            stage.cluster.note(format!("{label} ends"));
+            let pause_ms = if stage.weathered(done).is_some() { 3 } else { 20_000 };
+            tokio::time::sleep(Duration::from_millis(random.u64(..pause_ms))).await;
+        }
+    };
+    join_all((0..RIVALS).map(rival)).await;
+    stage.end().await;
+}
+
+struct Turn {
+    program: Program,
+    rival: u64,
+    round: u64,
+    random: Rng,
+}
+
+/// Takes the errors that losing a race gives for success.
+fn unless_raced<T>(result: Result<T>, errnos: &[Errno]) -> Result<()> {
+    result
+        .map(drop)
+        .or_else(|error| if errnos.contains(&error.errno) { Ok(()) } else { Err(error) })
+}
+
+async fn appends_land_once(stage: &Stage) {
+    const RECORD_BYTES: u64 = 700;
+    const START: u64 = CHUNK_BYTES - 5 * RECORD_BYTES - 1;
+    let file = stage.anyone().open("log", O_CREAT | O_RDWR).await.unwrap();
+    file.change(AttrChange { size: Some(START), ..AttrChange::default() }).await.unwrap();
+    drop(file);
+    let acknowledged = RefCell::new(Vec::new());
+    compete(stage, "append", async |Turn { program, rival, round, .. }| {
+        let record = noise(rival * ROUNDS + round, RECORD_BYTES);
+        let end = program.open("log", O_RDWR).await?.append(record.clone()).await?;
+        acknowledged.borrow_mut().push((end, record));
+        Ok(())
+    })
+    .await;
+    let log = stage.anyone().read_file("log").await.unwrap();
+    for (end, record) in acknowledged.take() {
+        assert_same(&log[(end - RECORD_BYTES) as usize..end as usize], &record, "a record");
+    }
+    let mut unused: BTreeSet<Bytes> =
+        (0..RIVALS * ROUNDS).map(|salt| noise(salt, RECORD_BYTES)).collect();
+    for record in log[START as usize..].chunks(RECORD_BYTES as usize) {
+        assert!(unused.remove(record), "a record is torn, or was appended twice");
+    }
+}
+
+/// A file that is replaced by a rename is always there, whole, and never goes back in time.
+async fn checkpoints_are_whole(stage: &Stage) {
+    const PARTS: [u64; 3] = [8, CHUNK_BYTES - 2000, 2 * CHUNK_BYTES];
+    const PART_BYTES: u64 = 5000;
+    let save = async |program: Program, version: u64| {
+        let draft = format!("checkpoint-{version}");
+        let file = program.open(&draft, O_CREAT | O_RDWR).await?;
+        file.write(0, version.to_le_bytes().to_vec().into()).await?;
+        for offset in PARTS {
+            file.write(offset, noise(version + offset, PART_BYTES)).await?;
+        }
+        file.commit().await?;
+        program.rename(&draft, "checkpoint", 0).await
+    };
+    let load = async |program: Program| {
+        let file = program.open("checkpoint", O_RDONLY).await?;
+        let version = u64::from_le_bytes(file.read(0, 8).await?.try_into().unwrap());
+        for offset in PARTS {
+            let part = file.read(offset, PART_BYTES).await?;
+            assert_same(&part, &noise(version + offset, PART_BYTES), "a checkpoint");
+        }
+        Ok::<_, Error>(version)
+    };
+    save(stage.anyone(), 0).await.unwrap();
+    let (saved, failed) = (Cell::new(0), RefCell::new(Vec::new()));
+    let is_current = |version, floor| version >= floor || failed.borrow().contains(&version);
+    compete(stage, "checkpoint", async |Turn { program, rival, round, .. }| {
+        if rival == 0 {
+            save(program, round + 1).await.inspect_err(|_| failed.borrow_mut().push(round + 1))?;
+            saved.set(round + 1);
+            return Ok(());
+        }
+        for _ in 0..3 {
+            let floor = saved.get();
+            let version = load(program.clone()).await?;
+            assert!(is_current(version, floor), "read checkpoint {version} after {floor}");
+        }
+        Ok(())
+    })
+    .await;
+    assert!(is_current(load(stage.anyone()).await.unwrap(), saved.get()));
+}
+
+/// Files, and folders that move into each other, each keep exactly one name below the top.
+async fn renames_keep_every_name(stage: &Stage) {
+    const FOLDERS: usize = 3;
+    const TOKENS: usize = 5;
+    let program = stage.anyone();
+    program.make_directory("tokens").await.unwrap();
+    let mut places: Vec<Ino> = vec![program.stat("tokens").await.unwrap().ino];
+    for token in 0..TOKENS {
+        let path = format!("tokens/{token}a");
+        if token < FOLDERS {
+            program.make_directory(&path).await.unwrap();
+            places.push(program.stat(&path).await.unwrap().ino);
+        } else {
+            program.write_file(&path, noise(0, 10)).await.unwrap();
+        }
+    }
+    compete(stage, "rename", async |Turn { program, mut random, .. }| {
+        let token = random.usize(..TOKENS);
+        let (to, new) =
+            (*random.choice(&places).unwrap(), format!("{token}{}", random.char('a'..='b')));
+        for (&from, letter) in places.iter().flat_map(|place| [(place, 'a'), (place, 'b')]) {
+            let (old, new) = (format!("{token}{letter}"), new.clone());
+            let rename = program.call(async move |node, caller| {
+                node.rename(caller, (from, old.as_bytes()), (to, new.as_bytes()), 0).await
+            });
+            unless_raced(rename.await, &[Errno::ENOENT, Errno::EINVAL])?;
+        }
+        Ok(())
+    })
+    .await;
+    let tree = stage.anyone().tree("tokens").await.unwrap();
+    let mut found: Vec<u8> =
+        tree.keys().map(|path| path.as_bytes()[path.len() - 2] - b'0').collect();
+    found.sort_unstable();
+    if stage.has_lost_a_node() {
+        // A rename that the lost node was part of can leave both names.
+        found.dedup();
+    }
+    assert_eq!(found, Vec::from_iter(0..TOKENS as u8), "{tree:?}");
+}
+
+/// A lock has one holder at a time, who sees what the last one wrote.
+async fn locks_exclude(stage: &Stage) {
+    let read = async |file: &Descriptor| file.read(0, 1).await.map(|bytes| bytes[0]);
+    stage.anyone().write_file("counter", vec![0].into()).await.unwrap();
+    let (holder, counted, in_doubt) = (Cell::new(None), Cell::new(0), Cell::new(false));
+    compete(stage, "lock", async |Turn { program, rival, mut random, .. }| {
+        let file = program.open("counter", O_RDWR).await?;
+        file.lock(LockMode::Exclusive).await?;
+        assert_eq!(holder.replace(Some(rival)), None, "two hold the lock");
+        let count = async {
+            let count = read(&file).await?;
+            assert!(in_doubt.get() || count == counted.get(), "read {count}, not {counted:?}");
+            counted.set(count + 1);
+            file.write(0, vec![count + 1].into()).await
+        };
+        let count = count.await;
+        holder.set(None);
+        in_doubt.update(|in_doubt| in_doubt || stage.is_stormy());
+        // A holder that dies leaves its write to be committed by whoever wants the lock.
+        if random.bool() { count.and(file.lock(LockMode::Unlocked).await) } else { count }
+    })
+    .await;
+    let count = read(&stage.anyone().open("counter", O_RDONLY).await.unwrap()).await.unwrap();
+    assert!(in_doubt.get() || count == counted.get(), "the count is {count}, not {counted:?}");
+}
+
+/// Writers of different bytes never harm each other, and a commit shows through open files.
+async fn stripes_do_not_clash(stage: &Stage) {
+    const STRIPE_BYTES: u64 = 1500;
+    let offset = |stripe| CHUNK_BYTES - 7 * STRIPE_BYTES - 1 + stripe * STRIPE_BYTES;
+    let mut readers = Vec::new();
+    for _ in 0..2 {
+        readers.push(stage.anyone().open("stripes", O_CREAT | O_RDWR).await.unwrap());
+    }
+    let verify = async |file: &Descriptor, stripe| {
+        let bytes = file.read(offset(stripe), STRIPE_BYTES).await?;
+        assert_same(&bytes, &noise(stripe, STRIPE_BYTES), "a stripe");
+        Ok::<_, Error>(())
+    };
+    let committed = RefCell::new(Vec::new());
+    compete(stage, "stripe", async |Turn { program, rival, round, mut random }| {
+        let (file, stripe) = (program.open("stripes", O_RDWR).await?, round * RIVALS + rival);
+        file.write(offset(stripe), noise(stripe, STRIPE_BYTES)).await?;
+        file.commit().await?;
+        committed.borrow_mut().push(stripe);
+        verify(random.choice(&readers).unwrap(), stripe).await
+    })
+    .await;
+    let file = stage.anyone().open("stripes", O_RDONLY).await.unwrap();
+    for stripe in committed.take() {
+        verify(&file, stripe).await.unwrap();
+    }
+}
+
+/// A file that is truncated and written anew may read short, but never as zeros.
+async fn rewrites_show_no_zeros(stage: &Stage) {
+    let failed = Cell::new(false);
+    stage.anyone().write_file("rewritten", vec![1; 9000].into()).await.unwrap();
+    compete(stage, "rewrite", async |Turn { program, rival, mut random, .. }| {
+        if rival == 0 {
+            let length = random.choice([100, 9000, 9000, 300_000, 1_100_000]).unwrap();
+            let written = program.write_file("rewritten", vec![2; length].into()).await;
+            return written.inspect_err(|_| failed.set(true));
+        }
+        for _ in 0..3 {
+            let bytes = program.read_file("rewritten").await?;
+            // A truncation that has failed may yet arrive, between two parts of a later write.
+            assert!(failed.get() || !bytes.contains(&0), "zeros among {} bytes", bytes.len());
+        }
+        Ok(())
+    })
+    .await;
+}
+
+/// Anything at all on a few names. The check and the search for leaks judge what is left.
+async fn churn(stage: &Stage) {
+    use Errno as E;
+    const RACED: [Errno; 7] =
+        [E::ENOENT, E::EEXIST, E::ENOTDIR, E::EISDIR, E::ENOTEMPTY, E::EINVAL, E::EPERM];
+    stage.anyone().make_directory("churn").await.unwrap();
+    compete(stage, "churn", async |Turn { program, mut random, .. }| {
+        for _ in 0..6 {
+            let mut path = || {
+                format!("churn/{}", random.choice(["a", "b", "c", "a/a", "a/b", "b/a"]).unwrap())
+            };
+            let (path, other, choice) = (path(), path(), random.u8(..11));
+            stage.cluster.note(format!("churn on node {}: {choice} {path} {other}", program.rank));
+            let done = match choice {
+                0 | 1 => program.make_directory(&path).await,
+                2 => program.remove(&path, true).await,
+                3 => program.remove(&path, false).await,
+                4..=6 => program.rename(&path, &other, 0).await,
+                7 => program.link(&path, &other).await,
+                8 => program.read_file(&path).await.map(drop),
+                _ => scribble(&program, &path, &mut random).await,
+            };
+            unless_raced(done, &RACED)?;
+        }
+        Ok(())
+    })
+    .await;
+}
+
+/// Leaves its writes uncommitted half of the time, as a program that is killed does.
+async fn scribble(program: &Program, path: &str, random: &mut Rng) -> Result<()> {
+    let file =
+        program.open(path, O_CREAT | O_RDWR | if random.bool() { O_TRUNC } else { 0 }).await?;
+    let offset = random.u64(..3) * CHUNK_BYTES + random.u64(..5000);
+    file.write(offset, noise(offset, 5000)).await?;
+    match random.u8(..4) {
+        0 => file.commit().await,
+        1 => file.append(noise(0, 100)).await.map(drop),
+        2 => file.read(offset, 5000).await.map(drop),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,94 @@
+//! Scenes: faults that strike at one chosen moment, which a seed would seldom hit.
+
+use std::time::Duration;
+
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{AttrChange, Errno, Ino, Rank};
+use tokio::time::{Instant, sleep};
+
+use super::cluster::{Cluster, DEADLINE, Setup, simulate};
+use super::script::noise;
+use crate::placement::Placement;
+
+const NODES: u16 = 4;
+
+/// A name at the top whose home is `rank`.
+fn name_on(rank: Rank) -> String {
+    let is_there = |name: &String| Placement::new(NODES).name(Ino::ROOT, name.as_bytes()) == rank;
+    (0..).map(|serial| format!("file-{serial}")).find(is_there).unwrap()
+}
+
+fn cut_off(cluster: &Cluster, rank: Rank, is_cut: bool) {
+    for (from, to) in cluster.ranks().flat_map(|other| [(rank, other), (other, rank)]) {
+        if is_cut { cluster.network.block(from, to) } else { cluster.network.unblock(from, to) }
+    }
+}
+
+#[test]
+fn a_silent_node_fails_its_calls_in_time_and_then_at_once() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (program, silent) = (cluster.program(Rank(1)), Rank(2));
+        program.write_file(&name_on(silent), noise(0, 10)).await.unwrap();
+        cut_off(cluster, silent, true);
+        sleep(DEADLINE).await;
+        for patience in [DEADLINE, Duration::from_millis(50)] {
+            let asked = Instant::now();
+            assert_eq!(program.read_file(&name_on(silent)).await.unwrap_err().errno, Errno::EIO);
+            assert!(asked.elapsed() <= patience, "it took {:?}", asked.elapsed());
+        }
+        program.write_file(&name_on(Rank(3)), noise(0, 10)).await.unwrap();
+        cut_off(cluster, silent, false);
+        sleep(Duration::from_secs(2)).await;
+        assert_eq!(program.read_file(&name_on(silent)).await.unwrap(), noise(0, 10));
+    });
+}
+
+#[test]
+fn a_silent_holder_delays_a_change_and_never_shows_the_old_bytes() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (name, writer, reader) = (name_on(Rank(0)), cluster.program(Rank(1)), Rank(2));
+        writer.write_file(&name, noise(0, 10)).await.unwrap();
+        let file = cluster.program(reader).open(&name, libc::O_RDONLY).await.unwrap();
+        assert_eq!(file.read(0, 10).await.unwrap(), noise(0, 10));
+        cut_off(cluster, reader, true);
+        let asked = Instant::now();
+        writer.write_file(&name, noise(1, 10)).await.unwrap();
+        assert!(asked.elapsed() <= DEADLINE, "it took {:?}", asked.elapsed());
+        assert_eq!(file.read(0, 10).await.unwrap_err().errno, Errno::EIO);
+        cut_off(cluster, reader, false);
+        sleep(Duration::from_secs(2)).await;
+        assert_eq!(file.read(0, 10).await.unwrap(), noise(1, 10));
+    });
+}
+
+/// An owner answers for bytes that are gone as it does for a hole.
+#[test]
+fn a_read_that_a_truncation_overtakes_is_short() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (name, home) = (name_on(Rank(0)), Rank(0));
+        let writer = cluster.program(home).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap();
+        let owner = |chunk| Placement::new(NODES).chunk(writer.ino, chunk);
+        let chunk = (1..).find(|chunk| owner(*chunk) > Rank(1)).unwrap();
+        writer.write(chunk * CHUNK_BYTES, noise(0, 10)).await.unwrap();
+        writer.commit().await.unwrap();
+        let reader = cluster.program(Rank(1)).open(&name, libc::O_RDONLY).await.unwrap();
+        cluster.network.block(Rank(1), owner(chunk));
+        let truncate = async {
+            sleep(Duration::from_millis(100)).await;
+            writer.change(AttrChange { size: Some(0), ..AttrChange::default() }).await.unwrap();
+            cluster.network.unblock(Rank(1), owner(chunk));
+        };
+        let (read, ()) = tokio::join!(reader.read(chunk * CHUNK_BYTES, 10), truncate);
+        assert_eq!(read.unwrap(), [0u8; 0]);
+    });
+}
+
+#[test]
+fn a_daemon_without_its_records_does_not_start() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        cluster.lose(Rank(2));
+        let transport = cluster.network.listen(Rank(2));
+        let refusal = crate::node::Node::start(cluster.settings(Rank(2)), transport).err().unwrap();
+        assert!(refusal.to_string().contains("has lost its data"), "{refusal}");
+    });
+}
