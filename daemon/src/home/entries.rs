@@ -139,6 +139,7 @@ impl Node {
         if let Some(name) = name {
             self.join_directory(name.directory).await?;
         }
+        self.store.check_room()?;
         let ino = self.new_ino()?;
         inode.attr.ino = ino;
         let batch = Batch::default().receipt(op, ino.0);

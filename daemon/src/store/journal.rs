@@ -9,6 +9,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Change, Key};
@@ -18,14 +19,15 @@ use crate::error::{Error, Result};
 const MAGIC: &[u8] = b"mayfly journal 1\n";
 const HEADER_BYTES: usize = 16;
 const DELETED: u32 = u32::MAX;
-/// Room that is given up when scratch is full, so that deletions can still be journalled.
-const BALLAST_BYTES: usize = 256 << 10;
+/// Room past the end of the file is set aside, so that a full disk still takes deletions.
+const RESERVE_BYTES: u64 = 128 << 10;
 
 pub(super) struct Journal {
     folder: PathBuf,
     generation: u64,
     file: File,
     length: u64,
+    reserved_length: u64,
     frame: Vec<u8>,
 }
 
@@ -48,11 +50,8 @@ impl Journal {
         file.write_all_at(MAGIC, 0)?;
         let length = length.max(MAGIC.len()) as u64;
         file.set_len(length)?;
-        _ = fs::write(folder.join("ballast"), vec![0; BALLAST_BYTES]);
-        Ok((
-            Journal { folder: folder.to_owned(), generation, file, length, frame: Vec::new() },
-            changes,
-        ))
+        let (folder, frame) = (folder.to_owned(), Vec::new());
+        Ok((Journal { folder, generation, file, length, reserved_length: 0, frame }, changes))
     }
 
     pub(super) fn length(&self) -> u64 {
@@ -66,15 +65,30 @@ impl Journal {
     pub(super) fn append(&mut self, changes: &[Change]) -> io::Result<()> {
         self.frame.clear();
         encode(changes, &mut self.frame);
-        let mut written = self.file.write_all_at(&self.frame, self.length);
-        if written.is_err() && fs::remove_file(self.folder.join("ballast")).is_ok() {
-            written = self.file.write_all_at(&self.frame, self.length);
-        }
+        self.keep_reserve();
+        let written = self.file.write_all_at(&self.frame, self.length);
         match written {
             Ok(()) => self.length += self.frame.len() as u64,
-            Err(_) => self.file.set_len(self.length)?,
+            Err(_) => {
+                self.reserved_length = 0;
+                self.file.set_len(self.length)?;
+            }
         }
         written
+    }
+
+    /// Tops up the reserve. Returns false if the disk has no room for that.
+    pub(super) fn keep_reserve(&mut self) -> bool {
+        if self.reserved_length >= self.length + RESERVE_BYTES {
+            return true;
+        }
+        let (flags, bytes) = (FallocateFlags::FALLOC_FL_KEEP_SIZE, 2 * RESERVE_BYTES);
+        match fallocate(&self.file, flags, self.length as i64, bytes as i64) {
+            Err(nix::Error::ENOSPC | nix::Error::EDQUOT) => return false,
+            // Some file systems cannot set room aside.
+            Ok(()) | Err(_) => self.reserved_length = self.length + bytes,
+        }
+        true
     }
 
     /// Goes on in a new file, which starts with `changes`.
@@ -85,7 +99,7 @@ impl Journal {
         let file = File::create(&path)?;
         file.write_all_at(&start, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
         (self.generation, self.file, self.length) = (self.generation + 1, file, start.len() as u64);
-        _ = fs::write(self.folder.join("ballast"), vec![0; BALLAST_BYTES]);
+        self.reserved_length = 0;
         Ok(())
     }
 }

@@ -286,6 +286,14 @@ impl Store {
         self.receipts.borrow().results.get(&op).copied()
     }
 
+    /// Fails if the disk is so full that what is left must be kept for deletions.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        match self.journal.borrow_mut().keep_reserve() {
+            true => Ok(()),
+            false => Err(Error::new(mayfly_protocol::Errno::ENOSPC, "scratch is full")),
+        }
+    }
+
     pub(crate) fn commit(&self, batch: Batch) -> Result<()> {
         self.make_room()?;
         self.journal.borrow_mut().append(&batch.0)?;
