@@ -19,6 +19,15 @@ impl Error {
         Error { errno, cause: Some(cause.to_string()) }
     }
 
+    /// Bytes beside a request were damaged on their way, and nothing was done: it is sent again.
+    pub(crate) fn garbled(what: &str) -> Error {
+        Error::new(Errno(libc::EBADMSG), format!("{what} were damaged on their way"))
+    }
+
+    pub(crate) fn is_garbled(&self) -> bool {
+        self.errno.0 == libc::EBADMSG
+    }
+
     pub(crate) fn io(cause: impl fmt::Display) -> Error {
         Error::new(Errno::EIO, cause)
     }

@@ -262,13 +262,8 @@ impl Node {
         let copy = self.call_mirror(self.rank(), Fingerprints(first, last)).await?;
         // A record that has changed meanwhile may differ for that reason, and is copied anyway.
         let unchanged = self.last_change() == serial;
-        let mut differing: Vec<Key> = (before.iter().filter(|record| !copy.contains(record)))
-            .chain(copy.iter().filter(|record| !before.contains(record)))
-            .map(|(key, _)| *key)
-            .collect();
-        differing.sort_unstable();
-        differing.dedup();
-        for key in differing {
+        // One that only the second copy has is left alone: it may be the last trace of a loss.
+        for &(key, _) in before.iter().filter(|record| !copy.contains(record)) {
             self.copy_again(key, BlockSet::ALL).await?;
             // Each of the two has made its own top directory, at its own time.
             if unchanged && key != Key::new(Table::Inode, Side::Own, Ino::ROOT.0, 0) {

@@ -197,7 +197,7 @@ impl Call for Mirror {
             Errno::EINVAL,
         )?;
         if digest(&self.bytes) != self.digest {
-            return Err(Error::io("bytes for the second copy were damaged on their way"));
+            return Err(Error::garbled("bytes for the second copy"));
         }
         for (run, sums) in &self.runs {
             node.write_blocks(Side::Mirror, run, sums, &self.bytes.take(sums.len() * BLOCK)?)?;

@@ -144,7 +144,7 @@ impl Parcel {
             let sums = piece.fragment_sums();
             match form {
                 Form::Sent { digest: sent } if sent != digest(&sums) => {
-                    Err(Error::io("written bytes were damaged on their way"))
+                    Err(Error::garbled("written bytes"))
                 }
                 _ => Ok((piece, sums)),
             }

@@ -161,7 +161,7 @@ impl Call for Append {
         let Append { op, ino, .. } = self;
         let bytes = self.bytes.take(self.bytes.len())?;
         if xxhash_rust::xxh3::xxh3_64(&bytes) != self.digest {
-            return Err(Error::io("appended bytes were damaged on their way"));
+            return Err(Error::garbled("appended bytes"));
         }
         let _gate = node.home.inodes.enter(ino).await;
         node.finish_cut(ino).await?;

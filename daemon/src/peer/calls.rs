@@ -14,6 +14,9 @@ use crate::node::Node;
 use crate::wire::Wire;
 use crate::{cache, control, dataset, home, staging, task};
 
+/// Damage on the wire does not strike this often in a row.
+const GARBLED_REPEATS_MAX: u32 = 2;
+
 /// File data that travels beside a message, without a copy. It arrives as one part.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Bulk(pub(crate) Vec<Bytes>);
@@ -232,11 +235,22 @@ impl Node {
             return self.call_here(call, false).await;
         }
         let request = request(call);
-        match self.send(rank, request.clone()).await {
-            Err(_) if C::EFFECT == Effect::Reads && self.has_mirror() => {
-                self.call_mirror(rank, C::decode(&request.message)?).await
+        let mut repeats_left = GARBLED_REPEATS_MAX;
+        loop {
+            let reply = match self.send(rank, request.clone()).await {
+                Err(_) if C::EFFECT == Effect::Reads && self.has_mirror() => {
+                    return self.call_mirror(rank, C::decode(&request.message)?).await;
+                }
+                reply => decode_reply::<C>(reply?),
+            };
+            match reply {
+                Err(error) if error.is_garbled() && repeats_left == 0 => {
+                    return Err(Error::io(error));
+                }
+                Err(error) if error.is_garbled() => tracing::warn!("to node {rank}: {error}"),
+                reply => return reply,
             }
-            reply => decode_reply::<C>(reply?),
+            repeats_left -= 1;
         }
     }
 

@@ -22,6 +22,8 @@ use crate::peer::{Connection, Transport};
 /// A writer waits while this much is on its way.
 const WINDOW_BYTES: usize = 300 << 10;
 
+const BULK_BYTES_MIN: usize = 64 << 10;
+
 pub(super) struct Network {
     random: RefCell<Rng>,
     delay_ms_max: u64,
@@ -31,6 +33,8 @@ pub(super) struct Network {
     blocked: RefCell<BTreeSet<(Rank, Rank)>>,
     /// So many of the next writes get a bit flipped.
     pub(super) flips: Cell<u32>,
+    /// The same, for writes so long that they must be file data.
+    pub(super) flips_in_bulk: Cell<u32>,
     pub(super) connections: Cell<u64>,
 }
 
@@ -69,6 +73,7 @@ impl Network {
             pipes: RefCell::default(),
             blocked: RefCell::default(),
             flips: Cell::new(0),
+            flips_in_bulk: Cell::new(0),
             connections: Cell::new(0),
         })
     }
@@ -233,8 +238,10 @@ impl AsyncWrite for Writer {
             return pipe.wait(1, context);
         }
         let mut bytes = bytes[..length].to_vec();
-        if let Some(left) = network.flips.get().checked_sub(1) {
-            network.flips.set(left);
+        let in_bulk = length > BULK_BYTES_MIN && network.flips_in_bulk.get() > 0;
+        let flips = if in_bulk { &network.flips_in_bulk } else { &network.flips };
+        if let Some(left) = flips.get().checked_sub(1) {
+            flips.set(left);
             let mut random = network.random.borrow_mut();
             bytes[random.usize(..length)] ^= 1 << random.u8(..8);
         }

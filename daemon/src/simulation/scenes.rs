@@ -8,7 +8,9 @@ use tokio::time::{Instant, sleep};
 
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
 use super::script::noise;
+use crate::home::Inode;
 use crate::placement::Placement;
+use crate::store::{Batch, Key, Side, Table};
 
 const NODES: u16 = 4;
 
@@ -90,5 +92,51 @@ fn a_daemon_without_its_records_does_not_start() {
         let transport = cluster.network.listen(Rank(2));
         let refusal = crate::node::Node::start(cluster.settings(Rank(2)), transport).err().unwrap();
         assert!(refusal.to_string().contains("has lost its data"), "{refusal}");
+    });
+}
+
+#[test]
+fn bytes_that_are_damaged_on_the_wire_are_sent_again() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let name = name_on(Rank(0));
+        let open =
+            async |rank| cluster.program(rank).open(&name, libc::O_CREAT | libc::O_RDWR).await;
+        let writer = open(Rank(1)).await.unwrap();
+        for salt in 0..4 {
+            let bytes = noise(salt, 200_000);
+            cluster.network.flips_in_bulk.set(1);
+            writer.write(0, bytes.clone()).await.unwrap();
+            writer.commit().await.unwrap();
+            assert_eq!(cluster.network.flips_in_bulk.replace(1), 0);
+            assert!(open(Rank(2)).await.unwrap().read(0, 200_000).await.unwrap() == bytes);
+            assert_eq!(cluster.network.flips_in_bulk.get(), 0);
+        }
+    });
+}
+
+#[test]
+fn the_check_finds_lost_records_and_copies_them_again() {
+    simulate(Setup::roomy(NODES, 2), async |cluster| {
+        let (program, names) =
+            (cluster.program(Rank(0)), [1, 2, 3].map(|rank| name_on(Rank(rank))));
+        let mut inos = Vec::new();
+        for name in &names {
+            program.write_file(name, noise(0, 10)).await.unwrap();
+            inos.push(program.stat(name).await.unwrap().ino);
+        }
+        let hash = crate::placement::name_hash(Ino::ROOT, names[1].as_bytes());
+        for (rank, loss) in [
+            (1, Batch::default().delete::<Inode>(inos[0].0, 0)),
+            (2, Batch(vec![(Key::new(Table::Entry, Side::Own, Ino::ROOT.0, hash), None)])),
+            (0, Batch::default().set::<Inode>(Side::Mirror, inos[2].0, 0, None)),
+        ] {
+            cluster.node(Rank(rank)).unwrap().store.commit(loss).unwrap();
+        }
+        let report =
+            program.call(async |node, _| Ok(crate::control::check(node).await)).await.unwrap();
+        let damaged: Vec<&String> = report.damaged.iter().map(|finding| &finding.path).collect();
+        assert_eq!(damaged, [&names[0], &names[1]]);
+        cluster.lose(Rank(3));
+        assert_eq!(program.read_file(&names[2]).await.unwrap(), noise(0, 10));
     });
 }
