@@ -1,0 +1,147 @@
+"""Scratch that rots or fills up, and `mayfly check`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import run, wait_until
+from harness.faults import check, daemon_log, rot
+from harness.files import CHUNK, PAGE, error_of, noise, read, write
+from harness.trees import contents, make_files
+
+DATA = noise(50 * PAGE)
+MARKER = DATA[20 * PAGE + 7 :][:32]
+
+
+def paths(findings):
+    return [finding["path"] for finding in findings]
+
+
+def plant(instance):
+    """Writes a file that no node has cached. Returns its home, and the other of two nodes."""
+    writer = instance.agent()
+    writer(os.mkdir, "folder")
+    writer(write, "folder/file", DATA)
+    home = writer(os.stat, "folder/file").st_ino >> 48
+    return home, 1 - home
+
+
+def scratch(instance, rank):
+    return Path(instance.status()["nodes"][rank]["scratch"])
+
+
+def test_check_counts_a_sound_instance(up):
+    instance = up("--copies", 2)
+    instance.agent()(make_files, ".", 540, 10, folders=3)
+    report = check(instance)
+    assert (report["names"], report["inodes"], report["bytes"]) == (543, 544, 540 * PAGE)
+    assert report["damaged"] == report["repaired"] == report["unchecked"] == []
+    assert "543 names" in instance.mayfly("check").stdout
+
+
+def test_with_one_copy_rot_gives_eio_and_names_the_path(instance):
+    home, other = plant(instance)
+    assert rot(instance.scratch, MARKER) == 1
+    reader = instance.agent(other)
+    descriptor = reader(os.open, "folder/file", os.O_RDWR)
+    assert reader(error_of, os.pread, descriptor, PAGE, 20 * PAGE) == "EIO"
+    assert reader(os.pread, descriptor, PAGE, 21 * PAGE) == DATA[21 * PAGE : 22 * PAGE]
+    assert '"folder/file"' in daemon_log(instance).read_text()
+
+    (finding,) = check(instance, status=1)["damaged"]
+    assert (finding["path"], finding["node"]) == ("folder/file", home)
+    assert str(20 * PAGE) in finding["problem"]
+    assert 'damaged: "folder/file"' in instance.mayfly("check", status=1).stdout
+
+    # A write beside the rot must not give the block a checksum that fits it.
+    assert (
+        reader(error_of, lambda: (os.pwrite(descriptor, b"x", 20 * PAGE), os.fsync(descriptor)))
+        == "EIO"
+    )
+    reader(write, "folder/file", DATA)
+    assert check(instance)["damaged"] == []
+
+
+def test_with_two_copies_a_read_repairs_rot(up):
+    instance = up("--copies", 2)
+    home, other = plant(instance)
+    assert rot(scratch(instance, home), MARKER) == 1
+    assert instance.agent(other)(read, "folder/file") == DATA
+    (image,) = (scratch(instance, home) / "images").glob("*i")
+    wait_until(lambda: image.read_bytes() == DATA, "the repair")
+
+
+def test_check_repairs_either_copy_from_the_other(up):
+    instance = up("--copies", 2)
+    home, other = plant(instance)
+    for rank in (home, other):
+        assert rot(scratch(instance, rank), MARKER) == 1
+        (finding,) = check(instance)["repaired"]
+        assert (finding["path"], finding["node"]) == ("folder/file", rank)
+    assert check(instance)["repaired"] == []
+    assert rot(instance.scratch, MARKER) == 2
+    assert paths(check(instance, status=1)["damaged"]) == ["folder/file"]
+
+
+def test_check_loads_a_rotten_dataset_again(up, tmp_path):
+    write(tmp_path / "file", DATA)
+    instance = up("--dataset", tmp_path, "data", nodes=1)
+    reader = instance.agent()
+    assert reader(read, "data/file") == DATA
+    assert rot(instance.scratch, MARKER) == 1
+    assert paths(check(instance)["repaired"]) == ["data/file"]
+    assert reader(read, "data/file") == DATA
+
+
+def write_until_it_fails(path):
+    """Returns the error, which comes by close at the latest, and the bytes that were kept."""
+
+    def flood():
+        with open(path, "wb", buffering=0) as file:
+            for number in range(200):
+                file.write(noise(CHUNK, seed=number))
+
+    error, kept = error_of(flood), read(path)
+    for number in range(len(kept) // CHUNK):
+        assert kept[number * CHUNK : (number + 1) * CHUNK] == noise(CHUNK, seed=number)
+    return error, len(kept)
+
+
+def fill_and_free(instance):
+    """Returns the bytes that one writer could store."""
+    writer, other = instance.agent(0), instance.agent(1)
+    files = writer(make_files, "kept", 10, 100_000)
+    error, kept_bytes = writer(write_until_it_fails, "flood")
+    assert error == "ENOSPC"
+    assert other(contents, "kept") == files
+    assert paths(check(instance, status=1)["damaged"]) == ["flood"]
+    other(os.unlink, "flood")
+    writer(write, "again", noise(kept_bytes // 2))
+    assert other(read, "again") == noise(kept_bytes // 2)
+    check(instance)
+    return kept_bytes
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_full_pool_gives_enospc_and_deleting_frees_it(up, copies):
+    instance = up("--copies", copies, "--capacity", f"{32 * copies}M")
+    assert fill_and_free(instance) > 40 * CHUNK
+
+
+@pytest.mark.needs_root
+def test_a_full_disk_gives_enospc_and_deleting_frees_it(tmp_path, monkeypatch, request):
+    run("mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", tmp_path)
+    request.addfinalizer(lambda: run("umount", "--lazy", tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    instance = request.getfixturevalue("up")("--capacity", "1G")
+    assert fill_and_free(instance) > 32 * CHUNK
+
+    # Another program takes the very last of the disk.
+    program = instance.agent()
+    assert error_of(write, tmp_path / "other", bytes(48 * CHUNK)) == "ENOSPC"
+    assert program(error_of, write, "more", noise(20 * CHUNK)) == "ENOSPC"
+    program(os.unlink, "again")
+    program(write, "more", noise(CHUNK))
+    assert instance.agent(1)(read, "more") == noise(CHUNK)
