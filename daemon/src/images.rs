@@ -3,7 +3,6 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::ops::Range;
@@ -127,10 +126,6 @@ impl Images {
             UnlinkatFlags::NoRemoveDir
         };
         _ = unlinkat(&self.own, &stand_in.name(ino)[..], flags);
-    }
-
-    pub(crate) fn stand_in_path(&self, stand_in: StandIn, ino: Ino) -> PathBuf {
-        self.path.join(OsStr::from_bytes(&stand_in.name(ino)))
     }
 
     /// Every stand-in in the folder.

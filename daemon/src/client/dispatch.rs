@@ -286,8 +286,11 @@ impl Serving<'_> {
 
     /// A trailing slash demands that the last name is a directory.
     async fn check_directory(&self, walk: &Walk<'_>) -> Result<()> {
-        let attr = self.node.lookup(&self.caller, walk.last().0, walk.last().1).await?;
-        ensure(attr.kind() == Kind::Directory, Errno::ENOTDIR)
+        match self.node.lookup(&self.caller, walk.last().0, walk.last().1).await {
+            // The change itself says so, unless it was made before this daemon restarted.
+            Err(error) if error.errno == Errno::ENOENT => Ok(()),
+            attr => ensure(attr?.kind() == Kind::Directory, Errno::ENOTDIR),
+        }
     }
 
     /// Lets clients trust the file's view again, now that its posted writes are taken.

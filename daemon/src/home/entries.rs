@@ -103,11 +103,18 @@ impl Node {
 
     /// Drops the link of an empty directory. Its entry stays, for the caller to change.
     ///
-    /// If the answer is lost, an intent removes the entry in case the directory is gone.
-    pub(super) async fn retire(&self, name: &Name, entry: &Entry) -> Result<Batch> {
+    /// If the answer is lost, an intent removes the entry in case the directory is gone, and
+    /// leaves the receipt for `removal`.
+    pub(super) async fn retire(
+        &self,
+        name: &Name,
+        entry: &Entry,
+        removal: Option<OpId>,
+    ) -> Result<Batch> {
         self.peers.check(entry.ino.home())?;
         let op = self.new_op();
-        self.store.commit(Batch::default().put(op.0, op.1, &Intent::Sweep(name.clone())))?;
+        let sweep = Intent::Sweep { name: name.clone(), op: removal };
+        self.store.commit(Batch::default().put(op.0, op.1, &sweep))?;
         let call = ChangeLink { ino: entry.ino, change: LinkChange::Retire(entry.link) };
         let answer = self.call(entry.ino.home(), call).await.inspect_err(|_| self.defer(op))?;
         let settled = Batch::default().delete::<Intent>(op.0, op.1);
@@ -118,13 +125,14 @@ impl Node {
     }
 
     /// Removes an entry whose inode is gone.
-    pub(super) async fn sweep(&self, name: &Name) -> Result<()> {
+    pub(super) async fn sweep(&self, name: &Name, op: Option<OpId>) -> Result<()> {
         let _gate = self.lock_name(name).await?;
         let Some(entry) = self.entry(Side::Own, name)? else { return Ok(()) };
         // The second copy may lag behind a home that cannot be reached.
         self.peers.check(entry.ino.home())?;
         if self.fetch_inode(entry.ino).await?.is_none_or(|inode| inode.is_orphan()) {
-            self.save_entry(Batch::default(), name, None)?;
+            let batch = op.map(|op| Batch::default().receipt(op, 0)).unwrap_or_default();
+            self.save_entry(batch, name, None)?;
         }
         Ok(())
     }
@@ -315,7 +323,7 @@ impl Call for Unlink {
             if directory { Errno::ENOTDIR } else { Errno::EISDIR },
         )?;
         if directory {
-            let batch = node.retire(&name, &entry).await?;
+            let batch = node.retire(&name, &entry, Some(op)).await?;
             node.save_entry(batch.receipt(op, 0), &name, None)?;
         } else {
             node.peers.check(entry.ino.home())?;

@@ -26,8 +26,8 @@ const DISCARD_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) enum Intent {
     /// Inodes have to follow an entry that has changed.
     Links(Vec<ChangeLink>),
-    /// A directory may have been removed, while its entry is still here.
-    Sweep(Name),
+    /// A directory may have been removed, while its entry is still here. If so, `op` is done.
+    Sweep { name: Name, op: Option<OpId> },
     /// The entry `from` has been offered to the home of its new name.
     Rename { from: Name, install: Install },
     /// A directory is moving to another parent; no other may until that is settled.
@@ -109,7 +109,7 @@ impl Node {
                 }
                 Ok(())
             }
-            Intent::Sweep(name) => self.sweep(&name).await,
+            Intent::Sweep { name, op } => self.sweep(&name, op).await,
             Intent::Rename { from, install } => self.resume_rename(&from, install).await,
             Intent::Move(rename) => self.resume_move(rename).await,
             Intent::Discard { ino, owners } => {

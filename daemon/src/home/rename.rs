@@ -267,7 +267,7 @@ impl Node {
             match (entry.is_directory(), old.is_directory()) {
                 (true, false) => return Err(Errno::ENOTDIR.into()),
                 (false, true) => return Err(Errno::EISDIR.into()),
-                (true, true) => batch = self.retire(name, &old).await?,
+                (true, true) => batch = self.retire(name, &old, None).await?,
                 (false, false) => {
                     self.peers.check(old.ino.home())?;
                     // First, so that nobody finds the old file after the old name has gone.

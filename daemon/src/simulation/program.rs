@@ -2,7 +2,9 @@
 //! their image, posts writes, reads natively when the board allows, and outlives a restart.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
@@ -98,7 +100,8 @@ impl Program {
             let open = walk.open(flags, 0o600).await.map_err(within_mount)?;
             ensure(open.attr.kind() == Kind::File, Errno::EISDIR)?;
             node.prepare_open(&open, flags == libc::O_RDONLY).await;
-            let path = node.images.stand_in_path(StandIn::Image, open.attr.ino);
+            let path =
+                node.images.path().join(OsStr::from_bytes(&StandIn::Image.name(open.attr.ino)));
             let image =
                 File::options().read(true).write(true).create(true).truncate(false).open(path)?;
             lock_byte(&image, IN_USE_BYTE, libc::F_RDLCK);

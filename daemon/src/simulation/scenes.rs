@@ -140,3 +140,33 @@ fn the_check_finds_lost_records_and_copies_them_again() {
         assert_eq!(program.read_file(&names[2]).await.unwrap(), noise(0, 10));
     });
 }
+
+#[test]
+fn a_change_that_a_kill_interrupts_at_any_moment_succeeds_once() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (program, name) = (cluster.program(Rank(1)), name_on(Rank(2)));
+        for moment_ms in 0..12 {
+            let (draft, victim) = (name_on(Rank(3)), Rank(1 + moment_ms as u16 % 2));
+            let interrupt =
+                async |change: futures::future::LocalBoxFuture<'_, crate::error::Result<()>>| {
+                    let kill = async {
+                        sleep(Duration::from_millis(moment_ms / 2)).await;
+                        cluster.kill(victim);
+                        cluster.start(victim);
+                    };
+                    // The caller is slow to come back, so that recovery acts first.
+                    let delay = async {
+                        sleep(Duration::from_millis(moment_ms / 2)).await;
+                        cluster.network.block(Rank(1), Rank(2));
+                        sleep(Duration::from_secs(1)).await;
+                        cluster.network.unblock(Rank(1), Rank(2));
+                    };
+                    tokio::join!(change, kill, delay).0.unwrap();
+                };
+            interrupt(Box::pin(program.make_directory(&draft))).await;
+            interrupt(Box::pin(program.rename(&draft, &name, libc::RENAME_NOREPLACE))).await;
+            interrupt(Box::pin(program.remove(&name, true))).await;
+            assert_eq!(program.list(".").await.unwrap(), [""; 0]);
+        }
+    });
+}
