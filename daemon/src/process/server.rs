@@ -29,6 +29,7 @@ const SCRATCH_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Runs the daemon that a [`Supervisor`](super::Supervisor) has started this process for.
 pub fn serve() -> Result<()> {
+    abort_on_panic();
     SigSet::from_iter(IGNORED_SIGNALS).thread_set_mask()?;
     let (_, files_max) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, files_max, files_max)?;
@@ -51,6 +52,15 @@ pub fn serve() -> Result<()> {
     // Dropping these would wait for threads that may be stuck on a source or a destination.
     std::mem::forget((tasks, runtime));
     ended
+}
+
+/// A task that died alone would leave its callers waiting. A daemon that dies is restarted.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
 }
 
 /// Moves the two sockets off the standard descriptors, where a child would inherit them.
