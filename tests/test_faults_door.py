@@ -5,6 +5,7 @@ import ctypes
 import errno
 import hashlib
 import hmac
+import json
 import os
 import resource
 import secrets
@@ -37,12 +38,16 @@ def lone_daemon(mayfly, tmp_path):
     words = [mayfly, "daemon", "--name", name, "--rank", "0", "--peers", f"127.0.0.1:{port}"]
     words += ["--secret-file", tmp_path / "secret", "--scratch", tmp_path, "--access", "preload"]
     words += ["--deadline", "4s"]
+
+    def pid():
+        return json.loads(run(mayfly, "status", "--json", "--name", name).stdout)["nodes"][0]["pid"]
+
     with subprocess.Popen(words, stdout=subprocess.PIPE, env=clean_environment()) as process:
         try:
             assert process.stdout.readline() == b"ready\n"
-            before = run(mayfly, "status", "--name", name).stdout
+            before = pid()
             yield port, hashlib.sha256(secret).digest()
-            assert run(mayfly, "status", "--name", name).stdout == before, "it has restarted"
+            assert pid() == before, "it has restarted"
         finally:
             process.terminate()
 

@@ -17,6 +17,8 @@ use crate::totals::Totals;
 
 /// The bit of `Process::spawning` that stays set once a child cannot be accounted for.
 const FOR_EVER: usize = 63;
+/// A yield this long has gone to another thread, which may well be the daemon.
+const SLOW_YIELD_US: u64 = 4;
 
 #[repr(C, align(4096))]
 pub(crate) struct Process {
@@ -25,7 +27,7 @@ pub(crate) struct Process {
     pub(crate) guest_link: Link,
     pub(crate) locked_files: LockedFiles,
     pub(crate) totals: Totals,
-    pub(crate) polling: Polling,
+    pub(crate) polling: Polling<SLOW_YIELD_US>,
     /// This process's id, once it has called `vfork`.
     id: AtomicU32,
     /// A bit for each of `spawners` that may be suspended in `vfork`.

@@ -147,6 +147,8 @@ pub struct Board {
     /// Not zero while FUSE also serves the mount's path on this node.
     pub fuse_mounted: AtomicU32,
     pub deadline_ms: AtomicU32,
+    /// Not zero once `whole_files` has a row. Even a look at the table takes memory for its pages.
+    has_whole_files: AtomicU32,
     pub doorbell: Doorbell,
     pub totals: ClientTotals,
     pub busy_files: BusyFiles,
@@ -219,6 +221,9 @@ impl Board {
     ///
     /// `path` is relative to the mount, with single slashes and no `.` or `..`.
     pub fn whole_file(&self, path: &[u8]) -> Option<Attr> {
+        if self.has_whole_files.load(Relaxed) == 0 {
+            return None;
+        }
         let (key, set) = self.whole_set(path);
         let [low, high, attr @ ..] = set.iter().find(|row| row.key() == key[0])?.read()?;
         ([low, high] == key).then(|| Attr::from_words(attr))
@@ -292,6 +297,7 @@ impl Board {
     }
 
     pub fn publish_whole_file(&self, path: &[u8], attr: &Attr) {
+        self.has_whole_files.store(1, Relaxed);
         let (key, set) = self.whole_set(path);
         let free = set.iter().find(|row| row.key() == key[0] || row.key() == 0);
         let mut words = [0; Attr::WORDS + 2];

@@ -160,6 +160,9 @@ impl Node {
             return Box::pin(self.fetch_from_dataset(run)).await;
         }
         let owner = self.placement.chunk(run.ino, run.chunk);
+        if let Some(bytes) = self.fetch_or_relay(owner, run).await? {
+            return Ok(bytes);
+        }
         // Damage on the wire does not strike twice.
         for _ in 0..2 {
             if let Some(bytes) = self.call(owner, Fetch(run.clone())).await?.verified() {
@@ -197,6 +200,16 @@ impl Node {
             self.put_in_image(file, &run, &bytes)?;
         }
         Ok(())
+    }
+
+    /// Keeps the bytes that came with a file's first description, if they are sound and fit.
+    pub(super) fn keep_first_blocks(&self, file: &File, blocks: &crate::home::Blocks) {
+        if let Some(run) = Run::of_small_file(&file.attr()).filter(|_| file.state().fresh)
+            && let Some(bytes) = blocks.verified()
+        {
+            self.count_fetched(file.ino, 0, bytes.len());
+            _ = self.put_in_image(file, &run, &bytes);
+        }
     }
 
     /// Puts the absent blocks of a run into the image.

@@ -11,11 +11,12 @@ use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Kind, Rank};
 
 use super::file::File;
+use super::recall::Use;
 use crate::error::Result;
 use crate::home::Release;
 use crate::node::Node;
 use crate::store::Side;
-use crate::{dataset, images};
+use crate::{dataset, images, task};
 
 /// A held file costs about a kilobyte, here and at its home; they get a quarter of the memory.
 const MEMORY_BYTES_PER_FILE: u64 = 4096;
@@ -53,8 +54,39 @@ impl Node {
         self.release(idle);
     }
 
+    pub(crate) fn note_opened(&self, file: &File, created: bool) {
+        file.state_mut().newborn = created;
+        if created {
+            self.mark_busy(file.ino);
+        }
+    }
+
+    /// Whether the hold should end with the last close. A node seldom comes back to a small file
+    /// that it has made, and holding it would cost whoever renames or removes it a recall.
+    pub(super) fn is_unwanted(&self, file: &File) -> bool {
+        let state = file.state();
+        let done_with = state.newborn
+            && state.attr().size <= CHUNK_BYTES
+            && state.writes.error.is_none()
+            && self.use_of(file) == Use::Cached;
+        state.unlinked || state.forgotten || done_with
+    }
+
+    /// Releases those of the files that are unwanted and closed, a few between two calls.
+    pub(super) fn release_closed(&self, files: Vec<Ino>) {
+        let node = self.clone();
+        task::start(async move {
+            for some in files.chunks(RELEASE_BATCH / 4) {
+                let held = some.iter().filter_map(|ino| node.file(*ino));
+                let closed = held.filter(|file| node.is_unwanted(file) && !node.is_in_use(file));
+                node.release(closed.collect());
+                tokio::task::yield_now().await;
+            }
+        });
+    }
+
     /// Forgets files that are not in use, and tells their homes.
-    pub(super) fn release(&self, files: Vec<Rc<File>>) {
+    fn release(&self, files: Vec<Rc<File>>) {
         let mut tickets = BTreeMap::<Rank, Vec<(Ino, u64)>>::new();
         for file in files {
             self.forget(&file);

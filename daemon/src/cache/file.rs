@@ -47,6 +47,8 @@ pub(super) struct State {
     pub(super) unlinked: bool,
     /// The home may not know of this hold, and would then not report a deletion.
     pub(super) forgotten: bool,
+    /// Created here, and not opened since.
+    pub(super) newborn: bool,
     /// Used since eviction last came by.
     pub(super) used: bool,
     pub(super) tended: bool,
@@ -117,6 +119,7 @@ impl Node {
             may_write: false,
             unlinked: false,
             forgotten: false,
+            newborn: false,
             used: false,
             tended: false,
             names: Vec::new(),

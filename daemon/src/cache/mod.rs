@@ -84,25 +84,21 @@ impl Node {
     /// Commits behind the writers, and notices last closes. Returns whether anything is left.
     pub(crate) fn do_cache_chores(&self) -> bool {
         let busy: Vec<Ino> = self.cache.busy.borrow().iter().copied().collect();
-        let mut closed = Vec::new();
+        let mut unwanted = Vec::new();
         for &ino in &busy {
             let Some(file) = self.file(ino) else {
                 self.cache.busy.borrow_mut().remove(&ino);
                 continue;
             };
-            let (dirty, pinned, unwanted) = {
-                let state = file.state();
-                (state.writes.is_dirty(), state.pins.is_some(), state.unlinked || state.forgotten)
-            };
-            if dirty || pinned {
+            if file.state().writes.is_dirty() || file.state().pins.is_some() {
                 self.tend(file);
-            } else if !unwanted {
+            } else if self.is_unwanted(&file) {
+                unwanted.push(ino);
+            } else {
                 self.cache.busy.borrow_mut().remove(&ino);
-            } else if !self.is_in_use(&file) {
-                closed.push(file);
             }
         }
-        self.release(closed);
+        self.release_closed(unwanted);
         self.expire_streams() | !busy.is_empty()
     }
 

@@ -17,7 +17,7 @@ use crate::store::OpId;
 /// What a name led to.
 pub(crate) struct Sighting {
     pub(crate) attr: Attr,
-    /// Always there after [`Hold::Always`].
+    /// Always there after [`Hold::Always`] or [`Hold::ForReading`].
     pub(crate) file: Option<Rc<File>>,
 }
 
@@ -35,12 +35,23 @@ impl Node {
         if let Some(sighting) = self.find_in_dataset(name, hold).await? {
             return Ok(sighting);
         }
+        // A file whose lease has only run out is likely to have its bytes here.
+        let known = hold == Hold::ForReading && self.cached_ino(name).is_some();
+        let hold = if known { Hold::Always } else { hold };
         let mut gone = None;
         loop {
             let request = self.begin_request();
             let found = self.call(self.home_of(name), Lookup { name: name.clone(), hold }).await;
             let ancestor = || self.dataset_ancestor(|inode| inode.has_name(name)).map(Found::Here);
-            let found = found.or_else(|error| ancestor().ok_or(error))?;
+            let (found, blocks) =
+                found.or_else(|error| ancestor().map(|found| (found, None)).ok_or(error))?;
+            // With a file that is held already, a write of this node's may have overtaken the bytes.
+            if let (Found::Here(described), Some(blocks)) = (&found, blocks)
+                && self.file(described.inode.attr.ino).is_none()
+                && let Some(file) = self.adopt(described.clone(), &request)
+            {
+                self.keep_first_blocks(&file, &blocks);
+            }
             match self.follow(found, request, Some(name), hold).await? {
                 Ok(sighting) => return Ok(sighting),
                 // The file was replaced in between, unless the name itself outlives its inode.
@@ -155,7 +166,7 @@ impl Node {
     ) -> Option<Sighting> {
         let inode = &described.inode;
         if described.ticket.is_none()
-            && hold != Hold::Always
+            && matches!(hold, Hold::Never | Hold::ForPaths)
             && inode.attr.kind() != Kind::Directory
         {
             return Some(Sighting { attr: self.with_own_writes(inode), file: None });

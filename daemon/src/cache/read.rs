@@ -14,8 +14,6 @@ use crate::node::Node;
 use crate::store::Side;
 use crate::{blocks, raw, task};
 
-/// A file up to this size is fetched when it is opened for reading.
-const PREFETCHED_BYTES_MAX: u64 = 256 << 10;
 /// Reads of at least this size, in files larger than the next, bypass the image.
 const STREAMED_READ_BYTES_MIN: u64 = 128 << 10;
 const STREAMED_FILE_BYTES_MIN: u64 = 4 << 20;
@@ -103,10 +101,11 @@ impl Node {
 
     /// Makes a small file wholly readable, so that the read which follows its open is native.
     pub(crate) async fn prefetch(&self, file: &File, reading: bool) {
-        let size = file.attr().size;
-        if !reading || size == 0 || size > PREFETCHED_BYTES_MAX || file.state().writes.is_queued() {
+        let attr = file.attr();
+        if !reading || Run::of_small_file(&attr).is_none() || file.state().writes.is_queued() {
             return self.publish(file);
         }
+        let size = attr.size;
         // The read itself reports a failure.
         if self.missing(file, &(0..size)).is_empty() || self.fill(file, 0..size).await.is_ok() {
             _ = self.fit_image(file);

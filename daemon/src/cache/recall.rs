@@ -119,7 +119,7 @@ impl Node {
         file
     }
 
-    fn use_of(&self, file: &File) -> Use {
+    pub(super) fn use_of(&self, file: &File) -> Use {
         let paged = self.cache.page_cache.get().is_some_and(|cache| cache.holds(file.ino));
         if paged || file.state().pins.is_some() { Use::Exposed } else { Use::Cached }
     }

@@ -27,6 +27,8 @@ use crate::{raw, task};
 /// After its last piece of work the daemon polls for this long, yielding the processor each time,
 /// before it sleeps: waking it costs more than most calls.
 const POLL: Duration = Duration::from_micros(200);
+/// A yield this long has gone to a thread that computes, not to a client between two calls.
+const SLOW_YIELD_US: u64 = 700;
 /// How often the sessions of processes that have ended are cleared away.
 const REAP_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -93,28 +95,28 @@ impl Clients {
 
     async fn answer(self: Rc<Self>, bell: std::thread::Thread) {
         let doorbell = &self.node.board().doorbell;
-        let (polling, born) = (Polling::default(), Instant::now());
-        let (mut last_work, mut calls_seen) = (born, 0);
+        let (polling, born) = (Polling::<SLOW_YIELD_US>::default(), Instant::now());
+        let (mut last_work, mut calls_seen) = (Duration::ZERO, 0);
         loop {
             doorbell.pulse.fetch_add(1, SeqCst);
             let calls = self.node.counters.calls_served.get();
-            if self.has_work() || std::mem::replace(&mut calls_seen, calls) != calls {
+            let worked = self.has_work() | (std::mem::replace(&mut calls_seen, calls) != calls);
+            if worked {
                 self.serve_requests();
-                last_work = Instant::now();
             }
             // A frame on its way in or out passes through two tasks, and must not wait for the
             // other processes to have their turn.
             task::requeue().await;
             task::requeue().await;
-            if self.has_work() || self.replied.take() {
-                last_work = Instant::now();
+            let now = born.elapsed();
+            if worked | self.has_work() | self.replied.take() {
+                last_work = now;
             }
             if self.has_work() {
                 // Peers get their turn below.
-            } else if last_work.elapsed() < POLL && polling.pays(born.elapsed()) {
-                let before = born.elapsed();
+            } else if now - last_work < POLL && polling.pays(now) {
                 std::thread::yield_now();
-                polling.note_yield(before, born.elapsed());
+                polling.note_yield(now, born.elapsed());
             } else {
                 doorbell.asleep.store(1, SeqCst);
                 if !doorbell.is_ringing() {
@@ -122,7 +124,7 @@ impl Clients {
                     self.wake.notified().await;
                 }
                 doorbell.asleep.store(0, SeqCst);
-                last_work = Instant::now();
+                last_work = born.elapsed();
                 continue;
             }
             yield_now().await;

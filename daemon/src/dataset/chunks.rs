@@ -19,7 +19,6 @@ use mayfly_protocol::{Errno, Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::Item;
-use super::relays::{Demand, relay};
 use crate::blocks::{self, BLOCK};
 use crate::control::{Finding, Report};
 use crate::counters::Counter;
@@ -65,7 +64,6 @@ pub(super) struct Chunks {
     /// Room taken, by [`Side`]. It also counts as cached.
     kept_bytes: [Counter; 2],
     passing: RefCell<VecDeque<((Ino, u64), Bytes)>>,
-    demand: Demand,
 }
 
 fn chunk_range(item: &Item, chunk: u64) -> Range<u64> {
@@ -97,7 +95,7 @@ impl Node {
                 FetchFromSource { item: item.clone(), chunk, blocks: blocks.clone(), purpose };
             let fetched = match self.ask_owner(owner, call.clone()).await {
                 Err(error) if error.errno == Errno::EAGAIN => {
-                    let relay = relay(self.rank(), owner, self.settings.nodes);
+                    let relay = self.relay_for(owner);
                     self.ask_owner(relay, FetchFromSource { purpose: Purpose::Relay, ..call })
                         .await?
                 }
@@ -397,9 +395,8 @@ impl FetchFromSource {
         // A few blocks are not worth the relay's fetching the whole chunk.
         let relayed = purpose == Purpose::Read
             && blocks.len() > BLOCKS_PER_CHUNK / 2
-            && from != node.rank()
-            && relay(from, node.rank(), node.settings.nodes) != node.rank();
-        ensure(!relayed || !node.datasets.chunks.demand.is_high(ino, chunk), Errno::EAGAIN)?;
+            && node.refer(&Run { ino, chunk, blocks: 0..BLOCKS_PER_CHUNK }, from).is_some();
+        ensure(!relayed, Errno::EAGAIN)?;
         let _turn = match purpose {
             Purpose::Preload => Some(node.datasets.preloads.source_reads.acquire().await),
             _ => None,

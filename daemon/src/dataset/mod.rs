@@ -9,7 +9,6 @@ mod catalog;
 mod chunks;
 mod listing;
 pub(crate) mod preload;
-mod relays;
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -88,7 +88,9 @@ impl Node {
                 },
             }
         } else {
-            (self.sight_name(caller, directory, name, Hold::Always).await?, false)
+            let reads = flags & (libc::O_ACCMODE | libc::O_PATH | libc::O_TRUNC) == libc::O_RDONLY;
+            let hold = if reads { Hold::ForReading } else { Hold::Always };
+            (self.sight_name(caller, directory, name, hold).await?, false)
         };
         ensure(created || !creates || flags & libc::O_EXCL == 0, Errno::EEXIST)?;
         if sighting.attr.kind() == Kind::Symlink {
@@ -123,6 +125,7 @@ impl Node {
         let attr = file.attr();
         ensure(flags & libc::O_DIRECTORY == 0 || attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
         self.clear_write_error(&file, false);
+        self.note_opened(&file, created);
         let writes = flags & libc::O_PATH == 0 && flags & libc::O_ACCMODE != libc::O_RDONLY;
         let mut open = OpenFile::new(file, created, writes);
         if flags & libc::O_PATH != 0 || created {

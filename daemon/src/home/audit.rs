@@ -226,8 +226,8 @@ impl Node {
     async fn judge_link(&self, inode: &Inode, link: &InodeLink) -> Result<Option<&'static str>> {
         let (ino, name) = (inode.attr.ino, link.name.clone());
         let found = match self.call(self.home_of(&name), Lookup { name, hold: Hold::Never }).await {
-            Ok(Found::Here(described)) => Some(described.inode.attr.ino),
-            Ok(Found::Elsewhere(found)) => Some(found),
+            Ok((Found::Here(described), _)) => Some(described.inode.attr.ino),
+            Ok((Found::Elsewhere(found), _)) => Some(found),
             Err(error) if error.errno == Errno::ENOENT => None,
             Err(error) => return Err(error),
         };

@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
-use mayfly_protocol::{Errno, Ino, Rank, Space};
+use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank, Space};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -27,6 +27,7 @@ use crate::{images, raw};
 
 /// An image with this many chunks is freed on another thread.
 const SLOW_FREE_CHUNKS: usize = 8;
+const SMALL_FILE_BYTES_MAX: u64 = 256 << 10;
 
 /// The checksums of a chunk's blocks, without the holes at its end.
 #[derive(Archive, Serialize, Deserialize, Default)]
@@ -55,6 +56,13 @@ pub(crate) struct Run {
 }
 
 impl Run {
+    /// All of a file that is small enough to be fetched when it is opened for reading.
+    pub(crate) fn of_small_file(attr: &Attr) -> Option<Run> {
+        let blocks = 0..attr.size.div_ceil(BLOCK_BYTES) as usize;
+        (attr.kind() == Kind::File && (1..=SMALL_FILE_BYTES_MAX).contains(&attr.size))
+            .then_some(Run { ino: attr.ino, chunk: 0, blocks })
+    }
+
     pub(crate) fn bytes(&self) -> Range<u64> {
         blocks::byte_range(self.chunk, &self.blocks)
     }
@@ -81,7 +89,7 @@ impl Record for Fence {
 }
 
 /// The content of a [`Run`], without the holes at its end.
-#[derive(Archive, Serialize, Deserialize, Default)]
+#[derive(Archive, Serialize, Deserialize, Clone, Default)]
 pub(crate) struct Blocks {
     pub(crate) sums: Vec<u32>,
     #[rkyv(with = Skip)]
@@ -199,6 +207,7 @@ impl Node {
         old: Sums,
         sums: &[u32],
     ) -> Result<BlockSet> {
+        self.end_edition(run.ino, run.chunk);
         let before = old.data();
         let Sums(mut all) = old;
         all.resize(all.len().max(run.blocks.end), HOLE);
@@ -247,6 +256,7 @@ impl Node {
         let (mut count, mut freed) = (0, 0);
         self.store.visit(Side::Own, (ino.0, first_chunk), |key, sums: Sums| {
             if key.major == ino.0 {
+                self.end_edition(ino, key.minor);
                 batch.0.push((key, None));
                 (count, freed) = (count + 1, freed + sums.data().bytes());
             }

@@ -6,12 +6,13 @@
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::chunks::{Blocks, Run};
 use super::inode::{ChangeLink, Described, Hold, Inode, InodeLink, LINKABLE, LinkChange, Orphan};
 use super::intents::Intent;
 use crate::error::{Result, ensure};
 use crate::gate::Gate;
 use crate::node::Node;
-use crate::peer::{Call, Effect};
+use crate::peer::{Bulk, Call, Effect};
 use crate::placement::name_hash;
 use crate::store::{Batch, OpId, Record, Side, Table};
 
@@ -81,6 +82,19 @@ impl Node {
 
     /// Saves `batch` together with a new entry for `name`, or with none.
     pub(super) fn save_entry(&self, batch: Batch, name: &Name, entry: Option<Entry>) -> Result<()> {
+        let (batch, saved) = self.stage_entry(batch, name, entry)?;
+        self.save(batch)?;
+        saved();
+        Ok(())
+    }
+
+    /// Adds that change to `batch`. The caller saves it before it waits, and then calls the closure.
+    fn stage_entry(
+        &self,
+        batch: Batch,
+        name: &Name,
+        entry: Option<Entry>,
+    ) -> Result<(Batch, impl FnOnce())> {
         let (directory, hash) = name.key();
         let mut bucket: Bucket = self.store.get(Side::Own, directory.0, hash)?.unwrap_or_default();
         let old = bucket.0.extract_if(.., |old| old.name == name.bytes).next();
@@ -89,16 +103,13 @@ impl Node {
         let batch = self.count_subdirectories(batch, directory, count(&entry) - count(&old))?;
         let added = entry.is_some();
         bucket.0.extend(entry);
-        self.save(batch.set(
-            Side::Own,
-            directory.0,
-            hash,
-            Some(&bucket).filter(|bucket| !bucket.0.is_empty()),
-        ))?;
-        self.room.entries.add(added.into());
-        self.room.entries.subtract(old.is_some().into());
-        self.note_change(directory);
-        Ok(())
+        let bucket = Some(&bucket).filter(|bucket| !bucket.0.is_empty());
+        let saved = move || {
+            self.room.entries.add(added.into());
+            self.room.entries.subtract(old.is_some().into());
+            self.note_change(directory);
+        };
+        Ok((batch.set(Side::Own, directory.0, hash, bucket), saved))
     }
 
     /// Drops the link of an empty directory. Its entry stays, for the caller to change.
@@ -200,22 +211,37 @@ pub(crate) struct Lookup {
 }
 
 impl Call for Lookup {
-    type Reply = Found;
+    /// With [`Hold::ForReading`], perhaps the blocks of [`Run::of_small_file`].
+    type Reply = (Found, Option<Blocks>);
     const EFFECT: Effect = Effect::Reads;
 
-    async fn serve(self, node: &Node, from: Rank) -> Result<Found> {
+    async fn serve(self, node: &Node, from: Rank) -> Result<Self::Reply> {
         let gate = node.home.names.enter(self.name.key()).await;
         let entry = node.entry(Side::Own, &self.name)?.ok_or(Errno::ENOENT)?;
         drop(gate);
-        node.found(entry.ino, self.hold, from).await
+        let found = node.found(entry.ino, self.hold, from).await?;
+        let run = match &found {
+            Found::Here(Described { inode, .. }) if self.hold == Hold::ForReading => {
+                Run::of_small_file(&inode.attr).filter(|_| inode.mapper.is_none())
+            }
+            _ => None,
+        };
+        let run = run.filter(|run| from != node.rank() && node.refer(run, from).is_none());
+        // The read itself reports a failure.
+        Ok((found, run.and_then(|run| node.read_blocks(Side::Own, &run).ok())))
     }
 
-    fn serve_mirror(self, node: &Node) -> Result<Found> {
+    fn serve_mirror(self, node: &Node) -> Result<Self::Reply> {
         let entry = node.entry(Side::Mirror, &self.name)?.ok_or(Errno::ENOENT)?;
-        Ok(match node.store.get::<Inode>(Side::Mirror, entry.ino.0, 0)? {
+        let found = match node.store.get::<Inode>(Side::Mirror, entry.ino.0, 0)? {
             Some(inode) => Found::Here(Described { inode: inode.abridged(), ticket: None }),
             None => Found::Elsewhere(entry.ino),
-        })
+        };
+        Ok((found, None))
+    }
+
+    fn reply_bulk((_, blocks): &mut Self::Reply) -> Option<&mut Bulk> {
+        blocks.as_mut().map(|blocks| &mut blocks.bytes)
     }
 }
 
@@ -325,19 +351,20 @@ impl Call for Unlink {
         if directory {
             let batch = node.retire(&name, &entry, Some(op)).await?;
             node.save_entry(batch.receipt(op, 0), &name, None)?;
+        } else if entry.ino.home() == node.rank() && !node.has_mirror() {
+            // The usual case needs no intent: the entry and the inode change in one batch.
+            let (batch, saved) = node.stage_entry(Batch::default().receipt(op, 0), &name, None)?;
+            let dropped = node.change_link(entry.ino, LinkChange::Drop(entry.link), batch).await;
+            if dropped.is_ok() || node.store.receipt(op).is_some() {
+                saved();
+            }
+            dropped?;
         } else {
             node.peers.check(entry.ino.home())?;
             let drop_link = ChangeLink { ino: entry.ino, change: LinkChange::Drop(entry.link) };
             let intent = Intent::Links(vec![drop_link]);
             node.save_entry(Batch::default().receipt(op, 0).put(op.0, op.1, &intent), &name, None)?;
-            if entry.ino.home() == node.rank() && !node.has_mirror() {
-                // The usual case spares a call, and settles the intent with the inode's change.
-                let settled = Batch::default().delete::<Intent>(op.0, op.1);
-                let dropped = node.change_link(entry.ino, LinkChange::Drop(entry.link), settled);
-                dropped.await.inspect_err(|_| node.defer(op))?;
-            } else {
-                node.complete(op).await?;
-            }
+            node.complete(op).await?;
         }
         node.announce_change(name.directory).await;
         Ok(())

@@ -114,6 +114,8 @@ pub(crate) enum Hold {
     /// Only of a directory or symbolic link, through which paths lead.
     ForPaths,
     Always,
+    /// Always, and a small file's bytes are welcome too.
+    ForReading,
 }
 
 /// An inode as it was at one moment.
@@ -143,7 +145,8 @@ impl Node {
     ) -> Result<Described> {
         let ino = inode.attr.ino;
         let holder = match (hold, inode.attr.kind()) {
-            (Hold::Always, _) | (Hold::ForPaths, Kind::Directory | Kind::Symlink) => Some(from),
+            (Hold::Always | Hold::ForReading, _)
+            | (Hold::ForPaths, Kind::Directory | Kind::Symlink) => Some(from),
             _ => None,
         };
         let gated = holder.is_some() && inode.attr.kind() == Kind::File;

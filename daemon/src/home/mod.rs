@@ -15,6 +15,7 @@ mod locks;
 mod mirror;
 mod pieces;
 mod recovery;
+mod relays;
 mod rename;
 mod size;
 
@@ -29,6 +30,7 @@ pub(crate) use locks::{Lock, LockOwner, SetLock, TestLock};
 pub(crate) use mirror::Mirror;
 pub(crate) use pieces::{Content, Parcel, Piece, StorePieces};
 pub(crate) use recovery::{Identity, Rejoin};
+pub(crate) use relays::{FetchOrRefer, PassOn};
 pub(crate) use rename::{CountMoves, Install, MoveDirectory, Rename};
 pub(crate) use size::{Append, Commit, Committed, SetMapper};
 
@@ -56,6 +58,7 @@ pub(crate) struct Home {
     intents: intents::Intents,
     locks: locks::Waiters,
     mirror: mirror::Backlog,
+    relays: relays::Relays,
 }
 
 impl Node {

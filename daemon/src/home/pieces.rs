@@ -129,8 +129,8 @@ impl Parcel {
         self.bytes.0.extend(piece.bytes().cloned());
     }
 
-    /// The pieces, each with its fragments' checksums.
-    pub(crate) fn unpack(mut self) -> Result<Vec<(Piece, Vec<u32>)>> {
+    /// The pieces; those that have crossed the wire with their fragments' checksums.
+    pub(crate) fn unpack(mut self) -> Result<Vec<(Piece, Option<Vec<u32>>)>> {
         let unpack = |Label { offset, length, form }| {
             let fits =
                 offset < FILE_BYTES_MAX && offset % CHUNK_BYTES + u64::from(length) <= CHUNK_BYTES;
@@ -141,13 +141,12 @@ impl Parcel {
                 Form::Local | Form::Sent { .. } => Content::Data(self.bytes.take(length as usize)?),
             };
             let piece = Piece { offset, content };
+            let Form::Sent { digest: sent } = form else { return Ok((piece, None)) };
             let sums = piece.fragment_sums();
-            match form {
-                Form::Sent { digest: sent } if sent != digest(&sums) => {
-                    Err(Error::garbled("written bytes"))
-                }
-                _ => Ok((piece, sums)),
+            if sent != digest(&sums) {
+                return Err(Error::garbled("written bytes"));
             }
+            Ok((piece, Some(sums)))
         };
         self.labels.into_iter().map(unpack).collect()
     }
@@ -183,7 +182,7 @@ impl Call for StorePieces {
         }
         let mut stored = Stored::default();
         for (piece, sums) in parcel.unpack()? {
-            stored.freed_bytes += node.store_piece(ino, &piece, Some(sums)).await?;
+            stored.freed_bytes += node.store_piece(ino, &piece, sums).await?;
         }
         if let Some(mut commit) = commit {
             node.mirror_changes().await?;

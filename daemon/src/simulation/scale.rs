@@ -4,18 +4,22 @@
 
 use std::rc::Rc;
 
+use bytes::Bytes;
 use futures::future::join_all;
 use mayfly_protocol::Rank;
-use mayfly_protocol::limits::CHUNK_BYTES;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::time::Instant;
 
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
 use super::program::Program;
 use super::script::noise;
 use crate::counters::{Counter, Counters};
+use crate::node::Node;
+use crate::staging::{Location, Options, attach_dataset};
 
 /// With fewer files on a node, chance alone makes the busiest one stand out.
 const FILES_FOR_BALANCE: u64 = 60;
+const SHARED_FILE_BYTES: u64 = 32 << 10;
 
 /// How much a counter grows on each daemon while every node does `work`.
 async fn growth(
@@ -62,6 +66,7 @@ fn measure(nodes: u16, files: u64) {
 
         use_small_files(cluster, files).await;
         read_one_file(cluster).await;
+        read_one_dataset(cluster).await;
 
         tokio::time::sleep(DEADLINE).await;
         let idle = calls(cluster, async |_| tokio::time::sleep(10 * DEADLINE).await).await;
@@ -107,32 +112,56 @@ async fn use_small_files(cluster: &Rc<Cluster>, files: u64) {
     }
 }
 
-/// Every node reads the same part of each chunk of one file.
+/// Every node reads `path` at once. No daemon may send many more copies than the root of the nodes.
+async fn read_everywhere(cluster: &Rc<Cluster>, path: &'static str, content: Bytes) {
+    let nodes = cluster.setup.nodes;
+    let read =
+        async move |program: Program| assert!(program.read_file(path).await.unwrap() == content);
+    let served = growth(cluster, |counters| &counters.bulk_bytes_served, read).await;
+    let copies = peak(&served) / SHARED_FILE_BYTES as f64;
+    println!("{nodes} nodes read {path}: the busiest sends {copies} copies");
+    assert!(copies <= f64::from(2 * nodes.isqrt() + 4));
+}
+
 async fn read_one_file(cluster: &Rc<Cluster>) {
-    const CHUNKS: u64 = 8;
-    const PART_BYTES: u64 = 4096;
-    let file = cluster.program(Rank(0)).open("one", libc::O_CREAT | libc::O_RDWR).await.unwrap();
-    for chunk in 0..CHUNKS {
-        file.write(chunk * CHUNK_BYTES, noise(chunk, PART_BYTES)).await.unwrap();
+    for version in 0..2 {
+        let content = noise(version, SHARED_FILE_BYTES);
+        let file =
+            cluster.program(Rank(1)).open("one", libc::O_CREAT | libc::O_RDWR).await.unwrap();
+        file.write(0, content.clone()).await.unwrap();
+        file.commit().await.unwrap();
+        read_everywhere(cluster, "one", content).await;
     }
-    file.commit().await.unwrap();
-    let served = growth(
-        cluster,
-        |counters| &counters.bulk_bytes_served,
-        async |program| {
-            let file = program.open("one", libc::O_RDONLY).await.unwrap();
-            for chunk in 0..CHUNKS {
-                let part = file.read(chunk * CHUNK_BYTES, PART_BYTES).await.unwrap();
-                assert_eq!(part, noise(chunk, PART_BYTES));
-            }
-        },
-    );
-    let served = served.await;
-    let (nodes, share) = (served.len(), peak(&served) / served.iter().sum::<u64>() as f64);
-    println!(
-        "{nodes} nodes, one file of {CHUNKS} chunks: the busiest sends {share:.2} of the bytes"
-    );
-    assert!(share < 0.5);
+}
+
+async fn read_one_dataset(cluster: &Rc<Cluster>) {
+    let (source, content) = (cluster.folder().join("source"), noise(2, SHARED_FILE_BYTES));
+    std::fs::create_dir(&source).unwrap();
+    std::fs::write(source.join("sample"), &content).unwrap();
+    let attach = async move |node: &Node| {
+        attach_dataset(node, &Location::Path(source.into()), b"dataset", &Options::default()).await
+    };
+    cluster.run(Rank(0), attach).await.unwrap().unwrap();
+    read_everywhere(cluster, "dataset/sample", content).await;
+    let loaded =
+        cluster.ranks().map(|rank| cluster.node(rank).unwrap().datasets.source_bytes.get());
+    assert_eq!(loaded.sum::<u64>(), SHARED_FILE_BYTES, "bytes read from the source");
+}
+
+#[test]
+fn readers_do_without_a_relay_that_is_lost() {
+    simulate(Setup::roomy(16, 1), async |cluster| {
+        let (writer, content) = (cluster.program(Rank(0)), noise(0, SHARED_FILE_BYTES));
+        writer.write_file("one", content.clone()).await.unwrap();
+        let owner = writer.stat("one").await.unwrap().ino.home();
+        let relays = cluster.ranks().map(|rank| cluster.node(rank).unwrap().relay_for(owner));
+        let lost: Vec<Rank> = relays.filter(|relay| ![owner, Rank(0)].contains(relay)).collect();
+        cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
+        let began = Instant::now();
+        let read = async |rank| cluster.program(rank).read_file("one").await.unwrap() == content;
+        assert!(!join_all(cluster.living().into_iter().map(read)).await.contains(&false));
+        assert!((DEADLINE / 10..DEADLINE / 5).contains(&began.elapsed()));
+    });
 }
 
 #[test]

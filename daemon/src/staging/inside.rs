@@ -47,7 +47,7 @@ pub(super) async fn find_directory(node: &Node, parent: Ino, name: &[u8]) -> Res
     };
     let name = Name::new(parent, name);
     match node.call(node.home_of(&name), Lookup { name, hold: Hold::Never }).await {
-        Ok(Found::Elsewhere(ino)) if error.errno == Errno::EIO => Ok(lost_directory(ino)),
+        Ok((Found::Elsewhere(ino), _)) if error.errno == Errno::EIO => Ok(lost_directory(ino)),
         _ => Err(error),
     }
 }

@@ -32,6 +32,10 @@ static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
 
 /// Runs blocking calls. Dropping the future does not stop them.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    if cfg!(test) {
+        // The simulator's clock would run on while another thread works.
+        return work();
+    }
     join(RUNTIME.spawn_blocking(work)).await
 }
 

@@ -1,0 +1,195 @@
+//! Relays: how a chunk that all nodes want at once comes not to rest on its owner's bandwidth.
+//!
+//! The nodes form groups of about √N. Once an owner has sent a run of blocks to a few nodes, it
+//! refers the others to one member of their group, which fetches the run once and passes it on. No
+//! daemon then sends much more than √N copies, and a chunk that few want costs no extra hop.
+//!
+//! A referral names an *edition*, which ends when the chunk changes. Every reader asks the owner
+//! first, so a relay's copy needs no recall: nobody asks for an old edition.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mayfly_protocol::{Ino, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+use rustc_hash::FxHashMap;
+use tokio::time::{Instant, timeout};
+
+use super::chunks::{Blocks, Fetch, Run};
+use crate::counters::Counter;
+use crate::error::{Error, Result};
+use crate::gate::Gates;
+use crate::node::Node;
+use crate::peer::{Bulk, Call, Effect};
+use crate::store::Side;
+
+/// How often an owner sends a run before it turns to relays.
+const DIRECT_COPIES_MAX: u32 = 4;
+/// Requests that are further apart than this do not add up.
+const DEMAND_GAP_MAX: Duration = Duration::from_secs(1);
+/// Beyond this many chunks, the counts start again.
+const COUNTED_CHUNKS_MAX: usize = 1024;
+/// Fewer blocks cost an owner little more than a referral does.
+const RELAYED_BLOCKS_MIN: usize = 8;
+const COPIES_MAX: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Relays {
+    /// As an owner.
+    demand: RefCell<FxHashMap<(Ino, u64), Demand>>,
+    editions: Counter,
+    /// As a relay: the latest runs, each under its owner and edition.
+    copies: RefCell<VecDeque<((Rank, u64), Blocks)>>,
+    fetches: Gates<(Rank, u64)>,
+}
+
+struct Demand {
+    blocks: Range<usize>,
+    edition: u64,
+    requests: u32,
+    latest: Instant,
+}
+
+impl Node {
+    pub(crate) fn relay_for(&self, owner: Rank) -> Rank {
+        relay(self.rank(), owner, self.settings.nodes)
+    }
+
+    /// Counts a request for a run that this node owns. Returns its edition if it is one too many.
+    pub(crate) fn refer(&self, run: &Run, reader: Rank) -> Option<u64> {
+        if run.blocks.len() < RELAYED_BLOCKS_MIN
+            || relay(reader, self.rank(), self.settings.nodes) == self.rank()
+        {
+            return None;
+        }
+        let (relays, now) = (&self.home.relays, Instant::now());
+        let mut demands = relays.demand.borrow_mut();
+        if demands.len() >= COUNTED_CHUNKS_MAX {
+            demands.clear();
+        }
+        let fresh = || Demand {
+            blocks: run.blocks.clone(),
+            edition: u64::from(self.identity.incarnation) << 40 | relays.editions.next(),
+            requests: 0,
+            latest: now,
+        };
+        let demand = demands.entry((run.ino, run.chunk)).or_insert_with(fresh);
+        if demand.blocks != run.blocks || now - demand.latest > DEMAND_GAP_MAX {
+            *demand = fresh();
+        }
+        (demand.requests, demand.latest) = (demand.requests.saturating_add(1), now);
+        (demand.requests > DIRECT_COPIES_MAX).then_some(demand.edition)
+    }
+
+    /// Call whenever a chunk's content changes.
+    pub(super) fn end_edition(&self, ino: Ino, chunk: u64) {
+        self.home.relays.demand.borrow_mut().remove(&(ino, chunk));
+    }
+
+    /// A run's bytes from its owner or a relay. `None`: they were damaged, or the relay is slow.
+    pub(crate) async fn fetch_or_relay(&self, owner: Rank, run: &Run) -> Result<Option<Bytes>> {
+        let edition = match self.call(owner, FetchOrRefer(run.clone())).await? {
+            Answer::Blocks(blocks) => return Ok(blocks.verified()),
+            Answer::Referral { edition } => edition,
+        };
+        let relayed = self.call(self.relay_for(owner), PassOn { run: run.clone(), edition });
+        let relayed = timeout(self.settings.deadline / 10, relayed).await;
+        Ok(relayed.ok().and_then(|blocks| blocks.ok()?.verified()))
+    }
+}
+
+/// As [`Fetch`], from a reader that can ask a relay.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct FetchOrRefer(Run);
+
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Blocks(Blocks),
+    Referral { edition: u64 },
+}
+
+impl Call for FetchOrRefer {
+    type Reply = Answer;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<Answer> {
+        // A writable mapping changes bytes without ending an edition.
+        match node.refer(&self.0, from).filter(|_| !node.is_mapped_for_writing(self.0.ino)) {
+            Some(edition) => Ok(Answer::Referral { edition }),
+            None => node.read_blocks(Side::Own, &self.0).map(Answer::Blocks),
+        }
+    }
+
+    fn serve_mirror(self, node: &Node) -> Result<Answer> {
+        node.read_blocks(Side::Mirror, &self.0).map(Answer::Blocks)
+    }
+
+    fn reply_bulk(reply: &mut Answer) -> Option<&mut Bulk> {
+        match reply {
+            Answer::Blocks(blocks) => Some(&mut blocks.bytes),
+            Answer::Referral { .. } => None,
+        }
+    }
+}
+
+/// To a relay: the run, as it was in this edition or later.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct PassOn {
+    run: Run,
+    edition: u64,
+}
+
+impl Call for PassOn {
+    type Reply = Blocks;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Blocks> {
+        let (relays, owner) =
+            (&node.home.relays, node.placement.chunk(self.run.ino, self.run.chunk));
+        let key = (owner, self.edition);
+        let _gate = relays.fetches.enter(key).await;
+        if let Some((_, blocks)) = relays.copies.borrow().iter().find(|copy| copy.0 == key) {
+            return Ok(blocks.clone());
+        }
+        let fetched = node.call(owner, Fetch(self.run)).await?;
+        let bytes = fetched.verified().ok_or_else(|| Error::io("a relay got damaged bytes"))?;
+        // They may lie in a stream buffer, which readers need back.
+        let blocks = Blocks { sums: fetched.sums, bytes: Bytes::copy_from_slice(&bytes).into() };
+        let mut copies = relays.copies.borrow_mut();
+        copies.push_front((key, blocks.clone()));
+        copies.truncate(COPIES_MAX);
+        Ok(blocks)
+    }
+
+    fn reply_bulk(reply: &mut Blocks) -> Option<&mut Bulk> {
+        Some(&mut reply.bytes)
+    }
+}
+
+/// The member of `reader`'s group that passes on `owner`'s chunks. In its own group, the owner.
+fn relay(reader: Rank, owner: Rank, nodes: u16) -> Rank {
+    let group_size = nodes.isqrt().max(DIRECT_COPIES_MAX as u16);
+    let first = reader.0 / group_size * group_size;
+    Rank(first + owner.0 % group_size % (nodes - first).min(group_size))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_daemon_serves_many_more_than_the_root_of_the_nodes() {
+        for (nodes, owner) in [(2, 1), (16, 5), (130, 129), (1250, 0), (1250, 700)] {
+            let mut readers = FxHashMap::<Rank, u16>::default();
+            for reader in 0..nodes {
+                *readers.entry(relay(Rank(reader), Rank(owner), nodes)).or_default() += 1;
+            }
+            let limit = nodes.isqrt() + 2;
+            assert_eq!(relay(Rank(owner), Rank(owner), nodes), Rank(owner));
+            assert!(readers.len() <= limit.into());
+            assert!(readers.iter().all(|(relay, count)| relay.0 < nodes && *count <= limit));
+        }
+    }
+}
