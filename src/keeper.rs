@@ -18,6 +18,7 @@ use anyhow::{Context, Result, bail};
 use mayfly_daemon::control::Client;
 use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor, log};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::footprint::{self, Footprint};
@@ -120,10 +121,11 @@ pub(crate) fn keep() -> Result<()> {
     started.map(drop).or_else(|error| report_failure(&keeper.plan, &error))
 }
 
-/// Gives up the launcher's session, folder and descriptors: a pipe held here would block it.
+/// Gives up the launcher's process group, folder and descriptors: a pipe held here would block it.
 fn leave_launcher() -> Result<()> {
-    // A task of a Slurm step leads its process group already, and must stay in it.
-    let _ = nix::unistd::setsid();
+    // Not its session: Linux schedules those as groups, and a daemon that yields would keep the
+    // processor from a program in another one.
+    let _ = nix::unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0));
     std::env::set_current_dir("/")?;
     let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
     let open: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();

@@ -121,14 +121,14 @@ pub(crate) fn open_whole(ino: Ino, flags: i32) -> Result<Fd> {
 }
 
 /// Opens an image for the program, and locks it so that the daemon keeps it.
-pub(crate) fn open_image(ino: Ino, flags: i32) -> Result<Fd> {
+pub(crate) fn open_image(ino: Ino, flags: i32, create: bool) -> Result<Fd> {
     let (access, last_locked) = match flags & libc::O_ACCMODE {
         libc::O_RDONLY => (libc::O_RDONLY, IN_USE_BYTE),
         libc::O_WRONLY => (libc::O_RDWR | WRITE_ONLY_MARK, WRITER_BYTE),
         _ => (libc::O_RDWR, WRITER_BYTE),
     };
     let path = path(StandIn::Image, ino)?;
-    let flags = flags & KEPT_FLAGS | access | libc::O_CREAT | MARK;
+    let flags = flags & KEPT_FLAGS | access | MARK | if create { libc::O_CREAT } else { 0 };
     let image = kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0o600)
         .map_err(attach::as_seen_by_program)?;
     undo_umask(&path, 0o600);

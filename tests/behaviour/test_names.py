@@ -341,3 +341,23 @@ def test_fifos_and_sockets_work_on_their_node_and_are_named_on_all(a, beside_a, 
 
     assert stat.S_ISFIFO(b(os.stat, "fifo").st_mode)
     assert stat.S_ISSOCK(b(os.stat, "socket").st_mode)
+
+
+@pytest.mark.parametrize("change", ["replace", "rename", "rename_folder", "overwrite"])
+def test_a_file_that_was_read_twice_is_not_found_by_a_stale_path(a, b, change):
+    b(os.makedirs, "outer/inner")
+    b(write, "outer/inner/file", b"old")
+    assert [a(read, "outer/inner/file") for _ in range(3)] == [b"old"] * 3
+    if change == "replace":
+        b(write, "draft", b"newer")
+        b(os.rename, "draft", "outer/inner/file")
+    elif change == "overwrite":
+        b(write, "outer/inner/file", b"newer")
+    else:
+        b(os.rename, "outer/inner/file" if change == "rename" else "outer/inner", "moved")
+        assert a(read, "moved" if change == "rename" else "moved/file") == b"old"
+        assert a(error_of, os.stat, "outer/inner/file") == "ENOENT"
+        assert a(error_of, read, "outer/inner/file") == "ENOENT"
+        return
+    assert a(os.stat, "outer/inner/file").st_size == 5
+    assert a(read, "outer/inner/file") == b"newer"

@@ -4,6 +4,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC};
 use mayfly_patcher::Call;
+use mayfly_protocol::board::View;
 use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::message::{Reply, Request};
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
@@ -132,13 +133,32 @@ pub(crate) fn whole_file(target: Target) -> Option<Attr> {
     board.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
 }
 
-pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opened, Stop> {
-    if flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
-        && let Some(attr) = whole_file(target)
+/// Any other file whose path this node holds.
+pub(crate) fn held_file(target: Target) -> Option<View> {
+    let (board, now_ms) = (attach::board().ok()?, kernel::coarse_now_ms());
+    board.find(target.start, target.path, |home| board.has_lease(home, now_ms))
+}
+
+/// Opens a file for reading with no message, if this node has all of it.
+fn open_natively(target: Target, flags: i32) -> Option<Opened> {
+    if let Some(attr) = whole_file(target)
         && let Ok(fd) = stand_in::open_whole(attr.ino, flags)
     {
+        return Some(Opened::new(fd, StandIn::Whole, attr, flags));
+    }
+    let View { attr, edition, .. } = held_file(target).filter(|view| view.complete)?;
+    let fd = stand_in::open_image(attr.ino, flags, false).ok()?;
+    // Unless the view has outlasted the lock, the daemon may have removed that image.
+    let view = held_file(target).filter(|view| view.edition == edition)?;
+    Some(Opened::new(fd, StandIn::Image, view.attr, flags))
+}
+
+pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opened, Stop> {
+    if flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
+        && let Some(opened) = open_natively(target, flags)
+    {
         PROCESS.totals.count_native_open();
-        return Ok(Opened::new(fd, StandIn::Whole, attr, flags));
+        return Ok(opened);
     }
     let mode = if creates(flags) { mode & !process::umask() } else { 0 };
     let client = Client::begin()?;
@@ -153,7 +173,7 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
         Kind::File if whole && let Ok(fd) = stand_in::open_whole(attr.ino, flags) => {
             (fd, StandIn::Whole)
         }
-        Kind::File => (stand_in::open_image(attr.ino, flags)?, StandIn::Image),
+        Kind::File => (stand_in::open_image(attr.ino, flags, true)?, StandIn::Image),
         Kind::Special => {
             // Opening a FIFO waits for its other end.
             drop(exchange);

@@ -35,7 +35,7 @@ pub(crate) fn attr_of(file: Descriptor) -> Result<Attr> {
 }
 
 pub(crate) fn attr_at(target: Target, follow: bool) -> Result<Attr, Stop> {
-    match open::whole_file(target) {
+    match open::whole_file(target).or_else(|| Some(open::held_file(target)?.attr)) {
         Some(attr) => Ok(attr),
         None => Ok(client::attr_in(client::ask_at(target, |at| Request::Stat { at, follow })?)?),
     }

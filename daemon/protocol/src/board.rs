@@ -10,21 +10,25 @@
 //! 2. find the range with [`Board::view`] and [`Board::has_range`], or ask the daemon for it;
 //! 3. read the image;
 //! 4. if the stamp has moved, bytes may have been evicted meanwhile: read again.
+//!
+//! A file that [`Board::find`] gives may be opened without asking: open its image, lock it, and
+//! find it again. The daemon withdraws a view before it looks for locks, so one of the two notices.
 
 use core::cell::UnsafeCell;
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::busy_files::BusyFiles;
 use crate::limits::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, NODES_MAX, PATH_BYTES_MAX, SESSIONS_MAX,
 };
 use crate::seqlock::Seqlock;
-use crate::{Attr, Ino, Rank};
+use crate::{Attr, Ino, Kind, Rank};
 
 const BUCKETS: usize = 1 << 10;
-const VIEWS: usize = 1 << 14;
+const VIEWS: usize = 1 << 15;
+const NAMES: usize = 1 << 16;
 const EXTENTS: usize = 1 << 16;
 const WHOLE_SETS: usize = 1 << 18;
 const WHOLE_WAYS: usize = 4;
@@ -37,7 +41,7 @@ pub const STREAM_BUFFER_BYTES: usize = CHUNK_BYTES as usize;
 /// One bit for each block of a chunk.
 pub type BlockMask = [u64; BLOCKS_PER_CHUNK / 64];
 
-/// What a client may assume of a file while the daemon publishes it.
+/// What a client may assume of a file or directory while the daemon publishes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
     /// The attributes, with this node's own writes.
@@ -48,6 +52,8 @@ pub struct View {
     pub complete: bool,
     /// A write may return once it is posted. Otherwise it must be followed by `Request::Settle`.
     pub write_behind: bool,
+    /// [`Board::find`] may give this file, or pass through this directory.
+    pub findable: bool,
 }
 
 /// A path that is set once, before any client attaches.
@@ -156,6 +162,7 @@ pub struct Board {
     leases_ms: [AtomicU64; NODES_MAX],
     buckets: [Bucket; BUCKETS],
     views: [Seqlock<{ Attr::WORDS + 2 }>; VIEWS],
+    names: [Seqlock<3>; NAMES],
     extents: [Seqlock<6>; EXTENTS],
     whole_files: [[Seqlock<{ Attr::WORDS + 2 }>; WHOLE_WAYS]; WHOLE_SETS],
     stream_buffers: StreamBuffers,
@@ -171,6 +178,11 @@ pub(crate) fn spread(key: u64, rows: usize) -> usize {
     (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % rows
 }
 
+/// Its first word is never zero, which marks an empty row.
+fn row_key(hash: u128) -> [u64; 2] {
+    [hash as u64 | 1, (hash >> 64) as u64]
+}
+
 /// What clients use.
 impl Board {
     /// A number that moves before any byte is taken out of the file's image.
@@ -182,13 +194,29 @@ impl Board {
     ///
     /// `now_ms` is `CLOCK_MONOTONIC_COARSE`.
     pub fn view(&self, ino: Ino, now_ms: u64) -> Option<View> {
-        let bucket = self.bucket(ino);
-        if bucket.posted.load(SeqCst) != bucket.taken.load(SeqCst) {
-            return None;
+        let view = self.current(ino, |home| self.has_lease(home, now_ms))?;
+        (view.attr.kind() == Kind::File).then_some(view)
+    }
+
+    pub fn has_lease(&self, home: Rank, now_ms: u64) -> bool {
+        self.leases_ms.get(home.index()).is_some_and(|lease| now_ms < lease.load(SeqCst))
+    }
+
+    /// The readable file at a relative path, if this node holds every name on the way.
+    pub fn find(&self, start: Ino, path: &[u8], has_lease: impl Fn(Rank) -> bool) -> Option<View> {
+        let findable = |ino| self.current(ino, &has_lease).filter(|view| view.findable);
+        let mut view = findable(start)?;
+        for name in path.split(|byte| *byte == b'/') {
+            if view.attr.kind() != Kind::Directory {
+                return None;
+            } else if name != b"." {
+                let directory = view.attr.ino;
+                let ino = self.named(directory, name)?;
+                // Only a name that outlasts the look at its lease is covered by that lease.
+                view = findable(ino).filter(|_| self.named(directory, name) == Some(ino))?;
+            }
         }
-        let view = self.published(ino)?;
-        let lease = self.leases_ms.get(ino.home().index())?;
-        (view.attr.immutable || now_ms < lease.load(SeqCst)).then_some(view)
+        (view.attr.kind() == Kind::File).then_some(view)
     }
 
     /// Whether a write that has just been posted may return without `Request::Settle`.
@@ -238,6 +266,24 @@ impl Board {
         self.bucket(ino).posted.fetch_add(1, SeqCst);
     }
 
+    fn current(&self, ino: Ino, has_lease: impl Fn(Rank) -> bool) -> Option<View> {
+        let bucket = self.bucket(ino);
+        let settled = bucket.posted.load(SeqCst) == bucket.taken.load(SeqCst);
+        let view = self.published(ino).filter(|view| settled || view.attr.kind() != Kind::File)?;
+        (view.attr.immutable || has_lease(ino.home())).then_some(view)
+    }
+
+    fn named(&self, directory: Ino, name: &[u8]) -> Option<Ino> {
+        let (key, row) = self.name_row(directory, name);
+        let [low, high, ino] = row.read()?;
+        ([low, high] == key).then_some(Ino(ino))
+    }
+
+    fn name_row(&self, directory: Ino, name: &[u8]) -> ([u64; 2], &Seqlock<3>) {
+        let key = row_key(xxh3_128_with_seed(name, directory.0));
+        (key, &self.names[key[1] as usize % NAMES])
+    }
+
     fn published(&self, ino: Ino) -> Option<View> {
         let [attr @ .., edition, flags] = self.views[spread(ino.0, VIEWS)].read()?;
         let attr = Attr::from_words(attr);
@@ -246,6 +292,7 @@ impl Board {
             edition,
             complete: flags & 1 != 0,
             write_behind: flags & 2 != 0,
+            findable: flags & 4 != 0,
         })
     }
 
@@ -258,11 +305,8 @@ impl Board {
     }
 
     fn whole_set(&self, path: &[u8]) -> ([u64; 2], &[Seqlock<{ Attr::WORDS + 2 }>; WHOLE_WAYS]) {
-        let hash = xxh3_128(path);
-        (
-            [hash as u64 | 1, (hash >> 64) as u64],
-            &self.whole_files[(hash >> 64) as usize % WHOLE_SETS],
-        )
+        let key = row_key(xxh3_128(path));
+        (key, &self.whole_files[key[1] as usize % WHOLE_SETS])
     }
 }
 
@@ -272,20 +316,39 @@ impl Board {
         let mut words = [0; Attr::WORDS + 2];
         words[..Attr::WORDS].copy_from_slice(&view.attr.to_words());
         words[Attr::WORDS] = view.edition;
-        words[Attr::WORDS + 1] = u64::from(view.complete) | u64::from(view.write_behind) << 1;
+        words[Attr::WORDS + 1] = u64::from(view.complete)
+            | u64::from(view.write_behind) << 1
+            | u64::from(view.findable) << 2;
         self.views[spread(view.attr.ino.0, VIEWS)].write(words);
     }
 
+    pub fn is_published(&self, ino: Ino) -> bool {
+        self.views[spread(ino.0, VIEWS)].key() == ino.0
+    }
+
     pub fn withdraw(&self, ino: Ino) {
-        let row = &self.views[spread(ino.0, VIEWS)];
-        if row.key() == ino.0 {
-            row.write([0; _]);
+        if self.is_published(ino) {
+            self.views[spread(ino.0, VIEWS)].write([0; _]);
         }
     }
 
-    /// Withdraws every view and voids every read in flight, as a restarted daemon must.
+    pub fn publish_name(&self, directory: Ino, name: &[u8], ino: Ino) {
+        let ([low, high], row) = self.name_row(directory, name);
+        if row.read() != Some([low, high, ino.0]) {
+            row.write([low, high, ino.0]);
+        }
+    }
+
+    pub fn withdraw_name(&self, directory: Ino, name: &[u8]) {
+        if self.named(directory, name).is_some() {
+            self.name_row(directory, name).1.write([0; _]);
+        }
+    }
+
+    /// Withdraws every view and name, and voids every read in flight, as a restarted daemon must.
     pub fn withdraw_all(&self) {
         self.views.iter().filter(|row| row.key() != 0).for_each(|row| row.write([0; _]));
+        self.names.iter().filter(|row| row.key() != 0).for_each(|row| row.write([0; _]));
         for bucket in &self.buckets {
             bucket.stamp.fetch_add(1, SeqCst);
         }

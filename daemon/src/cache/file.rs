@@ -2,6 +2,7 @@
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use mayfly_protocol::board::View;
 use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
@@ -19,6 +20,9 @@ use crate::node::Node;
 
 /// An edition under which no range is ever published: readers have to ask.
 const UNREADABLE: u64 = u64::MAX;
+
+/// The only user who can see the board.
+static OWN_USER: LazyLock<u32> = LazyLock::new(|| nix::unistd::geteuid().as_raw());
 
 pub(crate) struct File {
     pub(crate) ino: Ino,
@@ -147,6 +151,9 @@ impl Node {
             let immutable = file.state().inode.attr.immutable;
             if (immutable || self.keep_lease(ino.home()).await.is_ok()) && file.state().fresh {
                 file.state_mut().used = true;
+                if !self.board().is_published(ino) {
+                    self.publish(&file);
+                }
                 return Ok(file);
             }
         }
@@ -214,11 +221,12 @@ impl Node {
     pub(super) fn publish(&self, file: &File) {
         let state = file.state();
         let mapped = state.pins.as_ref().is_some_and(|pins| pins.mapping.is_some());
-        if !state.fresh
-            || mapped
-            || state.writes.error.is_some()
-            || state.inode.attr.kind() != Kind::File
-        {
+        let permission = match state.inode.attr.kind() {
+            Kind::File => libc::S_IRUSR,
+            Kind::Directory => libc::S_IXUSR,
+            _ => return,
+        };
+        if !state.fresh || mapped || state.writes.error.is_some() {
             return self.board().withdraw(file.ino);
         }
         let (attr, settled) = (state.attr(), !state.writes.is_queued());
@@ -227,15 +235,25 @@ impl Node {
             edition: if settled { state.blocks.edition } else { UNREADABLE },
             complete: settled && state.blocks.complete_size == Some(attr.size),
             write_behind: state.pins.is_none(),
+            findable: attr.uid == *OWN_USER
+                && attr.mode & permission != 0
+                && state.inode.mapper.is_none(),
         });
     }
 
     /// Whether a program has the file open, or a task or a write needs it. The caller has one `Rc`.
+    ///
+    /// If not, its view is withdrawn, so that no program opens it without asking.
     pub(super) fn is_in_use(&self, file: &Rc<File>) -> bool {
-        Rc::strong_count(file) > 2
+        self.board().withdraw(file.ino);
+        let used = Rc::strong_count(file) > 2
             || file.state().writes.is_dirty()
             || self.is_mapped_for_writing(file.ino)
-            || self.is_open(file)
+            || self.is_open(file);
+        if used {
+            self.publish(file);
+        }
+        used
     }
 
     pub(super) fn is_open(&self, file: &File) -> bool {

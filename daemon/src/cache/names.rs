@@ -96,6 +96,7 @@ impl Node {
     /// Drops a name that a dataset has taken over.
     pub(crate) fn forget_name(&self, name: &Name) {
         self.cache.names.borrow_mut().remove(&name.key());
+        self.board().withdraw_name(name.directory, &name.bytes);
     }
 
     /// What a name led to when it was last seen.
@@ -111,6 +112,10 @@ impl Node {
         let valid =
             state.fresh && trusted && state.inode.mapper.is_none() && state.names.contains(name);
         drop(state);
+        if valid {
+            // Another name may have taken its row.
+            self.board().publish_name(name.directory, &name.bytes, file.ino);
+        }
         valid.then_some(file)
     }
 
@@ -181,6 +186,7 @@ impl Node {
             state.names.reserve_exact(1);
             state.names.push(name.clone());
             self.cache.names.borrow_mut().insert(name.key(), file.ino);
+            self.board().publish_name(name.directory, &name.bytes, file.ino);
         }
         drop(state);
         Some(Sighting::of(file))
@@ -188,7 +194,9 @@ impl Node {
 
     pub(super) fn drop_names(&self, state: &mut State) {
         let mut names = self.cache.names.borrow_mut();
-        for key in std::mem::take(&mut state.names).iter().map(Name::key) {
+        for name in std::mem::take(&mut state.names) {
+            let key = name.key();
+            self.board().withdraw_name(name.directory, &name.bytes);
             if names.get(&key) == Some(&state.inode.attr.ino) {
                 names.remove(&key);
             }

@@ -21,7 +21,7 @@ use super::pieces::{Content, Piece};
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::error::{Result, ensure};
 use crate::node::Node;
-use crate::peer::{Bulk, Call, Effect};
+use crate::peer::{Bulk, Call, Effect, Excerpt};
 use crate::store::{Batch, Record, Side, Table};
 use crate::{images, raw};
 
@@ -40,6 +40,13 @@ impl Record for Sums {
 impl Sums {
     pub(crate) fn data(&self) -> BlockSet {
         (0..self.0.len()).filter(|block| self.0[*block] != HOLE).collect()
+    }
+
+    /// Those of some blocks, without the holes at their end.
+    fn of(&self, blocks: &Range<usize>) -> Vec<u32> {
+        let mut sums: Vec<u32> = blocks.clone().map(|block| self.get(block)).collect();
+        while sums.pop_if(|sum| *sum == HOLE).is_some() {}
+        sums
     }
 
     pub(super) fn get(&self, block: usize) -> u32 {
@@ -116,11 +123,12 @@ impl Node {
     /// Reads blocks that are stored here, and leaves their verification to the receiver.
     pub(crate) fn read_blocks(&self, side: Side, run: &Run) -> Result<Blocks> {
         run.check()?;
-        let stored = self.sums(side, run.ino, run.chunk)?;
-        let mut sums: Vec<u32> = run.blocks.clone().map(|block| stored.get(block)).collect();
+        let mut sums = self.sums(side, run.ino, run.chunk)?.of(&run.blocks);
         // A writable mapping changes bytes at any moment; checksums catch up when it commits.
         let mapped = side == Side::Own && self.is_mapped_for_writing(run.ino);
-        while !mapped && sums.pop_if(|sum| *sum == HOLE).is_some() {}
+        if mapped {
+            sums.resize(run.blocks.len(), HOLE);
+        }
         if sums.is_empty() {
             return Ok(Blocks::default());
         }
@@ -137,6 +145,22 @@ impl Node {
             }
         }
         Ok(Blocks { sums, bytes: Bytes::from(bytes).into() })
+    }
+
+    /// As [`Node::read_blocks`] for another daemon, which must ask again if they do not verify:
+    /// a long run is read only as it is sent. The file must not be mapped for writing.
+    pub(super) fn offer_blocks(&self, run: &Run) -> Result<Blocks> {
+        run.check()?;
+        let sums = self.sums(Side::Own, run.ino, run.chunk)?.of(&run.blocks);
+        let start = run.bytes().start;
+        let range = start..start + (sums.len() * BLOCK) as u64;
+        if range.end - start <= SMALL_FILE_BYTES_MAX {
+            return self.read_blocks(Side::Own, run);
+        }
+        Ok(Blocks {
+            sums,
+            bytes: Excerpt { file: self.images.open(Side::Own, run.ino)?, range }.into(),
+        })
     }
 
     /// Stores whole blocks with the checksums that they came with.

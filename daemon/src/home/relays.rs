@@ -89,7 +89,7 @@ impl Node {
         self.home.relays.demand.borrow_mut().remove(&(ino, chunk));
     }
 
-    /// A run's bytes from its owner or a relay. `None`: they were damaged, or the relay is slow.
+    /// A run's bytes from its owner or a relay. `None`: they do not verify, or the relay is slow.
     pub(crate) async fn fetch_or_relay(&self, owner: Rank, run: &Run) -> Result<Option<Bytes>> {
         let edition = match self.call(owner, FetchOrRefer(run.clone())).await? {
             Answer::Blocks(blocks) => return Ok(blocks.verified()),
@@ -117,9 +117,12 @@ impl Call for FetchOrRefer {
 
     async fn serve(self, node: &Node, from: Rank) -> Result<Answer> {
         // A writable mapping changes bytes without ending an edition.
-        match node.refer(&self.0, from).filter(|_| !node.is_mapped_for_writing(self.0.ino)) {
+        if from == node.rank() || node.is_mapped_for_writing(self.0.ino) {
+            return node.read_blocks(Side::Own, &self.0).map(Answer::Blocks);
+        }
+        match node.refer(&self.0, from) {
             Some(edition) => Ok(Answer::Referral { edition }),
-            None => node.read_blocks(Side::Own, &self.0).map(Answer::Blocks),
+            None => node.offer_blocks(&self.0).map(Answer::Blocks),
         }
     }
 

@@ -9,6 +9,7 @@ use mayfly_protocol::{Errno, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::frame::Frame;
+use super::transport::Excerpt;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::wire::Wire;
@@ -19,11 +20,11 @@ const GARBLED_REPEATS_MAX: u32 = 2;
 
 /// File data that travels beside a message, without a copy. It arrives as one part.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Bulk(pub(crate) Vec<Bytes>);
+pub(crate) struct Bulk(pub(crate) Vec<Bytes>, pub(super) Option<Excerpt>);
 
 impl Bulk {
     pub(crate) fn len(&self) -> usize {
-        self.0.iter().map(Bytes::len).sum()
+        self.0.iter().map(Bytes::len).chain(self.1.as_ref().map(Excerpt::len)).sum()
     }
 
     /// Takes `length` bytes off the front, which the sender must have added as one part.
@@ -41,7 +42,14 @@ impl Bulk {
 
 impl From<Bytes> for Bulk {
     fn from(bytes: Bytes) -> Bulk {
-        Bulk(if bytes.is_empty() { Vec::new() } else { vec![bytes] })
+        Bulk(if bytes.is_empty() { Vec::new() } else { vec![bytes] }, None)
+    }
+}
+
+/// Only for another daemon.
+impl From<Excerpt> for Bulk {
+    fn from(excerpt: Excerpt) -> Bulk {
+        Bulk(Vec::new(), Some(excerpt))
     }
 }
 

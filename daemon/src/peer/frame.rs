@@ -5,15 +5,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{self, IoSlice};
 
 use bytes::{Buf, BufMut, Bytes};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::calls::Bulk;
-use crate::raw::StreamPool;
+use super::transport::{Excerpt, Writer};
+use crate::raw::{self, StreamPool};
 
 pub(super) const MESSAGE_BYTES_MAX: usize = 16 << 20;
 pub(super) const BULK_BYTES_MAX: usize = 16 << 20;
@@ -102,10 +104,24 @@ async fn read_bytes(reader: &mut (impl AsyncRead + Unpin), length: usize) -> io:
 /// Frames on their way out. Those that gather while the daemon is busy leave in one write.
 #[derive(Default)]
 pub(super) struct Outbox {
-    parts: RefCell<VecDeque<Bytes>>,
+    parts: RefCell<VecDeque<Part>>,
     queued_bytes: Cell<usize>,
     filled: Notify,
     emptied: Notify,
+}
+
+enum Part {
+    Bytes(Bytes),
+    Excerpt(Excerpt),
+}
+
+impl Part {
+    fn bytes(&self) -> Option<&Bytes> {
+        match self {
+            Part::Bytes(bytes) => Some(bytes),
+            Part::Excerpt(_) => None,
+        }
+    }
 }
 
 impl Outbox {
@@ -113,8 +129,9 @@ impl Outbox {
         let head = frame.head();
         self.queued_bytes.update(|bytes| bytes + head.len() + frame.bulk.len());
         let mut parts = self.parts.borrow_mut();
-        parts.push_back(head);
-        parts.extend(frame.bulk.0.iter().filter(|part| !part.is_empty()).cloned());
+        parts.push_back(Part::Bytes(head));
+        parts.extend(frame.bulk.0.iter().filter(|part| !part.is_empty()).cloned().map(Part::Bytes));
+        parts.extend(frame.bulk.1.clone().map(Part::Excerpt));
         self.filled.notify_one();
     }
 
@@ -126,35 +143,51 @@ impl Outbox {
     }
 
     /// Writes frames until the connection fails.
-    pub(super) async fn write_to(
-        &self,
-        writer: &mut (impl AsyncWrite + Unpin),
-    ) -> io::Result<std::convert::Infallible> {
+    pub(super) async fn write_to(&self, writer: &mut dyn Writer) -> io::Result<Infallible> {
         let mut taken = VecDeque::new();
         loop {
             taken.append(&mut self.parts.borrow_mut());
-            if taken.is_empty() {
-                self.filled.notified().await;
-                continue;
-            }
-            let mut written = if taken.len() == 1 {
-                writer.write(&taken[0]).await?
-            } else {
-                let slices: Vec<_> =
-                    taken.iter().take(SLICES_PER_WRITE).map(|part| IoSlice::new(part)).collect();
-                writer.write_vectored(&slices).await?
+            let written = match taken.pop_front_if(|part| part.bytes().is_none()) {
+                Some(Part::Excerpt(excerpt)) => write_excerpt(writer, &excerpt).await?,
+                _ if taken.is_empty() => {
+                    self.filled.notified().await;
+                    continue;
+                }
+                _ => write_bytes(writer, &mut taken).await?,
             };
-            if written == 0 {
-                return Err(io::ErrorKind::WriteZero.into());
-            }
             self.queued_bytes.update(|bytes| bytes - written);
-            while let Some(part) = taken.pop_front_if(|part| part.len() <= written) {
-                written -= part.len();
-            }
-            if let Some(part) = taken.front_mut() {
-                part.advance(written);
-            }
             self.emptied.notify_waiters();
         }
     }
+}
+
+/// Writes some of the bytes at the front of `parts`, and takes them off.
+async fn write_bytes(writer: &mut dyn Writer, parts: &mut VecDeque<Part>) -> io::Result<usize> {
+    let front = parts.iter().map_while(Part::bytes).take(SLICES_PER_WRITE);
+    let slices: Vec<_> = front.map(|bytes| IoSlice::new(bytes)).collect();
+    let written = match &slices[..] {
+        [only] => writer.write(only).await?,
+        _ => writer.write_vectored(&slices).await?,
+    };
+    if written == 0 {
+        return Err(io::ErrorKind::WriteZero.into());
+    }
+    let mut left = written;
+    while let Some(Part::Bytes(bytes)) = parts.front_mut() {
+        if bytes.len() > left {
+            bytes.advance(left);
+            break;
+        }
+        left -= bytes.len();
+        parts.pop_front();
+    }
+    Ok(written)
+}
+
+async fn write_excerpt(writer: &mut dyn Writer, excerpt: &Excerpt) -> io::Result<usize> {
+    let sent = writer.splice(excerpt).await;
+    let left = excerpt.len() - sent;
+    let rest = raw::read_padded(&excerpt.file, excerpt.range.start + sent as u64, left);
+    writer.write_all(&rest.unwrap_or_else(|_| vec![0; left])).await?;
+    Ok(excerpt.len())
 }

@@ -227,7 +227,7 @@ impl Node {
         };
         tokio::select! {
             biased;
-            failure = outbox.write_to(&mut writer) => failure,
+            failure = outbox.write_to(&mut *writer) => failure,
             failure = receive => failure,
         }
     }

@@ -19,5 +19,5 @@ pub(crate) use link::Peers;
 pub(crate) use server::serve;
 pub(crate) use tcp::Tcp;
 #[cfg(test)]
-pub(crate) use transport::Connection;
-pub(crate) use transport::Transport;
+pub(crate) use transport::{Connection, Writer};
+pub(crate) use transport::{Excerpt, Transport};

@@ -89,6 +89,6 @@ async fn answer_calls(node: &Node, from: Rank, connection: Connection) -> io::Re
         biased;
         () = peer.superseded.notified() => Err(io::ErrorKind::ConnectionAborted.into()),
         failure = receive => failure,
-        failure = outbox.write_to(&mut writer) => failure,
+        failure = outbox.write_to(&mut *writer) => failure,
     }
 }

@@ -4,9 +4,12 @@ use std::io;
 
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Rank;
+use nix::sys::sendfile::sendfile;
+use tokio::io::Interest;
+use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::transport::{Connection, Transport};
+use super::transport::{Connection, Excerpt, Transport, Writer};
 
 pub(crate) struct Tcp {
     listener: TcpListener,
@@ -26,6 +29,23 @@ fn connection(stream: TcpStream) -> io::Result<Connection> {
     stream.set_nodelay(true)?;
     let (reader, writer) = stream.into_split();
     Ok(Connection { reader: Box::new(reader), writer: Box::new(writer) })
+}
+
+impl Writer for OwnedWriteHalf {
+    fn splice<'a>(&'a mut self, excerpt: &'a Excerpt) -> LocalBoxFuture<'a, usize> {
+        Box::pin(async move {
+            let (socket, mut sent): (&TcpStream, _) = (self.as_ref(), 0);
+            let mut offset = excerpt.range.start as i64;
+            while sent < excerpt.len() {
+                let send = || {
+                    Ok(sendfile(socket, &*excerpt.file, Some(&mut offset), excerpt.len() - sent)?)
+                };
+                let Ok(more @ 1..) = socket.async_io(Interest::WRITABLE, send).await else { break };
+                sent += more;
+            }
+            sent
+        })
+    }
 }
 
 impl Transport for Tcp {

@@ -7,12 +7,12 @@ use futures::FutureExt;
 use mayfly_protocol::Rank;
 use proptest::collection::vec;
 use proptest::prelude::*;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex, split};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf, duplex, split};
 
 use super::calls::{Bulk, dispatch};
 use super::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX, Outbox};
 use super::handshake::{Party, Role, shake};
-use super::transport::Connection;
+use super::transport::{Connection, Excerpt, Writer};
 use crate::simulation::{seeded, with_a_node};
 
 const SECRET: [u8; 32] = [1; 32];
@@ -20,6 +20,9 @@ const CALLER: Party = Party { rank: Rank(1), birth: 11 };
 const SERVER: Party = Party { rank: Rank(2), birth: 22 };
 const GREETING_BYTES: usize = 38;
 const PROOF_BYTES: usize = 32;
+
+impl Writer for Vec<u8> {}
+impl Writer for WriteHalf<DuplexStream> {}
 
 /// Nothing here waits for anything but the other futures that it is joined with.
 fn block_on<T>(work: impl Future<Output = T>) -> T {
@@ -83,6 +86,17 @@ proptest! {
         let bytes = [lengths.map(u32::to_le_bytes).as_flattened(), &garbage].concat();
         prop_assert!(decode(&mut &bytes[..]).is_err());
     }
+}
+
+#[test]
+fn an_excerpt_keeps_its_place_and_its_length_past_the_end_of_its_file() {
+    let mut file = tempfile::tempfile().unwrap();
+    io::Write::write_all(&mut file, b"mayfly").unwrap();
+    let bulk = Excerpt { file: file.into(), range: 3..8 }.into();
+    let bytes = encode(&[Frame { bulk, ..Frame::default() }, Frame::default()]);
+    let mut bytes = &bytes[..];
+    assert_eq!(decode(&mut bytes).unwrap().bulk.0, [&b"fly\0\0"[..]]);
+    assert_eq!(decode(&mut bytes).unwrap(), Frame::default());
 }
 
 #[test]

@@ -223,6 +223,8 @@ struct Writer {
     pipe: Rc<Pipe>,
 }
 
+impl crate::peer::Writer for Writer {}
+
 impl AsyncWrite for Writer {
     fn poll_write(
         self: Pin<&mut Self>,

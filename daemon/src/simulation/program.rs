@@ -112,6 +112,12 @@ impl Program {
     }
 
     pub(super) async fn stat(&self, path: &str) -> Result<Attr> {
+        if let Some(node) = self.cluster.node(self.rank)
+            && let Some(view) =
+                node.board().find(Ino::ROOT, path.as_bytes(), |home| node.has_lease(home))
+        {
+            return Ok(view.attr);
+        }
         let path = path.to_owned();
         self.call(async move |node, caller| {
             node.resolve(caller, Ino::ROOT, path.as_bytes(), false).await
