@@ -114,9 +114,11 @@ def test_warm_reads_and_clean_closes_need_no_daemon(up, tmp_path):
     write(tmp_path / "sample", noise(110_000))
     instance = up("--dataset", tmp_path, "data")
     instance.agent(1)(write, "warm", noise(2 * CHUNK))
+    instance.shell("mkdir staged; printf small > staged/sample", node=1)
     node = instance.agent()
     file = node(os.open, "warm", os.O_RDONLY)
     for _ in range(2):
+        node(read, "staged/sample")
         node(read, "data/sample")
         node(lambda: [os.pread(file, 4096, at) for at in range(0, 2 * CHUNK, 4096)])
 
@@ -125,6 +127,18 @@ def test_warm_reads_and_clean_closes_need_no_daemon(up, tmp_path):
         assert node(os.fstat, file).st_size == 2 * CHUNK
         node(os.close, file)
         assert node(read, "data/sample") == noise(110_000)
+        assert node(read, "staged/sample") == b"small"
+        assert node(os.stat, instance.mount / "staged/sample").st_size == 5
+
+
+def test_a_warm_file_obeys_modes_that_another_node_sets(up, ordinary_mayfly):
+    instance = up(mayfly=ordinary_mayfly)
+    instance.shell("mkdir folder; printf small > folder/file", node=1)
+    for path in ["folder/file", "folder"]:
+        assert instance.shell("cat folder/file folder/file") == "small" * 2
+        instance.shell(f"chmod 0 {path}", node=1)
+        assert instance.shell("cat folder/file folder/file 2>&1 || :").count("denied") == 2
+        instance.shell(f"chmod 700 {path}", node=1)
 
 
 def test_a_program_carries_on_over_a_restart_of_its_daemon(instance):

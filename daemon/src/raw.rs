@@ -139,6 +139,13 @@ impl Drop for StreamBuffer {
 
 /// Reads `length` bytes from `offset`, with zeros for what lies past the end of the file.
 pub(crate) fn read_padded(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = read_up_to(file, offset, length)?;
+    bytes.resize(length, 0);
+    Ok(bytes)
+}
+
+/// Reads `length` bytes from `offset`, or fewer at the end of the file, without zeroing them first.
+pub(crate) fn read_up_to(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::<u8>::with_capacity(length);
     while bytes.len() < length {
         let done = bytes.len();
@@ -147,9 +154,10 @@ pub(crate) fn read_padded(file: &File, offset: u64, length: usize) -> io::Result
         match unsafe {
             libc::pread(file.as_raw_fd(), rest, length - done, (offset + done as u64) as i64)
         } {
-            0 => bytes.resize(length, 0),
+            0 => break,
             // SAFETY: the kernel has filled that many.
             count @ 1.. => unsafe { bytes.set_len(done + count as usize) },
+            _ if nix::Error::last() == nix::Error::EINTR => {}
             _ => return Err(io::Error::last_os_error()),
         }
     }

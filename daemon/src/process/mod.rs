@@ -19,8 +19,9 @@ pub use supervisor::{Change, Supervisor};
 /// In a node's scratch: a file that shows that this is still the scratch it started with.
 const SCRATCH_MARK: &str = "mayfly-scratch";
 
-/// How often a daemon that serves FUSE shows on its lifeline that it is not hung.
-const PULSE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a daemon looks for that file, and if it serves FUSE, shows on its lifeline that it is
+/// not hung. Nothing else wakes an idle one.
+const PULSE_INTERVAL: Duration = Duration::from_millis(2500);
 
 /// Everything that one daemon needs to know.
 #[derive(Clone, Serialize, Deserialize)]

@@ -10,7 +10,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mayfly_protocol::Rank;
@@ -25,7 +24,6 @@ use crate::{control, fuse};
 
 const IGNORED_SIGNALS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
-const SCRATCH_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Runs the daemon that a [`Supervisor`](super::Supervisor) has started this process for.
 pub fn serve() -> Result<()> {
@@ -88,9 +86,8 @@ async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -
     let (mut orders, pulses) = lifeline.split();
     let orphaned = tokio::select! {
         order = orders.read_u8() => order.is_err(),
-        () = pulse(pulses), if config.fuse.is_some() => unreachable!("the pulse never ends"),
         () = control::told_to_stop(&node) => false,
-        () = scratch_lost(config) => bail!("{} is gone", config.scratch.display()),
+        () = pulse(config, pulses) => bail!("{} is gone", config.scratch.display()),
     };
     node.close();
     drop(mount);
@@ -137,17 +134,14 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     Ok(serving)
 }
 
-async fn pulse(mut lifeline: impl AsyncWrite + Unpin) {
-    loop {
-        // If the supervisor is gone, reading the lifeline tells.
-        let _ = lifeline.write_u8(b'.').await;
-        tokio::time::sleep(PULSE_INTERVAL).await;
-    }
-}
-
-async fn scratch_lost(config: &Config) {
+/// Returns once the scratch is lost.
+async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin) {
     let mark = config.scratch.join(SCRATCH_MARK);
     while !matches!(mark.try_exists(), Ok(false)) {
-        tokio::time::sleep(SCRATCH_CHECK_INTERVAL).await;
+        if config.fuse.is_some() {
+            // If the supervisor is gone, reading the lifeline tells.
+            let _ = lifeline.write_u8(b'.').await;
+        }
+        tokio::time::sleep(PULSE_INTERVAL).await;
     }
 }

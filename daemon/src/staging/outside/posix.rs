@@ -8,7 +8,6 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -21,6 +20,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags, Whence};
 
 use super::{Extent, Fetched, Listed, Stat, changed, components, copied_mode};
+use crate::raw;
 
 const NANOSECONDS: i64 = 1_000_000_000;
 const BELOW: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_CLOEXEC);
@@ -90,11 +90,10 @@ impl Directory {
                 break;
             };
             offset = data.end.min(range.end);
-            let mut bytes = vec![0; (offset - data.start) as usize];
-            file.read_exact_at(&mut bytes, data.start).map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof => changed(),
-                _ => error,
-            })?;
+            let bytes = raw::read_up_to(&file, data.start, (offset - data.start) as usize)?;
+            if data.start + (bytes.len() as u64) < offset {
+                return Err(changed());
+            }
             extents.push((data.start, bytes.into()));
         }
         // A writer moves the times before the bytes, so a look after the read is enough.
