@@ -71,7 +71,7 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
         cat "$MAYFLY_MOUNT/a"; {WRITE}
         srun printenv LD_PRELOAD | tr : '\\n' | grep -c libmayfly
         mayfly stage-in 'for the project' b; mayfly stage-out b copy
-        mayfly status --json > status.json; mayfly status | grep -c '  up  .* 1.0 GiB$'
+        mayfly status --json > status.json; mayfly status | grep -c ' up .* 1.0G$'
         srun sh -c 'stat -c %U $(dirname $(grep -l ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
     comment = "--comment=mayfly --stage-in 'for the project' a --stage-out ckpt out-$SLURM_JOB_ID"
     job = cluster.submit(script, comment, "--export=PATH=/usr/bin:/bin", cwd=folder).wait()

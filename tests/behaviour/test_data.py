@@ -87,6 +87,21 @@ def test_a_log_is_followed_from_another_node_while_it_is_open(a, b):
         assert wait_until(lambda: b(os.read, reader, 100), "the line", timeout=10) == line
 
 
+def test_a_reader_that_races_a_growing_file_gets_no_zeros(a, b):
+    line, count = b"epoch 1\n", 200
+
+    def follow():
+        descriptor, seen = os.open("log", os.O_RDONLY), b""
+        while len(seen) < len(line) * count:
+            seen += os.read(descriptor, 100)
+        return seen
+
+    writer = a(os.open, "log", os.O_CREAT | os.O_WRONLY)
+    following = b.start(follow)
+    a(lambda: [(os.write(writer, line), os.fsync(writer)) for _ in range(count)])
+    assert following.result() == line * count
+
+
 def test_what_a_killed_writer_wrote_is_kept(beside_a, b):
     data = noise(2 * CHUNK + 5)
     beside_a(lambda: os.write(os.open("file", os.O_CREAT | os.O_WRONLY), data))

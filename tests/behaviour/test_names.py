@@ -6,6 +6,8 @@ import socket
 import stat
 import time
 
+import pytest
+
 from harness.files import (
     AT_FDCWD,
     CHUNK,

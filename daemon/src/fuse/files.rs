@@ -62,7 +62,7 @@ impl Front {
     /// The kernel found the name missing, but another node may have made it since. Where the kernel
     /// has to follow that inode or check its permissions, `ESTALE` sends it to look again.
     pub(super) async fn create(
-        &self,
+        self: &Rc<Self>,
         sender: Sender,
         at: Name,
         flags: i32,
@@ -75,6 +75,7 @@ impl Front {
             file => file,
         }?;
         ensure(file.attr.kind() == Kind::File, Errno::ESTALE)?;
+        self.catch_up(file.attr).await;
         self.introduce_open(file, flags).await
     }
 
@@ -133,7 +134,8 @@ impl Front {
             (true, true) => {
                 self.collect_mapped(ino, pages::WHOLE).await?;
                 let end = self.node.append(ino, bytes).await?;
-                self.outdate(ino, end - u64::from(length)..end).await?;
+                // From where the kernel believes the bytes to be: it is about to move its end.
+                self.outdate(ino, offset.min(end - u64::from(length))..end).await?;
             }
         }
         self.inodes.grow(ino, end);

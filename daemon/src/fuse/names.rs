@@ -62,14 +62,14 @@ impl Front {
         });
     }
 
-    pub(super) async fn lookup(&self, sender: Sender, at: Name) -> Result<Attr> {
+    pub(super) async fn lookup(self: &Rc<Self>, sender: Sender, at: Name) -> Result<Attr> {
         let caller = self.caller(sender);
         if !self.retries.0.borrow().contains_key(&sender.pid) {
             let attr = self.node.lookup(&caller, at.directory, &at.name).await?;
-            return Ok(self.inodes.introduce(attr));
+            return Ok(self.inodes.introduce(self.catch_up(attr).await));
         }
         let open = self.node.create(&caller, at.directory, &at.name, libc::O_PATH, 0).await?;
-        let attr = self.inodes.introduce(open.attr);
+        let attr = self.inodes.introduce(self.catch_up(open.attr).await);
         if let Some(retry) = self.retries.0.borrow_mut().get_mut(&sender.pid)
             && attr.kind() != Kind::Directory
         {
@@ -86,18 +86,18 @@ impl Front {
         Ok(self.inodes.introduce(attr))
     }
 
-    pub(super) async fn link(&self, sender: Sender, ino: Ino, at: Name) -> Result<Attr> {
+    pub(super) async fn link(self: &Rc<Self>, sender: Sender, ino: Ino, at: Name) -> Result<Attr> {
         let attr = self.node.link(&self.caller(sender), ino, at.directory, &at.name).await?;
-        Ok(self.inodes.introduce(attr))
+        Ok(self.inodes.introduce(self.catch_up(attr).await))
     }
 
-    pub(super) async fn get_attr(&self, ino: Ino) -> Result<Attr> {
+    pub(super) async fn get_attr(self: &Rc<Self>, ino: Ino) -> Result<Attr> {
         match self.node.get_attr(ino).await {
             // The kernel does not report that it holds a FIFO, a working directory or an `O_PATH`.
             Err(gone) if gone.errno == Errno::ESTALE => {
                 self.inodes.with(ino, |known| Attr { links: 0, ..known.attr }).ok_or(gone)
             }
-            attr => Ok(self.inodes.describe(attr?)),
+            attr => Ok(self.inodes.describe(self.catch_up(attr?).await)),
         }
     }
 

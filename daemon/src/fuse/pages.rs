@@ -10,8 +10,8 @@ use std::rc::Rc;
 
 use fuser::{INodeNo, Notifier};
 use futures::future::LocalBoxFuture;
-use mayfly_protocol::Ino;
 use mayfly_protocol::limits::FILE_BYTES_MAX;
+use mayfly_protocol::{Attr, Ino};
 use tokio::sync::Notify;
 use tokio::task::{spawn_blocking, spawn_local};
 
@@ -62,11 +62,9 @@ impl PageCache for Rc<Front> {
         }
         let (front, waiter) = (self.clone(), self.clone());
         let refreshed = spawn_local(async move {
-            if let Err(error) = front.empty(ino, WHOLE).await {
+            if let Err(error) = front.refresh(ino).await {
                 tracing::warn!("inode {ino} may show old bytes through FUSE: {error}");
             }
-            // If this fails, so does the file's next use.
-            _ = front.stretch(ino).await;
         });
         Box::pin(async move {
             tokio::select! {
@@ -166,25 +164,22 @@ impl Front {
         emptied
     }
 
-    /// Tells the kernel that a file has grown. It asks before a `read`, but `sendfile` would stop
-    /// at the old end, and a mapping would get `SIGBUS` there. The one way to tell it is to store
-    /// the last byte in its cache.
-    async fn stretch(&self, ino: Ino) -> Result<()> {
-        let lags = |size| {
-            let lags =
-                self.inodes.with(ino, |known| known.pages.readers > 0 && known.attr.size < size);
-            lags == Some(true)
-        };
-        if !lags(u64::MAX) {
-            return Ok(());
-        }
-        let size = self.node.current(ino).await?.attr().size;
-        if !lags(size) {
-            return Ok(());
-        }
-        let (last, byte) = (size - 1, self.node.read(ino, size - 1, 1).await?);
+    /// Drops the pages, and tells the kernel if the file has grown. It asks before a `read`, but
+    /// `sendfile` would stop at the old end, and a mapping would get `SIGBUS` there. The one way to
+    /// tell it is to store the last byte in its cache.
+    async fn refresh(&self, ino: Ino) -> Result<()> {
+        self.empty(ino, WHOLE).await?;
+        // If the home or an owner fails, so does the file's next use.
+        let size = self.node.current(ino).await.map(|file| file.attr().size);
+        let Some(size) = size.ok().filter(|size| self.lags(ino, *size)) else { return Ok(()) };
+        // Only pages that are read from now on are sure to reach that size.
+        let known = self.inodes.with(ino, |known| known.attr.size).unwrap_or(0);
+        self.empty(ino, known.saturating_sub(1)..WHOLE.end).await?;
+        let last = size - 1;
         // If the kernel has learnt of the byte meanwhile, it may have a newer one.
-        if lags(size) {
+        if let Ok(byte) = self.node.read(ino, last, 1).await
+            && self.lags(ino, size)
+        {
             self.notify(move |kernel| {
                 kernel.store(INodeNo(ino.0), last, &byte)?;
                 kernel.inval_inode(INodeNo(ino.0), last as i64, 1)
@@ -193,6 +188,19 @@ impl Front {
             self.inodes.grow(ino, size);
         }
         Ok(())
+    }
+
+    fn lags(&self, ino: Ino, size: u64) -> bool {
+        self.inodes.with(ino, |known| known.attr.size < size) == Some(true)
+    }
+
+    /// Call before a reply gives the kernel these attributes. It pads a file's last page with
+    /// zeros, and would show them as data if it heard of a greater size first.
+    pub(super) async fn catch_up(self: &Rc<Self>, attr: Attr) -> Attr {
+        if self.holds(attr.ino) && self.lags(attr.ino, attr.size) {
+            self.invalidate(attr.ino).await;
+        }
+        attr
     }
 
     async fn notify(

@@ -45,7 +45,10 @@ impl Node {
         let mut by_inode = self.home.holders.by_inode.borrow_mut();
         let holders = by_inode.entry(ino).or_insert_with(|| Vec::with_capacity(1));
         match holders.binary_search_by_key(&rank, |holder| holder.rank) {
-            Ok(index) => holders[index] = holder,
+            // A commit that has recalled it may yet have to refresh it.
+            Ok(index) => {
+                holders[index] = Holder { exposed: holders[index].exposed || !fresh, ..holder }
+            }
             Err(index) => holders.insert(index, holder),
         }
         ticket

@@ -170,3 +170,28 @@ fn a_change_that_a_kill_interrupts_at_any_moment_succeeds_once() {
         }
     });
 }
+
+#[test]
+fn a_mapping_is_refreshed_though_its_node_asks_while_another_is_being_recalled() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let name = name_on(Rank(0));
+        let open = async |rank| {
+            cluster.program(Rank(rank)).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap()
+        };
+        let writer = open(0).await;
+        writer.write(0, noise(0, 100)).await.unwrap();
+        writer.commit().await.unwrap();
+        let (mapped, _slow) = (open(1).await, open(2).await);
+        mapped.map(0, 100, false).await.unwrap();
+
+        cluster.network.block(Rank(0), Rank(2));
+        writer.write(0, noise(1, 100)).await.unwrap();
+        let meanwhile = async {
+            sleep(Duration::from_millis(100)).await;
+            mapped.stat().await.unwrap();
+            cluster.network.unblock(Rank(0), Rank(2));
+        };
+        tokio::join!(writer.commit(), meanwhile).0.unwrap();
+        assert_eq!(mapped.read_image(0, 100), noise(1, 100));
+    });
+}
