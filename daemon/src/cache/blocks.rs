@@ -106,6 +106,7 @@ impl Node {
         let mut state = file.state_mut();
         state.inode.attr.size = state.inode.attr.size.min(size);
         state.blocks.cuts += 1;
+        state.cut_ticket = Some(state.recalled_ticket);
         self.outdate_blocks(&mut state);
         let freed = state.blocks.chunks.split_off(&size.div_ceil(CHUNK_BYTES));
         self.room.cached.subtract(freed.values().map(|chunk| chunk.occupied.bytes()).sum());

@@ -44,6 +44,8 @@ pub(super) struct State {
     /// The newest registration that this node knows of, and the newest that was recalled.
     pub(super) ticket: u64,
     pub(super) recalled_ticket: u64,
+    /// What was described under this registration or an older one may have been truncated since.
+    pub(super) cut_ticket: Option<u64>,
     /// `inode` is current, as long as the lease from its home lasts.
     pub(super) fresh: bool,
     /// The epoch and mapper in `inode` are current.
@@ -119,6 +121,7 @@ impl Node {
             inode,
             ticket: 0,
             recalled_ticket: 0,
+            cut_ticket: None,
             fresh: false,
             may_write: false,
             unlinked: false,
@@ -181,7 +184,8 @@ impl Node {
         described.or_else(|error| self.dataset_ancestor(|inode| inode.attr.ino == ino).ok_or(error))
     }
 
-    /// Takes in a home's reply. `None` means that the home may have forgotten this node meanwhile.
+    /// Takes in a home's reply. `None` means that the home may have forgotten this node meanwhile,
+    /// or that a truncation has overtaken the reply, whose size would then cover holes.
     pub(super) fn adopt(
         &self,
         Described { inode, ticket }: Described,
@@ -192,6 +196,9 @@ impl Node {
         }
         let file = self.file_or_new(inode.attr.ino);
         let mut state = file.state_mut();
+        if ticket.is_some() && ticket <= state.cut_ticket {
+            return None;
+        }
         // With no ticket the reply is from the second copy, and good for this one use.
         let newest = ticket.is_none_or(|ticket| ticket >= state.ticket);
         state.ticket = state.ticket.max(ticket.unwrap_or(0));
@@ -202,14 +209,15 @@ impl Node {
             state.fresh = standing;
             state.may_write = ticket.is_some_and(|ticket| ticket > state.writes.quiesced_ticket);
             state.unlinked |= inode.is_orphan();
-            state.forgotten &= ticket.is_none();
+            let unregistered = !standing && inode.attr.kind() == Kind::File;
+            state.forgotten = ticket.is_none() && (state.forgotten || unregistered);
             let changed = inode.version != state.inode.version;
             state.inode = inode;
             if changed {
                 self.outdate_blocks(&mut state);
             }
         }
-        if state.unlinked {
+        if state.unlinked || state.forgotten {
             self.mark_busy(file.ino);
         }
         drop(state);

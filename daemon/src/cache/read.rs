@@ -53,10 +53,12 @@ impl Node {
     async fn read_uncut<T>(
         &self,
         ino: Ino,
+        range: Range<u64>,
         read: impl AsyncFn(&Rc<File>) -> Result<T>,
     ) -> Result<T> {
         loop {
             let file = self.for_reading(ino).await?;
+            file.state().check_not_lost(&range)?;
             let cuts = || (file.state().blocks.cuts, file.state().inode.epoch);
             let before = cuts();
             let result = read(&file).await?;
@@ -74,7 +76,10 @@ impl Node {
         offset: u64,
         length: u64,
     ) -> Result<Readable> {
-        self.read_uncut(ino, async |file| self.prepare_range(file, offset, length).await).await
+        self.read_uncut(ino, offset..offset.saturating_add(length), async |file| {
+            self.prepare_range(file, offset, length).await
+        })
+        .await
     }
 
     async fn prepare_range(&self, file: &Rc<File>, offset: u64, length: u64) -> Result<Readable> {
@@ -115,7 +120,10 @@ impl Node {
 
     /// Reads through the cache. The result is short only at the end of the file.
     pub(crate) async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
-        self.read_uncut(ino, async |file| self.read_range(file, offset, length).await).await
+        self.read_uncut(ino, offset..offset.saturating_add(length), async |file| {
+            self.read_range(file, offset, length).await
+        })
+        .await
     }
 
     async fn read_range(&self, file: &Rc<File>, offset: u64, length: u64) -> Result<Bytes> {
@@ -141,7 +149,7 @@ impl Node {
 
     /// As [`Node::read`], but from the owners, with every block checked and none cached.
     pub(crate) async fn read_verified(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
-        self.read_uncut(ino, async |file| {
+        self.read_uncut(ino, offset..offset.saturating_add(length), async |file| {
             let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
             let parts = blocks::split(range, CHUNK_BYTES)
                 .map(|part| async move { self.fetch_part(ino, &part).await });

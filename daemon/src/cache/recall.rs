@@ -102,7 +102,13 @@ impl Node {
 
     /// Marks a registration as recalled, also if its reply has yet to arrive.
     fn take_back(&self, ino: Ino, ticket: u64) -> Rc<File> {
-        let file = self.file_or_new(ino);
+        let file = self.file(ino).unwrap_or_else(|| {
+            // Unless that reply comes, this node's release has crossed the recall.
+            let file = self.file_or_new(ino);
+            file.state_mut().forgotten = true;
+            self.mark_busy(ino);
+            file
+        });
         if file.state().ticket < ticket {
             // Whoever gets that reply may be about to open the file.
             let next = Rc::<Cohort>::default();

@@ -6,6 +6,7 @@
 //! stays short of the gap, and the error sticks.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::{Bytes, BytesMut};
@@ -31,6 +32,7 @@ const MERGED_BYTES_MAX: usize = 32 << 10;
 /// A writer whose bytes lie in this process waits while a file, or the node, has this much queued.
 const BUFFERED_BYTES_PER_FILE_MAX: u64 = 8 << 20;
 const BUFFERED_BYTES_MAX: u64 = 64 << 20;
+const ANYWHERE: Range<u64> = 0..FILE_BYTES_MAX;
 
 /// Where a write's bytes lie.
 pub(crate) enum Origin {
@@ -53,6 +55,8 @@ pub(super) struct Writes {
     pub(super) behind_page_cache: bool,
     pub(super) quiesced_ticket: u64,
     pub(super) error: Option<Error>,
+    /// Where the writes that were dropped with that error belonged.
+    lost: Vec<Range<u64>>,
 }
 
 impl Writes {
@@ -62,6 +66,13 @@ impl Writes {
 
     pub(super) fn is_dirty(&self) -> bool {
         self.queued.is_some() || self.shipped.is_some()
+    }
+
+    fn note_lost(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) {
+        self.lost.extend(ranges);
+        if self.lost.len() > BATCH_WRITES_MAX {
+            self.lost = vec![ANYWHERE];
+        }
     }
 
     pub(super) fn overlay(&self, mut attr: Attr) -> Attr {
@@ -74,6 +85,18 @@ impl State {
     /// The size without the writes that are still queued: every byte below it can be fetched.
     pub(super) fn shipped_size(&self) -> u64 {
         self.inode.attr.size.max(self.writes.shipped.map_or(0, |shipped| shipped.end))
+    }
+
+    /// Fails if a read of `range` would show that a write is lost, as old bytes or an early end.
+    pub(super) fn check_not_lost(&self, range: &Range<u64>) -> Result<()> {
+        let size = self.shipped_size();
+        let shows = |lost: &Range<u64>| {
+            lost.start.min(size) < range.end && range.start.min(size) < lost.end
+        };
+        match &self.writes.error {
+            Some(error) if self.writes.lost.iter().any(shows) => Err(Error::io(error)),
+            _ => Ok(()),
+        }
     }
 
     /// The file's mapper, and the commit that the next writes add to.
@@ -179,7 +202,8 @@ impl Node {
     pub(crate) fn clear_write_error(&self, file: &File, even_if_open: bool) {
         let failed = file.state().writes.error.is_some();
         if failed && (even_if_open || !self.is_open(file)) {
-            file.state_mut().writes.error = None;
+            let writes = &mut file.state_mut().writes;
+            (writes.error, writes.lost) = (None, Vec::new());
         }
     }
 
@@ -296,6 +320,9 @@ impl Node {
             self.lose_writes(file, &pieces, error);
             None
         });
+        if file.state().writes.error.is_some() {
+            file.state_mut().writes.note_lost(pieces.iter().map(Piece::range));
+        }
         self.cache.buffered_bytes.subtract(buffered_bytes);
         // In order, so that a kill in between leaves only the latest ones to be repeated.
         for origin in origins {
@@ -408,6 +435,7 @@ impl Node {
         let mut state = file.state_mut();
         (state.writes.shipped, state.may_write) = (None, false);
         state.writes.error.get_or_insert(Error::io(error));
+        state.writes.note_lost([ANYWHERE]);
         self.outdate_blocks(&mut state);
         Ok(None)
     }
@@ -469,6 +497,7 @@ impl Node {
             let file = self.file_or_new(Ino(shipped.ino));
             let writes = &mut file.state_mut().writes;
             (writes.shipped, writes.error) = (Some(shipped), shipped.failed.map(Error::from));
+            writes.note_lost(shipped.failed.map(|_| ANYWHERE));
             self.mark_busy(file.ino);
         }
         Ok(())

@@ -131,6 +131,12 @@ fn seeds() {
     assert_eq!(failed, [0u64; 0], "the seeds that failed");
 }
 
+/// Each of these meets a race that about one seed in a thousand does.
+#[test]
+fn rare_seeds() {
+    [256, 566, 827, 1084, 1376].into_iter().for_each(|seed| _ = run_seed(seed));
+}
+
 #[test]
 fn a_seed_replays_the_same_history() {
     for seed in 1..4 {
