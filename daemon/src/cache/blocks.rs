@@ -14,7 +14,7 @@ use mayfly_protocol::{Errno, Ino};
 use super::file::{File, State};
 use crate::blocks::{self, BlockSet};
 use crate::error::{Error, Result};
-use crate::home::{Fetch, Piece, Repair, Run};
+use crate::home::{Content, Fetch, Piece, Repair, Run};
 use crate::node::Node;
 use crate::store::Side;
 use crate::{dataset, images, task};
@@ -292,6 +292,13 @@ impl Node {
                     .part(&(range.start.max(part.start)..range.end.min(part.end)))
                     .write_to(&image)?;
             }
+        }
+        if let Content::Data(_) = piece.content
+            && let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut())
+        {
+            // Only as far as the image has grown: the rest would pass for a truncation.
+            let length = self.images.open(Side::Own, file.ino)?.metadata()?.len();
+            mapping.length = mapping.length.max(length.min(piece.range().end));
         }
         Ok(())
     }

@@ -60,9 +60,6 @@ impl Mapping {
 
     /// A mapping may put back the old bytes of a block that a write has changed.
     pub(super) fn note_written(&mut self, piece: &Piece) {
-        if let Content::Data(_) = piece.content {
-            self.length = self.length.max(piece.range().end);
-        }
         if !matches!(piece.content, Content::Mapped(_)) {
             self.forget_hashes(piece.range());
         }

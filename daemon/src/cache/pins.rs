@@ -121,6 +121,7 @@ impl Node {
         self.take_posted_writes();
         let pinned = async {
             self.flush(&file, false).await?;
+            file.state().check_not_lost(&range)?;
             self.fill_pins(&file, FETCHES_IN_FLIGHT).await?;
             if writable {
                 self.begin_mapping(&file, range).await?;

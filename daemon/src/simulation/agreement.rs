@@ -41,6 +41,8 @@ struct Agreement<'a> {
     written_bytes: u64,
     /// The tree as it was before a step that failed.
     before_failure: Option<Tree>,
+    /// The paths whose writes were not committed then, or after it.
+    unsettled: Vec<String>,
 }
 
 pub(super) async fn agree(stage: &Stage, top: &str, script: &[Step]) {
@@ -49,15 +51,23 @@ pub(super) async fn agree(stage: &Stage, top: &str, script: &[Step]) {
     std::fs::create_dir(&local.top).unwrap();
     stage.anyone().make_directory(top).await.unwrap();
     let (files, dirty) = (Vec::new(), Vec::new());
-    let mut agreement =
-        Agreement { stage, top, local, files, dirty, written_bytes: 0, before_failure: None };
+    let mut agreement = Agreement {
+        stage,
+        top,
+        local,
+        files,
+        dirty,
+        written_bytes: 0,
+        before_failure: None,
+        unsettled: Vec::new(),
+    };
     stage.begin().await;
     _ = agreement.follow(script).await;
     agreement.files.clear();
-    let unsettled = std::mem::take(&mut agreement.dirty).into_iter();
-    let unsettled = unsettled.map(|file| file.local.metadata().unwrap().ino()).collect();
+    agreement.note_unsettled();
+    agreement.dirty.clear();
     stage.end().await;
-    agreement.compare_trees(&unsettled).await;
+    agreement.compare_trees().await;
 }
 
 fn describe(attr: Attr) -> Vec<u8> {
@@ -120,6 +130,7 @@ impl Agreement<'_> {
             && self.stage.excuses(error)
         {
             self.before_failure = Some(self.local.tree());
+            self.note_unsettled();
             _ = model(&self.local);
             return found.map(drop);
         }
@@ -214,15 +225,18 @@ impl Agreement<'_> {
         }
     }
 
-    /// `unsettled` has the model's inode numbers of the files that may hold anything.
-    async fn compare_trees(&self, unsettled: &BTreeSet<u64>) {
-        let paths = self.local.paths().into_iter();
-        let unsettled: Vec<String> = paths
-            .filter(|(_, file)| unsettled.contains(&file.ino()))
-            .map(|(path, _)| path)
-            .collect();
+    fn note_unsettled(&mut self) {
+        let dirty: Vec<u64> =
+            self.dirty.iter().map(|file| file.local.metadata().unwrap().ino()).collect();
+        let paths = self.local.paths().into_iter().filter(|(_, file)| dirty.contains(&file.ino()));
+        self.unsettled.extend(paths.map(|(path, _)| path));
+    }
+
+    async fn compare_trees(&self) {
+        let unsettled = &self.unsettled;
         let (after, before) = (self.local.tree(), self.before_failure.clone());
-        let vague: BTreeSet<u64> = unsettled.iter().map(|path| after[path].1).collect();
+        let vague: BTreeSet<u64> =
+            unsettled.iter().filter_map(|path| Some(after.get(path)?.1)).collect();
         let fits =
             |path: &String, found: &Tree, model: &Tree| match (found.get(path), model.get(path)) {
                 (Some(_), Some((_, content))) if vague.contains(content) => true,
@@ -282,7 +296,12 @@ async fn apply(file: &Descriptor, usage: Usage, bytes: Bytes) -> Result<Vec<u8>>
         Usage::Chmod { mode } => {
             file.change(AttrChange { mode: Some(mode), ..AttrChange::default() }).await?
         }
-        Usage::Stat => return file.stat().await.map(describe),
+        Usage::Stat => {
+            let attr = file.stat().await?;
+            // The size stays short of a lost write, which `close` would report.
+            file.call(async |node, ino| node.check_writes(ino)).await?;
+            return Ok(describe(attr));
+        }
         Usage::Commit => file.commit().await?,
     }
     Ok(Vec::new())

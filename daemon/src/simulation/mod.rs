@@ -134,7 +134,7 @@ fn seeds() {
 /// Each of these meets a race that about one seed in a thousand does.
 #[test]
 fn rare_seeds() {
-    [256, 566, 827, 1084, 1376].into_iter().for_each(|seed| _ = run_seed(seed));
+    [256, 566, 827, 1084, 1376, 3067, 6357, 9903].into_iter().for_each(|seed| _ = run_seed(seed));
 }
 
 #[test]
