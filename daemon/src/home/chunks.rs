@@ -405,7 +405,7 @@ impl Node {
     }
 }
 
-/// To a file's chunk owners and holders: nothing lies past `size` any more.
+/// To a file's chunk owners: nothing lies past `size` any more.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy)]
 pub(crate) struct Cut {
     pub(super) ino: Ino,
@@ -442,6 +442,19 @@ impl Call for Cut {
         };
         node.drop_chunks(batch, ino, size.div_ceil(CHUNK_BYTES))?;
         node.drop_unused_image(ino)
+    }
+}
+
+/// As [`Cut`], to a holder that owns none of those chunks, and so can do without its mirror. An
+/// error would cost it its lease.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct CutCached(pub(super) Cut);
+
+impl Call for CutCached {
+    type Reply = ();
+
+    async fn serve(self, node: &Node, from: Rank) -> Result<()> {
+        self.0.serve(node, from).await
     }
 }
 

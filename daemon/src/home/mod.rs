@@ -21,7 +21,7 @@ mod size;
 
 pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
 pub(crate) use audit::{Audit, FindRot, Fingerprints, Part};
-pub(crate) use chunks::{Blocks, Cut, Discard, Fetch, FindBlock, GetSpace, Repair, Run};
+pub(crate) use chunks::{Blocks, Cut, CutCached, Discard, Fetch, FindBlock, GetSpace, Repair, Run};
 pub(crate) use directory::{Enlist, ListShare, Listed, Members, PollShare};
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
 pub(crate) use holders::Release;

@@ -8,7 +8,7 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::chunks::Cut;
+use super::chunks::{Cut, CutCached};
 use super::inode::Inode;
 use super::pieces::{Content, Piece};
 use crate::cache::Outdated;
@@ -134,8 +134,9 @@ impl Node {
         let cut = Cut { ino, size: inode.attr.size, epoch: inode.epoch };
         let owners = self.owners_past(&inode, cut.size);
         let others = self.holder_ranks(ino).into_iter().filter(|holder| !owners.contains(holder));
-        let at_holders =
-            futures::future::join_all(others.map(|holder| self.call_holder(holder, cut)));
+        let at_holders = futures::future::join_all(
+            others.map(|holder| self.call_holder(holder, CutCached(cut))),
+        );
         tokio::join!(self.call_each(owners.iter().copied(), cut), at_holders).0?;
         let inode = self.inode(Side::Own, ino)?;
         self.save_inode(&Inode { uncut: false, reach: inode.reach.min(cut.size), ..inode })

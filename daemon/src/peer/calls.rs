@@ -138,6 +138,7 @@ calls! {
     home::Members,
     home::ListShare,
     home::Cut,
+    home::CutCached,
     home::Discard,
     home::FindBlock,
     home::Repair,
