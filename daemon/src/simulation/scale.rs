@@ -1,7 +1,7 @@
 //! Scale: what operations cost in messages, from 16 nodes to 1,250.
 //!
 //! `--nocapture` shows the figures. `MAYFLY_FILES_PER_NODE` sets the load on the largest cluster;
-//! each such file takes about 2,500 more descriptors.
+//! each such file takes thousands more descriptors.
 
 use std::rc::Rc;
 
