@@ -27,6 +27,10 @@ mod units;
 
 use std::process::ExitCode;
 
+/// A call allocates dozens of small values and some large futures, which glibc's is slow at.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let command = cli::Cli::read().command;
     let failure = command.failure_status();

@@ -8,6 +8,7 @@ use core::slice;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
+use mayfly_protocol::checksum::{self, Block};
 use mayfly_protocol::message::{Request, Span};
 use mayfly_protocol::session::{ARENA_BYTES, POSTED_WRITES, PostedWrite, Session, write_state};
 use mayfly_protocol::{Errno, Ino};
@@ -17,6 +18,7 @@ use crate::kernel::{self, Result};
 
 /// Pieces start on a cache line, so that the daemon's reading does not slow the next copy.
 const ALIGNMENT_BYTES: usize = 64;
+const BLOCKS_PER_COPY: usize = 32;
 
 pub(crate) struct Arena {
     /// Guards the rest for a few instructions. Its holder's signals are held back.
@@ -38,8 +40,8 @@ fn find_room(oldest: usize, end: usize, length: usize) -> Option<usize> {
 }
 
 impl Arena {
-    /// The index of a claimed record, or the state of the oldest one if there is no room.
-    fn try_claim(&self, session: &Session, length: usize) -> Result<usize, u32> {
+    /// The index of a claimed record, or of the oldest one if there is no room.
+    fn try_claim(&self, session: &Session, length: usize) -> Result<usize, usize> {
         let (mut oldest, mut count) = (self.oldest.load(Relaxed), self.count.load(Relaxed));
         while count > 0 && session.writes[oldest].state.load(Acquire) == write_state::FREE {
             (oldest, count) = ((oldest + 1) % POSTED_WRITES, count - 1);
@@ -54,7 +56,7 @@ impl Arena {
         let oldest = if count == 0 { 0 } else { oldest };
         self.oldest.store(oldest, Relaxed);
         self.count.store(count + usize::from(start.is_some()), Relaxed);
-        let start = start.ok_or_else(|| first.state.load(Relaxed))?;
+        let start = start.ok_or(oldest)?;
         self.end.store(start + room, Relaxed);
 
         let index = (oldest + count) % POSTED_WRITES;
@@ -81,11 +83,17 @@ impl<'a> Piece<'a> {
             }
             let claimed = arena.try_claim(client.session, length);
             arena.busy.store(false, Release);
-            match claimed {
+            let oldest = match claimed {
                 Ok(index) => return Ok(Piece { client, index }),
-                Err(write_state::POSTED) => drop(client.ask(Request::MakeRoom)?),
+                Err(oldest) => oldest,
+            };
+            match client.session.writes[oldest].state.load(Relaxed) {
+                write_state::FREE => {}
+                write_state::POSTED => {
+                    _ = client.ask(Request::MakeRoom { write: oldest as u16 })?
+                }
                 // Another thread is filling the oldest piece, or appending it.
-                Err(_) => client.pause(&mut patience)?,
+                _ => client.pause(&mut patience)?,
             }
         }
     }
@@ -117,13 +125,43 @@ impl<'a> Piece<'a> {
         client::offset_in(reply?)
     }
 
-    /// Gives the bytes to the daemon, as a write to `ino` at `offset`.
-    pub(crate) fn post(self, ino: Ino, offset: u64) {
+    /// Has `copy` fill the piece, part by part, and sums each part while it is in the cache.
+    fn fill_and_sum(
+        &mut self,
+        offset: u64,
+        copy: impl Fn(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (session, start) = (self.client.session, self.span().start as usize);
+        let bytes = self.bytes()?;
+        let Some((mut done, sums)) = session.sums(start, bytes.len(), offset) else {
+            return copy(0, bytes);
+        };
+        copy(0, &mut bytes[..done])?;
+        for sums in sums.chunks(BLOCKS_PER_COPY) {
+            let part = &mut bytes[done..][..sums.len() * size_of::<Block>()];
+            copy(done, part)?;
+            for (sum, block) in sums.iter().zip(part.as_chunks().0) {
+                sum.store(checksum::of_block(block), Relaxed);
+            }
+            done += part.len();
+        }
+        copy(done, &mut bytes[done..])
+    }
+
+    /// Gives the daemon a write to `ino` at `offset`. `copy` fetches its bytes from some place on.
+    pub(crate) fn post(
+        mut self,
+        ino: Ino,
+        offset: u64,
+        copy: impl Fn(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.fill_and_sum(offset, copy)?;
         let piece = ManuallyDrop::new(self);
         piece.record().offset.store(offset, Relaxed);
         if piece.client.session.post(piece.client.board, piece.index, ino) {
             piece.client.wake_daemon();
         }
+        Ok(())
     }
 }
 

@@ -3,23 +3,21 @@
 use std::ops::Range;
 
 use mayfly_protocol::board::BlockMask;
+pub(crate) use mayfly_protocol::checksum::HOLE;
+use mayfly_protocol::checksum::of_block;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use rkyv::{Archive, Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) const BLOCK: usize = BLOCK_BYTES as usize;
-/// Stands in for the checksum of a block that holds no data.
-pub(crate) const HOLE: u32 = 0;
 static ZEROS: [u8; BLOCK] = [0; BLOCK];
 
 /// The checksum of a block. A short one counts as padded with zeros, so a file can grow past it.
 pub(crate) fn checksum(block: &[u8]) -> u32 {
-    if block.len() < BLOCK {
+    block.try_into().map(of_block).unwrap_or_else(|_| {
         let mut padded = [0; BLOCK];
         padded[..block.len()].copy_from_slice(block);
-        return checksum(&padded);
-    }
-    (xxh3_64(block) as u32).max(HOLE + 1)
+        of_block(&padded)
+    })
 }
 
 /// Whether `block` is what `sum` was made from.

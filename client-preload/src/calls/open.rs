@@ -6,11 +6,11 @@ use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFIL
 use mayfly_patcher::Call;
 use mayfly_protocol::board::View;
 use mayfly_protocol::layout::StandIn;
-use mayfly_protocol::message::{Reply, Request};
+use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 
 use super::asynchronous;
-use crate::client::{Client, Stop, Target};
+use crate::client::{self, Client, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Fd, Result, sys};
 use crate::location::Location;
@@ -164,15 +164,10 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
     let client = Client::begin()?;
     let mut exchange = client.exchange()?;
     let at = exchange.at(target)?;
-    let Reply::Opened { attr, whole } = exchange.ask(Request::Open { at, flags, mode })? else {
-        return Err(Errno::EIO.into());
-    };
+    let attr = client::attr_in(exchange.ask(Request::Open { at, flags, mode })?)?;
     let (fd, kind) = match attr.kind() {
         Kind::Directory => (stand_in::open_directory(attr.ino, flags)?, StandIn::Directory),
         _ if flags & O_PATH != 0 => (stand_in::open_path(attr.ino, flags)?, StandIn::Directory),
-        Kind::File if whole && let Ok(fd) = stand_in::open_whole(attr.ino, flags) => {
-            (fd, StandIn::Whole)
-        }
         Kind::File => (stand_in::open_image(attr.ino, flags, true)?, StandIn::Image),
         Kind::Special => {
             // Opening a FIFO waits for its other end.

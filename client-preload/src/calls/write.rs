@@ -74,12 +74,6 @@ struct Writing<'a> {
 }
 
 impl Writing<'_> {
-    fn piece(&self, done: usize, length: usize) -> Result<Piece<'_>> {
-        let mut piece = Piece::claim(self.client, length)?;
-        self.buffers.copy_out(done, piece.bytes()?)?;
-        Ok(piece)
-    }
-
     /// Runs `step` until all is written. An error after some bytes makes the write short.
     fn in_steps(&self, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
         let mut done = 0;
@@ -109,7 +103,8 @@ impl Writing<'_> {
                 return Err(Errno::EFBIG);
             }
             let length = (total - done).min((CHUNK_BYTES - offset % CHUNK_BYTES) as usize);
-            self.piece(done, length)?.post(self.file.ino, offset);
+            let copy = |place, into: &mut [u8]| self.buffers.copy_out(done + place, into);
+            Piece::claim(self.client, length)?.post(self.file.ino, offset, copy)?;
             Ok(length)
         });
         if position == Position::Shared {
@@ -121,7 +116,9 @@ impl Writing<'_> {
     fn append(&self, position: Position) -> Result<usize> {
         self.in_steps(|done| {
             let length = (self.buffers.length - done).min(APPEND_BYTES_MAX);
-            let end = self.piece(done, length)?.append(self.file.ino)?;
+            let mut piece = Piece::claim(self.client, length)?;
+            self.buffers.copy_out(done, piece.bytes()?)?;
+            let end = piece.append(self.file.ino)?;
             if position == Position::Shared {
                 kernel::seek(self.file.fd, end as i64, SEEK_SET)?;
             }

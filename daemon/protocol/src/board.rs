@@ -340,8 +340,9 @@ impl Board {
     }
 
     pub fn withdraw_name(&self, directory: Ino, name: &[u8]) {
-        if self.named(directory, name).is_some() {
-            self.name_row(directory, name).1.write([0; _]);
+        let (key, row) = self.name_row(directory, name);
+        if row.key() == key[0] {
+            row.write([0; _]);
         }
     }
 

@@ -8,6 +8,7 @@
 mod attr;
 pub mod board;
 pub mod busy_files;
+pub mod checksum;
 mod ids;
 pub mod layout;
 pub mod limits;

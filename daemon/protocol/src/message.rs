@@ -46,7 +46,7 @@ pub enum LockHolder {
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
     /// Finds, creates or truncates as `open` with these flags would, `O_TMPFILE` and `O_PATH`
-    /// included. Replies `Opened`. The client opens or creates the stand-in and locks it before
+    /// included. Replies `Attr`. The client opens or creates the stand-in and locks it before
     /// it frees the slot.
     Open {
         at: At,
@@ -150,8 +150,10 @@ pub enum Request {
     },
     /// Commits every file that this session has written or mapped for writing.
     CommitAll,
-    /// Returns once the oldest of this session's posted writes is free.
-    MakeRoom,
+    /// Returns once this posted write is free, or others of its file have become so.
+    MakeRoom {
+        write: u16,
+    },
     /// As `fallocate`.
     Allocate {
         ino: Ino,
@@ -206,11 +208,6 @@ pub enum Reply {
         second: bool,
     },
     Attr(Attr),
-    /// With `whole`, the file has a `StandIn::Whole` to open in place of its image.
-    Opened {
-        attr: Attr,
-        whole: bool,
-    },
     Bytes(Span),
     /// `linux_dirent64` records, and the cursor that follows them. None means the end.
     Listed {

@@ -12,6 +12,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqC
 
 use crate::Ino;
 use crate::board::Board;
+use crate::limits::BLOCK_BYTES;
 
 /// Calls that one process can have in flight.
 pub const SLOTS: usize = 64;
@@ -23,6 +24,9 @@ pub const SLOT_DATA_BYTES: usize = 72 << 10;
 pub const POSTED_WRITES: usize = 1024;
 /// Room for the bytes of posted writes and of appends. The client decides what goes where.
 pub const ARENA_BYTES: usize = 8 << 20;
+/// A posted write of this size comes with the checksums of its whole blocks. The writer has the
+/// bytes in its cache, and a node has many writers but one daemon.
+pub const SUMMED_BYTES_MIN: usize = 32 << 10;
 
 /// The values of [`Slot::state`], in the order in which they occur.
 pub mod slot_state {
@@ -117,12 +121,25 @@ pub struct Session {
     /// What a reply's spans point into.
     pub reply_data: [SharedBytes<SLOT_DATA_BYTES>; SLOTS],
     pub arena: Arena,
+    /// See [`Session::sums`].
+    sums: [AtomicU32; ARENA_BYTES / BLOCK_BYTES as usize],
 }
 
 #[repr(C, align(4096))]
 pub struct Arena(pub SharedBytes<ARENA_BYTES>);
 
 impl Session {
+    /// The checksums of a posted write's whole blocks, and how many bytes precede the first.
+    ///
+    /// `None` if the write is too small to have them, or does not lie within the arena.
+    pub fn sums(&self, start: usize, length: usize, offset: u64) -> Option<(usize, &[AtomicU32])> {
+        const BLOCK: usize = BLOCK_BYTES as usize;
+        let skipped = offset.wrapping_neg() as usize % BLOCK;
+        let count = (length >= SUMMED_BYTES_MIN).then(|| (length - skipped) / BLOCK)?;
+        // Blocks do not overlap, so no two start within the same page of the arena.
+        Some((skipped, self.sums.get((start + skipped) / BLOCK..)?.get(..count)?))
+    }
+
     /// Submits the request in a claimed slot. Returns whether to wake the daemon.
     #[must_use]
     pub fn submit(&self, board: &Board, slot: usize) -> bool {

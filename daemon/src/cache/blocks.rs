@@ -293,7 +293,7 @@ impl Node {
                     .write_to(&image)?;
             }
         }
-        if let Content::Data(_) = piece.content
+        if let Content::Data(_) | Content::Summed(_) = piece.content
             && let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut())
         {
             // Only as far as the image has grown: the rest would pass for a truncation.

@@ -4,7 +4,6 @@
 //! pinned chunks alone. Datasets evict their own chunks, after [`Node::give_up_chunk`].
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::limits::CHUNK_BYTES;
@@ -24,6 +23,9 @@ const MEMORY_BYTES_PER_FILE: u64 = 4096;
 const RELEASE_BATCH: usize = 256;
 const CHUNKS_PER_EVICTION: usize = 16;
 
+/// The holds that have ended, by their homes.
+type Tickets = BTreeMap<Rank, Vec<(Ino, u64)>>;
+
 impl Node {
     pub(super) fn make_room_for_file(&self) {
         let count = self.cache.files.borrow().len();
@@ -38,20 +40,21 @@ impl Node {
         if (count as u64) < self.settings.memory_bytes / MEMORY_BYTES_PER_FILE {
             return;
         }
-        let mut idle = Vec::new();
+        let (mut tickets, mut released) = (Tickets::new(), 0);
         for _ in 0..4 * RELEASE_BATCH {
             let Some(ino) = self.cache.file_clock.borrow_mut().pop_front() else { break };
             let Some(file) = self.file(ino) else { continue };
-            if std::mem::take(&mut file.state_mut().used) || self.is_in_use(&file) {
+            if std::mem::take(&mut file.state_mut().used) || !self.withdraw_if_idle(&file) {
                 self.cache.file_clock.borrow_mut().push_back(ino);
             } else {
-                idle.push(file);
-                if idle.len() == RELEASE_BATCH {
+                self.let_go(&file, &mut tickets);
+                released += 1;
+                if released == RELEASE_BATCH {
                     break;
                 }
             }
         }
-        self.release(idle);
+        self.release(tickets);
     }
 
     pub(crate) fn note_opened(&self, file: &File, created: bool) {
@@ -72,33 +75,38 @@ impl Node {
         state.unlinked || state.forgotten || done_with
     }
 
-    /// Releases those of the files that are unwanted and closed, a few between two calls.
+    /// Releases those of the files that are unwanted and closed. It takes turns with calls, since a
+    /// peer that waits out a batch would stand idle.
     pub(super) fn release_closed(&self, files: Vec<Ino>) {
         let node = self.clone();
         task::start(async move {
             for some in files.chunks(RELEASE_BATCH / 4) {
-                let held = some.iter().filter_map(|ino| node.file(*ino));
-                let closed = held.filter(|file| node.is_unwanted(file) && !node.is_in_use(file));
-                node.release(closed.collect());
-                tokio::task::yield_now().await;
+                let mut tickets = Tickets::new();
+                for ino in some {
+                    let Some(file) = node.file(*ino) else { continue };
+                    if node.is_unwanted(&file) && node.withdraw_if_idle(&file) {
+                        node.let_go(&file, &mut tickets);
+                    }
+                    drop(file);
+                    tokio::task::yield_now().await;
+                }
+                node.release(tickets);
             }
         });
     }
 
-    /// Forgets files that are not in use, and tells their homes.
-    fn release(&self, files: Vec<Rc<File>>) {
-        let mut tickets = BTreeMap::<Rank, Vec<(Ino, u64)>>::new();
-        for file in files {
-            self.forget(&file);
-            let state = file.state();
-            if !state.inode.attr.immutable {
-                self.abandon_page_cache(file.ino);
-                tickets
-                    .entry(file.ino.home())
-                    .or_default()
-                    .push((file.ino, state.ticket.max(state.recalled_ticket)));
-            }
+    /// Forgets a file that is not in use, and notes what its home has to be told.
+    fn let_go(&self, file: &File, tickets: &mut Tickets) {
+        self.forget(file);
+        let state = file.state();
+        if !state.inode.attr.immutable {
+            self.abandon_page_cache(file.ino);
+            let ticket = state.ticket.max(state.recalled_ticket);
+            tickets.entry(file.ino.home()).or_default().push((file.ino, ticket));
         }
+    }
+
+    fn release(&self, tickets: Tickets) {
         for (home, tickets) in tickets {
             let node = self.clone();
             tokio::task::spawn_local(async move { _ = node.call(home, Release(tickets)).await });
@@ -208,7 +216,7 @@ impl Node {
         self.drop_pins_if_closed(&file);
         let pinned =
             file.state().pins.as_ref().is_some_and(|pins| !pins.ranges.blocks_in(chunk).is_empty());
-        if pinned || (whole && self.is_in_use(&file)) {
+        if pinned || (whole && !self.withdraw_if_idle(&file)) {
             return false;
         }
         let mut state = file.state_mut();

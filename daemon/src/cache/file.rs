@@ -249,10 +249,10 @@ impl Node {
         });
     }
 
-    /// Whether a program has the file open, or a task or a write needs it. The caller has one `Rc`.
-    ///
-    /// If not, its view is withdrawn, so that no program opens it without asking.
-    pub(super) fn is_in_use(&self, file: &Rc<File>) -> bool {
+    /// Withdraws the file's view, so that no program opens it without asking, unless one has it
+    /// open or a task or a write needs it. Returns whether it did. The caller has one `Rc`.
+    pub(super) fn withdraw_if_idle(&self, file: &Rc<File>) -> bool {
+        // First, or a program could open the file just after it was found closed.
         self.board().withdraw(file.ino);
         let used = Rc::strong_count(file) > 2
             || file.state().writes.is_dirty()
@@ -261,7 +261,7 @@ impl Node {
         if used {
             self.publish(file);
         }
-        used
+        !used
     }
 
     pub(super) fn is_open(&self, file: &File) -> bool {

@@ -91,7 +91,7 @@ impl Node {
     pub(crate) fn inodes_in_use(&self, home: Rank) -> Vec<Ino> {
         self.files_of(home)
             .iter()
-            .filter(|file| self.is_in_use(file))
+            .filter(|file| !self.withdraw_if_idle(file))
             .map(|file| file.ino)
             .collect()
     }
@@ -149,7 +149,7 @@ impl Call for Recall {
         }
         if self.outdated == Outdated::Existence {
             file.state_mut().unlinked = true;
-            if !node.is_in_use(&file) {
+            if node.withdraw_if_idle(&file) {
                 node.forget(&file);
                 return Ok(Use::None);
             }

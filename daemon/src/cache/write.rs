@@ -18,6 +18,7 @@ use crate::clock::now_ns;
 use crate::error::{Error, Result};
 use crate::home::{Append, Commit, Committed, Content, Discard, Inode, Piece};
 use crate::node::Node;
+use crate::peer::Bulk;
 use crate::store::{Batch, OpId};
 use crate::task;
 
@@ -473,8 +474,9 @@ impl Node {
         self.flush(&file, true).await?;
         self.check_writes(ino)?;
         let digest = xxhash_rust::xxh3::xxh3_64(&bytes);
-        let (Committed { inode, exposed }, end) =
-            self.call(ino.home(), Append { op, ino, digest, bytes: bytes.clone().into() }).await?;
+        let (Committed { inode, exposed }, end) = self
+            .call(ino.home(), Append { op, ino, digest, bytes: Bulk::of(bytes.clone()) })
+            .await?;
         match (end, inode.mapper) {
             (Some(end), _) => {
                 self.refresh_exposed(&file, exposed).await;

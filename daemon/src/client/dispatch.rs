@@ -91,7 +91,7 @@ fn operation_of(request: &Request) -> Operation {
         Open { .. } => Operation::Open,
         Stat { .. } | Access { .. } | ReadLink { .. } => Operation::Stat,
         Read { .. } => Operation::Read,
-        Append { .. } | MakeRoom | Settle { .. } => Operation::Write,
+        Append { .. } | MakeRoom { .. } | Settle { .. } => Operation::Write,
         Commit { .. } | CommitAll => Operation::Commit,
         List { .. } => Operation::List,
         Make { .. } | Symlink { .. } | Link { .. } | Remove { .. } | Rename { .. } => {
@@ -217,8 +217,8 @@ impl Serving<'_> {
                 let commits = call.client.written.take().into_iter().map(|ino| node.commit(ino));
                 futures::future::join_all(commits).await.into_iter().collect::<Result<()>>()?;
             }
-            Request::MakeRoom => {
-                if let Some(ino) = call.client.oldest_write() {
+            Request::MakeRoom { write } => {
+                if let Some(ino) = call.client.file_of_write(write.into()) {
                     node.ship_oldest(ino).await?;
                 }
             }
@@ -309,7 +309,7 @@ impl Serving<'_> {
         }
         self.catch_up(attr.ino);
         open.keep_while(self.call.lasts());
-        Ok(Reply::Opened { attr, whole: false })
+        Ok(Reply::Attr(attr))
     }
 
     async fn stat(&self, at: At, follow: bool) -> Result<Reply, Stop> {

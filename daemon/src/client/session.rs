@@ -3,8 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::mem::offset_of;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bytes::Bytes;
 use mayfly_protocol::board::set_bits;
@@ -14,10 +15,12 @@ use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_sta
 use mayfly_protocol::{Errno, Ino, Rank};
 
 use crate::activity::Operation;
+use crate::blocks::HOLE;
 use crate::cache::Origin;
 use crate::error::Result;
-use crate::home::{Content, Piece};
+use crate::home::{Content, Piece, Summed};
 use crate::node::Node;
+use crate::peer::Excerpt;
 use crate::raw::{self, Shared};
 use crate::store::OpId;
 
@@ -36,7 +39,7 @@ pub(super) struct Client {
     pub(super) process: Process,
     pub(super) memory: Shared<Session>,
     /// Shows whether the process still has the session mapped.
-    pub(super) file: File,
+    pub(super) file: Rc<File>,
     /// It has had the time to lock that file.
     pub(super) attached: Cell<bool>,
     /// The slots that are being served, and the writes that have been taken and not yet freed.
@@ -86,7 +89,7 @@ impl Client {
             id,
             process,
             memory: Shared::map(&file)?,
-            file,
+            file: Rc::new(file),
             attached: Cell::new(false),
             serving: Cell::new(0),
             taken: RefCell::default(),
@@ -105,17 +108,10 @@ impl Client {
         self.taken.borrow().iter().any(|word| *word != 0)
     }
 
-    /// The file of its oldest write that is still in the arena.
-    pub(super) fn oldest_write(&self) -> Option<Ino> {
-        let taken = *self.taken.borrow();
-        let indices = taken
-            .iter()
-            .enumerate()
-            .flat_map(|(word, bits)| set_bits(*bits).map(move |bit| word * 64 + bit));
-        let oldest = indices
-            .map(|index| &self.memory.writes[index])
-            .min_by_key(|write| write.sequence.load(SeqCst))?;
-        Some(Ino(oldest.ino.load(SeqCst)))
+    /// The file of a posted write that is still in the arena.
+    pub(super) fn file_of_write(&self, index: usize) -> Option<Ino> {
+        let write = self.memory.writes.get(index)?;
+        (write.state.load(SeqCst) == write_state::POSTED).then(|| Ino(write.ino.load(SeqCst)))
     }
 
     pub(super) fn note_written(&self, ino: Ino) {
@@ -152,9 +148,18 @@ impl Client {
         let write = &self.memory.writes[index];
         let (offset, length) = (write.offset.load(SeqCst), write.length.load(SeqCst));
         offset.checked_add(length).filter(|end| *end <= FILE_BYTES_MAX)?;
-        let bytes =
-            self.memory.arena_bytes(write.arena_start.load(SeqCst) as usize, length as usize)?;
-        let piece = Piece { offset, content: Content::Data(bytes) };
+        let start = write.arena_start.load(SeqCst) as usize;
+        let bytes = self.memory.arena_bytes(start, length as usize)?;
+        let content = match self.memory.sums(start, bytes.len(), offset) {
+            None => Content::Data(bytes),
+            Some((_, sums)) => {
+                let sums = sums.iter().map(|sum| sum.load(Relaxed).max(HOLE + 1)).collect();
+                let start = (offset_of!(Session, arena) + start) as u64;
+                let place = Excerpt { file: self.file.clone(), range: start..start + length };
+                Content::Summed(Rc::new(Summed { bytes, sums, place }))
+            }
+        };
+        let piece = Piece { offset, content };
         Some(Posted {
             sequence: write.sequence.load(SeqCst),
             client: self.clone(),

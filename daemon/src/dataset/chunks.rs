@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino, Rank};
@@ -103,7 +103,9 @@ impl Node {
             };
             match fetched.verified() {
                 Some(bytes) if copied => {
-                    if !self.keeps_chunk(ino, 0) && self.admit_chunk(ino, 0, bytes.len() as u64) {
+                    if !self.keeps_chunk(ino, 0)
+                        && self.admit_chunk(ino, 0, (fetched.sums.len() * BLOCK) as u64)
+                    {
                         // The reader has its bytes either way.
                         _ = self.keep_chunk(
                             ino,
@@ -291,7 +293,7 @@ impl Node {
             run.bytes().start,
             sums.len() * BLOCK,
         )?;
-        Ok(Blocks { sums, bytes: Bytes::from(bytes).into() })
+        Ok(Blocks { sums, bytes: Bulk::of(Bytes::from(bytes)) })
     }
 
     async fn read_source(&self, item: &Item, chunk: u64) -> Result<Bytes> {
@@ -412,14 +414,8 @@ impl FetchFromSource {
                 (range.end - range.start).next_multiple_of(BLOCK_BYTES),
             );
         ensure(wanted, Errno::ENOSPC)?;
-        let mut bytes = part_of(&node.load_chunk(ino, &item, chunk, purpose).await?, &blocks);
-        let sums = checksums(&bytes);
-        if !bytes.len().is_multiple_of(BLOCK) {
-            let mut padded = BytesMut::from(bytes);
-            padded.resize(sums.len() * BLOCK, 0);
-            bytes = padded.freeze();
-        }
-        Ok(Blocks { sums, bytes: bytes.into() })
+        let bytes = part_of(&node.load_chunk(ino, &item, chunk, purpose).await?, &blocks);
+        Ok(Blocks { sums: checksums(&bytes), bytes: Bulk::of(bytes) })
     }
 }
 

@@ -129,7 +129,7 @@ impl Node {
         let sums = self.sums(side, ino, chunk)?;
         let run = Run { ino, chunk, blocks: 0..BLOCKS_PER_CHUNK };
         let Ok(mut read) = self.read_blocks(side, &run) else { return Ok(sums.data()) };
-        let bytes = read.bytes.take(read.bytes.len())?;
+        let bytes = read.bytes.take_all()?;
         let blocks = bytes.chunks(BLOCK).zip(read.sums).enumerate();
         Ok(blocks
             .filter(|(_, (block, sum))| !blocks::matches(block, *sum))

@@ -28,6 +28,8 @@ use crate::{images, raw};
 /// An image with this many chunks is freed on another thread.
 const SLOW_FREE_CHUNKS: usize = 8;
 const SMALL_FILE_BYTES_MAX: u64 = 256 << 10;
+/// Fewer bytes cost less to copy than to splice.
+const EXCERPT_BYTES_MIN: u64 = 64 << 10;
 
 /// The checksums of a chunk's blocks, without the holes at its end.
 #[derive(Archive, Serialize, Deserialize, Default)]
@@ -95,7 +97,7 @@ impl Record for Fence {
     const TABLE: Table = Table::Fence;
 }
 
-/// The content of a [`Run`], without the holes at its end.
+/// The content of a [`Run`], without the holes at its end. The last block may lack its padding.
 #[derive(Archive, Serialize, Deserialize, Clone, Default)]
 pub(crate) struct Blocks {
     pub(crate) sums: Vec<u32>,
@@ -106,7 +108,8 @@ pub(crate) struct Blocks {
 impl Blocks {
     /// The bytes, if they match their checksums.
     pub(crate) fn verified(&self) -> Option<Bytes> {
-        let bytes = self.bytes.clone().take(self.sums.len() * BLOCK).ok()?;
+        let bytes = self.bytes.clone().take_all().ok();
+        let bytes = bytes.filter(|bytes| bytes.len().div_ceil(BLOCK) == self.sums.len())?;
         bytes
             .chunks(BLOCK)
             .zip(&self.sums)
@@ -144,23 +147,22 @@ impl Node {
                 }
             }
         }
-        Ok(Blocks { sums, bytes: Bytes::from(bytes).into() })
+        Ok(Blocks { sums, bytes: Bulk::of(Bytes::from(bytes)) })
     }
 
     /// As [`Node::read_blocks`] for another daemon, which must ask again if they do not verify:
-    /// a long run is read only as it is sent. The file must not be mapped for writing.
-    pub(super) fn offer_blocks(&self, run: &Run) -> Result<Blocks> {
+    /// a long run is read only as it is sent, and not past `size`. The file must not be mapped for
+    /// writing.
+    pub(super) fn offer_blocks(&self, run: &Run, size: u64) -> Result<Blocks> {
         run.check()?;
         let sums = self.sums(Side::Own, run.ino, run.chunk)?.of(&run.blocks);
         let start = run.bytes().start;
-        let range = start..start + (sums.len() * BLOCK) as u64;
-        if range.end - start <= SMALL_FILE_BYTES_MAX {
+        let range = start..size.min(start + (sums.len() * BLOCK) as u64);
+        if range.end < start + EXCERPT_BYTES_MIN {
             return self.read_blocks(Side::Own, run);
         }
-        Ok(Blocks {
-            sums,
-            bytes: Excerpt { file: self.images.open(Side::Own, run.ino)?, range }.into(),
-        })
+        let file = self.images.open(Side::Own, run.ino)?;
+        Ok(Blocks { sums, bytes: Bulk::of(Excerpt { file, range }) })
     }
 
     /// Stores whole blocks with the checksums that they came with.
@@ -380,9 +382,9 @@ impl Node {
             return Ok(());
         }
         let mut copy = self.call_mirror(self.rank(), Fetch(run.clone())).await?;
-        let copy = copy.bytes.take(copy.bytes.len())?;
+        let copy = copy.bytes.take_all()?;
         let mut mine = self.read_blocks(Side::Own, run)?;
-        let bytes = mine.bytes.take(mine.bytes.len())?;
+        let bytes = mine.bytes.take_all()?;
         let image = self.images.open(Side::Own, run.ino)?;
         let length = image.metadata()?.len();
         for (index, (block, sum)) in bytes.chunks(BLOCK).zip(mine.sums).enumerate() {

@@ -220,15 +220,20 @@ impl Call for Lookup {
         let entry = node.entry(Side::Own, &self.name)?.ok_or(Errno::ENOENT)?;
         drop(gate);
         let found = node.found(entry.ino, self.hold, from).await?;
-        let run = match &found {
-            Found::Here(Described { inode, .. }) if self.hold == Hold::ForReading => {
-                Run::of_small_file(&inode.attr).filter(|_| inode.mapper.is_none())
+        let blocks = match &found {
+            Found::Here(Described { inode, .. })
+                if self.hold == Hold::ForReading
+                    && from != node.rank()
+                    && inode.mapper.is_none() =>
+            {
+                let run = Run::of_small_file(&inode.attr);
+                let run = run.filter(|run| node.refer(run, from).is_none());
+                // The read itself reports a failure.
+                run.and_then(|run| node.offer_blocks(&run, inode.attr.size).ok())
             }
             _ => None,
         };
-        let run = run.filter(|run| from != node.rank() && node.refer(run, from).is_none());
-        // The read itself reports a failure.
-        Ok((found, run.and_then(|run| node.read_blocks(Side::Own, &run).ok())))
+        Ok((found, blocks))
     }
 
     fn serve_mirror(self, node: &Node) -> Result<Self::Reply> {

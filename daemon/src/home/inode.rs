@@ -225,6 +225,9 @@ impl Node {
 
     /// Destroys an inode if it is an orphan that no node has open.
     pub(super) async fn collect_orphan(&self, ino: Ino) -> Result<()> {
+        if self.store.get::<Orphan>(Side::Own, ino.0, 0)?.is_none() {
+            return Ok(());
+        }
         match self.store.get::<Inode>(Side::Own, ino.0, 0)? {
             Some(inode) if inode.is_orphan() && !self.has_holders(ino) => {
                 self.destroy(&inode, Batch::default()).await

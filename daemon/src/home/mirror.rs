@@ -154,7 +154,7 @@ impl Node {
                     Default::default()
                 };
                 message.runs.push((run, content.sums));
-                message.bytes.0.extend(content.bytes.0);
+                content.bytes.slices().for_each(|bytes| message.bytes.push(bytes.clone()));
             }
         }
         message.digest = digest(&message.bytes);
@@ -173,7 +173,7 @@ impl Node {
 
 fn digest(bytes: &Bulk) -> u64 {
     let mut hasher = Xxh3::new();
-    bytes.0.iter().for_each(|part| hasher.update(part));
+    bytes.slices().for_each(|part| hasher.update(part));
     hasher.digest()
 }
 

@@ -28,7 +28,7 @@ pub(crate) use holders::Release;
 pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode, InodeLink};
 pub(crate) use locks::{Lock, LockOwner, SetLock, TestLock};
 pub(crate) use mirror::Mirror;
-pub(crate) use pieces::{Content, Parcel, Piece, StorePieces};
+pub(crate) use pieces::{Content, Parcel, Piece, StorePieces, Summed};
 pub(crate) use recovery::{Identity, Rejoin};
 pub(crate) use relays::{FetchOrRefer, PassOn};
 pub(crate) use rename::{CountMoves, Install, MoveDirectory, Rename};

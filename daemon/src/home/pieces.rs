@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -16,7 +17,7 @@ use super::size::{Commit, Committed};
 use crate::blocks::{self, BLOCK, HOLE};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
-use crate::peer::{Bulk, Call, Effect};
+use crate::peer::{Bulk, Call, Effect, Excerpt};
 use crate::store::{Batch, Side};
 use crate::{images, raw};
 
@@ -29,17 +30,27 @@ pub(crate) struct Piece {
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
     Data(Bytes),
+    Summed(Rc<Summed>),
     /// Bytes that a mapping has already put in the writer's image.
     Mapped(Bytes),
     /// So many zeros, which become a hole.
     Zeros(u64),
 }
 
+/// Bytes in a client's arena, which this daemon need not read in order to pass them on.
+#[derive(Debug)]
+pub(crate) struct Summed {
+    pub(crate) bytes: Bytes,
+    /// Of the whole blocks among them.
+    pub(crate) sums: Vec<u32>,
+    pub(crate) place: Excerpt,
+}
+
 impl Piece {
     pub(crate) fn range(&self) -> Range<u64> {
         let length = match &self.content {
-            Content::Data(bytes) | Content::Mapped(bytes) => bytes.len() as u64,
             Content::Zeros(length) => *length,
+            _ => self.bytes().map_or(0, Bytes::len) as u64,
         };
         self.offset..self.offset + length
     }
@@ -47,6 +58,7 @@ impl Piece {
     pub(crate) fn bytes(&self) -> Option<&Bytes> {
         match &self.content {
             Content::Data(bytes) | Content::Mapped(bytes) => Some(bytes),
+            Content::Summed(summed) => Some(&summed.bytes),
             Content::Zeros(_) => None,
         }
     }
@@ -55,6 +67,8 @@ impl Piece {
         let within = (part.start - self.offset) as usize..(part.end - self.offset) as usize;
         let content = match &self.content {
             Content::Data(bytes) => Content::Data(bytes.slice(within)),
+            Content::Summed(_) if *part == self.range() => self.content.clone(),
+            Content::Summed(summed) => Content::Data(summed.bytes.slice(within)),
             Content::Mapped(bytes) => Content::Mapped(bytes.slice(within)),
             Content::Zeros(_) => Content::Zeros(part.end - part.start),
         };
@@ -65,6 +79,7 @@ impl Piece {
     pub(crate) fn write_to(&self, image: &std::fs::File) -> Result<()> {
         match &self.content {
             Content::Data(bytes) => Ok(image.write_all_at(bytes, self.offset)?),
+            Content::Summed(summed) => Ok(image.write_all_at(&summed.bytes, self.offset)?),
             // Writing them again would undo what the mapping has changed since.
             Content::Mapped(_) => Ok(()),
             Content::Zeros(_) => images::punch(image, &self.range()),
@@ -73,7 +88,16 @@ impl Piece {
 
     /// A checksum for the piece's part of each block that it touches.
     fn fragment_sums(&self) -> Vec<u32> {
+        let mut known = match &self.content {
+            Content::Summed(summed) => summed.sums.iter(),
+            _ => [].iter(),
+        };
         let sum = |part: Range<u64>| match self.bytes() {
+            _ if part.end - part.start == BLOCK_BYTES
+                && let Some(sum) = known.next() =>
+            {
+                *sum
+            }
             Some(bytes) => blocks::checksum(
                 &bytes[(part.start - self.offset) as usize..(part.end - self.offset) as usize],
             ),
@@ -109,6 +133,7 @@ struct Label {
 enum Form {
     Sent { digest: u64 },
     Local,
+    LocalSummed { fragment_sums: Vec<u32> },
     LocalMapped,
     Zeros,
 }
@@ -119,6 +144,7 @@ impl Parcel {
             Content::Zeros(_) => Form::Zeros,
             _ if remote => Form::Sent { digest: digest(&piece.fragment_sums()) },
             Content::Data(_) => Form::Local,
+            Content::Summed(_) => Form::LocalSummed { fragment_sums: piece.fragment_sums() },
             Content::Mapped(_) => Form::LocalMapped,
         };
         self.labels.push(Label {
@@ -126,10 +152,14 @@ impl Parcel {
             length: (piece.range().end - piece.offset) as u32,
             form,
         });
-        self.bytes.0.extend(piece.bytes().cloned());
+        match (&piece.content, piece.bytes()) {
+            (Content::Summed(summed), _) if remote => self.bytes.push(summed.place.clone()),
+            (_, Some(bytes)) => self.bytes.push(bytes.clone()),
+            (_, None) => {}
+        }
     }
 
-    /// The pieces; those that have crossed the wire with their fragments' checksums.
+    /// The pieces; with their fragments' checksums if those are known.
     pub(crate) fn unpack(mut self) -> Result<Vec<(Piece, Option<Vec<u32>>)>> {
         let unpack = |Label { offset, length, form }| {
             let fits =
@@ -138,14 +168,17 @@ impl Parcel {
             let content = match form {
                 Form::Zeros => Content::Zeros(length.into()),
                 Form::LocalMapped => Content::Mapped(self.bytes.take(length as usize)?),
-                Form::Local | Form::Sent { .. } => Content::Data(self.bytes.take(length as usize)?),
+                _ => Content::Data(self.bytes.take(length as usize)?),
             };
             let piece = Piece { offset, content };
-            let Form::Sent { digest: sent } = form else { return Ok((piece, None)) };
-            let sums = piece.fragment_sums();
-            if sent != digest(&sums) {
-                return Err(Error::garbled("written bytes"));
-            }
+            let sums = match form {
+                Form::Sent { digest: sent } => Some(piece.fragment_sums())
+                    .filter(|sums| digest(sums) == sent)
+                    .ok_or_else(|| Error::garbled("written bytes"))?,
+                Form::LocalSummed { fragment_sums } => fragment_sums,
+                _ => return Ok((piece, None)),
+            };
+            ensure(sums.len() == blocks::locate(&piece.range()).1.len(), Errno::EINVAL)?;
             Ok((piece, Some(sums)))
         };
         self.labels.into_iter().map(unpack).collect()

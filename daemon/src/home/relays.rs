@@ -122,7 +122,7 @@ impl Call for FetchOrRefer {
         }
         match node.refer(&self.0, from) {
             Some(edition) => Ok(Answer::Referral { edition }),
-            None => node.offer_blocks(&self.0).map(Answer::Blocks),
+            None => node.offer_blocks(&self.0, u64::MAX).map(Answer::Blocks),
         }
     }
 
@@ -159,7 +159,7 @@ impl Call for PassOn {
         let fetched = node.call(owner, Fetch(self.run)).await?;
         let bytes = fetched.verified().ok_or_else(|| Error::io("a relay got damaged bytes"))?;
         // They may lie in a stream buffer, which readers need back.
-        let blocks = Blocks { sums: fetched.sums, bytes: Bytes::copy_from_slice(&bytes).into() };
+        let blocks = Blocks { sums: fetched.sums, bytes: Bulk::of(Bytes::copy_from_slice(&bytes)) };
         let mut copies = relays.copies.borrow_mut();
         copies.push_front((key, blocks.clone()));
         copies.truncate(COPIES_MAX);

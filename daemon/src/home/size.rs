@@ -160,7 +160,7 @@ impl Call for Append {
 
     async fn serve(mut self, node: &Node, _from: Rank) -> Result<Self::Reply> {
         let Append { op, ino, .. } = self;
-        let bytes = self.bytes.take(self.bytes.len())?;
+        let bytes = self.bytes.take_all()?;
         if xxhash_rust::xxh3::xxh3_64(&bytes) != self.digest {
             return Err(Error::garbled("appended bytes"));
         }

@@ -3,13 +3,12 @@
 //! A call is a struct beside its handler. It is sent again after a lost connection, so serving it
 //! twice must be harmless. It may take long: the deadline is on a peer's silence.
 
-use bytes::Bytes;
 use futures::future::{LocalBoxFuture, join_all};
 use mayfly_protocol::{Errno, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::bulk::Bulk;
 use super::frame::Frame;
-use super::transport::Excerpt;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::wire::Wire;
@@ -17,41 +16,6 @@ use crate::{cache, control, dataset, home, staging, task};
 
 /// Damage on the wire does not strike this often in a row.
 const GARBLED_REPEATS_MAX: u32 = 2;
-
-/// File data that travels beside a message, without a copy. It arrives as one part.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Bulk(pub(crate) Vec<Bytes>, pub(super) Option<Excerpt>);
-
-impl Bulk {
-    pub(crate) fn len(&self) -> usize {
-        self.0.iter().map(Bytes::len).chain(self.1.as_ref().map(Excerpt::len)).sum()
-    }
-
-    /// Takes `length` bytes off the front, which the sender must have added as one part.
-    pub(crate) fn take(&mut self, length: usize) -> Result<Bytes> {
-        if length == 0 {
-            return Ok(Bytes::new());
-        }
-        match self.0.first_mut() {
-            Some(first) if first.len() > length => Ok(first.split_to(length)),
-            Some(first) if first.len() == length => Ok(self.0.remove(0)),
-            _ => Err(Error::io("a message names more bytes than came with it")),
-        }
-    }
-}
-
-impl From<Bytes> for Bulk {
-    fn from(bytes: Bytes) -> Bulk {
-        Bulk(if bytes.is_empty() { Vec::new() } else { vec![bytes] }, None)
-    }
-}
-
-/// Only for another daemon.
-impl From<Excerpt> for Bulk {
-    fn from(excerpt: Excerpt) -> Bulk {
-        Bulk(Vec::new(), Some(excerpt))
-    }
-}
 
 /// What a call does with its server's records, which decides when and where it is served.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,28 +3,22 @@
 //! A checksum covers the header and the message. Bulk bytes are file data, whose block checksums
 //! travel in the message.
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::io::{self, IoSlice};
+use std::io;
 
 use bytes::{Buf, BufMut, Bytes};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::sync::Notify;
+use tokio::io::{AsyncRead, AsyncReadExt};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::calls::Bulk;
-use super::transport::{Excerpt, Writer};
-use crate::raw::{self, StreamPool};
+use super::bulk::Bulk;
+use crate::raw::StreamPool;
 
 pub(super) const MESSAGE_BYTES_MAX: usize = 16 << 20;
 pub(super) const BULK_BYTES_MAX: usize = 16 << 20;
 const HEADER_BYTES: usize = 36;
 /// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
 const STREAMED_BYTES_MIN: usize = 256 << 10;
-const SLICES_PER_WRITE: usize = 64;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Frame {
     /// Pairs a reply with its request.
     pub(super) id: u64,
@@ -43,7 +37,8 @@ impl Frame {
         self.message.len() <= MESSAGE_BYTES_MAX && self.bulk.len() <= BULK_BYTES_MAX
     }
 
-    fn head(&self) -> Bytes {
+    /// All that precedes the bulk bytes.
+    pub(super) fn head(&self) -> Bytes {
         let mut head = Vec::with_capacity(HEADER_BYTES + self.message.len());
         head.put_u32_le(self.message.len() as u32);
         head.put_u32_le(self.bulk.len() as u32);
@@ -87,7 +82,7 @@ impl Frame {
             }
             None => read_bytes(reader, bulk_bytes).await?,
         };
-        Ok(Frame { id, call, flag: flag != 0, era, message, bulk: bulk.into() })
+        Ok(Frame { id, call, flag: flag != 0, era, message, bulk: Bulk::of(bulk) })
     }
 }
 
@@ -99,95 +94,4 @@ async fn read_bytes(reader: &mut (impl AsyncRead + Unpin), length: usize) -> io:
         }
     }
     Ok(bytes.into_inner().into())
-}
-
-/// Frames on their way out. Those that gather while the daemon is busy leave in one write.
-#[derive(Default)]
-pub(super) struct Outbox {
-    parts: RefCell<VecDeque<Part>>,
-    queued_bytes: Cell<usize>,
-    filled: Notify,
-    emptied: Notify,
-}
-
-enum Part {
-    Bytes(Bytes),
-    Excerpt(Excerpt),
-}
-
-impl Part {
-    fn bytes(&self) -> Option<&Bytes> {
-        match self {
-            Part::Bytes(bytes) => Some(bytes),
-            Part::Excerpt(_) => None,
-        }
-    }
-}
-
-impl Outbox {
-    pub(super) fn push(&self, frame: &Frame) {
-        let head = frame.head();
-        self.queued_bytes.update(|bytes| bytes + head.len() + frame.bulk.len());
-        let mut parts = self.parts.borrow_mut();
-        parts.push_back(Part::Bytes(head));
-        parts.extend(frame.bulk.0.iter().filter(|part| !part.is_empty()).cloned().map(Part::Bytes));
-        parts.extend(frame.bulk.1.clone().map(Part::Excerpt));
-        self.filled.notify_one();
-    }
-
-    /// Waits until no more than `bytes` are queued.
-    pub(super) async fn drain_to(&self, bytes: usize) {
-        while self.queued_bytes.get() > bytes {
-            self.emptied.notified().await;
-        }
-    }
-
-    /// Writes frames until the connection fails.
-    pub(super) async fn write_to(&self, writer: &mut dyn Writer) -> io::Result<Infallible> {
-        let mut taken = VecDeque::new();
-        loop {
-            taken.append(&mut self.parts.borrow_mut());
-            let written = match taken.pop_front_if(|part| part.bytes().is_none()) {
-                Some(Part::Excerpt(excerpt)) => write_excerpt(writer, &excerpt).await?,
-                _ if taken.is_empty() => {
-                    self.filled.notified().await;
-                    continue;
-                }
-                _ => write_bytes(writer, &mut taken).await?,
-            };
-            self.queued_bytes.update(|bytes| bytes - written);
-            self.emptied.notify_waiters();
-        }
-    }
-}
-
-/// Writes some of the bytes at the front of `parts`, and takes them off.
-async fn write_bytes(writer: &mut dyn Writer, parts: &mut VecDeque<Part>) -> io::Result<usize> {
-    let front = parts.iter().map_while(Part::bytes).take(SLICES_PER_WRITE);
-    let slices: Vec<_> = front.map(|bytes| IoSlice::new(bytes)).collect();
-    let written = match &slices[..] {
-        [only] => writer.write(only).await?,
-        _ => writer.write_vectored(&slices).await?,
-    };
-    if written == 0 {
-        return Err(io::ErrorKind::WriteZero.into());
-    }
-    let mut left = written;
-    while let Some(Part::Bytes(bytes)) = parts.front_mut() {
-        if bytes.len() > left {
-            bytes.advance(left);
-            break;
-        }
-        left -= bytes.len();
-        parts.pop_front();
-    }
-    Ok(written)
-}
-
-async fn write_excerpt(writer: &mut dyn Writer, excerpt: &Excerpt) -> io::Result<usize> {
-    let sent = writer.splice(excerpt).await;
-    let left = excerpt.len() - sent;
-    let rest = raw::read_padded(&excerpt.file, excerpt.range.start + sent as u64, left);
-    writer.write_all(&rest.unwrap_or_else(|_| vec![0; left])).await?;
-    Ok(excerpt.len())
 }

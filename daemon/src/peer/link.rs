@@ -18,9 +18,10 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::calls::{Ping, request};
-use super::frame::{Frame, Outbox};
+use super::frame::Frame;
 use super::handshake::{Party, Role, shake};
 use super::lease::{GrantedLease, HeldLease};
+use super::outbox::Outbox;
 use super::transport::{Connection, Transport};
 use crate::error::{Error, Result};
 use crate::node::Node;

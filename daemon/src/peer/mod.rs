@@ -3,21 +3,24 @@
 //! A daemon connects to a peer when it first needs it, so connections follow use and an idle
 //! instance is silent. Each direction has its own connection, with many calls in flight.
 
+mod bulk;
 mod calls;
 mod frame;
 mod handshake;
 mod lease;
 mod link;
+mod outbox;
 mod server;
 mod tcp;
 #[cfg(test)]
 mod tests;
 mod transport;
 
-pub(crate) use calls::{Bulk, Call, Effect, Numbered, Ping};
+pub(crate) use bulk::{Bulk, Excerpt};
+pub(crate) use calls::{Call, Effect, Numbered, Ping};
 pub(crate) use link::Peers;
 pub(crate) use server::serve;
 pub(crate) use tcp::Tcp;
+pub(crate) use transport::Transport;
 #[cfg(test)]
 pub(crate) use transport::{Connection, Writer};
-pub(crate) use transport::{Excerpt, Transport};

@@ -13,9 +13,10 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::calls::dispatch;
-use super::frame::{Frame, Outbox};
+use super::frame::Frame;
 use super::handshake::Role;
 use super::link::READ_BUFFER_BYTES;
+use super::outbox::Outbox;
 use super::transport::Connection;
 use crate::node::Node;
 use crate::task;
@@ -26,7 +27,7 @@ const STRANGERS_MAX: usize = 512;
 const CALLS_PER_PEER_MAX: usize = 1 << 16;
 /// They also wait while it has this much left to read.
 const REPLY_BYTES_MAX: usize = 8 << 20;
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+const RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(node: Node) {
     let strangers = Arc::new(Semaphore::new(STRANGERS_MAX));
@@ -35,7 +36,7 @@ pub(crate) async fn serve(node: Node) {
             Ok(connection) => connection,
             Err(error) => {
                 tracing::warn!("cannot accept a peer: {error}");
-                sleep(ACCEPT_RETRY).await;
+                sleep(RETRY).await;
                 continue;
             }
         };
@@ -64,13 +65,17 @@ async fn answer_calls(node: &Node, from: Rank, connection: Connection) -> io::Re
     let peer = node.peers.get(from);
     // A request that lingers in an old connection must not overtake its own repetition.
     peer.superseded.notify_waiters();
+    // Each call that is being served has a reference.
     let outbox = Rc::new(Outbox::default());
-    let calls = Arc::new(Semaphore::new(CALLS_PER_PEER_MAX));
     let receive = async {
         loop {
             outbox.drain_to(REPLY_BYTES_MAX).await;
-            let permit = calls.clone().acquire_owned().await;
+            while Rc::strong_count(&outbox) > CALLS_PER_PEER_MAX {
+                sleep(RETRY).await;
+            }
             let request = Frame::read(&mut reader, None).await?;
+            // Most calls are answered at once, and the writer below has its turn next.
+            outbox.expect_poll();
             peer.granted.last_request.set(Some(Instant::now()));
             node.counters.calls_served.add(1);
             node.recorder.stir();
@@ -81,7 +86,6 @@ async fn answer_calls(node: &Node, from: Rank, connection: Connection) -> io::Re
                 let reply = reply.await;
                 node.counters.bulk_bytes_served.add(reply.bulk.len() as u64);
                 outbox.push(&Frame { era: node.era(&peer.granted), ..reply });
-                drop(permit);
             });
         }
     };

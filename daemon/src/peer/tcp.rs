@@ -1,15 +1,18 @@
 //! The TCP transport.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::os::fd::AsRawFd;
 
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Rank;
 use nix::sys::sendfile::sendfile;
+use nix::sys::socket::{MsgFlags, sendmsg};
 use tokio::io::Interest;
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::transport::{Connection, Excerpt, Transport, Writer};
+use super::bulk::Excerpt;
+use super::transport::{Connection, Transport, Writer};
 
 pub(crate) struct Tcp {
     listener: TcpListener,
@@ -32,6 +35,16 @@ fn connection(stream: TcpStream) -> io::Result<Connection> {
 }
 
 impl Writer for OwnedWriteHalf {
+    fn write_ahead<'a>(
+        &'a mut self,
+        slices: &'a [IoSlice<'a>],
+    ) -> LocalBoxFuture<'a, io::Result<usize>> {
+        let socket: &TcpStream = (*self).as_ref();
+        let flags = MsgFlags::from_bits_retain(libc::MSG_MORE | libc::MSG_NOSIGNAL);
+        let send = move || Ok(sendmsg::<()>(socket.as_raw_fd(), slices, &[], flags, None)?);
+        Box::pin(socket.async_io(Interest::WRITABLE, send))
+    }
+
     fn splice<'a>(&'a mut self, excerpt: &'a Excerpt) -> LocalBoxFuture<'a, usize> {
         Box::pin(async move {
             let (socket, mut sent): (&TcpStream, _) = (self.as_ref(), 0);

@@ -9,10 +9,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf, duplex, split};
 
-use super::calls::{Bulk, dispatch};
-use super::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX, Outbox};
+use super::bulk::{Bulk, Excerpt};
+use super::calls::dispatch;
+use super::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX};
 use super::handshake::{Party, Role, shake};
-use super::transport::{Connection, Excerpt, Writer};
+use super::outbox::Outbox;
+use super::transport::{Connection, Writer};
 use crate::simulation::{seeded, with_a_node};
 
 const SECRET: [u8; 32] = [1; 32];
@@ -29,6 +31,11 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(work)
 }
 
+fn content(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
+    let bulk: Vec<_> = frame.bulk.slices().cloned().collect();
+    (frame.id, frame.call, frame.flag, frame.era, frame.message.clone(), bulk)
+}
+
 fn frame() -> impl Strategy<Value = Frame> {
     let bytes = || vec(any::<u8>(), 0..100).prop_map(bytes::Bytes::from);
     (any::<(u64, u16, bool, u64)>(), bytes(), bytes()).prop_map(
@@ -38,7 +45,7 @@ fn frame() -> impl Strategy<Value = Frame> {
             flag,
             era,
             message,
-            bulk: Bulk::from(bulk),
+            bulk: Bulk::of(bulk),
         },
     )
 }
@@ -61,7 +68,7 @@ proptest! {
     fn frames_arrive_as_they_were_sent(frames in vec(frame(), 1..4)) {
         let mut bytes = &encode(&frames)[..];
         for frame in frames {
-            prop_assert_eq!(decode(&mut bytes).unwrap(), frame);
+            prop_assert_eq!(content(&decode(&mut bytes).unwrap()), content(&frame));
         }
         prop_assert!(bytes.is_empty());
     }
@@ -92,11 +99,11 @@ proptest! {
 fn an_excerpt_keeps_its_place_and_its_length_past_the_end_of_its_file() {
     let mut file = tempfile::tempfile().unwrap();
     io::Write::write_all(&mut file, b"mayfly").unwrap();
-    let bulk = Excerpt { file: file.into(), range: 3..8 }.into();
+    let bulk = Bulk::of(Excerpt { file: file.into(), range: 3..8 });
     let bytes = encode(&[Frame { bulk, ..Frame::default() }, Frame::default()]);
     let mut bytes = &bytes[..];
-    assert_eq!(decode(&mut bytes).unwrap().bulk.0, [&b"fly\0\0"[..]]);
-    assert_eq!(decode(&mut bytes).unwrap(), Frame::default());
+    assert_eq!(decode(&mut bytes).unwrap().bulk.take_all().unwrap(), b"fly\0\0"[..]);
+    assert_eq!(content(&decode(&mut bytes).unwrap()), content(&Frame::default()));
 }
 
 #[test]

@@ -1,13 +1,12 @@
 //! What carries bytes between daemons: TCP in production, memory in the simulator.
 
-use std::fs::File;
-use std::io;
-use std::ops::Range;
-use std::rc::Rc;
+use std::io::{self, IoSlice};
 
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Rank;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+use super::bulk::Excerpt;
 
 /// An ordered stream of bytes in each direction. Nobody is authenticated yet.
 pub(crate) struct Connection {
@@ -15,29 +14,15 @@ pub(crate) struct Connection {
     pub(crate) writer: Box<dyn Writer>,
 }
 
-/// A range of a file, which is read only as it is sent. The receiver must verify it: it may have
-/// changed by then, and zeros take the place of what cannot be read.
-#[derive(Clone, Debug)]
-pub(crate) struct Excerpt {
-    pub(crate) file: Rc<File>,
-    pub(crate) range: Range<u64>,
-}
-
-impl Excerpt {
-    pub(super) fn len(&self) -> usize {
-        (self.range.end - self.range.start) as usize
-    }
-}
-
-impl PartialEq for Excerpt {
-    fn eq(&self, other: &Excerpt) -> bool {
-        Rc::ptr_eq(&self.file, &other.file) && self.range == other.range
-    }
-}
-
-impl Eq for Excerpt {}
-
 pub(crate) trait Writer: AsyncWrite + Unpin {
+    /// Writes some of the bytes that precede an excerpt. They may wait to share its first packet.
+    fn write_ahead<'a>(
+        &'a mut self,
+        slices: &'a [IoSlice<'a>],
+    ) -> LocalBoxFuture<'a, io::Result<usize>> {
+        Box::pin(async move { (&mut &mut *self).write_vectored(slices).await })
+    }
+
     /// Sends what it can of an excerpt without a copy, and returns how many bytes that was.
     fn splice<'a>(&'a mut self, _excerpt: &'a Excerpt) -> LocalBoxFuture<'a, usize> {
         Box::pin(async { 0 })

@@ -44,11 +44,12 @@ pub fn serve() -> Result<()> {
 
     // The daemons of one machine share a log. The highest level keeps the rank at every setting.
     let _span = tracing::error_span!("node", rank = config.rank).entered();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let tasks = tokio::task::LocalSet::new();
-    let ended = tasks.block_on(&runtime, run(&config, listener, lifeline));
-    // Dropping these would wait for threads that may be stuck on a source or a destination.
-    std::mem::forget((tasks, runtime));
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build_local(Default::default())?;
+    let ended = runtime.block_on(run(&config, listener, lifeline));
+    // Dropping it would wait for threads that may be stuck on a source or a destination.
+    std::mem::forget(runtime);
     ended
 }
 

@@ -49,6 +49,10 @@ impl Database {
         Ok(database)
     }
 
+    pub(super) fn exists(&self) -> bool {
+        self.database.is_some()
+    }
+
     pub(super) fn read<T>(&self, key: Key, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
         let Some(snapshot) = self.snapshot()? else { return Ok(None) };
         Ok(snapshot.get(&key.to_bytes()).map_err(failure)?.map(|value| read(value.value())))

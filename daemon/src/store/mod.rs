@@ -88,6 +88,10 @@ impl Key {
         self.table <= Table::Chunk as u8
     }
 
+    fn table_bit(self) -> u64 {
+        1 << (self.table % 64)
+    }
+
     fn to_bytes(self) -> [u8; Key::BYTES] {
         let mut bytes = [self.table; Key::BYTES];
         bytes[1..].copy_from_slice(
@@ -171,12 +175,14 @@ pub(crate) struct Store {
     database: RefCell<Database>,
     receipts: RefCell<Receipts>,
     last_tables: Vec<u8>,
+    /// A bit for each table that may have records. Many stay empty, and are asked all the time.
+    used_tables: Cell<u64>,
 }
 
 impl Store {
     /// Opens or creates the store in `folder`, keeping to about `memory_bytes`.
     pub(crate) fn open(folder: &Path, memory_bytes: u64) -> Result<Store> {
-        let database = Database::open(folder, (memory_bytes / 4) as usize)?;
+        let database = Database::open(folder, (memory_bytes / 2) as usize)?;
         let (journal, changes) = Journal::open(folder)?;
         let last_tables = changes.last().into_iter().flatten().map(|(key, _)| key.table).collect();
         let store = Store {
@@ -186,6 +192,7 @@ impl Store {
             inherited_bytes: Cell::new(0),
             overlay: RefCell::default(),
             frozen: RefCell::default(),
+            used_tables: Cell::new(if database.exists() { u64::MAX } else { 0 }),
             database: RefCell::new(database),
             receipts: RefCell::default(),
             last_tables,
@@ -209,6 +216,9 @@ impl Store {
     }
 
     pub(crate) fn read<T>(&self, key: Key, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+        if self.used_tables.get() & key.table_bit() == 0 {
+            return Ok(None);
+        }
         let (overlay, frozen) = (self.overlay.borrow(), self.frozen.borrow());
         match overlay.get(&key).or_else(|| frozen.as_ref()?.overlay.get(&key)) {
             Some(bytes) => Ok(bytes.as_deref().map(read)),
@@ -305,6 +315,7 @@ impl Store {
         let (mut overlay, mut receipts) = (self.overlay.borrow_mut(), self.receipts.borrow_mut());
         for (key, bytes) in changes {
             if !key.is_in(Table::Receipt) {
+                self.used_tables.update(|used| used | key.table_bit());
                 overlay.insert(key, bytes.map(|bytes| bytes.as_slice().into()));
                 continue;
             }
@@ -328,6 +339,10 @@ impl Store {
         keys: RangeInclusive<Key>,
         mut visit: impl FnMut(Key, &[u8]) -> Result<bool>,
     ) -> Result<()> {
+        let (first, last) = (keys.start(), keys.end());
+        if first.table == last.table && self.used_tables.get() & first.table_bit() == 0 {
+            return Ok(());
+        }
         let (overlay, frozen, database) =
             (self.overlay.borrow(), self.frozen.borrow(), self.database.borrow());
         let mut newer = overlay.range(keys.clone()).peekable();
