@@ -38,7 +38,8 @@ fn main() {
     let supported = variable("CARGO_CFG_TARGET_ARCH") == "x86_64"
         && variable("CARGO_CFG_TARGET_OS") == "linux"
         && variable("CARGO_CFG_TARGET_ENV") == "gnu";
-    let shim = if supported { build_shim(&out) } else { empty_shim(&out) };
+    // Clippy makes no program, and lints the shim as a member of the workspace.
+    let shim = if supported && !cfg!(clippy) { build_shim(&out) } else { empty_shim(&out) };
     println!("cargo::rustc-env=MAYFLY_SHIM={}", shim.display());
     for source in ["build.rs", "Cargo.lock", "client-preload", "daemon/protocol"] {
         println!("cargo::rerun-if-changed={source}");

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.timeout(600)
 def packages(tmp_path_factory):
     """The three files, by their suffixes."""
     options = ["--profile", "dev", "--sysroot", SYSROOT, "--output", tmp_path_factory.mktemp("out")]
-    made = run(PACKAGE, *options, timeout=540).stdout.splitlines()
+    # There are no examples, but asking for them gives each dependency the features that it has in
+    # the tests' build, so cargo compiles none of them again.
+    made = run(PACKAGE, *options, "--", "--examples", timeout=540).stdout.splitlines()
     return {Path(file).suffix: Path(file) for file in made}
 
 
