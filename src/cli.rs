@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{attach, check, daemon, doctor, down, manual, run, stage, status, top, up};
+use crate::commands::{
+    attach, check, daemon, doctor, down, manual, run, slurm, stage, status, top, up,
+};
 use crate::program::status::{FAILURE, SUCCESS, WRAPPER_FAILURE};
-use crate::{keeper, program, slurm};
+use crate::{keeper, program};
 
 /// A file system that pools a job's node-local storage, and lives as long as the job
 #[derive(Parser)]
@@ -85,8 +87,8 @@ impl Command {
             Command::Down(command) => command.run()?,
             Command::Status(command) => command.run()?,
             Command::Top(command) => command.run()?,
-            Command::Completions(command) => command.run()?,
-            Command::Manual(command) => command.run()?,
+            Command::Completions(command) => command.run(Cli::command())?,
+            Command::Manual(command) => command.run(Cli::command())?,
             Command::Check(command) => command.run()?,
             Command::StageIn(command) => command.run()?,
             Command::StageOut(command) => command.run()?,
@@ -112,8 +114,6 @@ impl Command {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     fn check_examples(command: &clap::Command) {
@@ -121,6 +121,22 @@ mod tests {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
         assert!(help.contains("Example"), "`{name} --help` has no example");
         command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check_examples);
+    }
+
+    fn check_documented(command: &clap::Command, page: &str) {
+        let words: Vec<_> = page.split(|it: char| !it.is_alphanumeric() && it != '-').collect();
+        let options =
+            command.get_arguments().filter_map(|it| Some(format!("--{}", it.get_long()?)));
+        for name in options.chain([command.get_name().to_owned()]) {
+            assert!(words.contains(&name.as_str()), "docs/commands.md lacks {name}");
+        }
+        let shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+        shown.for_each(|subcommand| check_documented(subcommand, page));
+    }
+
+    #[test]
+    fn every_command_and_option_is_documented() {
+        check_documented(&Cli::command(), include_str!("../docs/commands.md"));
     }
 
     #[test]

@@ -16,10 +16,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{self, Layout, Plan};
-use crate::storage;
-
-/// The shim, as `build.rs` has built it. It is empty where there is none.
-pub(crate) const SHIM: &[u8] = include_bytes!(env!("MAYFLY_SHIM"));
+use crate::{network, output, shim, storage};
 
 const RECORD_FILE: &str = "instance.json";
 const RECORD_VERSION: u32 = 1;
@@ -61,11 +58,7 @@ impl Record {
     }
 
     fn write(&self) -> Result<()> {
-        let path = self.plan.folder.join(RECORD_FILE);
-        let draft = path.with_extension("draft");
-        fs::write(&draft, serde_json::to_vec(self)?)
-            .and_then(|()| fs::rename(&draft, &path))
-            .with_context(|| format!("cannot write {}", path.display()))
+        output::replace(&self.plan.folder.join(RECORD_FILE), serde_json::to_vec(self)?)
     }
 
     /// Removes all but the instance folder itself, which holds the lock and this record.
@@ -282,10 +275,10 @@ fn write_shim(path: &Path) -> Result<()> {
     let shown = path.display();
     ensure!(storage::allows_exec(path), "{shown} is on a noexec mount; choose another --scratch");
     // Machines that share the folder each write it, and a program must never load half of it.
-    let draft = path.with_extension(crate::network::host_name());
+    let draft = path.with_extension(network::host_name());
     let _ = fs::remove_file(&draft);
     let file = File::options().write(true).create_new(true).mode(0o500).open(&draft);
-    file.and_then(|mut file| file.write_all(SHIM))
+    file.and_then(|mut file| file.write_all(shim::LIBRARY))
         .and_then(|()| fs::rename(&draft, path))
         .with_context(|| format!("cannot write {shown}"))
 }

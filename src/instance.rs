@@ -3,9 +3,8 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -17,11 +16,12 @@ use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
 use crate::footprint::{self, LocalNode, Record};
-use crate::keeper::{self, Wish};
+use crate::orders::{WISH_SOCKET, Wish};
 use crate::plan::{self, Layout, Plan};
-use crate::slurm;
+use crate::shim::{PRELOAD_VARIABLE, preload_with, surrounding_node};
+use crate::slurm::environment::job_id;
+use crate::slurm::{folders, step};
 
-pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 /// How long a daemon gets to say hello before the next one on this machine is tried.
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a killed daemon may take to listen again.
@@ -37,7 +37,11 @@ pub(crate) struct Instance {
 
 /// The name of an instance whose user has given none.
 pub(crate) fn default_name() -> String {
-    slurm::job_id().map_or("default".to_owned(), |job_id| format!("job-{job_id}"))
+    job_id().map_or("default".to_owned(), name_of_job)
+}
+
+pub(crate) fn name_of_job(job_id: u32) -> String {
+    format!("job-{job_id}")
 }
 
 impl Instance {
@@ -50,7 +54,7 @@ impl Instance {
     /// It may be dead, which only `down` can deal with.
     pub(crate) fn find_dead_or_alive(name: Option<&str>) -> Result<Instance> {
         let surrounding = surrounding_node().and_then(|node| Some(node.parent()?.to_owned()));
-        let of_job = slurm::job_id().map(slurm::instance_folder);
+        let of_job = job_id().map(folders::instance_folder);
         let sought = name.map_or_else(default_name, str::to_owned);
         if let (None, Some(folder)) = (name, &surrounding) {
             return Instance::at(folder)?.with_context(|| {
@@ -96,6 +100,11 @@ impl Instance {
     /// The text of a note, if it has reached this machine.
     pub(crate) fn note(&self, note: Note) -> Option<String> {
         self.local_nodes().iter().find_map(|node| note.read(&node.folder))
+    }
+
+    /// Leaves a note on every node that can be reached.
+    pub(crate) fn announce(&self, note: Note, text: String) -> Result<()> {
+        self.ask(&Request::Announce { note, text })
     }
 
     /// The variables that attach a program to a node: by default the surrounding or the first one.
@@ -161,7 +170,7 @@ impl Instance {
     fn connect(&self) -> Result<(Client, Option<(u16, Duration)>)> {
         let plan = self.plan();
         if let Layout::Login { job_id } = plan.layout {
-            return Ok((slurm::step::connect_from_afar(job_id, plan)?, None));
+            return Ok((step::connect_from_afar(job_id, &plan.node_folder(0))?, None));
         }
         let nodes = self.nodes_by_preference();
         let patience = if nodes.len() > 1 { GREETING_PATIENCE } else { plan.deadline };
@@ -177,7 +186,7 @@ impl Instance {
                 }
             }
             if since.elapsed() > RESTART_PATIENCE || !self.is_kept() {
-                let log = mayfly_daemon::process::log::path(&plan.folder);
+                let log = mayfly_daemon::activity::log::path(&plan.folder);
                 let (name, log) = (&plan.name, log.display());
                 bail!("no daemon of {name} answers on this machine ({failure}); see {log}");
             }
@@ -199,7 +208,7 @@ impl Instance {
         let folder = &self.plan().folder;
         let since = Instant::now();
         let mut answer = String::new();
-        if let Ok(mut keeper) = UnixStream::connect(folder.join(keeper::SOCKET)) {
+        if let Ok(mut keeper) = UnixStream::connect(folder.join(WISH_SOCKET)) {
             // If it has been stopped, it would hear nothing.
             let pid = getsockopt(&keeper, sockopt::PeerCredentials)?.pid();
             if pid > 0 {
@@ -219,27 +228,4 @@ impl Instance {
         }
         Ok(answer)
     }
-}
-
-fn surrounding_node() -> Option<PathBuf> {
-    env::var_os(NODE_FOLDER_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from)
-}
-
-/// This process's `LD_PRELOAD`, with `shim` in place of any other instance's.
-pub(crate) fn preload_with(shim: Option<&Path>) -> OsString {
-    let current = env::var_os(PRELOAD_VARIABLE).unwrap_or_default();
-    let others = current.as_bytes().split(|byte| b": ".contains(byte));
-    // The shim goes last, because sanitizers insist on being first.
-    let libraries: Vec<_> = others
-        .filter(|library| !library.is_empty() && !plan::is_shim(library))
-        .chain(shim.map(|shim| shim.as_os_str().as_bytes()))
-        .collect();
-    OsString::from_vec(libraries.join(&b':'))
-}
-
-/// Keeps a process of Mayfly's own out of the surrounding instance.
-pub(crate) fn detach(command: &mut std::process::Command) -> &mut std::process::Command {
-    command.env(PRELOAD_VARIABLE, preload_with(None));
-    // The shim would put back a variable that is missing.
-    command.env_remove(MOUNT_VARIABLE).env(NODE_FOLDER_VARIABLE, "")
 }

@@ -1,9 +1,8 @@
 //! The keeper: the one process that owns an instance's share of a machine.
 //!
 //! It claims the footprint, supervises the daemons, and removes both at the end, whatever has
-//! become of its launcher. The two talk in lines of JSON: [`Order`]s on the keeper's standard
-//! input, [`Report`]s on its standard output. Until the launcher releases it, the end of its input
-//! means that the launcher has died and the instance must end.
+//! become of its launcher. Until the launcher releases it, the end of its [`Order`]s means that the
+//! launcher has died and the instance must end.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -15,22 +14,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use mayfly_daemon::activity::log;
 use mayfly_daemon::control::Client;
-use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor, log};
+use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 
 use crate::footprint::{self, Footprint};
 use crate::instance::Instance;
+use crate::job_watch::JobWatch;
 use crate::monitor::metrics;
 use crate::network::{self, Reach};
+use crate::orders::{Order, Report, WISH_SOCKET, Wish};
 use crate::plan::{Layout, Plan};
 use crate::signals::{Received, Signals};
 use crate::{lifecycle, program, slurm, storage};
-
-/// In the instance folder: where the keeper takes a [`Wish`].
-pub(crate) const SOCKET: &str = "keeper";
 
 /// `srun` passes on a line in one piece only if it is under a kilobyte.
 const REASON_CHARS_MAX: usize = 700;
@@ -39,33 +37,6 @@ const KILL_PATIENCE: Duration = Duration::from_secs(20);
 const WISH_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_WORD_PATIENCE: Duration = Duration::from_millis(200);
 const JOB_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
-    Prepare(Box<Plan>),
-    Serve {
-        secret: [u8; 32],
-        peers: Vec<Vec<String>>,
-    },
-    /// Outlive the launcher.
-    Release,
-    Discard,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Report {
-    Listening { rank: u16, addresses: Vec<String> },
-    Ready { without_fuse: Option<String> },
-    Failed(String),
-}
-
-/// How a command on this machine wants the keeper to end.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum Wish {
-    /// Wait for the other nodes, and stage out first.
-    Leave,
-    Discard,
-}
 
 enum Event {
     Order(Order),
@@ -198,7 +169,7 @@ fn report_failure(plan: &Plan, error: &anyhow::Error) -> Result<()> {
 fn host_of(plan: &Plan) -> String {
     match &plan.layout {
         Layout::Member { host, .. } => host.clone(),
-        Layout::Step { .. } => slurm::node_name().unwrap_or_else(network::host_name),
+        Layout::Step { .. } => slurm::environment::node_name().unwrap_or_else(network::host_name),
         Layout::Local | Layout::Login { .. } => network::host_name(),
     }
 }
@@ -209,7 +180,7 @@ impl Keeper {
         nix::unistd::dup2_stderr(
             File::options().create(true).append(true).open(log::path(&plan.folder))?,
         )?;
-        hear_wishes(UnixListener::bind(plan.folder.join(SOCKET))?, self.sender.clone());
+        hear_wishes(UnixListener::bind(plan.folder.join(WISH_SOCKET))?, self.sender.clone());
         for dead in footprint::records().iter().filter(|it| !footprint::is_kept(&it.plan.folder)) {
             if let Err(error) = footprint::remove_if_dead(&dead.plan.folder) {
                 tracing::warn!("{error:#}");
@@ -218,7 +189,7 @@ impl Keeper {
 
         let (ranks, reach, ports) = self.share()?;
         let fuse = if ranks.is_empty() { Ok(false) } else { plan.use_fuse()? };
-        let scrapes = plan.monitoring.options.metrics.filter(|_| !ranks.is_empty());
+        let scrapes = plan.monitoring.metrics.filter(|_| !ranks.is_empty());
         let scrapes = scrapes.map(metrics::listen).transpose()?;
         footprint.furnish(&ranks, fuse == Ok(true))?;
         let mut listeners = Vec::new();
@@ -273,7 +244,7 @@ impl Keeper {
             Layout::Login { .. } => (Vec::new(), Reach::Loopback, vec![0]),
             Layout::Step { .. } if self.plan.nodes == 1 => (vec![0], Reach::Loopback, vec![0]),
             Layout::Step { interface } => {
-                (vec![slurm::step::rank()?], Reach::through(interface.as_deref())?, vec![0])
+                (vec![slurm::environment::rank()?], Reach::through(interface.as_deref())?, vec![0])
             }
             Layout::Member { rank, reach, ports, .. } => {
                 (vec![*rank], reach.clone(), ports.clone())
@@ -343,7 +314,7 @@ impl Keeper {
         let mut released = false;
         // Whether to stay up after a failed stage-out, so that the user can try again.
         let mut may_stay = false;
-        let mut job = self.plan.job.as_ref().map(|_| slurm::JobWatch::default());
+        let mut job = self.plan.job.as_ref().map(|_| JobWatch::default());
         loop {
             let pause = if job.is_some() { JOB_CHECK_INTERVAL } else { Duration::MAX };
             let Ok(event) = self.events.recv_timeout(pause) else {

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use crate::instance::{self, Instance, REMOVAL_PATIENCE};
-use crate::keeper::{Order, Report};
+use crate::instance::{Instance, REMOVAL_PATIENCE};
+use crate::orders::{Order, Report};
 use crate::plan::{Layout, Plan};
 use crate::signals::{Received, Signals};
-use crate::{program, slurm, units};
+use crate::{program, shim, slurm, units};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Far more than a start takes, unless a node hangs or Slurm will not run the step.
@@ -90,7 +90,7 @@ fn start_crews(
     match plan.layout {
         Layout::Step { .. } => {
             crews.push(Crew::of_step(plan)?);
-            if let Some(job_id) = slurm::step::job_held_from_outside() {
+            if let Some(job_id) = slurm::environment::job_held_from_outside() {
                 crews.push(Crew::here(&Plan { layout: Layout::Login { job_id }, ..plan.clone() })?);
             }
         }
@@ -138,7 +138,7 @@ impl Crew {
         let mut command = program::myself("keep");
         let (reader, writer) = std::io::pipe()?;
         command.stdout(writer.try_clone()?).stderr(writer);
-        let process = instance::detach(&mut command).stdin(Stdio::piped()).spawn();
+        let process = shim::detach(&mut command).stdin(Stdio::piped()).spawn();
         Crew::new(process.context("cannot start the keeper")?, reader, 1, plan)
     }
 

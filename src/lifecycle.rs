@@ -11,11 +11,13 @@ use anyhow::{Result, bail, ensure};
 use mayfly_daemon::control::{Barrier, NodeState, NodeStatus, Note, Passage, Request};
 use mayfly_protocol::layout::SESSION_FOLDER;
 
+use crate::delivery::{self, Delivery};
+use crate::footprint::LocalNode;
 use crate::instance::Instance;
 use crate::plan::Layout;
+use crate::progress::Check;
 use crate::signals::Interrupted;
-use crate::transfers::{self, Check, Delivery};
-use crate::{monitor, program, slurm, units};
+use crate::{job_result, job_watch, monitor, program, units};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a waiting node asks whether the leader is alive.
@@ -43,10 +45,10 @@ pub(crate) fn open(instance: &Instance, check: Check) -> Result<()> {
             "the daemons of nodes {silent:?} cannot be reached over TCP; try --interface"
         );
     }
-    plan.transfers.bring_in(instance, check).inspect_err(|error| {
+    delivery::bring_in(instance, &plan.transfers, check).inspect_err(|error| {
         let _ = monitor::logs::keep(instance, !error.is::<Interrupted>());
     })?;
-    announce(instance, Note::Ready, String::new())
+    instance.announce(Note::Ready, String::new())
 }
 
 /// Waits until every node has started, bringing along any `trouble` of this one.
@@ -84,7 +86,7 @@ pub(crate) fn open_for_all(instance: &Instance, check: Check) -> Result<()> {
         })
     });
     if let Err(error) = &opened {
-        let _ = announce(instance, Note::Failed, format!("{error:#}"));
+        let _ = instance.announce(Note::Failed, format!("{error:#}"));
     }
     opened
 }
@@ -107,19 +109,15 @@ pub(crate) fn await_opening(instance: &Instance, check: Check) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn announce(instance: &Instance, note: Note, text: String) -> Result<()> {
-    instance.ask(&Request::Announce { note, text })
-}
-
 /// The final stage-out. For a job of the prolog's it also writes the result file.
 pub(crate) fn deliver(instance: &Instance, check: Check) -> Result<Vec<Delivery>> {
     let plan = instance.plan();
     if instance.note(Note::Ready).is_none() && !matches!(plan.layout, Layout::Login { .. }) {
         return Ok(Vec::new());
     }
-    let deliveries = plan.transfers.take_out(instance, true, check)?;
+    let deliveries = delivery::take_out(instance, &plan.transfers, true, check)?;
     if let Some(job) = &plan.job {
-        slurm::result::write_end(job, &deliveries, monitor::summary::of(instance));
+        job_result::write_end(job, &deliveries, monitor::summary::of(instance));
     }
     Ok(deliveries)
 }
@@ -129,9 +127,10 @@ pub(crate) fn save_meanwhile(instance: &Instance) {
     if instance.note(Note::Ready).is_none() && !instance.local_nodes().is_empty() {
         return;
     }
-    let deliveries = instance.plan().transfers.take_out(instance, false, &mut || Ok(()));
+    let deliveries =
+        delivery::take_out(instance, &instance.plan().transfers, false, &mut || Ok(()));
     let present =
-        |deliveries: Vec<Delivery>| transfers::verdict(deliveries.iter().filter(|it| !it.absent));
+        |deliveries: Vec<Delivery>| delivery::verdict(deliveries.iter().filter(|it| !it.absent));
     if let Err(error) = deliveries.and_then(present) {
         program::say(format_args!("{error:#}"));
     }
@@ -157,7 +156,7 @@ pub(crate) fn leave(instance: &Instance, grace: Duration) -> Result<()> {
         _ => return Ok(()),
     };
     if plan.job.is_some() {
-        slurm::announce_if_over(instance);
+        job_watch::announce_if_over(instance);
     }
     for round in 0..ROUNDS_MAX {
         let (barrier, patience) = (Barrier::Ended { round }, plan.barrier_deadline);
@@ -196,7 +195,7 @@ fn lead_out(instance: &Instance, absent: Vec<u16>, deadline: Duration) -> Result
 
 /// Ends a keeper's stage-out. Its summary goes to the log.
 fn conclude(instance: &Instance, deliveries: Result<Vec<Delivery>>) -> Result<()> {
-    let saved = deliveries.and_then(|deliveries| transfers::verdict(&deliveries));
+    let saved = deliveries.and_then(|deliveries| delivery::verdict(&deliveries));
     let concluded = monitor::conclude(instance, saved.is_err(), &[]);
     saved.and(concluded)
 }
@@ -204,7 +203,7 @@ fn conclude(instance: &Instance, deliveries: Result<Vec<Delivery>>) -> Result<()
 /// Waits until no program on this machine uses the shim.
 fn await_programs(instance: &Instance, grace: Duration) {
     let since = Instant::now();
-    let in_use = |node: &crate::footprint::LocalNode| {
+    let in_use = |node: &LocalNode| {
         std::fs::read_dir(node.folder.join(SESSION_FOLDER))
             .is_ok_and(|mut all| all.next().is_some())
     };

@@ -4,23 +4,46 @@
 //! a [`plan`] and hands it to one [`keeper`] per machine. The keeper owns the machine's
 //! [`footprint`] and its daemons. Every other command finds the [`instance`] by its record, and
 //! talks to a daemon on this machine.
+//!
+//! A module uses only those in the rows beneath its own, and to its right:
+//!
+//! | Modules | Their concern |
+//! |---|---|
+//! | [`cli`], [`commands`], [`doctor`] | What the user types |
+//! | [`hooks`], [`start`], [`launch`], [`keeper`], [`lifecycle`] | Starting and ending an instance |
+//! | [`monitor`], [`job_result`], [`job_watch`], [`delivery`], [`instance`] | Using a running one |
+//! | [`orders`], [`footprint`], [`plan`], [`transfers`], [`options`] | Describing one |
+//! | [`slurm`], [`shim`], [`progress`], [`program`], [`logging`], [`signals`] | This process |
+//! | [`json`], [`output`], [`storage`], [`network`], [`units`] | This machine, and text |
 
 mod cli;
 mod commands;
+mod delivery;
 mod doctor;
 mod footprint;
+mod hooks;
 mod instance;
+mod job_result;
+mod job_watch;
+mod json;
 mod keeper;
 mod launch;
 mod lifecycle;
+mod logging;
 mod monitor;
 mod network;
 mod options;
+mod orders;
+mod output;
 mod plan;
 mod program;
 mod progress;
+#[cfg(test)]
+mod seeded;
+mod shim;
 mod signals;
 mod slurm;
+mod start;
 mod storage;
 mod transfers;
 mod units;

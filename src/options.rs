@@ -1,13 +1,13 @@
 //! The START options, which `run`, `up`, `daemon` and a Slurm job's comment share.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use crate::monitor::MonitoringOptions;
 use crate::units;
 
 const NAME_BYTES_MAX: usize = 48;
@@ -49,7 +49,7 @@ pub(crate) struct StartOptions {
     pub(crate) memory: Option<u64>,
 
     /// How programs reach the files
-    #[arg(long, value_enum, default_value = "auto")]
+    #[arg(long, value_name = "MODE", value_enum, default_value = "auto")]
     pub(crate) access: Access,
 
     /// Open the FUSE mount to other users, with permissions enforced
@@ -115,6 +115,27 @@ pub(crate) struct S3Options {
     pub(crate) s3_instance_credentials: bool,
 }
 
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Monitoring")]
+pub(crate) struct MonitoringOptions {
+    /// At the end, write a page of charts to FILE.html, or its data to FILE.json. May repeat
+    #[arg(long, value_name = "FILE", value_parser = parse_report)]
+    pub(crate) report: Vec<PathBuf>,
+
+    /// Serve Prometheus metrics on each machine. A bare PORT is on loopback
+    #[arg(long, value_name = "[HOST:]PORT", value_parser = parse_address)]
+    pub(crate) metrics: Option<SocketAddr>,
+
+    /// At the end, write the daemons' logs to FILE [default: after a failure, in
+    /// ~/.local/state/mayfly]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) log: Option<PathBuf>,
+
+    /// Leave out the summary at the end
+    #[arg(long)]
+    pub(crate) no_summary: bool,
+}
+
 /// Which instance a command is about.
 #[derive(Args, Clone, Debug)]
 pub(crate) struct Selection {
@@ -151,4 +172,25 @@ fn size_from(text: &str, least: u64) -> Result<u64, String> {
 pub(crate) fn parse_deadline(text: &str) -> Result<Duration, String> {
     let deadline = units::parse_duration(text)?;
     (deadline >= DEADLINE_MIN).then_some(deadline).ok_or_else(|| format!("{text:?} is under 1 s"))
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let address = match text.parse::<u16>() {
+        Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
+        Err(_) => text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)),
+    };
+    let wrong = "write it like 9477 for loopback, or 0.0.0.0:9477 for every interface";
+    address.filter(|address| address.port() != 0).ok_or(wrong.into())
+}
+
+pub(crate) fn parse_report(text: &str) -> Result<PathBuf, String> {
+    let is_known = ["html", "htm", "json"].iter().any(|it| has_extension(Path::new(text), it));
+    is_known
+        .then(|| text.into())
+        .ok_or("end its name in .html for a page, or .json for data".into())
+}
+
+pub(crate) fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }

@@ -4,20 +4,17 @@
 //! environment attaches each task of an `srun` to its own node.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::process;
 use serde::{Deserialize, Serialize};
 
-use crate::footprint::SHIM;
-use crate::monitor::Monitoring;
 use crate::network::Reach;
-use crate::options::{Access, StartOptions};
-use crate::storage;
+use crate::options::{Access, MonitoringOptions, StartOptions};
 use crate::transfers::Transfers;
+use crate::{logging, output, shim, storage};
 
-const SHIM_NAME: &str = "libmayfly.so";
 pub(crate) const MEMORY_DEFAULT_BYTES: u64 = 512 << 20;
 pub(crate) const DEADLINE_DEFAULT: Duration = Duration::from_secs(20);
 pub(crate) const BARRIER_DEADLINE_DEFAULT: Duration = Duration::from_secs(60);
@@ -45,7 +42,9 @@ pub(crate) struct Plan {
     /// How long nodes wait for each other, at the start and at the end.
     pub(crate) barrier_deadline: Duration,
     pub(crate) transfers: Transfers,
-    pub(crate) monitoring: Monitoring,
+    /// With absolute paths.
+    pub(crate) monitoring: MonitoringOptions,
+    pub(crate) began: SystemTime,
     /// Set if the Slurm prolog has made this instance.
     pub(crate) job: Option<JobEnd>,
 }
@@ -127,13 +126,19 @@ impl Plan {
             !(options.allow_other && options.access == Access::Preload),
             "--allow-other needs FUSE, since the shim serves only you; leave out --access preload"
         );
+        logging::level()?;
+        let mut monitoring = options.monitoring.clone();
+        for file in monitoring.report.iter_mut().chain(&mut monitoring.log) {
+            *file = output::place(&base.join(&file), &mount)?;
+        }
         let mut plan = Plan {
             name: name.to_owned(),
             layout,
             nodes,
             shim: None,
             transfers: Transfers::new(&options.staging, base, &mount)?,
-            monitoring: Monitoring::new(&options.monitoring, base, &mount)?,
+            monitoring,
+            began: SystemTime::now(),
             folder: places.folder,
             scratch: places.scratch,
             mount,
@@ -176,8 +181,10 @@ impl Plan {
     fn place_shim(&self) -> Result<Option<PathBuf>> {
         match self.access {
             Access::Fuse => return Ok(None),
-            Access::Auto if SHIM.is_empty() => return Ok(None),
-            _ if SHIM.is_empty() => bail!("there is no shim for this processor; use --access fuse"),
+            Access::Auto if shim::LIBRARY.is_empty() => return Ok(None),
+            _ if shim::LIBRARY.is_empty() => {
+                bail!("there is no shim for this processor; use --access fuse")
+            }
             _ => {}
         }
         let own = label(&self.name) + "+shim";
@@ -188,7 +195,7 @@ impl Plan {
             .filter(|folder| folder.to_str().is_some_and(|text| !text.contains([' ', ':', '$'])))
             .find(|folder| storage::allows_exec(folder))
             .context("every folder for the shim is mounted noexec; name another with --scratch")?;
-        Ok(Some(folder.join(SHIM_NAME)))
+        Ok(Some(folder.join(shim::FILE_NAME)))
     }
 
     /// Whether this machine's daemons are to mount FUSE: `Ok(Err(why))` if they do without.
@@ -209,6 +216,10 @@ impl Plan {
         self.access != Access::Auto || self.allow_other || self.shim.is_none()
     }
 
+    pub(crate) fn age(&self) -> Duration {
+        self.began.elapsed().unwrap_or_default()
+    }
+
     /// The node folder of a daemon on this machine.
     pub(crate) fn node_folder(&self, rank: u16) -> PathBuf {
         match self.layout {
@@ -226,9 +237,4 @@ impl Plan {
     pub(crate) fn further_mount(&self, rank: u16) -> PathBuf {
         self.folder.with_file_name(format!("{}+mount{rank}", label(&self.name)))
     }
-}
-
-/// Whether an entry of `LD_PRELOAD` is some instance's shim.
-pub(crate) fn is_shim(library: &[u8]) -> bool {
-    library.strip_suffix(SHIM_NAME.as_bytes()).is_some_and(|folder| folder.ends_with(b"/"))
 }

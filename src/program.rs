@@ -3,10 +3,14 @@
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use mayfly_daemon::staging::printable;
+
+use crate::logging;
 
 /// Exit statuses. They are a promise to users; clap gives 2 to a wrong command line.
 pub(crate) mod status {
@@ -47,15 +51,19 @@ pub(crate) fn myself(subcommand: impl AsRef<OsStr>) -> Command {
     command
 }
 
-pub(crate) fn is_on_path(name: &str) -> bool {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).any(|folder| folder.join(name).is_file())
+/// Looks a program up as a shell would.
+pub(crate) fn find_on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| {
+        path.metadata().is_ok_and(|facts| facts.is_file() && facts.mode() & 0o111 != 0)
+    };
+    let folders = std::env::var_os("PATH")?;
+    std::env::split_paths(&folders).map(|folder| folder.join(&name)).find(is_program)
 }
 
 /// Prepares a background process: its name in `ps`, which would be "exe", and its log.
 pub(crate) fn become_background(name: &std::ffi::CStr) {
     let _ = nix::sys::prctl::set_name(name);
-    crate::monitor::logs::start();
+    logging::start();
 }
 
 /// Quotes a word for a POSIX shell.

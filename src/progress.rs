@@ -8,7 +8,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use mayfly_daemon::control::Watcher;
 use mayfly_daemon::staging::{Progress, Totals};
 
-use crate::transfers::Check;
 use crate::{program, units};
 
 /// A transfer that is over sooner gets no bar.
@@ -19,6 +18,9 @@ const LINE_PAUSE_MAX: Duration = Duration::from_secs(60);
 /// A file costs about as much time as this many bytes; it keeps the estimate sane for small files.
 const FILE_WEIGHT_BYTES: u64 = 64 << 10;
 const BAR_STYLE: &str = "[{bar:20}] {wide_msg}";
+
+/// Says whether to go on with some long work; an error cancels it.
+pub(crate) type Check<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 pub(crate) struct Meter<'a> {
     title: &'a str,

@@ -52,12 +52,13 @@ pub(crate) fn resolve(path: &Path) -> PathBuf {
     resolved
 }
 
-pub(crate) fn is_writable_folder(path: &Path) -> bool {
-    path.is_dir() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
+/// Where the user's relative paths start.
+pub(crate) fn working_directory() -> Result<PathBuf> {
+    env::current_dir().context("cannot find the working directory")
 }
 
-pub(crate) fn is_writable(path: &Path) -> bool {
-    access(path, AccessFlags::W_OK).is_ok()
+pub(crate) fn is_writable_folder(path: &Path) -> bool {
+    path.is_dir() && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
 }
 
 /// Whether a library that is put at `path` could be loaded.

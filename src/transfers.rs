@@ -1,36 +1,23 @@
-//! What an instance copies in at its start and out at its end, and the running of those copies.
+//! What an instance copies in at its start and out at its end.
 
 use std::ffi::{OsStr, OsString};
-use std::fmt::Write;
+use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use mayfly_daemon::control::{Request, Transfer, Verb};
-use mayfly_daemon::staging::{self, Location, Options, Outcome};
+use anyhow::{Context, Result, ensure};
+use mayfly_daemon::control::{Transfer, Verb};
+use mayfly_daemon::staging::{self, Location, Options};
 use serde::{Deserialize, Serialize};
 
-use crate::instance::Instance;
 use crate::options::{S3Options, StagingOptions};
-use crate::progress::Meter;
-use crate::{program, storage, units};
-
-/// Says whether to go on with a copy; an error cancels it.
-pub(crate) type Check<'a> = &'a mut dyn FnMut() -> Result<()>;
+use crate::storage;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Transfers {
     /// In the order in which they run.
     list: Vec<(Verb, Transfer)>,
     options: Options,
-}
-
-/// How one copy out has ended.
-pub(crate) struct Delivery {
-    pub(crate) transfer: Transfer,
-    pub(crate) outcome: Outcome,
-    /// There was nothing at its PATH.
-    pub(crate) absent: bool,
 }
 
 impl Transfers {
@@ -79,7 +66,7 @@ impl Transfers {
 
     /// Whether anything is to be copied out at the end.
     pub(crate) fn has_way_out(&self) -> bool {
-        self.list.iter().any(|(verb, _)| goes_out(*verb))
+        self.at_end().next().is_some()
     }
 
     /// Adds a transfer from the two words that the user gave for it, the origin first.
@@ -107,72 +94,28 @@ impl Transfers {
         Ok(())
     }
 
+    /// What is done at the start: stage-ins, datasets, and the start of drains.
+    pub(crate) fn at_start(&self) -> impl Iterator<Item = &(Verb, Transfer)> {
+        self.list.iter().filter(|(verb, _)| *verb != Verb::StageOut)
+    }
+
+    /// What is done at the end: drains and stage-outs.
+    pub(crate) fn at_end(&self) -> impl Iterator<Item = &(Verb, Transfer)> {
+        self.list.iter().filter(|(verb, _)| goes_out(*verb))
+    }
+
+    /// The options for one of the transfers. Only a stage-out has a manifest.
+    pub(crate) fn options_for(&self, verb: Verb) -> Options {
+        let manifest = self.options.manifest.clone().filter(|_| verb == Verb::StageOut);
+        Options { manifest, ..self.options.clone() }
+    }
+
     /// Refuses a source that cannot be read or a destination that cannot be written.
     pub(crate) fn check(&self) -> Result<()> {
         self.list.iter().try_for_each(|(verb, transfer)| match goes_out(*verb) {
             true => staging::check_destination(&transfer.location, &self.options),
             false => staging::check_source(&transfer.location, &self.options),
         })
-    }
-
-    /// Stages in, attaches datasets and starts drains. It stops at the first that fails.
-    pub(crate) fn bring_in(&self, instance: &Instance, check: Check) -> Result<()> {
-        for (verb, transfer) in self.list.iter().filter(|(verb, _)| *verb != Verb::StageOut) {
-            let outcome = self.run(instance, *verb, transfer, check)?;
-            if !outcome.is_complete() {
-                bail!(complaint(*verb, transfer, &outcome));
-            }
-        }
-        Ok(())
-    }
-
-    /// Stages out and finishes drains. One that fails does not stop the others.
-    ///
-    /// With `for_good` false the job goes on, and so must its drains.
-    pub(crate) fn take_out(
-        &self,
-        instance: &Instance,
-        for_good: bool,
-        check: Check,
-    ) -> Result<Vec<Delivery>> {
-        let mut deliveries = Vec::new();
-        for (verb, transfer) in self.list.iter().filter(|(verb, _)| goes_out(*verb)) {
-            let absent = instance.ask(&Request::IsAbsent { path: transfer.path.clone() });
-            let absent = absent.unwrap_or(false) && *verb == Verb::StageOut;
-            let outcome = match verb {
-                _ if absent => Ok(Outcome::refused("there is no such file or folder in the mount")),
-                Verb::StageOut => self.run(instance, Verb::StageOut, transfer, check),
-                _ if for_good => self.run(instance, Verb::FinishDrain, transfer, check),
-                _ => instance.ask(&Request::WaitForDrains),
-            };
-            let outcome = match outcome {
-                Err(error) if error.is::<crate::signals::Interrupted>() => return Err(error),
-                outcome => outcome.unwrap_or_else(Outcome::refused),
-            };
-            deliveries.push(Delivery { transfer: transfer.clone(), outcome, absent });
-        }
-        Ok(deliveries)
-    }
-
-    fn run(
-        &self,
-        instance: &Instance,
-        verb: Verb,
-        transfer: &Transfer,
-        check: Check,
-    ) -> Result<Outcome> {
-        let manifest = self.options.manifest.clone().filter(|_| verb == Verb::StageOut);
-        let options = Options { manifest, ..self.options.clone() };
-        let request = Request::Transfer { verb, transfer: transfer.clone(), options };
-        let title = title(verb, transfer);
-        let mut meter = Meter::new(&title, check);
-        let outcome: Outcome =
-            instance.follow(&request, &mut meter).with_context(|| title.clone())?;
-        let elapsed = units::duration(meter.finish());
-        if outcome.is_complete() && !matches!(verb, Verb::AttachDataset | Verb::StartDrain) {
-            program::say(format_args!("{title}: {} in {elapsed}", summary(&outcome)));
-        }
-        Ok(outcome)
     }
 }
 
@@ -205,57 +148,14 @@ fn path_in(mounts: &[&Path], text: &OsStr) -> Result<Vec<u8>> {
     Ok(path.as_os_str().as_bytes().to_vec())
 }
 
-/// A path in the mount, for people.
-pub(crate) fn shown(path: &[u8]) -> String {
-    staging::printable(path)
-}
-
-fn title(verb: Verb, Transfer { path, location }: &Transfer) -> String {
-    let path = shown(path);
+/// What a transfer is called, wherever it is shown.
+pub(crate) fn title(verb: Verb, path: &str, location: impl Display) -> String {
     match verb {
         Verb::StageIn => format!("stage-in {location} -> {path}"),
         Verb::AttachDataset => format!("dataset {location} -> {path}"),
         Verb::StageOut => format!("stage-out {path} -> {location}"),
         Verb::StartDrain | Verb::FinishDrain => format!("drain {path} -> {location}"),
     }
-}
-
-fn summary(outcome: &Outcome) -> String {
-    let copied = outcome.copied;
-    let mut text = format!("{}, {}", units::count(copied.files, "file"), units::size(copied.bytes));
-    if outcome.unchanged.files > 0 {
-        let _ = write!(text, " ({} there already)", outcome.unchanged.files);
-    }
-    if outcome.skipped > 0 {
-        let _ = write!(text, " (left out: {} sockets, FIFOs or devices)", outcome.skipped);
-    }
-    text
-}
-
-fn complaint(verb: Verb, transfer: &Transfer, outcome: &Outcome) -> String {
-    format!("{} failed: {}", title(verb, transfer), shortfall(outcome))
-}
-
-/// Says what an incomplete transfer lacks, one path a line.
-pub(crate) fn shortfall(outcome: &Outcome) -> String {
-    let missing = (outcome.failed > 0).then(|| format!("{} missing:", outcome.failed));
-    let mut text = outcome.error.iter().cloned().chain(missing).collect::<Vec<_>>().join("; ");
-    for failure in &outcome.failures {
-        let _ = write!(text, "\n  {}: {}", failure.path, failure.reason);
-    }
-    if let more @ 1.. = outcome.failed.saturating_sub(outcome.failures.len() as u64) {
-        let _ = write!(text, "\n  and {more} more, which the log lists");
-    }
-    text
-}
-
-/// Fails with all that is missing, unless every delivery is complete.
-pub(crate) fn verdict<'a>(deliveries: impl IntoIterator<Item = &'a Delivery>) -> Result<()> {
-    let failed = deliveries.into_iter().filter(|delivery| !delivery.outcome.is_complete());
-    let complaints: Vec<_> =
-        failed.map(|it| complaint(Verb::StageOut, &it.transfer, &it.outcome)).collect();
-    ensure!(complaints.is_empty(), complaints.join("\n"));
-    Ok(())
 }
 
 #[cfg(test)]

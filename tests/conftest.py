@@ -28,8 +28,9 @@ def own_state_folder(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel workers end together."""
-    longest = {"test_slurm", "test_workloads", "test_packages", "test_conformance"}
-    items.sort(key=lambda item: item.path.stem not in longest)
+    longest = ["test_workloads", "test_slurm", "test_conformance", "test_packages"]
+    places = {name: place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(longest)))
 
 
 def pytest_runtest_setup(item):
@@ -86,3 +87,10 @@ def up(mayfly):
 def instance(up):
     """A new instance of two nodes, used through the shim."""
     return up()
+
+
+@pytest.fixture(scope="module")
+def shared(mayfly):
+    """Like `instance`, but one for all the tests of a file."""
+    with Instance() as instance:
+        yield instance

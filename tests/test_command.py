@@ -460,3 +460,15 @@ def test_daemon_names_the_peer_that_never_came(box):
     assert absent in box(*words, "--barrier-deadline", "0.5s", status=1).stderr
     (box.work / "secret").chmod(0o644)
     assert "mode 600" in box(*words, status=1).stderr
+
+
+def test_each_module_uses_only_those_after_it_in_the_table():
+    source = REPOSITORY / "src"
+    table = "".join(re.findall(r"^//! \|.*", (source / "main.rs").read_text(), re.MULTILINE))
+    order = re.findall(r"\[`(\w+)`\]", table)
+    assert {path.stem for path in source.iterdir()} == {*order, "main", "seeded"}
+    for place, module in enumerate(order):
+        for path in [*source.glob(f"{module}.rs"), *source.glob(f"{module}/*.rs")]:
+            code = re.sub("//.*", "", path.read_text())
+            named = " ".join(re.findall(r"\bcrate::(\w+|\{.*?\})", code, re.DOTALL))
+            assert set(re.findall(r"\w+", named)) & set(order[:place]) == set(), path

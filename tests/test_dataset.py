@@ -216,4 +216,4 @@ def test_nodes_pass_on_a_file_that_all_of_them_want(attach, source):
     with ThreadPoolExecutor(16) as pool:
         assert set(pool.map(fetch, range(16))) == {noise(CHUNK - 1)}
     assert source.bytes_read() == CHUNK - 1
-    assert max(node["served_bytes"] for node in instance.status()["nodes"]) <= 10 * CHUNK
+    assert max(node["sent_bytes"] for node in instance.status()["nodes"]) <= 10 * CHUNK

@@ -121,6 +121,16 @@ def test_a_failure_is_reported_and_tried_again(draining, tmp_path):
     assert contents(tmp_path) == {"model": b"weights"}
 
 
+def test_a_failure_at_the_end_names_the_drain_and_keeps_the_data(draining, tmp_path):
+    instance, node = draining()
+    (tmp_path / "model/in the way").mkdir(parents=True)
+    node(write, "model", b"weights")
+    assert f"drain ckpt -> {tmp_path} failed" in instance.down(status=1).stderr
+    shutil.rmtree(tmp_path / "model")
+    instance.down()
+    assert contents(tmp_path) == {"model": b"weights"}
+
+
 def test_a_drain_outlives_its_daemon(draining, tmp_path):
     instance, node = draining()
     node(write, "before", b"1")

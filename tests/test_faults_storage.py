@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run, wait_until
+from harness import run, undocumented, wait_until
 from harness.faults import check, daemon_log, rot
 from harness.files import CHUNK, PAGE, error_of, noise, read, write
 from harness.trees import contents, make_files
@@ -36,8 +36,10 @@ def test_check_counts_a_sound_instance(up):
     instance = up("--copies", 2)
     instance.agent()(make_files, ".", 540, 10, folders=3)
     report = check(instance)
-    assert (report["names"], report["inodes"], report["bytes"]) == (543, 544, 540 * PAGE)
+    assert (report["entries"], report["inodes"], report["bytes"]) == (543, 544, 540 * PAGE)
     assert report["damaged"] == report["repaired"] == report["unchecked"] == []
+    assert report["version"] == 1
+    assert undocumented(report, "failures.md") == set()
     assert "543 names" in instance.mayfly("check").stdout
 
 
@@ -51,8 +53,8 @@ def test_with_one_copy_rot_gives_eio_and_names_the_path(instance):
     assert '"folder/file"' in daemon_log(instance).read_text()
 
     (finding,) = check(instance, status=1)["damaged"]
-    assert (finding["path"], finding["node"]) == ("folder/file", home)
-    assert str(20 * PAGE) in finding["problem"]
+    assert (finding["path"], finding["rank"]) == ("folder/file", home)
+    assert str(20 * PAGE) in finding["reason"]
     assert 'damaged: "folder/file"' in instance.mayfly("check", status=1).stdout
 
     # A write beside the rot must not give the block a checksum that fits it.
@@ -79,7 +81,7 @@ def test_check_repairs_either_copy_from_the_other(up):
     for rank in (home, other):
         assert rot(scratch(instance, rank), MARKER) == 1
         (finding,) = check(instance)["repaired"]
-        assert (finding["path"], finding["node"]) == ("folder/file", rank)
+        assert (finding["path"], finding["rank"]) == ("folder/file", rank)
     assert check(instance)["repaired"] == []
     assert rot(instance.scratch, MARKER) == 2
     assert paths(check(instance, status=1)["damaged"]) == ["folder/file"]

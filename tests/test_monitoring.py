@@ -21,7 +21,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from harness import clean_environment, run, wait_until
+from harness import BINARY, clean_environment, run, undocumented, wait_until
 from harness.fronts import NEEDS_FUSE
 
 MIB = 1 << 20
@@ -83,6 +83,18 @@ def test_reads_that_never_reach_the_daemon_are_counted(job, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["activity"]["read"] == {"files": 5, "bytes": 5000}
     assert report["busiest_files"] == [{"path": "data/one", "read_bytes": 5000, "written_bytes": 0}]
+
+
+def test_every_field_of_a_report_is_documented(job, tmp_path):
+    staging = ["--stage-out", "file", "out", "--drain", "file", "drained"]
+    script = f'echo hello > file && {BINARY} status --json > "{tmp_path}/status.json"'
+    job(script, "--access", "preload", *staging, "--report", "report.json")
+    status, report = (
+        json.loads((tmp_path / f"{it}.json").read_text()) for it in ("status", "report")
+    )
+    assert status["version"] == report["version"] == 1
+    assert status["nodes"][0]["staging"]["drains"] and report["nodes"][0]["transfers"]
+    assert undocumented([status, report], "monitoring.md") == set()
 
 
 class Page(HTMLParser):
@@ -167,9 +179,9 @@ def test_logs_are_kept_only_after_a_failure(job, tmp_path):
     assert not log.exists()
     assert str(log) in job("exit 3", "--name", name, "--nodes", 2, status=3).stderr
     assert re.search(r"INFO node\{rank=1\}.* serving", log.read_text())
-    job("exit 3", "--name", name, env={"MAYFLY_LOG": " WARN "}, status=3)
+    job("exit 3", "--name", name, env={"MAYFLY_LOG_LEVEL": " WARN "}, status=3)
     assert "INFO" not in log.read_text()
-    assert "MAYFLY_LOG" in job("true", env={"MAYFLY_LOG": "loud"}, status=125).stderr
+    assert "MAYFLY_LOG_LEVEL" in job("true", env={"MAYFLY_LOG_LEVEL": "loud"}, status=125).stderr
 
 
 @contextlib.contextmanager
@@ -282,6 +294,8 @@ def test_metrics_are_served_only_on_request(up, job):
     assert found["mayfly_written_bytes_total", "1", None] == 5000
     assert found["mayfly_written_bytes_total", "0", None] == 0
     assert found["mayfly_operation_seconds_count", "1", "open"] >= 1
+    names = {re.sub("^mayfly_|_(bucket|count|sum)$", "", name) for name, _, _ in found}
+    assert undocumented(dict.fromkeys(names), "monitoring.md") == set()
     assert "secret-name" not in scrape(port)[1]
     assert scrape(port, "/")[0] == 404
 

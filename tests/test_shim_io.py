@@ -9,16 +9,10 @@ import signal
 
 import pytest
 
-from harness import REPOSITORY, Agent, Instance, compile_c, wait_until
+from harness import REPOSITORY, Agent, compile_c, wait_until
 from harness.files import CHUNK, error_of, libc, noise, read, write
 
 PROGRAMS = REPOSITORY / "tests/programs"
-
-
-@pytest.fixture(scope="module")
-def shared(mayfly):
-    with Instance() as instance:
-        yield instance
 
 
 @pytest.fixture(scope="module")

@@ -6,14 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import Instance, run
+from harness import run
 from harness.files import error_of, libc, names, read, write
-
-
-@pytest.fixture(scope="module")
-def shared(mayfly):
-    with Instance() as instance:
-        yield instance
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import Instance, compile_c
+from harness import compile_c
 from harness.files import error_of, noise, range_lock, read, write
 
 COPY_INPUT = r"""
@@ -17,12 +17,6 @@ int main(int count, char **words) {
     return count > 1 && !fopen(words[1], "w");
 }
 """
-
-
-@pytest.fixture(scope="module")
-def shared(mayfly):
-    with Instance() as instance:
-        yield instance
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from harness import REPOSITORY, run
+from harness import REPOSITORY, run, undocumented
 from harness.slurm import NODES, Cluster, wait_until
 
 pytestmark = pytest.mark.needs_root
@@ -81,6 +81,8 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
     assert (folder / f"out-{job.id}/n3").stat().st_uid == 5001
     assert job.result()["state"] == "complete"
     assert job.result()["stage_out"][0]["copied"] == {"files": 3, "bytes": 9}
+    assert job.result()["version"] == 1
+    assert undocumented(job.result(), "slurm.md") == set()
 
 
 def test_a_job_that_did_not_ask_is_not_touched(cluster):

@@ -48,7 +48,7 @@ impl Exec {
 }
 
 /// Starts `command` as a child that is attached to the instance and dies with this process.
-pub(crate) fn spawn(instance: &Instance, command: &[OsString]) -> Result<Child> {
+pub(super) fn spawn(instance: &Instance, command: &[OsString]) -> Result<Child> {
     let mut child = attached(instance, None)?;
     child.arg(format!("--parent={}", std::process::id())).arg("--").args(command);
     child.spawn().context("cannot start the command")

@@ -8,7 +8,7 @@ use mayfly_daemon::control::{Finding, Report, Request};
 
 use crate::instance::Instance;
 use crate::options::Selection;
-use crate::{program, units};
+use crate::{json, program, units};
 
 /// Verify every stored block and the namespace, and repair what another copy allows
 #[derive(Args)]
@@ -28,7 +28,7 @@ impl Check {
         let report: Report =
             Instance::find(self.selection.name.as_deref())?.ask(&Request::Check)?;
         program::print(match self.json {
-            true => serde_json::to_string_pretty(&report)? + "\n",
+            true => json::document(&report)?,
             false => describe(&report),
         })?;
         if report.damaged_count > 0 {

@@ -11,14 +11,14 @@ use mayfly_protocol::limits::NODES_MAX;
 use sha2::{Digest, Sha256};
 
 use crate::instance::Instance;
-use crate::keeper::Wish;
 use crate::launch::{Launch, Membership};
 use crate::network::{self, Reach};
 use crate::options::{StartOptions, parse_name};
+use crate::orders::Wish;
 use crate::plan::{Layout, Places, Plan};
 use crate::signals::{Received, Signals};
 use crate::slurm::host_list;
-use crate::{lifecycle, program, units};
+use crate::{lifecycle, program, storage, units};
 
 const SECRET_BYTES_MIN: usize = 16;
 const TICK: Duration = Duration::from_millis(500);
@@ -101,7 +101,7 @@ impl Daemon {
             reach,
             ports: vec![*port],
         };
-        let base = std::env::current_dir().context("cannot find the working directory")?;
+        let base = storage::working_directory()?;
         let places = Places::of_user(&self.name, &self.options, &base)?;
         let mut plan =
             Plan::new(&self.name, &self.options, &base, places, (layout, peers.len() as u16))?;

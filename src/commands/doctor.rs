@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::up::Start;
-use crate::doctor::{self, Finding, Level};
+use crate::doctor::finding::{Finding, Level};
 use crate::program::{self, status};
+use crate::start::Start;
+use crate::{doctor, json};
 
 /// Check this node, or whether the shim can serve PROGRAM, and say how to mend what is wrong
 #[derive(Args)]
@@ -40,7 +41,7 @@ impl Doctor {
             None => doctor::examine_node(self.start, self.site),
         };
         program::print(match self.json {
-            true => format!("{:#}\n", serde_json::json!({ "version": 1, "findings": findings })),
+            true => json::document(serde_json::json!({ "findings": findings }))?,
             false => findings.iter().map(Finding::lines).collect(),
         })?;
         let is_sound = findings.iter().all(|finding| finding.level != Level::Problem);

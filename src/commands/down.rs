@@ -6,9 +6,8 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 
 use crate::instance::Instance;
-use crate::monitor::{self, report};
-use crate::options::Selection;
-use crate::{lifecycle, slurm, transfers};
+use crate::options::{Selection, parse_report};
+use crate::{delivery, job_result, lifecycle, monitor, output};
 
 /// Stage out, then remove a file system. If stage-out fails, everything is kept
 #[derive(Args)]
@@ -24,7 +23,7 @@ pub(crate) struct Down {
     discard: bool,
 
     /// Write a page of charts to FILE.html, or its data to FILE.json. May repeat
-    #[arg(long, value_name = "FILE", value_parser = report::parse_path)]
+    #[arg(long, value_name = "FILE", value_parser = parse_report)]
     report: Vec<PathBuf>,
 }
 
@@ -32,7 +31,7 @@ impl Down {
     pub(crate) fn run(self) -> Result<()> {
         let instance = Instance::find_dead_or_alive(self.selection.name.as_deref())?;
         let plan = instance.plan();
-        let place = |file| monitor::place_file(&std::path::absolute(file)?, &plan.mount);
+        let place = |file| output::place(&std::path::absolute(file)?, &plan.mount);
         let reports = self.report.iter().map(place).collect::<Result<Vec<_>>>()?;
         let mut saved = Ok(());
         if !self.discard {
@@ -41,7 +40,7 @@ impl Down {
                 instance.discard()?;
                 return Err(anyhow!("{} was killed before it could stage out", plan.name));
             }
-            saved = transfers::verdict(&lifecycle::deliver(&instance, &mut || Ok(()))?);
+            saved = delivery::verdict(&lifecycle::deliver(&instance, &mut || Ok(()))?);
         }
         // A daemon that hangs must not hold up the way to be rid of it.
         let concluded = match instance.is_kept() && (!self.discard || !reports.is_empty()) {
@@ -49,13 +48,13 @@ impl Down {
             false => Ok(()),
         };
         saved.map_err(|error| kept(&plan.name, &error))?;
-        slurm::result::write_loss(&instance, "the job ran `mayfly down --discard`");
+        job_result::write_loss(&instance, "the job ran `mayfly down --discard`");
         instance.discard().and(concluded)
     }
 }
 
 /// Adds to a failed stage-out what the user can do next.
-pub(crate) fn kept(name: &str, error: &anyhow::Error) -> anyhow::Error {
+pub(super) fn kept(name: &str, error: &anyhow::Error) -> anyhow::Error {
     anyhow!(
         "{error:#}\nThe data is kept, and the daemons still run.\n  \
          To retry:           mayfly down --name {name}\n  \

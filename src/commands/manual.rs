@@ -4,12 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::{Args, Command, CommandFactory};
+use clap::{Args, Command};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use crate::cli::Cli;
 use crate::program;
 
 /// Print the script with which a shell completes mayfly's commands and options
@@ -25,9 +24,9 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(crate) fn run(self, mayfly: Command) -> Result<()> {
         let mut script = Vec::new();
-        let mut command = public(&Cli::command()).version(env!("CARGO_PKG_VERSION"));
+        let mut command = public(&mayfly).version(env!("CARGO_PKG_VERSION"));
         clap_complete::generate(self.shell, &mut command, "mayfly", &mut script);
         Ok(program::print(script)?)
     }
@@ -52,8 +51,8 @@ pub(crate) struct Manual {
 }
 
 impl Manual {
-    pub(crate) fn run(self) -> Result<()> {
-        let mut command = Cli::command().disable_help_subcommand(true);
+    pub(crate) fn run(self, mayfly: Command) -> Result<()> {
+        let mut command = mayfly.disable_help_subcommand(true);
         command.build();
         fs::create_dir_all(&self.folder)
             .and_then(|()| write_pages(&command, &self.folder))

@@ -7,6 +7,7 @@ pub(crate) mod doctor;
 pub(crate) mod down;
 pub(crate) mod manual;
 pub(crate) mod run;
+pub(crate) mod slurm;
 pub(crate) mod stage;
 pub(crate) mod status;
 pub(crate) mod top;

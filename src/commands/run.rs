@@ -11,16 +11,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
+use mayfly_daemon::staging::printable;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::up::Start;
 use super::{attach, down};
 use crate::instance::Instance;
 use crate::options::parse_name;
 use crate::program::{self, status};
 use crate::signals::{Interrupted, Signals};
-use crate::{lifecycle, monitor, slurm, transfers};
+use crate::slurm::environment::job_id;
+use crate::start::Start;
+use crate::{delivery, lifecycle, monitor};
 
 const TICK: Duration = Duration::from_millis(200);
 /// In a Slurm job, a signal means that time is short. COMMAND gets this long to end before what
@@ -40,7 +42,7 @@ pub(crate) struct Run {
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 
-    /// The instance's name, for commands outside it [default: "run-PID"]
+    /// The instance's name, for commands outside it [default: "run-PID", or "run-JOBID-PID"]
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,
 
@@ -50,7 +52,7 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) fn run(self) -> Result<u8> {
-        let job = slurm::job_id().map(|job_id| format!("{job_id}-")).unwrap_or_default();
+        let job = job_id().map(|job_id| format!("{job_id}-")).unwrap_or_default();
         let name = self.name.unwrap_or_else(|| format!("run-{job}{}", std::process::id()));
         let signals = Signals::take_over()?;
         let launch = match self.start.start(&name, &signals) {
@@ -102,7 +104,7 @@ fn attend(instance: &Instance, mut child: Child, signals: &Signals) -> Result<u8
             && !received.from_keyboard
         {
             let _ = kill(Pid::from_raw(child.id() as i32), received.signal);
-            warned = warned.or(slurm::job_id().map(|_| Instant::now()));
+            warned = warned.or(job_id().map(|_| Instant::now()));
         }
         let is_idle = saving.as_ref().is_none_or(JoinHandle::is_finished);
         if warned.take_if(|warned| is_idle && warned.elapsed() > SAVE_AFTER).is_some() {
@@ -121,8 +123,8 @@ fn stage_out(instance: &Instance, exit_status: u8, signals: &Signals) -> Result<
     let (excused, due): (Vec<_>, Vec<_>) =
         deliveries.iter().partition(|it| it.absent && exit_status != status::SUCCESS);
     for delivery in excused {
-        let path = transfers::shown(&delivery.transfer.path);
+        let path = printable(&delivery.transfer.path);
         program::say(format_args!("nothing to stage out: {path} does not exist"));
     }
-    transfers::verdict(due)
+    delivery::verdict(due)
 }

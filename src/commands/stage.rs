@@ -3,15 +3,16 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use mayfly_daemon::control::{NodeStatus, Request, Verb};
-use mayfly_daemon::staging::{DrainStatus, Outcome};
+use mayfly_daemon::staging::Outcome;
 
 use crate::instance::Instance;
+use crate::monitor::table::drain_line;
 use crate::options::{S3Options, Selection};
-use crate::transfers::{self, Transfers};
-use crate::{program, units};
+use crate::transfers::Transfers;
+use crate::{delivery, program, storage};
 
 /// Make PATH a writable copy of SOURCE
 #[derive(Args)]
@@ -33,7 +34,7 @@ impl StageIn {
     pub(crate) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let transfers = one(&instance, Verb::StageIn, &[self.source, self.path], &self.s3, None)?;
-        transfers.bring_in(&instance, &mut || Ok(()))
+        delivery::bring_in(&instance, &transfers, &mut || Ok(()))
     }
 }
 
@@ -61,7 +62,7 @@ impl StageOut {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let words = [self.path, self.dest];
         let transfers = one(&instance, Verb::StageOut, &words, &self.s3, self.manifest.as_deref())?;
-        transfers::verdict(&transfers.take_out(&instance, false, &mut || Ok(()))?)
+        delivery::verdict(&delivery::take_out(&instance, &transfers, false, &mut || Ok(()))?)
     }
 }
 
@@ -73,7 +74,7 @@ fn one(
     s3: &S3Options,
     manifest: Option<&Path>,
 ) -> Result<Transfers> {
-    let base = std::env::current_dir().context("cannot find the working directory")?;
+    let base = storage::working_directory()?;
     let mut mounts = vec![instance.plan().mount.as_path()];
     mounts.extend(instance.local_nodes().iter().map(|node| node.mount.as_path()));
     let mut transfers = Transfers::empty(s3, manifest, &base);
@@ -101,7 +102,7 @@ impl Drain {
         let instance = Instance::find(self.selection.name.as_deref())?;
         if self.wait {
             let outcome: Outcome = instance.ask(&Request::WaitForDrains)?;
-            ensure!(outcome.is_complete(), "the drain failed: {}", transfers::shortfall(&outcome));
+            ensure!(outcome.is_complete(), "the drain failed: {}", delivery::shortfall(&outcome));
             return Ok(());
         }
         let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
@@ -112,12 +113,4 @@ impl Drain {
             .collect();
         Ok(program::print(if lines.is_empty() { "no drain is running\n" } else { &lines })?)
     }
-}
-
-pub(crate) fn drain_line(drain: &DrainStatus) -> String {
-    let DrainStatus { path, destination, drained, pending, error } = drain;
-    let [drained, pending] = [drained, pending]
-        .map(|it| format!("{}, {}", units::count(it.files, "file"), units::size(it.bytes)));
-    let error = error.as_ref().map(|error| format!("; failing: {error}")).unwrap_or_default();
-    format!("drain {path} -> {destination}: {drained} copied; {pending} to go{error}")
 }

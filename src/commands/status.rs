@@ -7,7 +7,7 @@ use crate::instance::Instance;
 use crate::monitor::overview::Overview;
 use crate::monitor::table;
 use crate::options::Selection;
-use crate::program;
+use crate::{json, program};
 
 /// Show each node's state, what it holds, and what its programs have done
 #[derive(Args)]
@@ -26,9 +26,9 @@ impl Status {
     pub(crate) fn run(self) -> Result<()> {
         let overview = Overview::of(&Instance::find(self.selection.name.as_deref())?)?;
         let text = match self.json {
-            true => serde_json::to_string_pretty(&overview.published())?,
-            false => table::sums(&overview).join("\n"),
+            true => json::document(overview.published())?,
+            false => table::sums(&overview).join("\n") + "\n",
         };
-        Ok(program::print(text + "\n")?)
+        Ok(program::print(text)?)
     }
 }

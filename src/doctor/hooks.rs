@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::Finding;
-use super::Level::{Problem, Warning};
+use super::finding::Finding;
+use super::finding::Level::{Problem, Warning};
+use crate::hooks::init::HOOKS;
+use crate::hooks::site::{KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
 use crate::slurm::config::Config;
-use crate::slurm::init::HOOKS;
-use crate::slurm::site::{KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
 
 const USUAL_FOLDER: &str = "/etc/mayfly";
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::statvfs::statvfs;
 
-use super::Finding;
-use super::Level::{Problem, Warning};
+use super::finding::Finding;
+use super::finding::Level::{Problem, Warning};
 use crate::plan::{Layout, Plan};
 use crate::{storage, units};
 
@@ -59,7 +59,7 @@ pub(super) fn storage(plan: &Plan) -> Vec<Finding> {
         let text =
             format!("{} has {free} free, and shared memory may take {wanted}", runtime.display());
         let remedy = "enlarge it (docker run --shm-size), or name another in MAYFLY_RUNTIME_DIR";
-        findings.push(Warning.of("memory", text, remedy));
+        findings.push(Warning.of("runtime", text, remedy));
     }
     findings
 }

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, bail, ensure};
 use mayfly_patcher::{Survey, survey};
 use nix::libc::{S_ISGID, S_ISUID};
 
-use super::Finding;
-use super::Level::{Problem, Warning};
-use crate::{instance, units};
+use super::finding::Finding;
+use super::finding::Level::{Problem, Warning};
+use crate::{program, shim, units};
 
 /// The `#!` line, the loader's name and Go's note are all this near the start.
 const HEAD_BYTES: u64 = 4096;
@@ -42,18 +42,13 @@ pub(crate) fn examine(name: &Path) -> Result<Vec<Finding>> {
     bail!("{} has too many interpreters behind it", name.display())
 }
 
-/// Looks a program up as a shell would.
 fn find(name: &Path) -> Result<PathBuf> {
     if name.as_os_str().as_bytes().contains(&b'/') {
         ensure!(name.is_file(), "there is no file {name:?}");
         return Ok(name.to_owned());
     }
-    let is_program = |path: &PathBuf| {
-        path.metadata().is_ok_and(|facts| facts.is_file() && facts.mode() & 0o111 != 0)
-    };
-    let folders = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&folders).map(|folder| folder.join(name)).find(is_program);
-    found.with_context(|| format!("there is no {name:?} on PATH; for a file here, write ./NAME"))
+    program::find_on_path(name)
+        .with_context(|| format!("there is no {name:?} on PATH; for a file here, write ./NAME"))
 }
 
 /// The program that a script's first line names, itself or through `env`.
@@ -128,7 +123,7 @@ fn binary(path: &Path, head: &[u8]) -> Vec<Finding> {
 /// Asks the system's loader, which runs none of the program's code for this.
 fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
     let mut loader = Command::new(GLIBC_LOADER);
-    let listed = instance::detach(loader.arg("--list").arg(program.canonicalize()?)).output()?;
+    let listed = shim::detach(loader.arg("--list").arg(program.canonicalize()?)).output()?;
     ensure!(listed.status.success(), String::from_utf8_lossy(&listed.stderr).trim().to_owned());
     let path = |line: &str| {
         let (names, _address) = line.rsplit_once(" (")?;

@@ -3,11 +3,11 @@
 
 use std::process::Stdio;
 
-use super::Finding;
-use super::Level::{Problem, Warning};
+use super::finding::Finding;
+use super::finding::Level::{Problem, Warning};
 use crate::options::Access;
 use crate::plan::Plan;
-use crate::{instance, program};
+use crate::{program, shim};
 
 /// Writes and reads a file with nothing but the shell, and so with nothing but glibc.
 const SCRIPT: &str =
@@ -66,7 +66,7 @@ fn run(plan: &Plan, access: &str) -> Result<Vec<String>, String> {
     job.args(["--name", &plan.name, "--access", access, "--no-summary", "--log", "/dev/null"]);
     job.args((plan.allow_other && access == "fuse").then_some("--allow-other"));
     job.arg("--scratch").arg(&plan.scratch).args(["--", "/bin/sh", "-c", SCRIPT]);
-    instance::detach(&mut job).env_remove("SLURM_JOB_ID").env("MAYFLY_TRACE", "1");
+    shim::detach(&mut job).env_remove("SLURM_JOB_ID").env("MAYFLY_TRACE", "1");
     let output = job.stdin(Stdio::null()).output().map_err(|error| error.to_string())?;
     let said = String::from_utf8_lossy(&output.stderr);
     let (trace, rest): (Vec<_>, Vec<_>) =

@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -44,21 +44,11 @@ const FIGURES: [Figure; 15] = [
     ("staged_out_bytes", Counter, "Bytes of finished stage-outs", |it| it.activity.staged_out.bytes as f64),
     ("dataset_source_bytes", Counter, "Bytes read from the sources of datasets", |it| it.staging.dataset_source_bytes as f64),
     ("drain_pending_bytes", Gauge, "Bytes that drains have yet to copy", |it| of_drains(it, |drain| drain.pending.bytes)),
-    ("drains_failing", Gauge, "Drains whose latest round failed", |it| of_drains(it, |drain| drain.error.is_some().into())),
+    ("failing_drains", Gauge, "Drains whose latest round failed", |it| of_drains(it, |drain| drain.error.is_some().into())),
 ];
 
 fn of_drains(node: &NodeStatus, figure: fn(&DrainStatus) -> u64) -> f64 {
     node.staging.drains.iter().map(figure).sum::<u64>() as f64
-}
-
-pub(super) fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let text = text.trim();
-    let address = match text.parse::<u16>() {
-        Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
-        Err(_) => text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)),
-    };
-    let wrong = "write it like 9477 for loopback, or 0.0.0.0:9477 for every interface";
-    address.filter(|address| address.port() != 0).ok_or(wrong.into())
 }
 
 pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {

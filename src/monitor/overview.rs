@@ -11,12 +11,9 @@ use serde::Serialize;
 use crate::instance::Instance;
 use crate::plan::Layout;
 
-const VERSION: u32 = 1;
-
 /// What `status --json` prints. The field names are a promise to users.
 #[derive(Serialize)]
 pub(crate) struct Overview {
-    version: u32,
     pub(super) name: String,
     pub(super) mount: PathBuf,
     pub(super) copies: u8,
@@ -42,14 +39,13 @@ impl Overview {
             node.scratch.get_or_insert_with(|| plan.node_scratch(node.rank));
         }
         let activity = nodes.iter().fold(Activity::default(), |sum, node| sum.plus(&node.activity));
-        let started = plan.monitoring.began.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let started = plan.began.duration_since(UNIX_EPOCH).unwrap_or_default();
         Ok(Overview {
-            version: VERSION,
             name: plan.name.clone(),
             mount: plan.mount.clone(),
             copies: plan.copies,
             started_unix_seconds: started.as_secs(),
-            elapsed_seconds: plan.monitoring.age().as_secs_f64(),
+            elapsed_seconds: plan.age().as_secs_f64(),
             local_share: activity.local_share(),
             activity,
             nodes,

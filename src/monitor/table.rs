@@ -4,15 +4,14 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use mayfly_daemon::activity::{Activity, TransferKind, TransferState, TransferStatus};
-use mayfly_daemon::control::{NodeState, NodeStatus};
-use mayfly_daemon::staging::printable;
+use mayfly_daemon::control::{NodeState, NodeStatus, Verb};
+use mayfly_daemon::staging::{DrainStatus, printable};
 
 use super::overview::Overview;
-use crate::commands::stage::drain_line;
-use crate::units;
+use crate::{transfers, units};
 
 const SUMS: [&str; 3] = ["READ", "WRITTEN", "OPS"];
-const RATES: [&str; 3] = ["READ/s", "WRITE/s", "OPS/s"];
+const RATES: [&str; 3] = ["READ/s", "WRITTEN/s", "OPS/s"];
 const LEVELS: [&str; 7] = ["P50", "P99", "LOCAL", "ENTRIES", "STORED", "CACHED", "CAPACITY"];
 /// The columns before these hold words, and are set flush left.
 const FIRST_FIGURE: usize = 3;
@@ -135,10 +134,20 @@ fn notes(overview: &Overview) -> Vec<String> {
     notes
 }
 
+pub(crate) fn drain_line(drain: &DrainStatus) -> String {
+    let DrainStatus { path, destination, drained, pending, error } = drain;
+    let [drained, pending] = [drained, pending]
+        .map(|it| format!("{}, {}", units::count(it.files, "file"), units::size(it.bytes)));
+    let error = error.as_ref().map(|error| format!("; failing: {error}")).unwrap_or_default();
+    let title = transfers::title(Verb::StartDrain, path, destination);
+    format!("{title}: {drained} copied; {pending} to go{error}")
+}
+
 pub(super) fn title(TransferStatus { kind, path, location, .. }: &TransferStatus) -> String {
-    match kind {
-        TransferKind::StageIn => format!("stage-in {location} -> {path}"),
-        TransferKind::StageOut => format!("stage-out {path} -> {location}"),
-        TransferKind::Drain => format!("drain {path} -> {location}"),
-    }
+    let verb = match kind {
+        TransferKind::StageIn => Verb::StageIn,
+        TransferKind::StageOut => Verb::StageOut,
+        TransferKind::Drain => Verb::FinishDrain,
+    };
+    transfers::title(verb, path, location)
 }

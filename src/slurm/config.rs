@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::environment::variable;
+
 const USUAL_PATHS: [&str; 3] =
     ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/etc/slurm-llnl/slurm.conf"];
 const INCLUDE_DEPTH_MAX: u32 = 8;
@@ -26,7 +28,7 @@ pub(crate) struct Finding {
 impl Config {
     /// This machine's configuration, if it can be found.
     pub(crate) fn load() -> Option<Config> {
-        let named = super::variable("SLURM_CONF").map(PathBuf::from);
+        let named = variable("SLURM_CONF").map(PathBuf::from);
         let path =
             named.into_iter().chain(USUAL_PATHS.map(PathBuf::from)).find(|it| it.exists())?;
         let mut config = Config::default();

@@ -83,7 +83,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::slurm::seeded;
+    use crate::seeded;
 
     #[test]
     fn names_keep_their_order_and_padding() {
@@ -105,7 +105,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(2000))]
+        #![proptest_config(seeded::cases(2000))]
 
         #[test]
         fn any_text_gives_sound_names_or_an_error(list in r"(\PC|[\[\]0-9,n-]{1,4}|\[[0-9]{1,3}-[0-9]{1,3}\]){0,8}") {

@@ -11,14 +11,13 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use mayfly_daemon::control::Client;
 use nix::sys::signal::SigSet;
 
 use super::config::Config;
-use super::{host_list, job_id, node_list, node_name, number};
-use crate::plan::Plan;
-use crate::{instance, program};
+use super::environment::job_id;
+use crate::{program, shim};
 
 /// What a job's environment may hold that would change our own steps.
 const MISLEADING_VARIABLES: [&str; 8] = [
@@ -49,29 +48,6 @@ const STEP_OPTIONS: [&str; 13] = [
 ];
 /// How long Slurm may take to start a step.
 const STEP_PATIENCE: Duration = Duration::from_secs(60);
-
-/// The number of nodes of the job that this process is in, if it is in one.
-pub(crate) fn allocated_nodes() -> Result<Option<u16>> {
-    let Some(list) = job_id().and(node_list()) else { return Ok(None) };
-    ensure!(
-        number::<u32>("SLURM_STEP_NUM_TASKS").is_none_or(|tasks| tasks == 1),
-        "each task would start a file system of its own; turn it round: mayfly run ... -- srun COMMAND"
-    );
-    Ok(Some(host_list::expand(&list)?.len() as u16))
-}
-
-/// The job, if this machine is not one of its nodes, as in the shell of `salloc`.
-pub(crate) fn job_held_from_outside() -> Option<u32> {
-    let nodes = host_list::expand(&node_list()?).ok()?;
-    let host = node_name().unwrap_or_else(crate::network::host_name);
-    let short = host.split('.').next().unwrap_or(&host);
-    job_id().filter(|_| !nodes.iter().any(|node| *node == host || node == short))
-}
-
-/// A keeper's rank in the step.
-pub(crate) fn rank() -> Result<u16> {
-    number("SLURM_NODEID").context("Slurm has not set SLURM_NODEID")
-}
 
 /// How long a keeper lets programs write after `SIGTERM`. The rest of `KillWait` is for stage-out.
 pub(crate) fn grace() -> Duration {
@@ -104,7 +80,7 @@ fn srun(job_id: u32, nodes: u16, subcommand: &[&str]) -> Result<Vec<OsString>> {
 /// `srun` answers `SIGTERM` by killing its tasks outright, just when they are needed for stage-out.
 fn detached(words: Vec<OsString>) -> Command {
     let mut command = program::myself("slurm");
-    instance::detach(&mut command).args(["detach", "--"]).args(words);
+    shim::detach(&mut command).args(["detach", "--"]).args(words);
     for name in MISLEADING_VARIABLES {
         command.env_remove(name);
     }
@@ -112,7 +88,7 @@ fn detached(words: Vec<OsString>) -> Command {
 }
 
 /// Starts `command` as an orphan in a session of its own.
-pub(super) fn detach(command: &[OsString]) -> Result<()> {
+pub(crate) fn detach(command: &[OsString]) -> Result<()> {
     nix::unistd::setsid()?;
     SigSet::empty().thread_set_mask()?;
     let orphan = Command::new(&command[0]).args(&command[1..]).spawn();
@@ -131,9 +107,9 @@ pub(crate) fn start_keepers(nodes: u16) -> Result<(Child, PipeReader)> {
 }
 
 /// Reaches a daemon from a machine that has none, through a short step.
-pub(crate) fn connect_from_afar(job_id: u32, plan: &Plan) -> Result<Client> {
+pub(crate) fn connect_from_afar(job_id: u32, node_folder: &Path) -> Result<Client> {
     let mut words = srun(job_id, 1, &["slurm", "relay"])?;
-    words.push(plan.node_folder(0).into());
+    words.push(node_folder.into());
     let (ours, theirs) = UnixStream::pair()?;
     let (input, output) = (OwnedFd::from(theirs.try_clone()?), OwnedFd::from(theirs));
     detached(words).stdin(input).stdout(output).status().context("cannot start srun")?;
@@ -141,7 +117,7 @@ pub(crate) fn connect_from_afar(job_id: u32, plan: &Plan) -> Result<Client> {
 }
 
 /// Joins standard input and output to the control socket of this machine's daemon.
-pub(super) fn relay(node_folder: &Path) -> Result<()> {
+pub(crate) fn relay(node_folder: &Path) -> Result<()> {
     let mut daemon = Client::dial(node_folder).context("there is no daemon on this node")?;
     let mut requests = daemon.try_clone()?;
     std::thread::spawn(move || {

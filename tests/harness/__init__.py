@@ -11,6 +11,7 @@ from harness.commands import (
     is_running,
     mounts_under,
     run,
+    undocumented,
     wait_until,
 )
 from harness.instance import Instance
@@ -27,5 +28,6 @@ __all__ = [
     "is_running",
     "mounts_under",
     "run",
+    "undocumented",
     "wait_until",
 ]

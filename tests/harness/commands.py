@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -91,3 +92,15 @@ def mounts_under(folder):
     """The mount points at or below a folder."""
     points = (line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines())
     return [point for point in points if Path(point).is_relative_to(folder)]
+
+
+def undocumented(document, page):
+    """The field names in a JSON document that a page of docs/ does not have in backquotes."""
+
+    def fields(value):
+        if isinstance(value, dict):
+            return {*value, *fields(list(value.values()))}
+        return set().union(*map(fields, value)) if isinstance(value, list) else set()
+
+    quoted = re.findall("`([^`\n]+)`", (REPOSITORY / "docs" / page).read_text())
+    return fields(document) - set(re.findall(r"\w+", " ".join(quoted)))

@@ -2,8 +2,10 @@
 //!
 //! The fronts call the hooks here, which only add to counters. All that is kept has a fixed size,
 //! and an idle daemon is never woken for it. Reads that the shim serves alone are on the board.
+//! What cannot be counted goes into the [`log`].
 
 mod latency;
+pub mod log;
 mod timeline;
 mod transfers;
 
@@ -18,10 +20,11 @@ use tokio::time::Instant;
 use self::latency::Histogram;
 pub use self::latency::{Latency, Operation};
 pub use self::timeline::Sample;
+use self::transfers::Watch;
 pub use self::transfers::{TransferKind, TransferState, TransferStatus};
 use crate::counters::Counter;
 use crate::node::Node;
-use crate::staging::Totals;
+use crate::staging::{Location, Totals};
 
 /// Reading the clock costs more than all else here. So of each kind of the shim's calls, this many
 /// are all timed, and after that one in `2^SAMPLING_BITS` stands for the others.
@@ -109,6 +112,15 @@ pub(crate) struct Timer {
 }
 
 impl Recorder {
+    /// Follows a copy from its start.
+    pub(crate) fn watch(&self, kind: TransferKind, path: &[u8], location: &Location) -> Watch<'_> {
+        self.transfers.watch(&self.timeline, kind, path, location)
+    }
+
+    pub(crate) fn transfers(&self) -> Vec<TransferStatus> {
+        self.transfers.latest()
+    }
+
     /// Says that something is happening, which the timeline should follow.
     pub(crate) fn stir(&self) {
         self.timeline.stir();

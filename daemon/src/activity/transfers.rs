@@ -7,7 +7,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::Recorder;
+use super::timeline::Timeline;
 use crate::counters::Counter;
 use crate::staging::{Location, Outcome, Progress, Totals, printable};
 
@@ -53,13 +53,20 @@ pub(super) struct Transfers {
 
 /// A copy under way. One that is dropped without [`Watch::finish`] was cancelled.
 pub(crate) struct Watch<'a> {
-    recorder: &'a Recorder,
+    transfers: &'a Transfers,
+    timeline: &'a Timeline,
     status: Rc<RefCell<TransferStatus>>,
     began: Instant,
 }
 
-impl Recorder {
-    pub(crate) fn watch(&self, kind: TransferKind, path: &[u8], location: &Location) -> Watch<'_> {
+impl Transfers {
+    pub(super) fn watch<'a>(
+        &'a self,
+        timeline: &'a Timeline,
+        kind: TransferKind,
+        path: &[u8],
+        location: &Location,
+    ) -> Watch<'a> {
         let status = Rc::new(RefCell::new(TransferStatus {
             kind,
             path: printable(path),
@@ -69,17 +76,17 @@ impl Recorder {
             found: Totals::default(),
             elapsed_seconds: 0.0,
         }));
-        let mut latest = self.transfers.latest.borrow_mut();
+        let mut latest = self.latest.borrow_mut();
         if latest.len() == REMEMBERED_MAX {
             latest.pop_front();
         }
         latest.push_back(status.clone());
-        self.stir();
-        Watch { recorder: self, status, began: Instant::now() }
+        timeline.stir();
+        Watch { transfers: self, timeline, status, began: Instant::now() }
     }
 
-    pub(crate) fn transfers(&self) -> Vec<TransferStatus> {
-        self.transfers.latest.borrow().iter().map(|status| status.borrow().clone()).collect()
+    pub(super) fn latest(&self) -> Vec<TransferStatus> {
+        self.latest.borrow().iter().map(|status| status.borrow().clone()).collect()
     }
 }
 
@@ -89,11 +96,11 @@ impl Watch<'_> {
         // The last round of a drain mostly passes over what earlier ones have copied.
         if status.kind != TransferKind::Drain {
             let more_bytes = progress.done.bytes.saturating_sub(status.done.bytes);
-            self.recorder.transfers.moved_bytes.add(more_bytes);
+            self.transfers.moved_bytes.add(more_bytes);
         }
         (status.done, status.found) = (progress.done, progress.found);
         status.elapsed_seconds = self.began.elapsed().as_secs_f64();
-        self.recorder.stir();
+        self.timeline.stir();
     }
 
     pub(crate) fn finish(self, outcome: &Outcome) {
@@ -102,7 +109,7 @@ impl Watch<'_> {
         let found = if outcome.is_complete() { done } else { self.status.borrow().found };
         self.advance(&Progress { done, found, surveyed: true });
 
-        let (transfers, mut status) = (&self.recorder.transfers, self.status.borrow_mut());
+        let (transfers, mut status) = (self.transfers, self.status.borrow_mut());
         let (sum, more) = match status.kind {
             TransferKind::StageIn => (&transfers.staged_in, outcome.copied),
             TransferKind::StageOut => (&transfers.staged_out, outcome.copied),

@@ -16,6 +16,7 @@ const LISTED_MAX: usize = 1000;
     Debug, Default, Serialize, Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
 )]
 pub struct Report {
+    #[serde(rename = "entries")]
     pub names: u64,
     pub inodes: u64,
     pub bytes: u64,
@@ -31,7 +32,9 @@ pub struct Report {
 pub struct Finding {
     /// From the top of the mount.
     pub path: String,
+    #[serde(rename = "rank")]
     pub node: u16,
+    #[serde(rename = "reason")]
     pub problem: String,
 }
 

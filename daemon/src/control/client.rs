@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
-use super::{Event, Request, SOCKET};
+use super::messages::{Event, HEARTBEAT, Request, SOCKET, VERSION};
 use crate::staging::Progress;
 
 /// How often a [`Watcher`] is asked whether to go on.
@@ -46,7 +46,7 @@ impl Client {
         stream.set_write_timeout(Some(patience))?;
         let mut client = Client { stream: BufReader::new(stream), patience };
         match client.next_event(&mut ())? {
-            Event::Hello { version } if version == super::VERSION => Ok(client),
+            Event::Hello { version } if version == VERSION => Ok(client),
             _ => bail!("the daemon belongs to another version of mayfly; use that one"),
         }
     }
@@ -58,7 +58,7 @@ impl Client {
         patience: Duration,
         watcher: &mut dyn Watcher,
     ) -> Result<Reply> {
-        self.patience = patience.max(super::HEARTBEAT * 3);
+        self.patience = patience.max(HEARTBEAT * 3);
         let line = serde_json::to_string(request)? + "\n";
         self.stream.get_mut().write_all(line.as_bytes()).context("the daemon has gone")?;
         loop {

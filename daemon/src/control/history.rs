@@ -13,11 +13,10 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::status::{SILENT, as_json, ask_json};
-use crate::activity::Sample;
+use crate::activity::{Sample, log};
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
-use crate::process::log;
 use crate::staging::printable;
 
 const STEPS_MAX: u32 = 120;

@@ -13,9 +13,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufRea
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{
-    Event, HEARTBEAT, Request, SOCKET, VERSION, barrier, check, history, notes, status, transfer,
-};
+use super::messages::{Event, HEARTBEAT, Request, SOCKET, VERSION};
+use super::{barrier, check, history, notes, status, stop, transfer};
 use crate::node::Node;
 use crate::staging::{self, Progress};
 
@@ -112,7 +111,7 @@ async fn perform(node: &Node, request: Request, latest: &Cell<Option<Progress>>)
             Ok(Value::Null)
         }
         Request::Stop { spared } => {
-            notes::stop_all(node, &spared).await;
+            stop::stop_all(node, &spared).await;
             Ok(Value::Null)
         }
     }?)

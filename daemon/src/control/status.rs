@@ -48,7 +48,7 @@ pub struct NodeStatus {
     pub cached_bytes: u64,
     pub capacity_bytes: u64,
     /// File data that the daemon has sent to others since it started.
-    pub served_bytes: u64,
+    pub sent_bytes: u64,
     pub activity: Activity,
     /// The latest copies that this node was asked for. All nodes share their work.
     pub transfers: Vec<TransferStatus>,
@@ -87,7 +87,7 @@ pub(super) fn describe(node: &Node) -> NodeStatus {
         stored_bytes: usage.stored_bytes,
         cached_bytes: usage.cached_bytes,
         capacity_bytes: usage.capacity_bytes,
-        served_bytes: node.counters.bulk_bytes_served.get(),
+        sent_bytes: node.counters.bulk_bytes_served.get(),
         activity: node.activity(),
         transfers: node.recorder.transfers(),
         staging: staging::status(node),

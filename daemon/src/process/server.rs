@@ -17,7 +17,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
+use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
 use crate::node::{Node, Settings};
 use crate::peer::Tcp;
 use crate::{control, fuse};
@@ -124,7 +124,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
 
     let mut serving = Serving { node, mount: None, without_fuse: None };
     if let Some(wanted) = &config.fuse {
-        super::clear_stale_mount(&wanted.path);
+        fuse::clear_stale(&wanted.path);
         match fuse::mount(&serving.node, &wanted.path, wanted.allow_other) {
             Ok(mount) => serving.mount = Some(mount),
             Err(error) if wanted.required => return Err(error),

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
+use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
 use crate::process_table;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
@@ -62,7 +62,7 @@ impl Supervisor {
         let thread = thread::Builder::new().spawn(move || {
             let end = watch.keep_running(&report);
             if let Some(fuse) = &watch.config.fuse {
-                super::clear_stale_mount(&fuse.path);
+                crate::fuse::clear_stale(&fuse.path);
             }
             drop(watch);
             report(end.unwrap_or_else(|error| Change::Lost(format!("{error:#}"))));
@@ -170,7 +170,7 @@ impl Watch {
                 child.kill()?;
             }
             if !silence.is_zero() && process_table::is_zombie(child.id() as i32) {
-                super::clear_stale_mount(&fuse.path);
+                crate::fuse::clear_stale(&fuse.path);
             }
         }
     }

@@ -137,10 +137,14 @@ pub(super) async fn read(node: &Node, attr: &Attr, range: Range<u64>) -> Result<
         if bytes.len() as u64 == part.end - part.start {
             Ok((part.start, bytes))
         } else {
-            Err(super::outward::stale())
+            Err(stale())
         }
     };
     try_join_all(blocks::split(range, CHUNK_BYTES).map(read)).await
+}
+
+pub(super) fn stale() -> Error {
+    Error::new(Errno::ESTALE, "it kept changing while it was being copied")
 }
 
 pub(super) async fn has_data(node: &Node, ino: Ino, range: &Range<u64>) -> Result<bool> {

@@ -32,6 +32,9 @@ const FILLS_PER_NODE: usize = 2;
 /// Chunks that are read ahead in one call. More would only push each other out of the CPU's cache.
 const FILL_READS: usize = 8;
 
+/// The error with which a daemon stops a stage-in. The coordinator adds the sizes.
+pub(super) const POOL_FULL: &str = "the pool is full";
+
 impl Pages for Listing {
     async fn next_page(&mut self) -> Option<Result<Vec<Listed>>> {
         let page = Listing::next_page(self).await.map_err(Error::io).transpose()?;
@@ -127,7 +130,7 @@ async fn copy_group(job: &Job, folder: &Folder, branch: &Branch, leaves: &[Leaf]
     for (name, stat) in later {
         let file = Incoming { job, folder, branch, name, stat: &stat };
         let copied = match stat.kind() {
-            Kind::Special => Ok(Outcome { skipped: 1, ..Outcome::default() }),
+            Kind::Special => Ok(Outcome { skipped_count: 1, ..Outcome::default() }),
             Kind::Directory => Err(Error::io(changed())),
             _ if stat.links <= 1 => Box::pin(file.copy(None)).await,
             _ => {
@@ -156,14 +159,10 @@ struct Incoming<'a> {
 
 impl Incoming<'_> {
     fn conclude(&self, result: Result<Outcome>) -> Outcome {
-        match (result, self.job.check()) {
-            (Ok(outcome), _) => outcome,
-            (Err(_), Err(cancelled)) => Outcome::refused(cancelled),
-            (Err(error), _) if error.errno == Errno::ENOSPC => {
-                Outcome::refused(super::transfer::POOL_FULL)
-            }
-            (Err(error), _) => self.job.plan.failure(&self.branch.path, self.name, error),
-        }
+        result.unwrap_or_else(|error| match error.errno {
+            Errno::ENOSPC if self.job.check().is_ok() => Outcome::refused(POOL_FULL),
+            _ => self.job.failure(&self.branch.path, self.name, error),
+        })
     }
 
     /// Copies it, given its bytes if they have been read already.

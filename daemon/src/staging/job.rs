@@ -157,6 +157,16 @@ impl Job {
         if self.ended.get() { Err(Error::io("the transfer was cancelled")) } else { Ok(()) }
     }
 
+    /// The outcome for a name that did not arrive. Once the job is cancelled, that is the reason.
+    pub(super) fn failure(
+        &self,
+        folder: &[u8],
+        name: &[u8],
+        reason: impl std::fmt::Display,
+    ) -> Outcome {
+        self.check().map_or_else(Outcome::refused, |()| self.plan.failure(folder, name, reason))
+    }
+
     /// The job's top folder outside. It fails on a node that cannot reach it.
     pub(super) async fn top(&self) -> Result<Folder> {
         let mut top = self.top.lock().await;

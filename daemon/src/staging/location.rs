@@ -42,7 +42,7 @@ impl Location {
         );
         let key = key.trim_end_matches('/');
         ensure!(
-            key.is_empty() || key.split('/').all(super::outside::is_key_segment),
+            key.is_empty() || key.split('/').all(is_key_segment),
             "{text}: a prefix cannot hold \".\", \"..\", \"//\" or control characters"
         );
         Ok(Location::S3 { bucket: bucket.into(), key: key.into() })
@@ -55,6 +55,11 @@ impl Location {
             Location::S3 { .. } => None,
         }
     }
+}
+
+/// Whether `name` can be both a file's name and what lies between two slashes of a key.
+pub(crate) fn is_key_segment(name: &str) -> bool {
+    !["", ".", ".."].contains(&name) && !name.contains(|c: char| c == '/' || c.is_ascii_control())
 }
 
 impl fmt::Display for Location {

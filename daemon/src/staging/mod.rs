@@ -4,6 +4,7 @@
 
 mod credentials;
 mod destination;
+mod dispatch;
 mod drain;
 pub(crate) mod inside;
 mod inward;

@@ -14,7 +14,7 @@ use nix::fcntl::OFlag;
 use rkyv::{Archive, Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::inside::{self, Shares, caller};
+use super::inside::{self, Shares, caller, stale};
 use super::job::{AddToManifest, Job, Plan};
 use super::links::LinkKey;
 use super::outside::{
@@ -90,19 +90,12 @@ pub(super) async fn copy(job: &Job, folder: &Folder, branch: &Branch, leaves: &[
         loop {
             match copy_name(job, folder, branch, name).await {
                 Err(error) if error.errno == Errno::ESTALE && attempts < ATTEMPTS => attempts += 1,
-                result => return conclude(job, &branch.path, name, result),
+                Err(error) => return job.failure(&branch.path, name, error),
+                Ok(outcome) => return outcome,
             }
         }
     };
     join_all(leaves.iter().map(copy)).await.into_iter().collect()
-}
-
-pub(super) fn conclude(job: &Job, folder: &[u8], name: &[u8], result: Result<Outcome>) -> Outcome {
-    match (result, job.check()) {
-        (Ok(outcome), _) => outcome,
-        (Err(_), Err(cancelled)) => Outcome::refused(cancelled),
-        (Err(error), _) => job.plan.failure(folder, name, error),
-    }
 }
 
 async fn copy_name(job: &Job, folder: &Folder, branch: &Branch, name: &[u8]) -> Result<Outcome> {
@@ -143,7 +136,7 @@ impl Outgoing<'_> {
     async fn copy(&self) -> Result<Outcome> {
         let Outgoing { job, attr, .. } = self;
         match attr.kind() {
-            Kind::Special => return Ok(Outcome { skipped: 1, ..Outcome::default() }),
+            Kind::Special => return Ok(Outcome { skipped_count: 1, ..Outcome::default() }),
             Kind::Directory => return Err(stale()),
             Kind::File | Kind::Symlink => {}
         }
@@ -343,7 +336,7 @@ impl Outgoing<'_> {
         let claim = link_key(&self.attr).claim(self.job).await?;
         let Some(first) = claim.first.clone() else {
             let outcome = self.copy().await?;
-            if outcome.skipped == 0 {
+            if outcome.skipped_count == 0 {
                 claim.record(join(self.path, self.name)).await?;
             }
             return Ok(outcome);
@@ -372,10 +365,6 @@ fn link(top: &Directory, first: &[u8], folder: &Directory, name: &[u8]) -> io::R
     }
     outside::replace(folder, name, |folder, hidden| first_folder.link(first_name, folder, hidden))?;
     Ok(true)
-}
-
-pub(super) fn stale() -> Error {
-    Error::new(Errno::ESTALE, "it kept changing while it was being copied")
 }
 
 /// Leaves out the blocks of a sparse file that hold only zeros.

@@ -70,7 +70,7 @@ pub struct Failure {
     pub reason: String,
 }
 
-/// The end of a transfer.
+/// The end of a transfer. The field names are a promise to users, in a Slurm job's result.
 #[derive(
     rkyv::Archive,
     rkyv::Serialize,
@@ -88,10 +88,10 @@ pub struct Outcome {
     /// Already at the destination, and left alone.
     pub unchanged: Totals,
     /// Sockets, FIFOs and devices, which hold no data and are not copied.
-    pub skipped: u64,
-    /// What is missing, sorted by path. It may list fewer than `failed`.
-    pub failures: Vec<Failure>,
-    pub failed: u64,
+    pub skipped_count: u64,
+    /// What is missing, sorted by path. It may list fewer than `failed_count`.
+    pub failed: Vec<Failure>,
+    pub failed_count: u64,
     /// Why the transfer as a whole was refused or given up.
     pub error: Option<String>,
 }
@@ -99,7 +99,7 @@ pub struct Outcome {
 impl Outcome {
     /// Whether everything arrived.
     pub fn is_complete(&self) -> bool {
-        self.failed == 0 && self.error.is_none()
+        self.failed_count == 0 && self.error.is_none()
     }
 
     /// An outcome in which nothing was done, for the reason given.
@@ -110,22 +110,22 @@ impl Outcome {
     pub(crate) fn failure(path: &[u8], reason: impl std::fmt::Display) -> Outcome {
         let failure = Failure { path: printable(path), reason: reason.to_string() };
         tracing::warn!(path = failure.path, reason = failure.reason, "not staged");
-        Outcome { failures: vec![failure], failed: 1, ..Outcome::default() }
+        Outcome { failed: vec![failure], failed_count: 1, ..Outcome::default() }
     }
 
     /// Adds another part of the same transfer.
-    pub fn merge(&mut self, other: Outcome) {
+    pub(crate) fn merge(&mut self, other: Outcome) {
         self.copied += other.copied;
         self.unchanged += other.unchanged;
-        self.skipped += other.skipped;
-        self.failed += other.failed;
+        self.skipped_count += other.skipped_count;
+        self.failed_count += other.failed_count;
         self.error = self.error.take().or(other.error);
-        if other.failures.is_empty() {
+        if other.failed.is_empty() {
             return;
         }
         let weight = |failure: &Failure| failure.path.len() + failure.reason.len() + 16;
-        let mut used: usize = self.failures.iter().map(weight).sum();
-        self.failures.extend(other.failures.into_iter().take_while(|failure| {
+        let mut used: usize = self.failed.iter().map(weight).sum();
+        self.failed.extend(other.failed.into_iter().take_while(|failure| {
             used += weight(failure);
             used <= FAILURE_BYTES_MAX
         }));
@@ -197,8 +197,8 @@ mod tests {
     #[test]
     fn failures_beyond_the_limit_are_still_counted() {
         let outcome: Outcome = (0..1000).map(|_| Outcome::failure(&[b'x'; 4000], "full")).collect();
-        assert_eq!(outcome.failed, 1000);
-        assert!((100..1000).contains(&outcome.failures.len()));
+        assert_eq!(outcome.failed_count, 1000);
+        assert!((100..1000).contains(&outcome.failed.len()));
         assert!(!outcome.is_complete());
     }
 

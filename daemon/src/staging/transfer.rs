@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::destination::Destination;
 use super::inside::{self, Shares};
+use super::inward::POOL_FULL;
 use super::job::{Coordinator, Direction, Plan};
 use super::manifest::Manifest;
 use super::outside::{Folder, Place, Source, split};
@@ -22,9 +23,6 @@ use crate::node::Node;
 /// before anything is copied.
 const SURVEY_HEAD_START: Duration = Duration::from_millis(100);
 const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
-
-/// The error with which a daemon stops a stage-in. The coordinator adds the sizes.
-pub(super) const POOL_FULL: &str = "the pool is full";
 
 /// Makes `path` a writable copy of `source`. Dropping the future cancels it.
 pub(crate) async fn stage_in(
@@ -51,7 +49,7 @@ pub(crate) async fn stage_out(
 }
 
 fn sorted(mut outcome: Outcome) -> Outcome {
-    outcome.failures.sort();
+    outcome.failed.sort();
     outcome
 }
 

@@ -16,13 +16,10 @@ use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use super::Outcome;
 use super::job::{Direction, Job, Plan};
 use super::outside::{Found, Leaf, Listed, join};
-use super::{Outcome, inward, outward};
-use crate::dataset::preload;
 use crate::error::Result;
-use crate::node::Node;
-use crate::peer::Call;
 
 const BATCH_NAMES: usize = 64;
 
@@ -51,68 +48,19 @@ pub(crate) trait Pages {
 /// Walks the subdirectory `name` of `parent`.
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Walk {
-    plan: Plan,
-    pass: Pass,
-    parent: Branch,
-    name: Vec<u8>,
-}
-
-impl Call for Walk {
-    type Reply = Outcome;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
-        let Walk { plan, pass, parent, name } = self;
-        let job = Job::join(node, plan);
-        let top = job.top().await?;
-        let walked = match job.plan.direction {
-            Direction::In => inward::walk(&job, pass, &top, &parent, &name).await,
-            Direction::Out => outward::walk(&job, pass, &top, &parent, &name).await,
-            Direction::Load(dataset) => {
-                preload::walk(&job, dataset, &join(&parent.path, &name)).await
-            }
-        };
-        Ok(walked.unwrap_or_else(|error| {
-            failure(&job, pass, &parent.path, &name, format!("this folder and all in it: {error}"))
-        }))
-    }
+    pub plan: Plan,
+    pub pass: Pass,
+    pub parent: Branch,
+    pub name: Vec<u8>,
 }
 
 /// Copies or counts some names of one directory that are not directories.
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Batch {
-    plan: Plan,
-    pass: Pass,
-    branch: Branch,
-    leaves: Vec<Leaf>,
-}
-
-impl Call for Batch {
-    type Reply = Outcome;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
-        let Batch { plan, pass, branch, leaves } = self;
-        let job = Job::join(node, plan);
-        let top = job.top().await?;
-        let folder = top.descend(&branch.path);
-        let done = async {
-            std::io::Result::Ok(match (job.plan.direction, pass) {
-                (Direction::In, Pass::Survey) => {
-                    inward::survey(&job, &folder.await?, &leaves).await
-                }
-                (Direction::In, Pass::Copy) => {
-                    inward::copy(&job, &folder.await?, &branch, &leaves).await
-                }
-                (Direction::Out, Pass::Survey) => outward::survey(&job, &branch, &leaves).await,
-                (Direction::Out, Pass::Copy) => {
-                    outward::copy(&job, &folder.await?, &branch, &leaves).await
-                }
-                (Direction::Load(dataset), _) => {
-                    preload::load(&job, dataset, &branch, &leaves).await
-                }
-            })
-        };
-        Ok(done.await.unwrap_or_else(|error| fail_all(&job, pass, &branch, &leaves, error)))
-    }
+    pub plan: Plan,
+    pub pass: Pass,
+    pub branch: Branch,
+    pub leaves: Vec<Leaf>,
 }
 
 /// Has the holder of their names do a batch.
@@ -139,21 +87,20 @@ async fn send_walk(job: &Job, pass: Pass, parent: &Branch, name: Vec<u8>) -> Out
 }
 
 /// What a survey cannot reach, the copy will report.
-fn failure(
+pub(super) fn failure(
     job: &Job,
     pass: Pass,
     folder: &[u8],
     name: &[u8],
     reason: impl std::fmt::Display,
 ) -> Outcome {
-    match (pass, job.check()) {
-        (Pass::Survey, _) => Outcome::default(),
-        (Pass::Copy, Err(cancelled)) => Outcome::refused(cancelled),
-        (Pass::Copy, Ok(())) => job.plan.failure(folder, name, reason),
+    match pass {
+        Pass::Survey => Outcome::default(),
+        Pass::Copy => job.failure(folder, name, reason),
     }
 }
 
-fn fail_all(
+pub(super) fn fail_all(
     job: &Job,
     pass: Pass,
     branch: &Branch,

@@ -12,7 +12,7 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind};
 use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::StartDrain;
+use super::order::StartDrain;
 use super::scan::{Scan, Tree};
 use crate::error::Error;
 use crate::node::Node;

@@ -6,6 +6,7 @@
 //! rebuilt from the files that are found to be there already.
 
 mod ledger;
+mod order;
 mod scan;
 
 use std::cell::{Cell, RefCell};
@@ -20,6 +21,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
 use self::ledger::{Ledger, Round};
+pub(crate) use self::order::StartDrain;
 use super::outside::Place;
 use super::report::printable;
 use super::{DrainStatus, Location, Options, Outcome, Progress, inside, saved, stage_out};
@@ -36,16 +38,6 @@ const PAUSE_PER_SCAN: u32 = 20;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// How many rounds a waiter spends on a tree that keeps moving.
 const WAITING_ROUNDS_MAX: usize = 8;
-
-/// Starts a drain. It is also what is saved of one.
-#[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct StartDrain {
-    path: Vec<u8>,
-    place: Place,
-    /// The destination, for people.
-    label: String,
-    deletes: bool,
-}
 
 pub(super) struct Drain {
     order: StartDrain,
@@ -164,7 +156,7 @@ impl Drain {
         status.drained += round.outcome.copied;
         let first = round
             .outcome
-            .failures
+            .failed
             .first()
             .map(|failure| format!("{}: {}", failure.path, failure.reason));
         status.error = round.outcome.error.clone().or(first);

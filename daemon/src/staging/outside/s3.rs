@@ -10,7 +10,6 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use chrono::{DateTime, Utc};
 use mayfly_protocol::Kind;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
@@ -21,7 +20,7 @@ use object_store::{
     ObjectStoreExt, PutPayload, RetryConfig,
 };
 
-use super::s3_listing::{Capture, CapturingConnector, Page};
+use super::s3_listing::{Capture, CapturingConnector, Page, object_stat};
 use super::threads::networked;
 use super::{Fetched, Found, Stat, changed, join};
 use crate::staging::credentials::Credentials;
@@ -44,11 +43,6 @@ const MTIME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime")
 pub(crate) struct Bucket {
     store: AmazonS3,
     prefix: String,
-}
-
-/// Whether `name` can be both a file's name and what lies between two slashes of a key.
-pub(crate) fn is_key_segment(name: &str) -> bool {
-    !["", ".", ".."].contains(&name) && !name.contains(|c: char| c == '/' || c.is_ascii_control())
 }
 
 /// Reading.
@@ -98,7 +92,7 @@ impl Bucket {
         }
     }
 
-    pub(crate) async fn is_prefix(&self, path: &[u8]) -> io::Result<bool> {
+    async fn is_prefix(&self, path: &[u8]) -> io::Result<bool> {
         let mut token = None;
         loop {
             let page = self.page(path, token, 1).await?;
@@ -307,13 +301,6 @@ async fn whole_body(object: GetResult, length: u64) -> io::Result<Bytes> {
         return Err(io::Error::other(format!("the server sent {} of {length} bytes", bytes.len())));
     }
     Ok(bytes)
-}
-
-pub(super) fn object_stat(size: u64, modified: DateTime<Utc>, tag: Option<String>) -> Stat {
-    // Listings have milliseconds and headers do not; both must give the same time.
-    let mtime_ns = modified.timestamp().saturating_mul(1_000_000_000);
-    let mode = libc::S_IFREG | 0o644;
-    Stat { mode, links: 1, size, allocated: size, mtime_ns, ctime_ns: mtime_ns, inode: 0, tag }
 }
 
 fn stat_of(object: &GetResult) -> Stat {

@@ -14,8 +14,8 @@ use object_store::client::{
 };
 use serde::Deserialize;
 
-use super::s3::{is_key_segment, object_stat};
-use super::{Found, Listed};
+use super::{Found, Listed, Stat};
+use crate::staging::location::is_key_segment;
 
 /// As an extension of a request, receives the body of its answer.
 #[derive(Clone, Default)]
@@ -108,6 +108,13 @@ fn parse(body: &[u8], prefix: &str) -> io::Result<Page> {
         classify(name, &folder.prefix, Found::Directory)
     });
     Ok(Page { names: objects.chain(folders).collect(), exists, next })
+}
+
+pub(super) fn object_stat(size: u64, modified: DateTime<Utc>, tag: Option<String>) -> Stat {
+    // Listings have milliseconds and headers do not; both must give the same time.
+    let mtime_ns = modified.timestamp().saturating_mul(1_000_000_000);
+    let mode = libc::S_IFREG | 0o644;
+    Stat { mode, links: 1, size, allocated: size, mtime_ns, ctime_ns: mtime_ns, inode: 0, tag }
 }
 
 fn classify(name: Option<&str>, key: &str, found: Found) -> Listed {

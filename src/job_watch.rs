@@ -4,14 +4,13 @@
 //! every node, and each leaves by itself if its epilog stays away.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::Instant;
 
 use mayfly_daemon::control::Note;
 
-use super::{job, number};
 use crate::instance::Instance;
-use crate::lifecycle;
+use crate::slurm::environment::number;
+use crate::slurm::folders::instance_folder;
 
 /// In the instance folder: the batch script's process id and start time.
 const BATCH_SCRIPT_FILE: &str = "batch-script";
@@ -43,7 +42,7 @@ impl JobWatch {
 /// Tells every node that the job is over, if this one knows it and they may not.
 pub(crate) fn announce_if_over(instance: &Instance) {
     if batch_script_has_ended(instance) && instance.note(Note::Over).is_none() {
-        let _ = lifecycle::announce(instance, Note::Over, String::new());
+        let _ = instance.announce(Note::Over, String::new());
     }
 }
 
@@ -71,22 +70,12 @@ fn start_time(pid: &str) -> std::io::Result<String> {
 }
 
 /// In the task prolog of a batch script: notes the process that is about to become the script.
-pub(super) fn note_batch_script(job_id: u32) {
+pub(crate) fn note_batch_script(job_id: u32) {
     let Some(pid) = number::<u32>("SLURM_TASK_PID").map(|pid| pid.to_string()) else { return };
     if let Ok(started) = start_time(&pid) {
         let _ = fs::write(
-            job::instance_folder(job_id).join(BATCH_SCRIPT_FILE),
+            instance_folder(job_id).join(BATCH_SCRIPT_FILE),
             format!("{pid} {started}\n"),
         );
     }
-}
-
-/// Whether any step of the job, its batch script included, runs on this node. Only root sees all.
-pub(super) fn has_step(job_id: u32) -> bool {
-    let title = format!("slurmstepd: [{job_id}.");
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let command_lines = processes.map(|entry| -> PathBuf { entry.path().join("cmdline") });
-    command_lines
-        .filter_map(|path| fs::read(path).ok())
-        .any(|line| line.starts_with(title.as_bytes()))
 }

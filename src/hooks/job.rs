@@ -18,15 +18,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::errand::User;
-use crate::launch;
+use super::user::User;
+use crate::slurm::folders::{state_folder, user_folder};
+use crate::{launch, output};
 
-/// Not `/tmp` or `/dev/shm`, which `job_container/tmpfs` hides from the job.
-const STATE_FOLDER: &str = "/run/mayfly";
 const RECORD_FILE: &str = "job.json";
 const RECORD_VERSION: u32 = 1;
 const FAILURE_FILE: &str = "failure";
-const USER_FOLDER: &str = "user";
 const SCRATCH_PREFIX: &str = "mayfly-job-";
 
 /// What the prolog saw. The epilog's own variables may differ, so it goes by this.
@@ -42,25 +40,6 @@ pub(super) struct Job {
     pub(super) end_patience: Duration,
     /// What the job's output should say.
     pub(super) notices: Vec<String>,
-}
-
-pub(super) fn state_folder(job_id: u32) -> PathBuf {
-    Path::new(STATE_FOLDER).join(job_id.to_string())
-}
-
-/// The instance folder of a job that has its file system from the prolog.
-pub(crate) fn instance_folder(job_id: u32) -> PathBuf {
-    user_folder(&state_folder(job_id)).join("instance")
-}
-
-pub(super) fn user_folder(roots: &Path) -> PathBuf {
-    roots.join(USER_FOLDER)
-}
-
-/// The jobs that have a folder on this node.
-pub(super) fn ids() -> Vec<u32> {
-    let entries = fs::read_dir(STATE_FOLDER).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
 /// Opens the file whose lock a hook holds while it works on a job. Users cannot open it.
@@ -98,9 +77,7 @@ impl Job {
     }
 
     pub(super) fn save(&self) -> Result<()> {
-        let path = state_folder(self.id).join(RECORD_FILE);
-        fs::write(path.with_extension("draft"), serde_json::to_vec(self)?)?;
-        Ok(fs::rename(path.with_extension("draft"), path)?)
+        output::replace(&state_folder(self.id).join(RECORD_FILE), serde_json::to_vec(self)?)
     }
 
     /// Creates the job's folder in the site's scratch, and returns the user's part of it.

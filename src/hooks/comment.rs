@@ -125,7 +125,7 @@ mod tests {
 
     use super::*;
     use crate::program::quote;
-    use crate::slurm::seeded;
+    use crate::seeded;
 
     const VARIABLES: &Variables = &[("HOME", "/home/ada"), ("SLURM_JOB_ID", "7")];
 
@@ -166,7 +166,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(1000))]
+        #![proptest_config(seeded::cases(1000))]
 
         #[test]
         fn quoted_words_come_back_as_they_were(words in prop::collection::vec(any::<Vec<u8>>(), 0..5)) {

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::sys::stat::{Mode, umask};
 
-use super::config::Config;
 use super::site::{self, KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
+use crate::slurm::config::Config;
 use crate::{launch, program, storage};
 
 const SETTINGS: &str = include_str!("../../slurm/site.toml");
@@ -29,7 +29,7 @@ pub(crate) const HOOKS: [(&str, &str); 3] = [
 #[command(after_help = "\
 Example:
   sudo mayfly slurm init /etc/mayfly --scratch /nvme")]
-pub(super) struct Init {
+pub(crate) struct Init {
     /// The site's folder
     #[arg(value_name = "DIR")]
     folder: PathBuf,
@@ -40,7 +40,7 @@ pub(super) struct Init {
 }
 
 impl Init {
-    pub(super) fn run(self) -> Result<()> {
+    pub(crate) fn run(self) -> Result<()> {
         // Users must be able to run the task prolog, whatever root's umask is.
         umask(Mode::from_bits_truncate(0o022));
         let folder = storage::resolve(&std::path::absolute(&self.folder)?);

@@ -5,20 +5,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mayfly_daemon::staging::Outcome;
+use mayfly_daemon::staging::{Outcome, printable};
 use serde::Serialize;
 
+use crate::delivery::{self, Delivery};
 use crate::instance::Instance;
 use crate::plan::JobEnd;
-use crate::transfers::{self, Delivery};
-use crate::{program, storage};
-
-const VERSION: u32 = 1;
+use crate::{json, output, program, storage};
 
 /// The field names and states are a promise to users.
 #[derive(Serialize)]
 struct JobResult<'a> {
-    version: u32,
     job_id: u32,
     state: State,
     error: Option<String>,
@@ -45,17 +42,17 @@ struct Copy<'a> {
 }
 
 /// Where a job's result goes: its working directory, or else the user's home.
-pub(super) fn place(working_directory: &Path, job_id: u32) -> PathBuf {
+pub(crate) fn place(working_directory: &Path, job_id: u32) -> PathBuf {
     let home = std::env::home_dir().filter(|_| !storage::is_writable_folder(working_directory));
     home.as_deref().unwrap_or(working_directory).join(format!("mayfly-{job_id}.json"))
 }
 
-pub(super) fn write_start(job: &JobEnd, failure: Option<&anyhow::Error>) {
+pub(crate) fn write_start(job: &JobEnd, failure: Option<&anyhow::Error>) {
     write(job, State::Running, failure.map(|error| format!("{error:#}")), &[], &[]);
 }
 
 pub(crate) fn write_end(job: &JobEnd, deliveries: &[Delivery], summary: Vec<String>) {
-    let error = transfers::verdict(deliveries).err().map(|error| error.to_string());
+    let error = delivery::verdict(deliveries).err().map(|error| error.to_string());
     write(job, State::Complete, error, deliveries, &summary);
 }
 
@@ -79,26 +76,15 @@ fn write(
     summary: &[String],
 ) {
     let copies = deliveries.iter().map(|Delivery { transfer, outcome, .. }| Copy {
-        path: transfers::shown(&transfer.path),
+        path: printable(&transfer.path),
         destination: transfer.location.to_string(),
         outcome,
     });
     let state = if error.is_some() { State::Failed } else { state };
-    let result = JobResult {
-        version: VERSION,
-        job_id: job.job_id,
-        state,
-        error,
-        stage_out: copies.collect(),
-        summary,
-    };
-    let draft = job.result_file.with_extension(format!("{}.draft", crate::network::host_name()));
-    let written = serde_json::to_string_pretty(&result)
-        .map_err(std::io::Error::from)
-        .and_then(|text| fs::write(&draft, text + "\n"))
-        .and_then(|()| fs::rename(&draft, &job.result_file));
-    if let Err(error) = written {
-        let _ = fs::remove_file(draft);
-        program::say(format_args!("cannot write {}: {error}", job.result_file.display()));
+    let result =
+        JobResult { job_id: job.job_id, state, error, stage_out: copies.collect(), summary };
+    let text = json::document(result).map_err(anyhow::Error::from);
+    if let Err(error) = text.and_then(|text| output::replace(&job.result_file, text)) {
+        program::say(format_args!("{error:#}"));
     }
 }

@@ -14,7 +14,7 @@ use sha2::Sha256;
 use toml::de::{DeTable, DeValue};
 
 use crate::options::{StartOptions, parse_capacity, parse_deadline, parse_memory};
-use crate::plan::{BARRIER_DEADLINE_DEFAULT, MEMORY_DEFAULT_BYTES};
+use crate::plan::{BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, MEMORY_DEFAULT_BYTES};
 use crate::units::{self, parse_duration};
 
 pub(crate) const SETTINGS_FILE: &str = "site.toml";
@@ -155,7 +155,7 @@ impl Site {
             *asked = asked.or(limit);
         }
         // A longer deadline would let a job hold up its nodes' epilogs.
-        let limit = self.deadline.unwrap_or(crate::plan::DEADLINE_DEFAULT);
+        let limit = self.deadline.unwrap_or(DEADLINE_DEFAULT);
         ensure!(
             options.deadline.is_none_or(|asked| asked <= limit),
             "--deadline is over this site's limit of {}",
@@ -188,7 +188,7 @@ fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, String> {
 }
 
 /// The site key, if nobody but this user can have read it.
-pub(crate) fn read_key(folder: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_key(folder: &Path) -> Result<Vec<u8>> {
     let path = folder.join(KEY_FILE);
     let shown = path.display();
     let key = fs::read(&path).with_context(|| format!("cannot read the site key {shown}"))?;
@@ -220,7 +220,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::slurm::seeded;
+    use crate::seeded;
 
     const PLAIN: &str = "# café\nscratch = \"/nvme\"\ncapacity = \"500G\"\nports = \"2000-2003\"\n";
 
@@ -278,7 +278,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(2000))]
+        #![proptest_config(seeded::cases(2000))]
 
         #[test]
         fn a_damaged_file_gives_sound_settings_or_a_reason(edits in prop::collection::vec((0..PLAIN.len(), any::<u8>()), 1..4)) {

@@ -1,29 +1,29 @@
-//! The prolog and epilog, which slurmd runs as root, and the task prolog, which runs as the user.
+//! The prolog and epilog, which slurmd runs as root.
 //!
-//! A prolog or epilog that fails drains its node, so these two never do. The prolog leaves the
-//! reason behind, and the task prolog prints it into the job's output and fails the job. They call
-//! no Slurm command, and what they say goes to slurmd's log.
+//! A prolog or epilog that fails drains its node, so these two never do: the prolog leaves the
+//! reason behind for the task prolog. They call no Slurm command, and what they say goes to slurmd's
+//! log.
 
 use std::env;
-use std::ffi::OsString;
-use std::fs::File;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use mayfly_protocol::layout::NODE_FOLDER_VARIABLE;
+use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
 
-use super::config::Config;
-use super::errand::{DISCARD_PATIENCE, Errand, Start, User};
+use super::comment;
+use super::errand::{DISCARD_PATIENCE, Errand};
 use super::job::{self, Job};
 use super::site::{self, Site};
-use super::{comment, host_list, job_id, node_list, node_name, number, variable, watch};
-use crate::instance::Instance;
-use crate::program::{self, status};
-use crate::{lifecycle, units};
+use super::start::Start;
+use super::user::User;
+use crate::program;
+use crate::slurm::config::Config;
+use crate::slurm::environment::{job_id, node_list, node_name, number, variable};
+use crate::slurm::{folders, host_list};
 
 /// What an errand may take beyond the deadlines that it keeps itself.
 const ERRAND_MARGIN: Duration = Duration::from_secs(30);
@@ -33,12 +33,12 @@ const SWEEP_PATIENCE: Duration = Duration::from_secs(15);
 const FAILURE_KEPT_FOR: Duration = Duration::from_secs(3600);
 const LOCK_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) fn prolog(site_folder: &Path) {
+pub(crate) fn prolog(site_folder: &Path) {
     umask(Mode::from_bits_truncate(0o022));
     log(open_job(site_folder));
 }
 
-pub(super) fn epilog(site_folder: &Path) {
+pub(crate) fn epilog(site_folder: &Path) {
     if let Some(job) = job_id().and_then(Job::load) {
         let _lock = await_lock(&job, SWEEP_PATIENCE);
         log(close_job(&job, Some(job.end_patience)));
@@ -131,10 +131,10 @@ fn await_lock(job: &Job, patience: Duration) -> Option<File> {
 
 /// Removes what is left of jobs whose epilog never ran on this node.
 fn sweep(site: Option<&Site>) {
-    for job in job::ids().into_iter().filter_map(Job::load) {
+    for job in folders::job_ids().into_iter().filter_map(Job::load) {
         let Some(_lock) = await_lock(&job, Duration::ZERO) else { continue };
         let awaits_its_task = job.failure().is_some() && job.age() < FAILURE_KEPT_FOR;
-        if awaits_its_task || watch::has_step(job.id) {
+        if awaits_its_task || has_step(job.id) {
             continue;
         }
         if (Errand::AskIfOver { job_id: job.id }).run_as(&job.user, SWEEP_PATIENCE).is_ok() {
@@ -144,70 +144,22 @@ fn sweep(site: Option<&Site>) {
         }
     }
     for (folder, user) in site.iter().flat_map(|site| job::forgotten_scratch(&site.scratch)) {
-        let end =
-            Errand::End { job_id: None, folders: vec![job::user_folder(&folder)], patience: None };
+        let end = Errand::End {
+            job_id: None,
+            folders: vec![folders::user_folder(&folder)],
+            patience: None,
+        };
         let emptied = user.map(|user| end.run_as(&user, SWEEP_PATIENCE)).transpose();
         log(emptied.and_then(|_| job::remove_roots(&folder)));
     }
 }
 
-/// Prints what Slurm should do to the task: `export` lines, and `print` lines for its output.
-pub(super) fn task_prolog() -> Result<u8> {
-    let Some(job) = job_id().and_then(Job::load) else { return Ok(status::SUCCESS) };
-    let is_batch = variable("SLURM_STEP_ID").is_none();
-    if is_batch {
-        watch::note_batch_script(job.id);
-    }
-    let printed =
-        |text: &str| text.lines().map(|line| format!("print mayfly: {line}\n")).collect::<String>();
-    // Once for the job: tasks that inherit the variables come from a script that has heard it.
-    if variable(NODE_FOLDER_VARIABLE).is_none() && number("SLURM_PROCID").unwrap_or(0) == 0 {
-        program::print(printed(&job.notices.join("\n")))?;
-    }
-    match environment(&job) {
-        Ok(variables) => {
-            for (name, value) in variables {
-                program::print(
-                    [b"export ", name.as_bytes(), b"=", value.as_bytes(), b"\n"].concat(),
-                )?;
-            }
-            Ok(status::SUCCESS)
-        }
-        Err(error) => {
-            program::print(printed(&format!("this job has no file system: {error:#}")))?;
-            Ok(status::FAILURE)
-        }
-    }
-}
-
-fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
-    if let Some(reason) = job.failure() {
-        bail!(reason);
-    }
-    let folder = job::instance_folder(job.id);
-    // The user may have removed the instance, or started another inside the job.
-    let surrounding = env::var_os(NODE_FOLDER_VARIABLE).map(std::path::PathBuf::from);
-    let is_in_another = surrounding.is_some_and(|node| node.exists() && !node.starts_with(&folder));
-    let Some(instance) = Instance::at(&folder)?.filter(|_| !is_in_another) else {
-        return Ok(Vec::new());
-    };
-    let since = Instant::now();
-    lifecycle::await_opening(&instance, &mut || {
-        let patience = job.start_patience;
-        ensure!(since.elapsed() < patience, "stage-in took over {}", units::duration(patience));
-        Ok(())
-    })?;
-    let mut variables = instance.environment(None)?;
-    variables.extend(path_with_mayfly().map(|path| ("PATH", path)));
-    Ok(variables)
-}
-
-/// The task's `PATH` with this binary's folder at its end, if `mayfly` is not on it already.
-fn path_with_mayfly() -> Option<OsString> {
-    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH")?).collect();
-    if program::is_on_path("mayfly") {
-        return None;
-    }
-    folders.push(env::current_exe().ok()?.parent()?.to_owned());
-    env::join_paths(folders).ok().filter(|path| !path.as_bytes().contains(&b'\n'))
+/// Whether any step of the job, its batch script included, runs on this node. Only root sees all.
+fn has_step(job_id: u32) -> bool {
+    let title = format!("slurmstepd: [{job_id}.");
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let command_lines = processes.map(|entry| entry.path().join("cmdline"));
+    command_lines
+        .filter_map(|path| fs::read(path).ok())
+        .any(|line| line.starts_with(title.as_bytes()))
 }

@@ -1,0 +1,80 @@
+//! The task prolog, which Slurm runs as the user before the batch script and before each task.
+//!
+//! It attaches the task to its node. If the prolog has failed, it prints the reason into the job's
+//! output and fails the job.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+
+use super::job::Job;
+use crate::instance::Instance;
+use crate::program::{self, status};
+use crate::shim::surrounding_node;
+use crate::slurm::environment::{job_id, number, variable};
+use crate::slurm::folders::instance_folder;
+use crate::{job_watch, lifecycle, units};
+
+/// Prints what Slurm should do to the task: `export` lines, and `print` lines for its output.
+pub(crate) fn prolog() -> Result<u8> {
+    let Some(job) = job_id().and_then(Job::load) else { return Ok(status::SUCCESS) };
+    let is_batch = variable("SLURM_STEP_ID").is_none();
+    if is_batch {
+        job_watch::note_batch_script(job.id);
+    }
+    let printed =
+        |text: &str| text.lines().map(|line| format!("print mayfly: {line}\n")).collect::<String>();
+    // Once for the job: tasks that inherit the variables come from a script that has heard it.
+    if surrounding_node().is_none() && number("SLURM_PROCID").unwrap_or(0) == 0 {
+        program::print(printed(&job.notices.join("\n")))?;
+    }
+    match environment(&job) {
+        Ok(variables) => {
+            for (name, value) in variables {
+                program::print(
+                    [b"export ", name.as_bytes(), b"=", value.as_bytes(), b"\n"].concat(),
+                )?;
+            }
+            Ok(status::SUCCESS)
+        }
+        Err(error) => {
+            program::print(printed(&format!("this job has no file system: {error:#}")))?;
+            Ok(status::FAILURE)
+        }
+    }
+}
+
+fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
+    if let Some(reason) = job.failure() {
+        bail!(reason);
+    }
+    let folder = instance_folder(job.id);
+    // The user may have removed the instance, or started another inside the job.
+    let is_in_another =
+        surrounding_node().is_some_and(|node| node.exists() && !node.starts_with(&folder));
+    let Some(instance) = Instance::at(&folder)?.filter(|_| !is_in_another) else {
+        return Ok(Vec::new());
+    };
+    let since = Instant::now();
+    lifecycle::await_opening(&instance, &mut || {
+        let patience = job.start_patience;
+        ensure!(since.elapsed() < patience, "stage-in took over {}", units::duration(patience));
+        Ok(())
+    })?;
+    let mut variables = instance.environment(None)?;
+    variables.extend(path_with_mayfly().map(|path| ("PATH", path)));
+    Ok(variables)
+}
+
+/// The task's `PATH` with this binary's folder at its end, if `mayfly` is not on it already.
+fn path_with_mayfly() -> Option<OsString> {
+    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH")?).collect();
+    if program::find_on_path("mayfly").is_some() {
+        return None;
+    }
+    folders.push(env::current_exe().ok()?.parent()?.to_owned());
+    env::join_paths(folders).ok().filter(|path| !path.as_bytes().contains(&b'\n'))
+}

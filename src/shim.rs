@@ -1,0 +1,43 @@
+//! The shim that this binary carries, and the variables that put a process inside an instance.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+
+/// The shim, as `build.rs` has built it. It is empty where there is none.
+pub(crate) const LIBRARY: &[u8] = include_bytes!(env!("MAYFLY_SHIM"));
+pub(crate) const FILE_NAME: &str = "libmayfly.so";
+pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
+
+/// The folder of the node that this process is attached to.
+pub(crate) fn surrounding_node() -> Option<PathBuf> {
+    env::var_os(NODE_FOLDER_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from)
+}
+
+/// This process's `LD_PRELOAD`, with `shim` in place of any other instance's.
+pub(crate) fn preload_with(shim: Option<&Path>) -> OsString {
+    let current = env::var_os(PRELOAD_VARIABLE).unwrap_or_default();
+    let others = current.as_bytes().split(|byte| b": ".contains(byte));
+    // The shim goes last, because sanitizers insist on being first.
+    let libraries: Vec<_> = others
+        .filter(|library| !library.is_empty() && !is_shim(library))
+        .chain(shim.map(|shim| shim.as_os_str().as_bytes()))
+        .collect();
+    OsString::from_vec(libraries.join(&b':'))
+}
+
+/// Keeps a process of Mayfly's own out of the surrounding instance.
+pub(crate) fn detach(command: &mut Command) -> &mut Command {
+    command.env(PRELOAD_VARIABLE, preload_with(None));
+    // The shim would put back a variable that is missing.
+    command.env_remove(MOUNT_VARIABLE).env(NODE_FOLDER_VARIABLE, "")
+}
+
+/// Whether an entry of `LD_PRELOAD` is some instance's shim.
+fn is_shim(library: &[u8]) -> bool {
+    library.strip_suffix(FILE_NAME.as_bytes()).is_some_and(|folder| folder.ends_with(b"/"))
+}
