@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use crate::Options;
-use crate::files::Team;
+use crate::files::{Team, touch_memory};
 use crate::report::{Report, Unit};
 use crate::target::{TMPFS, Target, folder_name, has_fuse};
 use crate::worker::{Action, STREAM_CALL_BYTES, Task};
@@ -34,6 +34,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         [("checkpoint: write", Action::WriteStream), ("checkpoint: read", Action::ReadStream)];
     for _ in 0..options.rounds {
         for team in &mut teams {
+            touch_memory(calls * STREAM_CALL_BYTES as u64);
             team.in_folder(&folder, |team| {
                 steps.iter().try_for_each(|&(work, action)| {
                     let sample = team.run(&Task::own(action, &folder, calls), STREAM_CALL_BYTES)?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::Options;
 use crate::report::{Report, Sample, Unit};
-use crate::target::{Target, folder_name};
+use crate::target::{Target, folder_name, slurm_nodes};
 use crate::worker::{Action, Done, STREAM_CALL_BYTES, STRIDE_BYTES, Task, Worker};
 
 /// Each client's part of the work.
@@ -66,6 +66,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         for (index, group) in groups.iter().enumerate() {
             for team in &mut teams {
                 let folder = folder_name(&format!("{round}-{index}"));
+                touch_memory(2 * file_bytes * u64::from(nodes));
                 team.in_folder(&folder, |team| {
                     group.iter().try_for_each(|&(work, action, shift, count, bytes_each)| {
                         let sample = team.run(
@@ -87,6 +88,14 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Uses and frees this much memory. A virtual machine hands idle pages back to its host, and the
+/// first file system to need them again would pay several times its own cost for them.
+pub(crate) fn touch_memory(bytes: u64) {
+    if slurm_nodes().is_none() {
+        drop(std::hint::black_box(vec![1u8; bytes as usize]));
+    }
 }
 
 /// One client on each node of a file system.

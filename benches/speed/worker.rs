@@ -21,11 +21,11 @@ use crate::target::Target;
 use crate::{growth, overhead};
 
 pub(crate) const ARGUMENT: &str = "--worker";
-pub(crate) const SMALL_FILE_BYTES: usize = 110_000;
+const SMALL_FILE_BYTES: usize = 110_000;
 pub(crate) const STREAM_CALL_BYTES: usize = 1 << 20;
 /// IO500's "hard" transfer size.
 pub(crate) const STRIDE_BYTES: usize = 47_008;
-pub(crate) const RANDOM_READ_BYTES: usize = 4096;
+const RANDOM_READ_BYTES: usize = 4096;
 /// Reading the clock costs a tenth of a stat on tmpfs, so only some operations are timed.
 const TIMED_EVERY: u64 = 16;
 const REMOVE_TRIES: u32 = 10;
