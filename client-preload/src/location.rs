@@ -68,7 +68,7 @@ fn components(path: &[u8]) -> impl Iterator<Item = (&[u8], usize)> {
 }
 
 /// Where the part of `path` ends that names a descriptor, working directory or program in `/proc`.
-pub(crate) fn process_link(path: &[u8]) -> Option<usize> {
+fn process_link(path: &[u8]) -> Option<usize> {
     if !path.starts_with(b"/proc/") && !path.starts_with(b"/dev/") {
         return None;
     }

@@ -83,7 +83,7 @@ impl Operand {
     }
 
     /// The call, with its path replaced by what the location has come to.
-    pub(crate) fn redirect(self, call: &Call, location: &Location) -> Call {
+    fn redirect(self, call: &Call, location: &Location) -> Call {
         let mut call = *call;
         if let Some(index) = self.path.filter(|_| location.is_rewritten()) {
             call.args[index] = location.path().as_ptr() as usize;

@@ -11,7 +11,7 @@ use crate::kernel;
 use crate::scratch::Text;
 
 pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
-pub(crate) const TRACE_VARIABLE: &str = "MAYFLY_TRACE";
+const TRACE_VARIABLE: &str = "MAYFLY_TRACE";
 /// Holds the id of a process that had `fcntl` locks when it last called exec.
 pub(crate) const LOCKER_VARIABLE: &str = "MAYFLY_LOCKER";
 

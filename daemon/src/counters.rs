@@ -33,4 +33,8 @@ pub(crate) struct Counters {
     pub(crate) calls_served: Counter,
     /// File data in replies to other daemons.
     pub(crate) bulk_bytes_served: Counter,
+    /// File data from other daemons, for this node's programs.
+    pub(crate) fetched_bytes: Counter,
+    /// Read from the sources of datasets.
+    pub(crate) source_bytes: Counter,
 }

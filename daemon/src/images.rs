@@ -22,13 +22,12 @@ use crate::error::Result;
 use crate::raw;
 use crate::store::Side;
 
-const OPEN_IMAGES_MAX: usize = 128;
-
 pub(crate) struct Images {
     path: PathBuf,
     own: File,
     mirror: File,
     open: RefCell<OpenImages>,
+    open_max: usize,
 }
 
 #[derive(Default)]
@@ -38,7 +37,7 @@ struct OpenImages {
 }
 
 impl Images {
-    pub(crate) fn open_folders(scratch: &Path) -> io::Result<Images> {
+    pub(crate) fn open_folders(scratch: &Path, open_max: usize) -> io::Result<Images> {
         let open = |path: &Path| {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             File::open(path)
@@ -50,6 +49,7 @@ impl Images {
             mirror: open(&scratch.join("mirror"))?,
             path,
             open: RefCell::default(),
+            open_max,
         })
     }
 
@@ -81,7 +81,7 @@ impl Images {
         open.files.insert((side, ino), image.clone());
         open.order.push_back((side, ino));
         if let Some(oldest) =
-            (open.order.len() > OPEN_IMAGES_MAX).then(|| open.order.pop_front()).flatten()
+            (open.order.len() > self.open_max).then(|| open.order.pop_front()).flatten()
         {
             open.files.remove(&oldest);
         }

@@ -1,12 +1,12 @@
 //! One node's Mayfly server.
 //!
-//! The fronts (`client` for the shim, `fuse`) and staging call `fs`, the one file-system API. Below
-//! it, `cache` acts for this node's programs, and `home` for the names, inodes and chunks that hash
-//! to this node. `peer` carries calls between daemons, and `store` and `images` keep the state.
+//! `docs/architecture.md` lists the modules from the top down. Each uses only those below it, and
+//! declares as a trait whatever it needs from above.
 
 pub mod activity;
 mod blocks;
 mod cache;
+mod calls;
 mod client;
 mod clock;
 pub mod control;
@@ -17,6 +17,7 @@ mod fs;
 mod fuse;
 mod gate;
 mod home;
+mod identity;
 mod images;
 mod node;
 mod peer;
@@ -28,7 +29,9 @@ mod room;
 #[cfg(test)]
 mod simulation;
 pub mod staging;
+mod startup;
 mod store;
 mod task;
 pub mod typed;
+mod user;
 mod wire;

@@ -10,6 +10,19 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub(crate) const FIRST_NAME_HASH: u64 = 2;
 const NAME_HASH_BITS: u32 = 62;
 
+/// Set in the id of everything in a dataset. A home would have to make 2^47 inodes to get there.
+const DATASET_MARK: u64 = 1 << 47;
+
+/// Whether an inode is part of a dataset, and so has no home.
+pub(crate) fn in_dataset(ino: Ino) -> bool {
+    ino.0 & DATASET_MARK != 0
+}
+
+/// The id that a path of a dataset gets if another has taken `ino`.
+pub(crate) fn next_dataset_id(ino: Ino) -> Ino {
+    Ino::new(ino.home(), DATASET_MARK | ((ino.0 + 1) % DATASET_MARK))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Placement {
     nodes: u16,
@@ -36,6 +49,12 @@ impl Placement {
     pub(crate) fn name_by_hash(self, hash: u64) -> Rank {
         let rank = (u128::from(hash) * u128::from(self.nodes)) >> NAME_HASH_BITS;
         Rank(rank.min(u128::from(self.nodes) - 1) as u16)
+    }
+
+    /// The id that a path of a dataset gets unless another has taken it. It names the path's owner.
+    pub(crate) fn dataset_id(self, dataset: Ino, path: &[u8]) -> Ino {
+        let hash = name_hash(dataset, path);
+        Ino::new(self.name_by_hash(hash), DATASET_MARK | (hash % DATASET_MARK))
     }
 
     /// Chunk 0 lives with the inode, so that a small file needs one daemon.

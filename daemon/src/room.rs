@@ -33,6 +33,12 @@ pub(crate) struct Usage {
     pub(crate) capacity_bytes: u64,
 }
 
+/// Whoever keeps bytes that can be had again.
+pub(crate) trait Evictor {
+    /// Frees some of them. Returns false if there are none to free.
+    fn evict(&self) -> bool;
+}
+
 impl Node {
     pub(crate) fn usage(&self) -> Usage {
         Usage {
@@ -64,9 +70,7 @@ impl Node {
 
     /// Evicts cached blocks until `bytes` more fit, and says whether they do.
     pub(crate) fn make_room(&self, bytes: u64) -> bool {
-        self.make_room_by(bytes, || {
-            self.trim_datasets() || self.evict_some_blocks() || self.evict_from_datasets()
-        })
+        self.make_room_by(bytes, || self.evict())
     }
 
     /// As [`Node::make_room`], with `evict`, which says whether it has freed anything.

@@ -46,15 +46,15 @@ fn describe(report: &Report) -> String {
         ("repaired", &report.repaired, report.repaired_count),
         ("damaged", &report.damaged, report.damaged_count),
     ] {
-        for Finding { path, node, problem } in findings {
-            let _ = writeln!(text, "{verdict}: {path:?} on node {node}: {problem}");
+        for Finding { path, rank, reason } in findings {
+            let _ = writeln!(text, "{verdict}: {path:?} on node {rank}: {reason}");
         }
         if count > findings.len() as u64 {
             let _ = writeln!(text, "{verdict}: {} more, in the log", count - findings.len() as u64);
         }
     }
     text.extend(report.unchecked.iter().map(|reason| format!("not checked: {reason}\n")));
-    let (names, bytes) = (units::count(report.names, "name"), units::size(report.bytes));
+    let (names, bytes) = (units::count(report.entries, "name"), units::size(report.bytes));
     let (damaged, repaired) = (report.damaged_count, report.repaired_count);
     text + &format!("checked {names} and {bytes}: {damaged} damaged, {repaired} repaired\n")
 }

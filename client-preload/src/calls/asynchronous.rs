@@ -22,7 +22,7 @@ pub(crate) fn set_up_ring() -> Outcome {
 }
 
 /// Call for each new descriptor.
-pub(crate) fn prepare_for_rings(file: Descriptor) -> Result<()> {
+pub(super) fn prepare_for_rings(file: Descriptor) -> Result<()> {
     if descriptors::has_ring() { mapping::expose(file) } else { Ok(()) }
 }
 

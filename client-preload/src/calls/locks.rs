@@ -158,14 +158,14 @@ fn describe_conflict(request: libc::flock, reply: Reply) -> libc::flock {
 }
 
 /// Releases this process's `fcntl` locks on a file, if it may have any.
-pub(crate) fn release_process_locks(ino: Ino) {
+pub(super) fn release_process_locks(ino: Ino) {
     if PROCESS.locked_files.remove(ino) {
         // Should this fail, the daemon still releases them when the process ends.
         let _ = change(ino, LockHolder::Process, LockMode::Unlocked, LockRange::WHOLE, false);
     }
 }
 
-pub(crate) fn before_close(file: Descriptor) {
+pub(super) fn before_close(file: Descriptor) {
     if file.is(fact::LOCKS) {
         commit_guarded();
     }

@@ -26,7 +26,7 @@ fn pin(ino: Ino, offset: u64, length: u64, writable: bool) -> Result<()> {
 }
 
 /// Makes a descriptor right for whatever may use it behind the shim's back.
-pub(crate) fn expose(file: Descriptor) -> Result<()> {
+pub(super) fn expose(file: Descriptor) -> Result<()> {
     if file.is(fact::IMAGE) {
         pin(file.ino, 0, FILE_BYTES_MAX, file.is(fact::WRITES))?;
         file.set(fact::EXPOSED, file.is(fact::WRITES));
@@ -43,7 +43,7 @@ fn commit(addresses: Range<usize>) -> Option<Result<usize>> {
 }
 
 /// Commits every writable mapping, inherited ones too. An error sticks to its file.
-pub(crate) fn commit_all() {
+pub(super) fn commit_all() {
     commit(0..usize::MAX);
 }
 

@@ -13,7 +13,7 @@ use crate::route::{self, Operand, Outcome};
 use crate::scratch::Text;
 use crate::{memory, process, stand_in};
 
-pub(crate) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr, Stop> {
+pub(super) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr, Stop> {
     let mode = mode & !process::umask();
     Ok(client::attr_in(client::ask_at(target, |at| Request::Make { at, mode, device })?)?)
 }

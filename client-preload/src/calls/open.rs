@@ -128,13 +128,13 @@ impl Opened {
 }
 
 /// The attributes of a dataset's file that this node holds in full.
-pub(crate) fn whole_file(target: Target) -> Option<Attr> {
+pub(super) fn whole_file(target: Target) -> Option<Attr> {
     let board = attach::board().ok().filter(|_| target.start == Ino::ROOT)?;
     board.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
 }
 
 /// Any other file whose path this node holds.
-pub(crate) fn held_file(target: Target) -> Option<View> {
+pub(super) fn held_file(target: Target) -> Option<View> {
     let (board, now_ms) = (attach::board().ok()?, kernel::coarse_now_ms());
     board.find(target.start, target.path, |home| board.has_lease(home, now_ms))
 }

@@ -74,7 +74,7 @@ fn read_complete(call: &Call, file: Descriptor, position: Position) -> Option<Re
 }
 
 /// Moves the description's offset back over bytes that were not used after all.
-pub(crate) fn give_back(file: Descriptor, length: usize) {
+pub(super) fn give_back(file: Descriptor, length: usize) {
     if length > 0 {
         let _ = kernel::seek(file.fd, -(length as i64), SEEK_CUR);
     }

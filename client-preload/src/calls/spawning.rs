@@ -21,7 +21,7 @@ pub(crate) fn set_umask(call: &Call) -> Outcome {
 
 /// Commits what the program wrote, before exit or exec takes its memory. An error sticks to its
 /// file, and fails the stage-out.
-pub(crate) fn settle_accounts() {
+pub(super) fn settle_accounts() {
     let _ = write::commit_all();
     if !process::is_guest() {
         mapping::commit_all();

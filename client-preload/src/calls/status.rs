@@ -26,7 +26,7 @@ const NANOSECONDS: i64 = 1_000_000_000;
 /// Room that a name takes, by which free bytes are told as free inodes.
 const ENTRY_BYTES: u64 = 256;
 
-pub(crate) fn attr_of(file: Descriptor) -> Result<Attr> {
+pub(super) fn attr_of(file: Descriptor) -> Result<Attr> {
     let viewed = || Some(attach::board().ok()?.view(file.ino, kernel::coarse_now_ms())?.attr);
     match file.fixed_attr().or_else(viewed) {
         Some(attr) => Ok(attr),

@@ -127,7 +127,7 @@ impl Writing<'_> {
     }
 }
 
-pub(crate) fn commit(file: Descriptor) -> Result<usize> {
+pub(super) fn commit(file: Descriptor) -> Result<usize> {
     // Cleared first, so that a write by another thread meanwhile is not forgotten.
     file.set(fact::DIRTY, false);
     let result = client::ask(Request::Commit { ino: file.ino });
@@ -138,7 +138,7 @@ pub(crate) fn commit(file: Descriptor) -> Result<usize> {
 }
 
 /// Commits whatever this process has written, if it has.
-pub(crate) fn commit_all() -> Result<usize> {
+pub(super) fn commit_all() -> Result<usize> {
     if Link::current().has_written.load(Relaxed) {
         client::ask(Request::CommitAll)?;
     }

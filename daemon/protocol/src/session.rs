@@ -26,7 +26,7 @@ pub const POSTED_WRITES: usize = 1024;
 pub const ARENA_BYTES: usize = 8 << 20;
 /// A posted write of this size comes with the checksums of its whole blocks. The writer has the
 /// bytes in its cache, and a node has many writers but one daemon.
-pub const SUMMED_BYTES_MIN: usize = 32 << 10;
+const SUMMED_BYTES_MIN: usize = 32 << 10;
 
 /// The values of [`Slot::state`], in the order in which they occur.
 pub mod slot_state {

@@ -96,7 +96,6 @@ pub(crate) struct Recorder {
     read_bytes: Counter,
     written_files: Counter,
     written_bytes: Counter,
-    fetched_bytes: Counter,
     fuse_waited_ns: Counter,
     operations: [(Counter, Histogram); Operation::ALL.len()],
     timeline: timeline::Timeline,
@@ -181,13 +180,6 @@ impl Node {
         self.board().busy_files.add_written(ino, bytes);
     }
 
-    /// Counts bytes of a chunk that were fetched for a program.
-    pub(crate) fn count_fetched(&self, ino: Ino, chunk: u64, bytes: usize) {
-        if self.placement.chunk(ino, chunk) != self.rank() {
-            self.recorder.fetched_bytes.add(bytes as u64);
-        }
-    }
-
     pub(crate) fn activity(&self) -> Activity {
         let (recorder, native) = (&self.recorder, &self.board().totals);
         let native_opens = native.native_opens.load(Relaxed);
@@ -209,7 +201,7 @@ impl Node {
                 files: recorder.written_files.get(),
                 bytes: recorder.written_bytes.get(),
             },
-            fetched_bytes: recorder.fetched_bytes.get(),
+            fetched_bytes: self.counters.fetched_bytes.get(),
             waited_seconds: Duration::from_nanos(waited_ns).as_secs_f64(),
             staged_in: recorder.transfers.staged_in.get(),
             staged_out: recorder.transfers.staged_out.get(),

@@ -12,12 +12,14 @@ use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino};
 
 use super::file::{File, State};
+use super::source::{SourceBytes, SourceChunks};
 use crate::blocks::{self, BlockSet};
 use crate::error::{Error, Result};
 use crate::home::{Content, Fetch, Piece, Repair, Run};
 use crate::node::Node;
+use crate::placement::in_dataset;
 use crate::store::Side;
-use crate::{dataset, images, task};
+use crate::{images, task};
 
 pub(super) struct Blocks {
     /// Names what the board may say of the image. It changes when a range stops being readable.
@@ -59,7 +61,7 @@ impl Blocks {
 impl Node {
     /// Whether a chunk's bytes are in this node's image because they are stored here.
     pub(super) fn is_stored_here(&self, ino: Ino, chunk: u64) -> bool {
-        if dataset::contains(ino) {
+        if in_dataset(ino) {
             return self.keeps_chunk(ino, chunk);
         }
         self.placement.chunk(ino, chunk) == self.rank()
@@ -70,7 +72,7 @@ impl Node {
             return BlockSet::ALL;
         }
         let cached = state.blocks.chunks.get(&chunk).map(|chunk| chunk.present).unwrap_or_default();
-        let mapping = state.pins.as_ref().and_then(|pins| pins.mapping.as_ref());
+        let mapping = state.mapping();
         mapping.map_or(cached, |mapping| cached.with(mapping.ranges.blocks_in(chunk)))
     }
 
@@ -100,34 +102,6 @@ impl Node {
         self.drop_streams(state.inode.attr.ino);
     }
 
-    /// The file has been truncated, and the image is about to be.
-    pub(crate) fn cut_cached(&self, ino: Ino, size: u64) {
-        let Some(file) = self.file(ino) else { return };
-        let mut state = file.state_mut();
-        state.inode.attr.size = state.inode.attr.size.min(size);
-        state.blocks.cuts += 1;
-        state.cut_ticket = Some(state.recalled_ticket);
-        self.outdate_blocks(&mut state);
-        let freed = state.blocks.chunks.split_off(&size.div_ceil(CHUNK_BYTES));
-        self.room.cached.subtract(freed.values().map(|chunk| chunk.occupied.bytes()).sum());
-        if let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut()) {
-            mapping.cut(size);
-        }
-        drop(state);
-        self.publish(&file);
-        self.board().advance_stamp(ino);
-    }
-
-    /// This node is about to store `range` of a file in its image, for any writer.
-    pub(crate) fn note_stored(&self, ino: Ino, range: &Range<u64>) {
-        let Some(file) = self.file(ino) else { return };
-        // A plain `read` would run past the size, through holes where other bytes are yet to come.
-        if file.state_mut().blocks.complete_size.take_if(|size| range.end > *size).is_some() {
-            self.publish(&file);
-            self.board().advance_stamp(ino);
-        }
-    }
-
     /// Lets the image reach the file's size, and notes whether it is complete.
     pub(super) fn fit_image(&self, file: &File) -> Result<()> {
         let mut state = file.state_mut();
@@ -149,7 +123,7 @@ impl Node {
         let whole = state.blocks.complete_chunks >= last_chunk
             && BlockSet::of(last_blocks).without(self.present(&state, last_chunk)).is_empty();
         state.blocks.complete_size = (whole && length <= size).then_some(size);
-        if let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut()) {
+        if let Some(mapping) = state.mapping_mut() {
             mapping.length = mapping.length.max(size);
         }
         Ok(())
@@ -157,7 +131,7 @@ impl Node {
 
     /// A run's bytes from their owner, verified, without the holes at their end.
     pub(crate) async fn fetch(&self, run: &Run) -> Result<Bytes> {
-        if dataset::contains(run.ino) {
+        if in_dataset(run.ino) {
             return Box::pin(self.fetch_from_dataset(run)).await;
         }
         let owner = self.placement.chunk(run.ino, run.chunk);
@@ -178,6 +152,13 @@ impl Node {
             return Ok(bytes);
         }
         Err(self.report_rot(run).await)
+    }
+
+    /// Counts bytes of a chunk that were fetched for a program.
+    pub(super) fn count_fetched(&self, ino: Ino, chunk: u64, bytes: usize) {
+        if self.placement.chunk(ino, chunk) != self.rank() {
+            self.counters.fetched_bytes.add(bytes as u64);
+        }
     }
 
     /// Fetches what the image lacks of `part`, which lies within one chunk.
@@ -277,7 +258,7 @@ impl Node {
         if state.blocks.chunks.is_empty() && state.pins.is_none() {
             return Ok(());
         }
-        if let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut()) {
+        if let Some(mapping) = state.mapping_mut() {
             mapping.note_written(piece);
         }
         for part in blocks::split(piece.range(), CHUNK_BYTES) {
@@ -294,7 +275,7 @@ impl Node {
             }
         }
         if let Content::Data(_) | Content::Summed(_) = piece.content
-            && let Some(mapping) = state.pins.as_mut().and_then(|pins| pins.mapping.as_mut())
+            && let Some(mapping) = state.mapping_mut()
         {
             // Only as far as the image has grown: the rest would pass for a truncation.
             let length = self.images.open(Side::Own, file.ino)?.metadata()?.len();

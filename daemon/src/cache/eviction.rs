@@ -10,12 +10,14 @@ use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Kind, Rank};
 
 use super::file::File;
-use super::recall::Use;
+use super::source::SourceChunks;
 use crate::error::Result;
-use crate::home::Release;
+use crate::home::{Release, Use};
 use crate::node::Node;
+use crate::placement::in_dataset;
+use crate::room::Evictor;
 use crate::store::Side;
-use crate::{dataset, images, task};
+use crate::{images, task};
 
 /// A held file costs about a kilobyte, here and at its home; they get a quarter of the memory.
 const MEMORY_BYTES_PER_FILE: u64 = 4096;
@@ -25,6 +27,12 @@ const CHUNKS_PER_EVICTION: usize = 16;
 
 /// The holds that have ended, by their homes.
 type Tickets = BTreeMap<Rank, Vec<(Ino, u64)>>;
+
+impl Evictor for Node {
+    fn evict(&self) -> bool {
+        self.trim_datasets() || self.evict_some_blocks() || self.evict_from_datasets()
+    }
+}
 
 impl Node {
     pub(super) fn make_room_for_file(&self) {
@@ -144,24 +152,6 @@ impl Node {
         }
     }
 
-    /// Removes an image in which nothing is stored any more, and which no deletion would look for.
-    pub(crate) fn drop_unused_image(&self, ino: Ino) -> Result<()> {
-        if self.file(ino).is_none() && !self.owns_chunks_of(Side::Own, ino)? {
-            self.images.remove(Side::Own, ino);
-        }
-        Ok(())
-    }
-
-    /// The file is gone. A node that was cut off while it had it open learns that here.
-    pub(crate) fn forget_deleted(&self, ino: Ino) {
-        let Some(file) = self.file(ino) else { return };
-        let mut state = file.state_mut();
-        (state.fresh, state.may_write, state.unlinked) = (false, false, true);
-        self.drop_names(&mut state);
-        self.board().withdraw(ino);
-        self.mark_busy(ino);
-    }
-
     /// Frees some cached blocks. Returns false if there are none to free.
     pub(crate) fn evict_some_blocks(&self) -> bool {
         let turns = 2 * self.cache.block_clock.borrow().len();
@@ -229,7 +219,7 @@ impl Node {
     }
 
     fn stores_chunks_of(&self, ino: Ino) -> Result<bool> {
-        if dataset::contains(ino) {
+        if in_dataset(ino) {
             self.keeps_any_chunk(ino)
         } else {
             self.owns_chunks_of(Side::Own, ino)

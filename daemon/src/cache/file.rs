@@ -2,7 +2,6 @@
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::rc::Rc;
-use std::sync::LazyLock;
 
 use mayfly_protocol::board::View;
 use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
@@ -12,17 +11,17 @@ use tokio::sync::{Mutex, Notify, RwLock};
 use super::blocks::Blocks;
 use super::pins::Pins;
 use super::recall::Request;
+use super::source::SourceNames;
 use super::write::Writes;
-use crate::dataset;
 use crate::error::Result;
+use crate::home::Tenant;
 use crate::home::{Describe, Described, Hold, Inode, Name};
 use crate::node::Node;
+use crate::placement::in_dataset;
+use crate::user::USER;
 
 /// An edition under which no range is ever published: readers have to ask.
 const UNREADABLE: u64 = u64::MAX;
-
-/// The only user who can see the board.
-static OWN_USER: LazyLock<u32> = LazyLock::new(|| nix::unistd::geteuid().as_raw());
 
 pub(crate) struct File {
     pub(crate) ino: Ino,
@@ -177,7 +176,7 @@ impl Node {
 
     async fn describe(&self, call: Describe) -> Result<Described> {
         let ino = call.ino;
-        if dataset::contains(ino) {
+        if in_dataset(ino) {
             return self.describe_in_dataset(ino);
         }
         let described = self.call(ino.home(), call).await;
@@ -228,7 +227,7 @@ impl Node {
     /// Brings the file's view on the board in line with its state.
     pub(super) fn publish(&self, file: &File) {
         let state = file.state();
-        let mapped = state.pins.as_ref().is_some_and(|pins| pins.mapping.is_some());
+        let mapped = state.mapping().is_some();
         let permission = match state.inode.attr.kind() {
             Kind::File => libc::S_IRUSR,
             Kind::Directory => libc::S_IXUSR,
@@ -243,7 +242,8 @@ impl Node {
             edition: if settled { state.blocks.edition } else { UNREADABLE },
             complete: settled && state.blocks.complete_size == Some(attr.size),
             write_behind: state.pins.is_none(),
-            findable: attr.uid == *OWN_USER
+            // Nobody else can see the board.
+            findable: attr.uid == USER.uid
                 && attr.mode & permission != 0
                 && state.inode.mapper.is_none(),
         });
@@ -285,7 +285,7 @@ impl Node {
         }
         self.take_posted_writes();
         let state = file.state();
-        state.writes.is_dirty() || state.pins.as_ref().is_some_and(|pins| pins.mapping.is_some())
+        state.writes.is_dirty() || state.mapping().is_some()
     }
 
     /// An inode's attributes as programs on this node should see them now.

@@ -75,11 +75,11 @@ impl Mapping {
 }
 
 impl State {
-    fn mapping(&self) -> Option<&Mapping> {
+    pub(super) fn mapping(&self) -> Option<&Mapping> {
         self.pins.as_ref()?.mapping.as_ref()
     }
 
-    fn mapping_mut(&mut self) -> Option<&mut Mapping> {
+    pub(super) fn mapping_mut(&mut self) -> Option<&mut Mapping> {
         self.pins.as_mut()?.mapping.as_mut()
     }
 
@@ -101,10 +101,6 @@ fn hash(block: &[u8]) -> u64 {
 }
 
 impl Node {
-    pub(crate) fn is_mapped_for_writing(&self, ino: Ino) -> bool {
-        self.file(ino).is_some_and(|file| file.state().mapping().is_some())
-    }
-
     /// Starts to look for changes to a pinned range. `EBUSY` if another node is the mapper.
     pub(super) async fn begin_mapping(&self, file: &Rc<File>, range: Range<u64>) -> Result<()> {
         let ino = file.ino;

@@ -11,7 +11,10 @@ mod names;
 mod pins;
 mod read;
 mod recall;
+mod shipping;
+mod source;
 mod stream;
+mod tenant;
 mod write;
 
 pub(crate) use file::File;
@@ -19,7 +22,7 @@ pub(crate) use mapping::{CheckMapping, WriteMapped};
 pub(crate) use names::Sighting;
 pub(crate) use pins::{PageCache, Refresh};
 pub(crate) use read::Readable;
-pub(crate) use recall::{Outdated, ProbeLock, Quiesce, Recall, Use};
+pub(crate) use source::{SourceBytes, SourceChunks, SourceNames};
 pub(crate) use write::Origin;
 
 use std::cell::{OnceCell, RefCell};

@@ -9,8 +9,9 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind};
 
 use super::file::{File, State};
 use super::recall::Request;
+use super::source::SourceNames;
 use crate::error::{Result, ensure};
-use crate::home::{Create, Describe, Described, Found, Hold, Inode, Lookup, Name};
+use crate::home::{Blocks, Create, Describe, Described, Found, Hold, Inode, Lookup, Name};
 use crate::node::Node;
 use crate::store::OpId;
 
@@ -45,14 +46,7 @@ impl Node {
             let ancestor = || self.dataset_ancestor(|inode| inode.has_name(name)).map(Found::Here);
             let (found, blocks) =
                 found.or_else(|error| ancestor().map(|found| (found, None)).ok_or(error))?;
-            // With a file that is held already, a write of this node's may have overtaken the bytes.
-            if let (Found::Here(described), Some(blocks)) = (&found, blocks)
-                && self.file(described.inode.attr.ino).is_none()
-                && let Some(file) = self.adopt(described.clone(), &request)
-            {
-                self.keep_first_blocks(&file, &blocks);
-            }
-            match self.follow(found, request, Some(name), hold).await? {
+            match self.follow(found, blocks, request, Some(name), hold).await? {
                 Ok(sighting) => return Ok(sighting),
                 // The file was replaced in between, unless the name itself outlives its inode.
                 Err(ino) => ensure(gone.replace(ino) != Some(ino), Errno::ENOENT)?,
@@ -80,7 +74,7 @@ impl Node {
             let (found, created) = self
                 .call(home, Create { op, name: name.cloned(), inode: inode.clone(), hold })
                 .await?;
-            match self.follow(found, request, name, hold).await? {
+            match self.follow(found, None, request, name, hold).await? {
                 Ok(sighting) => return Ok((sighting, created)),
                 Err(ino) => ensure(gone.replace(ino) != Some(ino), Errno::ENOENT)?,
             }
@@ -123,6 +117,7 @@ impl Node {
     async fn follow(
         &self,
         found: Found,
+        mut blocks: Option<Blocks>,
         mut request: Request,
         name: Option<&Name>,
         hold: Hold,
@@ -136,7 +131,7 @@ impl Node {
             let described = match described.take() {
                 Some(described) => described,
                 None => {
-                    request = self.begin_request();
+                    (request, blocks) = (self.begin_request(), None);
                     match self.call(ino.home(), Describe { ino, hold, poll: false }).await {
                         Ok(described) if name.is_some() && described.inode.is_orphan() => {
                             // The home keeps the inode until this hold is released.
@@ -156,7 +151,12 @@ impl Node {
             {
                 continue;
             }
+            // With a file that is held already, a write of this node's may have overtaken the bytes.
+            let blocks = blocks.take().filter(|_| self.file(ino).is_none());
             if let Some(sighting) = self.sight(described, &request, name, hold) {
+                if let Some((file, blocks)) = sighting.file.as_ref().zip(blocks) {
+                    self.keep_first_blocks(file, &blocks);
+                }
                 return Ok(Ok(sighting));
             }
         }

@@ -178,7 +178,7 @@ impl Node {
         self.fill_pins(file, 1).await
     }
 
-    pub(super) async fn fill_pins(&self, file: &Rc<File>, fetches_in_flight: usize) -> Result<()> {
+    async fn fill_pins(&self, file: &Rc<File>, fetches_in_flight: usize) -> Result<()> {
         while self.is_pinned(file) {
             self.current(file.ino).await?;
             let progress = || (file.state().blocks.edition, file.state().shipped_size());

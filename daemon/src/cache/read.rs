@@ -49,19 +49,22 @@ impl Node {
     }
 
     /// Repeats `read` if a truncation or a deletion may have overtaken it: an owner answers for
-    /// bytes that are gone as it does for a hole.
+    /// bytes that are gone as it does for a hole. It is given the range, cut to the file's size.
     async fn read_uncut<T>(
         &self,
         ino: Ino,
-        range: Range<u64>,
-        read: impl AsyncFn(&Rc<File>) -> Result<T>,
+        offset: u64,
+        length: u64,
+        read: impl AsyncFn(&Rc<File>, Range<u64>) -> Result<T>,
     ) -> Result<T> {
+        let end = offset.saturating_add(length);
         loop {
             let file = self.for_reading(ino).await?;
-            file.state().check_not_lost(&range)?;
+            file.state().check_not_lost(&(offset..end))?;
             let cuts = || (file.state().blocks.cuts, file.state().inode.epoch);
             let before = cuts();
-            let result = read(&file).await?;
+            let range = offset..end.min(file.state().shipped_size());
+            let result = read(&file, range).await?;
             self.current(ino).await?;
             if cuts() == before {
                 return Ok(result);
@@ -76,19 +79,24 @@ impl Node {
         offset: u64,
         length: u64,
     ) -> Result<Readable> {
-        self.read_uncut(ino, offset..offset.saturating_add(length), async |file| {
-            self.prepare_range(file, offset, length).await
+        self.read_uncut(ino, offset, length, async |file, range| {
+            self.prepare_range(file, range, length).await
         })
         .await
     }
 
-    async fn prepare_range(&self, file: &Rc<File>, offset: u64, length: u64) -> Result<Readable> {
-        let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
+    async fn prepare_range(
+        &self,
+        file: &Rc<File>,
+        range: Range<u64>,
+        asked_bytes: u64,
+    ) -> Result<Readable> {
+        let offset = range.start;
         let Some(first) = blocks::split(range.clone(), CHUNK_BYTES).next() else {
             self.publish(file);
             return Ok(Readable::InImage(0));
         };
-        if let Some(bytes) = self.obtain(file, &first, length).await? {
+        if let Some(bytes) = self.obtain(file, &first, asked_bytes).await? {
             return Ok(Readable::Fetched(bytes));
         }
         self.fit_image(file)?;
@@ -120,18 +128,22 @@ impl Node {
 
     /// Reads through the cache. The result is short only at the end of the file.
     pub(crate) async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
-        self.read_uncut(ino, offset..offset.saturating_add(length), async |file| {
-            self.read_range(file, offset, length).await
+        self.read_uncut(ino, offset, length, async |file, range| {
+            self.read_range(file, range, length).await
         })
         .await
     }
 
-    async fn read_range(&self, file: &Rc<File>, offset: u64, length: u64) -> Result<Bytes> {
+    async fn read_range(
+        &self,
+        file: &Rc<File>,
+        range: Range<u64>,
+        asked_bytes: u64,
+    ) -> Result<Bytes> {
         let ino = file.ino;
-        let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
         let mut parts = Vec::new();
         for part in blocks::split(range, CHUNK_BYTES) {
-            parts.push(match self.obtain(file, &part, length).await? {
+            parts.push(match self.obtain(file, &part, asked_bytes).await? {
                 Some(bytes) => bytes,
                 None if self.is_stored_here(ino, part.start / CHUNK_BYTES) => {
                     self.fetch_part(ino, &part).await?
@@ -149,8 +161,7 @@ impl Node {
 
     /// As [`Node::read`], but from the owners, with every block checked and none cached.
     pub(crate) async fn read_verified(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
-        self.read_uncut(ino, offset..offset.saturating_add(length), async |file| {
-            let range = offset..offset.saturating_add(length).min(file.state().shipped_size());
+        self.read_uncut(ino, offset, length, async |_, range| {
             let parts = blocks::split(range, CHUNK_BYTES)
                 .map(|part| async move { self.fetch_part(ino, &part).await });
             Ok(concatenate(futures::future::try_join_all(parts).await?))

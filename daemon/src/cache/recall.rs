@@ -8,12 +8,12 @@ use std::rc::Rc;
 
 use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::{Ino, Rank};
-use rkyv::{Archive, Deserialize, Serialize};
 
 use super::file::File;
 use crate::error::Result;
-use crate::home::{Lock, LockOwner};
+use crate::home::{LockOwner, Outdated, ProbeLock, Quiesce, Recall, Use};
 use crate::node::Node;
+use crate::peer::Leaseholder;
 use crate::peer::{Call, Effect};
 
 /// Keeps track of the requests in flight that may make this node a holder.
@@ -42,37 +42,8 @@ pub(super) struct Request {
     distrusts: u64,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outdated {
-    /// The attributes, and the data if the version turns out to have moved.
-    Attributes,
-    /// Those, and the names.
-    Names,
-    /// The last name is gone: the holder lets go unless it has the file open.
-    Existence,
-}
-
-/// What a node still does with an inode after a recall.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Use {
-    None,
-    Cached,
-    /// Its bytes show in a mapping or the kernel's page cache, which need a refresh.
-    Exposed,
-}
-
-impl Node {
-    pub(super) fn begin_request(&self) -> Request {
-        let requests = &self.cache.requests;
-        Request { _cohort: requests.cohort.borrow().clone(), distrusts: requests.distrusts.get() }
-    }
-
-    pub(super) fn has_distrusted_since(&self, request: &Request) -> bool {
-        self.cache.requests.distrusts.get() != request.distrusts
-    }
-
-    /// Stops trusting all that came from `home`, which has restarted or failed to deliver a recall.
-    pub(crate) fn distrust(&self, home: Rank) {
+impl Leaseholder for Node {
+    fn distrust(&self, home: Rank) {
         self.cache.requests.distrusts.update(|count| count + 1);
         for file in self.files_of(home) {
             let mut state = file.state_mut();
@@ -87,16 +58,19 @@ impl Node {
             }
         }
     }
+}
 
-    pub(crate) fn inodes_in_use(&self, home: Rank) -> Vec<Ino> {
-        self.files_of(home)
-            .iter()
-            .filter(|file| !self.withdraw_if_idle(file))
-            .map(|file| file.ino)
-            .collect()
+impl Node {
+    pub(super) fn begin_request(&self) -> Request {
+        let requests = &self.cache.requests;
+        Request { _cohort: requests.cohort.borrow().clone(), distrusts: requests.distrusts.get() }
     }
 
-    fn files_of(&self, home: Rank) -> Vec<Rc<File>> {
+    pub(super) fn has_distrusted_since(&self, request: &Request) -> bool {
+        self.cache.requests.distrusts.get() != request.distrusts
+    }
+
+    pub(super) fn files_of(&self, home: Rank) -> Vec<Rc<File>> {
         self.cache.files.borrow().values().filter(|file| file.ino.home() == home).cloned().collect()
     }
 
@@ -131,13 +105,6 @@ impl Node {
     }
 }
 
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct Recall {
-    pub(crate) ino: Ino,
-    pub(crate) ticket: u64,
-    pub(crate) outdated: Outdated,
-}
-
 impl Call for Recall {
     type Reply = Use;
     const EFFECT: Effect = Effect::Urgent;
@@ -159,14 +126,6 @@ impl Call for Recall {
     }
 }
 
-/// As a recall, and the node also commits what it has shipped and ships no more until it has
-/// asked the home again. Writes that are still queued count as later than the home's change.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct Quiesce {
-    pub(crate) ino: Ino,
-    pub(crate) ticket: u64,
-}
-
 impl Call for Quiesce {
     type Reply = Use;
 
@@ -181,13 +140,6 @@ impl Call for Quiesce {
         node.commit_shipped(&file).await?;
         Ok(node.use_of(&file))
     }
-}
-
-/// Asks whether a lock's holder on this node lives. If not, its writes are committed first.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct ProbeLock {
-    pub(crate) ino: Ino,
-    pub(crate) lock: Lock,
 }
 
 impl Call for ProbeLock {

@@ -14,6 +14,7 @@ use crate::activity::Operation;
 use crate::cache::Readable;
 use crate::error::{Error, Result, ensure};
 use crate::fs::{Caller, Conflict, Listed, LockOwner, LockRequest, NewInode, Walk, WalkError};
+use crate::home::Tenant;
 use crate::node::Node;
 use crate::placement::FIRST_NAME_HASH;
 

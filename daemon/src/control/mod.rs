@@ -23,7 +23,6 @@ pub(crate) use barrier::Arrive;
 pub use barrier::{Barrier, Passage};
 #[cfg(test)]
 pub(crate) use check::check;
-pub use check::{Finding, Report};
 pub use client::{Client, Watcher};
 pub use history::{BusyFile, History};
 pub(crate) use history::{ReadLog, Recollect};
@@ -36,6 +35,8 @@ pub use status::{NodeState, NodeStatus};
 pub(crate) use stop::{Stop, told_to_stop};
 pub(crate) use transfer::CommitAll;
 pub use transfer::{Transfer, Verb};
+
+pub use crate::home::{Finding, Report};
 
 /// The control plane's part of a node.
 #[derive(Default)]

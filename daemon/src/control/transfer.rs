@@ -5,6 +5,7 @@ use mayfly_protocol::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::activity::TransferKind;
+use crate::dataset::attach_dataset;
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
@@ -38,7 +39,7 @@ pub(super) async fn perform(
     let begun = |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
     let kind = match verb {
         Verb::AttachDataset => {
-            return begun(staging::attach_dataset(node, location, path, options).await);
+            return begun(attach_dataset(node, location, path, options).await);
         }
         Verb::StartDrain => {
             return begun(staging::start_drain(node, path, location, options).await);

@@ -9,22 +9,16 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::Dataset;
+use crate::cache::SourceNames;
 use crate::error::{Result, ensure};
 use crate::home::{Described, Inode, InodeLink, Name};
 use crate::node::Node;
 use crate::peer::Call;
-use crate::placement::name_hash;
+use crate::placement::{in_dataset, next_dataset_id};
 use crate::staging::outside::{Directory, Folder, Stat, is_key_segment, join, split};
 use crate::staging::report::printable;
 use crate::store::{Batch, OpId, Record, Side, Table};
-
-/// Set in the id of everything in a dataset. A home would have to make 2^47 inodes to get there.
-const MARK: u64 = 1 << 47;
-
-/// Whether an inode is part of a dataset.
-pub(crate) fn contains(ino: Ino) -> bool {
-    ino.0 & MARK != 0
-}
+use crate::user::USER;
 
 /// One path of a dataset, as the source described it when it was first asked.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
@@ -47,19 +41,13 @@ impl Item {
 }
 
 impl Node {
-    /// The id that a path gets unless another has taken it. Its home is the path's owner.
-    pub(crate) fn natural_id(&self, dataset: Ino, path: &[u8]) -> Ino {
-        let hash = name_hash(dataset, path);
-        Ino::new(self.placement.name_by_hash(hash), MARK | (hash % MARK))
-    }
-
     /// The path's id here, and its record if there is one.
     fn place_item(&self, dataset: Ino, path: &[u8]) -> Result<(Ino, Option<Item>)> {
-        let mut ino = self.natural_id(dataset, path);
+        let mut ino = self.placement.dataset_id(dataset, path);
         loop {
             match self.store.get::<Item>(Side::Own, ino.0, 0)? {
                 Some(item) if (item.dataset, &*item.path) != (dataset, path) => {
-                    ino = Ino::new(ino.home(), MARK | ((ino.0 + 1) % MARK));
+                    ino = next_dataset_id(ino);
                 }
                 item => return Ok((ino, item)),
             }
@@ -108,33 +96,6 @@ impl Node {
         })
     }
 
-    /// What a name leads to, if it is in a dataset or is the top of one.
-    pub(crate) async fn lookup_in_dataset(&self, name: &Name) -> Result<Option<Described>> {
-        let directory = name.directory;
-        let (ino, item) = if contains(directory) {
-            let parent = self.item(directory)?;
-            ensure(parent.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
-            Box::pin(self.find_item(parent.dataset, &join(&parent.path, &name.bytes), None)).await?
-        } else {
-            let attached = self.datasets.attached.borrow();
-            match attached.iter().find(|dataset| dataset.spec.name == *name) {
-                Some(dataset) => self.top_item(dataset)?,
-                None => return Ok(None),
-            }
-        };
-        Ok(Some(self.describe_as(ino, item, name.clone())))
-    }
-
-    /// An inode of a dataset that has been looked up on this node.
-    pub(crate) fn describe_in_dataset(&self, ino: Ino) -> Result<Described> {
-        let item = self.item(ino)?;
-        let name = match split(&item.path) {
-            (_, b"") => self.dataset(item.dataset)?.spec.name.clone(),
-            (parent, name) => Name::new(self.place_item(item.dataset, parent)?.0, name),
-        };
-        Ok(self.describe_as(ino, item, name))
-    }
-
     fn describe_as(&self, ino: Ino, item: Item, name: Name) -> Described {
         let (attr, links) =
             (self.attr_of(ino, &item), vec![InodeLink { id: OpId::default(), moves: 0, name }]);
@@ -145,14 +106,13 @@ impl Node {
     }
 
     pub(super) fn attr_of(&self, ino: Ino, Item { stat, .. }: &Item) -> Attr {
-        let owner = self.owner();
         Attr {
             ino,
             mode: stat.mode,
             // For a directory, this tells `find` that it cannot count on the number of links.
             links: 1,
-            uid: owner.uid,
-            gid: owner.gid,
+            uid: USER.uid,
+            gid: USER.gid,
             device: 0,
             immutable: true,
             size: stat.size,
@@ -167,6 +127,47 @@ impl Node {
     pub(super) fn describe_item(&self, item: &Item) -> String {
         let top = self.dataset(item.dataset).map(|dataset| dataset.spec.path.clone());
         printable(&join(&top.unwrap_or_default(), &item.path))
+    }
+}
+
+impl SourceNames for Node {
+    async fn lookup_in_dataset(&self, name: &Name) -> Result<Option<Described>> {
+        let directory = name.directory;
+        let (ino, item) = if in_dataset(directory) {
+            let parent = self.item(directory)?;
+            ensure(parent.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
+            Box::pin(self.find_item(parent.dataset, &join(&parent.path, &name.bytes), None)).await?
+        } else {
+            let attached = self.datasets.attached.borrow();
+            match attached.iter().find(|dataset| dataset.spec.name == *name) {
+                Some(dataset) => self.top_item(dataset)?,
+                None => return Ok(None),
+            }
+        };
+        Ok(Some(self.describe_as(ino, item, name.clone())))
+    }
+
+    fn describe_in_dataset(&self, ino: Ino) -> Result<Described> {
+        let item = self.item(ino)?;
+        let name = match split(&item.path) {
+            (_, b"") => self.dataset(item.dataset)?.spec.name.clone(),
+            (parent, name) => Name::new(self.place_item(item.dataset, parent)?.0, name),
+        };
+        Ok(self.describe_as(ino, item, name))
+    }
+
+    fn leads_to_dataset(&self, name: &Name) -> bool {
+        self.datasets.attached.borrow().iter().any(|dataset| dataset.spec.name == *name)
+            || self.dataset_ancestor(|inode| inode.has_name(name)).is_some()
+    }
+
+    fn dataset_ancestor(&self, wanted: impl Fn(&Inode) -> bool) -> Option<Described> {
+        let attached = self.datasets.attached.borrow();
+        let inode = attached
+            .iter()
+            .flat_map(|dataset| &dataset.spec.ancestors)
+            .find(|inode| wanted(inode))?;
+        Some(Described { inode: inode.clone(), ticket: None })
     }
 }
 
@@ -195,7 +196,7 @@ impl Call for DescribeItem {
         if path.is_empty() {
             return Ok(Ok(node.top_item(&dataset)?.1));
         }
-        let _gate = node.datasets.names.enter(node.natural_id(id, &path)).await;
+        let _gate = node.datasets.names.enter(node.placement.dataset_id(id, &path)).await;
         if let (_, Some(item)) = node.place_item(id, &path)? {
             return Ok(Ok(item));
         }

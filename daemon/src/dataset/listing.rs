@@ -12,7 +12,7 @@ use tokio::task::spawn_local;
 
 use super::Item;
 use crate::error::{Error, Result, ensure};
-use crate::fs::Page;
+use crate::fs::{Page, SourceListings};
 use crate::home::Listed;
 use crate::node::Node;
 use crate::peer::Call;
@@ -40,9 +40,8 @@ impl Record for SourcePage {
 #[derive(Default)]
 pub(super) struct Readers(RefCell<FxHashMap<Ino, watch::Receiver<Option<Error>>>>);
 
-impl Node {
-    /// A page of a dataset's directory, as [`Node::list`] gives it.
-    pub(crate) async fn list_dataset(&self, directory: Ino, cursor: u64) -> Result<Page> {
+impl SourceListings for Node {
+    async fn list_dataset(&self, directory: Ino, cursor: u64) -> Result<Page> {
         let item = self.item(directory)?;
         ensure(item.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
         let position = cursor.saturating_sub(FIRST_NAME_HASH);
@@ -53,7 +52,7 @@ impl Node {
             let start = FIRST_NAME_HASH + (number << PLACE_BITS);
             let entries =
                 names.into_iter().enumerate().skip(skip).map(|(place, (name, mode, _))| {
-                    let ino = self.natural_id(item.dataset, &join(&item.path, &name));
+                    let ino = self.placement.dataset_id(item.dataset, &join(&item.path, &name));
                     Listed { name, ino, mode, cursor: start + place as u64 + 1 }
                 });
             let entries: Vec<_> = entries.collect();
@@ -63,7 +62,9 @@ impl Node {
             (number, skip) = (number + 1, 0);
         }
     }
+}
 
+impl Node {
     pub(super) async fn source_page(
         &self,
         directory: Ino,

@@ -8,7 +8,8 @@
 mod catalog;
 mod chunks;
 mod listing;
-pub(crate) mod preload;
+mod loading;
+mod preload;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -19,14 +20,14 @@ use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-pub(crate) use self::catalog::{DescribeItem, Item, contains};
-pub(crate) use self::chunks::FetchFromSource;
+pub(crate) use self::catalog::{DescribeItem, Item};
+pub(crate) use self::chunks::AuditKept;
 pub(crate) use self::listing::ListSource;
-use crate::counters::Counter;
+pub(crate) use self::loading::{FetchFromSource, PassOnFromSource};
 use crate::error::{Error, Result};
 use crate::fs::NewInode;
 use crate::gate::Gates;
-use crate::home::{Described, Inode, Name};
+use crate::home::{Inode, Name};
 use crate::node::Node;
 use crate::peer::{Call, Numbered};
 use crate::staging::inside::{self, caller};
@@ -68,8 +69,8 @@ pub(crate) struct Datasets {
     names: Gates<Ino>,
     listings: listing::Readers,
     chunks: chunks::Chunks,
+    loads: loading::Loads,
     preloads: preload::Turns,
-    pub(crate) source_bytes: Counter,
 }
 
 /// Shows `source` at `path`, at once and on every node.
@@ -160,22 +161,6 @@ impl Node {
     fn dataset(&self, id: Ino) -> Result<Rc<Dataset>> {
         let attached = self.datasets.attached.borrow();
         Ok(attached.iter().find(|dataset| dataset.spec.id == id).ok_or(Errno::ESTALE)?.clone())
-    }
-
-    /// Whether a name is a dataset's, or leads to one. Clients open its files by their paths.
-    pub(crate) fn leads_to_dataset(&self, name: &Name) -> bool {
-        self.datasets.attached.borrow().iter().any(|dataset| dataset.spec.name == *name)
-            || self.dataset_ancestor(|inode| inode.has_name(name)).is_some()
-    }
-
-    /// A directory above a dataset, for a path to pass through while the directory's home is down.
-    pub(crate) fn dataset_ancestor(&self, wanted: impl Fn(&Inode) -> bool) -> Option<Described> {
-        let attached = self.datasets.attached.borrow();
-        let inode = attached
-            .iter()
-            .flat_map(|dataset| &dataset.spec.ancestors)
-            .find(|inode| wanted(inode))?;
-        Some(Described { inode: inode.clone(), ticket: None })
     }
 
     /// Asks an owner, or does its work here if it is down. The inner error is the source's.

@@ -11,7 +11,7 @@ use mayfly_protocol::{Errno, Ino, Kind};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::{spawn_local, yield_now};
 
-use super::chunks::{FetchFromSource, Purpose};
+use super::loading::{FetchFromSource, Purpose};
 use super::{Dataset, Item};
 use crate::error::{Error, Result};
 use crate::node::Node;
@@ -19,7 +19,7 @@ use crate::staging::Outcome;
 use crate::staging::job::{Coordinator, Direction, Job, Plan};
 use crate::staging::outside::{Found, Leaf, Listed, Stat, join};
 use crate::staging::report::printable;
-use crate::staging::walk::{Branch, Pages, Pass, walk_pages};
+use crate::staging::walk::{Branch, Pages, Pass, Preloader, walk_pages};
 
 /// Leaves most of the threads that wait on sources to the job.
 const FILES_AT_ONCE: usize = 16;
@@ -66,7 +66,7 @@ pub(super) fn start(node: &Node, dataset: Rc<Dataset>) {
             let work = async {
                 match spec.file {
                     Some(_) => Ok(conclude(load_file(job, spec.id, b"", None).await)),
-                    None => walk(job, spec.id, b"").await,
+                    None => node.preload_directory(job, spec.id, b"").await,
                 }
             };
             coordinator.supervise(work, |_| ()).await
@@ -102,25 +102,32 @@ impl Pages for SourcePages<'_> {
     }
 }
 
-/// Loads the directory at `path`.
-pub(crate) async fn walk(job: &Job, dataset: Ino, path: &[u8]) -> Result<Outcome> {
-    job.node.datasets.preloads.give_way().await;
-    let directory = job.node.find_item(dataset, path, None).await?;
-    let branch = Branch { path: path.into(), ino: directory.0 };
-    Ok(walk_pages(
-        job,
-        Pass::Copy,
-        &branch,
-        SourcePages { node: &job.node, directory, next: Some(0) },
-    )
-    .await)
-}
+impl Preloader for Node {
+    async fn preload_directory(&self, job: &Job, dataset: Ino, path: &[u8]) -> Result<Outcome> {
+        self.datasets.preloads.give_way().await;
+        let directory = self.find_item(dataset, path, None).await?;
+        let branch = Branch { path: path.into(), ino: directory.0 };
+        Ok(walk_pages(
+            job,
+            Pass::Copy,
+            &branch,
+            SourcePages { node: self, directory, next: Some(0) },
+        )
+        .await)
+    }
 
-pub(crate) async fn load(job: &Job, dataset: Ino, branch: &Branch, leaves: &[Leaf]) -> Outcome {
-    let load = async |(name, listed): Leaf| {
-        conclude(load_file(job, dataset, &join(&branch.path, &name), listed).await)
-    };
-    join_all(leaves.iter().cloned().map(load)).await.into_iter().collect()
+    async fn preload_files(
+        &self,
+        job: &Job,
+        dataset: Ino,
+        branch: &Branch,
+        leaves: &[Leaf],
+    ) -> Outcome {
+        let load = async |(name, listed): Leaf| {
+            conclude(load_file(job, dataset, &join(&branch.path, &name), listed).await)
+        };
+        join_all(leaves.iter().cloned().map(load)).await.into_iter().collect()
+    }
 }
 
 /// A file that cannot be loaded is the concern of whoever reads it.

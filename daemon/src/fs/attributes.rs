@@ -4,10 +4,10 @@ use mayfly_protocol::limits::{NAME_BYTES_MAX, XATTR_BYTES_MAX};
 use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, SetTime};
 
 use super::caller::{Caller, READ, WRITE};
-use crate::dataset;
 use crate::error::{Result, ensure};
 use crate::home::{GetXattrs, SetAttr, SetXattr};
 use crate::node::Node;
+use crate::placement::in_dataset;
 
 const USER_NAMESPACE: &[u8] = b"user.";
 
@@ -89,13 +89,13 @@ impl Node {
     ) -> Result<Vec<u8>> {
         check_xattr_name(name)?;
         self.access(caller, ino, READ).await?;
-        ensure(!dataset::contains(ino), Errno::ENODATA)?;
+        ensure(!in_dataset(ino), Errno::ENODATA)?;
         self.call(ino.home(), GetXattrs { ino, name: Some(name.to_vec()) }).await
     }
 
     /// The names, each followed by a zero.
     pub(crate) async fn list_xattrs(&self, ino: Ino) -> Result<Vec<u8>> {
-        if dataset::contains(ino) {
+        if in_dataset(ino) {
             return Ok(Vec::new());
         }
         self.call(ino.home(), GetXattrs { ino, name: None }).await

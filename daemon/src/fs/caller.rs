@@ -1,23 +1,17 @@
 //! Callers, and the permission checks that need only an inode's attributes.
 
 use std::rc::Rc;
-use std::sync::LazyLock;
 
 use mayfly_protocol::{Attr, Errno, Kind};
-use nix::unistd::{getegid, geteuid, getgroups};
 
 use crate::error::{Result, ensure};
 use crate::node::Node;
 use crate::store::OpId;
+use crate::user::USER;
 
 pub(super) const READ: u32 = libc::R_OK as u32;
 pub(super) const WRITE: u32 = libc::W_OK as u32;
 pub(super) const SEARCH: u32 = libc::X_OK as u32;
-
-static OWNER: LazyLock<(u32, u32, Vec<u32>)> = LazyLock::new(|| {
-    let groups = getgroups().unwrap_or_default().into_iter().map(|group| group.as_raw()).collect();
-    (geteuid().as_raw(), getegid().as_raw(), groups)
-});
 
 /// On whose behalf an operation runs.
 #[derive(Clone, Debug)]
@@ -87,7 +81,7 @@ impl Caller {
 impl Node {
     /// The daemon's own user.
     pub(crate) fn owner(&self) -> Caller {
-        Caller::new(OWNER.0, OWNER.1, &OWNER.2)
+        Caller::new(USER.uid, USER.gid, &USER.groups)
     }
 
     pub(super) fn op_of(&self, caller: &Caller) -> OpId {

@@ -6,10 +6,10 @@
 use futures::future::join_all;
 use mayfly_protocol::Ino;
 
-use crate::dataset;
 use crate::error::Result;
 use crate::home::{ListShare, Listed, Members};
 use crate::node::Node;
+use crate::placement::in_dataset;
 
 /// The daemons that are asked at once, and the names that they are asked for together.
 const MEMBERS_PER_PAGE: u16 = 32;
@@ -22,6 +22,12 @@ pub(crate) struct Page {
     pub(crate) next: Option<u64>,
 }
 
+/// Where the listings of datasets come from.
+pub(crate) trait SourceListings {
+    /// A page of a dataset's directory, as [`Node::list`] gives it.
+    async fn list_dataset(&self, directory: Ino, cursor: u64) -> Result<Page>;
+}
+
 impl Node {
     /// The names that follow `cursor`. Cursors up to 2 stand for the start.
     pub(crate) async fn list(&self, directory: Ino, cursor: u64) -> Result<Page> {
@@ -30,7 +36,7 @@ impl Node {
 
     /// As [`Node::list`], for a caller with room for about `wanted` names.
     pub(crate) async fn list_some(&self, directory: Ino, cursor: u64, wanted: u32) -> Result<Page> {
-        if dataset::contains(directory) {
+        if in_dataset(directory) {
             return self.list_dataset(directory, cursor).await;
         }
         let mut entries: Vec<Listed> = Vec::new();

@@ -13,10 +13,10 @@ mod walk;
 
 pub(crate) use caller::Caller;
 pub(crate) use files::OpenFile;
+pub(crate) use listing::{Page, SourceListings};
 pub(crate) use locks::{Conflict, LockRequest};
 pub(crate) use names::NewInode;
 pub(crate) use walk::{Walk, WalkError};
 
 pub(crate) use crate::cache::PageCache;
 pub(crate) use crate::home::{Listed, LockOwner};
-pub(crate) use listing::Page;

@@ -5,8 +5,9 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind};
 
 use super::caller::{Caller, SEARCH, WRITE};
 use crate::cache::Sighting;
+use crate::cache::SourceNames;
 use crate::error::{Error, Result, ensure};
-use crate::home::{Hold, Inode, Link, Name, Unlink};
+use crate::home::{Hold, Inode, Link, Name, Unlink, trace_path};
 use crate::node::Node;
 
 /// A directory, file, symbolic link or special inode to be made, by the type in `mode`.
@@ -117,39 +118,8 @@ impl Node {
     }
 
     /// One of an inode's paths from the top of the mount, with no leading slash.
-    pub(crate) async fn path_of(&self, mut ino: Ino) -> Result<Vec<u8>> {
-        let (mut names, mut length) = (Vec::new(), 0);
-        while ino != Ino::ROOT {
-            let Name { directory, bytes } = self.first_name(ino).await?;
-            length += bytes.len() + 1;
-            ensure(length <= 16 * PATH_BYTES_MAX, Errno::ENAMETOOLONG)?;
-            names.push(bytes);
-            ino = directory;
-        }
-        names.reverse();
-        Ok(names.join(&b'/'))
-    }
-
-    /// Names an inode in a message.
-    pub(crate) async fn describe_path(&self, ino: Ino) -> String {
-        format!("{:?}", self.path_for_people(ino).await)
-    }
-
-    /// An inode's path, as far as it can be found.
-    pub(crate) async fn path_for_people(&self, ino: Ino) -> String {
-        // The caller may hold what a new holder of the file would wait for.
-        let inode = self.fetch_inode(ino).await.ok().flatten();
-        match inode.and_then(|inode| inode.links.into_iter().next()) {
-            Some(link) => self.name_for_people(&link.name).await,
-            None if ino == Ino::ROOT => ".".into(),
-            None => format!("(inode {ino})"),
-        }
-    }
-
-    pub(crate) async fn name_for_people(&self, name: &Name) -> String {
-        let mut path = self.path_of(name.directory).await.unwrap_or_else(|_| b"...".to_vec());
-        path.extend((!path.is_empty()).then_some(&b'/').into_iter().chain(&name.bytes));
-        String::from_utf8_lossy(&path).into_owned()
+    pub(crate) async fn path_of(&self, ino: Ino) -> Result<Vec<u8>> {
+        trace_path(ino, async |ino| self.first_name(ino).await).await
     }
 
     pub(crate) async fn read_link(&self, ino: Ino) -> Result<Vec<u8>> {

@@ -75,12 +75,11 @@ impl Front {
             file => file,
         }?;
         ensure(file.attr.kind() == Kind::File, Errno::ESTALE)?;
-        self.catch_up(file.attr).await;
         self.introduce_open(file, flags).await
     }
 
     pub(super) async fn create_unnamed(
-        &self,
+        self: &Rc<Self>,
         sender: Sender,
         directory: Ino,
         flags: i32,
@@ -90,8 +89,8 @@ impl Front {
         self.introduce_open(file, flags).await
     }
 
-    async fn introduce_open(&self, file: OpenFile, flags: i32) -> Result<(Attr, Opened)> {
-        let attr = self.inodes.introduce(file.attr);
+    async fn introduce_open(self: &Rc<Self>, file: OpenFile, flags: i32) -> Result<(Attr, Opened)> {
+        let attr = self.introduce(file.attr).await;
         let opened = self.hand_out(file, flags).await;
         Ok((attr, opened.inspect_err(|_| self.inodes.forget(attr.ino, 1))?))
     }

@@ -59,7 +59,7 @@ impl Drop for Mount {
     }
 }
 
-/// Mounts the node's files at `path`, and serves them in the current `LocalSet`.
+/// Mounts the node's files at `path`, and serves them on this thread.
 pub(crate) fn mount(node: &Node, path: &Path, allow_other: bool) -> anyhow::Result<Mount> {
     let mut config = Config::default();
     config.mount_options = vec![

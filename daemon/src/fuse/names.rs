@@ -62,14 +62,20 @@ impl Front {
         });
     }
 
+    /// Counts a lookup of the inode, for a reply that gives the kernel these attributes.
+    pub(super) async fn introduce(self: &Rc<Self>, attr: Attr) -> Attr {
+        self.catch_up(&attr).await;
+        self.inodes.introduce(attr)
+    }
+
     pub(super) async fn lookup(self: &Rc<Self>, sender: Sender, at: Name) -> Result<Attr> {
         let caller = self.caller(sender);
         if !self.retries.0.borrow().contains_key(&sender.pid) {
             let attr = self.node.lookup(&caller, at.directory, &at.name).await?;
-            return Ok(self.inodes.introduce(self.catch_up(attr).await));
+            return Ok(self.introduce(attr).await);
         }
         let open = self.node.create(&caller, at.directory, &at.name, libc::O_PATH, 0).await?;
-        let attr = self.inodes.introduce(self.catch_up(open.attr).await);
+        let attr = self.introduce(open.attr).await;
         if let Some(retry) = self.retries.0.borrow_mut().get_mut(&sender.pid)
             && attr.kind() != Kind::Directory
         {
@@ -81,14 +87,19 @@ impl Front {
         Ok(attr)
     }
 
-    pub(super) async fn make(&self, sender: Sender, at: Name, new: NewInode) -> Result<Attr> {
+    pub(super) async fn make(
+        self: &Rc<Self>,
+        sender: Sender,
+        at: Name,
+        new: NewInode,
+    ) -> Result<Attr> {
         let attr = self.node.make(&self.caller(sender), at.directory, &at.name, new).await?;
-        Ok(self.inodes.introduce(attr))
+        Ok(self.introduce(attr).await)
     }
 
     pub(super) async fn link(self: &Rc<Self>, sender: Sender, ino: Ino, at: Name) -> Result<Attr> {
         let attr = self.node.link(&self.caller(sender), ino, at.directory, &at.name).await?;
-        Ok(self.inodes.introduce(self.catch_up(attr).await))
+        Ok(self.introduce(attr).await)
     }
 
     pub(super) async fn get_attr(self: &Rc<Self>, ino: Ino) -> Result<Attr> {
@@ -97,7 +108,11 @@ impl Front {
             Err(gone) if gone.errno == Errno::ESTALE => {
                 self.inodes.with(ino, |known| Attr { links: 0, ..known.attr }).ok_or(gone)
             }
-            attr => Ok(self.inodes.describe(self.catch_up(attr?).await)),
+            Err(error) => Err(error),
+            Ok(attr) => {
+                self.catch_up(&attr).await;
+                Ok(self.inodes.describe(attr))
+            }
         }
     }
 
@@ -108,6 +123,7 @@ impl Front {
         change: AttrChange,
     ) -> Result<Attr> {
         let attr = self.node.set_attr(&self.caller(sender), ino, change).await?;
+        // The kernel drops its pages itself if this reply has another size.
         Ok(self.inodes.describe(attr))
     }
 }

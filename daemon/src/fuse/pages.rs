@@ -196,11 +196,10 @@ impl Front {
 
     /// Call before a reply gives the kernel these attributes. It pads a file's last page with
     /// zeros, and would show them as data if it heard of a greater size first.
-    pub(super) async fn catch_up(self: &Rc<Self>, attr: Attr) -> Attr {
+    pub(super) async fn catch_up(self: &Rc<Self>, attr: &Attr) {
         if self.holds(attr.ino) && self.lags(attr.ino, attr.size) {
             self.invalidate(attr.ino).await;
         }
-        attr
     }
 
     async fn notify(

@@ -3,8 +3,8 @@
 use mayfly_protocol::{AttrChange, Errno, Ino, Kind, Rank, SetTime};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::holders::Outdated;
 use super::size::Committed;
-use crate::cache::Outdated;
 use crate::clock::now_ns;
 use crate::error::{Result, ensure};
 use crate::node::Node;

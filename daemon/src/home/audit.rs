@@ -13,12 +13,14 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::chunks::{Run, Sums};
 use super::directory::Members;
 use super::entries::{Bucket, Found, Lookup, Name};
+use super::findings::{Finding, Report};
 use super::inode::{Hold, Inode, InodeLink};
 use super::rename::CountMoves;
-use crate::blocks::{self, BLOCK, BlockSet};
-use crate::control::{Finding, Report};
+use super::rot::FindRot;
+use crate::blocks::{self, BlockSet};
 use crate::error::{Error, Result};
 use crate::node::Node;
+use crate::peer::Mirrored;
 use crate::peer::{Call, Effect};
 use crate::store::{Batch, Key, Record, Side, Table};
 
@@ -28,7 +30,7 @@ const CHUNKS_PER_PAGE: usize = 16;
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
 /// The two numbers of a record.
-type Position = (u64, u64);
+pub(crate) type Position = (u64, u64);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy)]
 pub(crate) enum Part {
@@ -37,8 +39,6 @@ pub(crate) enum Part {
     Inodes,
     /// The records of one table against their second copy.
     Copies(u8),
-    /// The kept chunks of datasets.
-    Dataset(Side),
     /// The second copy of the blocks of a neighbour that is down.
     NeighboursBlocks,
 }
@@ -52,7 +52,6 @@ impl Part {
         [Part::Blocks, Part::Entries, Part::Inodes]
             .into_iter()
             .chain((0..COPIED_TABLES.len() as u8).map(Part::Copies))
-            .chain([Side::Own, Side::Mirror].map(Part::Dataset))
     }
 }
 
@@ -87,10 +86,6 @@ impl Call for Audit {
                 let table = COPIED_TABLES.get(usize::from(table)).ok_or(Errno::EINVAL)?;
                 node.audit_copies(*table, from).await
             }
-            Part::Dataset(side) => {
-                let audit = async |key, kept| node.audit_kept(key, kept).await;
-                node.audit_page(side, from, CHUNKS_PER_PAGE, audit).await
-            }
         }
     }
 }
@@ -100,7 +95,8 @@ fn following(key: Key) -> Position {
 }
 
 impl Node {
-    async fn audit_page<R: Record>(
+    /// Audits up to `limit` records, and says where the next page starts.
+    pub(crate) async fn audit_page<R: Record>(
         &self,
         side: Side,
         from: Position,
@@ -120,21 +116,8 @@ impl Node {
         Ok((report, next))
     }
 
-    async fn finding(&self, ino: Ino, node: Rank, problem: String) -> Finding {
-        Finding { path: self.path_for_people(ino).await, node: node.0, problem }
-    }
-
-    /// The blocks of a chunk that do not match their checksums, or cannot be read.
-    fn rotten_blocks(&self, side: Side, ino: Ino, chunk: u64) -> Result<BlockSet> {
-        let sums = self.sums(side, ino, chunk)?;
-        let run = Run { ino, chunk, blocks: 0..BLOCKS_PER_CHUNK };
-        let Ok(mut read) = self.read_blocks(side, &run) else { return Ok(sums.data()) };
-        let bytes = read.bytes.take_all()?;
-        let blocks = bytes.chunks(BLOCK).zip(read.sums).enumerate();
-        Ok(blocks
-            .filter(|(_, (block, sum))| !blocks::matches(block, *sum))
-            .map(|(at, _)| at)
-            .collect())
+    async fn finding(&self, ino: Ino, rank: Rank, reason: String) -> Finding {
+        Finding { path: self.path_for_people(ino).await, rank: rank.0, reason }
     }
 
     async fn audit_chunk(&self, side: Side, key: Key, sums: Sums) -> Result<Report> {
@@ -157,20 +140,20 @@ impl Node {
             }
             let mended = rotten.without(left);
             if !mended.is_empty() {
-                let problem = describe(mended, "had rotted");
-                report.add_repair(self.finding(ino, here, problem).await);
+                let reason = describe(mended, "had rotted");
+                report.add_repair(self.finding(ino, here, reason).await);
             }
             if !left.is_empty() {
-                let problem = describe(left, "do not match their checksums");
-                report.add_damage(self.finding(ino, here, problem).await);
+                let reason = describe(left, "do not match their checksums");
+                report.add_damage(self.finding(ino, here, reason).await);
             }
         }
         if side == Side::Own && self.has_mirror() && self.check_mirror().is_ok() {
             let mendable = self.call_mirror(here, FindRot { ino, chunk }).await?.without(left);
             if !mendable.is_empty() {
                 self.copy_again(key, mendable).await?;
-                let problem = describe(mendable, "had rotted in the second copy");
-                report.add_repair(self.finding(ino, self.placement.mirror(here), problem).await);
+                let reason = describe(mendable, "had rotted in the second copy");
+                report.add_repair(self.finding(ino, self.placement.mirror(here), reason).await);
             }
         }
         Ok(report)
@@ -182,12 +165,12 @@ impl Node {
     }
 
     async fn audit_bucket(&self, key: Key, bucket: Bucket) -> Result<Report> {
-        let mut report = Report { names: bucket.0.len() as u64, ..Report::default() };
+        let mut report = Report { entries: bucket.0.len() as u64, ..Report::default() };
         for entry in bucket.0 {
             let name = Name::new(Ino(key.major), &entry.name);
-            if let Some(problem) = look_twice(async || self.judge_entry(&name).await).await? {
+            if let Some(reason) = look_twice(async || self.judge_entry(&name).await).await? {
                 let path = self.name_for_people(&name).await;
-                report.add_damage(Finding { path, node: self.rank().0, problem: problem.into() });
+                report.add_damage(Finding { path, rank: self.rank().0, reason: reason.into() });
             }
         }
         Ok(report)
@@ -211,14 +194,14 @@ impl Node {
 
     async fn audit_inode(&self, inode: Inode) -> Result<Report> {
         let (ino, mut report) = (inode.attr.ino, Report { inodes: 1, ..Report::default() });
-        let mut problems = Vec::new();
+        let mut reasons = Vec::new();
         for link in &inode.links {
-            problems.extend(look_twice(async || self.judge_link(&inode, link).await).await?);
+            reasons.extend(look_twice(async || self.judge_link(&inode, link).await).await?);
         }
         let lost = inode.failed.filter(|_| !inode.is_orphan());
         let lost = lost.map(|errno| format!("a write to it was lost: {}", Error::from(errno)));
-        for problem in problems.into_iter().map(String::from).chain(lost) {
-            report.add_damage(self.finding(ino, self.rank(), problem).await);
+        for reason in reasons.into_iter().map(String::from).chain(lost) {
+            report.add_damage(self.finding(ino, self.rank(), reason).await);
         }
         Ok(report)
     }
@@ -231,17 +214,17 @@ impl Node {
             Err(error) if error.errno == Errno::ENOENT => None,
             Err(error) => return Err(error),
         };
-        let problem = if found != Some(ino) {
+        let reason = if found != Some(ino) {
             "the inode has a name that does not lead to it"
         } else if inode.attr.kind() == Kind::Directory
-            && self.path_of(ino).await.is_err_and(|error| error.errno == Errno::ENAMETOOLONG)
+            && self.fetch_path(ino).await.is_err_and(|error| error.errno == Errno::ENAMETOOLONG)
         {
             "the folder lies inside itself, or over 64 KiB deep"
         } else {
             return Ok(None);
         };
         let now = self.store.get::<Inode>(Side::Own, ino.0, 0)?;
-        Ok(now.is_some_and(|inode| inode.links.contains(link)).then_some(problem))
+        Ok(now.is_some_and(|inode| inode.links.contains(link)).then_some(reason))
     }
 
     async fn audit_copies(
@@ -268,8 +251,8 @@ impl Node {
             // Each of the two has made its own top directory, at its own time.
             if unchanged && key != Key::new(Table::Inode, Side::Own, Ino::ROOT.0, 0) {
                 let (ino, mirror) = (Ino(key.major), self.placement.mirror(self.rank()));
-                let problem = "a record differed in the second copy".into();
-                report.add_repair(self.finding(ino, mirror, problem).await);
+                let reason = "a record differed in the second copy".into();
+                report.add_repair(self.finding(ino, mirror, reason).await);
             }
         }
         Ok((report, (last != end).then(|| following(last))))
@@ -282,26 +265,6 @@ async fn look_twice<T>(judge: impl AsyncFn() -> Result<Option<T>>) -> Result<Opt
     }
     tokio::time::sleep(SECOND_LOOK).await;
     judge().await
-}
-
-/// Asks for the rotten blocks of a chunk.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct FindRot {
-    ino: Ino,
-    chunk: u64,
-}
-
-impl Call for FindRot {
-    type Reply = BlockSet;
-    const EFFECT: Effect = Effect::Reads;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<BlockSet> {
-        node.rotten_blocks(Side::Own, self.ino, self.chunk)
-    }
-
-    fn serve_mirror(self, node: &Node) -> Result<BlockSet> {
-        node.rotten_blocks(Side::Mirror, self.ino, self.chunk)
-    }
 }
 
 /// Asks for a hash of each record from one key to another.

@@ -1,4 +1,4 @@
-//! Chunks at their owner: the checksums of their blocks, and reading, cutting and freeing them.
+//! Chunks at their owner: the checksums of their blocks, and reading and writing them.
 //!
 //! The bytes lie in the file's image. A chunk's record says which blocks hold data; only that
 //! makes a block a hole. Checksums travel with the bytes, and whoever receives them checks.
@@ -9,7 +9,6 @@
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
@@ -17,7 +16,7 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank, Space};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::pieces::{Content, Piece};
+use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::error::{Result, ensure};
 use crate::node::Node;
@@ -25,8 +24,6 @@ use crate::peer::{Bulk, Call, Effect, Excerpt};
 use crate::store::{Batch, Record, Side, Table};
 use crate::{images, raw};
 
-/// An image with this many chunks is freed on another thread.
-const SLOW_FREE_CHUNKS: usize = 8;
 const SMALL_FILE_BYTES_MAX: u64 = 256 << 10;
 /// Fewer bytes cost less to copy than to splice.
 const EXCERPT_BYTES_MIN: u64 = 64 << 10;
@@ -124,7 +121,7 @@ impl Node {
     }
 
     /// Reads blocks that are stored here, and leaves their verification to the receiver.
-    pub(crate) fn read_blocks(&self, side: Side, run: &Run) -> Result<Blocks> {
+    pub(super) fn read_blocks(&self, side: Side, run: &Run) -> Result<Blocks> {
         run.check()?;
         let mut sums = self.sums(side, run.ino, run.chunk)?.of(&run.blocks);
         // A writable mapping changes bytes at any moment; checksums catch up when it commits.
@@ -166,7 +163,7 @@ impl Node {
     }
 
     /// Stores whole blocks with the checksums that they came with.
-    pub(crate) fn write_blocks(
+    pub(super) fn write_blocks(
         &self,
         side: Side,
         run: &Run,
@@ -277,36 +274,6 @@ impl Node {
         }
     }
 
-    /// Deletes the records of a file's chunks from `first_chunk` on, with `batch`.
-    fn drop_chunks(&self, mut batch: Batch, ino: Ino, first_chunk: u64) -> Result<usize> {
-        let (mut count, mut freed) = (0, 0);
-        self.store.visit(Side::Own, (ino.0, first_chunk), |key, sums: Sums| {
-            if key.major == ino.0 {
-                self.end_edition(ino, key.minor);
-                batch.0.push((key, None));
-                (count, freed) = (count + 1, freed + sums.data().bytes());
-            }
-            key.major == ino.0
-        })?;
-        self.save_with_blocks(batch, BlockSet::ALL)?;
-        self.room.stored.subtract(freed);
-        Ok(count)
-    }
-
-    /// Frees all that this node has of a deleted file.
-    pub(super) async fn discard_here(&self, ino: Ino, batch: Batch) -> Result<()> {
-        let chunks =
-            self.drop_chunks(self.store.delete_under(batch, Table::Fence, ino.0)?, ino, 0)?;
-        self.forget_deleted(ino);
-        let slow =
-            if chunks < SLOW_FREE_CHUNKS { None } else { self.images.find(Side::Own, ino)? };
-        self.images.remove(Side::Own, ino);
-        if let Some(image) = slow.and_then(Rc::into_inner) {
-            _ = tokio::task::spawn_blocking(move || drop(image)).await;
-        }
-        Ok(())
-    }
-
     pub(crate) fn owns_chunks_of(&self, side: Side, ino: Ino) -> Result<bool> {
         Ok(!self.store.scan::<Sums>(side, ino.0, 0, 1)?.is_empty())
     }
@@ -360,120 +327,6 @@ impl Call for Fetch {
 
     fn reply_bulk(reply: &mut Blocks) -> Option<&mut Bulk> {
         Some(&mut reply.bytes)
-    }
-}
-
-/// Asks an owner to mend the rotten blocks of a run from the second copy.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct Repair(pub(crate) Run);
-
-impl Call for Repair {
-    type Reply = ();
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        node.repair(&self.0).await
-    }
-}
-
-impl Node {
-    /// Takes from the second copy each block that is rotten here and matches its checksum there.
-    pub(super) async fn repair(&self, run: &Run) -> Result<()> {
-        if !self.has_mirror() {
-            return Ok(());
-        }
-        let mut copy = self.call_mirror(self.rank(), Fetch(run.clone())).await?;
-        let copy = copy.bytes.take_all()?;
-        let mut mine = self.read_blocks(Side::Own, run)?;
-        let bytes = mine.bytes.take_all()?;
-        let image = self.images.open(Side::Own, run.ino)?;
-        let length = image.metadata()?.len();
-        for (index, (block, sum)) in bytes.chunks(BLOCK).zip(mine.sums).enumerate() {
-            let good = copy.chunks(BLOCK).nth(index).unwrap_or(&[0; BLOCK]);
-            if !blocks::matches(block, sum) && blocks::matches(good, sum) {
-                let offset = run.bytes().start + (index * BLOCK) as u64;
-                // The image must not outgrow the file for the sake of a last block's padding.
-                let used = good.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
-                image.write_all_at(
-                    &good[..used.max(length.saturating_sub(offset).min(BLOCK_BYTES) as usize)],
-                    offset,
-                )?;
-                tracing::warn!(
-                    "repaired the block at {offset} of inode {} from its second copy",
-                    run.ino
-                );
-            }
-        }
-        Ok(())
-    }
-}
-
-/// To a file's chunk owners: nothing lies past `size` any more.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy)]
-pub(crate) struct Cut {
-    pub(super) ino: Ino,
-    pub(super) size: u64,
-    pub(super) epoch: u32,
-}
-
-impl Call for Cut {
-    type Reply = ();
-    const EFFECT: Effect = Effect::Changes;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        let Cut { ino, size, epoch } = self;
-        node.cut_cached(ino, size);
-        let tail = size..size.next_multiple_of(CHUNK_BYTES);
-        if !tail.is_empty() && !node.sums(Side::Own, ino, size / CHUNK_BYTES)?.0.is_empty() {
-            node.store_piece(
-                ino,
-                &Piece { offset: size, content: Content::Zeros(tail.end - size) },
-                None,
-            )
-            .await?;
-        }
-        // The image first: after a kill in between, the home asks again.
-        if let Some(image) = node.images.find(Side::Own, ino)?
-            && image.metadata()?.len() > size
-        {
-            image.set_len(size)?;
-        }
-        let batch = if epoch == 0 {
-            Batch::default()
-        } else {
-            Batch::default().put(ino.0, 0, &Fence(epoch))
-        };
-        node.drop_chunks(batch, ino, size.div_ceil(CHUNK_BYTES))?;
-        node.drop_unused_image(ino)
-    }
-}
-
-/// As [`Cut`], to a holder that owns none of those chunks, and so can do without its mirror. An
-/// error would cost it its lease.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct CutCached(pub(super) Cut);
-
-impl Call for CutCached {
-    type Reply = ();
-
-    async fn serve(self, node: &Node, from: Rank) -> Result<()> {
-        self.0.serve(node, from).await
-    }
-}
-
-/// To the chunk owners of a file that is gone.
-#[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct Discard {
-    pub(crate) ino: Ino,
-}
-
-impl Call for Discard {
-    type Reply = ();
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        node.discard_here(self.ino, Batch::default()).await?;
-        // Space is freed even if the mirror is down; otherwise it frees its copy now too.
-        _ = node.mirror_changes().await;
-        Ok(())
     }
 }
 

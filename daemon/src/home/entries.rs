@@ -149,12 +149,7 @@ impl Node {
     }
 
     /// Gives `inode` an id and, if there is one, a name. The caller holds the name's gate.
-    pub(crate) async fn give_birth(
-        &self,
-        op: OpId,
-        name: Option<&Name>,
-        mut inode: Inode,
-    ) -> Result<Inode> {
+    async fn give_birth(&self, op: OpId, name: Option<&Name>, mut inode: Inode) -> Result<Inode> {
         if let Some(name) = name {
             self.join_directory(name.directory).await?;
         }

@@ -11,11 +11,45 @@ use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
 
 use super::inode::Inode;
-use crate::cache::{Outdated, Quiesce, Recall, Use};
 use crate::counters::Counter;
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outdated {
+    /// The attributes, and the data if the version turns out to have moved.
+    Attributes,
+    /// Those, and the names.
+    Names,
+    /// The last name is gone: the holder lets go unless it has the file open.
+    Existence,
+}
+
+/// What a node still does with an inode after a recall.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    None,
+    Cached,
+    /// Its bytes show in a mapping or the kernel's page cache, which need a refresh.
+    Exposed,
+}
+
+/// To a holder, whose cache serves it.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Recall {
+    pub(crate) ino: Ino,
+    pub(crate) ticket: u64,
+    pub(crate) outdated: Outdated,
+}
+
+/// As a recall, and the node also commits what it has shipped and ships no more until it has
+/// asked the home again. Writes that are still queued count as later than the home's change.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Quiesce {
+    pub(crate) ino: Ino,
+    pub(crate) ticket: u64,
+}
 
 #[derive(Default)]
 pub(super) struct Holders {

@@ -8,8 +8,8 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::entries::Name;
+use super::holders::Outdated;
 use super::intents::Intent;
-use crate::cache::Outdated;
 use crate::clock::now_ns;
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
@@ -132,7 +132,7 @@ impl Node {
         Ok(self.store.get(side, ino.0, 0)?.ok_or(Errno::ESTALE)?)
     }
 
-    pub(crate) fn save_inode(&self, inode: &Inode) -> Result<()> {
+    pub(super) fn save_inode(&self, inode: &Inode) -> Result<()> {
         self.save(Batch::default().put(inode.attr.ino.0, 0, inode))
     }
 

@@ -10,12 +10,13 @@ use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
 
-use super::chunks::Discard;
 use super::entries::Name;
+use super::freeing::Discard;
 use super::inode::{ChangeLink, Describe, Hold, Inode};
 use super::rename::{Install, Rename};
 use crate::error::{Error, Result};
 use crate::node::Node;
+use crate::peer::Mirrored;
 use crate::store::{Batch, OpId, Record, Side, Table};
 use crate::task;
 
@@ -132,7 +133,7 @@ impl Node {
     }
 
     /// An inode as its home has it now, or `None` if it is gone.
-    pub(crate) async fn fetch_inode(&self, ino: Ino) -> Result<Option<Inode>> {
+    pub(super) async fn fetch_inode(&self, ino: Ino) -> Result<Option<Inode>> {
         match self.call(ino.home(), Describe { ino, hold: Hold::Never, poll: false }).await {
             Err(error) if error.errno == mayfly_protocol::Errno::ESTALE => Ok(None),
             described => Ok(Some(described?.inode)),

@@ -11,7 +11,6 @@ use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::cache::ProbeLock;
 use crate::error::{Result, ensure};
 use crate::node::Node;
 use crate::peer::Call;
@@ -107,6 +106,13 @@ impl Locks {
         }
         self.0.extend(Some(new).filter(|new| new.mode != LockMode::Unlocked));
     }
+}
+
+/// Asks whether a lock's holder on this node lives. If not, its writes are committed first.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct ProbeLock {
+    pub(crate) ino: Ino,
+    pub(crate) lock: Lock,
 }
 
 /// Wakes blocked requests when any lock on this home changes.

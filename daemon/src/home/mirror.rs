@@ -18,6 +18,7 @@ use super::chunks::Run;
 use crate::blocks::{BLOCK, BlockSet};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
+use crate::peer::Mirrored;
 use crate::peer::{Bulk, Call, Effect};
 use crate::store::{Batch, Change, Key, Record, Side, Table};
 use crate::task;
@@ -45,19 +46,6 @@ pub(super) struct Backlog {
 }
 
 impl Node {
-    pub(crate) fn has_mirror(&self) -> bool {
-        self.settings.copies > 1 && self.settings.nodes > 1
-    }
-
-    /// Refuses a change that could not get its second copy.
-    pub(crate) fn check_mirror(&self) -> Result<()> {
-        if self.has_mirror() {
-            self.peers.check(self.placement.mirror(self.rank()))
-        } else {
-            Ok(())
-        }
-    }
-
     /// Commits a batch that may need a second copy.
     pub(crate) fn save(&self, batch: Batch) -> Result<()> {
         self.save_with_blocks(batch, BlockSet::default())
@@ -95,30 +83,6 @@ impl Node {
     /// Moves with every change that needs a second copy.
     pub(super) fn last_change(&self) -> u64 {
         self.home.mirror.last_serial.get()
-    }
-
-    /// Returns once the mirror has every change made so far.
-    pub(crate) async fn mirror_changes(&self) -> Result<()> {
-        let backlog = &self.home.mirror;
-        let wanted = backlog.last_serial.get();
-        let behind = || backlog.queue.borrow().front().is_some_and(|(serial, _)| *serial <= wanted);
-        while behind() {
-            let _turn = backlog.sending.lock().await;
-            if behind() {
-                self.check_mirror()?;
-                let (message, count) = self.next_mirror_message()?;
-                Box::pin(self.call(self.placement.mirror(self.rank()), message)).await?;
-                let serials: Vec<u64> =
-                    backlog.queue.borrow().iter().take(count).map(|(serial, _)| *serial).collect();
-                self.store.commit(
-                    serials.into_iter().fold(Batch::default(), |batch, serial| {
-                        batch.delete::<Unmirrored>(serial, 0)
-                    }),
-                )?;
-                backlog.queue.borrow_mut().drain(..count);
-            }
-        }
-        Ok(())
     }
 
     /// The current content of the front of the queue, and how many of its items that covers.
@@ -168,6 +132,31 @@ impl Node {
             task::start(async move { _ = node.mirror_changes().await });
         }
         behind
+    }
+}
+
+impl Mirrored for Node {
+    async fn mirror_changes(&self) -> Result<()> {
+        let backlog = &self.home.mirror;
+        let wanted = backlog.last_serial.get();
+        let behind = || backlog.queue.borrow().front().is_some_and(|(serial, _)| *serial <= wanted);
+        while behind() {
+            let _turn = backlog.sending.lock().await;
+            if behind() {
+                self.check_mirror()?;
+                let (message, count) = self.next_mirror_message()?;
+                Box::pin(self.call(self.placement.mirror(self.rank()), message)).await?;
+                let serials: Vec<u64> =
+                    backlog.queue.borrow().iter().take(count).map(|(serial, _)| *serial).collect();
+                self.store.commit(
+                    serials.into_iter().fold(Batch::default(), |batch, serial| {
+                        batch.delete::<Unmirrored>(serial, 0)
+                    }),
+                )?;
+                backlog.queue.borrow_mut().drain(..count);
+            }
+        }
+        Ok(())
     }
 }
 

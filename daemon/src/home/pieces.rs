@@ -14,9 +14,11 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::chunks::{Fence, Run, Sums};
 use super::size::{Commit, Committed};
+use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, HOLE};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
+use crate::peer::Mirrored;
 use crate::peer::{Bulk, Call, Effect, Excerpt};
 use crate::store::{Batch, Side};
 use crate::{images, raw};
@@ -325,17 +327,5 @@ impl Node {
             sums[block - run.blocks.start] = if is_hole { HOLE } else { blocks::checksum(&bytes) };
         }
         Ok(true)
-    }
-
-    /// Logs that a run is rotten beyond repair, and returns the error for the program.
-    pub(crate) async fn report_rot(&self, run: &Run) -> Error {
-        let path = Box::pin(self.describe_path(run.ino)).await;
-        let Range { start, end } = run.bytes();
-        let owner = self.placement.chunk(run.ino, run.chunk);
-        let error = Error::io(format!(
-            "{path}: bytes {start}..{end} on node {owner} do not match their checksums"
-        ));
-        tracing::error!("{error}");
-        error
     }
 }

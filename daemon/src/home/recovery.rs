@@ -1,10 +1,8 @@
-//! Recovery: who a daemon is, and how it picks up after a kill.
+//! Recovery: how a home picks up after a kill.
 //!
 //! Records come back from the store. Holders do not, so the daemon asks every peer to distrust
 //! its cache and to name what it has open, and serves nothing until each has answered or its
 //! lease has run out.
-
-use std::cell::Cell;
 
 use futures::future::join_all;
 use mayfly_protocol::{Ino, Rank};
@@ -12,93 +10,19 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::chunks::Sums;
 use super::entries::Bucket;
+use super::holders::Outdated;
 use super::inode::{Inode, Orphan};
 use super::intents::Intent;
-use crate::cache::Outdated;
-use crate::counters::Counter;
-use crate::error::{Error, Result};
+use super::tenant::Tenant;
+use crate::error::Result;
 use crate::node::Node;
+use crate::peer::Leaseholder;
 use crate::peer::{Call, Effect};
-use crate::store::{Batch, OpId, Record, Side, Store, Table};
+use crate::store::{Batch, OpId, Side};
 use crate::task;
-
-/// Inode ids are set aside in the journal this many at a time.
-const IDS_PER_RESERVATION: u64 = 1 << 16;
-
-#[derive(Archive, Serialize, Deserialize)]
-struct SavedIdentity {
-    birth: u64,
-    incarnation: u32,
-    reserved_serial: u64,
-}
-
-impl Record for SavedIdentity {
-    const TABLE: Table = Table::Identity;
-}
-
-pub(crate) struct Identity {
-    /// Drawn when the store was created.
-    pub(crate) birth: u64,
-    /// Counts the daemon's starts, from 1.
-    pub(crate) incarnation: u32,
-    next_serial: Cell<u64>,
-    reserved_serial: Cell<u64>,
-    ops: Counter,
-}
-
-impl Identity {
-    /// Begins the daemon's next incarnation.
-    pub(crate) fn renew(store: &Store) -> Result<Identity> {
-        let saved = match store.get(Side::Own, 0, 0)? {
-            Some(saved) => saved,
-            None => SavedIdentity {
-                birth: getrandom::u64().map_err(Error::io)?,
-                incarnation: 0,
-                reserved_serial: Ino::ROOT.0 + 1,
-            },
-        };
-        let identity = Identity {
-            birth: saved.birth,
-            incarnation: saved.incarnation + 1,
-            next_serial: Cell::new(saved.reserved_serial),
-            reserved_serial: Cell::new(saved.reserved_serial),
-            ops: Counter::default(),
-        };
-        identity.reserve_ids(store)?;
-        Ok(identity)
-    }
-
-    pub(crate) fn is_restart(&self) -> bool {
-        self.incarnation > 1
-    }
-
-    fn reserve_ids(&self, store: &Store) -> Result<()> {
-        let reserved_serial = self.reserved_serial.get() + IDS_PER_RESERVATION;
-        let saved =
-            SavedIdentity { birth: self.birth, incarnation: self.incarnation, reserved_serial };
-        store.commit(Batch::default().put(0, 0, &saved))?;
-        self.reserved_serial.set(reserved_serial);
-        Ok(())
-    }
-}
+use crate::user::USER;
 
 impl Node {
-    pub(super) fn new_ino(&self) -> Result<Ino> {
-        let identity = &self.identity;
-        if identity.next_serial.get() == identity.reserved_serial.get() {
-            identity.reserve_ids(&self.store)?;
-        }
-        Ok(Ino::new(self.rank(), identity.next_serial.replace(identity.next_serial.get() + 1)))
-    }
-
-    /// An id for a change that this daemon starts.
-    pub(crate) fn new_op(&self) -> OpId {
-        OpId(
-            u64::from(self.rank().0) << 48 | u64::from(self.identity.incarnation),
-            self.identity.ops.next(),
-        )
-    }
-
     /// Sets up a new home, or rebuilds what a killed one had in memory.
     pub(crate) fn load_home(&self) -> Result<()> {
         for (key, unmirrored) in self.store.all()? {
@@ -131,8 +55,7 @@ impl Node {
             return Ok(());
         };
         if self.store.get::<Inode>(side, Ino::ROOT.0, 0)?.is_none() {
-            let owner = self.owner();
-            let mut root = Inode::new(libc::S_IFDIR | 0o755, owner.uid, owner.gid, Vec::new());
+            let mut root = Inode::new(libc::S_IFDIR | 0o755, USER.uid, USER.gid, Vec::new());
             root.attr.ino = Ino::ROOT;
             self.store.commit(Batch::default().set(side, Ino::ROOT.0, 0, Some(&root)))?;
         }

@@ -19,11 +19,12 @@ use rustc_hash::FxHashMap;
 use tokio::time::{Instant, timeout};
 
 use super::chunks::{Blocks, Fetch, Run};
+use super::tenant::Tenant;
 use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::gate::Gates;
 use crate::node::Node;
-use crate::peer::{Bulk, Call, Effect};
+use crate::peer::{Bulk, Call, Effect, Numbered};
 use crate::store::Side;
 
 /// How often an owner sends a run before it turns to relays.
@@ -91,13 +92,48 @@ impl Node {
 
     /// A run's bytes from its owner or a relay. `None`: they do not verify, or the relay is slow.
     pub(crate) async fn fetch_or_relay(&self, owner: Rank, run: &Run) -> Result<Option<Bytes>> {
-        let edition = match self.call(owner, FetchOrRefer(run.clone())).await? {
-            Answer::Blocks(blocks) => return Ok(blocks.verified()),
-            Answer::Referral { edition } => edition,
-        };
-        let relayed = self.call(self.relay_for(owner), PassOn { run: run.clone(), edition });
-        let relayed = timeout(self.settings.deadline / 10, relayed).await;
-        Ok(relayed.ok().and_then(|blocks| blocks.ok()?.verified()))
+        let offer = self.call(owner, FetchOrRefer(run.clone())).await?;
+        let blocks =
+            self.accept(owner, offer, |edition| PassOn { run: run.clone(), edition }).await;
+        Ok(blocks.and_then(|blocks| blocks.verified()))
+    }
+
+    /// What `owner` has offered, from the relay if need be. `None`: that one fails, or is slow.
+    pub(crate) async fn accept<C: Numbered<Reply = Blocks>>(
+        &self,
+        owner: Rank,
+        offer: Offer,
+        to_relay: impl FnOnce(u64) -> C,
+    ) -> Option<Blocks> {
+        match offer {
+            Offer::Blocks(blocks) => Some(blocks),
+            Offer::Referral { edition } => {
+                let relayed = self.call(self.relay_for(owner), to_relay(edition));
+                timeout(self.settings.deadline / 10, relayed).await.ok()?.ok()
+            }
+        }
+    }
+
+    /// As a relay: the copy of an edition, for which only the first reader has to `fetch`.
+    pub(crate) async fn pass_on(
+        &self,
+        owner: Rank,
+        edition: u64,
+        fetch: impl Future<Output = Result<Blocks>>,
+    ) -> Result<Blocks> {
+        let (relays, key) = (&self.home.relays, (owner, edition));
+        let _gate = relays.fetches.enter(key).await;
+        if let Some((_, blocks)) = relays.copies.borrow().iter().find(|copy| copy.0 == key) {
+            return Ok(blocks.clone());
+        }
+        let fetched = fetch.await?;
+        let bytes = fetched.verified().ok_or_else(|| Error::io("a relay got damaged bytes"))?;
+        // They may lie in a stream buffer, which readers need back.
+        let blocks = Blocks { sums: fetched.sums, bytes: Bulk::of(Bytes::copy_from_slice(&bytes)) };
+        let mut copies = relays.copies.borrow_mut();
+        copies.push_front((key, blocks.clone()));
+        copies.truncate(COPIES_MAX);
+        Ok(blocks)
     }
 }
 
@@ -105,36 +141,43 @@ impl Node {
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct FetchOrRefer(Run);
 
+/// An owner's answer to a reader.
 #[derive(Archive, Serialize, Deserialize)]
-pub(crate) enum Answer {
+pub(crate) enum Offer {
     Blocks(Blocks),
     Referral { edition: u64 },
 }
 
+impl Offer {
+    pub(crate) fn bulk(&mut self) -> Option<&mut Bulk> {
+        match self {
+            Offer::Blocks(blocks) => Some(&mut blocks.bytes),
+            Offer::Referral { .. } => None,
+        }
+    }
+}
+
 impl Call for FetchOrRefer {
-    type Reply = Answer;
+    type Reply = Offer;
     const EFFECT: Effect = Effect::Reads;
 
-    async fn serve(self, node: &Node, from: Rank) -> Result<Answer> {
+    async fn serve(self, node: &Node, from: Rank) -> Result<Offer> {
         // A writable mapping changes bytes without ending an edition.
         if from == node.rank() || node.is_mapped_for_writing(self.0.ino) {
-            return node.read_blocks(Side::Own, &self.0).map(Answer::Blocks);
+            return node.read_blocks(Side::Own, &self.0).map(Offer::Blocks);
         }
         match node.refer(&self.0, from) {
-            Some(edition) => Ok(Answer::Referral { edition }),
-            None => node.offer_blocks(&self.0, u64::MAX).map(Answer::Blocks),
+            Some(edition) => Ok(Offer::Referral { edition }),
+            None => node.offer_blocks(&self.0, u64::MAX).map(Offer::Blocks),
         }
     }
 
-    fn serve_mirror(self, node: &Node) -> Result<Answer> {
-        node.read_blocks(Side::Mirror, &self.0).map(Answer::Blocks)
+    fn serve_mirror(self, node: &Node) -> Result<Offer> {
+        node.read_blocks(Side::Mirror, &self.0).map(Offer::Blocks)
     }
 
-    fn reply_bulk(reply: &mut Answer) -> Option<&mut Bulk> {
-        match reply {
-            Answer::Blocks(blocks) => Some(&mut blocks.bytes),
-            Answer::Referral { .. } => None,
-        }
+    fn reply_bulk(reply: &mut Offer) -> Option<&mut Bulk> {
+        reply.bulk()
     }
 }
 
@@ -149,21 +192,8 @@ impl Call for PassOn {
     type Reply = Blocks;
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<Blocks> {
-        let (relays, owner) =
-            (&node.home.relays, node.placement.chunk(self.run.ino, self.run.chunk));
-        let key = (owner, self.edition);
-        let _gate = relays.fetches.enter(key).await;
-        if let Some((_, blocks)) = relays.copies.borrow().iter().find(|copy| copy.0 == key) {
-            return Ok(blocks.clone());
-        }
-        let fetched = node.call(owner, Fetch(self.run)).await?;
-        let bytes = fetched.verified().ok_or_else(|| Error::io("a relay got damaged bytes"))?;
-        // They may lie in a stream buffer, which readers need back.
-        let blocks = Blocks { sums: fetched.sums, bytes: Bulk::of(Bytes::copy_from_slice(&bytes)) };
-        let mut copies = relays.copies.borrow_mut();
-        copies.push_front((key, blocks.clone()));
-        copies.truncate(COPIES_MAX);
-        Ok(blocks)
+        let owner = node.placement.chunk(self.run.ino, self.run.chunk);
+        node.pass_on(owner, self.edition, node.call(owner, Fetch(self.run))).await
     }
 
     fn reply_bulk(reply: &mut Blocks) -> Option<&mut Bulk> {

@@ -8,10 +8,10 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::chunks::{Cut, CutCached};
+use super::freeing::{Cut, CutCached};
+use super::holders::Outdated;
 use super::inode::Inode;
 use super::pieces::{Content, Piece};
-use crate::cache::Outdated;
 use crate::clock::now_ns;
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;

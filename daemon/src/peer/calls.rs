@@ -1,4 +1,4 @@
-//! Calls between daemons: what a call is, and the list of all of them.
+//! Calls between daemons: what a call is, and how one is made and answered.
 //!
 //! A call is a struct beside its handler. It is sent again after a lost connection, so serving it
 //! twice must be harmless. It may take long: the deadline is on a peer's silence.
@@ -11,8 +11,8 @@ use super::bulk::Bulk;
 use super::frame::Frame;
 use crate::error::{Error, Result};
 use crate::node::Node;
+use crate::task;
 use crate::wire::Wire;
-use crate::{cache, control, dataset, home, staging, task};
 
 /// Damage on the wire does not strike this often in a row.
 const GARBLED_REPEATS_MAX: u32 = 2;
@@ -50,102 +50,19 @@ pub(crate) trait Call: Wire {
     }
 }
 
+/// A reply in the making.
+pub(crate) type Answer = LocalBoxFuture<'static, Frame>;
+/// Finds the [`answer`] for a request's number.
+pub(super) type Dispatch = fn(&Node, Rank, Frame) -> Option<Answer>;
+
+/// What a call that changes records waits for.
+pub(crate) trait Mirrored {
+    /// Returns once the mirror has every change made so far.
+    async fn mirror_changes(&self) -> Result<()>;
+}
+
 pub(crate) trait Numbered: Call {
     const NUMBER: u16;
-}
-
-macro_rules! calls {
-    ($($call:ty,)*) => {
-        calls!(@number 0; $($call,)*);
-
-        /// Starts to serve a request, or returns `None` if it is not valid.
-        pub(super) fn dispatch(node: &Node, from: Rank, request: Frame) -> Option<LocalBoxFuture<'static, Frame>> {
-            $(if request.call == <$call as Numbered>::NUMBER {
-                return answer::<$call>(node.clone(), from, request);
-            })*
-            None
-        }
-    };
-    (@number $number:expr; $call:ty, $($rest:ty,)*) => {
-        impl Numbered for $call {
-            const NUMBER: u16 = $number;
-        }
-        calls!(@number <$call as Numbered>::NUMBER + 1; $($rest,)*);
-    };
-    (@number $number:expr;) => {};
-}
-
-// A call's number is its place in this list.
-calls! {
-    Ping,
-    home::Lookup,
-    home::Describe,
-    home::FetchOrRefer,
-    home::Fetch,
-    home::PassOn,
-    home::StorePieces,
-    home::Create,
-    home::Commit,
-    home::Unlink,
-    home::Link,
-    home::Rename,
-    home::Install,
-    home::CountMoves,
-    home::MoveDirectory,
-    home::ChangeLink,
-    home::SetAttr,
-    home::Append,
-    home::SetMapper,
-    home::Release,
-    home::Enlist,
-    home::PollShare,
-    home::Members,
-    home::ListShare,
-    home::Cut,
-    home::CutCached,
-    home::Discard,
-    home::FindBlock,
-    home::Repair,
-    home::GetXattrs,
-    home::SetXattr,
-    home::SetLock,
-    home::TestLock,
-    home::Mirror,
-    home::Rejoin,
-    home::GetSpace,
-    home::Audit,
-    home::FindRot,
-    home::Fingerprints,
-    cache::Recall,
-    cache::Quiesce,
-    cache::Refresh,
-    cache::CheckMapping,
-    cache::WriteMapped,
-    cache::ProbeLock,
-    control::Describe,
-    control::Recollect,
-    control::ReadLog,
-    control::CommitAll,
-    control::Arrive,
-    control::Post,
-    control::Stop,
-    staging::Walk,
-    staging::Batch,
-    staging::ImportLinked,
-    staging::FillChunks,
-    staging::ExportFile,
-    staging::WriteRange,
-    staging::FindWriter,
-    staging::PollJob,
-    staging::EndJob,
-    staging::AddToManifest,
-    staging::StartDrain,
-    staging::WaitForDrains,
-    staging::StopDrain,
-    dataset::AttachDataset,
-    dataset::DescribeItem,
-    dataset::ListSource,
-    dataset::FetchFromSource,
 }
 
 /// Asks for a sign of life, which also renews the caller's lease.
@@ -177,11 +94,8 @@ async fn serve<C: Call>(node: &Node, from: Rank, call: C, from_mirror: bool) -> 
     Ok(reply)
 }
 
-fn answer<C: Call>(
-    node: Node,
-    from: Rank,
-    request: Frame,
-) -> Option<LocalBoxFuture<'static, Frame>> {
+/// Starts to serve a request, or returns `None` if it is not valid.
+pub(crate) fn answer<C: Call>(node: Node, from: Rank, request: Frame) -> Option<Answer> {
     let mut call = C::decode(&request.message).ok()?;
     if let Some(bulk) = call.bulk() {
         *bulk = request.bulk;
@@ -204,6 +118,19 @@ pub(super) fn request<C: Numbered>(mut call: C) -> Frame {
 }
 
 impl Node {
+    pub(crate) fn has_mirror(&self) -> bool {
+        self.settings.copies > 1 && self.settings.nodes > 1
+    }
+
+    /// Refuses a change that could not get its second copy.
+    pub(crate) fn check_mirror(&self) -> Result<()> {
+        if self.has_mirror() {
+            self.peers.check(self.placement.mirror(self.rank()))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Makes a call on any daemon, this one included. Once begun, it is served to its end.
     pub(crate) async fn call<C: Numbered>(&self, rank: Rank, call: C) -> Result<C::Reply> {
         if rank == self.rank() {

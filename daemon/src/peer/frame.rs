@@ -19,11 +19,11 @@ const HEADER_BYTES: usize = 36;
 const STREAMED_BYTES_MIN: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Frame {
+pub(crate) struct Frame {
     /// Pairs a reply with its request.
     pub(super) id: u64,
     /// In a request, the call's number.
-    pub(super) call: u16,
+    pub(crate) call: u16,
     /// In a request: answer from the second copy. In a reply: the message is an error.
     pub(super) flag: bool,
     /// In a reply, the era of the caller's lease.

@@ -17,6 +17,12 @@ use crate::clock;
 use crate::error::Result;
 use crate::node::Node;
 
+/// Whoever caches under the leases.
+pub(crate) trait Leaseholder {
+    /// Stops trusting all that came from `home`, which has restarted or failed to deliver a recall.
+    fn distrust(&self, home: Rank);
+}
+
 /// A lease that this node holds from a peer.
 #[derive(Default)]
 pub(super) struct HeldLease {

@@ -17,7 +17,9 @@ mod tests;
 mod transport;
 
 pub(crate) use bulk::{Bulk, Excerpt};
-pub(crate) use calls::{Call, Effect, Numbered, Ping};
+pub(crate) use calls::{Answer, Call, Effect, Mirrored, Numbered, Ping, answer};
+pub(crate) use frame::Frame;
+pub(crate) use lease::Leaseholder;
 pub(crate) use link::Peers;
 pub(crate) use server::serve;
 pub(crate) use tcp::Tcp;

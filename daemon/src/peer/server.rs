@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::calls::dispatch;
+use super::calls::Dispatch;
 use super::frame::Frame;
 use super::handshake::Role;
 use super::link::READ_BUFFER_BYTES;
@@ -29,7 +29,7 @@ const CALLS_PER_PEER_MAX: usize = 1 << 16;
 const REPLY_BYTES_MAX: usize = 8 << 20;
 const RETRY: Duration = Duration::from_millis(100);
 
-pub(crate) async fn serve(node: Node) {
+pub(crate) async fn serve(node: Node, dispatch: Dispatch) {
     let strangers = Arc::new(Semaphore::new(STRANGERS_MAX));
     while let Ok(stranger) = strangers.clone().acquire_owned().await {
         let mut connection = match node.peers.transport.accept().await {
@@ -48,7 +48,7 @@ pub(crate) async fn serve(node: Node) {
             drop(stranger);
             match greeted.unwrap_or_else(|elapsed| Err(elapsed.into())) {
                 Ok(from) => {
-                    let Err(failure) = answer_calls(&node, from, connection).await;
+                    let Err(failure) = answer_calls(&node, from, connection, dispatch).await;
                     if failure.kind() == io::ErrorKind::InvalidData {
                         tracing::warn!("dropped the connection from node {from}: {failure}");
                     }
@@ -59,7 +59,12 @@ pub(crate) async fn serve(node: Node) {
     }
 }
 
-async fn answer_calls(node: &Node, from: Rank, connection: Connection) -> io::Result<Infallible> {
+async fn answer_calls(
+    node: &Node,
+    from: Rank,
+    connection: Connection,
+    dispatch: Dispatch,
+) -> io::Result<Infallible> {
     let Connection { reader, mut writer } = connection;
     let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, reader);
     let peer = node.peers.get(from);
@@ -78,7 +83,6 @@ async fn answer_calls(node: &Node, from: Rank, connection: Connection) -> io::Re
             outbox.expect_poll();
             peer.granted.last_request.set(Some(Instant::now()));
             node.counters.calls_served.add(1);
-            node.recorder.stir();
             let invalid = || io::Error::new(io::ErrorKind::InvalidData, "a request is not valid");
             let reply = dispatch(node, from, request).ok_or_else(invalid)?;
             let (node, peer, outbox) = (node.clone(), peer.clone(), outbox.clone());

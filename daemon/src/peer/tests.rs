@@ -10,11 +10,11 @@ use proptest::prelude::*;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf, duplex, split};
 
 use super::bulk::{Bulk, Excerpt};
-use super::calls::dispatch;
 use super::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX};
 use super::handshake::{Party, Role, shake};
 use super::outbox::Outbox;
 use super::transport::{Connection, Writer};
+use crate::calls::dispatch;
 use crate::simulation::{seeded, with_a_node};
 
 const SECRET: [u8; 32] = [1; 32];

@@ -22,6 +22,7 @@ use crate::node::{Node, Settings};
 use crate::peer::Tcp;
 use crate::{control, fuse};
 
+const OPEN_IMAGES_MAX: usize = 128;
 const IGNORED_SIGNALS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
 
@@ -115,6 +116,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         node_folder: config.node_folder.clone(),
         capacity_bytes: config.capacity_bytes,
         memory_bytes: config.memory_bytes,
+        open_images_max: OPEN_IMAGES_MAX,
         copies: config.copies,
         deadline: config.deadline,
     };

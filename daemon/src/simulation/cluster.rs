@@ -26,6 +26,8 @@ use crate::home::Piece;
 use crate::node::{Node, Settings};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(30);
+/// For the whole cluster, which has the descriptors of one process.
+const OPEN_IMAGES_MAX: usize = 512;
 const SECRET: [u8; 32] = [7; 32];
 
 thread_local! {
@@ -162,6 +164,7 @@ impl Cluster {
             node_folder,
             capacity_bytes,
             memory_bytes,
+            open_images_max: OPEN_IMAGES_MAX / usize::from(nodes) + 1,
             copies,
             deadline: DEADLINE,
         }

@@ -56,7 +56,7 @@ fn cramped(setup: Setup) -> Setup {
 async fn assert_check_finds_nothing(stage: &Stage) {
     let check = stage.anyone().call(async |node, _| Ok(crate::control::check(node).await)).await;
     let mut report = check.unwrap();
-    report.damaged.retain(|finding| !(stage.is_stormy() && finding.problem.contains("was lost")));
+    report.damaged.retain(|finding| !(stage.is_stormy() && finding.reason.contains("was lost")));
     let is_clean = report.damaged.is_empty() && report.repaired.is_empty();
     assert!(is_clean && report.unchecked.is_empty(), "{report:?}");
 }

@@ -15,8 +15,9 @@ use super::cluster::{Cluster, DEADLINE, Setup, simulate};
 use super::program::Program;
 use super::script::noise;
 use crate::counters::{Counter, Counters};
+use crate::dataset::attach_dataset;
 use crate::node::Node;
-use crate::staging::{Location, Options, attach_dataset};
+use crate::staging::{Location, Options};
 
 /// With fewer files on a node, chance alone makes the busiest one stand out.
 const FILES_FOR_BALANCE: u64 = 60;
@@ -145,7 +146,7 @@ async fn read_one_dataset(cluster: &Rc<Cluster>) {
     cluster.run(Rank(0), attach).await.unwrap().unwrap();
     read_everywhere(cluster, "dataset/sample", content).await;
     let loaded =
-        cluster.ranks().map(|rank| cluster.node(rank).unwrap().datasets.source_bytes.get());
+        cluster.ranks().map(|rank| cluster.node(rank).unwrap().counters.source_bytes.get());
     assert_eq!(loaded.sum::<u64>(), SHARED_FILE_BYTES, "bytes read from the source");
 }
 

@@ -95,7 +95,7 @@ impl Credentials {
         }
     }
 
-    pub(crate) fn endpoint(&self) -> Option<&str> {
+    pub(super) fn endpoint(&self) -> Option<&str> {
         self.0.get("aws_endpoint_url").map(String::as_str)
     }
 
@@ -103,7 +103,7 @@ impl Credentials {
         self.0.iter()
     }
 
-    pub(crate) fn seal(&self, secret: &[u8; 32]) -> anyhow::Result<Vec<u8>> {
+    pub(super) fn seal(&self, secret: &[u8; 32]) -> anyhow::Result<Vec<u8>> {
         let mut nonce = [0; NONCE_LEN];
         getrandom::fill(&mut nonce).map_err(|error| anyhow!("no random bytes: {error}"))?;
         let mut sealed = serde_json::to_vec(self)?;
@@ -118,7 +118,7 @@ impl Credentials {
         Ok(sealed)
     }
 
-    pub(crate) fn unseal(sealed: &[u8], secret: &[u8; 32]) -> anyhow::Result<Credentials> {
+    pub(super) fn unseal(sealed: &[u8], secret: &[u8; 32]) -> anyhow::Result<Credentials> {
         let damaged = || anyhow!("the sealed S3 credentials are damaged");
         let (text, nonce) = sealed.split_last_chunk::<NONCE_LEN>().ok_or_else(damaged)?;
         let mut text = text.to_vec();

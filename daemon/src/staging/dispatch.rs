@@ -4,9 +4,8 @@ use mayfly_protocol::Rank;
 
 use super::job::{Direction, Job};
 use super::outside::join;
-use super::walk::{Batch, Pass, Walk, fail_all, failure};
+use super::walk::{Batch, Pass, Preloader, Walk, fail_all, failure};
 use super::{Outcome, inward, outward};
-use crate::dataset::preload;
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
@@ -22,7 +21,7 @@ impl Call for Walk {
             Direction::In => inward::walk(&job, pass, &top, &parent, &name).await,
             Direction::Out => outward::walk(&job, pass, &top, &parent, &name).await,
             Direction::Load(dataset) => {
-                preload::walk(&job, dataset, &join(&parent.path, &name)).await
+                node.preload_directory(&job, dataset, &join(&parent.path, &name)).await
             }
         };
         Ok(walked.unwrap_or_else(|error| {
@@ -52,7 +51,7 @@ impl Call for Batch {
                     outward::copy(&job, &folder.await?, &branch, &leaves).await
                 }
                 (Direction::Load(dataset), _) => {
-                    preload::load(&job, dataset, &branch, &leaves).await
+                    node.preload_files(&job, dataset, &branch, &leaves).await
                 }
             })
         };

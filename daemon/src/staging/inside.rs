@@ -9,12 +9,13 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::outside::{Extent, Listed, components};
 use super::walk::Pages;
+use crate::blocks;
 use crate::error::{Error, Result, ensure};
 use crate::fs::{Caller, NewInode};
 use crate::home::{Found, Hold, Inode, ListShare, Lookup, Members, Name};
 use crate::node::Node;
 use crate::peer::Call;
-use crate::{blocks, dataset};
+use crate::placement::in_dataset;
 
 const PAGE_NAMES: u32 = 1024;
 /// For a directory whose own mode is unknown.
@@ -195,7 +196,7 @@ pub(super) struct Shares<'a> {
 
 impl Shares<'_> {
     pub(super) fn new(node: &Node, directory: Attr) -> Shares<'_> {
-        let ranks = dataset::contains(directory.ino).then(|| vec![node.rank()]);
+        let ranks = in_dataset(directory.ino).then(|| vec![node.rank()]);
         Shares { node, directory: directory.ino, ranks, cursor: 0 }
     }
 
@@ -223,7 +224,7 @@ impl Pages for Shares<'_> {
         }
         let ranks = self.ranks.as_mut()?;
         let rank = *ranks.last()?;
-        let page = if dataset::contains(directory) {
+        let page = if in_dataset(directory) {
             node.list(directory, cursor).await.map(|page| (page.entries, page.next.is_none()))
         } else {
             node.call(rank, ListShare { directory, cursor, limit: PAGE_NAMES }).await

@@ -26,7 +26,7 @@ use std::rc::Rc;
 use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
 
 pub(crate) use self::drain::{
-    StartDrain, StopDrain, WaitForDrains, finish_drain, start_drain, wait_for_drains,
+    StartDrain, StopDrain, WaitForDrains, finish_drain, resume, start_drain, wait_for_drains,
 };
 pub(crate) use self::inside::FindWriter;
 pub(crate) use self::inward::{FillChunks, ImportLinked};
@@ -39,7 +39,6 @@ pub use self::report::{
 };
 pub(crate) use self::transfer::{stage_in, stage_out};
 pub(crate) use self::walk::{Batch, Walk};
-pub(crate) use crate::dataset::attach_dataset;
 use crate::error::Result;
 use crate::gate::Gates;
 use crate::node::{Node, Settings};
@@ -93,13 +92,7 @@ impl Lanes {
     }
 }
 
-/// Takes up again what a daemon was doing in the background before it was killed.
-pub(crate) fn resume(node: &Node) -> Result<()> {
-    node.load_datasets()?;
-    drain::resume(node)
-}
-
 pub(crate) fn status(node: &Node) -> Status {
     let drains = node.staging.drains.borrow().iter().map(|drain| drain.status()).collect();
-    Status { dataset_source_bytes: node.datasets.source_bytes.get(), drains }
+    Status { dataset_source_bytes: node.counters.source_bytes.get(), drains }
 }

@@ -23,6 +23,19 @@ use crate::error::Result;
 
 const BATCH_NAMES: usize = 64;
 
+/// Does the work of [`Direction::Load`].
+pub(crate) trait Preloader {
+    async fn preload_directory(&self, job: &Job, dataset: Ino, path: &[u8]) -> Result<Outcome>;
+
+    async fn preload_files(
+        &self,
+        job: &Job,
+        dataset: Ino,
+        branch: &Branch,
+        leaves: &[Leaf],
+    ) -> Outcome;
+}
+
 /// A directory of the job.
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Branch {
@@ -211,7 +224,7 @@ impl Branch {
     fn holder(&self, job: &Job, name: &[u8]) -> Rank {
         match job.plan.direction {
             Direction::Load(dataset) => {
-                job.node.natural_id(dataset, &join(&self.path, name)).home()
+                job.node.placement.dataset_id(dataset, &join(&self.path, name)).home()
             }
             Direction::In | Direction::Out => job.node.placement.name(self.ino, name),
         }

@@ -92,7 +92,7 @@ pub(crate) async fn finish_drain(
 }
 
 /// Takes up the drains that this daemon kept before it was restarted.
-pub(super) fn resume(node: &Node) -> Result<()> {
+pub(crate) fn resume(node: &Node) -> Result<()> {
     saved::load::<StartDrain>(node, SAVED_AS)?
         .into_iter()
         .for_each(|order| Drain::start(node, order));

@@ -1,0 +1,92 @@
+//! How a node starts, or picks up after a kill, and the chores that it does from then on.
+
+use crate::calls;
+use crate::node::{Node, Settings};
+use crate::peer::{self, Transport};
+use crate::raw::Shared;
+use crate::staging::{self};
+use crate::store::Store;
+use anyhow::{Context, bail};
+use mayfly_protocol::board::Board;
+use mayfly_protocol::{VERSION, layout};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+
+/// How often unfinished business is looked at, while there is any.
+const CHORE_INTERVAL: Duration = Duration::from_millis(400);
+
+impl Node {
+    /// Starts a daemon on this thread, or resumes the one that was killed here.
+    pub(crate) fn start(settings: Settings, transport: Rc<dyn Transport>) -> anyhow::Result<Node> {
+        let board = open_board(&settings)
+            .with_context(|| format!("cannot use {}", settings.node_folder.display()))?;
+        let scratch = settings.scratch.display().to_string();
+        if board.version.load(SeqCst) != 0 && !Store::exists(&settings.scratch) {
+            bail!(
+                "node {} has lost its data in {scratch}, and does not rejoin without it",
+                settings.rank
+            );
+        }
+        let node = Node::assemble(settings, transport, board)
+            .and_then(|node| node.load().map(|()| node))
+            .with_context(|| format!("cannot use {scratch}"))?;
+        node.board().version.store(VERSION, SeqCst);
+        spawn_local(peer::serve(node.clone(), calls::dispatch));
+        spawn_local(node.clone().run());
+        spawn_local(node.clone().follow_activity());
+        Ok(node)
+    }
+
+    async fn run(self) {
+        if self.identity.is_restart() {
+            self.rejoin().await;
+            tracing::info!("node {} has recovered", self.rank());
+        }
+        _ = self.recovered.set(());
+        self.recheck_orphans();
+        loop {
+            if self.do_home_chores() | self.do_cache_chores() {
+                sleep(CHORE_INTERVAL).await;
+            } else {
+                self.chores.notified().await;
+                sleep(CHORE_INTERVAL).await;
+            }
+        }
+    }
+
+    fn load(&self) -> anyhow::Result<()> {
+        let board = self.board();
+        board.image_folder.set(self.images.path().as_os_str().as_bytes());
+        board
+            .deadline_ms
+            .store(self.settings.deadline.as_millis().try_into().unwrap_or(u32::MAX), SeqCst);
+        board.set_lease(self.rank(), u64::MAX);
+        self.load_home()?;
+        if self.identity.is_restart() {
+            board.withdraw_all();
+            self.load_cache()?;
+            self.load_datasets()?;
+            staging::resume(self)?;
+        }
+        Ok(())
+    }
+}
+
+fn open_board(settings: &Settings) -> std::io::Result<Shared<Board>> {
+    let path = settings.node_folder.join(layout::BOARD_FILE);
+    Shared::map(
+        &File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?,
+    )
+}
