@@ -39,6 +39,7 @@ def test_the_deb_installs_and_runs_the_training_job(packages, tmp_path):
     (root / "var/lib/dpkg").mkdir(parents=True)
     dpkg = ["dpkg", f"--root={root}", f"--log={tmp_path}/log", "--force-not-root,depends,bad-path"]
     run(*dpkg, "--install", packages[".deb"])
+    assert (root / "usr/share/doc/mayfly/docs/../slurm/examples/torchrun.sbatch").is_file()
     examples = root / "usr/share/doc/mayfly/examples"
     run(sys.executable, examples / "make_images.py", tmp_path / "images", "--count", 200)
 

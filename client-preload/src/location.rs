@@ -69,7 +69,9 @@ fn components(path: &[u8]) -> impl Iterator<Item = (&[u8], usize)> {
 
 /// Where the part of `path` ends that names a descriptor, working directory or program in `/proc`.
 fn process_link(path: &[u8]) -> Option<usize> {
-    if !path.starts_with(b"/proc/") && !path.starts_with(b"/dev/") {
+    // `/dev/shm` is busy, and not worth taking apart.
+    let device = path.starts_with(b"/dev/") && !path.starts_with(b"/dev/shm");
+    if !device && !path.starts_with(b"/proc/") {
         return None;
     }
     let mut names = components(path);

@@ -71,21 +71,27 @@ pub(crate) fn bytes_mut<'call>(address: usize, length: usize) -> Result<&'call m
 
 /// A string of at most `length_max` bytes and its terminating zero.
 pub(crate) fn string<'call>(address: usize, length_max: usize) -> Result<&'call CStr> {
-    let mut length = 0;
-    while length <= length_max {
-        let next = address.wrapping_add(length);
-        let rest_of_page = PAGE_BYTES - next % PAGE_BYTES;
-        check_page(next)?;
-        for place in 0..rest_of_page.min(length_max - length + 1) {
-            // SAFETY: the page can be read, as can the earlier ones, and this is the first zero.
-            unsafe {
-                if *(next as *const u8).add(place) == 0 {
-                    let bytes = slice::from_raw_parts(address as *const u8, length + place + 1);
-                    return Ok(CStr::from_bytes_with_nul_unchecked(bytes));
-                }
-            }
+    const ONES: usize = usize::MAX / 0xff;
+    check_page(address)?;
+    // Aligned words never cross a page. The bytes before the string count as not zero.
+    let mut place = address & !(size_of::<usize>() - 1);
+    let mut before = (1 << (8 * (address - place))) - 1;
+    while place.saturating_sub(address) <= length_max {
+        // SAFETY: the page can be read.
+        let word = usize::from_le(unsafe { (place as *const usize).read_volatile() }) | before;
+        let zeros = word.wrapping_sub(ONES) & !word & ONES << 7;
+        if zeros != 0 {
+            let length = place + zeros.trailing_zeros() as usize / 8 - address;
+            // SAFETY: these pages can be read, and the last byte is the first zero.
+            let string = unsafe {
+                CStr::from_bytes_with_nul_unchecked(slice::from_raw_parts(address as _, length + 1))
+            };
+            return if length <= length_max { Ok(string) } else { Err(Errno::ENAMETOOLONG) };
         }
-        length += rest_of_page;
+        (place, before) = (place + size_of::<usize>(), 0);
+        if place.is_multiple_of(PAGE_BYTES) && place - address <= length_max {
+            check_page(place)?;
+        }
     }
     Err(Errno::ENAMETOOLONG)
 }
@@ -175,6 +181,17 @@ impl Buffers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_string_ends_at_its_first_zero_wherever_it_starts() {
+        for (start, length) in (0..16).flat_map(|start| (0..24).map(move |length| (start, length)))
+        {
+            let mut bytes = [0u8; 48];
+            bytes[start..start + length].fill(if length % 2 == 0 { 0x01 } else { 0x80 });
+            let found = string(bytes.as_ptr() as usize + start, 20).map(CStr::count_bytes);
+            assert_eq!(found, if length <= 20 { Ok(length) } else { Err(Errno::ENAMETOOLONG) });
+        }
+    }
 
     #[test]
     fn bad_pointers_are_faults() {

@@ -1,7 +1,7 @@
 //! Scale: what operations cost in messages, from 16 nodes to 1,250.
 //!
-//! `--nocapture` shows the figures. `MAYFLY_FILES_PER_NODE` sets the load on the largest cluster;
-//! each such file takes thousands more descriptors.
+//! `--nocapture` shows the figures. `MAYFLY_FILES_PER_NODE` sets the load on the larger clusters,
+//! whose default is too small to show their balance.
 
 use std::rc::Rc;
 
@@ -49,6 +49,10 @@ fn mean(loads: &[u64]) -> f64 {
 
 fn peak(loads: &[u64]) -> f64 {
     loads.iter().copied().max().unwrap_or(0) as f64
+}
+
+fn files_per_node_or(default: u64) -> u64 {
+    std::env::var("MAYFLY_FILES_PER_NODE").map_or(default, |files| files.parse().unwrap())
 }
 
 fn measure(nodes: u16, files: u64) {
@@ -101,12 +105,17 @@ async fn use_small_files(cluster: &Rc<Cluster>, files: u64) {
         }
     });
     let read = read.await;
+    let folder_home = cluster.program(Rank(0)).stat("shared").await.unwrap().ino.home();
     for (name, loads, calls_max) in [("create", create, 2), ("stat", stat, 1), ("read", read, 2)] {
         let (each, busiest) = (mean(&loads) / files as f64, peak(&loads) / mean(&loads));
         println!("{nodes} nodes, {name}: {each:.2} calls a file, busiest {busiest:.2}x the mean");
         // A daemon tells the folder's home once that it holds a share.
         let enlisting = f64::from(name == "create");
         assert!(mean(&loads) <= (calls_max * files) as f64 + enlisting, "{name} costs {each}");
+        let mut others = loads.clone();
+        others.swap_remove(folder_home.index());
+        println!("  but for the folder's home: {:.2}x", peak(&others) / mean(&loads));
+        assert!(files < FILES_FOR_BALANCE || peak(&others) < 1.5 * mean(&loads));
         assert!(
             files < FILES_FOR_BALANCE
                 || peak(&loads) < 1.5 * mean(&loads) + enlisting * f64::from(nodes)
@@ -136,14 +145,19 @@ async fn read_one_file(cluster: &Rc<Cluster>) {
     }
 }
 
-async fn read_one_dataset(cluster: &Rc<Cluster>) {
-    let (source, content) = (cluster.folder().join("source"), noise(2, SHARED_FILE_BYTES));
+async fn attach_sample(cluster: &Rc<Cluster>, content: &Bytes) {
+    let source = cluster.folder().join("source");
     std::fs::create_dir(&source).unwrap();
-    std::fs::write(source.join("sample"), &content).unwrap();
+    std::fs::write(source.join("sample"), content).unwrap();
     let attach = async move |node: &Node| {
         attach_dataset(node, &Location::Path(source.into()), b"dataset", &Options::default()).await
     };
     cluster.run(Rank(0), attach).await.unwrap().unwrap();
+}
+
+async fn read_one_dataset(cluster: &Rc<Cluster>) {
+    let content = noise(2, SHARED_FILE_BYTES);
+    attach_sample(cluster, &content).await;
     read_everywhere(cluster, "dataset/sample", content).await;
     let loaded =
         cluster.ranks().map(|rank| cluster.node(rank).unwrap().counters.source_bytes.get());
@@ -152,18 +166,21 @@ async fn read_one_dataset(cluster: &Rc<Cluster>) {
 
 #[test]
 fn readers_do_without_a_relay_that_is_lost() {
-    simulate(Setup::roomy(16, 1), async |cluster| {
-        let (writer, content) = (cluster.program(Rank(0)), noise(0, SHARED_FILE_BYTES));
-        writer.write_file("one", content.clone()).await.unwrap();
-        let owner = writer.stat("one").await.unwrap().ino.home();
-        let relays = cluster.ranks().map(|rank| cluster.node(rank).unwrap().relay_for(owner));
-        let lost: Vec<Rank> = relays.filter(|relay| ![owner, Rank(0)].contains(relay)).collect();
-        cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
-        let began = Instant::now();
-        let read = async |rank| cluster.program(rank).read_file("one").await.unwrap() == content;
-        assert!(!join_all(cluster.living().into_iter().map(read)).await.contains(&false));
-        assert!((DEADLINE / 10..DEADLINE / 5).contains(&began.elapsed()));
-    });
+    for path in ["one", "dataset/sample"] {
+        simulate(Setup::roomy(16, 1), async |cluster| {
+            let (writer, content) = (cluster.program(Rank(0)), noise(0, SHARED_FILE_BYTES));
+            writer.write_file("one", content.clone()).await.unwrap();
+            attach_sample(cluster, &content).await;
+            let owner = writer.stat(path).await.unwrap().ino.home();
+            let relays = cluster.ranks().map(|rank| cluster.node(rank).unwrap().relay_for(owner));
+            let lost: Vec<_> = relays.filter(|relay| ![owner, Rank(0)].contains(relay)).collect();
+            cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
+            let began = Instant::now();
+            let read = async |rank| cluster.program(rank).read_file(path).await.unwrap() == content;
+            assert!(!join_all(cluster.living().into_iter().map(read)).await.contains(&false));
+            assert!((DEADLINE / 10..DEADLINE / 5).contains(&began.elapsed()), "{path}");
+        });
+    }
 }
 
 #[test]
@@ -173,10 +190,10 @@ fn sixteen_nodes() {
 
 #[test]
 fn a_hundred_and_twenty_eight_nodes() {
-    measure(128, 4);
+    measure(128, files_per_node_or(4));
 }
 
 #[test]
 fn twelve_hundred_and_fifty_nodes() {
-    measure(1250, std::env::var("MAYFLY_FILES_PER_NODE").map_or(1, |files| files.parse().unwrap()));
+    measure(1250, files_per_node_or(1));
 }
