@@ -1,6 +1,7 @@
 """The fixtures that the end-to-end tests share. Run the tests with scripts/test."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness.instance")
 
-from harness import BINARY, Instance, as_ordinary_user  # noqa: E402
+from harness import BINARY, REPOSITORY, Instance, as_ordinary_user, run  # noqa: E402
 
 
 def pytest_configure():
@@ -52,6 +53,15 @@ def mayfly():
     """The path of the built command."""
     assert BINARY.is_file(), f"{BINARY} is missing: run `cargo build`, or set MAYFLY_BINARY"
     return BINARY
+
+
+@pytest.fixture(scope="session")
+def speed():
+    """The path of the built benchmark."""
+    build = ["cargo", "build", "--locked", "--workspace", "--bench=speed", "--message-format=json"]
+    messages = map(json.loads, run(*build, cwd=REPOSITORY, timeout=600).stdout.splitlines())
+    built = {it["target"]["name"]: it["executable"] for it in messages if "executable" in it}
+    return built["speed"]
 
 
 @pytest.fixture(scope="session")

@@ -6,19 +6,11 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from harness import REPOSITORY, run
+from harness import run
 from harness.commands import mounts_under
 
 # The parts whose tools scripts/test installs.
 PARTS = ["files", "dataset", "checkpoint", "overhead", "daemons", "growth", "fio", "dd"]
-
-
-@pytest.fixture(scope="module")
-def speed():
-    build = ["cargo", "build", "--locked", "--workspace", "--bench=speed", "--message-format=json"]
-    messages = map(json.loads, run(*build, cwd=REPOSITORY, timeout=600).stdout.splitlines())
-    built = {it["target"]["name"]: it["executable"] for it in messages if "executable" in it}
-    return built["speed"]
 
 
 @pytest.mark.needs_root

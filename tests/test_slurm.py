@@ -85,6 +85,15 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
     assert undocumented(job.result(), "slurm.md") == set()
 
 
+def test_the_benchmark_runs_across_the_nodes_of_a_job(cluster, speed):
+    shutil.copy(speed, cluster.bin / "speed")
+    size = "--quick=1000 --rounds=1"
+    job = cluster.submit(f"speed files {size} --mayfly mayfly --scratch /mnt --out .").wait()
+    report = json.loads((job.folder / "speed.json").read_text())
+    rates = [row["median"] for row in report["results"] if row["file_system"] == "mayfly"]
+    assert report["nodes"] == len(NODES) and len(rates) == 10 and min(rates) > 0, job.output()
+
+
 def test_a_job_that_did_not_ask_is_not_touched(cluster):
     script = """srun sh -c 'env; ls /run/mayfly /mnt 2>&1; true' |
         grep -E '^(MAYFLY|LD_PRELOAD|mayfly|[0-9]+$)' || :"""

@@ -170,7 +170,7 @@ fn main() -> Result<()> {
         }
     }
     print!("{}", report.table());
-    report.save(&options.out, options.quick.unwrap_or(1))?;
+    report.save(&options.out, options.clients(), options.quick.unwrap_or(1))?;
     ensure!(failed.is_empty(), "these parts have failed: {}", failed.join(", "));
     Ok(())
 }

@@ -226,10 +226,11 @@ impl Report {
         table
     }
 
-    pub(crate) fn save(&self, folder: &Path, work_divided_by: u64) -> Result<()> {
+    pub(crate) fn save(&self, folder: &Path, nodes: u16, work_divided_by: u64) -> Result<()> {
         let rows = self.rows();
         let json = serde_json::json!({
             "version": FORMAT_VERSION,
+            "nodes": nodes,
             "work_divided_by": work_divided_by,
             "results": rows,
             "notes": self.notes,
