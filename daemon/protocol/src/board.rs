@@ -174,8 +174,9 @@ struct StreamBuffers(UnsafeCell<[u8; STREAM_BUFFERS * STREAM_BUFFER_BYTES]>);
 // SAFETY: the bytes are only reached through raw pointers, whose users follow the protocol.
 unsafe impl Sync for StreamBuffers {}
 
+/// The row for `key`, by the top bits of a product: only those depend on an id's home.
 pub(crate) fn spread(key: u64, rows: usize) -> usize {
-    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % rows
+    ((u128::from(key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * rows as u128) >> 64) as usize
 }
 
 /// Its first word is never zero, which marks an empty row.
@@ -386,5 +387,21 @@ impl Board {
         let posted = bucket.posted.load(SeqCst);
         take();
         bucket.taken.store(posted, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_files_of_many_homes_seldom_share_a_row() {
+        for homes in [1, 2, 16, 128, 1250] {
+            let (mut taken, files) = ([false; VIEWS], VIEWS / 8);
+            let ino = |file: usize| Ino::new(Rank((file % homes) as u16), (file / homes) as u64);
+            let mut take = |file| core::mem::replace(&mut taken[spread(ino(file).0, VIEWS)], true);
+            let shared = (0..files).filter(|file| take(*file)).count();
+            assert!(shared < files / 8, "{shared} with {homes} homes");
+        }
     }
 }

@@ -85,6 +85,8 @@ pub struct Slot {
     pub state: AtomicU32,
     /// Counts the slot's calls, so that a restarted daemon applies each once.
     pub serial: AtomicU32,
+    /// The caller's processor plus one, if it shares that and so sleeps at once; otherwise zero.
+    pub crowded_on: AtomicU32,
     pub request: SharedBytes<MESSAGE_BYTES>,
     pub reply: SharedBytes<MESSAGE_BYTES>,
 }

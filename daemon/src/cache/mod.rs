@@ -15,6 +15,7 @@ mod shipping;
 mod source;
 mod stream;
 mod tenant;
+mod window;
 mod write;
 
 pub(crate) use file::File;

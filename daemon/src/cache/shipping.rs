@@ -3,20 +3,22 @@
 //! What is shipped but not committed is journalled, so a kill loses neither. A write that cannot be
 //! shipped is dropped with all that follow it: the size stays short of the gap, and the error sticks.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::{Bytes, BytesMut};
+use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::{Errno, Ino, Rank};
+
 use super::file::{File, State};
 use super::write::{Origin, Writes, add};
 use crate::clock::now_ns;
 use crate::error::{Error, Result};
-use crate::home::{Commit, Committed, Content, Discard, Inode, Piece};
+use crate::home::{Commit, Committed, Content, Discard, Inode, Piece, Stored};
 use crate::node::Node;
 use crate::store::Batch;
 use crate::task;
-use bytes::{Bytes, BytesMut};
-use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
-use mayfly_protocol::{Errno, Ino, Rank};
-use std::collections::VecDeque;
-use std::ops::Range;
-use std::rc::Rc;
 
 pub(super) const BATCH_BYTES_MAX: u64 = 4 << 20;
 const BATCH_WRITES_MAX: usize = 1024;
@@ -24,7 +26,42 @@ const BATCH_WRITES_MAX: usize = 1024;
 const MERGED_BYTES_MAX: usize = 32 << 10;
 const ANYWHERE: Range<u64> = 0..FILE_BYTES_MAX;
 
+/// A batch of writes that has left the queue.
+pub(super) struct Shipment {
+    pub(super) pieces: Vec<Piece>,
+    origins: Vec<Origin>,
+    /// Those of its bytes that lie in this process.
+    buffered_bytes: u64,
+}
+
+impl Shipment {
+    pub(super) fn take(writes: &mut Writes, count: usize) -> Shipment {
+        let (mut pieces, mut origins, mut buffered_bytes) = (Vec::new(), Vec::new(), 0);
+        for (piece, origin) in writes.queue.drain(..count) {
+            let bytes = piece.bytes().map_or(0, Bytes::len) as u64;
+            writes.queued_bytes -= bytes;
+            buffered_bytes += if matches!(origin, Origin::Daemon) { bytes } else { 0 };
+            pieces.push(piece);
+            origins.push(origin);
+        }
+        Shipment { pieces: merge(pieces), origins, buffered_bytes }
+    }
+}
+
 impl Writes {
+    /// How many writes, up to `limit`, make a batch of about `bytes`; and a range that holds them.
+    pub(super) fn next_batch(&self, bytes: u64, limit: usize) -> (usize, Range<u64>) {
+        let (mut count, mut total, mut start, mut end) = (0, 0, u64::MAX, 0);
+        for (piece, _) in self.queue.iter().take(limit.min(BATCH_WRITES_MAX)) {
+            (start, end) = (start.min(piece.offset), end.max(piece.range().end));
+            (count, total) = (count + 1, total + piece.bytes().map_or(0, Bytes::len) as u64);
+            if total >= bytes {
+                break;
+            }
+        }
+        (count, start..end)
+    }
+
     fn note_lost(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) {
         self.lost.extend(ranges);
         if self.lost.len() > BATCH_WRITES_MAX {
@@ -34,15 +71,21 @@ impl Writes {
 }
 
 impl State {
-    /// The file's mapper, and the commit that the next writes add to.
-    fn prepare_shipment(&mut self) -> Result<(Option<Rank>, Commit)> {
+    pub(super) fn check_may_ship(&mut self) -> Result<()> {
         Node::check_writable(&self.inode.attr)?;
         if self.inode.uncut {
             self.may_write = false;
             return Err(Error::io("a truncation of the file is waiting for a node that is down"));
         }
+        Ok(())
+    }
+
+    /// What there is to commit once `pieces` have been shipped too.
+    pub(super) fn sum_with(&self, pieces: &[Piece]) -> Commit {
         let written_ns = self.writes.queued.map_or_else(now_ns, |queued| queued.written_ns);
-        Ok((self.inode.mapper, Commit { written_ns, ..self.next_commit() }))
+        let mut sum = Commit { written_ns, ..self.next_commit() };
+        pieces.iter().for_each(|piece| add(&mut sum, piece));
+        sum
     }
 
     fn next_commit(&self) -> Commit {
@@ -72,9 +115,12 @@ impl Node {
             let mut left = file.state().writes.queue.len();
             let mut exposed = None;
             while left > 0 {
-                let batch = take_batch(&mut file.state_mut().writes, left);
-                left -= batch.len();
-                exposed = node.ship_batch(&file, batch, commit && left == 0).await;
+                let mut count = node.ship_run(&file, left).await;
+                if count == 0 {
+                    count = file.state().writes.next_batch(BATCH_BYTES_MAX, left).0;
+                    exposed = node.ship_batch(&file, count, commit && count == left).await;
+                }
+                left = left.saturating_sub(count);
             }
             if commit && exposed.is_none() {
                 let _traffic = file.traffic.write().await;
@@ -89,26 +135,23 @@ impl Node {
         .await
     }
 
-    /// Returns the nodes to refresh, if the commit rode along.
-    async fn ship_batch(
-        &self,
-        file: &File,
-        batch: Vec<(Piece, Origin)>,
-        commit: bool,
-    ) -> Option<Vec<Rank>> {
-        let (pieces, origins): (Vec<Piece>, Vec<Origin>) = batch.into_iter().unzip();
-        let buffered =
-            pieces.iter().zip(&origins).filter(|(_, origin)| matches!(origin, Origin::Daemon));
-        let buffered_bytes =
-            buffered.map(|(piece, _)| piece.bytes().map_or(0, Bytes::len) as u64).sum();
-        let pieces = merge(pieces);
-        let failed_before = file.state().writes.error.is_some();
+    /// Ships the first `count` writes. Returns the nodes to refresh, if the commit rode along.
+    async fn ship_batch(&self, file: &File, count: usize, commit: bool) -> Option<Vec<Rank>> {
+        let shipment = Shipment::take(&mut file.state_mut().writes, count);
+        let (pieces, failed_before) = (&shipment.pieces, file.state().writes.error.is_some());
         let shipped =
-            if failed_before { Ok(None) } else { self.ship_pieces(file, &pieces, commit).await };
+            if failed_before { Ok(None) } else { self.ship_pieces(file, pieces, commit).await };
         let exposed = shipped.unwrap_or_else(|error| {
-            self.lose_writes(file, &pieces, error);
+            self.lose_writes(file, pieces, error);
             None
         });
+        self.end_shipment(file, shipment, true);
+        exposed
+    }
+
+    /// Lets go of writes that are shipped or lost. `last`: no others are on their way.
+    pub(super) fn end_shipment(&self, file: &File, shipment: Shipment, last: bool) {
+        let Shipment { pieces, origins, buffered_bytes } = shipment;
         if file.state().writes.error.is_some() {
             file.state_mut().writes.note_lost(pieces.iter().map(Piece::range));
         }
@@ -120,14 +163,13 @@ impl Node {
             }
         }
         let mut state = file.state_mut();
-        if state.writes.queue.is_empty() {
+        if last && state.writes.queue.is_empty() {
             (state.writes.queued, state.writes.queue) = (None, VecDeque::new());
         }
         self.drop_streams(file.ino);
         drop(state);
         self.publish(file);
         file.progress.notify_waiters();
-        exposed
     }
 
     async fn ship_pieces(
@@ -145,18 +187,15 @@ impl Node {
             if !file.state().may_write {
                 continue;
             }
-            let (mapper, mut sum) = file.state_mut().prepare_shipment()?;
-            let pieces = file.state().clip_mapped(pieces);
+            file.state_mut().check_may_ship()?;
+            let (mapper, pieces) = (file.state().inode.mapper, file.state().clip_mapped(pieces));
             if let Some(mapper) = mapper.filter(|mapper| *mapper != self.rank()) {
                 drop(traffic);
                 return self.write_via_mapper(file.ino, mapper, pieces).await.map(|()| None);
             }
-            pieces.iter().for_each(|piece| add(&mut sum, piece));
+            let sum = file.state().sum_with(&pieces);
             match self.scatter(file.ino, sum.epoch, pieces.clone(), commit.then_some(sum)).await {
-                Ok(stored) => {
-                    sum.allocated -= stored.freed_bytes as i64;
-                    return self.note_shipped(file, &pieces, sum, stored.committed);
-                }
+                Ok(stored) => return self.note_shipped(file, &pieces, sum, stored),
                 Err(error)
                     if error.errno == Errno::EAGAIN && file.state().writes.shipped.is_none() =>
                 {
@@ -167,13 +206,14 @@ impl Node {
         }
     }
 
-    fn note_shipped(
+    pub(super) fn note_shipped(
         &self,
         file: &File,
         pieces: &[Piece],
-        sum: Commit,
-        committed: Option<Committed>,
+        mut sum: Commit,
+        Stored { freed_bytes, committed }: Stored,
     ) -> Result<Option<Vec<Rank>>> {
+        sum.allocated -= freed_bytes as i64;
         if sum.end > file.state().shipped_size() {
             self.begin_edition(&mut file.state_mut());
         }
@@ -188,7 +228,7 @@ impl Node {
         Ok(None)
     }
 
-    fn lose_writes(&self, file: &File, pieces: &[Piece], error: Error) {
+    pub(super) fn lose_writes(&self, file: &File, pieces: &[Piece], error: Error) {
         tracing::warn!("a write to inode {} is lost: {error}", file.ino);
         let error = if matches!(error.errno, Errno::EAGAIN) { Error::io(error) } else { error };
         let mut state = file.state_mut();
@@ -262,19 +302,6 @@ impl Node {
         }
         Ok(())
     }
-}
-
-/// Takes writes off the front of the queue: at least one, and at most `limit`.
-fn take_batch(writes: &mut Writes, limit: usize) -> Vec<(Piece, Origin)> {
-    let mut batch = Vec::new();
-    let mut bytes = 0;
-    while bytes < BATCH_BYTES_MAX && batch.len() < limit.min(BATCH_WRITES_MAX) {
-        let Some(write) = writes.queue.pop_front() else { break };
-        bytes += write.0.bytes().map_or(0, Bytes::len) as u64;
-        batch.push(write);
-    }
-    writes.queued_bytes -= bytes;
-    batch
 }
 
 /// Joins small writes that follow each other, so that an owner handles each block once.

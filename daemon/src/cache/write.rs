@@ -22,7 +22,7 @@ use crate::store::OpId;
 
 /// Shipping starts by itself at this many queued bytes or writes. Less waits for a commit, so
 /// that a small file needs one message.
-const SHIP_BYTES: u64 = 1 << 20;
+pub(super) const SHIP_BYTES: u64 = 1 << 20;
 const SHIP_WRITES: usize = 256;
 /// A writer whose bytes lie in this process waits while a file, or the node, has this much queued.
 const BUFFERED_BYTES_PER_FILE_MAX: u64 = 8 << 20;
@@ -192,9 +192,14 @@ impl Node {
     pub(crate) async fn ship_oldest(&self, ino: Ino) -> Result<()> {
         let Some(file) = self.file(ino) else { return Ok(()) };
         let progress = file.progress.notified();
+        let flush = async {
+            // A flush that has begun to wait for its turn cannot be called off.
+            drop(file.shipping.lock().await);
+            self.flush(&file, false).await
+        };
         tokio::select! {
             biased;
-            flushed = self.flush(&file, false) => flushed,
+            flushed = flush => flushed,
             () = progress => Ok(()),
         }
     }

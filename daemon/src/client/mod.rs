@@ -5,6 +5,7 @@
 
 mod attach;
 mod dispatch;
+mod following;
 mod session;
 
 use std::cell::{Cell, RefCell};
@@ -19,6 +20,7 @@ use mayfly_protocol::board::set_bits;
 use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
 
+use self::following::Following;
 use self::session::{Client, Posted};
 use crate::fs::Caller;
 use crate::node::Node;
@@ -43,6 +45,7 @@ struct Clients {
     flagged: RefCell<Vec<Rc<Client>>>,
     /// A client has had a reply, so its next request is likely to follow.
     replied: Cell<bool>,
+    following: Following,
     wake: Arc<Notify>,
     attached: Notify,
 }
@@ -57,6 +60,7 @@ impl Node {
             held_back: RefCell::default(),
             flagged: RefCell::default(),
             replied: Cell::new(false),
+            following: Following::default(),
             wake: Arc::default(),
             attached: Notify::new(),
         });

@@ -247,6 +247,11 @@ impl Call {
         move || client.upgrade().is_some_and(|client| place.lasts(&client.memory))
     }
 
+    /// The caller's processor, if other threads want that too.
+    pub(super) fn crowded_on(&self) -> Option<usize> {
+        (self.client.memory.slots[self.place.slot].crowded_on.load(Relaxed) as usize).checked_sub(1)
+    }
+
     /// Keeps a stream buffer until then.
     pub(super) fn lend(&self, bytes: Bytes) {
         self.client.lent.borrow_mut().push((self.place, bytes));

@@ -36,7 +36,7 @@ pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode, InodeLink};
 pub(crate) use locks::{Lock, LockOwner, ProbeLock, SetLock, TestLock};
 pub(crate) use mirror::Mirror;
 pub(crate) use paths::trace_path;
-pub(crate) use pieces::{Content, Parcel, Piece, StorePieces, Summed};
+pub(crate) use pieces::{Content, Parcel, Piece, StorePieces, Stored, Summed};
 pub(crate) use recovery::Rejoin;
 pub(crate) use relays::{FetchOrRefer, Offer, PassOn};
 pub(crate) use rename::{CountMoves, Install, MoveDirectory, Rename};

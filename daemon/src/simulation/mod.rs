@@ -10,6 +10,7 @@ mod agreement;
 mod cluster;
 mod contention;
 mod local;
+mod long_writes;
 mod network;
 mod program;
 mod scale;

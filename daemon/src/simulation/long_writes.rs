@@ -1,0 +1,83 @@
+//! Long runs of writes, which have several batches on their way at once.
+
+use std::time::Duration;
+
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{AttrChange, Errno, Rank};
+use tokio::time::sleep;
+
+use super::cluster::{DEADLINE, Setup, simulate};
+use super::script::noise;
+use crate::placement::Placement;
+use crate::store::Side;
+
+const NODES: u16 = 4;
+
+#[test]
+fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
+    for seed in 0..6 {
+        simulate(Setup { seed, ..Setup::roomy(NODES, 1 + seed as u8 % 2) }, async |cluster| {
+            let flags = libc::O_CREAT | libc::O_RDWR;
+            let file = cluster.program(Rank(1)).open("long", flags).await.unwrap();
+            let (mut random, mut model, mut end) = (cluster.random(), Vec::new(), 0);
+            for salt in 0..24 {
+                let start = if random.u8(..3) == 0 { random.usize(end / 2..=end) } else { end };
+                let bytes = noise(salt, random.u64(CHUNK_BYTES / 2..CHUNK_BYTES * 5 / 4));
+                end = start + bytes.len();
+                model.resize(model.len().max(end), 0);
+                model[start..end].copy_from_slice(&bytes);
+                file.write(start as u64, bytes).await.unwrap();
+                sleep(Duration::from_millis(random.u64(..6))).await;
+                match random.u16(..8 * NODES) {
+                    victim @ ..NODES => {
+                        cluster.kill(Rank(victim));
+                        cluster.start(Rank(victim));
+                    }
+                    // The batch is sent again, behind those that have followed it.
+                    ..12 if cluster.setup.copies == 1 => cluster.network.flips_in_bulk.set(1),
+                    _ => {}
+                }
+            }
+            assert_eq!(file.stat().await.unwrap().size, model.len() as u64);
+            file.commit().await.unwrap();
+            assert!(cluster.program(Rank(2)).read_file("long").await.unwrap() == model);
+        });
+    }
+}
+
+#[test]
+fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_cut() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (writer, flags) = (Rank(1), libc::O_CREAT | libc::O_RDWR);
+        let file = cluster.program(writer).open("long", flags).await.unwrap();
+        let owner = |chunk| Placement::new(NODES).chunk(file.ino, chunk);
+        let is_gap = |chunk: &u64| {
+            ![writer, file.ino.home(), owner(chunk - 1), owner(chunk + 1)].contains(&owner(*chunk))
+        };
+        let gap = (1..).find(is_gap).unwrap();
+        let write = async |chunk| file.write(chunk * CHUNK_BYTES, noise(chunk, CHUNK_BYTES)).await;
+        write(gap - 1).await.unwrap();
+        file.call(async |node, ino| node.ship(ino).await).await.unwrap();
+
+        cluster.network.block(writer, owner(gap));
+        write(gap).await.unwrap();
+        write(gap + 1).await.unwrap();
+        sleep(Duration::from_secs(1)).await;
+        let is_stored = |chunk| {
+            let sums = cluster.node(owner(chunk)).unwrap().sums(Side::Own, file.ino, chunk);
+            !sums.unwrap().data().is_empty()
+        };
+        assert!(is_stored(gap + 1) && !is_stored(gap));
+
+        assert_eq!(file.commit().await.unwrap_err().errno, Errno::EIO);
+        cluster.network.unblock(writer, owner(gap));
+        sleep(DEADLINE).await;
+        let other = cluster.program(Rank(2)).open("long", flags).await.unwrap();
+        assert_eq!(other.stat().await.unwrap().size, gap * CHUNK_BYTES);
+        for size in [gap, gap + 2].map(|chunks| Some(chunks * CHUNK_BYTES)) {
+            other.change(AttrChange { size, ..AttrChange::default() }).await.unwrap();
+        }
+        let beyond = other.read(gap * CHUNK_BYTES, 2 * CHUNK_BYTES).await.unwrap();
+        assert!(beyond == vec![0; 2 * CHUNK_BYTES as usize]);
+    });
+}
