@@ -13,9 +13,10 @@
 //! | [`hooks`], [`start`], [`launch`], [`keeper`], [`lifecycle`] | Starting and ending an instance |
 //! | [`monitor`], [`job_result`], [`job_watch`], [`delivery`], [`instance`] | Using a running one |
 //! | [`orders`], [`footprint`], [`plan`], [`transfers`], [`options`] | Describing one |
-//! | [`slurm`], [`shim`], [`progress`], [`program`], [`logging`], [`signals`] | This process |
+//! | [`slurm`], [`shim`], [`progress`], [`program`], [`logging`], [`signals`], [`allocator`] | This process |
 //! | [`json`], [`output`], [`storage`], [`network`], [`units`] | This machine, and text |
 
+mod allocator;
 mod cli;
 mod commands;
 mod delivery;
@@ -49,10 +50,6 @@ mod transfers;
 mod units;
 
 use std::process::ExitCode;
-
-/// A call allocates dozens of small values and some large futures, which glibc's is slow at.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let command = cli::Cli::read().command;

@@ -11,6 +11,7 @@ import time
 import pytest
 
 from harness import Agent, as_ordinary_user, compile_c, mounts_under, run, wait_until
+from harness.faults import private_bytes
 from harness.files import CHUNK, error_of, noise, read, write
 from harness.fronts import NEEDS_FUSE
 
@@ -54,6 +55,12 @@ def plain():
 
 def daemon_pid(instance, node):
     return instance.status()["nodes"][node]["pid"]
+
+
+def test_a_mount_keeps_only_the_used_part_of_its_request_buffer(up):
+    instance = up(access="fuse")
+    instance.shell("echo some > file")
+    assert max(private_bytes(node["pid"]) for node in instance.status()["nodes"]) < 12 << 20
 
 
 @pytest.mark.needs_root
