@@ -155,5 +155,5 @@ def test_a_daemon_with_a_damaged_journal_stays_down_and_says_why(up):
             file.write(b"damage")
         os.kill(node["pid"], signal.SIGKILL)
     wait_until(lambda: f"{journal} is damaged" in log.read_text(), "the reason in the log")
-    assert program(error_of, os.stat, "0") == "EIO"
+    assert program(error_of, os.listdir, ".") == "EIO"
     assert [node["state"] for node in instance.status()["nodes"]] == ["up", "down"]
