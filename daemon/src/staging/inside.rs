@@ -111,20 +111,12 @@ pub(super) async fn make_directories(node: &Node, path: &[u8]) -> Result<Ino> {
     Ok(directory)
 }
 
-/// Writes and commits, with the source's time where that comes for free.
-pub(super) async fn write(
-    node: &Node,
-    ino: Ino,
-    extents: Vec<Extent>,
-    mtime_ns: Option<i64>,
-) -> Result<()> {
+/// Writes, and leaves the commit to the caller.
+pub(super) async fn queue(node: &Node, ino: Ino, extents: Vec<Extent>) -> Result<()> {
     for (offset, bytes) in extents {
         node.write(ino, offset, bytes).await?;
     }
-    if let Some(mtime_ns) = mtime_ns {
-        node.date_queued_writes(ino, mtime_ns);
-    }
-    node.commit(ino).await
+    Ok(())
 }
 
 /// Every byte of `range`, checked against its checksum, a chunk to an extent. For a symbolic link,

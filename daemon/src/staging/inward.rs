@@ -253,7 +253,9 @@ impl Incoming<'_> {
         };
         let filled = async {
             if attr.kind() == Kind::File {
-                inside::write(node, attr.ino, content, Some(self.stat.mtime_ns)).await?;
+                inside::queue(node, attr.ino, content).await?;
+                node.date_queued_writes(attr.ino, self.stat.mtime_ns);
+                node.commit(attr.ino).await?;
                 let written = node.current(attr.ino).await?.attr();
                 if self.matches(&written) {
                     return Ok(written);
@@ -445,7 +447,8 @@ impl Call for FillChunks {
                 job.check()?;
                 let extents =
                     folder.read(&self.name, &self.stat, range.clone()).await.map_err(Error::io)?;
-                inside::write(node, self.ino, extents, None).await?;
+                inside::queue(node, self.ino, extents).await?;
+                node.ship(self.ino).await?;
                 job.count(|tally| tally.done.bytes += range.end - range.start);
             }
             Ok(())
@@ -453,6 +456,8 @@ impl Call for FillChunks {
         // Each request to S3 waits far longer than it works.
         let reads = if matches!(folder, Folder::S3(..)) { FILL_CHUNKS } else { FILL_READS };
         let shares = self.chunks.chunks(self.chunks.len().div_ceil(reads).max(1));
-        Ok(try_join_all(shares.map(fill)).await.map(drop))
+        let filled = try_join_all(shares.map(fill)).await;
+        // Only once: a commit goes to the file's home, which recalls every daemon that fills it.
+        Ok(filled.and(node.commit(self.ino).await))
     }
 }
