@@ -29,6 +29,12 @@ pub(crate) fn matches(block: &[u8], sum: u32) -> bool {
     }
 }
 
+/// Whether `bytes` are the blocks that `sums` were made from. The last may lack its padding.
+pub(crate) fn all_match(bytes: &[u8], sums: &[u32]) -> bool {
+    bytes.len().div_ceil(BLOCK) == sums.len()
+        && bytes.chunks(BLOCK).zip(sums).all(|(block, sum)| matches(block, *sum))
+}
+
 /// Cuts `range` at every multiple of `unit`.
 pub(crate) fn split(range: Range<u64>, unit: u64) -> impl Iterator<Item = Range<u64>> {
     let mut start = range.start;

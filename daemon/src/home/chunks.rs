@@ -105,13 +105,7 @@ pub(crate) struct Blocks {
 impl Blocks {
     /// The bytes, if they match their checksums.
     pub(crate) fn verified(&self) -> Option<Bytes> {
-        let bytes = self.bytes.clone().take_all().ok();
-        let bytes = bytes.filter(|bytes| bytes.len().div_ceil(BLOCK) == self.sums.len())?;
-        bytes
-            .chunks(BLOCK)
-            .zip(&self.sums)
-            .all(|(block, sum)| blocks::matches(block, *sum))
-            .then_some(bytes)
+        self.bytes.clone().take_all().ok().filter(|bytes| blocks::all_match(bytes, &self.sums))
     }
 }
 

@@ -15,7 +15,8 @@ use tokio::sync::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::chunks::Run;
-use crate::blocks::{BLOCK, BlockSet};
+use super::tenant::Tenant;
+use crate::blocks::{self, BLOCK, BlockSet};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
 use crate::peer::Mirrored;
@@ -36,6 +37,16 @@ pub(super) struct Unmirrored {
 
 impl Record for Unmirrored {
     const TABLE: Table = Table::Unmirrored;
+}
+
+/// What protects a message's bytes on their way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Guard {
+    /// Their blocks' checksums, so that they can leave unread. The mirror refuses them if they are
+    /// damaged, and also if a later write has got in between or they had rotted in scratch.
+    Sums,
+    /// A digest of a copy, which only damage on the wire can upset.
+    Digest,
 }
 
 #[derive(Default)]
@@ -85,8 +96,19 @@ impl Node {
         self.home.mirror.last_serial.get()
     }
 
-    /// The current content of the front of the queue, and how many of its items that covers.
-    fn next_mirror_message(&self) -> Result<(Mirror, usize)> {
+    /// Sends the current content of the front of the queue. Returns how many items that covers.
+    async fn send_to_mirror(&self) -> Result<usize> {
+        let mirror = self.placement.mirror(self.rank());
+        for guard in [Guard::Sums, Guard::Digest] {
+            let (message, count) = self.next_mirror_message(guard)?;
+            if self.call(mirror, message).await? {
+                return Ok(count);
+            }
+        }
+        Err(Error::io("the mirror has refused a copy"))
+    }
+
+    fn next_mirror_message(&self, guard: Guard) -> Result<(Mirror, usize)> {
         let mut changed = BTreeMap::<Key, BlockSet>::new();
         let (mut count, mut bytes) = (0, 0);
         for (_, Unmirrored { keys, blocks }) in self.home.mirror.queue.borrow().iter() {
@@ -112,16 +134,18 @@ impl Node {
             }
             for blocks in blocks.runs() {
                 let run = Run { ino: Ino(key.major), chunk: key.minor, blocks };
-                let content = if self.store.read(key, |_| ())?.is_some() {
-                    self.read_blocks(Side::Own, &run)?
-                } else {
+                let content = if self.store.read(key, |_| ())?.is_none() {
                     Default::default()
+                } else if guard == Guard::Sums && !self.is_mapped_for_writing(run.ino) {
+                    self.offer_blocks(&run, u64::MAX)?
+                } else {
+                    self.read_blocks(Side::Own, &run)?
                 };
                 message.runs.push((run, content.sums));
-                content.bytes.slices().for_each(|bytes| message.bytes.push(bytes.clone()));
+                message.bytes.append(content.bytes);
             }
         }
-        message.digest = digest(&message.bytes);
+        message.digest = (guard == Guard::Digest).then(|| digest(&message.bytes));
         Ok((message, count))
     }
 
@@ -144,8 +168,7 @@ impl Mirrored for Node {
             let _turn = backlog.sending.lock().await;
             if behind() {
                 self.check_mirror()?;
-                let (message, count) = self.next_mirror_message()?;
-                Box::pin(self.call(self.placement.mirror(self.rank()), message)).await?;
+                let count = Box::pin(self.send_to_mirror()).await?;
                 let serials: Vec<u64> =
                     backlog.queue.borrow().iter().take(count).map(|(serial, _)| *serial).collect();
                 self.store.commit(
@@ -166,37 +189,44 @@ fn digest(bytes: &Bulk) -> u64 {
     hasher.digest()
 }
 
-/// From an owner to its mirror.
+/// From an owner to its mirror, which says whether it has taken it.
 #[derive(Archive, Serialize, Deserialize, Default)]
 pub(crate) struct Mirror {
     runs: Vec<(Run, Vec<u32>)>,
     records: Vec<Change>,
-    digest: u64,
+    digest: Option<u64>,
     #[rkyv(with = Skip)]
     bytes: Bulk,
 }
 
 impl Call for Mirror {
-    type Reply = ();
+    type Reply = bool;
     const EFFECT: Effect = Effect::Urgent;
 
-    async fn serve(mut self, node: &Node, from: Rank) -> Result<()> {
+    async fn serve(mut self, node: &Node, from: Rank) -> Result<bool> {
         ensure(
             node.has_mirror() && from == node.placement.mirrored_by(node.rank()),
             Errno::EINVAL,
         )?;
-        if digest(&self.bytes) != self.digest {
+        if self.digest.is_some_and(|sent| digest(&self.bytes) != sent) {
             return Err(Error::garbled("bytes for the second copy"));
         }
-        for (run, sums) in &self.runs {
-            node.write_blocks(Side::Mirror, run, sums, &self.bytes.take(sums.len() * BLOCK)?)?;
+        let mut contents = Vec::new();
+        for (_, sums) in &self.runs {
+            let bytes = self.bytes.take(sums.len() * BLOCK)?;
+            if self.digest.is_none() && !blocks::all_match(&bytes, sums) {
+                return Ok(false);
+            }
+            contents.push(bytes);
+        }
+        for ((run, sums), bytes) in self.runs.iter().zip(contents) {
+            node.write_blocks(Side::Mirror, run, sums, &bytes)?;
             if sums.is_empty() && !node.owns_chunks_of(Side::Mirror, run.ino)? {
                 node.images.remove(Side::Mirror, run.ino);
             }
         }
-        node.store.commit(Batch(
-            self.records.into_iter().map(|(key, value)| (key.on(Side::Mirror), value)).collect(),
-        ))
+        let records = self.records.into_iter().map(|(key, value)| (key.on(Side::Mirror), value));
+        node.store.commit(Batch(records.collect())).map(|()| true)
     }
 
     fn bulk(&mut self) -> Option<&mut Bulk> {

@@ -72,6 +72,10 @@ impl Bulk {
         self.0.extend(Some(part.into()).filter(|part| part.len() > 0));
     }
 
+    pub(crate) fn append(&mut self, more: Bulk) {
+        self.0.extend(more.0);
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.0.iter().map(Part::len).sum()
     }

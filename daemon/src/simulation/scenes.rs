@@ -115,6 +115,35 @@ fn bytes_that_are_damaged_on_the_wire_are_sent_again() {
 }
 
 #[test]
+fn the_second_copy_is_sound_after_damage_on_the_wire_and_after_a_write_in_between() {
+    for flips in 0..3 {
+        simulate(Setup::roomy(NODES, 2), async |cluster| {
+            let (name, owner, mirror) = (name_on(Rank(0)), Rank(0), Rank(1));
+            let flags = libc::O_CREAT | libc::O_RDWR;
+            let first = cluster.program(owner).open(&name, flags).await.unwrap();
+            let second = cluster.program(Rank(2)).open(&name, flags).await.unwrap();
+            // The first write's copy is named before the second write, and read after it.
+            cluster.kill(mirror);
+            first.write(0, noise(0, 200_000)).await.unwrap();
+            let overwrite = async {
+                sleep(Duration::from_millis(200)).await;
+                second.write(0, noise(1, 200_000)).await.unwrap();
+                let restart = async {
+                    sleep(Duration::from_millis(200)).await;
+                    cluster.network.flips_in_bulk.set(flips);
+                    cluster.start(mirror);
+                };
+                tokio::join!(second.commit(), restart).0.unwrap();
+            };
+            tokio::join!(first.commit(), overwrite).0.unwrap();
+            assert_eq!(cluster.network.flips_in_bulk.get(), 0);
+            cluster.lose(owner);
+            assert!(cluster.program(Rank(3)).read_file(&name).await.unwrap() == noise(1, 200_000));
+        });
+    }
+}
+
+#[test]
 fn the_check_finds_lost_records_and_copies_them_again() {
     simulate(Setup::roomy(NODES, 2), async |cluster| {
         let (program, names) =
