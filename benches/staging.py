@@ -27,6 +27,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 SMALL_FILE_BYTES = 4096
 FILES_PER_FOLDER = 1000
 MEBIBYTE = 1 << 20
+LARGE_FILE_MEBIBYTES = 4096
 # One `cp -a` of the slow source would take five minutes, and its rate is constant.
 SLOW_COPY_FILES_MAX = 5000
 
@@ -55,6 +56,11 @@ def timed(*command: Word, env: Environment | None = None) -> tuple[float, str]:
     started = time.monotonic()
     output = run(*command, env=env)
     return time.monotonic() - started, output
+
+
+def touch_memory(size: int) -> None:
+    """A virtual machine gives idle pages to its host, and their next user would pay for that."""
+    _ = b"\1" * size
 
 
 def make_files(top: Path, count: int, size: int, per_folder: int = FILES_PER_FOLDER) -> Path:
@@ -102,7 +108,11 @@ class Bench:
             return timed("cp", "-a", "--reflink=never", source, copy, env=env)[0]
 
     def in_turn(self, *sides: Callable[[], float]) -> list[float]:
-        rounds = [[side() for side in sides] for _ in range(self.repeats)]
+        def turn(side: Callable[[], float]) -> float:
+            touch_memory(self.scaled(LARGE_FILE_MEBIBYTES * 3 // 2) * MEBIBYTE)
+            return side()
+
+        rounds = [[turn(side) for side in sides] for _ in range(self.repeats)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     def against_copy(self, work: str, source: Path) -> Figure:
@@ -123,7 +133,7 @@ class Bench:
         yield Figure("the same at 1 ms per operation", ours, theirs, goal)
 
     def large(self) -> Iterator[Figure]:
-        mebibytes, block = self.scaled(4096), random.randbytes(MEBIBYTE)
+        mebibytes, block = self.scaled(LARGE_FILE_MEBIBYTES), random.randbytes(MEBIBYTE)
         with self.source() as source:
             with source.open("wb") as file:
                 file.writelines(block for _ in range(mebibytes))

@@ -11,11 +11,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::Options;
-use crate::files::Team;
+use crate::files::{Team, touch_memory};
 use crate::report::{Report, Unit};
 use crate::target::{TMPFS, Target, folder_name, has_fuse};
 use crate::tool::require;
-use crate::worker::{Action, Task};
+use crate::worker::{Action, SMALL_FILE_BYTES, Task};
 
 /// Each client's share.
 const FILES: u64 = 4000;
@@ -52,6 +52,7 @@ fn read_epochs(options: &Options, epoch: &Task, report: &mut Report) -> Result<(
     for round in 0..=options.rounds {
         let work = if round == 0 { "dataset: first epoch, once" } else { "dataset: warm epoch" };
         for team in &mut teams {
+            touch_memory(2 * epoch.count * SMALL_FILE_BYTES as u64 * u64::from(options.nodes));
             report.add(work, &team.target.name, Unit::PerSecond, team.run(epoch, 0)?);
         }
     }

@@ -107,7 +107,8 @@ impl Target {
         let word: String = name.chars().filter(char::is_ascii_alphanumeric).collect();
         let instance = format!("bench-{}-{word}", std::process::id());
         let mut run = Command::new(&options.mayfly);
-        run.args(["run", "--name", &instance]).args(start).args(options.start.split_whitespace());
+        run.args(["run", "--name", &instance, "--no-summary"]);
+        run.args(start).args(options.start.split_whitespace());
         if !start.contains(&"--scratch") {
             run.arg("--scratch").arg(&options.scratch);
         }

@@ -12,13 +12,15 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
 use crate::Options;
-use crate::files::Team;
+use crate::files::{Team, touch_memory};
 use crate::report::{Report, Sample};
 use crate::target::{Target, folder_name, slurm_nodes};
 
 /// For one run of a tool, at full size.
 const DEADLINE_S: u64 = 900;
 const DEADLINE_MIN_S: u64 = 180;
+/// Twice what a turn stores for each node, at full size.
+const TURN_BYTES: u64 = 2 << 30;
 const FAILURE_LINES: usize = 8;
 const MPI_LAUNCHER: &str = "mpiexec";
 
@@ -78,6 +80,7 @@ pub(crate) fn take_turns(
             let folder = target.root()?.join(&name);
             let turn = Turn { target, folder, nodes, program, launch, deadline_s };
             let keepers = if target.shared { 1 } else { nodes };
+            touch_memory(options.scaled(TURN_BYTES) * u64::from(nodes));
             let outcome = Team::start(target, keepers)?.in_folder(&name, |_| work(&turn, report));
             match outcome.with_context(|| format!("{program} has failed on {}", target.name)) {
                 Err(error) if !target.is_mayfly() => {

@@ -21,7 +21,7 @@ use crate::target::Target;
 use crate::{growth, overhead};
 
 pub(crate) const ARGUMENT: &str = "--worker";
-const SMALL_FILE_BYTES: usize = 110_000;
+pub(crate) const SMALL_FILE_BYTES: usize = 110_000;
 pub(crate) const STREAM_CALL_BYTES: usize = 1 << 20;
 /// IO500's "hard" transfer size.
 pub(crate) const STRIDE_BYTES: usize = 47_008;
