@@ -1,37 +1,59 @@
-//! The allocator. A call makes dozens of small values and some large futures, which glibc's is slow
-//! at. Huge blocks stay with glibc: mimalloc keeps them when they are freed, and clears them when
-//! they are used again, which would make all 16 MiB of fuser's request buffer resident.
+//! The allocator: mimalloc where glibc's is slow, and glibc's where mimalloc would hold memory.
+//!
+//! - Small blocks are mimalloc's only on the thread that serves calls, each of which makes dozens.
+//!   Staging has up to a hundred other threads, and mimalloc would hold a MiB for each.
+//! - Large ones, such as chunks, are mimalloc's, since glibc would fault their pages in each time.
+//! - Huge ones are glibc's. mimalloc keeps them when they are freed, and clears them when they are
+//!   used again, which would make all 16 MiB of fuser's request buffer resident.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 
+use libmimalloc_sys::mi_any_heap_contains;
 use mimalloc::MiMalloc;
 
+const LARGE_BYTES: usize = 512 << 10;
 const HUGE_BYTES: usize = 8 << 20;
 
 #[global_allocator]
-static ALLOCATOR: BySize = BySize;
+static ALLOCATOR: Split = Split;
 
-struct BySize;
-
-fn is_huge(layout: Layout) -> bool {
-    layout.size() >= HUGE_BYTES
+thread_local! {
+    static FAVOURED: Cell<bool> = const { Cell::new(false) };
 }
 
-// SAFETY: a block comes back with its layout, and so goes to the allocator that it came from. Each
+struct Split;
+
+pub(crate) fn favour_this_thread() {
+    FAVOURED.set(true);
+}
+
+fn suits_mimalloc(layout: Layout) -> bool {
+    layout.size() < HUGE_BYTES && (FAVOURED.get() || layout.size() >= LARGE_BYTES)
+}
+
+fn is_from_mimalloc(block: *const u8) -> bool {
+    // SAFETY: it looks up any address, and does not read there.
+    unsafe { mi_any_heap_contains(block.cast()) }
+}
+
+// SAFETY: a block goes back to the allocator that it came from, whichever thread frees it. Each
 // call passes on its caller's promises.
-unsafe impl GlobalAlloc for BySize {
+unsafe impl GlobalAlloc for Split {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { if is_huge(layout) { System.alloc(layout) } else { MiMalloc.alloc(layout) } }
+        unsafe {
+            if suits_mimalloc(layout) { MiMalloc.alloc(layout) } else { System.alloc(layout) }
+        }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
         unsafe {
-            if is_huge(layout) {
-                System.alloc_zeroed(layout)
-            } else {
+            if suits_mimalloc(layout) {
                 MiMalloc.alloc_zeroed(layout)
+            } else {
+                System.alloc_zeroed(layout)
             }
         }
     }
@@ -39,11 +61,32 @@ unsafe impl GlobalAlloc for BySize {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: see above.
         unsafe {
-            if is_huge(layout) {
-                System.dealloc(block, layout)
-            } else {
+            if is_from_mimalloc(block) {
                 MiMalloc.dealloc(block, layout)
+            } else {
+                System.dealloc(block, layout)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn size_and_thread_choose_the_allocator_and_any_thread_frees() {
+        let make = || [1, LARGE_BYTES, HUGE_BYTES].map(|bytes| vec![7u8; bytes]);
+        let origins =
+            |blocks: &[Vec<u8>; 3]| blocks.each_ref().map(|block| is_from_mimalloc(block.as_ptr()));
+        let favoured = std::thread::spawn(move || {
+            favour_this_thread();
+            make()
+        });
+        let mut blocks = favoured.join().unwrap();
+        assert_eq!(origins(&blocks), [true, true, false]);
+        blocks.iter_mut().for_each(|block| block.reserve(1));
+        assert_eq!(origins(&blocks), [false, true, false]);
+        assert!(blocks == make());
     }
 }

@@ -52,6 +52,7 @@ mod units;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    allocator::favour_this_thread();
     let command = cli::Cli::read().command;
     let failure = command.failure_status();
     ExitCode::from(command.run().unwrap_or_else(|error| {
