@@ -74,6 +74,21 @@ def test_status_counts_what_each_nodes_programs_did(up, access):
     assert re.search(r"^1 +up +\S+ +32M +0 ", instance.mayfly("status").stdout, re.MULTILINE)
 
 
+@pytest.mark.parametrize("source", ["--stage-in", "--dataset"])
+def test_the_local_share_of_tiny_files_leaves_out_padding(job, tmp_path, source):
+    (tmp_path / "images").mkdir()
+    for number in range(40):
+        (tmp_path / f"images/{number}").write_bytes(b"x" * 100)
+    script = 'for _ in 1 2 3 4; do sha1sum "$MAYFLY_MOUNT"/data/*; done'
+    options = ["--nodes", "2", "--access", "preload", "--report", "report.json"]
+    job(script, *options, source, "images", "data")
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    fetched = report["activity"]["fetched_bytes"]
+    assert fetched in range(100, 4000, 100)
+    assert report["local_share"] == pytest.approx(1 - fetched / 16_000)
+
+
 def test_reads_that_never_reach_the_daemon_are_counted(job, tmp_path):
     (tmp_path / "images").mkdir()
     (tmp_path / "images/one").write_bytes(bytes(1000))

@@ -154,10 +154,10 @@ impl Node {
         Err(self.report_rot(run).await)
     }
 
-    /// Counts bytes of a chunk that were fetched for a program.
-    pub(super) fn count_fetched(&self, ino: Ino, chunk: u64, bytes: usize) {
-        if self.placement.chunk(ino, chunk) != self.rank() {
-            self.counters.fetched_bytes.add(bytes as u64);
+    /// Counts bytes of a chunk that were fetched for a program, without a last block's padding.
+    pub(super) fn count_fetched(&self, file: &File, start: u64, bytes: u64) {
+        if self.placement.chunk(file.ino, start / CHUNK_BYTES) != self.rank() {
+            self.counters.fetched_bytes.add(bytes.min(file.attr().size.saturating_sub(start)));
         }
     }
 
@@ -176,7 +176,7 @@ impl Node {
         let run = Run { ino: file.ino, chunk, blocks: first.start..last.end };
         let generation = file.state().blocks.generation;
         let bytes = self.fetch(&run).await?;
-        self.count_fetched(run.ino, chunk, bytes.len());
+        self.count_fetched(file, run.bytes().start, bytes.len() as u64);
         // Fetching a dataset's chunk may have stored it here.
         if file.state().blocks.generation == generation && !self.is_stored_here(file.ino, chunk) {
             self.put_in_image(file, &run, &bytes)?;
@@ -189,7 +189,7 @@ impl Node {
         if let Some(run) = Run::of_small_file(&file.attr()).filter(|_| file.state().fresh)
             && let Some(bytes) = blocks.verified()
         {
-            self.count_fetched(file.ino, 0, bytes.len());
+            self.count_fetched(file, 0, bytes.len() as u64);
             _ = self.put_in_image(file, &run, &bytes);
         }
     }

@@ -200,7 +200,7 @@ impl Node {
             if bytes.is_err() || part.end == size.min((chunk + 1) * CHUNK_BYTES) {
                 self.end_stream(ino, chunk);
             }
-            self.count_fetched(ino, chunk, (part.end - part.start) as usize);
+            self.count_fetched(file, part.start, part.end - part.start);
             return Ok(Some(slice_padded(&bytes?, chunk * CHUNK_BYTES, part)));
         }
         if !streamed {
@@ -215,7 +215,7 @@ impl Node {
                 Ok(()) | Err(_) => {}
             }
         }
-        self.count_fetched(ino, chunk, (part.end - part.start) as usize);
+        self.count_fetched(file, part.start, part.end - part.start);
         self.fetch_part(ino, part).await.map(Some)
     }
 
