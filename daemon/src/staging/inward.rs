@@ -449,6 +449,7 @@ impl Call for FillChunks {
                     folder.read(&self.name, &self.stat, range.clone()).await.map_err(Error::io)?;
                 inside::queue(node, self.ino, extents).await?;
                 node.ship(self.ino).await?;
+                node.check_writes(self.ino)?;
                 job.count(|tally| tally.done.bytes += range.end - range.start);
             }
             Ok(())
