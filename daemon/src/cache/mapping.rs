@@ -242,7 +242,10 @@ impl Node {
                 break;
             };
             let (chunk, blocks) = blocks::locate(&part);
-            let bytes = Bytes::from(raw::read_padded(&image, part.start, blocks.len() * BLOCK)?);
+            // The image may have grown. Bytes that are not queued must not count as seen.
+            let mut bytes = raw::read_up_to(&image, part.start, (part.end - part.start) as usize)?;
+            bytes.resize(blocks.len() * BLOCK, 0);
+            let bytes = Bytes::from(bytes);
             let changed: BlockSet = {
                 let mut state = file.state_mut();
                 let Some(mapping) = state.mapping_mut() else { break };

@@ -314,6 +314,10 @@ impl Descriptor {
         bytes
     }
 
+    pub(super) fn write_image(&self, offset: u64, bytes: &[u8]) {
+        self.image.write_all_at(bytes, offset).unwrap();
+    }
+
     pub(super) async fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         while (bytes.len() as u64) < length {

@@ -200,6 +200,31 @@ fn a_change_that_a_kill_interrupts_at_any_moment_succeeds_once() {
     });
 }
 
+/// As a static program writes, straight into the image.
+#[test]
+fn a_block_that_fills_while_the_image_is_being_scanned_is_committed_whole() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (name, home, mapper) = (name_on(Rank(0)), Rank(0), Rank(1));
+        let file = cluster.program(mapper).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap();
+        let owner = |chunk| Placement::new(NODES).chunk(file.ino, chunk);
+        let end = (1..).find(|chunk| owner(*chunk) != mapper).unwrap() * CHUNK_BYTES + 1;
+        let bytes = noise(0, end + 10_000);
+        file.map(0, 2 * end, true).await.unwrap();
+        file.write_image(0, &bytes[..end as usize]);
+
+        // The scan has taken the image's length, and waits for its first chunk to be stored.
+        cluster.network.block(mapper, home);
+        let grow = async {
+            sleep(Duration::from_millis(100)).await;
+            file.write_image(end, &bytes[end as usize..]);
+            cluster.network.unblock(mapper, home);
+        };
+        tokio::join!(file.commit(), grow).0.unwrap();
+        file.commit().await.unwrap();
+        assert!(cluster.program(Rank(2)).read_file(&name).await.unwrap() == bytes);
+    });
+}
+
 #[test]
 fn a_mapping_is_refreshed_though_its_node_asks_while_another_is_being_recalled() {
     simulate(Setup::roomy(NODES, 1), async |cluster| {
