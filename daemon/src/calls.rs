@@ -50,6 +50,7 @@ calls! {
     home::SetMapper,
     home::Release,
     home::Enlist,
+    home::EnlistThrough,
     home::PollShare,
     home::Members,
     home::ListShare,

@@ -17,6 +17,7 @@ use super::inode::Inode;
 use crate::clock::now_ns;
 use crate::counters::Counter;
 use crate::error::{Result, ensure};
+use crate::gate::Gates;
 use crate::node::Node;
 use crate::peer::{Call, Effect};
 use crate::store::{Batch, Record, Side, Table};
@@ -49,6 +50,8 @@ impl Record for Subdirectories {
 pub(super) struct Shares {
     known: RefCell<FxHashMap<Ino, Share>>,
     stamps: Counter,
+    /// Held while this daemon joins a directory.
+    joins: Gates<Ino>,
 }
 
 /// The stamps tell whether the home has spoken while an [`Enlist`] was in flight.
@@ -83,8 +86,12 @@ impl Node {
 
     /// Returns once this daemon may store an entry of `directory`, which it must do at once.
     pub(super) async fn join_directory(&self, directory: Ino) -> Result<()> {
-        while !self.with_share(directory, |share| share.enlisted) {
-            self.enlist(directory).await?;
+        let enlisted = || self.with_share(directory, |share| share.enlisted);
+        while !enlisted() {
+            let _gate = self.home.shares.joins.enter(directory).await;
+            if !enlisted() {
+                Box::pin(self.enlist(directory)).await?;
+            }
         }
         Ok(())
     }
@@ -96,13 +103,15 @@ impl Node {
     /// Makes sure that the home knows of a change. If it is down, only the times suffer.
     pub(super) async fn announce_change(&self, directory: Ino) {
         if !self.with_share(directory, |share| share.announced) {
-            _ = self.enlist(directory).await;
+            _ = Box::pin(self.enlist(directory)).await;
         }
     }
 
     async fn enlist(&self, directory: Ino) -> Result<()> {
         let before = self.with_share(directory, |share| *share);
-        self.call(directory.home(), Enlist { directory }).await?;
+        if before.enlisted || !self.enlist_through_relay(directory).await {
+            self.call(directory.home(), Enlist { directory, members: vec![self.rank()] }).await?;
+        }
         self.with_share(directory, |share| {
             share.enlisted |= share.dismissed_stamp == before.dismissed_stamp;
             share.announced |= share.polled_stamp == before.polled_stamp;
@@ -202,28 +211,33 @@ impl Node {
     }
 }
 
-/// From a member to the home: it has changed its share, or is about to.
+/// To the home: these members have changed their shares, or are about to.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct Enlist {
-    directory: Ino,
+    pub(super) directory: Ino,
+    pub(super) members: Vec<Rank>,
 }
 
 impl Call for Enlist {
     type Reply = ();
     const EFFECT: Effect = Effect::Changes;
 
-    async fn serve(self, node: &Node, from: Rank) -> Result<()> {
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        ensure(self.members.iter().all(|rank| rank.0 < node.settings.nodes), Errno::EINVAL)?;
         let directory = self.directory.0;
         let _gate = node.home.inodes.enter(self.directory).await;
         let mut inode = node.living_directory(Side::Own, self.directory)?;
-        let member: Member =
-            node.store.get(Side::Own, directory, from.0.into())?.unwrap_or_default();
         if !inode.attr.immutable {
             inode.attr.mtime_ns = now_ns();
             inode.attr.ctime_ns = inode.attr.mtime_ns;
         }
-        let member = Member { changed: !inode.attr.immutable, ..member };
-        node.save(Batch::default().put(directory, 0, &inode).put(directory, from.0.into(), &member))
+        let mut batch = Batch::default().put(directory, 0, &inode);
+        for rank in self.members.into_iter().map(|rank| rank.0.into()) {
+            let member: Member = node.store.get(Side::Own, directory, rank)?.unwrap_or_default();
+            batch =
+                batch.put(directory, rank, &Member { changed: !inode.attr.immutable, ..member });
+        }
+        node.save(batch)
     }
 }
 

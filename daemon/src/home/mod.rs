@@ -7,6 +7,7 @@ mod attributes;
 mod audit;
 mod chunks;
 mod directory;
+mod enlisting;
 mod entries;
 mod findings;
 mod freeing;
@@ -28,6 +29,7 @@ pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
 pub(crate) use audit::{Audit, Fingerprints, Part, Position};
 pub(crate) use chunks::{Blocks, Fetch, FindBlock, GetSpace, Run};
 pub(crate) use directory::{Enlist, ListShare, Listed, Members, PollShare};
+pub(crate) use enlisting::EnlistThrough;
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
 pub use findings::{Finding, Report};
 pub(crate) use freeing::{Cut, CutCached, Discard};
@@ -65,6 +67,7 @@ pub(crate) struct Home {
     orphans_watched: std::cell::Cell<bool>,
     holders: holders::Holders,
     shares: directory::Shares,
+    enlisting: enlisting::Enlisting,
     intents: intents::Intents,
     locks: locks::Waiters,
     mirror: mirror::Backlog,

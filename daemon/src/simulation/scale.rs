@@ -105,21 +105,13 @@ async fn use_small_files(cluster: &Rc<Cluster>, files: u64) {
         }
     });
     let read = read.await;
-    let folder_home = cluster.program(Rank(0)).stat("shared").await.unwrap().ino.home();
     for (name, loads, calls_max) in [("create", create, 2), ("stat", stat, 1), ("read", read, 2)] {
         let (each, busiest) = (mean(&loads) / files as f64, peak(&loads) / mean(&loads));
         println!("{nodes} nodes, {name}: {each:.2} calls a file, busiest {busiest:.2}x the mean");
         // A daemon tells the folder's home once that it holds a share.
         let enlisting = f64::from(name == "create");
         assert!(mean(&loads) <= (calls_max * files) as f64 + enlisting, "{name} costs {each}");
-        let mut others = loads.clone();
-        others.swap_remove(folder_home.index());
-        println!("  but for the folder's home: {:.2}x", peak(&others) / mean(&loads));
-        assert!(files < FILES_FOR_BALANCE || peak(&others) < 1.5 * mean(&loads));
-        assert!(
-            files < FILES_FOR_BALANCE
-                || peak(&loads) < 1.5 * mean(&loads) + enlisting * f64::from(nodes)
-        );
+        assert!(files < FILES_FOR_BALANCE || busiest < 1.5, "{name} loads one {busiest}x");
     }
 }
 
@@ -179,6 +171,34 @@ fn readers_do_without_a_relay_that_is_lost() {
             let read = async |rank| cluster.program(rank).read_file(path).await.unwrap() == content;
             assert!(!join_all(cluster.living().into_iter().map(read)).await.contains(&false));
             assert!((DEADLINE / 10..DEADLINE / 5).contains(&began.elapsed()), "{path}");
+        });
+    }
+}
+
+#[test]
+fn members_enlist_through_a_relay_or_without_one_that_is_lost() {
+    for relays_lost in [false, true] {
+        simulate(Setup::roomy(16, 1), async |cluster| {
+            let program = cluster.program(Rank(0));
+            program.make_directory("new").await.unwrap();
+            let folder = program.stat("new").await.unwrap().ino;
+            let node = |rank| cluster.node(rank).unwrap();
+            let relays = cluster.ranks().map(|rank| node(rank).relay_for(folder.home()));
+            let spared = [folder.home(), Rank(0)];
+            let lost: Vec<_> =
+                relays.filter(|rank| relays_lost && !spared.contains(rank)).collect();
+            let home_of = |name: &String| node(Rank(0)).placement.name(folder, name.as_bytes());
+            let mut names: Vec<_> = (100..200).map(|number| number.to_string()).collect();
+            names.retain(|name| !lost.contains(&home_of(name)));
+            cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
+
+            tokio::time::sleep(DEADLINE).await;
+            let began = Instant::now();
+            let make = async |name| program.make_directory(&format!("new/{name}")).await.unwrap();
+            join_all(names.iter().map(make)).await;
+            assert_eq!(began.elapsed() >= DEADLINE / 10, relays_lost);
+            assert!(began.elapsed() < DEADLINE / 5);
+            assert_eq!(program.list("new").await.unwrap(), names);
         });
     }
 }
