@@ -142,14 +142,13 @@ impl Node {
     }
 
     /// As [`Node::read_blocks`] for another daemon, which must ask again if they do not verify:
-    /// a long run is read only as it is sent, and not past `size`. The file must not be mapped for
-    /// writing.
+    /// a long run is read only as it is sent, and not past `size`.
     pub(super) fn offer_blocks(&self, run: &Run, size: u64) -> Result<Blocks> {
         run.check()?;
         let sums = self.sums(Side::Own, run.ino, run.chunk)?.of(&run.blocks);
         let start = run.bytes().start;
         let range = start..size.min(start + (sums.len() * BLOCK) as u64);
-        if range.end < start + EXCERPT_BYTES_MIN {
+        if range.end < start + EXCERPT_BYTES_MIN || self.is_mapped_for_writing(run.ino) {
             return self.read_blocks(Side::Own, run);
         }
         let file = self.images.open(Side::Own, run.ino)?;

@@ -15,7 +15,6 @@ use tokio::sync::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::chunks::Run;
-use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, BlockSet};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
@@ -136,7 +135,7 @@ impl Node {
                 let run = Run { ino: Ino(key.major), chunk: key.minor, blocks };
                 let content = if self.store.read(key, |_| ())?.is_none() {
                     Default::default()
-                } else if guard == Guard::Sums && !self.is_mapped_for_writing(run.ino) {
+                } else if guard == Guard::Sums {
                     self.offer_blocks(&run, u64::MAX)?
                 } else {
                     self.read_blocks(Side::Own, &run)?
