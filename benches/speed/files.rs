@@ -29,7 +29,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let file_bytes = calls * STREAM_CALL_BYTES as u64;
     let (own, neighbours) = (0, 1);
     // Work with no name only prepares the next.
-    let groups: [&[Step]; 5] = [
+    let groups: [&[Step]; 6] = [
         &[
             ("create", Action::Create, own, names, 0),
             ("stat", Action::Stat, neighbours, names, 0),
@@ -39,6 +39,16 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
             ("110 KB files: write", Action::WriteSmall, own, small_files, 0),
             ("110 KB files: first read", Action::ReadSmall, neighbours, small_files, 0),
             ("110 KB files: read again", Action::ReadSmall, neighbours, small_files, 0),
+        ],
+        &[
+            ("", Action::WriteSmall, own, small_files, 0),
+            (
+                "110 KB files: first read, shuffled",
+                Action::ReadShuffled,
+                neighbours,
+                small_files,
+                0,
+            ),
         ],
         &[
             ("1 MiB calls: write", Action::WriteStream, own, calls, STREAM_CALL_BYTES),

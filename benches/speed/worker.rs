@@ -39,6 +39,7 @@ pub(crate) enum Action {
     Remove,
     WriteSmall,
     ReadSmall,
+    ReadShuffled,
     WriteStream,
     ReadStream,
     WriteStrided { writers: u64 },
@@ -223,10 +224,17 @@ fn perform(task: &Task, folder: &Path, buffer: &mut [u8]) -> Result<Vec<f64>> {
             file.write_all(&buffer[..SMALL_FILE_BYTES])?;
             Ok(nix::unistd::close(file)?)
         }),
-        Action::ReadSmall => repeat(count, |index| {
-            File::open(file(index))?.read_exact(&mut buffer[..SMALL_FILE_BYTES])?;
-            check_stamp(&buffer[..SMALL_FILE_BYTES], index)
-        }),
+        Action::ReadSmall | Action::ReadShuffled => {
+            let mut order: Vec<u64> = (0..count).collect();
+            if matches!(action, Action::ReadShuffled) {
+                order.sort_by_key(|index| scramble(*index));
+            }
+            repeat(count, |turn| {
+                let index = order[turn as usize];
+                File::open(file(index))?.read_exact(&mut buffer[..SMALL_FILE_BYTES])?;
+                check_stamp(&buffer[..SMALL_FILE_BYTES], index)
+            })
+        }
         Action::WriteStream => {
             let mut file = File::create_new(file(0))?;
             let latencies = repeat(count, |index| {
