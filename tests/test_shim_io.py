@@ -125,6 +125,32 @@ def test_warm_reads_and_clean_closes_need_no_daemon(up, tmp_path):
         assert node(os.stat, instance.mount / "staged/sample").st_size == 5
 
 
+def test_numbered_files_are_fetched_ahead_and_still_follow_their_writer(instance):
+    reader, writer = instance.agent(), instance.agent(1)
+    names = [f"part-{number:03}.bin" for number in range(0, 120, 2)]
+    writer(lambda: [write(name, noise(5000, seed=seed)) for seed, name in enumerate(names)])
+
+    def fetched():
+        return instance.status()["nodes"][0]["activity"]["fetched_bytes"]
+
+    def remote(count):
+        """The bytes that node 1 stores, which is named by the top of an inode's number."""
+        homes = reader(lambda: [os.stat(name).st_ino >> 48 for name in names[:count]])
+        return 5000 * homes.count(1)
+
+    assert reader(lambda: list(map(read, names[:40]))) == [noise(5000, seed=n) for n in range(40)]
+    wait_until(lambda: fetched() >= remote(50), "the next files to be fetched")
+
+    writer(write, names[41], b"rewritten")
+    writer(os.remove, names[42])
+    writer(os.rename, names[59], names[43])
+    assert reader(lambda: [read(names[41]), error_of(read, names[42]), read(names[43])]) == [
+        b"rewritten",
+        "ENOENT",
+        noise(5000, seed=59),
+    ]
+
+
 def test_a_warm_file_obeys_modes_that_another_node_sets(up, ordinary_mayfly):
     instance = up(mayfly=ordinary_mayfly)
     instance.shell("mkdir folder; printf small > folder/file", node=1)

@@ -54,6 +54,8 @@ pub(crate) struct Cache {
     editions: Counter,
     /// Bytes of queued writes that lie in this process, not in a client's arena.
     buffered_bytes: Counter,
+    /// Held while a name is looked up for reading, which may bring its bytes.
+    lookups: Gates<(Ino, u64)>,
     /// Held while a chunk is fetched into an image.
     fills: Gates<(Ino, u64)>,
     /// Held while a file's writable mapping begins, is scanned or ends.

@@ -36,6 +36,13 @@ impl Node {
         if let Some(sighting) = self.find_in_dataset(name, hold).await? {
             return Ok(sighting);
         }
+        let _gate = match hold {
+            Hold::ForReading => Some(self.cache.lookups.enter(name.key()).await),
+            _ => None,
+        };
+        if let Some(file) = self.cached_name(name) {
+            return Ok(Sighting::of(file));
+        }
         // A file whose lease has only run out is likely to have its bytes here.
         let known = hold == Hold::ForReading && self.cached_ino(name).is_some();
         let hold = if known { Hold::Always } else { hold };

@@ -303,10 +303,15 @@ impl Serving<'_> {
     }
 
     async fn open(&self, at: At, flags: i32, mode: u32) -> Result<Reply, Stop> {
-        let open = self.walk(at)?.open(flags, mode).await.map_err(stop(false))?;
+        let mut walk = self.walk(at)?;
+        let open = walk.open(flags, mode).await.map_err(stop(false))?;
         let attr = open.attr;
         self.node.recorder.count_open(&attr, flags);
         let reading = flags & (libc::O_ACCMODE | libc::O_PATH) == libc::O_RDONLY;
+        if reading {
+            let series = &mut self.call.client.series.borrow_mut();
+            self.node.follow_series(series, &self.clients.owner, walk.last(), &open);
+        }
         self.node.prepare_open(&open, reading).await;
         if flags & libc::O_TRUNC != 0 && !open.created {
             self.node.invalidate_page_cache(attr.ino).await;

@@ -18,6 +18,7 @@ use crate::activity::Operation;
 use crate::blocks::HOLE;
 use crate::cache::Origin;
 use crate::error::Result;
+use crate::fs::Series;
 use crate::home::{Content, Piece, Summed};
 use crate::node::Node;
 use crate::peer::Excerpt;
@@ -47,6 +48,7 @@ pub(super) struct Client {
     taken: RefCell<[u64; POSTED_WRITES / 64]>,
     /// Files that it has written or mapped for writing since it last committed them.
     pub(super) written: RefCell<BTreeSet<Ino>>,
+    pub(super) series: RefCell<Series>,
     /// Stream buffers that it may still be reading.
     lent: RefCell<Vec<(SlotUse, Bytes)>>,
 }
@@ -94,6 +96,7 @@ impl Client {
             serving: Cell::new(0),
             taken: RefCell::default(),
             written: RefCell::default(),
+            series: RefCell::default(),
             lent: RefCell::default(),
         })
     }

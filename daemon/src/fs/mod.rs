@@ -9,6 +9,7 @@ mod files;
 mod listing;
 mod locks;
 mod names;
+mod series;
 mod walk;
 
 pub(crate) use caller::Caller;
@@ -16,6 +17,7 @@ pub(crate) use files::OpenFile;
 pub(crate) use listing::{Page, SourceListings};
 pub(crate) use locks::{Conflict, LockRequest};
 pub(crate) use names::NewInode;
+pub(crate) use series::Series;
 pub(crate) use walk::{Walk, WalkError};
 
 pub(crate) use crate::cache::PageCache;

@@ -89,7 +89,7 @@ impl<'a> Walk<'a> {
     }
 
     /// What the path leads to. A directory's times may lag: see `get_attr`.
-    pub(crate) async fn resolve(mut self, follow: bool) -> Result<Attr, WalkError> {
+    pub(crate) async fn resolve(&mut self, follow: bool) -> Result<Attr, WalkError> {
         loop {
             self.reach_last().await?;
             let attr = match self.last() {
@@ -109,7 +109,7 @@ impl<'a> Walk<'a> {
     }
 
     /// As `open`.
-    pub(crate) async fn open(mut self, flags: i32, mode: u32) -> Result<OpenFile, WalkError> {
+    pub(crate) async fn open(&mut self, flags: i32, mode: u32) -> Result<OpenFile, WalkError> {
         let (node, caller) = (self.node, self.caller);
         if flags & libc::O_TMPFILE == libc::O_TMPFILE && flags & libc::O_PATH == 0 {
             ensure(flags & libc::O_ACCMODE != libc::O_RDONLY, Errno::EINVAL)?;

@@ -96,7 +96,7 @@ impl Program {
     pub(super) async fn open(&self, path: &str, flags: i32) -> Result<Descriptor> {
         let path = path.to_owned();
         let open = self.call(async move |node, caller| {
-            let walk = Walk::new(node, caller, Ino::ROOT, path.into());
+            let mut walk = Walk::new(node, caller, Ino::ROOT, path.into());
             let open = walk.open(flags, 0o600).await.map_err(within_mount)?;
             ensure(open.attr.kind() == Kind::File, Errno::EISDIR)?;
             node.prepare_open(&open, flags == libc::O_RDONLY).await;
