@@ -168,8 +168,13 @@ pub struct Board {
     stream_buffers: StreamBuffers,
 }
 
+/// They start in the middle of a page. AMD's Zen 3 and 4 copy several times slower to a place that
+/// is 1 to 31 bytes further into its page, and a large buffer from `malloc` starts 16 bytes in.
 #[repr(C, align(4096))]
-struct StreamBuffers(UnsafeCell<[u8; STREAM_BUFFERS * STREAM_BUFFER_BYTES]>);
+struct StreamBuffers {
+    _gap: [u8; 2048],
+    bytes: UnsafeCell<[u8; STREAM_BUFFERS * STREAM_BUFFER_BYTES]>,
+}
 
 // SAFETY: the bytes are only reached through raw pointers, whose users follow the protocol.
 unsafe impl Sync for StreamBuffers {}
@@ -260,7 +265,7 @@ impl Board {
 
     /// The first byte of the stream buffers, which follow each other.
     pub fn stream_buffers(&self) -> *mut u8 {
-        self.stream_buffers.0.get().cast()
+        self.stream_buffers.bytes.get().cast()
     }
 
     pub(crate) fn count_posted(&self, ino: Ino) {
