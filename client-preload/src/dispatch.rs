@@ -13,6 +13,7 @@ use crate::calls::{
     asynchronous, closing, control, directories, exec, locks, mapping, names, open, sockets,
     spawning, status, write, xattrs,
 };
+use crate::kernel::Result;
 use crate::memory::Buffers;
 use crate::route::{Operand, Outcome};
 use crate::{settings, trace};
@@ -37,21 +38,41 @@ macro_rules! table {
             }
         }
 
-        #[inline(always)]
-        fn serve($call: &Call) -> Outcome {
-            let $args = &$call.args;
-            match $call.number {
-                $(number::$name => in_own_frame(|| $serve),)*
-                _ => Outcome::Pass,
+        pub(crate) fn handle(call: &Call) -> Verdict {
+            match call.number {
+                $(number::$name => in_own_frame(call, |$call| {
+                    #[allow(unused_variables)]
+                    let $args = &$call.args;
+                    $serve
+                }),)*
+                _ => Verdict::PASS,
             }
         }
     };
 }
 
-/// Keeps each call's locals off the stack of every other call.
+/// Keeps each call's locals off the stack of every other call. The hook reaches it by jumps: after
+/// a system call the processor mispredicts every return, so each frame would cost that.
 #[inline(never)]
-fn in_own_frame(serve: impl FnOnce() -> Outcome) -> Outcome {
-    serve()
+fn in_own_frame(call: &Call, serve: impl FnOnce(&Call) -> Outcome) -> Verdict {
+    let result = match serve(call) {
+        Outcome::Pass => return Verdict::PASS,
+        Outcome::Native(result) => result,
+        Outcome::Served(result) => {
+            if !settings::get().trace.is_empty() {
+                show(call, result);
+            }
+            result
+        }
+    };
+    Verdict(result.map_or_else(|error| -error.0 as isize, |value| value as isize))
+}
+
+#[cold]
+fn show(call: &Call, result: Result<usize>) {
+    if let Some((name, shown)) = describe(call.number) {
+        trace::served(name, shown, call, result);
+    }
 }
 
 fn path() -> Operand {
@@ -70,11 +91,11 @@ fn fd(call: &Call) -> Operand {
     Operand::descriptor(call)
 }
 
-fn one(args: &[usize; 6]) -> impl FnOnce() -> crate::kernel::Result<Buffers> {
+fn one(args: &[usize; 6]) -> impl FnOnce() -> Result<Buffers> {
     || Ok(Buffers::one(args[1], args[2]))
 }
 
-fn many(args: &[usize; 6]) -> impl FnOnce() -> crate::kernel::Result<Buffers> {
+fn many(args: &[usize; 6]) -> impl FnOnce() -> Result<Buffers> {
     || Buffers::many(args[1], args[2])
 }
 
@@ -216,20 +237,4 @@ table! { c, a;
 
 pub(crate) fn is_wanted(number: i64) -> bool {
     describe(number).is_some()
-}
-
-pub(crate) fn handle(call: &Call) -> Verdict {
-    let result = match serve(call) {
-        Outcome::Pass => return Verdict::Pass,
-        Outcome::Native(result) => result,
-        Outcome::Served(result) => {
-            if !settings::get().trace.is_empty()
-                && let Some((name, shown)) = describe(call.number)
-            {
-                trace::served(name, shown, call, result);
-            }
-            result
-        }
-    };
-    Verdict::Done(result.map_or_else(|error| -error.0 as isize, |value| value as isize))
 }

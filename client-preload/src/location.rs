@@ -99,13 +99,28 @@ fn inode_behind(link: &[u8]) -> Option<Ino> {
     }
 }
 
+/// Settles most absolute paths from a few bytes, without a function call. `guess` agrees.
+#[inline(always)]
+fn is_plainly_outside(path: &[u8], mount: &[u8]) -> bool {
+    let Some(start @ [b'/', ..]) = path.first_chunk::<8>() else { return false };
+    let may_end_as_mount = |path: &[u8]| path.last_chunk::<2>() == mount.last_chunk();
+    !(start.starts_with(b"/proc/")
+        || start.starts_with(b"/dev/") && start != b"/dev/shm"
+        || path.get(..mount.len()).is_some_and(may_end_as_mount)
+        || may_end_as_mount(path)
+        || path.ends_with(b"/"))
+}
+
 impl<'a> Location<'a> {
     /// An empty path names `directory` itself.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(directory: i32, path: &'a CStr, follow: bool) -> Location<'a> {
         let mut location =
             Location { directory, given: path, rewritten: None, follow, inside: None, links: 0 };
-        location.inside = location.guess();
+        let settings = settings::get();
+        if settings.is_auditor || !is_plainly_outside(path.to_bytes(), settings.mount.to_bytes()) {
+            location.inside = location.guess();
+        }
         location
     }
 
@@ -243,6 +258,25 @@ pub(crate) fn stat_is_mount_point(stat: &libc::stat) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_path_that_needs_a_closer_look_is_plainly_outside() {
+        for (path, mount, outside) in [
+            ("/usr/lib/libc.so", "/tmp/mayfly", true),
+            ("/dev/shm/file", "/dev/shm/m", true),
+            ("/tmp/mayfli/file", "/tmp/mayfly", true),
+            ("/tmp/mayfly/file", "/tmp/mayfly", false),
+            ("/tmp/mayfly", "/tmp/mayfly", false),
+            ("/m/folder/file", "/m", false),
+            ("/usr/../m", "/m", false),
+            ("/link/to/mayfly/", "/tmp/mayfly", false),
+            ("/proc/self/cwd", "/m", false),
+            ("/dev/stdin", "/m", false),
+            ("relative/path", "/m", false),
+        ] {
+            assert_eq!(is_plainly_outside(path.as_bytes(), mount.as_bytes()), outside, "{path}");
+        }
+    }
 
     #[test]
     fn process_links_are_found_with_or_without_a_rest() {

@@ -60,6 +60,7 @@ impl Operand {
     }
 
     /// The descriptor that the call is on, if it has no path.
+    #[inline(always)]
     pub(crate) fn lone_descriptor(self, call: &Call) -> Option<i32> {
         let empty = |index| call.args[index] == 0 || memory::load(call.args[index]) == Ok(0u8);
         let lone = self.path.is_none_or(|index| self.may_be_empty && empty(index));
@@ -67,7 +68,7 @@ impl Operand {
     }
 
     /// Returns `None` for arguments that the kernel will refuse, wherever the file is.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(self, call: &Call) -> Option<Location<'_>> {
         let path = match self.path.map(|index| call.args[index]) {
             None => {
@@ -93,7 +94,7 @@ impl Operand {
 }
 
 /// Serves a call on one path. `outside` returns `None` if it found a way into the mount.
-#[inline]
+#[inline(always)]
 pub(crate) fn route(
     call: &Call,
     operand: Operand,

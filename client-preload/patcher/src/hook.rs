@@ -76,37 +76,34 @@ fn job<'a>(object: &Loaded<'a>, wanted: &'a Numbers, hooks: &Hooks) -> Job<'a> {
     Job { headers, bias, origin, wanted, unpatched: hooks.unpatched }
 }
 
-/// Called from the stub whose `done` label is `stub`. Tells whether the call is answered, in
-/// `result`; if it is not, `result` is left alone.
-pub(crate) extern "C" fn enter(call: &Call, stub: usize, result: &mut isize) -> bool {
+/// Called from the stub whose `done` label is `stub`.
+pub(crate) extern "C" fn enter(call: &Call, stub: usize) -> Verdict {
     // SAFETY: it was written before any stub could run.
     let settings = unsafe { &*SETTINGS.0.get() };
     let loader_bytes = LOADER_STUBS_BYTES.load(Ordering::Acquire);
     let from_loader = stub.wrapping_sub(LOADER_STUBS_START.load(Ordering::Relaxed)) < loader_bytes;
     // SAFETY: that is what `entry.s` passes.
     let is_cancellation_point = || unsafe { arch::is_cancellation_point(stub) };
-    let verdict = if from_loader {
+    if from_loader {
         settings.watch(call)
     } else if arch::OPENING.contains(&call.number) && is_cancellation_point() {
-        cancellable(|| settings.handle(call))
+        cancellable(settings, call)
     } else {
         settings.handle(call)
-    };
-    let Verdict::Done(value) = verdict else { return false };
-    *result = value;
-    true
+    }
 }
 
-/// Lets `pthread_cancel` end the thread anywhere in `work`, as glibc did around every blocking call
+/// Lets `pthread_cancel` end the thread anywhere in a call, as glibc did around every blocking call
 /// before 2.41. Since then it cancels only at its own `syscall`, and would miss one in the hook.
-fn cancellable(work: impl FnOnce() -> Verdict) -> Verdict {
+#[inline(never)]
+fn cancellable(settings: &Settings, call: &Call) -> Verdict {
     const ASYNCHRONOUS: c_int = 1;
     unsafe extern "C" {
         safe fn pthread_setcanceltype(new: c_int, old: &mut c_int) -> c_int;
     }
     let mut before = 0;
     pthread_setcanceltype(ASYNCHRONOUS, &mut before);
-    let verdict = work();
+    let verdict = settings.handle(call);
     pthread_setcanceltype(before, &mut 0);
     verdict
 }
@@ -115,7 +112,7 @@ impl Settings {
     fn handle(&self, call: &Call) -> Verdict {
         match self.hooks {
             Some(hooks) if self.wanted.contains(call.number) => (hooks.handle)(call),
-            _ => Verdict::Pass,
+            _ => Verdict::PASS,
         }
     }
 
@@ -125,15 +122,15 @@ impl Settings {
         // SAFETY: ld.so makes the watched calls under its lock, and no use below spans a hook.
         let loading = || unsafe { &mut *LOADING.0.get() };
         let finish = || match self.handle(call) {
-            Verdict::Done(result) => result,
             // SAFETY: ld.so asked for this very call.
-            Verdict::Pass => unsafe { arch::syscall(call.number, call.args) },
+            Verdict::PASS => unsafe { arch::syscall(call.number, call.args) },
+            Verdict(result) => result,
         };
         match call.number {
             libc::SYS_mmap => {
                 let result = finish();
                 Arrival::mapped(&mut loading().arrival, call, result);
-                Verdict::Done(result)
+                Verdict(result)
             }
             libc::SYS_munmap => {
                 let (result, range) = (finish(), call.args[0]..call.args[0] + call.args[1]);
@@ -142,7 +139,7 @@ impl Settings {
                     // SAFETY: whatever was in the range has just been unmapped.
                     unsafe { loading().patcher.areas.release(range) };
                 }
-                Verdict::Done(result)
+                Verdict(result)
             }
             libc::SYS_close => {
                 if let Some((arrival, hooks)) = loading().arrival.take().zip(self.hooks) {

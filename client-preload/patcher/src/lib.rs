@@ -48,13 +48,15 @@ pub struct Call {
     pub args: [usize; 6],
 }
 
-/// What becomes of a call.
+/// What becomes of a call: its result in the kernel's style, where an error is `-errno`, or
+/// [`Verdict::PASS`]. It is one word so that the hook's functions can end in jumps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+#[repr(transparent)]
+pub struct Verdict(pub isize);
+
+impl Verdict {
     /// The original call runs, unchanged, on the caller's stack.
-    Pass,
-    /// The call is over, with this result in the kernel's style: an error is `-errno`.
-    Done(isize),
+    pub const PASS: Verdict = Verdict(isize::MIN);
 }
 
 /// What the patcher calls.

@@ -47,7 +47,7 @@ trait Description: Copy {
     fn is_mount_point(&self) -> bool;
 }
 
-#[inline]
+#[inline(always)]
 fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outcome {
     let store = |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
     if let Some(fd) = operand.lone_descriptor(call) {
@@ -66,10 +66,12 @@ fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outco
     route::route(call, operand, outside, |target| Ok(store(attr_at(target, operand.follows())?)?))
 }
 
+#[inline(always)]
 pub(crate) fn stat(call: &Call, operand: Operand, into: usize) -> Outcome {
     describe::<libc::stat>(call, operand, into)
 }
 
+#[inline(always)]
 pub(crate) fn statx(call: &Call, operand: Operand, into: usize) -> Outcome {
     describe::<libc::statx>(call, operand, into)
 }

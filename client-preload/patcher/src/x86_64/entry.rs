@@ -14,6 +14,7 @@ core::arch::global_asm!(
     include_str!("entry.s"),
     filter = sym FILTER,
     enter = sym crate::hook::enter,
+    passed = const crate::Verdict::PASS.0,
     pass = const PASS_OFFSET,
     stub_mask = const 256 - STUB_BYTES,
     return_address = const RETURN_ADDRESS_OFFSET,

@@ -65,12 +65,14 @@ mayfly_entry:
 
     lea rdi, [rbp - 64]
     mov rsi, [rbp + 16]
-    lea rdx, [rbp - 8]
     call {enter}
-    test al, al
-    jnz .Lanswered
+    mov rcx, {passed}
+    cmp rax, rcx
+    jne .Lanswered
     add qword ptr [rbp + 16], {pass}
+    mov rax, [rbp - 8]
 .Lanswered:
+    mov [rbp - 8], rax
 
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps xmm\n, [rsp + 16 * \n]
