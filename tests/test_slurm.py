@@ -91,7 +91,7 @@ def test_the_benchmark_runs_across_the_nodes_of_a_job(cluster, speed):
     job = cluster.submit(f"speed files {size} --mayfly mayfly --scratch /mnt --out .").wait()
     report = json.loads((job.folder / "speed.json").read_text())
     rates = [row["median"] for row in report["results"] if row["file_system"] == "mayfly"]
-    assert report["nodes"] == len(NODES) and len(rates) == 10 and min(rates) > 0, job.output()
+    assert report["nodes"] == len(NODES) and len(rates) == 11 and min(rates) > 0, job.output()
 
 
 def test_a_job_that_did_not_ask_is_not_touched(cluster):
