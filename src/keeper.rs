@@ -89,6 +89,8 @@ pub(crate) fn keep() -> Result<()> {
             let _ = writeln!(wisher, "{error:#}");
         }
     }
+    // The kernel closes these, so that nobody who waits for the end goes on before this process has.
+    std::mem::forget(keeper.wishers);
     started.map(drop).or_else(|error| report_failure(&keeper.plan, &error))
 }
 
