@@ -40,6 +40,7 @@ impl Node {
             Hold::ForReading => Some(self.cache.lookups.enter(name.key()).await),
             _ => None,
         };
+        // Whoever had the gate may have been reading ahead.
         if let Some(file) = self.cached_name(name) {
             return Ok(Sighting::of(file));
         }
