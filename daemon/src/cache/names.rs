@@ -36,13 +36,13 @@ impl Node {
         if let Some(sighting) = self.find_in_dataset(name, hold).await? {
             return Ok(sighting);
         }
-        let _gate = match hold {
-            Hold::ForReading => Some(self.cache.lookups.enter(name.key()).await),
-            _ => None,
-        };
-        // Whoever had the gate may have been reading ahead.
-        if let Some(file) = self.cached_name(name) {
-            return Ok(Sighting::of(file));
+        let _gate;
+        if hold == Hold::ForReading {
+            _gate = self.cache.lookups.enter(name.key()).await;
+            // Whoever had the gate may have been reading ahead.
+            if let Some(file) = self.cached_name(name) {
+                return Ok(Sighting::of(file));
+            }
         }
         // A file whose lease has only run out is likely to have its bytes here.
         let known = hold == Hold::ForReading && self.cached_ino(name).is_some();
