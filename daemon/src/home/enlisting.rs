@@ -11,7 +11,7 @@ use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::directory::Enlist;
 use crate::error::{Error, Result};
@@ -38,13 +38,10 @@ impl Node {
     /// Tries to become a member by way of a relay, and says whether that is done.
     pub(super) async fn enlist_through_relay(&self, directory: Ino) -> bool {
         let last_join = self.home.enlisting.last_join.replace(Some(Instant::now()));
-        let relay = self.relay_for(directory.home());
-        if relay == directory.home() || last_join.is_some_and(|last| last.elapsed() < JOIN_GAP_MIN)
-        {
-            return false;
-        }
-        let relayed = self.call(relay, EnlistThrough { directory });
-        matches!(timeout(self.settings.deadline / 10, relayed).await, Ok(Ok(())))
+        let home = directory.home();
+        self.relay_for(home) != home
+            && last_join.is_none_or(|last| last.elapsed() >= JOIN_GAP_MIN)
+            && self.ask_relay(home, EnlistThrough { directory }).await.is_some()
     }
 
     async fn pass_members_on(self, directory: Ino) {

@@ -107,11 +107,14 @@ impl Node {
     ) -> Option<Blocks> {
         match offer {
             Offer::Blocks(blocks) => Some(blocks),
-            Offer::Referral { edition } => {
-                let relayed = self.call(self.relay_for(owner), to_relay(edition));
-                timeout(self.settings.deadline / 10, relayed).await.ok()?.ok()
-            }
+            Offer::Referral { edition } => self.ask_relay(owner, to_relay(edition)).await,
         }
+    }
+
+    /// Makes a call on this node's relay for `owner`. `None`: that one fails, or is slow.
+    pub(super) async fn ask_relay<C: Numbered>(&self, owner: Rank, call: C) -> Option<C::Reply> {
+        let relayed = self.call(self.relay_for(owner), call);
+        timeout(self.settings.deadline / 10, relayed).await.ok()?.ok()
     }
 
     /// As a relay: the copy of an edition, for which only the first reader has to `fetch`.
