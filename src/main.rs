@@ -53,6 +53,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     allocator::favour_this_thread();
+    allocator::restore_huge_pages();
     let command = cli::Cli::read().command;
     let failure = command.failure_status();
     ExitCode::from(command.run().unwrap_or_else(|error| {

@@ -121,6 +121,20 @@ def test_run_stages_in_runs_and_stages_out(box):
     assert box.leftovers() == []
 
 
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_job_keeps_its_callers_huge_pages_and_a_daemon_has_none(box, allowed):
+    disable = 41  # PR_SET_THP_DISABLE
+    setting = f"import ctypes, os, sys; ctypes.CDLL(None).prctl({disable}, {1 - allowed}, 0, 0, 0)"
+    box.words[:0] = [sys.executable, "-c", f"{setting}; os.execvp(sys.argv[1], sys.argv[1:])"]
+    mayfly, look = box.words[-1], "grep THP_enabled /proc/self/status"
+    ran = box("run", *script(f"{look}; {mayfly} exec -- {look}"))
+    assert ran.stdout == f"THP_enabled:\t{allowed}\n" * 2
+    box("up")
+    daemon = Path(f"/proc/{box.status()['nodes'][0]['pid']}/status").read_text()
+    box("down")
+    assert "THP_enabled:\t0\n" in daemon
+
+
 def test_the_readmes_job_runs(box):
     job = re.search(r"&& mayfly (run .*?)\n```", (REPOSITORY / "README.md").read_text(), re.S)[1]
     shutil.copytree(REPOSITORY / "src", box.work / "src")

@@ -29,6 +29,8 @@ const IGNORED_SIGNALS: [Signal; 5] =
 /// Runs the daemon that a [`Supervisor`](super::Supervisor) has started this process for.
 pub fn serve() -> Result<()> {
     abort_on_panic();
+    // Huge pages would make an idle daemon several times its size.
+    _ = nix::sys::prctl::set_thp_disable(true);
     SigSet::from_iter(IGNORED_SIGNALS).thread_set_mask()?;
     let (_, files_max) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, files_max, files_max)?;
