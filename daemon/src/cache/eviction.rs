@@ -21,12 +21,11 @@ use crate::{images, task};
 
 /// A held file costs about a kilobyte, here and at its home; they get a quarter of the memory.
 const MEMORY_BYTES_PER_FILE: u64 = 4096;
-/// Files are released this many at a time, to spare messages.
+/// So many files make way at a time.
 const RELEASE_BATCH: usize = 256;
+/// Homes hear of ended holds this many at a time, to spare messages.
+const HOLDS_PER_REPORT: usize = 64;
 const CHUNKS_PER_EVICTION: usize = 16;
-
-/// The holds that have ended, by their homes.
-type Tickets = BTreeMap<Rank, Vec<(Ino, u64)>>;
 
 impl Evictor for Node {
     fn evict(&self) -> bool {
@@ -48,28 +47,21 @@ impl Node {
         if (count as u64) < self.settings.memory_bytes / MEMORY_BYTES_PER_FILE {
             return;
         }
-        let (mut tickets, mut released) = (Tickets::new(), 0);
+        let mut released = 0;
         for _ in 0..4 * RELEASE_BATCH {
             let Some(ino) = self.cache.file_clock.borrow_mut().pop_front() else { break };
             let Some(file) = self.file(ino) else { continue };
             if std::mem::take(&mut file.state_mut().used) || !self.withdraw_if_idle(&file) {
                 self.cache.file_clock.borrow_mut().push_back(ino);
             } else {
-                self.let_go(&file, &mut tickets);
+                self.let_go(&file);
                 released += 1;
                 if released == RELEASE_BATCH {
                     break;
                 }
             }
         }
-        self.release(tickets);
-    }
-
-    pub(crate) fn note_opened(&self, file: &File, created: bool) {
-        file.state_mut().newborn = created;
-        if created {
-            self.mark_busy(file.ino);
-        }
+        self.tell_homes();
     }
 
     /// Whether the hold should end with the last close. A node seldom comes back to a small file
@@ -88,34 +80,40 @@ impl Node {
     pub(super) fn release_closed(&self, files: Vec<Ino>) {
         let node = self.clone();
         task::start(async move {
-            for some in files.chunks(RELEASE_BATCH / 4) {
-                let mut tickets = Tickets::new();
-                for ino in some {
-                    let Some(file) = node.file(*ino) else { continue };
-                    if node.is_unwanted(&file) && node.withdraw_if_idle(&file) {
-                        node.let_go(&file, &mut tickets);
-                    }
-                    drop(file);
-                    tokio::task::yield_now().await;
-                }
-                node.release(tickets);
+            for ino in files {
+                node.release_if_closed(ino);
+                tokio::task::yield_now().await;
             }
+            node.tell_homes();
         });
     }
 
+    /// Returns whether the file was unwanted and closed. Its home hears by the next chores.
+    pub(super) fn release_if_closed(&self, ino: Ino) -> bool {
+        let file = self.file(ino);
+        let file = file.filter(|file| self.is_unwanted(file) && self.withdraw_if_idle(file));
+        file.inspect(|file| self.let_go(file)).is_some()
+    }
+
     /// Forgets a file that is not in use, and notes what its home has to be told.
-    fn let_go(&self, file: &File, tickets: &mut Tickets) {
+    fn let_go(&self, file: &File) {
         self.forget(file);
         let state = file.state();
         if !state.inode.attr.immutable {
             self.abandon_page_cache(file.ino);
-            let ticket = state.ticket.max(state.recalled_ticket);
-            tickets.entry(file.ino.home()).or_default().push((file.ino, ticket));
+            self.cache.ended.borrow_mut().push((file.ino, state.ticket.max(state.recalled_ticket)));
+        }
+        if self.cache.ended.borrow().len() >= HOLDS_PER_REPORT {
+            self.tell_homes();
         }
     }
 
-    fn release(&self, tickets: Tickets) {
-        for (home, tickets) in tickets {
+    fn tell_homes(&self) {
+        let mut by_home = BTreeMap::<Rank, Vec<_>>::new();
+        for (ino, ticket) in self.cache.ended.take() {
+            by_home.entry(ino.home()).or_default().push((ino, ticket));
+        }
+        for (home, tickets) in by_home {
             let node = self.clone();
             tokio::task::spawn_local(async move { _ = node.call(home, Release(tickets)).await });
         }

@@ -8,6 +8,7 @@ mod eviction;
 mod file;
 mod mapping;
 mod names;
+mod newborns;
 mod pins;
 mod read;
 mod recall;
@@ -50,6 +51,10 @@ pub(crate) struct Cache {
     block_clock: RefCell<VecDeque<Ino>>,
     /// Files with writes to commit, a pin to end, or a hold to give up at the last close.
     busy: RefCell<BTreeSet<Ino>>,
+    /// Those that were made here since the last chores, oldest first.
+    newborns: RefCell<Vec<Ino>>,
+    /// Holds that have ended, with their tickets, and whose homes have yet to be told.
+    ended: RefCell<Vec<(Ino, u64)>>,
     requests: recall::Requests,
     editions: Counter,
     /// Bytes of queued writes that lie in this process, not in a client's arena.
@@ -104,6 +109,7 @@ impl Node {
                 self.cache.busy.borrow_mut().remove(&ino);
             }
         }
+        self.cache.newborns.take();
         self.release_closed(unwanted);
         self.expire_streams() | !busy.is_empty()
     }

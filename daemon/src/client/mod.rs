@@ -116,7 +116,8 @@ impl Clients {
             if worked | self.has_work() | self.replied.take() {
                 last_work = now;
             }
-            if self.has_work() {
+            // A client that has just had its reply comes before the work of a spare moment.
+            if self.has_work() || (now > last_work && self.node.use_spare_moment()) {
                 // Peers get their turn below.
             } else if now - last_work < POLL && polling.pays(now) {
                 std::thread::yield_now();

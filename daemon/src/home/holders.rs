@@ -147,11 +147,12 @@ impl Node {
         let Some(holders) = by_inode.get_mut(&ino) else { return };
         let Ok(index) = holders.binary_search_by_key(&rank, |holder| holder.rank) else { return };
         let holder = &mut holders[index];
-        holder.exposed = answer == Use::Exposed;
         if holder.ticket > ticket {
+            // The node may have mapped the file since it gave that answer.
+            holder.exposed |= answer == Use::Exposed;
             return;
         }
-        holder.fresh = false;
+        (holder.fresh, holder.exposed) = (false, answer == Use::Exposed);
         if answer == Use::None {
             holders.remove(index);
             if holders.is_empty() {

@@ -1,5 +1,7 @@
 //! Scenes: faults that strike at one chosen moment, which a seed would seldom hit.
 
+use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use mayfly_protocol::limits::CHUNK_BYTES;
@@ -16,8 +18,12 @@ const NODES: u16 = 4;
 
 /// A name at the top whose home is `rank`.
 fn name_on(rank: Rank) -> String {
+    name_after(rank, "file")
+}
+
+fn name_after(rank: Rank, stem: &str) -> String {
     let is_there = |name: &String| Placement::new(NODES).name(Ino::ROOT, name.as_bytes()) == rank;
-    (0..).map(|serial| format!("file-{serial}")).find(is_there).unwrap()
+    (0..).map(|serial| format!("{stem}-{serial}")).find(is_there).unwrap()
 }
 
 fn cut_off(cluster: &Cluster, rank: Rank, is_cut: bool) {
@@ -60,6 +66,57 @@ fn a_silent_holder_delays_a_change_and_never_shows_the_old_bytes() {
         cut_off(cluster, reader, false);
         sleep(Duration::from_secs(2)).await;
         assert_eq!(file.read(0, 10).await.unwrap(), noise(1, 10));
+    });
+}
+
+/// Has a node make more files, and then gives it time to spare.
+async fn move_on(cluster: &Rc<Cluster>, rank: Rank, serials: Range<u32>) -> Vec<Ino> {
+    let mut made = Vec::new();
+    for serial in serials {
+        let (program, name) = (cluster.program(rank), name_after(rank, &format!("later-{serial}")));
+        made.push(program.open(&name, libc::O_CREAT).await.unwrap().ino);
+    }
+    cluster.run(rank, async |node| while node.use_spare_moment() {}).await.unwrap();
+    made
+}
+
+#[test]
+fn a_spare_moment_lets_go_of_new_files_unless_they_are_open_or_the_latest() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (maker, flags) = (cluster.program(Rank(1)), libc::O_CREAT | libc::O_RDWR);
+        let open = maker.open(&name_on(Rank(2)), flags).await.unwrap();
+        maker.write_file(&name_on(Rank(3)), noise(0, 10)).await.unwrap();
+        let closed = maker.stat(&name_on(Rank(3))).await.unwrap().ino;
+        let latest = move_on(cluster, Rank(1), 0..16).await;
+        let holds = |ino| cluster.node(Rank(1)).unwrap().board().is_published(ino);
+        assert!(!holds(closed) && holds(open.ino) && latest.into_iter().all(holds));
+        sleep(Duration::from_secs(1)).await;
+        let holders = |ino: Ino| cluster.node(ino.home()).unwrap().holder_ranks(ino);
+        assert_eq!((holders(closed), holders(open.ino)), (vec![], vec![Rank(1)]));
+        assert_eq!(maker.read_file(&name_on(Rank(3))).await.unwrap(), noise(0, 10));
+    });
+}
+
+#[test]
+fn the_late_end_of_an_earlier_hold_does_not_cost_a_mapping_its_refresh() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (name, mapper, slow) = (name_on(Rank(0)), Rank(1), Rank(2));
+        cluster.program(mapper).write_file(&name, noise(0, 10)).await.unwrap();
+        move_on(cluster, mapper, 0..16).await;
+        let open = async |rank| cluster.program(rank).open(&name, libc::O_RDWR).await.unwrap();
+        let (mapped, _held, writer) = (open(mapper).await, open(slow).await, open(Rank(3)).await);
+        mapped.map(0, 10, false).await.unwrap();
+        cut_off(cluster, slow, true);
+        writer.write(0, noise(1, 10)).await.unwrap();
+        // While the home waits for the slow node, the mapper reports a batch with its first hold.
+        let report = async {
+            sleep(Duration::from_millis(20)).await;
+            move_on(cluster, mapper, 16..100).await;
+            sleep(Duration::from_millis(20)).await;
+            cut_off(cluster, slow, false);
+        };
+        tokio::join!(writer.commit(), report).0.unwrap();
+        assert_eq!(mapped.read_image(0, 10), noise(1, 10));
     });
 }
 
