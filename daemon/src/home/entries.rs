@@ -101,11 +101,14 @@ impl Node {
         let count =
             |entry: &Option<Entry>| i64::from(entry.as_ref().is_some_and(Entry::is_directory));
         let batch = self.count_subdirectories(batch, directory, count(&entry) - count(&old))?;
-        let added = entry.is_some();
+        let added = entry.as_ref().map(|entry| entry.ino);
         bucket.0.extend(entry);
         let bucket = Some(&bucket).filter(|bucket| !bucket.0.is_empty());
         let saved = move || {
-            self.room.entries.add(added.into());
+            if let Some(ino) = added.filter(|ino| ino.home() == self.rank()) {
+                self.store.leads.note((directory, hash), ino);
+            }
+            self.room.entries.add(added.is_some().into());
             self.room.entries.subtract(old.is_some().into());
             self.note_change(directory);
         };
@@ -177,6 +180,13 @@ impl Node {
         Ok(inode)
     }
 
+    /// The inode that `name` leads to, if it lives here and is known without reading the entry.
+    fn follow_lead(&self, name: &Name) -> Result<Option<Inode>> {
+        let Some(ino) = self.store.leads.get(name.key()) else { return Ok(None) };
+        // The lead may be that of another name with the same hash.
+        Ok(self.store.get::<Inode>(Side::Own, ino.0, 0)?.filter(|inode| inode.has_name(name)))
+    }
+
     async fn found(&self, ino: Ino, hold: Hold, from: Rank) -> Result<Found> {
         if ino.home() != self.rank() {
             return Ok(Found::Elsewhere(ino));
@@ -184,6 +194,11 @@ impl Node {
         let Some(inode) = self.store.get::<Inode>(Side::Own, ino.0, 0)? else {
             return Ok(Found::Elsewhere(ino));
         };
+        self.found_here(inode, hold, from).await
+    }
+
+    async fn found_here(&self, inode: Inode, hold: Hold, from: Rank) -> Result<Found> {
+        let ino = inode.attr.ino;
         match self.describe_here(inode, hold, from).await {
             Err(error) if error.errno == Errno::ESTALE => Ok(Found::Elsewhere(ino)),
             described => Ok(Found::Here(described?)),
@@ -212,9 +227,14 @@ impl Call for Lookup {
 
     async fn serve(self, node: &Node, from: Rank) -> Result<Self::Reply> {
         let gate = node.home.names.enter(self.name.key()).await;
-        let entry = node.entry(Side::Own, &self.name)?.ok_or(Errno::ENOENT)?;
-        drop(gate);
-        let found = node.found(entry.ino, self.hold, from).await?;
+        let found = if let Some(inode) = node.follow_lead(&self.name)? {
+            drop(gate);
+            node.found_here(inode, self.hold, from).await?
+        } else {
+            let entry = node.entry(Side::Own, &self.name)?.ok_or(Errno::ENOENT)?;
+            drop(gate);
+            node.found(entry.ino, self.hold, from).await?
+        };
         let blocks = match &found {
             Found::Here(Described { inode, .. })
                 if self.hold == Hold::ForReading

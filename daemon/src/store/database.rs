@@ -10,6 +10,7 @@ use redb::{
     AccessGuard, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError,
 };
 
+use super::pace::giving_way;
 use super::{Key, Overlay};
 use crate::error::{Error, Result};
 
@@ -124,7 +125,7 @@ impl Database {
 fn write(database: &redb::Database, overlay: &Overlay) -> Result<(), redb::Error> {
     let transaction = database.begin_write()?;
     let mut records = transaction.open_table(RECORDS)?;
-    for (key, value) in overlay {
+    for (key, value) in giving_way(overlay) {
         match value {
             Some(value) => records.insert(&key.to_bytes(), &**value)?,
             None => records.remove(&key.to_bytes())?,

@@ -6,6 +6,8 @@
 
 mod database;
 mod journal;
+mod leads;
+mod pace;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +23,7 @@ use rustc_hash::FxHashMap;
 
 use self::database::Database;
 use self::journal::Journal;
+use self::leads::Leads;
 use crate::error::{Error, Result};
 use crate::wire::Wire;
 
@@ -165,6 +168,7 @@ struct Receipts {
 }
 
 pub(crate) struct Store {
+    pub(crate) leads: Leads,
     folder: PathBuf,
     journal_bytes_max: u64,
     journal: RefCell<Journal>,
@@ -186,6 +190,7 @@ impl Store {
         let (journal, changes) = Journal::open(folder)?;
         let last_tables = changes.last().into_iter().flatten().map(|(key, _)| key.table).collect();
         let store = Store {
+            leads: Leads::new(memory_bytes),
             folder: folder.to_owned(),
             journal_bytes_max: (memory_bytes / 32).min(32 << 20),
             journal: RefCell::new(journal),
@@ -316,6 +321,7 @@ impl Store {
         for (key, bytes) in changes {
             if !key.is_in(Table::Receipt) {
                 self.used_tables.update(|used| used | key.table_bit());
+                self.leads.outdate(key);
                 overlay.insert(key, bytes.map(|bytes| bytes.as_slice().into()));
                 continue;
             }
@@ -406,7 +412,8 @@ impl Store {
         result?;
         if let Some(Frozen { overlay, .. }) = slot.take() {
             // Freeing so many small values would hold up every client for milliseconds.
-            _ = std::thread::Builder::new().spawn(move || drop(overlay));
+            let records = Arc::into_inner(overlay).unwrap_or_default();
+            _ = std::thread::Builder::new().spawn(move || pace::giving_way(records).for_each(drop));
         }
         Ok(journal::delete_before(&self.folder, self.journal.borrow().generation())?)
     }
