@@ -82,7 +82,8 @@ impl Clients {
         };
         // A stream's bytes are copied by both sides at once, which takes two processors.
         let streams = matches!(call.request, Request::MakeRoom { .. } | Request::Read { .. });
-        self.following.reply(call.crowded_on().filter(|_| !streams), || call.reply(reply));
+        self.following.note_reply(call.crowded_on().filter(|_| !streams));
+        call.reply(reply);
         self.expect_request();
         node.recorder.end(timer);
     }

@@ -16,45 +16,54 @@ const CALLS_IN_A_ROW: u32 = 16;
 const DOUBLINGS_MAX: u32 = 8;
 /// Over this many calls the daemon sees whether its own processor is shared.
 const CALLS_WATCHED: u32 = 8;
+/// Enough for the kernel to notice an idle processor.
+const CALLS_PER_VISIT: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct Following {
     /// The other processor that the latest callers share, and how many they were.
     streak: Cell<(usize, u32)>,
-    /// Moves since a caller was last met on the daemon's processor.
+    /// Moves since a caller was last met on the daemon's processor, other than on a visit.
     tries: Cell<u32>,
+    visit: Cell<Option<Visit>>,
     /// How often this thread had given way to another, before the calls that are watched.
     preemptions: Cell<i64>,
 }
 
-#[derive(PartialEq, Eq, Debug)]
-enum Move {
-    /// The daemon's processor is shared too, so it loses nothing by going to the caller's.
-    Join,
-    /// The daemon has a processor to itself, but its polling makes that look busy. It leaves for
-    /// as long as it takes to wake the caller, which the kernel then puts on the idle processor.
-    Fetch,
+/// A daemon that has a processor to itself makes that look busy by polling. So it stays with its
+/// caller for a while: the kernel moves the caller to the idle processor, and the daemon follows.
+#[derive(Clone, Copy)]
+struct Visit {
+    from: usize,
+    calls_left: u32,
 }
 
 impl Following {
-    /// Runs `wake`, which gives a caller its reply. `crowded` is its processor, if it shares that.
-    pub(super) fn reply(&self, crowded: Option<usize>, wake: impl FnOnce()) {
-        let Some((caller, own)) = crowded.zip(sched_getcpu().ok()) else {
-            self.streak.take();
-            return wake();
-        };
-        let chosen = self.choose(caller, own, preemptions);
-        // A move is only a hint, and may fail.
-        if chosen.is_some() {
-            _ = move_to(caller);
-        }
-        wake();
-        if chosen == Some(Move::Fetch) {
-            _ = move_to(own);
+    /// Notes a reply, and the processor of its caller if that one shares it.
+    pub(super) fn note_reply(&self, crowded: Option<usize>) {
+        let here = crowded.and_then(|_| sched_getcpu().ok());
+        match crowded.zip(here) {
+            // A move is only a hint, and may fail.
+            Some((caller, own)) => _ = self.destination(caller, own, preemptions).map(move_to),
+            None => _ = (self.streak.take(), self.visit.take()),
         }
     }
 
-    fn choose(&self, caller: usize, own: usize, preemptions: impl Fn() -> i64) -> Option<Move> {
+    fn destination(
+        &self,
+        caller: usize,
+        own: usize,
+        preemptions: impl Fn() -> i64,
+    ) -> Option<usize> {
+        match self.visit.take() {
+            Some(_) if caller != own => return Some(caller),
+            Some(Visit { from, calls_left: 0 }) => return Some(from),
+            Some(visit) => {
+                self.visit.set(Some(Visit { calls_left: visit.calls_left - 1, ..visit }));
+                return None;
+            }
+            None => {}
+        }
         let (latest, calls) = self.streak.take();
         if caller == own {
             self.tries.set(0);
@@ -70,8 +79,10 @@ impl Following {
             return None;
         }
         self.tries.update(|tries| DOUBLINGS_MAX.min(tries + 1));
-        let shared = preemptions() - self.preemptions.get() >= i64::from(CALLS_WATCHED / 2);
-        Some(if shared { Move::Join } else { Move::Fetch })
+        if preemptions() - self.preemptions.get() < i64::from(CALLS_WATCHED / 2) {
+            self.visit.set(Some(Visit { from: own, calls_left: CALLS_PER_VISIT }));
+        }
+        Some(caller)
     }
 }
 
@@ -95,32 +106,36 @@ fn move_to(processor: usize) -> nix::Result<()> {
 mod tests {
     use super::*;
 
-    /// The moves of a daemon on processor 0, each with the number of its call.
-    fn moves(calls: u32, caller: fn(u32) -> usize, preemptions_per_call: i64) -> Vec<(u32, Move)> {
-        let following = Following::default();
-        let choose = |call: u32| {
+    /// The moves of a daemon that starts on processor 0: at which call, and where to.
+    fn moves(calls: u32, caller: fn(u32) -> usize, preemptions_per_call: i64) -> Vec<(u32, usize)> {
+        let (following, mut own) = (Following::default(), 0);
+        let step = |call: u32| {
             let preemptions = || i64::from(call) * preemptions_per_call;
-            Some(call).zip(following.choose(caller(call), 0, preemptions))
+            own = following.destination(caller(call), own, preemptions)?;
+            Some((call, own))
         };
-        (1..=calls).filter_map(choose).collect()
+        (1..=calls).filter_map(step).collect()
     }
 
     #[test]
-    fn only_a_steady_caller_elsewhere_is_joined_or_fetched() {
-        assert_eq!(moves(40, |_| 3, 1), [(16, Move::Join)]);
-        assert_eq!(moves(40, |_| 3, 0), [(16, Move::Fetch)]);
-        assert_eq!(moves(100, |_| 0, 1), []);
-        assert_eq!(moves(100, |call| 1 + call as usize / 15, 1), []);
+    fn a_daemon_on_a_shared_processor_joins_only_a_steady_caller() {
+        assert_eq!(moves(500, |_| 3, 1), [(16, 3)]);
+        assert_eq!(moves(500, |_| 0, 1), []);
+        assert_eq!(moves(500, |call| 1 + call as usize / 15, 1), []);
     }
 
     #[test]
-    fn tries_grow_rare_until_the_caller_is_met() {
-        let calls = |moves: Vec<(u32, Move)>| Vec::from_iter(moves.iter().map(|(call, _)| *call));
-        assert_eq!(
-            calls(moves(13_000, |_| 3, 0)),
-            [16, 48, 112, 240, 496, 1008, 2032, 4080, 8176, 12_272]
-        );
-        assert_eq!(calls(moves(120, |call| usize::from(call != 100), 0)), [16, 48, 116]);
+    fn a_lone_daemon_visits_until_its_caller_comes_over() {
+        let caller = |call| if (30..100).contains(&call) { 0 } else { 3 };
+        assert_eq!(moves(120, caller, 0), [(16, 3), (30, 0), (115, 3)]);
+    }
+
+    #[test]
+    fn visits_to_a_caller_that_stays_grow_rare() {
+        let moves = moves(20_000, |_| 3, 0);
+        assert_eq!(moves[..4], [(16, 3), (81, 0), (113, 3), (178, 0)]);
+        let stays = moves[1..].chunks_exact(2).map(|pair| pair[1].0 - pair[0].0);
+        assert_eq!(Vec::from_iter(stays), [32, 64, 128, 256, 512, 1024, 2048, 4096, 4096, 4096]);
     }
 
     #[test]
