@@ -1,7 +1,8 @@
 //! How Mayfly's costs change as the namespace grows tenfold, in one directory and in a tree.
 //!
-//! Each layout has a new instance. At each size the clients add and remove a few more names, and
-//! stat their neighbour's at random, so that what has left the caches counts too.
+//! Each layout and size has an instance, and the sizes take turns, so that both meet the same
+//! machine. The clients add and remove a few more names, and stat their neighbour's at random, so
+//! that what has left the caches counts too.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -44,24 +45,21 @@ pub(crate) enum Step {
 
 pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     for layout in [Layout::Flat, Layout::Tree] {
-        let target = Target::mayfly(options, "mayfly", options.nodes, &["--access", "preload"])?;
-        let mut namespace = Namespace {
-            layout,
-            folder: folder_name("growth"),
-            clients: Team::start(&target, options.clients())?,
-            alone: Team::start(&target, 1)?,
-            files_each: 0,
+        let sizes = SIZES.map(|size| options.scaled(size));
+        let start = |size| {
+            let name = format!("mayfly, {size} files");
+            Target::mayfly(options, &name, options.nodes, &["--access", "preload"])
         };
-        namespace.clients.keep_house(Action::MakeFolder, &namespace.folder)?;
-        for size in SIZES.map(|size| options.scaled(size)) {
-            namespace.grow_to(size.div_ceil(options.clients().into()))?;
-            let label = format!("mayfly, {size} files");
-            for _ in 0..options.rounds {
-                namespace.probe(options, &label, report)?;
-            }
-            let peak_bytes = target.daemon_usage()?.context("no daemons")?.1;
-            let peak = peak_bytes as f64 / f64::from(1 << 20);
-            report.add(&namespace.work("a daemon's peak memory"), &label, Unit::Mib, peak.into());
+        let targets = sizes.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+        let fill = |(target, size)| Namespace::fill(options, target, layout, size);
+        let mut namespaces = targets.iter().zip(sizes).map(fill).collect::<Result<Vec<_>>>()?;
+        for _ in 0..options.rounds {
+            namespaces.iter_mut().try_for_each(|namespace| namespace.probe(options, report))?;
+        }
+        for (namespace, target) in namespaces.iter().zip(&targets) {
+            let peak = target.daemon_usage()?.context("no daemons")?.1 as f64 / f64::from(1 << 20);
+            let work = namespace.work("a daemon's peak memory");
+            report.add(&work, &target.name, Unit::Mib, peak.into());
         }
     }
     Ok(())
@@ -76,7 +74,21 @@ struct Namespace<'a> {
     files_each: u64,
 }
 
-impl Namespace<'_> {
+impl<'a> Namespace<'a> {
+    fn fill(options: &Options, target: &'a Target, layout: Layout, files: u64) -> Result<Self> {
+        let mut namespace = Namespace {
+            layout,
+            folder: folder_name("growth"),
+            clients: Team::start(target, options.clients())?,
+            alone: Team::start(target, 1)?,
+            files_each: files.div_ceil(options.clients().into()),
+        };
+        namespace.clients.keep_house(Action::MakeFolder, &namespace.folder)?;
+        let create = namespace.task(Step::Create { first: 0 }, namespace.files_each);
+        namespace.clients.run(&create, 0)?;
+        Ok(namespace)
+    }
+
     fn work(&self, what: &str) -> String {
         match self.layout {
             Layout::Flat => format!("one directory: {what}"),
@@ -88,12 +100,8 @@ impl Namespace<'_> {
         Task::own(Action::Growth(self.layout, step), &self.folder, count)
     }
 
-    fn grow_to(&mut self, files_each: u64) -> Result<()> {
-        let first = std::mem::replace(&mut self.files_each, files_each);
-        self.clients.run(&self.task(Step::Create { first }, files_each - first), 0).map(drop)
-    }
-
-    fn probe(&mut self, options: &Options, label: &str, report: &mut Report) -> Result<()> {
+    fn probe(&mut self, options: &Options, report: &mut Report) -> Result<()> {
+        let label = &self.clients.target.name;
         let (first, clients) = (self.files_each, options.clients());
         let count = options.scaled(PROBES).div_ceil(clients.into());
         for (what, step, owner) in [
