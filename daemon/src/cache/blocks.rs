@@ -200,8 +200,11 @@ impl Node {
             BlockSet::of(run.blocks.start..run.blocks.start + bytes.len().div_ceil(blocks::BLOCK));
         self.occupy(file, run.chunk, data)?;
         let mut state = file.state_mut();
-        let image = self.images.open(Side::Own, file.ino)?;
         let (start, size) = (run.bytes().start, state.shipped_size());
+        let image = match start {
+            0 => self.images.open_to_fill(file.ino, data.bytes())?,
+            _ => self.images.open(Side::Own, file.ino)?,
+        };
         // Not past the size: what an owner has there is not committed, and not for this node yet.
         let wanted = BlockSet::of(run.blocks.clone()).within(
             0..size.saturating_sub(run.chunk * CHUNK_BYTES).min(CHUNK_BYTES).div_ceil(BLOCK_BYTES)

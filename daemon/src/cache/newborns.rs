@@ -18,8 +18,8 @@ impl Node {
         }
     }
 
-    /// Does some microseconds of that work. Returns false if there is none.
-    pub(crate) fn use_spare_moment(&self) -> bool {
+    /// Lets go of one, if it is closed. Returns false if there is none to look at.
+    pub(crate) fn release_newborn(&self) -> bool {
         let mut newborns = self.cache.newborns.borrow_mut();
         let Some(place) = newborns.len().checked_sub(LATEST_SPARED + 1) else { return false };
         let ino = newborns.remove(place);

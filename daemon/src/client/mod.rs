@@ -117,7 +117,7 @@ impl Clients {
                 last_work = now;
             }
             // A client that has just had its reply comes before the work of a spare moment.
-            if self.has_work() || (now > last_work && self.node.use_spare_moment()) {
+            if self.has_work() || (now > last_work && self.use_spare_moment()) {
                 // Peers get their turn below.
             } else if now - last_work < POLL && polling.pays(now) {
                 std::thread::yield_now();
@@ -134,6 +134,11 @@ impl Clients {
             }
             yield_now().await;
         }
+    }
+
+    /// Does some microseconds of work that nobody waits for. Returns false if there is none.
+    fn use_spare_moment(&self) -> bool {
+        self.node.images.prepare_spare() || self.node.release_newborn()
     }
 
     /// Goes back to polling after a reply, which may have taken longer than a poll lasts.

@@ -204,7 +204,12 @@ impl Node {
             Side::Own => self.make_room_to_store(filled_bytes)?,
             Side::Mirror => _ = self.make_room(filled_bytes),
         }
-        let image = self.images.open(side, run.ino)?;
+        let image = match side {
+            Side::Own if run.bytes() == (0..filled_bytes) => {
+                self.images.open_to_fill(run.ino, filled_bytes)?
+            }
+            _ => self.images.open(side, run.ino)?,
+        };
         let batch = Batch::default().put(0, 0, &LastWrite(side, run.clone()));
         let after = self.save_sums(batch, side, run, old, sums)?;
         if let Err(error) = write(&image) {

@@ -76,7 +76,7 @@ async fn move_on(cluster: &Rc<Cluster>, rank: Rank, serials: Range<u32>) -> Vec<
         let (program, name) = (cluster.program(rank), name_after(rank, &format!("later-{serial}")));
         made.push(program.open(&name, libc::O_CREAT).await.unwrap().ino);
     }
-    cluster.run(rank, async |node| while node.use_spare_moment() {}).await.unwrap();
+    cluster.run(rank, async |node| while node.release_newborn() {}).await.unwrap();
     made
 }
 

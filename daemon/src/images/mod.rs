@@ -1,6 +1,8 @@
 //! The image folder: one sparse file for each file that is stored or used on this node, with
 //! bytes at their natural offsets. Second copies lie in a folder of their own.
 
+mod spare;
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File};
@@ -18,6 +20,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 use rustc_hash::FxHashMap;
 
+use self::spare::Spare;
 use crate::error::Result;
 use crate::raw;
 use crate::store::Side;
@@ -28,6 +31,7 @@ pub(crate) struct Images {
     mirror: File,
     open: RefCell<OpenImages>,
     open_max: usize,
+    spare: Option<RefCell<Spare>>,
 }
 
 #[derive(Default)]
@@ -50,6 +54,7 @@ impl Images {
             path,
             open: RefCell::default(),
             open_max,
+            spare: Spare::new(File::open(scratch)?).map(RefCell::new),
         })
     }
 
@@ -62,6 +67,23 @@ impl Images {
         Ok(self.open_with(side, ino, OFlag::O_CREAT)?)
     }
 
+    /// As [`Images::open`], for a caller that is about to write all of the first `bytes`.
+    pub(crate) fn open_to_fill(&self, ino: Ino, bytes: u64) -> Result<Rc<File>> {
+        let Some(spare) = &self.spare else { return self.open(Side::Own, ino) };
+        if let Some(image) = self.find(Side::Own, ino)? {
+            return Ok(image);
+        }
+        match spare.borrow_mut().take(&self.own, &StandIn::Image.name(ino), bytes) {
+            Some(image) => Ok(self.keep_open(Side::Own, ino, image)),
+            None => self.open(Side::Own, ino),
+        }
+    }
+
+    /// Does some microseconds of work for the next new image. Returns false if there is none.
+    pub(crate) fn prepare_spare(&self) -> bool {
+        self.spare.as_ref().is_some_and(|spare| spare.borrow_mut().prepare())
+    }
+
     /// The image, if there is one.
     pub(crate) fn find(&self, side: Side, ino: Ino) -> Result<Option<Rc<File>>> {
         match self.open_with(side, ino, OFlag::empty()) {
@@ -71,13 +93,16 @@ impl Images {
     }
 
     fn open_with(&self, side: Side, ino: Ino, flags: OFlag) -> nix::Result<Rc<File>> {
-        let mut open = self.open.borrow_mut();
-        if let Some(image) = open.files.get(&(side, ino)) {
+        if let Some(image) = self.open.borrow().files.get(&(side, ino)) {
             return Ok(image.clone());
         }
         let flags = flags | OFlag::O_RDWR | OFlag::O_CLOEXEC;
         let image = openat(self.folder(side), &StandIn::Image.name(ino)[..], flags, Mode::S_IRWXU)?;
-        let image = Rc::new(File::from(image));
+        Ok(self.keep_open(side, ino, image.into()))
+    }
+
+    fn keep_open(&self, side: Side, ino: Ino, image: File) -> Rc<File> {
+        let (image, mut open) = (Rc::new(image), self.open.borrow_mut());
         open.files.insert((side, ino), image.clone());
         open.order.push_back((side, ino));
         if let Some(oldest) =
@@ -85,7 +110,7 @@ impl Images {
         {
             open.files.remove(&oldest);
         }
-        Ok(image)
+        image
     }
 
     /// Whether a client has locked `byte` of a stand-in. In doubt, one has.
