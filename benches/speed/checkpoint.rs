@@ -34,7 +34,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         [("checkpoint: write", Action::WriteStream), ("checkpoint: read", Action::ReadStream)];
     for _ in 0..options.rounds {
         for team in &mut teams {
-            touch_memory(2 * calls * STREAM_CALL_BYTES as u64);
+            touch_memory(2 * calls * STREAM_CALL_BYTES as u64)?;
             team.in_folder(&folder, |team| {
                 steps.iter().try_for_each(|&(work, action)| {
                     let sample = team.run(&Task::own(action, &folder, calls), STREAM_CALL_BYTES)?;

@@ -52,7 +52,7 @@ fn read_epochs(options: &Options, epoch: &Task, report: &mut Report) -> Result<(
     for round in 0..=options.rounds {
         let work = if round == 0 { "dataset: first epoch, once" } else { "dataset: warm epoch" };
         for team in &mut teams {
-            touch_memory(2 * epoch.count * SMALL_FILE_BYTES as u64 * u64::from(options.nodes));
+            touch_memory(2 * epoch.count * SMALL_FILE_BYTES as u64 * u64::from(options.nodes))?;
             report.add(work, &team.target.name, Unit::PerSecond, team.run(epoch, 0)?);
         }
     }

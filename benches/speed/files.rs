@@ -3,6 +3,7 @@
 //! The file systems take turns within each round, so that all meet the same machine.
 
 use anyhow::Result;
+use memmap2::{Advice, MmapMut};
 
 use crate::Options;
 use crate::report::{Report, Sample, Unit};
@@ -76,7 +77,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         for (index, group) in groups.iter().enumerate() {
             for team in &mut teams {
                 let folder = folder_name(&format!("{round}-{index}"));
-                touch_memory(2 * file_bytes * u64::from(nodes));
+                touch_memory(2 * file_bytes * u64::from(nodes))?;
                 team.in_folder(&folder, |team| {
                     group.iter().try_for_each(|&(work, action, shift, count, bytes_each)| {
                         let sample = team.run(
@@ -100,12 +101,19 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Uses and frees this much memory. A virtual machine hands idle pages back to its host, and the
-/// first file system to need them again would pay several times its own cost for them.
-pub(crate) fn touch_memory(bytes: u64) {
+/// Uses and frees this much memory, in small pages and then in huge ones, which the kernel takes
+/// from other lists. A virtual machine hands idle pages back to its host, and the first file system
+/// to need them again would pay several times its own cost for them.
+pub(crate) fn touch_memory(bytes: u64) -> Result<()> {
     if slurm_nodes().is_none() {
-        drop(std::hint::black_box(vec![1u8; bytes as usize]));
+        for advice in [Advice::NoHugePage, Advice::HugePage] {
+            let mut memory = MmapMut::map_anon(bytes as usize)?;
+            // A kernel without huge pages takes neither advice.
+            _ = memory.advise(advice);
+            memory.chunks_mut(4096).for_each(|page| page[0] = 1);
+        }
     }
+    Ok(())
 }
 
 /// One client on each node of a file system.

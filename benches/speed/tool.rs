@@ -80,7 +80,7 @@ pub(crate) fn take_turns(
             let folder = target.root()?.join(&name);
             let turn = Turn { target, folder, nodes, program, launch, deadline_s };
             let keepers = if target.shared { 1 } else { nodes };
-            touch_memory(options.scaled(TURN_BYTES) * u64::from(nodes));
+            touch_memory(options.scaled(TURN_BYTES) * u64::from(nodes))?;
             let outcome = Team::start(target, keepers)?.in_folder(&name, |_| work(&turn, report));
             match outcome.with_context(|| format!("{program} has failed on {}", target.name)) {
                 Err(error) if !target.is_mayfly() => {

@@ -35,3 +35,4 @@ mod task;
 pub mod typed;
 mod user;
 mod wire;
+mod yielding;

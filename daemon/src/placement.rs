@@ -3,6 +3,7 @@
 //! Hashes map to ranks in order, so a directory read rank by rank is sorted by hash, and a hash
 //! serves as a listing's cursor.
 
+use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{Ino, Rank};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -57,18 +58,20 @@ impl Placement {
         Ino::new(self.name_by_hash(hash), DATASET_MARK | (hash % DATASET_MARK))
     }
 
-    /// Chunk 0 lives with the inode, so that a small file needs one daemon.
+    /// Chunk 0 lives with the inode, so that a small file needs one daemon. From chunk 2 on, each
+    /// pair has one owner.
     pub(crate) fn chunk(self, ino: Ino, index: u64) -> Rank {
         if index == 0 {
             return ino.home();
         }
-        let hash = xxh3_64_with_seed(&index.to_le_bytes(), ino.0);
+        let pair = index / (PAIR_BYTES / CHUNK_BYTES);
+        let hash = xxh3_64_with_seed(&(pair + 1).to_le_bytes(), ino.0);
         Rank(((u128::from(hash) * u128::from(self.nodes)) >> 64) as u16)
     }
 
     /// The daemons that may hold any of a file's `chunks`.
     pub(crate) fn chunk_owners(self, ino: Ino, chunks: std::ops::Range<u64>) -> Vec<Rank> {
-        if chunks.end.saturating_sub(chunks.start) > 4 * u64::from(self.nodes) {
+        if chunks.end.saturating_sub(chunks.start) > 8 * u64::from(self.nodes) {
             return self.ranks().collect();
         }
         let mut owners: Vec<Rank> = chunks.map(|index| self.chunk(ino, index)).collect();
@@ -109,7 +112,7 @@ mod tests {
             );
         }
         let owners = [0, 1, 2, 3, 4, 5].map(|index| Placement::new(1250).chunk(FILE, index).0);
-        assert_eq!(owners, [3, 913, 28, 627, 552, 442]);
+        assert_eq!(owners, [3, 913, 28, 28, 627, 627]);
     }
 
     #[test]
@@ -120,7 +123,7 @@ mod tests {
             let mut loads = vec![[0, 0]; nodes.into()];
             for index in 0..EACH * u64::from(nodes) {
                 loads[placement.name(Ino::ROOT, format!("{index}.png").as_bytes()).index()][0] += 1;
-                loads[placement.chunk(FILE, index + 1).index()][1] += 1;
+                loads[placement.chunk(FILE, 2 * index + 1).index()][1] += 1;
             }
             assert!(loads.as_flattened().iter().all(|load| *load < EACH * 3 / 2));
         }

@@ -164,6 +164,21 @@ pub(crate) fn read_up_to(file: &File, offset: u64, length: usize) -> io::Result<
     Ok(bytes)
 }
 
+/// Has the kernel keep `length` bytes of a file on tmpfs in huge pages. They must not all be a hole.
+pub(crate) fn collapse(file: &File, offset: u64, length: usize) -> io::Result<()> {
+    const MADV_COLLAPSE: i32 = 25;
+    // The address must be aligned as the offset is, which the kernel sees to only on some mounts.
+    let room = MmapOptions::new().len(2 * length).map_anon()?;
+    let address = room.as_ptr().map_addr(|start| start.next_multiple_of(length)).cast_mut().cast();
+    let (flags, file) = (libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd());
+    // SAFETY: the mapping replaces a part of `room`, which nothing reads, and goes with it.
+    let collapsed = unsafe {
+        libc::mmap(address, length, libc::PROT_READ, flags, file, offset as i64) == address
+            && libc::madvise(address, length, MADV_COLLAPSE) == 0
+    };
+    if collapsed { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// Sleeps until `word` is woken, unless it differs from `expected`.
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32) {
     // SAFETY: the word outlives the call, and a null timeout means none.

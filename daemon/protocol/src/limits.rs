@@ -2,9 +2,13 @@
 
 /// The unit of placement: each chunk of a file lives on one daemon.
 pub const CHUNK_BYTES: u64 = 1 << 20;
+/// Neighbouring chunks that live on the same daemon, so that they can share a huge page.
+pub const PAIR_BYTES: u64 = 2 * CHUNK_BYTES;
 /// The unit of checksums, caching and holes.
 pub const BLOCK_BYTES: u64 = 4096;
 pub const BLOCKS_PER_CHUNK: usize = (CHUNK_BYTES / BLOCK_BYTES) as usize;
+/// A file up to this size travels with the reply to its lookup.
+pub const SMALL_FILE_BYTES_MAX: u64 = 256 << 10;
 
 pub const NAME_BYTES_MAX: usize = 255;
 /// The longest path or symbolic link target, without its terminating zero.

@@ -12,7 +12,7 @@ use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_protocol::{Errno, Ino, Rank};
 
 use super::file::{File, State};
-use super::write::{Origin, Writes, add};
+use super::write::{Origin, SHIP_BYTES, Writes, add};
 use crate::clock::now_ns;
 use crate::error::{Error, Result};
 use crate::home::{Commit, Committed, Content, Discard, Inode, Piece, Stored};
@@ -20,7 +20,7 @@ use crate::node::Node;
 use crate::store::Batch;
 use crate::task;
 
-pub(super) const BATCH_BYTES_MAX: u64 = 4 << 20;
+const BATCH_BYTES_MAX: u64 = 4 << 20;
 const BATCH_WRITES_MAX: usize = 1024;
 /// Neighbouring writes below this size travel as one.
 const MERGED_BYTES_MAX: usize = 32 << 10;
@@ -50,12 +50,13 @@ impl Shipment {
 
 impl Writes {
     /// How many writes, up to `limit`, make a batch of about `bytes`; and a range that holds them.
+    /// A batch ends at a multiple of `bytes`, so that those of a long run are whole pairs of chunks.
     pub(super) fn next_batch(&self, bytes: u64, limit: usize) -> (usize, Range<u64>) {
         let (mut count, mut total, mut start, mut end) = (0, 0, u64::MAX, 0);
         for (piece, _) in self.queue.iter().take(limit.min(BATCH_WRITES_MAX)) {
             (start, end) = (start.min(piece.offset), end.max(piece.range().end));
             (count, total) = (count + 1, total + piece.bytes().map_or(0, Bytes::len) as u64);
-            if total >= bytes {
+            if total >= bytes || piece.range().end.is_multiple_of(bytes) {
                 break;
             }
         }
@@ -103,6 +104,20 @@ impl Node {
     /// Ships the writes that are queued now, and commits them if asked. A write that is lost
     /// sticks to the file; an error from here means that the commit has to be tried again.
     pub(super) async fn flush(&self, file: &Rc<File>, commit: bool) -> Result<()> {
+        self.flush_first(file, commit, |writes| writes.queue.len()).await
+    }
+
+    /// Ships the first batch, and the full ones behind it. The rest waits for its batch to fill.
+    pub(super) async fn ship_due(&self, file: &Rc<File>) -> Result<()> {
+        self.flush_first(file, false, |writes| writes.next_batch(SHIP_BYTES, usize::MAX).0).await
+    }
+
+    async fn flush_first(
+        &self,
+        file: &Rc<File>,
+        commit: bool,
+        owed: fn(&Writes) -> usize,
+    ) -> Result<()> {
         let wanted = |writes: &Writes| if commit { writes.is_dirty() } else { writes.is_queued() };
         // A commit in progress may have taken this caller's writes, and not have refreshed all yet.
         if !wanted(&file.state().writes) && (!commit || file.committing.try_lock().is_ok()) {
@@ -112,7 +127,7 @@ impl Node {
         task::finish(Box::pin(async move {
             let _committing = if commit { Some(file.committing.lock().await) } else { None };
             let turn = file.shipping.lock().await;
-            let mut left = file.state().writes.queue.len();
+            let mut left = owed(&file.state().writes);
             let mut exposed = None;
             while left > 0 {
                 let mut count = node.ship_run(&file, left).await;

@@ -15,10 +15,10 @@ use super::shipping::Shipment;
 use super::write::SHIP_BYTES;
 use crate::node::Node;
 
-/// Leaves a writer room in its arena for the next two.
-const BATCHES_MAX: usize = 6;
+/// Leaves a writer room in its arena for the next.
+const BATCHES_MAX: usize = 3;
 /// Readers and commits of the file get their turn after this many batches.
-const BATCHES_PER_TURN: usize = 32;
+const BATCHES_PER_TURN: usize = 16;
 
 impl State {
     /// The epoch to write in, if the next batches need no more than to be sent to their owners.

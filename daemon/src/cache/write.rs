@@ -8,11 +8,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_protocol::limits::{BLOCK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::limits::{BLOCK_BYTES, FILE_BYTES_MAX, PAIR_BYTES};
 use mayfly_protocol::{Attr, Errno, Ino};
 
 use super::file::{File, State};
-use super::shipping::BATCH_BYTES_MAX;
 use crate::clock::now_ns;
 use crate::error::{Error, Result};
 use crate::home::{Append, Commit, Committed, Content, Piece};
@@ -21,8 +20,8 @@ use crate::peer::Bulk;
 use crate::store::OpId;
 
 /// Shipping starts by itself at this many queued bytes or writes. Less waits for a commit, so
-/// that a small file needs one message.
-pub(super) const SHIP_BYTES: u64 = 1 << 20;
+/// that a small file needs one message, and the owner of a pair of chunks gets both at once.
+pub(super) const SHIP_BYTES: u64 = PAIR_BYTES;
 const SHIP_WRITES: usize = 256;
 /// A writer whose bytes lie in this process waits while a file, or the node, has this much queued.
 const BUFFERED_BYTES_PER_FILE_MAX: u64 = 8 << 20;
@@ -122,7 +121,7 @@ impl Node {
         if ship {
             let node = self.clone();
             tokio::task::spawn_local(async move {
-                while node.flush(&file, false).await.is_ok()
+                while node.ship_due(&file).await.is_ok()
                     && file.state().writes.queued_bytes >= SHIP_BYTES
                 {}
                 file.state_mut().writes.scheduled = false;
@@ -139,7 +138,7 @@ impl Node {
         let file = self.file_or_new(ino);
         self.check_writes(ino)?;
         let piece = Piece { offset, content: Content::Data(bytes) };
-        for part in crate::blocks::split(offset..end, BATCH_BYTES_MAX) {
+        for part in crate::blocks::split(offset..end, SHIP_BYTES) {
             self.queue_write(ino, piece.part(&part), Origin::Daemon);
         }
         let crowded = file.state().writes.queued_bytes > BUFFERED_BYTES_PER_FILE_MAX

@@ -13,9 +13,8 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use mayfly_protocol::Polling;
 use mayfly_protocol::board::set_bits;
 use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
@@ -24,13 +23,12 @@ use self::following::Following;
 use self::session::{Client, Posted};
 use crate::fs::Caller;
 use crate::node::Node;
+use crate::yielding::Yielding;
 use crate::{raw, task};
 
 /// After its last piece of work the daemon polls for this long, yielding the processor each time,
 /// before it sleeps: waking it costs more than most calls.
 const POLL: Duration = Duration::from_micros(200);
-/// A yield this long has gone to a thread that computes, not to a client between two calls.
-const SLOW_YIELD_US: u64 = 700;
 /// How often the sessions of processes that have ended are cleared away.
 const REAP_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -99,7 +97,7 @@ impl Clients {
 
     async fn answer(self: Rc<Self>, bell: std::thread::Thread) {
         let doorbell = &self.node.board().doorbell;
-        let (polling, born) = (Polling::<SLOW_YIELD_US>::default(), Instant::now());
+        let yielding = Yielding::new();
         let (mut last_work, mut calls_seen) = (Duration::ZERO, 0);
         loop {
             doorbell.pulse.fetch_add(1, SeqCst);
@@ -112,26 +110,25 @@ impl Clients {
             // other processes to have their turn.
             task::requeue().await;
             task::requeue().await;
-            let now = born.elapsed();
+            let now = yielding.now();
             if worked | self.has_work() | self.replied.take() {
                 last_work = now;
             }
             // A client that has just had its reply comes before the work of a spare moment.
-            if self.has_work() || (now > last_work && self.use_spare_moment()) {
-                // Peers get their turn below.
-            } else if now - last_work < POLL && polling.pays(now) {
-                std::thread::yield_now();
-                polling.note_yield(now, born.elapsed());
-            } else {
+            let stays_awake = self.has_work()
+                || (now > last_work && self.use_spare_moment())
+                || (now - last_work < POLL && yielding.yield_if_it_pays(now));
+            if !stays_awake {
                 doorbell.asleep.store(1, SeqCst);
                 if !doorbell.is_ringing() {
                     bell.unpark();
                     self.wake.notified().await;
                 }
                 doorbell.asleep.store(0, SeqCst);
-                last_work = born.elapsed();
+                last_work = yielding.now();
                 continue;
             }
+            // Peers get their turn.
             yield_now().await;
         }
     }

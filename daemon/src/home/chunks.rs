@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
-use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, SMALL_FILE_BYTES_MAX};
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank, Space};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -24,7 +24,6 @@ use crate::peer::{Bulk, Call, Effect, Excerpt};
 use crate::store::{Batch, Record, Side, Table};
 use crate::{images, raw};
 
-const SMALL_FILE_BYTES_MAX: u64 = 256 << 10;
 /// Fewer bytes cost less to copy than to splice.
 const EXCERPT_BYTES_MIN: u64 = 64 << 10;
 

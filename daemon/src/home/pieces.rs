@@ -1,13 +1,14 @@
 //! Pieces: writes on their way to the chunk owners, and how an owner applies one.
 
 use std::collections::BTreeMap;
+use std::iter::once;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::future::join_all;
-use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX, PAIR_BYTES};
 use mayfly_protocol::{Errno, Ino, Rank};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -107,6 +108,16 @@ impl Piece {
         };
         blocks::split(self.range(), BLOCK_BYTES).map(sum).collect()
     }
+}
+
+/// The pair of chunks that the first of `pieces` fill, one after the other, if they do.
+fn filled_pair<'a>(pieces: impl IntoIterator<Item = &'a Piece>) -> Option<Range<u64>> {
+    let mut ranges = pieces.into_iter().map_while(|piece| piece.bytes().map(|_| piece.range()));
+    let mut filled = ranges.next().filter(|first| first.start.is_multiple_of(PAIR_BYTES))?;
+    while filled.end - filled.start < PAIR_BYTES {
+        filled.end = ranges.next().filter(|next| next.start == filled.end)?.end;
+    }
+    Some(filled)
 }
 
 /// Guards a piece on the wire, at no second pass over the bytes for its owner.
@@ -216,7 +227,12 @@ impl Call for StorePieces {
             ));
         }
         let mut stored = Stored::default();
-        for (piece, sums) in parcel.unpack()? {
+        let mut pieces = parcel.unpack()?.into_iter();
+        while let Some((piece, sums)) = pieces.next() {
+            let rest = pieces.as_slice().iter().map(|(piece, _)| piece);
+            if let Some(pair) = filled_pair(once(&piece).chain(rest)) {
+                node.prepare_pair(ino, &pair)?;
+            }
             stored.freed_bytes += node.store_piece(ino, &piece, sums).await?;
         }
         if let Some(mut commit) = commit {
@@ -262,6 +278,20 @@ impl Node {
             all = Stored { freed_bytes: all.freed_bytes + freed_bytes, committed };
         }
         Ok(all)
+    }
+
+    /// Lets a pair of chunks that is about to be filled have a huge page, if it is new and has room.
+    /// Not under a writable mapping, where the image's length counts as the program's doing.
+    fn prepare_pair(&self, ino: Ino, pair: &Range<u64>) -> Result<()> {
+        let is_new = |chunk| self.sums(Side::Own, ino, chunk).is_ok_and(|sums| sums.0.is_empty());
+        if (pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES).all(is_new)
+            && !self.is_mapped_for_writing(ino)
+            && self.make_room_to_store(PAIR_BYTES).is_ok()
+        {
+            self.note_stored(ino, pair);
+            self.images.prepare_pair(ino, pair.start)?;
+        }
+        Ok(())
     }
 
     /// Applies a piece of a chunk that this node owns. Returns the bytes freed.
@@ -327,5 +357,25 @@ impl Node {
             sums[block - run.blocks.start] = if is_hole { HOLE } else { blocks::checksum(&bytes) };
         }
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_bytes_without_a_gap_fill_a_pair() {
+        let data = |Range { start, end }: Range<u64>| Piece {
+            offset: start << 10,
+            content: Content::Data(vec![1; (end - start) as usize * 1024].into()),
+        };
+        let zeros = Piece { offset: CHUNK_BYTES, content: Content::Zeros(CHUNK_BYTES) };
+        let filled = [2048..2051, 2051..3072, 3072..4096, 4096..5120].map(data);
+        assert_eq!(filled_pair(&filled), Some(PAIR_BYTES..2 * PAIR_BYTES));
+        assert_eq!(filled_pair(&filled[..2]), None);
+        assert_eq!(filled_pair(&filled[2..]), None);
+        assert_eq!(filled_pair(&[0..1024, 1025..2048, 2048..3072].map(data)), None);
+        assert_eq!(filled_pair(&[data(0..1024), zeros]), None);
     }
 }

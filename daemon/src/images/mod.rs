@@ -1,6 +1,7 @@
 //! The image folder: one sparse file for each file that is stored or used on this node, with
 //! bytes at their natural offsets. Second copies lie in a folder of their own.
 
+mod huge;
 mod spare;
 
 use std::cell::RefCell;
@@ -15,11 +16,14 @@ use std::rc::Rc;
 
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::limits::SMALL_FILE_BYTES_MAX;
 use nix::fcntl::{AtFlags, FallocateFlags, OFlag, fallocate, openat};
 use nix::sys::stat::Mode;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 use rustc_hash::FxHashMap;
 
+use self::huge::HugePages;
 use self::spare::Spare;
 use crate::error::Result;
 use crate::raw;
@@ -31,7 +35,9 @@ pub(crate) struct Images {
     mirror: File,
     open: RefCell<OpenImages>,
     open_max: usize,
+    /// These two are for tmpfs. On a disk, setting blocks aside gives a write no pages.
     spare: Option<RefCell<Spare>>,
+    huge_pages: Option<HugePages>,
 }
 
 #[derive(Default)]
@@ -48,13 +54,16 @@ impl Images {
         };
         // Clients compare it with what the kernel says of their descriptors.
         let path = scratch.canonicalize()?.join("images");
+        let folder = File::open(scratch)?;
+        let in_memory = fstatfs(&folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC);
         Ok(Images {
             own: open(&path)?,
             mirror: open(&scratch.join("mirror"))?,
             path,
             open: RefCell::default(),
             open_max,
-            spare: Spare::new(File::open(scratch)?).map(RefCell::new),
+            spare: in_memory.then(|| RefCell::new(Spare::new(folder))),
+            huge_pages: in_memory.then(HugePages::default),
         })
     }
 
@@ -69,7 +78,9 @@ impl Images {
 
     /// As [`Images::open`], for a caller that is about to write all of the first `bytes`.
     pub(crate) fn open_to_fill(&self, ino: Ino, bytes: u64) -> Result<Rc<File>> {
-        let Some(spare) = &self.spare else { return self.open(Side::Own, ino) };
+        let Some(spare) = self.spare.as_ref().filter(|_| bytes <= SMALL_FILE_BYTES_MAX) else {
+            return self.open(Side::Own, ino);
+        };
         if let Some(image) = self.find(Side::Own, ino)? {
             return Ok(image);
         }
@@ -82,6 +93,15 @@ impl Images {
     /// Does some microseconds of work for the next new image. Returns false if there is none.
     pub(crate) fn prepare_spare(&self) -> bool {
         self.spare.as_ref().is_some_and(|spare| spare.borrow_mut().prepare())
+    }
+
+    /// For a caller that is about to write all of the pair of chunks at `start`.
+    pub(crate) fn prepare_pair(&self, ino: Ino, start: u64) -> Result<()> {
+        if let Some(huge_pages) = &self.huge_pages {
+            let image = self.open(Side::Own, ino)?;
+            huge_pages.try_if_due(|| huge::allocate(&image, start));
+        }
+        Ok(())
     }
 
     /// The image, if there is one.

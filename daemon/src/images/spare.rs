@@ -7,59 +7,52 @@ use std::fs::File;
 
 use nix::fcntl::{FallocateFlags, OFlag, RenameFlags, fallocate, openat, renameat2};
 use nix::sys::stat::Mode;
-use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 const NAME: &str = "spare";
-const BYTES_MAX: u64 = 256 << 10;
 /// Takes about as long as a short call.
 const BYTES_PER_STEP: u64 = 16 << 10;
 
 pub(super) struct Spare {
     scratch: File,
-    file: Option<File>,
-    allocated_bytes: u64,
+    /// With the bytes that are allocated in it.
+    file: Option<(File, u64)>,
     /// Of the last two small files. The next is expected to have at least the smaller.
     sizes: [u64; 2],
 }
 
 impl Spare {
-    /// `None` on a disk, where setting blocks aside gives a write no pages.
-    pub(super) fn new(scratch: File) -> Option<Spare> {
-        let in_memory = fstatfs(&scratch).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC);
-        in_memory.then_some(Spare { scratch, file: None, allocated_bytes: 0, sizes: [0; 2] })
+    pub(super) fn new(scratch: File) -> Spare {
+        Spare { scratch, file: None, sizes: [0; 2] }
     }
 
     /// Takes one step. Returns false if none is left to take.
     pub(super) fn prepare(&mut self) -> bool {
-        let lacking = self.sizes[0].min(self.sizes[1]).saturating_sub(self.allocated_bytes);
+        let allocated_bytes = self.file.as_ref().map_or(0, |(_, bytes)| *bytes);
+        let lacking = self.sizes[0].min(self.sizes[1]).saturating_sub(allocated_bytes);
         if lacking > 0 && self.grow(lacking.min(BYTES_PER_STEP)).is_err() {
-            (self.sizes, self.file, self.allocated_bytes) = ([0; 2], None, 0);
+            (self.sizes, self.file) = ([0; 2], None);
         }
         lacking > 0
     }
 
     fn grow(&mut self, bytes: u64) -> nix::Result<()> {
-        let Some(file) = &self.file else {
+        let Some((file, allocated_bytes)) = &mut self.file else {
             // One that was left behind goes, with its pages.
             _ = nix::unistd::unlinkat(&self.scratch, NAME, nix::unistd::UnlinkatFlags::NoRemoveDir);
             let flags = OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_RDWR | OFlag::O_CLOEXEC;
-            self.file = Some(openat(&self.scratch, NAME, flags, Mode::S_IRWXU)?.into());
+            self.file = Some((openat(&self.scratch, NAME, flags, Mode::S_IRWXU)?.into(), 0));
             return Ok(());
         };
-        let start = self.allocated_bytes as i64;
-        fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, bytes as i64)?;
-        self.allocated_bytes += bytes;
+        let start = *allocated_bytes as i64;
+        fallocate(&*file, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, bytes as i64)?;
+        *allocated_bytes += bytes;
         Ok(())
     }
 
     /// Turns it into a new image, with no pages past `bytes`, which must be whole blocks.
     pub(super) fn take(&mut self, folder: &File, name: &[u8], bytes: u64) -> Option<File> {
-        if bytes > BYTES_MAX {
-            return None;
-        }
         self.sizes = [self.sizes[1], bytes];
-        let (file, allocated_bytes) =
-            (self.file.take()?, std::mem::take(&mut self.allocated_bytes));
+        let (file, allocated_bytes) = self.file.take()?;
         if allocated_bytes > bytes {
             super::punch(&file, &(bytes..allocated_bytes)).ok()?;
         }

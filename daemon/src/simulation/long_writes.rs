@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{AttrChange, Errno, Rank};
 use tokio::time::sleep;
 
@@ -20,6 +20,7 @@ fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
             let flags = libc::O_CREAT | libc::O_RDWR;
             let file = cluster.program(Rank(1)).open("long", flags).await.unwrap();
             let (mut random, mut model, mut end) = (cluster.random(), Vec::new(), 0);
+            let mut flips = 0;
             for salt in 0..24 {
                 let start = if random.u8(..3) == 0 { random.usize(end / 2..=end) } else { end };
                 let bytes = noise(salt, random.u64(CHUNK_BYTES / 2..CHUNK_BYTES * 5 / 4));
@@ -34,7 +35,14 @@ fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
                         cluster.start(Rank(victim));
                     }
                     // The batch is sent again, behind those that have followed it.
-                    ..12 if cluster.setup.copies == 1 => cluster.network.flips_in_bulk.set(1),
+                    ..12 if cluster.setup.copies == 1 => {
+                        // One that is damaged three times is given up.
+                        if flips % 2 == 0 {
+                            file.call(async |node, ino| node.ship(ino).await).await.unwrap();
+                        }
+                        flips += 1;
+                        cluster.network.flips_in_bulk.set(1);
+                    }
                     _ => {}
                 }
             }
@@ -50,12 +58,12 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_cut() {
     simulate(Setup::roomy(NODES, 1), async |cluster| {
         let (writer, flags) = (Rank(1), libc::O_CREAT | libc::O_RDWR);
         let file = cluster.program(writer).open("long", flags).await.unwrap();
-        let owner = |chunk| Placement::new(NODES).chunk(file.ino, chunk);
-        let is_gap = |chunk: &u64| {
-            ![writer, file.ino.home(), owner(chunk - 1), owner(chunk + 1)].contains(&owner(*chunk))
+        let owner = |pair| Placement::new(NODES).chunk(file.ino, 2 * pair);
+        let is_gap = |pair: &u64| {
+            ![writer, file.ino.home(), owner(pair - 1), owner(pair + 1)].contains(&owner(*pair))
         };
-        let gap = (1..).find(is_gap).unwrap();
-        let write = async |chunk| file.write(chunk * CHUNK_BYTES, noise(chunk, CHUNK_BYTES)).await;
+        let gap = (2..).find(is_gap).unwrap();
+        let write = async |pair| file.write(pair * PAIR_BYTES, noise(pair, PAIR_BYTES)).await;
         write(gap - 1).await.unwrap();
         file.call(async |node, ino| node.ship(ino).await).await.unwrap();
 
@@ -63,8 +71,8 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_cut() {
         write(gap).await.unwrap();
         write(gap + 1).await.unwrap();
         sleep(Duration::from_secs(1)).await;
-        let is_stored = |chunk| {
-            let sums = cluster.node(owner(chunk)).unwrap().sums(Side::Own, file.ino, chunk);
+        let is_stored = |pair| {
+            let sums = cluster.node(owner(pair)).unwrap().sums(Side::Own, file.ino, 2 * pair);
             !sums.unwrap().data().is_empty()
         };
         assert!(is_stored(gap + 1) && !is_stored(gap));
@@ -73,11 +81,11 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_cut() {
         cluster.network.unblock(writer, owner(gap));
         sleep(DEADLINE).await;
         let other = cluster.program(Rank(2)).open("long", flags).await.unwrap();
-        assert_eq!(other.stat().await.unwrap().size, gap * CHUNK_BYTES);
-        for size in [gap, gap + 2].map(|chunks| Some(chunks * CHUNK_BYTES)) {
+        assert_eq!(other.stat().await.unwrap().size, gap * PAIR_BYTES);
+        for size in [gap, gap + 2].map(|pairs| Some(pairs * PAIR_BYTES)) {
             other.change(AttrChange { size, ..AttrChange::default() }).await.unwrap();
         }
-        let beyond = other.read(gap * CHUNK_BYTES, 2 * CHUNK_BYTES).await.unwrap();
-        assert!(beyond == vec![0; 2 * CHUNK_BYTES as usize]);
+        let beyond = other.read(gap * PAIR_BYTES, 2 * PAIR_BYTES).await.unwrap();
+        assert!(beyond == vec![0; 2 * PAIR_BYTES as usize]);
     });
 }

@@ -3,23 +3,16 @@
 //! One that shares a processor with the daemon would keep it for milliseconds at a time, and every
 //! node that calls would wait. So it yields often, unless that only feeds a thread that computes.
 
-use std::time::Instant;
-
-use mayfly_protocol::Polling;
+use crate::yielding::Yielding;
 
 /// A few dozen microseconds of work.
 const RECORDS_PER_TURN: usize = 16;
-const SLOW_YIELD_US: u64 = 700;
 
 pub(super) fn giving_way<T>(records: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
-    let (polling, began) = (Polling::<SLOW_YIELD_US>::default(), Instant::now());
+    let yielding = Yielding::new();
     records.into_iter().zip(1usize..).map(move |(record, count)| {
-        if count.is_multiple_of(RECORDS_PER_TURN)
-            && let now = began.elapsed()
-            && polling.pays(now)
-        {
-            std::thread::yield_now();
-            polling.note_yield(now, began.elapsed());
+        if count.is_multiple_of(RECORDS_PER_TURN) {
+            yielding.yield_if_it_pays(yielding.now());
         }
         record
     })
