@@ -130,6 +130,7 @@ impl Call for Quiesce {
     type Reply = Use;
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<Use> {
+        node.ship_before_cut(self.ino).await;
         let file = node.take_back(self.ino, self.ticket);
         {
             let mut state = file.state_mut();

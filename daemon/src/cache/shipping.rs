@@ -10,6 +10,7 @@ use std::rc::Rc;
 use bytes::{Bytes, BytesMut};
 use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_protocol::{Errno, Ino, Rank};
+use tokio::time::timeout;
 
 use super::file::{File, State};
 use super::write::{Origin, SHIP_BYTES, Writes, add};
@@ -104,19 +105,34 @@ impl Node {
     /// Ships the writes that are queued now, and commits them if asked. A write that is lost
     /// sticks to the file; an error from here means that the commit has to be tried again.
     pub(super) async fn flush(&self, file: &Rc<File>, commit: bool) -> Result<()> {
-        self.flush_first(file, commit, |writes| writes.queue.len()).await
+        self.flush_first(file, commit, |state| state.writes.queue.len()).await
     }
 
-    /// Ships the first batch, and the full ones behind it. The rest waits for its batch to fill.
+    /// Ships the first batch, and the full ones behind it. The rest waits for its batch to fill,
+    /// unless it goes through a mapper.
     pub(super) async fn ship_due(&self, file: &Rc<File>) -> Result<()> {
-        self.flush_first(file, false, |writes| writes.next_batch(SHIP_BYTES, usize::MAX).0).await
+        let owed = |state: &State| match state.inode.mapper {
+            None => state.writes.next_batch(SHIP_BYTES, usize::MAX).0,
+            Some(_) => state.writes.queue.len(),
+        };
+        self.flush_first(file, false, owed).await
+    }
+
+    /// Ships the queue before a truncation, which must not fall between two batches of one write.
+    /// Its home is waiting, so this gives up if shipping turns out to need that home.
+    pub(super) async fn ship_before_cut(&self, ino: Ino) {
+        self.take_posted_writes();
+        let is_direct = |state: &State| state.may_write && state.inode.mapper.is_none();
+        if let Some(file) = self.file(ino).filter(|file| is_direct(&file.state())) {
+            _ = timeout(self.settings.deadline / 4, self.flush(&file, false)).await;
+        }
     }
 
     async fn flush_first(
         &self,
         file: &Rc<File>,
         commit: bool,
-        owed: fn(&Writes) -> usize,
+        owed: fn(&State) -> usize,
     ) -> Result<()> {
         let wanted = |writes: &Writes| if commit { writes.is_dirty() } else { writes.is_queued() };
         // A commit in progress may have taken this caller's writes, and not have refreshed all yet.
@@ -127,7 +143,7 @@ impl Node {
         task::finish(Box::pin(async move {
             let _committing = if commit { Some(file.committing.lock().await) } else { None };
             let turn = file.shipping.lock().await;
-            let mut left = owed(&file.state().writes);
+            let mut left = owed(&file.state());
             let mut exposed = None;
             while left > 0 {
                 let mut count = node.ship_run(&file, left).await;
