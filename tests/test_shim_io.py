@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import mmap
 import os
 import resource
 import signal
@@ -66,6 +67,30 @@ def test_a_write_larger_than_the_arena_from_many_buffers(shared):
         return counts, buffers == parts
 
     assert shared.agent()(write_and_read) == ((12 * CHUNK + 4,) * 2, True)
+
+
+def test_a_buffer_just_past_the_start_of_a_page_is_filled_like_any_other(up, tmp_path):
+    """On a Zen 3 or 4, these reads take the shim's detour."""
+    data, call_bytes = noise(3 * CHUNK + 17), 200 << 10
+    write(tmp_path / "sample", data)
+    instance = up("--dataset", tmp_path, "data")
+    instance.agent(1)(write, "remote", data)
+
+    def read_in_calls(path):
+        buffer, found = memoryview(mmap.mmap(-1, 16 + call_bytes))[16:], b""
+        with open(path, "rb", buffering=0) as file:
+            while True:
+                buffer[:] = b"-" * call_bytes
+                count = file.readinto(buffer)
+                found += buffer[:count]
+                assert buffer[count:] == b"-" * (call_bytes - count)
+                assert file.tell() == len(found)
+                if count == 0:
+                    return found
+
+    for path in ["remote", instance.mount / "data/sample"]:
+        for node in [instance.agent(0), instance.agent(1)] * 2:
+            assert node(read_in_calls, path) == data
 
 
 def test_the_image_does_not_show_through(shared, tmp_path):

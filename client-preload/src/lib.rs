@@ -12,6 +12,7 @@ mod calls;
 mod client;
 mod cursors;
 mod descriptors;
+mod detour;
 mod dirent;
 mod dispatch;
 mod elf;
