@@ -105,6 +105,7 @@ impl Node {
     ) -> Result<()> {
         let file = self.current(ino).await?;
         ensure(file.attr().kind() == Kind::File, Errno::ENODEV)?;
+        self.images.end_loan(ino);
         let end = offset.saturating_add(length).min(FILE_BYTES_MAX).next_multiple_of(BLOCK_BYTES);
         let range = offset.min(end) / BLOCK_BYTES * BLOCK_BYTES..end;
         let (before, after) = {

@@ -24,7 +24,7 @@ use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 use rustc_hash::FxHashMap;
 
 use self::huge::HugePages;
-use self::spare::Spare;
+use self::spare::Spares;
 use crate::error::Result;
 use crate::raw;
 use crate::store::Side;
@@ -36,7 +36,7 @@ pub(crate) struct Images {
     open: RefCell<OpenImages>,
     open_max: usize,
     /// These two are for tmpfs. On a disk, setting blocks aside gives a write no pages.
-    spare: Option<RefCell<Spare>>,
+    spares: Option<RefCell<Spares>>,
     huge_pages: Option<HugePages>,
 }
 
@@ -62,7 +62,7 @@ impl Images {
             path,
             open: RefCell::default(),
             open_max,
-            spare: in_memory.then(|| RefCell::new(Spare::new(folder))),
+            spares: in_memory.then(|| RefCell::new(Spares::new(folder))),
             huge_pages: in_memory.then(HugePages::default),
         })
     }
@@ -78,21 +78,39 @@ impl Images {
 
     /// As [`Images::open`], for a caller that is about to write all of the first `bytes`.
     pub(crate) fn open_to_fill(&self, ino: Ino, bytes: u64) -> Result<Rc<File>> {
-        let Some(spare) = self.spare.as_ref().filter(|_| bytes <= SMALL_FILE_BYTES_MAX) else {
+        let Some(spares) = self.spares.as_ref().filter(|_| bytes <= SMALL_FILE_BYTES_MAX) else {
             return self.open(Side::Own, ino);
         };
+        spares.borrow_mut().end_loan(ino, bytes);
+        spares.borrow_mut().note_size(bytes);
         if let Some(image) = self.find(Side::Own, ino)? {
             return Ok(image);
         }
-        match spare.borrow_mut().take(&self.own, &StandIn::Image.name(ino), bytes) {
+        let taken = spares.borrow_mut().take(&self.own, ino, bytes);
+        match taken {
             Some(image) => Ok(self.keep_open(Side::Own, ino, image)),
             None => self.open(Side::Own, ino),
         }
     }
 
+    /// For a file that a program has just created, and whose first chunk lives on this node.
+    pub(crate) fn lend_spare(&self, ino: Ino) {
+        let lent = self.spares.as_ref().and_then(|spares| spares.borrow_mut().lend(&self.own, ino));
+        if let Some(image) = lent {
+            self.keep_open(Side::Own, ino, image);
+        }
+    }
+
+    /// Call before a program may write to the image itself. Opening it here ends a loan too.
+    pub(crate) fn end_loan(&self, ino: Ino) {
+        if let Some(spares) = &self.spares {
+            spares.borrow_mut().end_loan(ino, 0);
+        }
+    }
+
     /// Does some microseconds of work for the next new image. Returns false if there is none.
     pub(crate) fn prepare_spare(&self) -> bool {
-        self.spare.as_ref().is_some_and(|spare| spare.borrow_mut().prepare())
+        self.spares.as_ref().is_some_and(|spares| spares.borrow_mut().prepare())
     }
 
     /// For a caller that is about to write all of the pair of chunks at `start`.
@@ -113,16 +131,17 @@ impl Images {
     }
 
     fn open_with(&self, side: Side, ino: Ino, flags: OFlag) -> nix::Result<Rc<File>> {
+        self.end_loan(ino);
         if let Some(image) = self.open.borrow().files.get(&(side, ino)) {
             return Ok(image.clone());
         }
         let flags = flags | OFlag::O_RDWR | OFlag::O_CLOEXEC;
         let image = openat(self.folder(side), &StandIn::Image.name(ino)[..], flags, Mode::S_IRWXU)?;
-        Ok(self.keep_open(side, ino, image.into()))
+        Ok(self.keep_open(side, ino, Rc::new(image.into())))
     }
 
-    fn keep_open(&self, side: Side, ino: Ino, image: File) -> Rc<File> {
-        let (image, mut open) = (Rc::new(image), self.open.borrow_mut());
+    fn keep_open(&self, side: Side, ino: Ino, image: Rc<File>) -> Rc<File> {
+        let mut open = self.open.borrow_mut();
         open.files.insert((side, ino), image.clone());
         open.order.push_back((side, ino));
         if let Some(oldest) =
@@ -153,6 +172,7 @@ impl Images {
 
     /// Removes an image. Its blocks are freed when the descriptor that this may return is dropped.
     pub(crate) fn remove(&self, side: Side, ino: Ino) -> Option<Rc<File>> {
+        self.end_loan(ino);
         _ = unlinkat(self.folder(side), &StandIn::Image.name(ino)[..], UnlinkatFlags::NoRemoveDir);
         self.open.borrow_mut().files.remove(&(side, ino))
     }

@@ -1,0 +1,117 @@
+"""Scratch on tmpfs: long files lie in huge pages, and small ones in pages allocated ahead."""
+
+import contextlib
+import mmap
+import os
+import subprocess
+import tempfile
+
+import pytest
+
+from harness import compile_c, wait_until
+from harness.faults import check
+from harness.files import (
+    CHUNK,
+    FALLOC_FL_KEEP_SIZE,
+    FALLOC_FL_PUNCH_HOLE,
+    PAGE,
+    error_of,
+    libc,
+    noise,
+    read,
+    write,
+)
+
+
+@pytest.fixture(autouse=True)
+def scratch_on_tmpfs(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+
+
+def write_in_calls(path, data, call_bytes):
+    with open(path, "wb", buffering=0) as file:
+        for start in range(0, len(data), call_bytes):
+            file.write(data[start : start + call_bytes])
+
+
+def read_mapped(path):
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view:
+        return view[:]
+
+
+def allocated_bytes(instance, pattern="images/*"):
+    total = 0
+    for image in instance.scratch.rglob(pattern):
+        # The image of an empty file goes soon after its close.
+        with contextlib.suppress(FileNotFoundError):
+            total += image.stat().st_blocks * 512
+    return total
+
+
+@pytest.mark.parametrize("call_bytes", [70_001, 3 * CHUNK])
+def test_a_long_file_takes_its_own_size_and_can_be_punched_and_cut_anywhere(up, call_bytes):
+    instance = up()
+    writer, other = instance.agent(0), instance.agent(1)
+    data = noise(20 * CHUNK + 5)
+    writer(write_in_calls, "long", data, call_bytes)
+    assert allocated_bytes(instance) == 20 * CHUNK + PAGE
+    assert other(read, "long") == data
+
+    hole, end = 9 * CHUNK + 7, 13 * CHUNK - 11
+    descriptor = other(os.open, "long", os.O_RDWR)
+    other(libc, "fallocate", descriptor, FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE, hole, CHUNK)
+    other(os.ftruncate, descriptor, end)
+    other(os.ftruncate, descriptor, 16 * CHUNK)
+    other(os.close, descriptor)
+    expected = (data[:hole] + bytes(CHUNK) + data[hole + CHUNK : end]).ljust(16 * CHUNK, b"\0")
+    for program in (writer, other):
+        assert program(read, "long") == expected
+        assert program(read_mapped, "long") == expected
+    check(instance)
+
+
+def test_no_huge_page_passes_the_capacity(up):
+    instance = up("--capacity", "19M", nodes=1)
+    assert instance.agent()(error_of, write, "long", noise(30 * CHUNK)) == "ENOSPC"
+    assert 18 * CHUNK <= allocated_bytes(instance) <= 19 * CHUNK
+
+
+def test_a_new_file_with_pages_on_loan_keeps_what_a_program_stores_in_it(up, tmp_path):
+    source = tmp_path / "static.c"
+    source.write_text('#include <stdio.h>\nint main(void) { return fputs("static", stdout) < 0; }')
+    static = compile_c(source, tmp_path / "static", "-static")
+    instance = up(nodes=1)
+    node = instance.agent()
+
+    def create_on_loan(name):
+        for number in range(2):
+            node(write, f"{name}-{number}", noise(25 * PAGE))
+        wait_until(lambda: allocated_bytes(instance, "spare-*"), "a spare image")
+        before = allocated_bytes(instance)
+        descriptor = node(os.open, name, os.O_RDWR | os.O_CREAT)
+        assert allocated_bytes(instance) > before
+        return descriptor
+
+    def outlast_the_loan(name):
+        for number in range(20):
+            write(f"{name}-empty-{number}", b"")
+
+    def store_by_mapping(descriptor):
+        os.ftruncate(descriptor, 6)
+        with mmap.mmap(descriptor, 0) as view:
+            view[:] = b"mapped"
+            outlast_the_loan("mapped")
+
+    def store_by_program(descriptor):
+        subprocess.run([static], stdout=descriptor, check=True)
+        outlast_the_loan("static")
+
+    for name, store in [("mapped", store_by_mapping), ("static", store_by_program)]:
+        descriptor = create_on_loan(name)
+        node(store, descriptor)
+        node(os.close, descriptor)
+        assert node(read, name) == name.encode()
+    create_on_loan("empty")
+    node(outlast_the_loan, "empty")
+    assert allocated_bytes(instance) == (3 * 2 * 25 + 2) * PAGE
+    check(instance)
