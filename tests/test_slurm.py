@@ -72,7 +72,7 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
         srun printenv LD_PRELOAD | tr : '\\n' | grep -c libmayfly
         mayfly stage-in 'for the project' b; mayfly stage-out b copy
         mayfly status --json > status.json; mayfly status | grep -c ' up .* 1.0G$'
-        srun sh -c 'stat -c %U $(dirname $(grep -l ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
+        srun sh -c 'stat -c %U $(dirname $(grep -ls ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
     comment = "--comment=mayfly --stage-in 'for the project' a --stage-out ckpt out-$SLURM_JOB_ID"
     job = cluster.submit(script, comment, "--export=PATH=/usr/bin:/bin", cwd=folder).wait()
     lines = [line for line in job.output().splitlines() if not line.startswith("mayfly: stage")]
@@ -420,8 +420,8 @@ def test_up_and_down_without_an_admin(cluster):
 def test_a_step_holds_up_no_task_and_shows_no_secret(cluster):
     script = """
         srun hostname | wc -l
-        tr '\\0' ' ' < $(dirname $(grep -l ^mayfly-keeper /proc/[0-9]*/comm))/cmdline; echo
-        tr '\\0' ' ' < $(dirname $(grep -l ^mayfly-daemon /proc/[0-9]*/comm))/cmdline; echo
+        tr '\\0' ' ' < $(dirname $(grep -ls ^mayfly-keeper /proc/[0-9]*/comm))/cmdline; echo
+        tr '\\0' ' ' < $(dirname $(grep -ls ^mayfly-daemon /proc/[0-9]*/comm))/cmdline; echo
         mayfly status | awk '$2 == "up" { print $3 }'; mkdir "$MAYFLY_MOUNT/ckpt" """
     job = cluster.submit(run_without_admin(script, "--interface eth0"), "-n24").wait()
     assert job.output().splitlines()[:6] == [
