@@ -42,7 +42,7 @@ pub(crate) fn read(
     position: Position,
 ) -> Outcome {
     match descriptors::get(call.args[0] as i32) {
-        Some(file) if (file.is(fact::WHOLE) || file.is(fact::IMAGE)) && is_slow(call, position) => {
+        Some(file) if file.is(fact::WHOLE | fact::IMAGE) && is_slow(call, position) => {
             Outcome::Served(buffers().and_then(|buffers| read_from(file, buffers, position)))
         }
         Some(file) if file.is(fact::WHOLE) => {
