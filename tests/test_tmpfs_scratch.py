@@ -77,16 +77,20 @@ def test_no_huge_page_passes_the_capacity(up):
 
 
 def test_a_new_file_with_pages_on_loan_keeps_what_a_program_stores_in_it(up, tmp_path):
-    source = tmp_path / "static.c"
-    source.write_text('#include <stdio.h>\nint main(void) { return fputs("static", stdout) < 0; }')
+    source = '#include <stdio.h>\nint main(void) { return fputs("static", stdout) < 0; }'
     static = compile_c(source, tmp_path / "static", "-static")
     instance = up(nodes=1)
     node = instance.agent()
 
+    def has_spare():
+        # On a busy machine, only some calls are followed by a spare moment.
+        node(os.path.exists, "missing")
+        return allocated_bytes(instance, "spare-*")
+
     def create_on_loan(name):
         for number in range(2):
             node(write, f"{name}-{number}", noise(25 * PAGE))
-        wait_until(lambda: allocated_bytes(instance, "spare-*"), "a spare image")
+        wait_until(has_spare, "a spare image")
         before = allocated_bytes(instance)
         descriptor = node(os.open, name, os.O_RDWR | os.O_CREAT)
         assert allocated_bytes(instance) > before
