@@ -91,6 +91,20 @@ def test_every_way_in_from_outside(shared, node, here, tmp_path, way):
     assert node(read, f"{path}/file") == b"text"
     assert node(os.path.samefile, path, here)
     assert node(os.path.realpath, path) == str(here)
+    assert node(os.path.getsize, f"{path}/file") == 4
+    node(os.unlink, f"{path}/file")
+    node(os.rmdir, f"{path}/folder")
+    assert node(names, here) == []
+
+
+@pytest.mark.parametrize("end", ["", "/", "/."], ids=["bare", "slash", "dot"])
+def test_a_roundabout_path_to_the_top_shows_and_spares_the_mount(shared, node, end):
+    top = f"/usr/..{shared.mount}{end}"
+    # The second time, the shim knows the page that the path lies in, and asks the kernel at once.
+    for _ in range(2):
+        assert node(os.path.samefile, top, shared.mount)
+        assert node(error_of, os.unlink, top) == "EISDIR"
+        assert node(error_of, os.rmdir, top) == ("EINVAL" if end == "/." else "EBUSY")
 
 
 def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path):

@@ -15,7 +15,7 @@ use crate::client::Target;
 use crate::descriptors::{self, fact};
 use crate::kernel::{self, Result};
 use crate::scratch::Text;
-use crate::{auditor, settings, stand_in, working_directory};
+use crate::{auditor, memory, settings, stand_in, working_directory};
 
 pub(crate) struct Location<'a> {
     pub(crate) directory: i32,
@@ -33,8 +33,14 @@ static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
 static MOUNT_INODE: AtomicU64 = AtomicU64::new(0);
 
 /// Whether the kernel has described the real folder at the mount's path.
+#[inline(always)]
 pub(crate) fn is_mount_point(mode: u32, device: u64, inode: u64) -> bool {
-    if mode & libc::S_IFMT != libc::S_IFDIR || !settings::get().serves_paths {
+    mode & libc::S_IFMT == libc::S_IFDIR && is_mount_folder(device, inode)
+}
+
+#[inline(never)]
+fn is_mount_folder(device: u64, inode: u64) -> bool {
+    if !settings::get().serves_paths {
         return false;
     }
     if MOUNT_INODE.load(Acquire) == 0 {
@@ -99,16 +105,34 @@ fn inode_behind(link: &[u8]) -> Option<Ino> {
     }
 }
 
+/// Whether a path that starts so is absolute, and names nothing of a process's own.
+#[inline(always)]
+fn is_ordinary(start: &[u8; 8]) -> bool {
+    let device = start.starts_with(b"/dev/") && start != b"/dev/shm";
+    start[0] == b'/' && !device && !start.starts_with(b"/proc/")
+}
+
 /// Settles most absolute paths from a few bytes, without a function call. `guess` agrees.
 #[inline(always)]
 fn is_plainly_outside(path: &[u8], mount: &[u8]) -> bool {
-    let Some(start @ [b'/', ..]) = path.first_chunk::<8>() else { return false };
     let may_end_as_mount = |path: &[u8]| path.last_chunk::<2>() == mount.last_chunk();
-    !(start.starts_with(b"/proc/")
-        || start.starts_with(b"/dev/") && start != b"/dev/shm"
-        || path.get(..mount.len()).is_some_and(may_end_as_mount)
-        || may_end_as_mount(path)
-        || path.ends_with(b"/"))
+    path.first_chunk().is_some_and(is_ordinary)
+        && !(path.get(..mount.len()).is_some_and(may_end_as_mount)
+            || may_end_as_mount(path)
+            || path.ends_with(b"/"))
+}
+
+/// Whether the path at `address` is sure to start outside, without a search for its end. It may
+/// still lead to the real folder at the mount's path.
+#[inline(always)]
+pub(crate) fn starts_outside(address: usize) -> bool {
+    let settings = settings::get();
+    let Some((before, mount_end)) = settings.mount.to_bytes().split_last_chunk::<2>() else {
+        return false;
+    };
+    !settings.is_auditor
+        && memory::peek(address).is_some_and(|start| is_ordinary(&start))
+        && memory::peek(address + before.len()).is_some_and(|end| end != *mount_end)
 }
 
 impl<'a> Location<'a> {

@@ -26,16 +26,22 @@ pub(crate) fn forget_pages() {
     ERA.fetch_add(2, Relaxed);
 }
 
+/// A page's row of [`READABLE`], and what that holds if the page is known to be readable.
+#[inline(always)]
+fn row_of(page: usize) -> (&'static AtomicUsize, usize) {
+    (&READABLE[page / PAGE_BYTES % PAGES_KEPT], page | (ERA.load(Relaxed) % PAGE_BYTES) | 1)
+}
+
 fn check_page(address: usize) -> Result<()> {
     let page = address & !(PAGE_BYTES - 1);
-    let (row, key) = (&READABLE[page / PAGE_BYTES % PAGES_KEPT], ERA.load(Relaxed) % PAGE_BYTES);
-    if row.load(Relaxed) != page | key | 1 {
+    let (row, readable) = row_of(page);
+    if row.load(Relaxed) != readable {
         // SAFETY: the kernel reads a set from the page, and then refuses the meaningless `how`.
         let probe = unsafe { sys!(SYS_rt_sigprocmask, -1i32, page, 0, size_of::<u64>()) };
         if page == 0 || probe == Err(Errno::EFAULT) {
             return Err(Errno::EFAULT);
         }
-        row.store(page | key | 1, Relaxed);
+        row.store(readable, Relaxed);
     }
     Ok(())
 }
@@ -52,6 +58,15 @@ fn check<T>(address: usize, bytes: usize) -> Result<*mut T> {
 pub(crate) fn load<T: Copy>(address: usize) -> Result<T> {
     // SAFETY: the memory is mapped, and callers only ask for types that any bytes are valid for.
     check::<T>(address, size_of::<T>()).map(|place| unsafe { place.read_unaligned() })
+}
+
+/// Reads a few bytes if that needs no system call. They may lie past the end of a string.
+#[inline(always)]
+pub(crate) fn peek<const BYTES: usize>(address: usize) -> Option<[u8; BYTES]> {
+    let (row, readable) = row_of(address & !(PAGE_BYTES - 1));
+    let known = row.load(Relaxed) == readable && address % PAGE_BYTES + BYTES <= PAGE_BYTES;
+    // SAFETY: the bytes are in one page, which can be read.
+    known.then(|| unsafe { (address as *const [u8; BYTES]).read() })
 }
 
 pub(crate) fn store<T>(address: usize, value: T) -> Result<()> {
@@ -198,6 +213,18 @@ mod tests {
         assert_eq!(path(0), Err(Errno::EFAULT));
         assert_eq!(load::<u64>(PAGE_BYTES), Err(Errno::EFAULT));
         assert_eq!(bytes(usize::MAX, 2), Err(Errno::EFAULT));
+    }
+
+    #[test]
+    fn a_peek_stays_within_a_page_that_has_been_checked() {
+        #[repr(align(4096))]
+        struct Page([u8; PAGE_BYTES]);
+
+        let page = Page([7; PAGE_BYTES]);
+        let end = page.0.as_ptr_range().end as usize;
+        assert_eq!(load::<u8>(end - 1), Ok(7));
+        assert_eq!([8, 7].map(|left| peek::<8>(end - left)), [Some([7; 8]), None]);
+        assert_eq!([0, PAGE_BYTES, usize::MAX].map(peek::<8>), [None; 3]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use mayfly_protocol::message::Request;
 use crate::client::{self, Stop, Target};
 use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, Result};
-use crate::location::Location;
+use crate::location::{self, Location};
 use crate::memory;
 
 /// What became of a call.
@@ -124,9 +124,44 @@ pub(crate) fn try_first(
     operand: Operand,
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
-    let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
-        Err(Errno::ENOENT | Errno::EACCES) if location.follow_links() => None,
-        result => Some(Outcome::Native(result)),
+    try_with_care(call, operand, None, is_unseen, inside)
+}
+
+/// Whether a call has failed as it would on something in the mount.
+#[inline(always)]
+pub(crate) fn is_unseen(result: Result<usize>) -> bool {
+    matches!(result, Err(Errno::ENOENT | Errno::EACCES))
+}
+
+/// As [`try_first`], before most of the path has been looked at. So the call must do no harm to the
+/// real folder at the mount's path, and `suspect` must tell if that has given a wrong result.
+#[inline(always)]
+pub(crate) fn try_at_once(
+    call: &Call,
+    operand: Operand,
+    suspect: impl Fn(Result<usize>) -> bool,
+    inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let outside = operand.path.is_some_and(|index| location::starts_outside(call.args[index]));
+    match outside.then(|| kernel::run(call)) {
+        Some(result) if !suspect(result) => Outcome::Native(result),
+        tried => try_with_care(call, operand, tried, suspect, inside),
+    }
+}
+
+/// `tried` is the kernel's result for the path as it was given.
+#[inline(never)]
+fn try_with_care(
+    call: &Call,
+    operand: Operand,
+    tried: Option<Result<usize>>,
+    suspect: impl Fn(Result<usize>) -> bool,
+    inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let outside = |call: &Call, location: &mut Location| {
+        let tried = tried.filter(|_| !location.is_rewritten());
+        let result = tried.unwrap_or_else(|| kernel::run(call));
+        (!(suspect(result) && location.follow_links())).then_some(Outcome::Native(result))
     };
     route(call, operand, outside, inside)
 }

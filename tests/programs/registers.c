@@ -51,14 +51,15 @@ __asm__(
     ".att_syntax\n");
 
 static void try(probe *call, int vectors, int vector_bytes, long number, const char *path) {
-    // Carry, parity, adjust, zero, sign, direction and overflow: all clear, then all set.
+    // Carry, parity, adjust, zero, sign, direction and overflow: in every combination.
     const unsigned long always = 0x202, changeable = 0xcd5;
-    for (int set = 0; set < 2; set++) {
+    for (unsigned long set = 0; set <= changeable; set++) {
+        if (set & ~changeable) continue;
         struct state before, after;
         for (size_t at = 0; at < sizeof before; at++) ((unsigned char *)&before)[at] = rand();
         before.general[0] = (unsigned long)path;
         before.general[1] = F_OK;
-        before.flags = always | (set ? changeable : 0);
+        before.flags = always | set;
         call(&before, &after, number);
         CHECK(after.result == 0);
         CHECK(after.flags == before.flags);

@@ -114,13 +114,16 @@ pub(crate) fn rename(call: &Call, from: Operand, to: Operand, flags: u32) -> Out
     ask_of_pair(call, operands, |from, to| Request::Rename { from, to, flags })
 }
 
+#[inline(always)]
 pub(crate) fn remove(call: &Call, operand: Operand, flags: i32) -> Outcome {
-    if flags & !libc::AT_REMOVEDIR != 0 {
-        return Outcome::Pass;
-    }
-    route::try_first(call, operand.no_follow(), |target| {
+    let inside = move |target: Target| {
         client::ask_at(target, |at| Request::Remove { at, directory: flags != 0 }).map(|_| 0)
-    })
+    };
+    match flags {
+        0 => route::try_at_once(call, operand.no_follow(), route::is_unseen, inside),
+        libc::AT_REMOVEDIR => route::try_first(call, operand.no_follow(), inside),
+        _ => Outcome::Pass,
+    }
 }
 
 /// Fails a call that cannot be honoured, if its file is in the mount.

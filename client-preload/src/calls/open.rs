@@ -42,6 +42,7 @@ fn interpret(operand: Operand, flags: i32) -> (Operand, i32) {
     (if follows { operand } else { operand.no_follow() }, flags)
 }
 
+#[inline(always)]
 pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outcome {
     let (operand, flags) = interpret(operand, flags);
     let mode = if creates(flags) { mode & 0o7777 } else { 0 };
@@ -65,6 +66,7 @@ pub(crate) fn open_with_rules(call: &Call) -> Outcome {
 
 /// Opens a path that seems to be outside. The kernel is told to stop at links that could do harm,
 /// so an ordinary open costs no further call.
+#[inline(always)]
 fn open_outside(call: &Call, location: &mut Location, flags: i32, mode: u32) -> Option<Outcome> {
     let only_reads = flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY) == 0;
     let resolve = if only_reads { libc::RESOLVE_NO_MAGICLINKS } else { libc::RESOLVE_NO_SYMLINKS };

@@ -11,7 +11,7 @@ use super::open;
 use crate::client::{self, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Result};
-use crate::location::{self, Location};
+use crate::location;
 use crate::route::{self, Operand, Outcome};
 use crate::{attach, memory};
 
@@ -49,21 +49,18 @@ trait Description: Copy {
 
 #[inline(always)]
 fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outcome {
-    let store = |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
+    let store = move |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
     if let Some(fd) = operand.lone_descriptor(call) {
         return descriptors::get(fd)
             .map_or(Outcome::Pass, |file| Outcome::Served(attr_of(file).and_then(store)));
     }
-    let outside = |call: &Call, location: &mut Location| {
-        let result = kernel::run(call);
-        let suspect = match result {
-            // SAFETY: the kernel has just filled this structure.
-            Ok(_) => unsafe { (into as *const T).read_unaligned() }.is_mount_point(),
-            Err(error) => error == Errno::ENOENT,
-        };
-        (!(suspect && location.follow_links())).then_some(Outcome::Native(result))
+    let suspect = move |result| match result {
+        // SAFETY: the kernel has just filled this structure.
+        Ok(_) => unsafe { (into as *const T).read_unaligned() }.is_mount_point(),
+        Err(error) => error == Errno::ENOENT,
     };
-    route::route(call, operand, outside, |target| Ok(store(attr_at(target, operand.follows())?)?))
+    let follow = operand.follows();
+    route::try_at_once(call, operand, suspect, move |target| Ok(store(attr_at(target, follow)?)?))
 }
 
 #[inline(always)]

@@ -77,6 +77,16 @@ mayfly_entry:
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps xmm\n, [rsp + 16 * \n]
     .endr
+    // `popfq` is slow, and the hook has changed only the direction and the arithmetic flags.
+    movzx eax, word ptr [rbp + 8]
+    test ah, 0x04
+    jz .Lupwards
+    std
+.Lupwards:
+    xchg al, ah
+    and al, 0x08
+    add al, 0x78                            // overflows if the overflow flag was set
+    sahf
     lea rsp, [rbp - 56]
     pop rdi
     pop rsi
@@ -88,7 +98,7 @@ mayfly_entry:
     pop rbp
     .cfi_def_cfa rsp, 144
     .cfi_restore rbp
-    popfq
+    pop r11
     .cfi_def_cfa_offset 136
     pop r11
     .cfi_def_cfa_offset 128
