@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::process;
+use mayfly_protocol::layout::SHIM_FILE;
 use serde::{Deserialize, Serialize};
 
 use crate::network::Reach;
@@ -195,7 +196,7 @@ impl Plan {
             .filter(|folder| folder.to_str().is_some_and(|text| !text.contains([' ', ':', '$'])))
             .find(|folder| storage::allows_exec(folder))
             .context("every folder for the shim is mounted noexec; name another with --scratch")?;
-        Ok(Some(folder.join(shim::FILE_NAME)))
+        Ok(Some(folder.join(SHIM_FILE)))
     }
 
     /// Whether this machine's daemons are to mount FUSE: `Ok(Err(why))` if they do without.

@@ -6,11 +6,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE, is_shim};
 
 /// The shim, as `build.rs` has built it. It is empty where there is none.
 pub(crate) const LIBRARY: &[u8] = include_bytes!(env!("MAYFLY_SHIM"));
-pub(crate) const FILE_NAME: &str = "libmayfly.so";
 pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 
 /// The folder of the node that this process is attached to.
@@ -35,9 +34,4 @@ pub(crate) fn detach(command: &mut Command) -> &mut Command {
     command.env(PRELOAD_VARIABLE, preload_with(None));
     // The shim would put back a variable that is missing.
     command.env_remove(MOUNT_VARIABLE).env(NODE_FOLDER_VARIABLE, "")
-}
-
-/// Whether an entry of `LD_PRELOAD` is some instance's shim.
-fn is_shim(library: &[u8]) -> bool {
-    library.strip_suffix(FILE_NAME.as_bytes()).is_some_and(|folder| folder.ends_with(b"/"))
 }

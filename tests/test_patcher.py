@@ -1,6 +1,7 @@
 """The patcher, in real processes on each glibc. The programs are in tests/programs."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -154,6 +155,12 @@ def test_a_program_started_through_ld_so(node, build):
 def test_allocators_in_either_preload_order(node, build, shim, allocator, order):
     preload = "LD_PRELOAD=" + order.format(shim=shim, allocator=allocator)
     passes(node, build("processes"), prefix=["env", preload])
+
+
+def test_a_second_copy_of_the_shim_does_no_harm(node, build, shim, tmp_path):
+    copy = shutil.copy(shim, tmp_path)
+    for preload in (f"{shim}:{copy}", f"{copy}:{shim}", copy):
+        passes(node, build("processes"), prefix=["env", f"LD_PRELOAD={preload}"])
 
 
 def test_the_shim_needs_only_an_old_glibc(shim):

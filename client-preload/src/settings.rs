@@ -5,7 +5,7 @@
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_char, c_int, c_void};
 
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE, is_shim};
 
 use crate::kernel;
 use crate::scratch::Text;
@@ -83,7 +83,7 @@ impl Startup {
 }
 
 impl Settings {
-    /// Returns `None` if the environment names no instance.
+    /// Returns `None` if the environment names no instance, or another copy of the shim serves it.
     ///
     /// # Safety
     /// Only the constructor may call this, once.
@@ -153,6 +153,7 @@ impl Loading {
         if info.dlpi_addr == &raw const __ehdr_start as u64 {
             loading.shim = Some(name);
         }
-        loading.shim.is_some().into()
+        // A second copy would patch the first one's stubs, so it stays idle.
+        (loading.shim.is_some() || is_shim(name.to_bytes())).into()
     }
 }

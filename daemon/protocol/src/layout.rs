@@ -10,6 +10,14 @@ pub const MOUNT_VARIABLE: &str = "MAYFLY_MOUNT";
 /// The variable that holds the node folder's path.
 pub const NODE_FOLDER_VARIABLE: &str = "MAYFLY_NODE_DIR";
 
+/// The name of every instance's copy of the shim.
+pub const SHIM_FILE: &str = "libmayfly.so";
+
+/// Whether a library's path is that of some instance's shim.
+pub fn is_shim(library: &[u8]) -> bool {
+    library.strip_suffix(SHIM_FILE.as_bytes()).is_some_and(|folder| folder.ends_with(b"/"))
+}
+
 /// In the node folder: the Unix stream socket that hands out sessions.
 ///
 /// A client connects and reads 8 bytes: the session's id, little-endian, or a negated errno. It
