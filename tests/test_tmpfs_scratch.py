@@ -1,15 +1,17 @@
 """Scratch on tmpfs: long files lie in huge pages, and small ones in pages allocated ahead."""
 
 import contextlib
+import itertools
 import mmap
 import os
+import signal
 import subprocess
 import tempfile
 
 import pytest
 
 from harness import compile_c, wait_until
-from harness.faults import check
+from harness.faults import check, daemon_pid
 from harness.files import (
     CHUNK,
     FALLOC_FL_KEEP_SIZE,
@@ -48,6 +50,36 @@ def allocated_bytes(instance, pattern="images/*"):
     return total
 
 
+def image_of(ino):
+    return f"images/{ino:016x}i"
+
+
+def wait_in_spare_moments(node, condition, what):
+    def holds():
+        # On a busy machine, only some calls are followed by a spare moment.
+        node(os.path.exists, "missing")
+        return condition()
+
+    wait_until(holds, what)
+
+
+def prepare_spare(instance, node, rank, name):
+    """Writes small files until the next id of `rank` has pages. Returns those born there."""
+    born, numbers = [], itertools.count()
+
+    def has_spare():
+        if born and allocated_bytes(instance, image_of(born[-1] + 1)):
+            return True
+        path = f"{name}-{next(numbers)}"
+        node(write, path, noise(25 * PAGE))
+        if (ino := node(os.stat, path).st_ino) >> 48 == rank:
+            born.append(ino)
+        return False
+
+    wait_until(has_spare, "a spare image")
+    return born
+
+
 @pytest.mark.parametrize("call_bytes", [70_001, 3 * CHUNK])
 def test_a_long_file_takes_its_own_size_and_can_be_punched_and_cut_anywhere(up, call_bytes):
     instance = up()
@@ -80,24 +112,16 @@ def test_a_new_file_with_pages_on_loan_keeps_what_a_program_stores_in_it(up, tmp
     source = '#include <stdio.h>\nint main(void) { return fputs("static", stdout) < 0; }'
     static = compile_c(source, tmp_path / "static", "-static")
     instance = up(nodes=1)
-    node = instance.agent()
-
-    def has_spare():
-        # On a busy machine, only some calls are followed by a spare moment.
-        node(os.path.exists, "missing")
-        return allocated_bytes(instance, "spare-*")
+    node, small_files = instance.agent(), []
 
     def create_on_loan(name):
-        for number in range(2):
-            node(write, f"{name}-{number}", noise(25 * PAGE))
-        wait_until(has_spare, "a spare image")
-        before = allocated_bytes(instance)
+        small_files.extend(prepare_spare(instance, node, 0, name))
         descriptor = node(os.open, name, os.O_RDWR | os.O_CREAT)
-        assert allocated_bytes(instance) > before
+        assert allocated_bytes(instance, image_of(node(os.stat, name).st_ino))
         return descriptor
 
     def outlast_the_loan(name):
-        for number in range(20):
+        for number in range(40):
             write(f"{name}-empty-{number}", b"")
 
     def store_by_mapping(descriptor):
@@ -117,5 +141,28 @@ def test_a_new_file_with_pages_on_loan_keeps_what_a_program_stores_in_it(up, tmp
         assert node(read, name) == name.encode()
     create_on_loan("empty")
     node(outlast_the_loan, "empty")
-    assert allocated_bytes(instance) == (3 * 2 * 25 + 2) * PAGE
+    stored = (len(small_files) * 25 + 2) * PAGE
+    wait_in_spare_moments(node, lambda: allocated_bytes(instance) == stored, "the loans' end")
+    check(instance)
+
+
+@pytest.mark.parametrize("ending", ["births", "kill"])
+def test_no_spare_outlives_its_use(up, ending):
+    instance = up()
+    other, home = instance.agent(0), instance.agent(1)
+    born = prepare_spare(instance, home, 1, "small")
+    if ending == "kill":
+        os.kill(daemon_pid(instance, 1), signal.SIGKILL)
+    else:
+        # Nothing on their home opens these, so no last close removes their images.
+        for number in range(60):
+            other(os.mkdir, f"folder-{number}")
+            other(write, f"empty-{number}", b"")
+
+    def only_files_have_images():
+        images = instance.scratch.rglob("images/0001*i")
+        return sorted(f"images/{image.name}" for image in images) == list(map(image_of, born))
+
+    wait_in_spare_moments(home, only_files_have_images, "the spares' end")
+    assert allocated_bytes(instance, "images/0001*i") == len(born) * 25 * PAGE
     check(instance)

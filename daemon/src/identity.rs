@@ -4,7 +4,7 @@ use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::store::{Batch, OpId, Record, Side, Store, Table};
-use mayfly_protocol::Ino;
+use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::cell::Cell;
 
@@ -56,6 +56,11 @@ impl Identity {
 
     pub(crate) fn is_restart(&self) -> bool {
         self.incarnation > 1
+    }
+
+    /// The id that the next inode will get.
+    pub(crate) fn unborn(&self, rank: Rank) -> Ino {
+        Ino::new(rank, self.next_serial.get())
     }
 
     fn reserve_ids(&self, store: &Store) -> Result<()> {

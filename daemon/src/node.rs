@@ -89,12 +89,14 @@ impl Node {
         board: Shared<Board>,
     ) -> anyhow::Result<Node> {
         let store = Store::open(&settings.scratch, settings.memory_bytes)?;
+        let identity = Identity::renew(&store)?;
+        let unborn = identity.unborn(settings.rank);
         Ok(Node(Rc::new(Parts {
             placement: Placement::new(settings.nodes),
-            identity: Identity::renew(&store)?,
+            identity,
             started: Instant::now(),
             store,
-            images: Images::open_folders(&settings.scratch, settings.open_images_max)?,
+            images: Images::open_folders(&settings.scratch, settings.open_images_max, unborn)?,
             room: Room::default(),
             peers: Peers::new(transport),
             home: Home::default(),

@@ -312,9 +312,6 @@ impl Serving<'_> {
             let series = &mut self.call.client.series.borrow_mut();
             self.node.follow_series(series, &self.clients.owner, walk.last(), &open);
         }
-        if open.created && !reading && attr.ino.home() == self.node.settings.rank {
-            self.node.images.lend_spare(attr.ino);
-        }
         self.node.prepare_open(&open, reading).await;
         if flags & libc::O_TRUNC != 0 && !open.created {
             self.node.invalidate_page_cache(attr.ino).await;

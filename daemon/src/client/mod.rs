@@ -22,6 +22,7 @@ use tokio::task::{spawn_local, yield_now};
 use self::following::Following;
 use self::session::{Client, Posted};
 use crate::fs::Caller;
+use crate::home::Tenant;
 use crate::node::Node;
 use crate::yielding::Yielding;
 use crate::{raw, task};
@@ -135,6 +136,11 @@ impl Clients {
 
     /// Does some microseconds of work that nobody waits for. Returns false if there is none.
     fn use_spare_moment(&self) -> bool {
+        if let Some(ino) = self.node.images.end_overdue_loan() {
+            // An image that stays is empty, and goes with the scratch.
+            _ = self.node.drop_unused_image(ino);
+            return true;
+        }
         self.node.images.prepare_spare() || self.node.release_newborn()
     }
 

@@ -158,6 +158,7 @@ impl Node {
         }
         self.store.check_room()?;
         let ino = self.new_ino()?;
+        self.images.note_birth(ino);
         inode.attr.ino = ino;
         let batch = Batch::default().receipt(op, ino.0);
         let Some(name) = name else {

@@ -47,7 +47,8 @@ struct OpenImages {
 }
 
 impl Images {
-    pub(crate) fn open_folders(scratch: &Path, open_max: usize) -> io::Result<Images> {
+    /// `unborn` is the next id that this daemon will give out.
+    pub(crate) fn open_folders(scratch: &Path, open_max: usize, unborn: Ino) -> io::Result<Images> {
         let open = |path: &Path| {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             File::open(path)
@@ -62,7 +63,7 @@ impl Images {
             path,
             open: RefCell::default(),
             open_max,
-            spares: in_memory.then(|| RefCell::new(Spares::new(folder))),
+            spares: in_memory.then(|| RefCell::new(Spares::new(unborn))),
             huge_pages: in_memory.then(HugePages::default),
         })
     }
@@ -81,8 +82,10 @@ impl Images {
         let Some(spares) = self.spares.as_ref().filter(|_| bytes <= SMALL_FILE_BYTES_MAX) else {
             return self.open(Side::Own, ino);
         };
-        spares.borrow_mut().end_loan(ino, bytes);
         spares.borrow_mut().note_size(bytes);
+        if let Some(image) = spares.borrow_mut().end_loan(ino, bytes) {
+            return Ok(self.keep_open(Side::Own, ino, image));
+        }
         if let Some(image) = self.find(Side::Own, ino)? {
             return Ok(image);
         }
@@ -93,24 +96,25 @@ impl Images {
         }
     }
 
-    /// For a file that a program has just created, and whose first chunk lives on this node.
-    pub(crate) fn lend_spare(&self, ino: Ino) {
-        let lent = self.spares.as_ref().and_then(|spares| spares.borrow_mut().lend(&self.own, ino));
-        if let Some(image) = lent {
-            self.keep_open(Side::Own, ino, image);
-        }
+    /// Call for each id that this daemon gives out.
+    pub(crate) fn note_birth(&self, ino: Ino) {
+        self.spares.as_ref().inspect(|spares| spares.borrow_mut().note_birth(ino));
     }
 
     /// Call before a program may write to the image itself. Opening it here ends a loan too.
     pub(crate) fn end_loan(&self, ino: Ino) {
-        if let Some(spares) = &self.spares {
-            spares.borrow_mut().end_loan(ino, 0);
-        }
+        self.spares.as_ref().and_then(|spares| spares.borrow_mut().end_loan(ino, 0));
+    }
+
+    /// Ends the loan of an inode that has stayed empty, and returns that. Its image is left.
+    pub(crate) fn end_overdue_loan(&self) -> Option<Ino> {
+        let overdue = self.spares.as_ref()?.borrow().overdue_loan();
+        overdue.inspect(|ino| self.end_loan(*ino))
     }
 
     /// Does some microseconds of work for the next new image. Returns false if there is none.
     pub(crate) fn prepare_spare(&self) -> bool {
-        self.spares.as_ref().is_some_and(|spares| spares.borrow_mut().prepare())
+        self.spares.as_ref().is_some_and(|spares| spares.borrow_mut().prepare(&self.own))
     }
 
     /// For a caller that is about to write all of the pair of chunks at `start`.
