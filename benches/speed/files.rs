@@ -120,6 +120,8 @@ pub(crate) fn touch_memory(bytes: u64) -> Result<()> {
 pub(crate) struct Team<'a> {
     pub(crate) target: &'a Target,
     workers: Vec<Worker>,
+    /// Asking for the daemons' usage starts a program, after which the clients' caches are cold.
+    pub(crate) watches_daemons: bool,
 }
 
 impl Team<'_> {
@@ -127,7 +129,12 @@ impl Team<'_> {
         Ok(Team {
             target,
             workers: (0..nodes).map(|node| Worker::start(target, node)).collect::<Result<_>>()?,
+            watches_daemons: true,
         })
+    }
+
+    fn daemon_usage(&self) -> Result<Option<(f64, u64)>> {
+        if self.watches_daemons { self.target.daemon_usage() } else { Ok(None) }
     }
 
     /// Does `work` with a new folder, and removes that whatever happens.
@@ -154,14 +161,14 @@ impl Team<'_> {
     /// Has every client do `task` at once, on the files of the node `task.owner` places further on.
     /// The rate is in operations, or in MiB if each has `bytes_each`.
     pub(crate) fn run(&mut self, task: &Task, bytes_each: usize) -> Result<Sample> {
-        let daemons_before = self.target.daemon_usage()?;
+        let daemons_before = self.daemon_usage()?;
         let nodes = self.workers.len() as u64;
         let shift = if self.target.shared { task.owner } else { 0 };
         for (node, worker) in (0..).zip(&mut self.workers) {
             worker.begin(&Task { owner: (node + shift) % nodes, ..task.clone() })?;
         }
         let done = self.workers.iter_mut().map(Worker::finish).collect::<Result<Vec<Done>>>()?;
-        let daemons = self.target.daemon_usage()?;
+        let daemons = self.daemon_usage()?;
         let seconds = done.iter().map(|done| done.seconds).fold(0.0, f64::max);
         let each = if bytes_each == 0 { 1.0 } else { bytes_each as f64 / f64::from(1 << 20) };
         let daemon_seconds =

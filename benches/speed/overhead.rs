@@ -3,6 +3,8 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::Options;
@@ -41,7 +43,8 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         Target::folder(NO_SHIM, &options.scratch, ""),
         Target::mayfly(options, "mayfly", 1, &["--access", "preload"])?,
     ];
-    let mut teams = [Team::start(&targets[0], 1)?, Team::start(&targets[1], 1)?];
+    let processor = sched_getcpu()?;
+    let mut teams = [start_alike(&targets[0], processor)?, start_alike(&targets[1], processor)?];
     let mut programs = vec![("start /bin/true", Program::True, options.scaled(STARTS))];
     match Program::ImportTorch.run() {
         Ok(()) => programs.push(("import torch", Program::ImportTorch, 1)),
@@ -59,6 +62,20 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         }
     }
     measure_file_work(options, &mut teams, report)
+}
+
+/// Starts a client on `processor`, with nothing else to run between its turns. The cores of a virtual
+/// machine can differ in speed by far more than the shim costs.
+fn start_alike(target: &Target, processor: usize) -> Result<Team<'_>> {
+    let thread = Pid::from_raw(0);
+    let (allowed, mut only) = (sched_getaffinity(thread)?, CpuSet::new());
+    only.set(processor)?;
+    sched_setaffinity(thread, &only)?;
+    let team = Team::start(target, 1);
+    sched_setaffinity(thread, &allowed)?;
+    let mut team = team?;
+    team.watches_daemons = false;
+    Ok(team)
 }
 
 fn measure_file_work(options: &Options, teams: &mut [Team], report: &mut Report) -> Result<()> {
