@@ -142,11 +142,17 @@ pub(crate) fn try_at_once(
     suspect: impl Fn(Result<usize>) -> bool,
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
-    let outside = operand.path.is_some_and(|index| location::starts_outside(call.args[index]));
-    match outside.then(|| kernel::run(call)) {
-        Some(result) if !suspect(result) => Outcome::Native(result),
-        tried => try_with_care(call, operand, tried, suspect, inside),
+    let mut tried = None;
+    if let Some(index) = operand.path
+        && location::starts_outside(call.args[index])
+    {
+        let result = kernel::run(call);
+        if !suspect(result) {
+            return Outcome::Native(result);
+        }
+        tried = Some(result);
     }
+    try_with_care(call, operand, tried, suspect, inside)
 }
 
 /// `tried` is the kernel's result for the path as it was given.

@@ -3,7 +3,7 @@
 //! ```text
 //!        <instructions moved from before the syscall>
 //!        lea  r11, [done]          ; `syscall` overwrites rcx and r11, so both are free
-//!        jmp  [entry]              ; comes back to r11, or to r11 + 5
+//!        jmp  entry                ; comes back to r11, or to r11 + 5
 //! done:  jmp  <after the syscall>
 //! pass:  jmp  <the syscall>        ; or the syscall itself and what was moved from after it
 //! ```
@@ -49,7 +49,11 @@ pub(crate) fn build_stub(
     let mut stub = Stub { bytes: [BREAKPOINT; STUB_BYTES], length: 0, place, same_frame: true };
     stub.relocate(before, start)?;
     stub.relative(&[0x4c, 0x8d, 0x1d], stub.here() + 13)?; // lea r11, [done]
-    stub.relative(&[0xff, 0x25], place + ENTRY_OFFSET)?; // jmp [entry]
+    // A direct jump is better predicted. Its prefix does nothing, and gives both one length.
+    match distance(stub.here() + 6, entry) {
+        Some(_) => stub.relative(&[0x2e, 0xe9], entry)?, // cs jmp entry
+        None => stub.relative(&[0xff, 0x25], place + ENTRY_OFFSET)?, // jmp [entry]
+    }
     match site.form {
         Form::Before(_) => {
             stub.relative(&JUMP, resume)?;
