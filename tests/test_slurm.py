@@ -233,6 +233,8 @@ def test_a_job_loses_a_node(cluster, copies, lost):
         assert cluster.leftovers(set(NODES) - {lost}) == []
     finally:
         cluster.boot(lost)
+    # The node shows as idle just before it runs the lost job's epilog. Another job outlasts that.
+    cluster.submit("true").wait()
     saved = {path.name: path.read_bytes() for path in folder.glob("out/*")}
     whole = {str(n): b"%d\n" % n for n in range(1, 21)} | {"weights": weights}
     if copies == 2:
