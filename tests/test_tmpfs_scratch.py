@@ -108,6 +108,18 @@ def test_no_huge_page_passes_the_capacity(up):
     assert 18 * CHUNK <= allocated_bytes(instance) <= 19 * CHUNK
 
 
+def test_no_spare_passes_the_capacity(up):
+    instance = up("--capacity", "4M", nodes=1)
+    node = instance.agent()
+    prepare_spare(instance, node, 0, "first")
+    for number in itertools.count():
+        error = node(error_of, write, f"more-{number}", noise(25 * PAGE))
+        assert allocated_bytes(instance) <= 4 * CHUNK
+        if error:
+            break
+    assert (error, len(node(os.listdir, "."))) == ("ENOSPC", 4 * CHUNK // (25 * PAGE) + 1)
+
+
 def test_a_new_file_with_pages_on_loan_keeps_what_a_program_stores_in_it(up, tmp_path):
     source = '#include <stdio.h>\nint main(void) { return fputs("static", stdout) < 0; }'
     static = compile_c(source, tmp_path / "static", "-static")

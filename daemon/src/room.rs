@@ -79,6 +79,7 @@ impl Node {
             let Room { stored, mirrored, cached, .. } = &self.room;
             let taken = stored.get() + mirrored.get() + cached.get();
             if taken + bytes <= self.settings.capacity_bytes && self.fits_on_disk(bytes) {
+                self.images.limit_spares(self.settings.capacity_bytes - taken - bytes);
                 return true;
             }
             if !evict() {

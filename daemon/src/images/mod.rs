@@ -101,6 +101,11 @@ impl Images {
         self.spares.as_ref().inspect(|spares| spares.borrow_mut().note_birth(ino));
     }
 
+    /// Keeps the spares within `bytes`, from now on.
+    pub(crate) fn limit_spares(&self, bytes: u64) {
+        self.spares.as_ref().inspect(|spares| spares.borrow_mut().limit(bytes));
+    }
+
     /// Call before a program may write to the image itself. Opening it here ends a loan too.
     pub(crate) fn end_loan(&self, ino: Ino) {
         self.spares.as_ref().and_then(|spares| spares.borrow_mut().end_loan(ino, 0));

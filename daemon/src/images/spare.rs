@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::limits::BLOCK_BYTES;
 use nix::fcntl::{FallocateFlags, OFlag, RenameFlags, fallocate, openat, renameat2};
 use nix::sys::stat::Mode;
 
@@ -29,6 +30,8 @@ pub(super) struct Spares {
     stock: Vec<Spare>,
     /// Of the last two small files. The next is expected to have at least the smaller.
     sizes: [u64; 2],
+    /// Each one's share of the capacity that is free.
+    bytes_max: u64,
 }
 
 struct Spare {
@@ -38,9 +41,10 @@ struct Spare {
 }
 
 impl Spare {
-    fn trim(&self, bytes: u64) -> Result<()> {
+    fn trim(&mut self, bytes: u64) -> Result<()> {
         if self.allocated_bytes > bytes {
             super::punch(&self.file, &(bytes..self.allocated_bytes))?;
+            self.allocated_bytes = bytes;
         }
         Ok(())
     }
@@ -48,7 +52,7 @@ impl Spare {
 
 impl Spares {
     pub(super) fn new(unborn: Ino) -> Spares {
-        Spares { unborn, stock: Vec::new(), sizes: [0; 2] }
+        Spares { unborn, stock: Vec::new(), sizes: [0; 2], bytes_max: u64::MAX }
     }
 
     pub(super) fn note_birth(&mut self, ino: Ino) {
@@ -60,9 +64,14 @@ impl Spares {
         self.sizes = [self.sizes[1], bytes];
     }
 
+    pub(super) fn limit(&mut self, bytes: u64) {
+        self.bytes_max = bytes / SPARES_MAX as u64 / BLOCK_BYTES * BLOCK_BYTES;
+        self.stock.iter_mut().for_each(|spare| _ = spare.trim(self.bytes_max));
+    }
+
     /// Takes one step. Returns false if none is left to take.
     pub(super) fn prepare(&mut self, folder: &File) -> bool {
-        let expected_bytes = self.sizes[0].min(self.sizes[1]);
+        let expected_bytes = self.sizes[0].min(self.sizes[1]).min(self.bytes_max);
         let unready = self.stock.iter().position(|spare| spare.allocated_bytes < expected_bytes);
         let step = match unready {
             Some(place) => self.grow(place, expected_bytes),
@@ -102,7 +111,6 @@ impl Spares {
         let place = free.max_by_key(|place| self.stock[*place].allocated_bytes)?;
         let spare = &mut self.stock[place];
         spare.trim(bytes).ok()?;
-        spare.allocated_bytes = spare.allocated_bytes.min(bytes);
         let [old, new] = [spare.ino, ino].map(|ino| StandIn::Image.name(ino));
         renameat2(folder, &old[..], folder, &new[..], RenameFlags::RENAME_NOREPLACE).ok()?;
         Some(self.stock.remove(place).file)
@@ -112,7 +120,7 @@ impl Spares {
     /// come before any byte gets into its image.
     pub(super) fn end_loan(&mut self, ino: Ino, bytes: u64) -> Option<Rc<File>> {
         let place = self.stock.iter().position(|spare| spare.ino == ino)?;
-        let spare = self.stock.remove(place);
+        let mut spare = self.stock.remove(place);
         // Pages that stay are zeros past the image's end, and go with it.
         _ = spare.trim(bytes);
         if bytes == 0 {
@@ -193,6 +201,18 @@ mod tests {
             first_use(&images);
             assert_eq!(kib_of(&images, FIRST), Some(kib_left));
             assert_eq!(images.list().unwrap().count(), 2 + SPARES_MAX);
+        }
+    }
+
+    #[test]
+    fn spares_shrink_and_grow_with_the_room_that_is_free() {
+        let (images, _scratch) = images_on_tmpfs(8);
+        _ = [1, 2].map(|ino| fill(&images, ino, 100));
+        for (free_kib, kib_each) in [(1000, 100), (90, 20), (0, 0), (200, 48)] {
+            images.limit_spares(free_kib << 10);
+            while images.prepare_spare() {}
+            let spares = [0, 1, 2, 3].map(|later| kib_of(&images, FIRST + later));
+            assert_eq!(spares, [Some(kib_each); SPARES_MAX]);
         }
     }
 
