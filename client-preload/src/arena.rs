@@ -6,7 +6,7 @@
 use core::mem::ManuallyDrop;
 use core::slice;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use mayfly_protocol::checksum::{self, Block};
 use mayfly_protocol::message::{Request, Span};
@@ -15,10 +15,10 @@ use mayfly_protocol::{Errno, Ino};
 
 use crate::client::{self, Client};
 use crate::kernel::{self, Result};
+use crate::memory::{self, Buffers};
 
 /// Pieces start on a cache line, so that the daemon's reading does not slow the next copy.
 const ALIGNMENT_BYTES: usize = 64;
-const BLOCKS_PER_COPY: usize = 32;
 
 pub(crate) struct Arena {
     /// Guards the rest for a few instructions. Its holder's signals are held back.
@@ -125,37 +125,28 @@ impl<'a> Piece<'a> {
         client::offset_in(reply?)
     }
 
-    /// Has `copy` fill the piece, part by part, and sums each part while it is in the cache.
-    fn fill_and_sum(
-        &mut self,
-        offset: u64,
-        copy: impl Fn(usize, &mut [u8]) -> Result<()>,
-    ) -> Result<()> {
+    /// Fills the piece from `skip` on, with the checksums that a write at `offset` has.
+    fn fill(&mut self, offset: u64, buffers: &Buffers, skip: usize) -> Result<()> {
         let (session, start) = (self.client.session, self.span().start as usize);
         let bytes = self.bytes()?;
-        let Some((mut done, sums)) = session.sums(start, bytes.len(), offset) else {
-            return copy(0, bytes);
+        let Some((first_block, sums)) = session.sums(start, bytes.len(), offset) else {
+            return buffers.copy_out(skip, bytes);
         };
-        copy(0, &mut bytes[..done])?;
-        for sums in sums.chunks(BLOCKS_PER_COPY) {
-            let part = &mut bytes[done..][..sums.len() * size_of::<Block>()];
-            copy(done, part)?;
-            for (sum, block) in sums.iter().zip(part.as_chunks().0) {
-                sum.store(checksum::of_block(block), Relaxed);
-            }
-            done += part.len();
-        }
-        copy(done, &mut bytes[done..])
+        buffers.each_piece(skip, bytes.len(), |place, address, length| {
+            copy_and_sum(memory::bytes(address, length)?, bytes, place, first_block, sums);
+            Ok(())
+        })
     }
 
-    /// Gives the daemon a write to `ino` at `offset`. `copy` fetches its bytes from some place on.
+    /// Gives the daemon a write to `ino` at `offset`, of the bytes of `buffers` from `skip` on.
     pub(crate) fn post(
         mut self,
         ino: Ino,
         offset: u64,
-        copy: impl Fn(usize, &mut [u8]) -> Result<()>,
+        buffers: &Buffers,
+        skip: usize,
     ) -> Result<()> {
-        self.fill_and_sum(offset, copy)?;
+        self.fill(offset, buffers, skip)?;
         let piece = ManuallyDrop::new(self);
         piece.record().offset.store(offset, Relaxed);
         if piece.client.session.post(piece.client.board, piece.index, ino) {
@@ -171,9 +162,56 @@ impl Drop for Piece<'_> {
     }
 }
 
+/// Copies `from` to `place` in `into`, which is filled up to there, and sums each block that this
+/// completes. The blocks start at `first_block`.
+fn copy_and_sum(
+    mut from: &[u8],
+    into: &mut [u8],
+    mut place: usize,
+    first_block: usize,
+    sums: &[AtomicU32],
+) {
+    const BLOCK: usize = size_of::<Block>();
+    while !from.is_empty() {
+        let to_block_end = BLOCK - (place + BLOCK - first_block) % BLOCK;
+        let (part, rest) = from.split_at(to_block_end.min(from.len()));
+        let filled = &mut into[..place + part.len()];
+        let sum = match (part.first_chunk(), filled.last_chunk_mut()) {
+            (Some(block), Some(copy)) => Some(checksum::copy_block(block, copy)),
+            _ => {
+                filled[place..].copy_from_slice(part);
+                filled.last_chunk().filter(|_| part.len() == to_block_end).map(checksum::of_block)
+            }
+        };
+        (from, place) = (rest, filled.len());
+        if let Some(sum) = sum {
+            sums[(place - first_block) / BLOCK - 1].store(sum, Relaxed);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_copy_has_the_same_bytes_and_sums_however_it_is_cut() {
+        const LENGTH: usize = 5 * size_of::<Block>();
+        let from: [u8; LENGTH] = core::array::from_fn(|place| (place * place / 7) as u8);
+        for first_block in [0, 1, 100, 4095] {
+            for cut in [1, 99, 100, 4095, 4096, 4097, 9000, LENGTH] {
+                let (mut into, sums) = ([0; LENGTH], [const { AtomicU32::new(0) }; 5]);
+                let blocks = from[first_block..].as_chunks().0;
+                for (index, part) in from.chunks(cut).enumerate() {
+                    copy_and_sum(part, &mut into, index * cut, first_block, &sums[..blocks.len()]);
+                }
+                assert!(into == from);
+                for (block, sum) in blocks.iter().zip(&sums) {
+                    assert_eq!(sum.load(Relaxed), checksum::of_block(block), "{first_block} {cut}");
+                }
+            }
+        }
+    }
 
     #[test]
     fn room_follows_the_newest_piece_and_then_wraps() {

@@ -103,8 +103,7 @@ impl Writing<'_> {
                 return Err(Errno::EFBIG);
             }
             let length = (total - done).min((CHUNK_BYTES - offset % CHUNK_BYTES) as usize);
-            let copy = |place, into: &mut [u8]| self.buffers.copy_out(done + place, into);
-            Piece::claim(self.client, length)?.post(self.file.ino, offset, copy)?;
+            Piece::claim(self.client, length)?.post(self.file.ino, offset, &self.buffers, done)?;
             Ok(length)
         });
         if position == Position::Shared {
