@@ -79,7 +79,9 @@ impl Node {
         if identity.next_serial.get() == identity.reserved_serial.get() {
             identity.reserve_ids(&self.store)?;
         }
-        Ok(Ino::new(self.rank(), identity.next_serial.replace(identity.next_serial.get() + 1)))
+        let ino = identity.unborn(self.rank());
+        identity.next_serial.update(|serial| serial + 1);
+        Ok(ino)
     }
 
     /// An id for a change that this daemon starts.

@@ -11,7 +11,6 @@ use std::time::Instant;
 
 use mayfly_protocol::limits::{BLOCK_BYTES, PAIR_BYTES};
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 
 use crate::raw;
 
@@ -45,18 +44,16 @@ impl HugePages {
 pub(super) fn allocate(image: &File, start: u64) -> io::Result<()> {
     let last_block = start + PAIR_BYTES - BLOCK_BYTES;
     fallocate(image, FallocateFlags::empty(), last_block as i64, BLOCK_BYTES as i64)?;
-    // The daemon keeps them off, for the sake of its heap.
-    let were_off = get_thp_disable()?;
-    set_thp_disable(false)?;
-    let collapsed = raw::collapse(image, start, PAIR_BYTES as usize);
-    set_thp_disable(were_off)?;
-    collapsed
+    const { assert!(PAIR_BYTES as usize == raw::HUGE_PAGE_BYTES) };
+    raw::collapse(image, start)
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::{FileExt, MetadataExt};
     use std::time::Duration;
+
+    use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 
     use super::*;
 

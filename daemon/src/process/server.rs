@@ -13,10 +13,12 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
 use mayfly_protocol::Rank;
+use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::code;
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
 use crate::node::{Node, Settings};
 use crate::peer::Tcp;
@@ -29,8 +31,9 @@ const IGNORED_SIGNALS: [Signal; 5] =
 /// Runs the daemon that a [`Supervisor`](super::Supervisor) has started this process for.
 pub fn serve() -> Result<()> {
     abort_on_panic();
-    // Huge pages would make an idle daemon several times its size.
-    _ = nix::sys::prctl::set_thp_disable(true);
+    let may_use_huge_pages = get_thp_disable() == Ok(false);
+    // For its heap and stacks, they would make an idle daemon several times its size.
+    _ = set_thp_disable(true);
     SigSet::from_iter(IGNORED_SIGNALS).thread_set_mask()?;
     let (_, files_max) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, files_max, files_max)?;
@@ -50,6 +53,9 @@ pub fn serve() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build_local(Default::default())?;
+    if may_use_huge_pages {
+        runtime.spawn_local(code::speed_up_when_busy());
+    }
     let ended = runtime.block_on(run(&config, listener, lifeline));
     // Dropping it would wait for threads that may be stuck on a source or a destination.
     std::mem::forget(runtime);

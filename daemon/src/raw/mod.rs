@@ -1,5 +1,7 @@
 //! Shared memory and raw calls: all of the daemon's `unsafe`.
 
+mod huge;
+
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
@@ -12,6 +14,8 @@ use bytes::Bytes;
 use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
 use mayfly_protocol::session::Session;
 use memmap2::{MmapOptions, MmapRaw};
+
+pub(crate) use self::huge::{HUGE_PAGE_BYTES, collapse, move_code_to_huge_pages};
 
 /// A layout that another process may change at will.
 ///
@@ -162,21 +166,6 @@ pub(crate) fn read_up_to(file: &File, offset: u64, length: usize) -> io::Result<
         }
     }
     Ok(bytes)
-}
-
-/// Has the kernel keep `length` bytes of a file on tmpfs in huge pages. They must not all be a hole.
-pub(crate) fn collapse(file: &File, offset: u64, length: usize) -> io::Result<()> {
-    const MADV_COLLAPSE: i32 = 25;
-    // The address must be aligned as the offset is, which the kernel sees to only on some mounts.
-    let room = MmapOptions::new().len(2 * length).map_anon()?;
-    let address = room.as_ptr().map_addr(|start| start.next_multiple_of(length)).cast_mut().cast();
-    let (flags, file) = (libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd());
-    // SAFETY: the mapping replaces a part of `room`, which nothing reads, and goes with it.
-    let collapsed = unsafe {
-        libc::mmap(address, length, libc::PROT_READ, flags, file, offset as i64) == address
-            && libc::madvise(address, length, MADV_COLLAPSE) == 0
-    };
-    if collapsed { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Sleeps until `word` is woken, unless it differs from `expected`.

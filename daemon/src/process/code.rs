@@ -1,0 +1,27 @@
+//! Puts a busy daemon's code in huge pages.
+//!
+//! A call runs a little of many functions, which lie on hundreds of small pages. After each turn of
+//! another process the processor has to look those up again, which takes a tenth of a small call.
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::raw;
+
+/// The copy takes milliseconds and memory, which a daemon with little to do should not spend.
+const WORK_BEFORE_COPY: Duration = Duration::from_millis(250);
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) async fn speed_up_when_busy() {
+    let worked = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+    while worked().is_ok_and(|worked| worked < WORK_BEFORE_COPY) {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+    }
+    // The parts that have not run yet may have to come from a slow file system.
+    _ = std::thread::Builder::new().name("code".into()).spawn(|| {
+        if let Err(error) = raw::move_code_to_huge_pages() {
+            tracing::debug!("the code stays in small pages: {error}");
+        }
+    });
+}
