@@ -122,7 +122,7 @@ def test_run_stages_in_runs_and_stages_out(box):
 
 
 @pytest.mark.parametrize("allowed", [0, 1])
-def test_a_job_keeps_its_callers_huge_pages_and_a_daemon_has_none(box, allowed):
+def test_a_job_keeps_its_callers_huge_pages_and_a_daemon_has_them_off(box, allowed):
     disable = 41  # PR_SET_THP_DISABLE
     setting = f"import ctypes, os, sys; ctypes.CDLL(None).prctl({disable}, {1 - allowed}, 0, 0, 0)"
     box.words[:0] = [sys.executable, "-c", f"{setting}; os.execvp(sys.argv[1], sys.argv[1:])"]

@@ -44,10 +44,20 @@ def check(instance, status=0):
     return json.loads(instance.mayfly("check", "--json", status=status).stdout)
 
 
+def memory_bytes(pid, kind):
+    """The sum of one line of `smaps`, over the mappings that are code and over the others."""
+    sums, is_code = {True: 0, False: 0}, False
+    for first, second, *_ in map(str.split, Path(f"/proc/{pid}/smaps").read_text().splitlines()):
+        if not first.endswith(":"):
+            is_code = second == "r-xp"
+        elif first == f"{kind}:":
+            sums[is_code] += int(second) << 10
+    return sums[True], sums[False]
+
+
 def private_bytes(pid):
-    """The memory of a process, without the files and the shared memory that it has mapped."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
+    """The memory of a process, without its code, and the files and shared memory that it maps."""
+    return memory_bytes(pid, "Anonymous")[1]
 
 
 def descriptor_count(pid):
