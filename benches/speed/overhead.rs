@@ -44,7 +44,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         Target::mayfly(options, "mayfly", 1, &["--access", "preload"])?,
     ];
     let processor = sched_getcpu()?;
-    let mut teams = [start_alike(&targets[0], processor)?, start_alike(&targets[1], processor)?];
+    let mut teams = start_pair(&targets, processor)?;
     let mut programs = vec![("start /bin/true", Program::True, options.scaled(STARTS))];
     match Program::ImportTorch.run() {
         Ok(()) => programs.push(("import torch", Program::ImportTorch, 1)),
@@ -61,24 +61,29 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
             }
         }
     }
-    measure_file_work(options, &mut teams, report)
+    measure_file_work(options, &targets, processor, report)
 }
 
-/// Starts a client on `processor`, with nothing else to run between its turns. The cores of a virtual
-/// machine can differ in speed by far more than the shim costs.
-fn start_alike(target: &Target, processor: usize) -> Result<Team<'_>> {
+/// Starts a client for each on `processor`, with nothing else to run between their turns. The cores
+/// of a virtual machine can differ in speed by far more than the shim costs.
+fn start_pair(targets: &[Target; 2], processor: usize) -> Result<Vec<Team<'_>>> {
     let thread = Pid::from_raw(0);
     let (allowed, mut only) = (sched_getaffinity(thread)?, CpuSet::new());
     only.set(processor)?;
     sched_setaffinity(thread, &only)?;
-    let team = Team::start(target, 1);
+    let teams: Result<Vec<_>> = targets.iter().map(|target| Team::start(target, 1)).collect();
     sched_setaffinity(thread, &allowed)?;
-    let mut team = team?;
-    team.watches_daemons = false;
-    Ok(team)
+    let mut teams = teams?;
+    teams.iter_mut().for_each(|team| team.watches_daemons = false);
+    Ok(teams)
 }
 
-fn measure_file_work(options: &Options, teams: &mut [Team], report: &mut Report) -> Result<()> {
+fn measure_file_work(
+    options: &Options,
+    targets: &[Target; 2],
+    processor: usize,
+    report: &mut Report,
+) -> Result<()> {
     let folder = std::path::absolute(options.scratch.join(folder_name("outside")))?;
     let folder = folder.to_str().context("--scratch is not UTF-8")?;
     let steps = [
@@ -89,14 +94,22 @@ fn measure_file_work(options: &Options, teams: &mut [Team], report: &mut Report)
         ("outside the mount: read 110 KB files", Action::ReadSmall, SMALL_FILES),
     ];
     for _ in 0..options.rounds {
-        for team in &mut *teams {
-            team.in_folder(folder, |team| {
-                steps.iter().try_for_each(|&(work, action, count)| {
-                    let sample = team.run(&Task::own(action, folder, options.scaled(count)), 0)?;
-                    report.add(work, &team.target.name, Unit::PerSecond, sample);
-                    Ok(())
-                })
-            })?;
+        // Where a process happens to lie in memory changes its speed by more than the shim does. So
+        // each round has new clients, whose first turn does not count.
+        let mut teams = start_pair(targets, processor)?;
+        for counts in [false, true] {
+            for team in &mut teams {
+                team.in_folder(folder, |team| {
+                    steps.iter().try_for_each(|&(work, action, count)| {
+                        let task = Task::own(action, folder, options.scaled(count));
+                        let sample = team.run(&task, 0)?;
+                        if counts {
+                            report.add(work, &team.target.name, Unit::PerSecond, sample);
+                        }
+                        Ok(())
+                    })
+                })?;
+            }
         }
     }
     Ok(())
