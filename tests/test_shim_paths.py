@@ -1,5 +1,6 @@
 """Paths with the shim alone: the working directory, the ways in and out, and /proc."""
 
+import ctypes
 import os
 import socket
 from pathlib import Path
@@ -105,6 +106,52 @@ def test_a_roundabout_path_to_the_top_shows_and_spares_the_mount(shared, node, e
         assert node(os.path.samefile, top, shared.mount)
         assert node(error_of, os.unlink, top) == "EISDIR"
         assert node(error_of, os.rmdir, top) == ("EINVAL" if end == "/." else "EBUSY")
+
+
+def roundabout_ways_to_the_top(shared, tmp_path):
+    (tmp_path / "top").symlink_to(shared.mount)
+    (tmp_path / "parent").symlink_to(shared.folder)
+    direct = [f"{shared.folder}//mount", f"{shared.folder}/./mount", f"/usr/..{shared.mount}"]
+    linked = [f"{tmp_path}/top", f"{tmp_path}/parent/mount"]
+    return [way + end for way in direct + linked for end in ["", "/", "/.", "/.//./"]]
+
+
+def test_a_file_made_at_the_top_by_a_roundabout_path_is_in_the_mount(shared, node, tmp_path):
+    for top in roundabout_ways_to_the_top(shared, tmp_path):
+        node(write, f"{top}/roundabout", b"text")
+        assert node(read, shared.mount / "roundabout") == b"text", top
+        node(os.unlink, shared.mount / "roundabout")
+        assert names(shared.mount) == []
+
+
+@pytest.mark.parametrize("flags", [os.O_RDONLY, os.O_DIRECTORY, os.O_PATH])
+def test_the_top_opened_by_a_roundabout_path_is_the_mounts(shared, node, here, tmp_path, flags):
+    def use(top):
+        def with_top(first_use):
+            folder = os.open(top, flags)
+            try:
+                return first_use(folder), os.get_inheritable(folder)
+            finally:
+                os.close(folder)
+
+        def create(folder):
+            os.close(os.open("through-a-descriptor", os.O_CREAT | os.O_EXCL, dir_fd=folder))
+            os.unlink(here.parent / "through-a-descriptor")
+            return True
+
+        def list_it(folder):
+            # `listdir` would begin with `fstat`.
+            records = ctypes.create_string_buffer(1 << 16)
+            return libc("getdents64", folder, records, 1 << 16) and name.encode() in records.raw
+
+        name = here.name
+        uses = [lambda folder: os.path.samestat(os.fstat(folder), os.stat(here.parent)), create]
+        uses += [lambda folder: os.path.samestat(os.stat(name, dir_fd=folder), os.stat(here))]
+        return {with_top(each) for each in uses + [list_it] * (flags != os.O_PATH)}
+
+    for top in roundabout_ways_to_the_top(shared, tmp_path):
+        assert node(use, top) == {(True, False)}, top
+    assert names(shared.mount) == []
 
 
 def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path):

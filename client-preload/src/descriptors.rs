@@ -39,6 +39,8 @@ pub(crate) mod fact {
     /// It has taken a `flock` or OFD lock.
     pub(crate) const LOCKS: u64 = 1 << 12;
     pub(super) const HAS_ATTR: u64 = 1 << 13;
+    /// It is foreign, and not the real folder at the mount's path either.
+    pub(super) const ELSEWHERE: u64 = 1 << 14;
 }
 
 const FACTS: u64 = (1 << 16) - 1;
@@ -84,6 +86,10 @@ fn row(fd: i32) -> Option<&'static Row> {
     TABLE.get(fd as usize).filter(|_| !process::is_guest())
 }
 
+fn is_on_stand_in(state: u64) -> bool {
+    state & FACTS != 0 && state & fact::FOREIGN == 0
+}
+
 impl Row {
     /// Stores what was learnt while the state was `seen`.
     fn fill(&self, seen: u64, found: Descriptor) {
@@ -91,8 +97,8 @@ impl Row {
             HIGHEST.fetch_max(found.fd, Relaxed);
         }
         let swap = |from, to| self.state.compare_exchange(from, to, SeqCst, Relaxed).is_ok();
-        let filled = (seen & !FACTS).wrapping_add(CHANGE) | found.facts;
-        if found.facts == fact::FOREIGN {
+        let filled = cleared(seen) | found.facts;
+        if found.is(fact::FOREIGN) {
             swap(seen, filled);
         } else if seen & BUSY == 0 && swap(seen, seen & !FACTS | BUSY) {
             self.ino.store(found.ino.0, Release);
@@ -123,8 +129,9 @@ impl Descriptor {
         Descriptor { fd, ino, facts }
     }
 
-    fn foreign(fd: i32) -> Descriptor {
-        Descriptor { fd, ino: Ino(0), facts: fact::FOREIGN }
+    fn foreign(fd: i32, elsewhere: bool) -> Descriptor {
+        let facts = fact::FOREIGN | if elsewhere { fact::ELSEWHERE } else { 0 };
+        Descriptor { fd, ino: Ino(0), facts }
     }
 
     /// Whether any of these facts holds.
@@ -164,7 +171,7 @@ impl Descriptor {
     pub(crate) fn set(self, fact: u64, holds: bool) {
         let Some(row) = row(self.fd) else { return };
         let _ = row.state.fetch_update(SeqCst, SeqCst, |state| {
-            let same = state & FACTS > fact::FOREIGN && row.ino.load(Acquire) == self.ino.0;
+            let same = is_on_stand_in(state) && row.ino.load(Acquire) == self.ino.0;
             (same && (state & fact != 0) != holds).then_some(state ^ fact)
         });
     }
@@ -182,7 +189,7 @@ pub(crate) fn get(fd: i32) -> Option<Descriptor> {
 }
 
 fn known(fd: i32, row: Option<&Row>, state: u64) -> Option<Descriptor> {
-    let row = row.filter(|_| state & FACTS > fact::FOREIGN)?;
+    let row = row.filter(|_| is_on_stand_in(state))?;
     let ino = Ino(row.ino.load(Acquire));
     let is_marked = |flags| flags & (stand_in::MARK | libc::O_PATH) != 0;
     if has_ring() && !kernel::status_flags(fd).is_ok_and(is_marked) {
@@ -205,7 +212,7 @@ fn learn(fd: i32, row: Option<&Row>, seen: u64) -> Option<Descriptor> {
     let flags = kernel::status_flags(fd).ok()?;
     let mut found = identify(fd, flags);
     match (row, &mut found) {
-        (Some(row), found) => row.fill(seen, found.unwrap_or(Descriptor::foreign(fd))),
+        (Some(row), found) => row.fill(seen, found.unwrap_or(Descriptor::foreign(fd, false))),
         // There is nowhere to note a write, so assume one.
         (None, Some(found)) if found.is(fact::WRITES) => found.facts |= fact::DIRTY,
         (None, _) => {}
@@ -225,16 +232,49 @@ fn identify(fd: i32, mut flags: i32) -> Option<Descriptor> {
     Some(Descriptor::new(fd, kind, ino, flags))
 }
 
-/// Records a descriptor that has just been opened on something else, or copied from one.
-pub(crate) fn remember_foreign(fd: i32) {
-    Descriptor::foreign(fd).remember();
+/// Records a descriptor that has just been opened on something else. `elsewhere`: that is sure not
+/// to be the real folder at the mount's path.
+#[inline(always)]
+pub(crate) fn remember_foreign(fd: i32, elsewhere: bool) {
+    Descriptor::foreign(fd, elsewhere).remember();
+}
+
+#[inline]
+pub(crate) fn is_elsewhere(fd: i32) -> bool {
+    row(fd).is_some_and(|row| row.state.load(Acquire) & fact::ELSEWHERE != 0)
+}
+
+/// Keeps a yes from `look`, unless the descriptor has been closed meanwhile.
+pub(crate) fn note_if_elsewhere(fd: i32, look: impl FnOnce() -> bool) {
+    let seen = row(fd).map(|row| (row, row.state.load(Acquire)));
+    if look()
+        && let Some((row, seen)) = seen.filter(|(_, seen)| seen & fact::FOREIGN != 0)
+    {
+        row.fill(seen, Descriptor::foreign(fd, true));
+    }
+}
+
+fn cleared(state: u64) -> u64 {
+    (state & !FACTS).wrapping_add(CHANGE)
 }
 
 pub(crate) fn forget(fd: i32) {
     if let Some(row) = row(fd) {
-        let cleared = |state: u64| Some((state & !FACTS).wrapping_add(CHANGE));
-        let _ = row.state.fetch_update(SeqCst, Relaxed, cleared);
+        let _ = row.state.fetch_update(SeqCst, Relaxed, |state| Some(cleared(state)));
     }
+}
+
+/// Returns whether the descriptor was known to be foreign.
+#[inline(always)]
+pub(crate) fn forget_if_foreign(fd: i32) -> bool {
+    let Some(row) = row(fd) else { return false };
+    let state = row.state.load(Acquire);
+    let is_foreign = state & (fact::FOREIGN | BUSY) == fact::FOREIGN;
+    if is_foreign {
+        // While it is open, all that another thread can store here is `ELSEWHERE`.
+        row.state.store(cleared(state), Release);
+    }
+    is_foreign
 }
 
 /// The part of `first..=last` that the table may know something of.

@@ -1,10 +1,10 @@
-//! The table of the system calls that the shim looks at, and the hook that follows it.
+//! The table of the system calls that the shim looks at, and what serves each.
 //!
 //! A row gives the call, how a trace shows its arguments (see `trace`), and what serves it. Rows
 //! turn the older forms of a call into its `*at` form, so that `calls` has one of each.
 
 use libc::{AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, O_CREAT, O_TRUNC, O_WRONLY, S_IFDIR};
-use mayfly_patcher::{Call, Verdict};
+use mayfly_patcher::{Call, Handler, Verdict};
 
 use crate::calls::attributes::{self, Times};
 use crate::calls::copy::{self, Kind};
@@ -38,24 +38,24 @@ macro_rules! table {
             }
         }
 
-        pub(crate) fn handle(call: &Call) -> Verdict {
-            match call.number {
-                $(number::$name => in_own_frame(call, |$call| {
+        pub(crate) fn handler(number: i64) -> Option<Handler> {
+            match number {
+                $(number::$name => Some(|$call| {
                     #[allow(unused_variables)]
                     let $args = &$call.args;
-                    $serve
+                    verdict($call, $serve)
                 }),)*
-                _ => Verdict::PASS,
+                _ => None,
             }
         }
     };
 }
 
-/// Keeps each call's locals off the stack of every other call. The hook reaches it by jumps: after
-/// a system call the processor mispredicts every return, so each frame would cost that.
-#[inline(never)]
-fn in_own_frame(call: &Call, serve: impl FnOnce(&Call) -> Outcome) -> Verdict {
-    let result = match serve(call) {
+/// The hook reaches a row's handler by a jump, and the way of a call outside the mount should need
+/// no further frame: after a system call the processor mispredicts every return.
+#[inline(always)]
+fn verdict(call: &Call, outcome: Outcome) -> Verdict {
+    let result = match outcome {
         Outcome::Pass => return Verdict::PASS,
         Outcome::Native(result) => result,
         Outcome::Served(result) => {
@@ -233,8 +233,4 @@ table! { c, a;
     SYS_clone3 "x" => spawning::clone(crate::memory::load(a[0])),
     SYS_umask "o" => spawning::set_umask(c),
     SYS_exit_group "d" => spawning::exit(),
-}
-
-pub(crate) fn is_wanted(number: i64) -> bool {
-    describe(number).is_some()
 }

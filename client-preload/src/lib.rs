@@ -22,6 +22,7 @@ mod location;
 mod locked_files;
 mod mappings;
 mod memory;
+mod mount_point;
 mod process;
 mod program;
 mod route;
@@ -43,8 +44,7 @@ use mayfly_protocol::layout::{BOARD_FILE, PLAN_FOLDER};
 
 use settings::{LOCKER_VARIABLE, Settings, Startup};
 
-static HOOKS: Hooks =
-    Hooks { wanted: dispatch::is_wanted, handle: dispatch::handle, unpatched: trace::unpatched };
+static HOOKS: Hooks = Hooks { handler: dispatch::handler, unpatched: trace::unpatched };
 
 #[cfg_attr(not(test), unsafe(link_section = ".init_array"))]
 #[used]

@@ -5,8 +5,6 @@
 //! links from outside into the mount costs system calls, so it is a separate step.
 
 use core::ffi::CStr;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use mayfly_protocol::limits::SYMLINK_DEPTH_MAX;
 use mayfly_protocol::{Errno, Ino};
@@ -15,7 +13,7 @@ use crate::client::Target;
 use crate::descriptors::{self, fact};
 use crate::kernel::{self, Result};
 use crate::scratch::Text;
-use crate::{auditor, memory, settings, stand_in, working_directory};
+use crate::{auditor, memory, mount_point, settings, stand_in, working_directory};
 
 pub(crate) struct Location<'a> {
     pub(crate) directory: i32,
@@ -26,29 +24,6 @@ pub(crate) struct Location<'a> {
     /// The inode that the path starts from once this many bytes are skipped.
     inside: Option<(Ino, usize)>,
     links: usize,
-}
-
-/// The device and inode number of the real folder at the mount's path.
-static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
-static MOUNT_INODE: AtomicU64 = AtomicU64::new(0);
-
-/// Whether the kernel has described the real folder at the mount's path.
-#[inline(always)]
-pub(crate) fn is_mount_point(mode: u32, device: u64, inode: u64) -> bool {
-    mode & libc::S_IFMT == libc::S_IFDIR && is_mount_folder(device, inode)
-}
-
-#[inline(never)]
-fn is_mount_folder(device: u64, inode: u64) -> bool {
-    if !settings::get().serves_paths {
-        return false;
-    }
-    if MOUNT_INODE.load(Acquire) == 0 {
-        let Ok(stat) = kernel::stat_at(libc::AT_FDCWD, settings::get().mount) else { return false };
-        MOUNT_DEVICE.store(stat.st_dev, Relaxed);
-        MOUNT_INODE.store(stat.st_ino, Release);
-    }
-    (MOUNT_DEVICE.load(Relaxed), MOUNT_INODE.load(Relaxed)) == (device, inode)
 }
 
 fn skip_slashes(path: &[u8], from: usize) -> usize {
@@ -119,7 +94,25 @@ fn is_plainly_outside(path: &[u8], mount: &[u8]) -> bool {
     path.first_chunk().is_some_and(is_ordinary)
         && !(path.get(..mount.len()).is_some_and(may_end_as_mount)
             || may_end_as_mount(path)
-            || path.ends_with(b"/"))
+            || matches!(path.last(), Some(b'/' | b'.')))
+}
+
+/// A path without the slashes and dots at its end that lead nowhere.
+#[inline(always)]
+fn trim_end(mut path: &[u8]) -> &[u8] {
+    while let [rest @ .., b'/'] | [rest @ .., b'/', b'.'] = path {
+        path = rest;
+    }
+    path
+}
+
+/// Whether a path that passes no link may name the real folder at the mount's path, or a file in it.
+#[inline(always)]
+pub(crate) fn may_end_in_mount_point(path: &[u8]) -> bool {
+    let name = settings::get().mount_name;
+    let is_name = |path: &[u8]| path.last() == name.last() && path.ends_with(name);
+    let path = trim_end(path);
+    is_name(path) || is_name(trim_end(stand_in::split(path).0))
 }
 
 /// Whether the path at `address` is sure to start outside, without a search for its end. It may
@@ -179,11 +172,12 @@ impl<'a> Location<'a> {
         // Any other way in without a link passes the mount's own name. An absolute path seldom
         // takes one, and is caught by `follow_links` if it goes on from there.
         let name = settings::get().mount_name;
-        if absolute && !path.strip_suffix(b"/").unwrap_or(path).ends_with(name) {
+        if absolute && !trim_end(path).ends_with(name) {
             return None;
         }
         let (_, end) = components(path).find(|&(component, end)| {
-            component == name && self.stat(end).is_ok_and(|stat| stat_is_mount_point(&stat))
+            component == name
+                && self.stat(end).is_ok_and(|stat| mount_point::is_described_by(&stat))
         })?;
         Some((Ino::ROOT, skip_slashes(path, end)))
     }
@@ -193,7 +187,10 @@ impl<'a> Location<'a> {
         if self.directory == libc::AT_FDCWD {
             return working_directory::get();
         }
-        let descriptor = descriptors::get(self.directory)?;
+        let descriptor = match self.given.is_empty() {
+            true => descriptors::get(self.directory)?,
+            false => mount_point::as_directory(self.directory)?,
+        };
         let usable = self.given.is_empty() || descriptor.is(fact::DIRECTORY | fact::PATH_ONLY);
         usable.then_some(descriptor.ino)
     }
@@ -255,7 +252,7 @@ impl<'a> Location<'a> {
                 result => break result.ok()?,
             }
         };
-        if stat_is_mount_point(&stat) {
+        if mount_point::is_described_by(&stat) {
             self.inside = Some((Ino::ROOT, skip_slashes(path, end)));
             return Some(());
         }
@@ -275,10 +272,6 @@ impl<'a> Location<'a> {
     }
 }
 
-pub(crate) fn stat_is_mount_point(stat: &libc::stat) -> bool {
-    is_mount_point(stat.st_mode, stat.st_dev, stat.st_ino)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -294,6 +287,7 @@ mod tests {
             ("/m/folder/file", "/m", false),
             ("/usr/../m", "/m", false),
             ("/link/to/mayfly/", "/tmp/mayfly", false),
+            ("/tmp//mayfly/.", "/tmp/mayfly", false),
             ("/proc/self/cwd", "/m", false),
             ("/dev/stdin", "/m", false),
             ("relative/path", "/m", false),

@@ -32,18 +32,23 @@ fn row_of(page: usize) -> (&'static AtomicUsize, usize) {
     (&READABLE[page / PAGE_BYTES % PAGES_KEPT], page | (ERA.load(Relaxed) % PAGE_BYTES) | 1)
 }
 
+#[inline(always)]
 fn check_page(address: usize) -> Result<()> {
     let page = address & !(PAGE_BYTES - 1);
     let (row, readable) = row_of(page);
     if row.load(Relaxed) != readable {
-        // SAFETY: the kernel reads a set from the page, and then refuses the meaningless `how`.
-        let probe = unsafe { sys!(SYS_rt_sigprocmask, -1i32, page, 0, size_of::<u64>()) };
-        if page == 0 || probe == Err(Errno::EFAULT) {
-            return Err(Errno::EFAULT);
-        }
+        probe(page)?;
         row.store(readable, Relaxed);
     }
     Ok(())
+}
+
+#[cold]
+#[inline(never)]
+fn probe(page: usize) -> Result<()> {
+    // SAFETY: the kernel reads a set from the page, and then refuses the meaningless `how`.
+    let result = unsafe { sys!(SYS_rt_sigprocmask, -1i32, page, 0, size_of::<u64>()) };
+    if page == 0 || result == Err(Errno::EFAULT) { Err(Errno::EFAULT) } else { Ok(()) }
 }
 
 /// The start of `bytes` bytes of the program's memory; dangling if there are none.
@@ -85,6 +90,7 @@ pub(crate) fn bytes_mut<'call>(address: usize, length: usize) -> Result<&'call m
 }
 
 /// A string of at most `length_max` bytes and its terminating zero.
+#[inline(always)]
 pub(crate) fn string<'call>(address: usize, length_max: usize) -> Result<&'call CStr> {
     const ONES: usize = usize::MAX / 0xff;
     check_page(address)?;
@@ -111,6 +117,7 @@ pub(crate) fn string<'call>(address: usize, length_max: usize) -> Result<&'call 
     Err(Errno::ENAMETOOLONG)
 }
 
+#[inline(always)]
 pub(crate) fn path<'call>(address: usize) -> Result<&'call CStr> {
     string(address, PATH_BYTES_MAX)
 }

@@ -1,5 +1,7 @@
 //! Sends a call to the daemon or the kernel, by where its file is.
 
+use core::hint::cold_path;
+
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 use mayfly_protocol::message::Request;
@@ -24,19 +26,19 @@ pub(crate) enum Outcome {
 pub(crate) struct Operand {
     directory: i32,
     /// The index of the path, unless the call is on `directory` itself.
-    path: Option<usize>,
+    path: Option<u8>,
     follow: bool,
     may_be_empty: bool,
 }
 
 impl Operand {
-    pub(crate) fn path(index: usize) -> Operand {
+    pub(crate) fn path(index: u8) -> Operand {
         Operand { directory: libc::AT_FDCWD, path: Some(index), follow: true, may_be_empty: false }
     }
 
     /// A directory descriptor at `index`, and the path after it.
-    pub(crate) fn at(call: &Call, index: usize) -> Operand {
-        Operand { directory: call.args[index] as i32, ..Operand::path(index + 1) }
+    pub(crate) fn at(call: &Call, index: u8) -> Operand {
+        Operand { directory: call.args[usize::from(index)] as i32, ..Operand::path(index + 1) }
     }
 
     /// The descriptor in the first argument.
@@ -59,18 +61,33 @@ impl Operand {
         self.follow
     }
 
+    pub(crate) fn directory(self) -> i32 {
+        self.directory
+    }
+
+    fn address(self, call: &Call) -> Option<usize> {
+        self.path.map(|index| call.args[usize::from(index)])
+    }
+
+    /// The address of the path, if that is sure to start outside the mount.
+    #[inline(always)]
+    pub(crate) fn starting_outside(self, call: &Call) -> Option<usize> {
+        let address = self.address(call)?;
+        location::starts_outside(address).then_some(address)
+    }
+
     /// The descriptor that the call is on, if it has no path.
     #[inline(always)]
     pub(crate) fn lone_descriptor(self, call: &Call) -> Option<i32> {
-        let empty = |index| call.args[index] == 0 || memory::load(call.args[index]) == Ok(0u8);
-        let lone = self.path.is_none_or(|index| self.may_be_empty && empty(index));
+        let empty = |address| address == 0 || memory::load(address) == Ok(0u8);
+        let lone = self.address(call).is_none_or(|address| self.may_be_empty && empty(address));
         (lone && self.directory != libc::AT_FDCWD).then_some(self.directory)
     }
 
     /// Returns `None` for arguments that the kernel will refuse, wherever the file is.
     #[inline(always)]
     pub(crate) fn locate(self, call: &Call) -> Option<Location<'_>> {
-        let path = match self.path.map(|index| call.args[index]) {
+        let path = match self.address(call) {
             None => {
                 descriptors::get(self.directory).filter(|found| !found.is(fact::PATH_ONLY))?;
                 c""
@@ -87,7 +104,7 @@ impl Operand {
     fn redirect(self, call: &Call, location: &Location) -> Call {
         let mut call = *call;
         if let Some(index) = self.path.filter(|_| location.is_rewritten()) {
-            call.args[index] = location.path().as_ptr() as usize;
+            call.args[usize::from(index)] = location.path().as_ptr() as usize;
         }
         call
     }
@@ -133,31 +150,29 @@ pub(crate) fn is_unseen(result: Result<usize>) -> bool {
     matches!(result, Err(Errno::ENOENT | Errno::EACCES))
 }
 
-/// As [`try_first`], before most of the path has been looked at. So the call must do no harm to the
-/// real folder at the mount's path, and `suspect` must tell if that has given a wrong result.
+/// Tries a call before most of its path has been looked at. So it must do no harm to the real folder
+/// at the mount's path, and `suspect` must tell if that has given a wrong result.
+///
+/// Unless that settles it, `go_on` gets the kernel's result, if it was asked.
 #[inline(always)]
 pub(crate) fn try_at_once(
     call: &Call,
     operand: Operand,
     suspect: impl Fn(Result<usize>) -> bool,
-    inside: impl FnMut(Target) -> Result<usize, Stop>,
+    go_on: impl FnOnce(Option<Result<usize>>) -> Outcome,
 ) -> Outcome {
-    let mut tried = None;
-    if let Some(index) = operand.path
-        && location::starts_outside(call.args[index])
-    {
-        let result = kernel::run(call);
-        if !suspect(result) {
-            return Outcome::Native(result);
+    match operand.starting_outside(call).map(|_| kernel::run(call)) {
+        Some(result) if !suspect(result) => Outcome::Native(result),
+        tried => {
+            cold_path();
+            go_on(tried)
         }
-        tried = Some(result);
     }
-    try_with_care(call, operand, tried, suspect, inside)
 }
 
-/// `tried` is the kernel's result for the path as it was given.
+/// As [`try_first`]. `tried` is the kernel's result for the path as it was given.
 #[inline(never)]
-fn try_with_care(
+pub(crate) fn try_with_care(
     call: &Call,
     operand: Operand,
     tried: Option<Result<usize>>,
@@ -198,7 +213,7 @@ pub(crate) fn route_pair(
         (Some(from), Some(to)) => (from, to),
         // The kernel would miss the first path before it looked at the second.
         (Some(from), None) if from.target().is_some() => {
-            let unreadable = second.path.and_then(|index| memory::path(call.args[index]).err());
+            let unreadable = second.address(call).and_then(|address| memory::path(address).err());
             return unreadable.map_or(Outcome::Pass, |error| Outcome::Served(Err(error)));
         }
         _ => return Outcome::Pass,

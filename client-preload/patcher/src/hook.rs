@@ -6,15 +6,16 @@
 
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_int};
+use core::hint::cold_path;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::kernel::Descriptor;
 use crate::loader::{self, Arrival, Loaded};
-use crate::numbers::Numbers;
+use crate::numbers::{NUMBERS, Numbers};
 use crate::patch::{Job, Patcher};
 use crate::plan::Cache;
 use crate::stub_area::StubAreas;
-use crate::{Call, Hooks, Verdict, arch};
+use crate::{Call, Handler, Hooks, Verdict, arch};
 
 struct Global<T>(UnsafeCell<T>);
 
@@ -24,6 +25,7 @@ unsafe impl<T> Sync for Global<T> {}
 struct Settings {
     hooks: Option<&'static Hooks>,
     wanted: Numbers,
+    handlers: [Option<Handler>; NUMBERS],
 }
 
 struct Loading {
@@ -32,7 +34,7 @@ struct Loading {
 }
 
 static SETTINGS: Global<Settings> =
-    Global(UnsafeCell::new(Settings { hooks: None, wanted: Numbers::NONE }));
+    Global(UnsafeCell::new(Settings { hooks: None, wanted: Numbers::NONE, handlers: [None; _] }));
 static LOADING: Global<Loading> = Global(UnsafeCell::new(Loading {
     patcher: Patcher { cache: None, areas: StubAreas::new() },
     arrival: None,
@@ -47,14 +49,15 @@ static LOADER_STUBS_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// # Safety
 /// Call it once, from the shim's constructor. The hooks must use no vector registers beyond SSE's.
 pub unsafe fn install(hooks: &'static Hooks, plan_folder: Option<&CStr>) {
-    let wanted = Numbers::matching(hooks.wanted);
+    // SAFETY: no site is patched yet, and ld.so's calls are not watched until the end.
+    let (settings, loading) = unsafe { (&mut *SETTINGS.0.get(), &mut *LOADING.0.get()) };
+    for (number, handler) in (0..).zip(&mut settings.handlers) {
+        *handler = (hooks.handler)(number);
+    }
+    let wanted = Numbers::matching(|number| settings.handlers[number as usize].is_some());
     let watched =
         Numbers::matching(|number| wanted.contains(number) || loader::WATCHED.contains(&number));
-    // SAFETY: no site is patched yet, and ld.so's calls are not watched until the end.
-    let loading = unsafe {
-        *SETTINGS.0.get() = Settings { hooks: Some(hooks), wanted };
-        &mut *LOADING.0.get()
-    };
+    (settings.hooks, settings.wanted) = (Some(hooks), wanted);
     loading.patcher.cache = plan_folder.and_then(Cache::new);
     arch::admit(&watched);
 
@@ -85,8 +88,10 @@ pub(crate) extern "C" fn enter(call: &Call, stub: usize) -> Verdict {
     // SAFETY: that is what `entry.s` passes.
     let is_cancellation_point = || unsafe { arch::is_cancellation_point(stub) };
     if from_loader {
+        cold_path();
         settings.watch(call)
     } else if arch::OPENING.contains(&call.number) && is_cancellation_point() {
+        cold_path();
         cancellable(settings, call)
     } else {
         settings.handle(call)
@@ -110,8 +115,8 @@ fn cancellable(settings: &Settings, call: &Call) -> Verdict {
 
 impl Settings {
     fn handle(&self, call: &Call) -> Verdict {
-        match self.hooks {
-            Some(hooks) if self.wanted.contains(call.number) => (hooks.handle)(call),
+        match self.handlers.get(call.number as usize) {
+            Some(Some(handler)) => handler(call),
             _ => Verdict::PASS,
         }
     }

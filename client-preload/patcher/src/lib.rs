@@ -59,13 +59,15 @@ impl Verdict {
     pub const PASS: Verdict = Verdict(isize::MIN);
 }
 
+/// Serves the calls of one number. It may be entered from any thread, a signal handler, or the child
+/// of a fork or vfork. A signal handler or `pthread_cancel` can abandon it wherever it does not block
+/// signals.
+pub type Handler = fn(&Call) -> Verdict;
+
 /// What the patcher calls.
 pub struct Hooks {
-    /// Asked once per number, by `install`. Other numbers never reach `handle`.
-    pub wanted: fn(number: i64) -> bool,
-    /// May be entered from any thread, a signal handler, or the child of a fork or vfork. A
-    /// handler or `pthread_cancel` can abandon it wherever it does not block signals.
-    pub handle: fn(&Call) -> Verdict,
+    /// Asked once per number, by `install`. Calls without a handler go to the kernel.
+    pub handler: fn(number: i64) -> Option<Handler>,
     /// Told of each site that could not be patched.
     pub unpatched: fn(object: &[u8], offset: usize),
 }

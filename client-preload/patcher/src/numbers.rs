@@ -1,7 +1,7 @@
 //! A set of system call numbers.
 
 /// Linux is near 470, and keeps 512 and up for the x32 ABI.
-const NUMBERS: usize = 512;
+pub(crate) const NUMBERS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Numbers([u8; NUMBERS / 8]);

@@ -31,8 +31,14 @@ fn finish(file: Descriptor) -> Result<usize> {
     committed
 }
 
+#[inline(always)]
 pub(crate) fn close(call: &Call) -> Outcome {
     let fd = call.args[0] as i32;
+    if descriptors::forget_if_foreign(fd) { Outcome::Pass } else { close_with_care(call, fd) }
+}
+
+#[inline(never)]
+fn close_with_care(call: &Call, fd: i32) -> Outcome {
     let finished = with_duties(fd).map(finish);
     descriptors::forget(fd);
     match finished {

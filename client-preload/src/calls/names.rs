@@ -120,7 +120,9 @@ pub(crate) fn remove(call: &Call, operand: Operand, flags: i32) -> Outcome {
         client::ask_at(target, |at| Request::Remove { at, directory: flags != 0 }).map(|_| 0)
     };
     match flags {
-        0 => route::try_at_once(call, operand.no_follow(), route::is_unseen, inside),
+        0 => route::try_at_once(call, operand, route::is_unseen, |tried| {
+            route::try_with_care(call, operand.no_follow(), tried, route::is_unseen, inside)
+        }),
         libc::AT_REMOVEDIR => route::try_first(call, operand.no_follow(), inside),
         _ => Outcome::Pass,
     }

@@ -1,5 +1,7 @@
 //! `open` and its kin.
 
+use core::ffi::CStr;
+use core::hint::cold_path;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC};
@@ -13,7 +15,7 @@ use super::asynchronous;
 use crate::client::{self, Client, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Fd, Result, sys};
-use crate::location::Location;
+use crate::location::{self, Location};
 use crate::process::{self, PROCESS};
 use crate::route::{self, Operand, Outcome};
 use crate::{attach, memory, stand_in};
@@ -46,10 +48,33 @@ fn interpret(operand: Operand, flags: i32) -> (Operand, i32) {
 pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outcome {
     let (operand, flags) = interpret(operand, flags);
     let mode = if creates(flags) { mode & 0o7777 } else { 0 };
+    let mut tried = None;
+    if let Some(address) = operand.starting_outside(call)
+        && let Ok(path) = memory::path(address)
+        && !location::may_end_in_mount_point(path.to_bytes())
+    {
+        match try_outside(operand.directory(), path, flags, mode) {
+            Ok(fd) => return Outcome::Native(Ok(fd)),
+            failure => tried = Some(failure),
+        }
+    }
+    cold_path();
+    open_anywhere(call, operand, flags, mode, tried)
+}
+
+/// `tried` is what [`try_outside`] has given for the path as it is.
+#[inline(never)]
+fn open_anywhere(
+    call: &Call,
+    operand: Operand,
+    flags: i32,
+    mode: u32,
+    tried: Option<Result<usize>>,
+) -> Outcome {
     route::route(
         call,
         operand,
-        |call, location| open_outside(call, location, flags, mode),
+        |call, location| open_outside(call, location, flags, mode, tried),
         |target| open_for_program(target, flags, mode),
     )
 }
@@ -64,29 +89,59 @@ pub(crate) fn open_with_rules(call: &Call) -> Outcome {
     })
 }
 
-/// Opens a path that seems to be outside. The kernel is told to stop at links that could do harm,
-/// so an ordinary open costs no further call.
+/// Whether an open can do no harm to the real folder at the mount's path.
+fn only_reads(flags: i32) -> bool {
+    flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
+}
+
+/// The kernel is told to stop at links that could do harm, so an ordinary open costs no further call.
 #[inline(always)]
-fn open_outside(call: &Call, location: &mut Location, flags: i32, mode: u32) -> Option<Outcome> {
-    let only_reads = flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY) == 0;
-    let resolve = if only_reads { libc::RESOLVE_NO_MAGICLINKS } else { libc::RESOLVE_NO_SYMLINKS };
+fn try_outside(directory: i32, path: &CStr, flags: i32, mode: u32) -> Result<usize> {
+    if LACKS_OPENAT2.load(Relaxed) {
+        return Err(Errno::ENOSYS);
+    }
+    let follows_links = only_reads(flags);
+    let resolve =
+        if follows_links { libc::RESOLVE_NO_MAGICLINKS } else { libc::RESOLVE_NO_SYMLINKS };
     let how = How { flags: flags as u32 as u64, mode: mode.into(), resolve };
-    let (directory, path) = (location.directory, location.path().as_ptr());
-    let result = match LACKS_OPENAT2.load(Relaxed) {
-        true => Err(Errno::ENOSYS),
-        // SAFETY: the kernel only reads the path and the rules.
-        false => unsafe { sys!(SYS_openat2, directory, path, &raw const how, size_of::<How>()) },
-    };
+    // SAFETY: the kernel only reads the path and the rules.
+    let fd =
+        unsafe { sys!(SYS_openat2, directory, path.as_ptr(), &raw const how, size_of::<How>()) }?;
+    descriptors::remember_foreign(fd as i32, !follows_links);
+    Ok(fd)
+}
+
+/// Opens a path that seems to be outside.
+#[inline(always)]
+fn open_outside(
+    call: &Call,
+    location: &mut Location,
+    flags: i32,
+    mode: u32,
+    tried: Option<Result<usize>>,
+) -> Option<Outcome> {
+    if creates(flags)
+        && location::may_end_in_mount_point(location.path().to_bytes())
+        && location.follow_links()
+    {
+        return None;
+    }
+    let tried = tried.filter(|_| !location.is_rewritten());
+    let result =
+        tried.unwrap_or_else(|| try_outside(location.directory, location.path(), flags, mode));
     match result {
-        Ok(fd) => descriptors::remember_foreign(fd as i32),
         Err(Errno::ENOENT) if location.follow_links() => return None,
         Err(error @ (Errno::ELOOP | Errno::ENOSYS | Errno::EPERM | Errno::EINVAL)) => {
             if error == Errno::ENOSYS {
                 LACKS_OPENAT2.store(true, Relaxed);
             }
-            return open_outside_with_care(call, location, only_reads && error != Errno::ELOOP);
+            return open_outside_with_care(
+                call,
+                location,
+                only_reads(flags) && error != Errno::ELOOP,
+            );
         }
-        Err(_) => {}
+        _ => {}
     }
     Some(Outcome::Native(result))
 }

@@ -11,9 +11,8 @@ use super::open;
 use crate::client::{self, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Result};
-use crate::location;
 use crate::route::{self, Operand, Outcome};
-use crate::{attach, memory};
+use crate::{attach, memory, mount_point};
 
 /// The last minor number of the devices with no hardware, which the kernel hands out from 1.
 const DEVICE_MINOR: u32 = (1 << 20) - 1;
@@ -47,20 +46,42 @@ trait Description: Copy {
     fn is_mount_point(&self) -> bool;
 }
 
+/// Whether the kernel, which was to describe a file at `into`, has missed one in the mount.
 #[inline(always)]
-fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outcome {
-    let store = move |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
-    if let Some(fd) = operand.lone_descriptor(call) {
-        return descriptors::get(fd)
-            .map_or(Outcome::Pass, |file| Outcome::Served(attr_of(file).and_then(store)));
-    }
-    let suspect = move |result| match result {
+fn is_suspect<T: Description>(result: Result<usize>, into: usize) -> bool {
+    match result {
         // SAFETY: the kernel has just filled this structure.
         Ok(_) => unsafe { (into as *const T).read_unaligned() }.is_mount_point(),
         Err(error) => error == Errno::ENOENT,
+    }
+}
+
+#[inline(always)]
+fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outcome {
+    let go_on = |tried| describe_with_care::<T>(call, operand, into, tried);
+    route::try_at_once(call, operand, |result| is_suspect::<T>(result, into), go_on)
+}
+
+#[inline(never)]
+fn describe_with_care<T: Description>(
+    call: &Call,
+    operand: Operand,
+    into: usize,
+    tried: Option<Result<usize>>,
+) -> Outcome {
+    let store = move |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
+    let suspect = move |result| is_suspect::<T>(result, into);
+    let Some(fd) = operand.lone_descriptor(call) else {
+        let inside = move |target: Target| Ok(store(attr_at(target, operand.follows())?)?);
+        return route::try_with_care(call, operand, tried, suspect, inside);
     };
-    let follow = operand.follows();
-    route::try_at_once(call, operand, suspect, move |target| Ok(store(attr_at(target, follow)?)?))
+    let serve = |file| Outcome::Served(attr_of(file).and_then(store));
+    if let Some(file) = descriptors::get(fd) {
+        return serve(file);
+    }
+    let result = kernel::run(call);
+    let top = suspect(result).then(|| mount_point::as_directory(fd));
+    top.flatten().map_or(Outcome::Native(result), serve)
 }
 
 #[inline(always)]
@@ -95,7 +116,7 @@ impl Description for libc::stat {
     }
 
     fn is_mount_point(&self) -> bool {
-        location::stat_is_mount_point(self)
+        mount_point::is_described_by(self)
     }
 }
 
@@ -126,7 +147,7 @@ impl Description for libc::statx {
 
     fn is_mount_point(&self) -> bool {
         let device = libc::makedev(self.stx_dev_major, self.stx_dev_minor);
-        location::is_mount_point(self.stx_mode.into(), device, self.stx_ino)
+        mount_point::is(self.stx_mode.into(), device, self.stx_ino)
     }
 }
 
