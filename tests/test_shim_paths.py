@@ -1,6 +1,7 @@
 """Paths with the shim alone: the working directory, the ways in and out, and /proc."""
 
 import ctypes
+import fcntl
 import os
 import socket
 from pathlib import Path
@@ -154,6 +155,42 @@ def test_the_top_opened_by_a_roundabout_path_is_the_mounts(shared, node, here, t
     assert names(shared.mount) == []
 
 
+def on_descriptor(function):
+    def call(top, *arguments):
+        folder = os.open(top, os.O_RDONLY)
+        try:
+            return function(folder, *arguments)
+        finally:
+            os.close(folder)
+
+    return call
+
+
+def test_the_tops_attributes_and_locks_are_the_mounts_by_any_path(shared, node, tmp_path):
+    def change(top, number, wrap):
+        wrap(os.utime)(top, (number, number))
+        wrap(os.setxattr)(top, "user.way", b"%d" % number)
+        wrap(os.chmod)(top, 0o700 + number % 64)
+        status = os.stat(mount)
+        assert (status.st_atime, status.st_mode & 0o777) == (number, 0o700 + number % 64)
+        assert wrap(os.getxattr)(top, "user.way") == os.getxattr(mount, "user.way")
+        assert wrap(os.statvfs)(top).f_flag == os.statvfs(mount).f_flag
+        os.removexattr(mount, "user.way")
+
+    def is_locked_by(folder):
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return error_of(on_descriptor(fcntl.flock), mount, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    mount = shared.mount
+    real, mode = mount.stat(), node(os.stat, mount).st_mode
+    for number, top in enumerate(roundabout_ways_to_the_top(shared, tmp_path)):
+        node(change, top, 2 * number, lambda function: function)
+        node(change, top, 2 * number + 1, on_descriptor)
+        assert node(on_descriptor(is_locked_by), top) == "EAGAIN", top
+    node(os.chmod, mount, mode)
+    assert mount.stat().st_ctime_ns == real.st_ctime_ns
+
+
 def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path):
     (tmp_path / "top").symlink_to(shared.mount)
     (tmp_path / "dangling").symlink_to(shared.mount / "through-a-link")
@@ -165,6 +202,25 @@ def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path)
     assert made <= set(node(names, tmp_path / "top"))
     assert node(os.path.samefile, tmp_path / "top", shared.mount)
     assert names(shared.mount) == []
+
+
+def test_a_slash_after_a_link_leads_in_as_on_a_local_disk(node, here, tmp_path):
+    def results(folder, link):
+        os.mkdir(folder)
+        os.symlink(folder, link)
+        write(folder / "file")
+        path = f"{link}/"
+        os.utime(path, (5, 5), follow_symlinks=False)
+        seen = [os.stat(folder).st_atime, os.path.samestat(os.lstat(path), os.stat(folder))]
+        seen += [os.listdir(os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW))]
+        os.unlink(folder / "file")
+        seen += [error_of(call, path) for call in (os.readlink, os.rmdir, os.unlink, os.mkdir)]
+        seen += [error_of(os.rename, path, f"{link}-moved"), os.path.isdir(folder)]
+        os.rmdir(folder)
+        return [*seen, error_of(os.mkdir, path), error_of(os.lstat, path)]
+
+    expected = results(tmp_path / "folder", tmp_path / "local")
+    assert node(results, here / "folder", tmp_path / "link") == expected
 
 
 def test_links_that_loop_through_both_sides(node, here, tmp_path):

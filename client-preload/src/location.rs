@@ -21,6 +21,8 @@ pub(crate) struct Location<'a> {
     rewritten: Option<Text>,
     /// Whether a link in the last component is followed.
     pub(crate) follow: bool,
+    /// It is not followed even if a slash comes after it.
+    pub(crate) is_entry: bool,
     /// The inode that the path starts from once this many bytes are skipped.
     inside: Option<(Ino, usize)>,
     links: usize,
@@ -106,6 +108,11 @@ fn trim_end(mut path: &[u8]) -> &[u8] {
     path
 }
 
+/// Whether a path may name the real folder at the mount's path, if a link at its end is not followed.
+pub(crate) fn may_name_mount_point(path: &[u8]) -> bool {
+    matches!(path.last(), Some(b'/' | b'.')) || path.ends_with(settings::get().mount_name)
+}
+
 /// Whether a path that passes no link may name the real folder at the mount's path, or a file in it.
 #[inline(always)]
 pub(crate) fn may_end_in_mount_point(path: &[u8]) -> bool {
@@ -132,8 +139,15 @@ impl<'a> Location<'a> {
     /// An empty path names `directory` itself.
     #[inline(always)]
     pub(crate) fn new(directory: i32, path: &'a CStr, follow: bool) -> Location<'a> {
-        let mut location =
-            Location { directory, given: path, rewritten: None, follow, inside: None, links: 0 };
+        let mut location = Location {
+            directory,
+            given: path,
+            rewritten: None,
+            follow,
+            is_entry: false,
+            inside: None,
+            links: 0,
+        };
         let settings = settings::get();
         if settings.is_auditor || !is_plainly_outside(path.to_bytes(), settings.mount.to_bytes()) {
             location.inside = location.guess();
@@ -187,10 +201,7 @@ impl<'a> Location<'a> {
         if self.directory == libc::AT_FDCWD {
             return working_directory::get();
         }
-        let descriptor = match self.given.is_empty() {
-            true => descriptors::get(self.directory)?,
-            false => mount_point::as_directory(self.directory)?,
-        };
+        let descriptor = mount_point::mended(self.directory)?;
         let usable = self.given.is_empty() || descriptor.is(fact::DIRECTORY | fact::PATH_ONLY);
         usable.then_some(descriptor.ino)
     }
@@ -243,7 +254,7 @@ impl<'a> Location<'a> {
         let without_slashes = |end: usize| path[..end].iter().rposition(|&byte| byte != b'/');
         let name_start = |end: usize| end - stand_in::split(&path[..end]).1.len();
         let mut end = without_slashes(path.len())? + 1;
-        if !self.follow {
+        if !self.follow && (self.is_entry || end == path.len()) {
             end = without_slashes(name_start(end))? + 1;
         }
         let stat = loop {

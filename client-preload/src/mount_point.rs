@@ -38,12 +38,12 @@ pub(crate) fn is_described_by(stat: &libc::stat) -> bool {
     is(stat.st_mode, stat.st_dev, stat.st_ino)
 }
 
-/// As [`descriptors::get`], for a descriptor that is used as a directory.
+/// As [`descriptors::get`], for a call that would go wrong on the real folder.
 ///
 /// An `open` for reading that follows a link, or one without the shim, may have given the real
-/// folder. Looking at every file would slow them all, so such a descriptor is mended here.
+/// folder. Looking at each open would slow them all, so such a descriptor is mended here.
 #[inline]
-pub(crate) fn as_directory(fd: i32) -> Option<Descriptor> {
+pub(crate) fn mended(fd: i32) -> Option<Descriptor> {
     if descriptors::is_elsewhere(fd) { None } else { descriptors::get(fd).or_else(|| look_at(fd)) }
 }
 

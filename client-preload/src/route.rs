@@ -10,7 +10,7 @@ use crate::client::{self, Stop, Target};
 use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, Result};
 use crate::location::{self, Location};
-use crate::memory;
+use crate::{memory, mount_point};
 
 /// What became of a call.
 pub(crate) enum Outcome {
@@ -28,12 +28,19 @@ pub(crate) struct Operand {
     /// The index of the path, unless the call is on `directory` itself.
     path: Option<u8>,
     follow: bool,
+    is_entry: bool,
     may_be_empty: bool,
 }
 
 impl Operand {
     pub(crate) fn path(index: u8) -> Operand {
-        Operand { directory: libc::AT_FDCWD, path: Some(index), follow: true, may_be_empty: false }
+        Operand {
+            directory: libc::AT_FDCWD,
+            path: Some(index),
+            follow: true,
+            is_entry: false,
+            may_be_empty: false,
+        }
     }
 
     /// A directory descriptor at `index`, and the path after it.
@@ -48,6 +55,11 @@ impl Operand {
 
     pub(crate) fn no_follow(self) -> Operand {
         Operand { follow: false, ..self }
+    }
+
+    /// For a call that makes, moves or removes the last name, which not even a slash has it follow.
+    pub(crate) fn entry(self) -> Operand {
+        Operand { is_entry: true, ..self.no_follow() }
     }
 
     /// Applies `AT_SYMLINK_NOFOLLOW` and `AT_EMPTY_PATH`.
@@ -89,7 +101,7 @@ impl Operand {
     pub(crate) fn locate(self, call: &Call) -> Option<Location<'_>> {
         let path = match self.address(call) {
             None => {
-                descriptors::get(self.directory).filter(|found| !found.is(fact::PATH_ONLY))?;
+                mount_point::mended(self.directory).filter(|found| !found.is(fact::PATH_ONLY))?;
                 c""
             }
             Some(0) if self.may_be_empty => c"",
@@ -97,7 +109,9 @@ impl Operand {
                 memory::path(address).ok().filter(|path| self.may_be_empty || !path.is_empty())?
             }
         };
-        Some(Location::new(self.directory, path, self.follow))
+        let mut location = Location::new(self.directory, path, self.follow);
+        location.is_entry = self.is_entry;
+        Some(location)
     }
 
     /// The call, with its path replaced by what the location has come to.
@@ -199,6 +213,19 @@ pub(crate) fn look_first(
     route(call, operand, outside, inside)
 }
 
+/// For calls that create nothing, but would succeed on the real folder at the mount's path.
+pub(crate) fn to_existing(
+    call: &Call,
+    operand: Operand,
+    inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    let Some(location) = operand.locate(call) else { return Outcome::Pass };
+    match operand.follow || location::may_name_mount_point(location.path().to_bytes()) {
+        true => look_first(call, operand, inside),
+        false => try_first(call, operand, inside),
+    }
+}
+
 pub(crate) fn leave_to_kernel(call: &Call, rewritten: bool) -> Outcome {
     if rewritten { Outcome::Native(kernel::run(call)) } else { Outcome::Pass }
 }
@@ -266,4 +293,14 @@ pub(crate) fn on_descriptor(
         Some(descriptor) if descriptor.is(facts) => Outcome::Served(serve(descriptor)),
         _ => Outcome::Pass,
     }
+}
+
+/// As [`on_descriptor`], for calls that would go wrong on the real folder at the mount's path.
+pub(crate) fn on_mended_descriptor(
+    call: &Call,
+    facts: u64,
+    serve: impl FnOnce(Descriptor) -> Result<usize>,
+) -> Outcome {
+    let descriptor = mount_point::mended(call.args[0] as i32).filter(|found| found.is(facts));
+    descriptor.map_or(Outcome::Pass, |descriptor| Outcome::Served(serve(descriptor)))
 }

@@ -11,7 +11,7 @@ use crate::memory;
 use crate::route::{self, Operand, Outcome};
 
 fn set(call: &Call, operand: Operand, change: impl Fn() -> Result<AttrChange>) -> Outcome {
-    route::try_first(call, operand, |target| {
+    route::to_existing(call, operand, |target| {
         let (follow, change) = (operand.follows(), change()?);
         client::ask_at(target, |at| Request::SetAttr { at, follow, change }).map(|_| 0)
     })

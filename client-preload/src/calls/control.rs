@@ -17,7 +17,9 @@ pub(crate) fn fcntl(call: &Call) -> Outcome {
         libc::F_GETFL => route::on_descriptor(call, OPEN_FILE | fact::PATH_ONLY, flags),
         libc::F_SETFL => route::on_descriptor(call, OPEN_FILE, |file| set_flags(call, file)),
         command @ (F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW) => {
-            route::on_descriptor(call, OPEN_FILE, |file| locks::fcntl(file, command, call.args[2]))
+            route::on_mended_descriptor(call, OPEN_FILE, |file| {
+                locks::fcntl(file, command, call.args[2])
+            })
         }
         // These would watch the stand-in, and so miss every change.
         libc::F_SETLEASE | libc::F_NOTIFY => {

@@ -11,7 +11,7 @@ use crate::kernel::{self, Result};
 use crate::location::Location;
 use crate::route::{self, Operand, Outcome};
 use crate::scratch::Text;
-use crate::{cursors, dirent, memory, mount_point, working_directory};
+use crate::{cursors, dirent, memory, working_directory};
 
 /// `lseek` on a directory, as `seekdir` and `rewinddir` make it.
 pub(crate) fn seek(folder: Descriptor, offset: i64, whence: i32) -> Result<usize> {
@@ -27,31 +27,26 @@ pub(crate) fn seek(folder: Descriptor, offset: i64, whence: i32) -> Result<usize
 
 /// `getdents`.
 pub(crate) fn list(call: &Call) -> Outcome {
-    match mount_point::as_directory(call.args[0] as i32) {
-        Some(folder) if folder.is(fact::DIRECTORY) => Outcome::Served(list_inside(call, folder)),
-        _ => Outcome::Pass,
-    }
-}
-
-fn list_inside(call: &Call, folder: Descriptor) -> Result<usize> {
-    let capacity = (call.args[2] as u32).min(SLOT_DATA_BYTES as u32);
-    let cursor = cursors::get(folder.fd)?;
-    let client = Client::begin()?;
-    let mut exchange = client.exchange()?;
-    let request = Request::List { directory: folder.ino, cursor, capacity };
-    let Reply::Listed { records, cursor } = exchange.ask(request)? else {
-        return Err(Errno::EIO);
-    };
-    if records.length > capacity {
-        return Err(Errno::EINVAL);
-    }
-    let into = memory::bytes_mut(call.args[1], records.length as usize)?;
-    into.copy_from_slice(exchange.bytes(records)?);
-    if call.number == libc::SYS_getdents {
-        dirent::make_old(into);
-    }
-    cursors::set(folder.fd, cursor)?;
-    Ok(into.len())
+    route::on_mended_descriptor(call, fact::DIRECTORY, |folder| {
+        let capacity = (call.args[2] as u32).min(SLOT_DATA_BYTES as u32);
+        let cursor = cursors::get(folder.fd)?;
+        let client = Client::begin()?;
+        let mut exchange = client.exchange()?;
+        let request = Request::List { directory: folder.ino, cursor, capacity };
+        let Reply::Listed { records, cursor } = exchange.ask(request)? else {
+            return Err(Errno::EIO);
+        };
+        if records.length > capacity {
+            return Err(Errno::EINVAL);
+        }
+        let into = memory::bytes_mut(call.args[1], records.length as usize)?;
+        into.copy_from_slice(exchange.bytes(records)?);
+        if call.number == libc::SYS_getdents {
+            dirent::make_old(into);
+        }
+        cursors::set(folder.fd, cursor)?;
+        Ok(into.len())
+    })
 }
 
 fn enter(target: Target) -> Result<usize, Stop> {

@@ -78,7 +78,7 @@ fn change(
 
 pub(crate) fn flock(call: &Call) -> Outcome {
     let operation = call.args[1] as i32;
-    route::on_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |file| {
+    route::on_mended_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |file| {
         let mode = match operation & !libc::LOCK_NB {
             libc::LOCK_SH => LockMode::Shared,
             libc::LOCK_EX => LockMode::Exclusive,

@@ -19,7 +19,7 @@ pub(super) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr
 }
 
 pub(crate) fn make(call: &Call, operand: Operand, mode: u32, device: u32) -> Outcome {
-    route::look_first(call, operand.no_follow(), |at| make_inside(at, mode, device).map(|_| 0))
+    route::look_first(call, operand.entry(), |at| make_inside(at, mode, device).map(|_| 0))
 }
 
 pub(crate) fn make_node(call: &Call, operand: Operand, mode: u32, device: u32) -> Outcome {
@@ -34,7 +34,7 @@ pub(crate) fn make_node(call: &Call, operand: Operand, mode: u32, device: u32) -
 }
 
 pub(crate) fn symlink(call: &Call, operand: Operand) -> Outcome {
-    route::look_first(call, operand.no_follow(), |name| {
+    route::look_first(call, operand.entry(), |name| {
         let text = memory::path(call.args[0])?.to_bytes();
         if text.is_empty() {
             return Err(Errno::ENOENT.into());
@@ -106,11 +106,11 @@ pub(crate) fn link(call: &Call, from: Operand, to: Operand, flags: i32) -> Outco
         return Outcome::Pass;
     }
     let follow = from.follows();
-    ask_of_pair(call, [from, to.no_follow()], |from, to| Request::Link { from, follow, to })
+    ask_of_pair(call, [from, to.entry()], |from, to| Request::Link { from, follow, to })
 }
 
 pub(crate) fn rename(call: &Call, from: Operand, to: Operand, flags: u32) -> Outcome {
-    let operands = [from.no_follow(), to.no_follow()];
+    let operands = [from.entry(), to.entry()];
     ask_of_pair(call, operands, |from, to| Request::Rename { from, to, flags })
 }
 
@@ -121,9 +121,9 @@ pub(crate) fn remove(call: &Call, operand: Operand, flags: i32) -> Outcome {
     };
     match flags {
         0 => route::try_at_once(call, operand, route::is_unseen, |tried| {
-            route::try_with_care(call, operand.no_follow(), tried, route::is_unseen, inside)
+            route::try_with_care(call, operand.entry(), tried, route::is_unseen, inside)
         }),
-        libc::AT_REMOVEDIR => route::try_first(call, operand.no_follow(), inside),
+        libc::AT_REMOVEDIR => route::try_first(call, operand.entry(), inside),
         _ => Outcome::Pass,
     }
 }

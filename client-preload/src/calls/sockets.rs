@@ -46,7 +46,7 @@ fn route_address(
         })
     };
     let on_path = Call { args: [path.as_ptr() as usize; 6], ..*call };
-    let operand = if follow { Operand::path(0) } else { Operand::path(0).no_follow() };
+    let operand = if follow { Operand::path(0) } else { Operand::path(0).entry() };
     route::route(&on_path, operand, outside, inside)
 }
 

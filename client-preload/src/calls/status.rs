@@ -80,7 +80,7 @@ fn describe_with_care<T: Description>(
         return serve(file);
     }
     let result = kernel::run(call);
-    let top = suspect(result).then(|| mount_point::as_directory(fd));
+    let top = suspect(result).then(|| mount_point::mended(fd));
     top.flatten().map_or(Outcome::Native(result), serve)
 }
 
@@ -177,7 +177,7 @@ pub(crate) fn statfs(call: &Call) -> Outcome {
 }
 
 pub(crate) fn fstatfs(call: &Call) -> Outcome {
-    route::on_descriptor(call, u64::MAX, |_| describe_pool(call.args[1]))
+    route::on_mended_descriptor(call, u64::MAX, |_| describe_pool(call.args[1]))
 }
 
 pub(crate) fn access(call: &Call, operand: Operand, mask: usize) -> Outcome {

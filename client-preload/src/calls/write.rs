@@ -152,7 +152,7 @@ pub(crate) fn sync_file(call: &Call) -> Outcome {
 }
 
 pub(crate) fn sync_mount(call: &Call) -> Outcome {
-    route::on_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |_| commit_all())
+    route::on_mended_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |_| commit_all())
 }
 
 pub(crate) fn sync_everything() -> Outcome {

@@ -25,7 +25,7 @@ fn fetch(
     (into, room): (usize, usize),
     request: impl Fn(&mut Exchange, At) -> Result<Request>,
 ) -> Outcome {
-    route::try_first(call, operand, |target| {
+    route::to_existing(call, operand, |target| {
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
         let at = exchange.at(target)?;
@@ -53,7 +53,7 @@ pub(crate) fn list(call: &Call, operand: Operand) -> Outcome {
 }
 
 fn change(call: &Call, operand: Operand, value: Option<(usize, usize)>, flags: i32) -> Outcome {
-    route::try_first(call, operand, |target| {
+    route::to_existing(call, operand, |target| {
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
         let (at, name) = (exchange.at(target)?, put_name(&mut exchange, call)?);
