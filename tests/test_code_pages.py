@@ -1,17 +1,16 @@
 """A busy daemon moves its code to huge pages, while it serves."""
 
 import mmap
-import sys
 import time
 from pathlib import Path
 
 from harness import wait_until
+from harness.commands import with_huge_pages
 from harness.faults import check, daemon_pid, memory_bytes
 from harness.files import noise, read, write
 
 HUGE_PAGE = 2 << 20
 MADV_COLLAPSE = 25
-PR_SET_THP_DISABLE = 41
 
 
 def kernel_gives_huge_pages():
@@ -58,9 +57,7 @@ def test_only_a_busy_daemons_code_is_in_huge_pages(up):
 
 
 def test_a_launcher_that_has_huge_pages_off_keeps_the_code_in_its_file(up, mayfly):
-    setting = f"import ctypes, os, sys; ctypes.CDLL(None).prctl({PR_SET_THP_DISABLE}, 1, 0, 0, 0)"
-    launcher = [sys.executable, "-c", f"{setting}; os.execvp(sys.argv[1], sys.argv[1:])"]
-    instance = up(nodes=1, mayfly=[*launcher, mayfly])
+    instance = up(nodes=1, mayfly=[*with_huge_pages(False), mayfly])
     work(instance, 1)
     time.sleep(1.5)
     assert memory_bytes(daemon_pid(instance, 0), "Anonymous")[0] < HUGE_PAGE

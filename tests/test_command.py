@@ -25,6 +25,7 @@ from harness import (
     run,
     wait_until,
 )
+from harness.commands import with_huge_pages
 
 OWN_FAILURE = 125
 
@@ -123,9 +124,7 @@ def test_run_stages_in_runs_and_stages_out(box):
 
 @pytest.mark.parametrize("allowed", [0, 1])
 def test_a_job_keeps_its_callers_huge_pages_and_a_daemon_has_them_off(box, allowed):
-    disable = 41  # PR_SET_THP_DISABLE
-    setting = f"import ctypes, os, sys; ctypes.CDLL(None).prctl({disable}, {1 - allowed}, 0, 0, 0)"
-    box.words[:0] = [sys.executable, "-c", f"{setting}; os.execvp(sys.argv[1], sys.argv[1:])"]
+    box.words[:0] = with_huge_pages(allowed)
     mayfly, look = box.words[-1], "grep THP_enabled /proc/self/status"
     ran = box("run", *script(f"{look}; {mayfly} exec -- {look}"))
     assert ran.stdout == f"THP_enabled:\t{allowed}\n" * 2

@@ -219,8 +219,10 @@ pub(crate) fn to_existing(
     operand: Operand,
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
-    let Some(location) = operand.locate(call) else { return Outcome::Pass };
-    match operand.follow || location::may_name_mount_point(location.path().to_bytes()) {
+    let path = || memory::path(operand.address(call)?).ok();
+    match operand.follow
+        || path().is_some_and(|path| location::may_name_mount_point(path.to_bytes()))
+    {
         true => look_first(call, operand, inside),
         false => try_first(call, operand, inside),
     }

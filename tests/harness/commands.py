@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -68,6 +69,13 @@ def as_ordinary_user(uid=ORDINARY_UID):
         return []
     identity = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
     return [*identity, "env", "--unset=XDG_RUNTIME_DIR", "HOME=/nonexistent"]
+
+
+def with_huge_pages(allowed):
+    """The words that start a command with transparent huge pages allowed, or off."""
+    disable = 41  # PR_SET_THP_DISABLE
+    setting = f"import ctypes, os, sys; ctypes.CDLL(None).prctl({disable}, {1 - allowed}, 0, 0, 0)"
+    return [sys.executable, "-c", f"{setting}; os.execvp(sys.argv[1], sys.argv[1:])"]
 
 
 def wait_until(condition, what, timeout=20):

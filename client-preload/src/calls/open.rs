@@ -89,7 +89,7 @@ pub(crate) fn open_with_rules(call: &Call) -> Outcome {
     })
 }
 
-/// Whether an open can do no harm to the real folder at the mount's path.
+/// Whether an open is for reading alone, and does not ask for a directory.
 fn only_reads(flags: i32) -> bool {
     flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
 }
@@ -211,7 +211,7 @@ fn open_natively(target: Target, flags: i32) -> Option<Opened> {
 }
 
 pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opened, Stop> {
-    if flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
+    if only_reads(flags)
         && let Some(opened) = open_natively(target, flags)
     {
         PROCESS.totals.count_native_open();
