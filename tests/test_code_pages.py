@@ -11,6 +11,7 @@ from harness.files import noise, read, write
 
 HUGE_PAGE = 2 << 20
 MADV_COLLAPSE = 25
+PULSE_S = 2.5
 
 
 def kernel_gives_huge_pages():
@@ -46,7 +47,7 @@ def work(instance, seconds):
 def test_only_a_busy_daemons_code_is_in_huge_pages(up):
     instance = up(nodes=1)
     pid, program = daemon_pid(instance, 0), instance.agent()
-    time.sleep(1.5)
+    time.sleep(PULSE_S + 0.5)
     assert huge_bytes(pid) == (0, 0)
 
     if kernel_gives_huge_pages():
@@ -59,5 +60,5 @@ def test_only_a_busy_daemons_code_is_in_huge_pages(up):
 def test_a_launcher_that_has_huge_pages_off_keeps_the_code_in_its_file(up, mayfly):
     instance = up(nodes=1, mayfly=[*with_huge_pages(False), mayfly])
     work(instance, 1)
-    time.sleep(1.5)
+    time.sleep(PULSE_S + 0.5)
     assert memory_bytes(daemon_pid(instance, 0), "Anonymous")[0] < HUGE_PAGE

@@ -11,12 +11,12 @@ use crate::raw;
 
 /// The copy takes milliseconds and memory, which a daemon with little to do should not spend.
 const WORK_BEFORE_COPY: Duration = Duration::from_millis(250);
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) async fn speed_up_when_busy() {
-    let worked = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
-    while worked().is_ok_and(|worked| worked < WORK_BEFORE_COPY) {
-        tokio::time::sleep(LOOK_INTERVAL).await;
+/// Returns whether it has begun the copy. Call it on the thread that serves.
+pub(super) fn speed_up_if_busy() -> bool {
+    let worked = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+    if worked.is_ok_and(|worked| worked < WORK_BEFORE_COPY) {
+        return false;
     }
     // The parts that have not run yet may have to come from a slow file system.
     _ = std::thread::Builder::new().name("code".into()).spawn(|| {
@@ -24,4 +24,5 @@ pub(super) async fn speed_up_when_busy() {
             tracing::debug!("the code stays in small pages: {error}");
         }
     });
+    true
 }

@@ -53,10 +53,7 @@ pub fn serve() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build_local(Default::default())?;
-    if may_use_huge_pages {
-        runtime.spawn_local(code::speed_up_when_busy());
-    }
-    let ended = runtime.block_on(run(&config, listener, lifeline));
+    let ended = runtime.block_on(run(&config, listener, lifeline, may_use_huge_pages));
     // Dropping it would wait for threads that may be stuck on a source or a destination.
     std::mem::forget(runtime);
     ended
@@ -81,7 +78,12 @@ fn take_inheritance() -> io::Result<(TcpListener, UnixStream)> {
     Ok((listener.into(), lifeline.into()))
 }
 
-async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -> Result<()> {
+async fn run(
+    config: &Config,
+    listener: TcpListener,
+    mut lifeline: UnixStream,
+    may_copy_code: bool,
+) -> Result<()> {
     let started = start(config, listener);
     let greeting = match &started {
         Ok(serving) => Greeting::Ready { without_fuse: serving.without_fuse.clone() },
@@ -97,7 +99,7 @@ async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -
     let orphaned = tokio::select! {
         order = orders.read_u8() => order.is_err(),
         () = control::told_to_stop(&node) => false,
-        () = pulse(config, pulses) => bail!("{} is gone", config.scratch.display()),
+        () = pulse(config, pulses, may_copy_code) => bail!("{} is gone", config.scratch.display()),
     };
     node.close();
     drop(mount);
@@ -145,14 +147,15 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     Ok(serving)
 }
 
-/// Returns once the scratch is lost.
-async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin) {
+/// The one timer of an idle daemon. Returns once the scratch is lost.
+async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin, mut may_copy_code: bool) {
     let mark = config.scratch.join(SCRATCH_MARK);
     while !matches!(mark.try_exists(), Ok(false)) {
         if config.fuse.is_some() {
             // If the supervisor is gone, reading the lifeline tells.
             let _ = lifeline.write_u8(b'.').await;
         }
+        may_copy_code = may_copy_code && !code::speed_up_if_busy();
         tokio::time::sleep(PULSE_INTERVAL).await;
     }
 }
