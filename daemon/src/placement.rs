@@ -60,18 +60,21 @@ impl Placement {
 
     /// Chunk 0 lives with the inode, so that a small file needs one daemon. From chunk 2 on, each
     /// pair has one owner.
+    ///
+    /// Pairs are dealt out in rounds, one to each node, so that a long write keeps all evenly busy
+    /// and full. Where a round starts is hashed, so that no stride keeps meeting the same node.
     pub(crate) fn chunk(self, ino: Ino, index: u64) -> Rank {
         if index == 0 {
             return ino.home();
         }
-        let pair = index / (PAIR_BYTES / CHUNK_BYTES);
-        let hash = xxh3_64_with_seed(&(pair + 1).to_le_bytes(), ino.0);
-        Rank(((u128::from(hash) * u128::from(self.nodes)) >> 64) as u16)
+        let (pair, nodes) = (index / (PAIR_BYTES / CHUNK_BYTES), u64::from(self.nodes));
+        let first = xxh3_64_with_seed(&(pair / nodes).to_le_bytes(), ino.0) % nodes;
+        Rank(((first + pair) % nodes) as u16)
     }
 
     /// The daemons that may hold any of a file's `chunks`.
     pub(crate) fn chunk_owners(self, ino: Ino, chunks: std::ops::Range<u64>) -> Vec<Rank> {
-        if chunks.end.saturating_sub(chunks.start) > 8 * u64::from(self.nodes) {
+        if chunks.end.saturating_sub(chunks.start) > 4 * u64::from(self.nodes) {
             return self.ranks().collect();
         }
         let mut owners: Vec<Rank> = chunks.map(|index| self.chunk(ino, index)).collect();
@@ -93,6 +96,8 @@ impl Placement {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     const FILE: Ino = Ino(0x0003_0000_0001_0002);
@@ -112,7 +117,22 @@ mod tests {
             );
         }
         let owners = [0, 1, 2, 3, 4, 5].map(|index| Placement::new(1250).chunk(FILE, index).0);
-        assert_eq!(owners, [3, 913, 28, 28, 627, 627]);
+        assert_eq!(owners, [3, 738, 739, 739, 740, 740]);
+    }
+
+    #[test]
+    fn a_round_gives_each_node_one_pair_and_no_stride_stays_with_a_node() {
+        for nodes in [1, 2, 3, 16, 1250] {
+            let (placement, count) = (Placement::new(nodes), u64::from(nodes));
+            let owner = |pair: u64| placement.chunk(FILE, 2 * pair + 1);
+            for round in 0..20 {
+                let mut owners = Vec::from_iter((round * count..(round + 1) * count).map(owner));
+                owners.sort_unstable();
+                assert!(owners.into_iter().eq(placement.ranks()));
+            }
+            let met = BTreeSet::from_iter((0..100).map(|round| owner(round * count)));
+            assert!(met.len() >= usize::from(nodes.min(90)));
+        }
     }
 
     #[test]
