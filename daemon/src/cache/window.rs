@@ -9,14 +9,15 @@ use std::ops::Range;
 
 use futures::StreamExt;
 use futures::stream::FuturesOrdered;
+use mayfly_protocol::session::ARENA_BYTES;
 
 use super::file::{File, State};
 use super::shipping::Shipment;
 use super::write::SHIP_BYTES;
 use crate::node::Node;
 
-/// Leaves a writer room in its arena for the next.
-const BATCHES_MAX: usize = 3;
+/// All that a writer's arena holds.
+const BATCHES_MAX: usize = ARENA_BYTES / SHIP_BYTES as usize;
 /// Readers and commits of the file get their turn after this many batches.
 const BATCHES_PER_TURN: usize = 16;
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use mayfly_protocol::Rank;
 use tokio::io::BufReader;
 use tokio::sync::Semaphore;
-use tokio::task::spawn_local;
+use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::calls::Dispatch;
@@ -27,6 +27,9 @@ const STRANGERS_MAX: usize = 512;
 const CALLS_PER_PEER_MAX: usize = 1 << 16;
 /// They also wait while it has this much left to read.
 const REPLY_BYTES_MAX: usize = 8 << 20;
+/// After such a request its reply leaves, and all else has a turn, before the next is read. The next
+/// is mostly there already, and until they are answered neither this peer's writers nor ours go on.
+const LONG_REQUEST_BYTES: usize = 512 << 10;
 const RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(node: Node, dispatch: Dispatch) {
@@ -84,6 +87,7 @@ async fn answer_calls(
             peer.granted.last_request.set(Some(Instant::now()));
             node.counters.calls_served.add(1);
             let invalid = || io::Error::new(io::ErrorKind::InvalidData, "a request is not valid");
+            let is_long = request.bulk.len() >= LONG_REQUEST_BYTES;
             let reply = dispatch(node, from, request).ok_or_else(invalid)?;
             let (node, peer, outbox) = (node.clone(), peer.clone(), outbox.clone());
             task::start(async move {
@@ -91,6 +95,9 @@ async fn answer_calls(
                 node.counters.bulk_bytes_served.add(reply.bulk.len() as u64);
                 outbox.push(&Frame { era: node.era(&peer.granted), ..reply });
             });
+            if is_long {
+                yield_now().await;
+            }
         }
     };
     tokio::select! {
