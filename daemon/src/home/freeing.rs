@@ -70,6 +70,7 @@ impl Call for Cut {
                 ino,
                 &Piece { offset: size, content: Content::Zeros(tail.end - size) },
                 None,
+                &mut None,
             )
             .await?;
         }

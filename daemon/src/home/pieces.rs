@@ -18,6 +18,7 @@ use super::size::{Commit, Committed};
 use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, HOLE};
 use crate::error::{Error, Result, ensure};
+use crate::images::OpenPair;
 use crate::node::Node;
 use crate::peer::Mirrored;
 use crate::peer::{Bulk, Call, Effect, Excerpt};
@@ -226,15 +227,16 @@ impl Call for StorePieces {
                 "the file was truncated while its writer was cut off",
             ));
         }
-        let mut stored = Stored::default();
+        let (mut stored, mut open) = (Stored::default(), None);
         let mut pieces = parcel.unpack()?.into_iter();
         while let Some((piece, sums)) = pieces.next() {
             let rest = pieces.as_slice().iter().map(|(piece, _)| piece);
             if let Some(pair) = filled_pair(once(&piece).chain(rest)) {
-                node.prepare_pair(ino, &pair)?;
+                open = node.prepare_pair(ino, &pair)?;
             }
-            stored.freed_bytes += node.store_piece(ino, &piece, sums).await?;
+            stored.freed_bytes += node.store_piece(ino, &piece, sums, &mut open).await?;
         }
+        drop(open);
         if let Some(mut commit) = commit {
             node.mirror_changes().await?;
             commit.allocated -= stored.freed_bytes as i64;
@@ -282,16 +284,16 @@ impl Node {
 
     /// Lets a pair of chunks that is about to be filled have a huge page, if it is new and has room.
     /// Not under a writable mapping, where the image's length counts as the program's doing.
-    fn prepare_pair(&self, ino: Ino, pair: &Range<u64>) -> Result<()> {
+    fn prepare_pair(&self, ino: Ino, pair: &Range<u64>) -> Result<Option<OpenPair>> {
         let is_new = |chunk| self.sums(Side::Own, ino, chunk).is_ok_and(|sums| sums.0.is_empty());
         if (pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES).all(is_new)
             && !self.is_mapped_for_writing(ino)
             && self.make_room_to_store(PAIR_BYTES).is_ok()
         {
             self.note_stored(ino, pair);
-            self.images.prepare_pair(ino, pair.start)?;
+            return self.images.prepare_pair(ino, pair.start);
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Applies a piece of a chunk that this node owns. Returns the bytes freed.
@@ -300,12 +302,15 @@ impl Node {
         ino: Ino,
         piece: &Piece,
         fragment_sums: Option<Vec<u32>>,
+        open: &mut Option<OpenPair>,
     ) -> Result<u64> {
         let (chunk, blocks) = blocks::locate(&piece.range());
         let run = Run { ino, chunk, blocks };
         let mut sums = fragment_sums.unwrap_or_else(|| piece.fragment_sums());
         let mut old = self.sums(Side::Own, ino, chunk)?;
         if !self.merge_edges(&run, piece, &old, &mut sums)? {
+            // The image may be cut meanwhile.
+            *open = None;
             self.repair(&run).await?;
             old = self.sums(Side::Own, ino, chunk)?;
             if !self.merge_edges(&run, piece, &old, &mut sums)? {
@@ -313,8 +318,11 @@ impl Node {
             }
         }
         self.note_stored(ino, &piece.range());
-        let freed =
-            self.change_blocks(Side::Own, &run, old, &sums, |image| piece.write_to(image))?;
+        let write = |image: &std::fs::File| match (&piece.content, &open) {
+            (Content::Data(bytes), Some(pair)) if pair.write(image, piece.offset, bytes) => Ok(()),
+            _ => piece.write_to(image),
+        };
+        let freed = self.change_blocks(Side::Own, &run, old, &sums, write)?;
         if piece.bytes().is_none() {
             self.drop_unused_image(ino)?;
         }

@@ -24,6 +24,7 @@ use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 use rustc_hash::FxHashMap;
 
 use self::huge::HugePages;
+pub(crate) use self::huge::OpenPair;
 use self::spare::Spares;
 use crate::error::Result;
 use crate::raw;
@@ -123,12 +124,10 @@ impl Images {
     }
 
     /// For a caller that is about to write all of the pair of chunks at `start`.
-    pub(crate) fn prepare_pair(&self, ino: Ino, start: u64) -> Result<()> {
-        if let Some(huge_pages) = &self.huge_pages {
-            let image = self.open(Side::Own, ino)?;
-            huge_pages.try_if_due(|| huge::allocate(&image, start));
-        }
-        Ok(())
+    pub(crate) fn prepare_pair(&self, ino: Ino, start: u64) -> Result<Option<OpenPair>> {
+        let Some(huge_pages) = &self.huge_pages else { return Ok(None) };
+        let image = self.open(Side::Own, ino)?;
+        Ok(huge_pages.try_if_due(|| OpenPair::allocate(image, start)))
     }
 
     /// The image, if there is one.

@@ -5,17 +5,14 @@
 
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
-
-use crate::raw;
+use crate::{clock, raw};
 
 /// The copy takes milliseconds and memory, which a daemon with little to do should not spend.
 const WORK_BEFORE_COPY: Duration = Duration::from_millis(250);
 
 /// Returns whether it has begun the copy. Call it on the thread that serves.
 pub(super) fn speed_up_if_busy() -> bool {
-    let worked = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
-    if worked.is_ok_and(|worked| worked < WORK_BEFORE_COPY) {
+    if clock::thread_time() < WORK_BEFORE_COPY {
         return false;
     }
     // The parts that have not run yet may have to come from a slow file system.

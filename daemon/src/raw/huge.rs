@@ -1,19 +1,18 @@
 //! Asking for huge pages one by one, with `MADV_COLLAPSE`, which came in Linux 6.1.
 
 use std::ffi::c_void;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 
-use memmap2::MmapOptions;
+use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Makes one huge page of what is mapped at `address`. No byte changes.
-fn collapse_at(address: usize) -> io::Result<()> {
+pub(super) fn collapse_at(address: usize) -> io::Result<()> {
     const MADV_COLLAPSE: i32 = 25;
     /// The daemon keeps them off for the sake of its heap, and that holds for all its threads.
     static SETTING: Mutex<()> = Mutex::new(());
@@ -28,102 +27,73 @@ fn collapse_at(address: usize) -> io::Result<()> {
     Ok(collapsed.map(drop)?)
 }
 
-/// Has the kernel keep a part of a file on tmpfs in one huge page. It must not all be a hole.
-pub(crate) fn collapse(file: &File, offset: u64) -> io::Result<()> {
-    // The address must be aligned as the offset is, which the kernel sees to only on some mounts.
-    let room = MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon()?;
-    let address = room.as_ptr().addr().next_multiple_of(HUGE_PAGE_BYTES);
-    let (flags, file) = (libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd());
-    // SAFETY: the mapping replaces a part of `room`, which nothing reads, and goes with it.
-    let mapped = unsafe {
-        libc::mmap(address as _, HUGE_PAGE_BYTES, libc::PROT_READ, flags, file, offset as i64)
-    };
-    if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { collapse_at(address) }
+/// A part of a file on tmpfs that lies in one huge page, which stays when this is dropped.
+pub(crate) struct HugePage {
+    /// The page is mapped at the one aligned address within this.
+    room: MmapRaw,
 }
 
-/// Replaces this program's code with a copy in huge pages. Other threads may be running it.
-///
-/// After a failure the rest stays as it was.
-pub(crate) fn move_code_to_huge_pages() -> io::Result<()> {
-    let maps = fs::read("/proc/self/maps")?;
-    let here = (move_code_to_huge_pages as fn() -> _) as usize;
-    let code = code_around(&String::from_utf8_lossy(&maps), here).ok_or(io::ErrorKind::NotFound)?;
-    for start in (code.start - code.start % HUGE_PAGE_BYTES..code.end).step_by(HUGE_PAGE_BYTES) {
-        let page = start..start + HUGE_PAGE_BYTES;
-        let part = code.start.max(page.start)..code.end.min(page.end);
-        if claim(page.start..part.start) && claim(part.end..page.end) {
-            // SAFETY: that is how the page is made up.
-            unsafe { replace_code(start, part) }?;
+impl HugePage {
+    /// Has the kernel make one at `offset`. The file must reach its end, and not all be a hole there.
+    pub(crate) fn make(file: &File, offset: u64) -> io::Result<HugePage> {
+        // The address must be aligned as the offset is, which the kernel sees to only on some mounts.
+        let page =
+            HugePage { room: MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon()?.into() };
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        let (start, file) = (page.start().cast(), file.as_raw_fd());
+        // SAFETY: the mapping replaces a part of `room`, which nothing reads, and goes with it.
+        if unsafe { libc::mmap(start, HUGE_PAGE_BYTES, access, flags, file, offset as i64) }
+            != start
+        {
+            return Err(io::Error::last_os_error());
         }
+        collapse_at(start.addr()).map(|()| page)
     }
-    Ok(())
+
+    fn start(&self) -> *mut u8 {
+        self.room.as_mut_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES))
+    }
+
+    /// Copies `bytes` to `place` in the page, and returns false if they do not fit.
+    ///
+    /// If the file has been cut short of them since the page was made, the process gets `SIGBUS`.
+    pub(crate) fn write(&self, place: usize, bytes: &[u8]) -> bool {
+        let fits = place.checked_add(bytes.len()).is_some_and(|end| end <= HUGE_PAGE_BYTES);
+        if fits {
+            // SAFETY: the range lies in the mapping, to which there is no reference.
+            unsafe { copy_past_cache(bytes, self.start().add(place)) };
+        }
+        fits
+    }
 }
 
-/// The mapping that holds `address`, if it can be read and run but not written.
-fn code_around(maps: &str, address: usize) -> Option<Range<usize>> {
-    let code = |line: &str| {
-        let mut fields = line.split(['-', ' ']);
-        let mut number = || usize::from_str_radix(fields.next()?, 16).ok();
-        Some(number()?..number()?).filter(|_| line.split(' ').nth(1) == Some("r-xp"))
-    };
-    maps.lines().filter_map(code).find(|code| code.contains(&address))
-}
-
-/// Keeps any other mapping out of `gap`. Returns false if there is one already.
-fn claim(gap: Range<usize>) -> bool {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
-    // SAFETY: it replaces nothing.
-    let map = || unsafe { libc::mmap(gap.start as _, gap.len(), libc::PROT_NONE, flags, -1, 0) };
-    gap.is_empty() || map().addr() == gap.start
-}
-
+/// A plain store first fetches the line that it replaces, which makes a long copy a third slower.
+///
 /// # Safety
-/// The huge page's worth of addresses from `start` must hold only `code` and claimed gaps.
-unsafe fn replace_code(start: usize, code: Range<usize>) -> io::Result<()> {
-    let mut room = MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon()?;
-    let skipped = room.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
-    let copy = &mut room[skipped..][..HUGE_PAGE_BYTES];
-    // SAFETY: the code can be read, and never changes.
-    let bytes = unsafe { std::slice::from_raw_parts(code.start as *const u8, code.len()) };
-    copy[code.start - start..][..code.len()].copy_from_slice(bytes);
-    let copy = copy.as_mut_ptr().cast::<c_void>();
-    collapse_at(copy.addr())?;
-    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-    // SAFETY: `copy` is not used again, and the kernel puts equal code in place in one step.
-    let moved = unsafe {
-        libc::mprotect(copy, HUGE_PAGE_BYTES, libc::PROT_READ | libc::PROT_EXEC) == 0
-            && libc::mremap(copy, HUGE_PAGE_BYTES, HUGE_PAGE_BYTES, flags, start).addr() == start
-    };
-    if !moved {
-        return Err(io::Error::last_os_error());
-    }
-    // It has a hole now, which another thread may have filled. The rest takes no memory.
-    std::mem::forget(room);
-    Ok(())
-}
+/// `into` must have room for `bytes`, apart from them.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_past_cache(bytes: &[u8], into: *mut u8) {
+    use std::arch::x86_64::*;
+    const LINE_BYTES: usize = 64;
+    const PREFETCH_BYTES: usize = 2048;
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_runs_and_cannot_change_is_code() {
-        let maps = "200000-23a000 r--p 00000000 fe:00 7 /opt/a r-xp/mayfly\n\
-                    43a000-810000 r-xp 0003a000 fe:00 7 /opt/a r-xp/mayfly\n\
-                    c00000-e00000 rwxp 00000000 00:00 0\n";
-        assert_eq!(code_around(maps, 0x80_0001), Some(0x43_a000..0x81_0000));
-        assert_eq!(
-            [0x20_0000, 0x81_0000, 0xc0_0000].map(|at| code_around(maps, at)),
-            [const { None }; 3]
-        );
-    }
-
-    #[test]
-    fn a_claim_leaves_a_mapping_alone() {
-        let mut taken = MmapOptions::new().len(8192).map_anon().unwrap();
-        taken.fill(7);
-        let start = taken.as_ptr().addr();
-        assert!(!claim(start + 4096..start + HUGE_PAGE_BYTES) && claim(start..start));
-        assert!(taken[..] == [7; 8192]);
+    let (head, rest) = bytes.split_at(into.align_offset(LINE_BYTES).min(bytes.len()));
+    let (lines, tail) = rest.as_chunks::<LINE_BYTES>();
+    // SAFETY: the three parts make up `bytes`, and the lines go to aligned addresses. Every x86-64
+    // processor has SSE2, and a prefetch may name any address.
+    unsafe {
+        into.copy_from_nonoverlapping(head.as_ptr(), head.len());
+        let mut place = into.add(head.len()).cast::<__m128i>();
+        for line in lines {
+            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(PREFETCH_BYTES).cast());
+            for part in line.as_chunks::<16>().0 {
+                _mm_stream_si128(place, _mm_loadu_si128(part.as_ptr().cast()));
+                place = place.add(1);
+            }
+        }
+        // Nothing else orders such stores before the one that announces them.
+        _mm_sfence();
+        place.cast::<u8>().copy_from_nonoverlapping(tail.as_ptr(), tail.len());
     }
 }

@@ -1,5 +1,6 @@
 //! Shared memory and raw calls: all of the daemon's `unsafe`.
 
+mod code;
 mod huge;
 
 use std::fs::File;
@@ -15,7 +16,8 @@ use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
 use mayfly_protocol::session::Session;
 use memmap2::{MmapOptions, MmapRaw};
 
-pub(crate) use self::huge::{HUGE_PAGE_BYTES, collapse, move_code_to_huge_pages};
+pub(crate) use self::code::move_code_to_huge_pages;
+pub(crate) use self::huge::{HUGE_PAGE_BYTES, HugePage};
 
 /// A layout that another process may change at will.
 ///
