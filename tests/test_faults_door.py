@@ -135,7 +135,8 @@ def scribble_on_the_session(seed):
     """Fills this process's slots and posted writes with noise, and keeps its place on the board."""
     os.stat(".")
     (line,) = (line for line in open("/proc/self/maps") if "/sessions/" in line)
-    start = int(line.split("-")[0], 16)
+    arena_bytes = 8 << 20
+    start = int(line.split("-")[0], 16) + arena_bytes
     words = bytearray(noise(64 << 10, seed))
     for offset in range(0, len(words), 8):
         # The state that says "posted" of a write, and "requested" of a slot.

@@ -105,6 +105,8 @@ pub struct PostedWrite {
 /// The layout of a session file. All zeros is a valid, idle session.
 #[repr(C)]
 pub struct Session {
+    /// First, so that it can lie in huge pages.
+    pub arena: Arena,
     /// This session's flag on the doorbell; set by the daemon.
     pub index: AtomicU32,
     /// Not zero once the daemon has ended the session: its calls fail with `EIO`.
@@ -122,7 +124,6 @@ pub struct Session {
     pub request_data: [SharedBytes<SLOT_DATA_BYTES>; SLOTS],
     /// What a reply's spans point into.
     pub reply_data: [SharedBytes<SLOT_DATA_BYTES>; SLOTS],
-    pub arena: Arena,
     /// See [`Session::sums`].
     sums: [AtomicU32; ARENA_BYTES / BLOCK_BYTES as usize],
 }

@@ -3,6 +3,7 @@
 //! Sessions are files in the node folder, so a restarted daemon finds them, repeats their posted
 //! writes, and answers the calls that were waiting. Garbage in a session ends that session only.
 
+mod arena;
 mod attach;
 mod dispatch;
 mod following;

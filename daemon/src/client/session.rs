@@ -14,6 +14,7 @@ use mayfly_protocol::message::{Message, Reply, Request, Span};
 use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_state, write_state};
 use mayfly_protocol::{Errno, Ino, Rank};
 
+use super::arena::ArenaPages;
 use crate::activity::Operation;
 use crate::blocks::HOLE;
 use crate::cache::Origin;
@@ -49,6 +50,7 @@ pub(super) struct Client {
     /// Files that it has written or mapped for writing since it last committed them.
     pub(super) written: RefCell<BTreeSet<Ino>>,
     pub(super) series: RefCell<Series>,
+    arena_pages: ArenaPages,
     /// Stream buffers that it may still be reading.
     lent: RefCell<Vec<(SlotUse, Bytes)>>,
 }
@@ -97,6 +99,7 @@ impl Client {
             taken: RefCell::default(),
             written: RefCell::default(),
             series: RefCell::default(),
+            arena_pages: ArenaPages::default(),
             lent: RefCell::default(),
         })
     }
@@ -111,10 +114,15 @@ impl Client {
         self.taken.borrow().iter().any(|word| *word != 0)
     }
 
-    /// The file of a posted write that is still in the arena.
-    pub(super) fn file_of_write(&self, index: usize) -> Option<Ino> {
-        let write = self.memory.writes.get(index)?;
-        (write.state.load(SeqCst) == write_state::POSTED).then(|| Ino(write.ino.load(SeqCst)))
+    /// Ships the oldest write to the file of a posted one, if that is still in the arena.
+    pub(super) async fn make_room(&self, node: &Node, index: usize) -> Result<()> {
+        let write = self.memory.writes.get(index);
+        if let Some(write) = write.filter(|write| write.state.load(SeqCst) == write_state::POSTED) {
+            let place = write.arena_start.load(SeqCst) as usize;
+            node.ship_oldest(Ino(write.ino.load(SeqCst))).await?;
+            self.arena_pages.note_wait(&self.file, place);
+        }
+        Ok(())
     }
 
     pub(super) fn note_written(&self, ino: Ino) {
