@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -99,6 +100,20 @@ def test_a_long_file_takes_its_own_size_and_can_be_punched_and_cut_anywhere(up, 
     for program in (writer, other):
         assert program(read, "long") == expected
         assert program(read_mapped, "long") == expected
+    check(instance)
+
+
+def write_from_threads(names, data, call_bytes):
+    with ThreadPoolExecutor(len(names)) as threads:
+        list(threads.map(write_in_calls, names, itertools.repeat(data), call_bytes))
+
+
+def test_threads_write_on_while_their_shared_memory_moves_to_huge_pages(up):
+    instance = up()
+    names, data = ["a", "b", "c"], noise(40 * CHUNK + 5)
+    instance.agent(0)(write_from_threads, names, data, [5000, 70_001, CHUNK])
+    other = instance.agent(1)
+    assert [name for name in names if other(read, name) != data] == []
     check(instance)
 
 

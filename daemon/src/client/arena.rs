@@ -11,26 +11,59 @@ use mayfly_protocol::session::{ARENA_BYTES, Session};
 
 use crate::raw::{HUGE_PAGE_BYTES, HugePage};
 
-/// A process that has waited for room this often has filled its arena, and will repay the copy.
-const WAITS_BEFORE_TRIES: u32 = 32;
+/// A process that has written this much is likely to repay the copy and the memory.
+const BYTES_BEFORE_TRIES: u64 = 64 << 20;
 /// A try fails while a socket holds any of the page, and always on some kernels.
 const TRIES_MAX: u32 = 32;
 
 #[derive(Default)]
 pub(super) struct ArenaPages {
-    waits: Cell<u32>,
+    shipped_bytes: Cell<u64>,
+    tries: Cell<u32>,
     huge: [Cell<bool>; ARENA_BYTES / HUGE_PAGE_BYTES],
 }
 
 impl ArenaPages {
-    /// Notes that the process has waited for the write at `place`, which has now left the arena.
-    pub(super) fn note_wait(&self, session: &File, place: usize) {
+    /// Notes that the owners have a write which starts at `place` in the arena.
+    pub(super) fn note_shipped(&self, session: &File, place: u32, bytes: u64) {
         const { assert!(offset_of!(Session, arena) == 0) };
-        let page = place / HUGE_PAGE_BYTES;
-        let Some(huge) = self.huge.get(page).filter(|huge| !huge.get()) else { return };
-        let waits = self.waits.replace(self.waits.get().saturating_add(1));
-        if waits.checked_sub(WAITS_BEFORE_TRIES).is_some_and(|tries| tries < TRIES_MAX) {
+        self.shipped_bytes.update(|shipped| shipped + bytes);
+        let page = place as usize / HUGE_PAGE_BYTES;
+        if self.shipped_bytes.get() >= BYTES_BEFORE_TRIES
+            && self.tries.get() < TRIES_MAX
+            && let Some(huge) = self.huge.get(page).filter(|huge| !huge.get())
+        {
+            self.tries.update(|tries| tries + 1);
             huge.set(HugePage::make(session, (page * HUGE_PAGE_BYTES) as u64).is_ok());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+    use crate::raw::Shared;
+
+    #[test]
+    fn only_the_page_that_a_long_writer_uses_grows_and_it_keeps_its_bytes() {
+        let file = tempfile::tempfile_in("/dev/shm").unwrap();
+        let (session, pages) = (Shared::<Session>::map(&file).unwrap(), ArenaPages::default());
+        let taken = || file.metadata().unwrap().blocks() as usize * 512;
+        let place = HUGE_PAGE_BYTES + 64;
+        session.arena.0.write(place, b"kept").unwrap();
+        let before = taken();
+        pages.note_shipped(&file, place as u32, BYTES_BEFORE_TRIES - 1);
+        pages.note_shipped(&file, u32::MAX, 0);
+        assert_eq!((pages.tries.get(), taken()), (0, before));
+
+        (0..2 * TRIES_MAX).for_each(|_| pages.note_shipped(&file, place as u32, 1));
+        pages.note_shipped(&file, u32::MAX, 1);
+        match pages.huge.each_ref().map(Cell::get) {
+            [false, true, false, false] => assert_eq!(taken(), HUGE_PAGE_BYTES),
+            none => assert_eq!((none, pages.tries.get(), taken()), ([false; 4], TRIES_MAX, before)),
+        }
+        assert_eq!(session.arena_bytes(place, 4).unwrap(), b"kept"[..]);
     }
 }

@@ -221,7 +221,11 @@ impl Serving<'_> {
                 let commits = call.client.written.take().into_iter().map(|ino| node.commit(ino));
                 futures::future::join_all(commits).await.into_iter().collect::<Result<()>>()?;
             }
-            Request::MakeRoom { write } => call.client.make_room(node, write.into()).await?,
+            Request::MakeRoom { write } => {
+                if let Some(ino) = call.client.file_of_write(write.into()) {
+                    node.ship_oldest(ino).await?;
+                }
+            }
             Request::Allocate { ino, mode, offset, length } => {
                 node.bypass_page_cache(ino);
                 node.allocate(ino, mode, offset, length).await?;

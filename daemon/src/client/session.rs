@@ -114,15 +114,10 @@ impl Client {
         self.taken.borrow().iter().any(|word| *word != 0)
     }
 
-    /// Ships the oldest write to the file of a posted one, if that is still in the arena.
-    pub(super) async fn make_room(&self, node: &Node, index: usize) -> Result<()> {
-        let write = self.memory.writes.get(index);
-        if let Some(write) = write.filter(|write| write.state.load(SeqCst) == write_state::POSTED) {
-            let place = write.arena_start.load(SeqCst) as usize;
-            node.ship_oldest(Ino(write.ino.load(SeqCst))).await?;
-            self.arena_pages.note_wait(&self.file, place);
-        }
-        Ok(())
+    /// The file of a posted write that is still in the arena.
+    pub(super) fn file_of_write(&self, index: usize) -> Option<Ino> {
+        let write = self.memory.writes.get(index)?;
+        (write.state.load(SeqCst) == write_state::POSTED).then(|| Ino(write.ino.load(SeqCst)))
     }
 
     pub(super) fn note_written(&self, ino: Ino) {
@@ -218,10 +213,13 @@ impl Posted {
         let Posted { client, index, ino, piece, .. } = self;
         client.note_written(ino);
         node.recorder.count(Operation::Write);
-        node.count_written(ino, piece.range().end - piece.offset);
+        let bytes = piece.range().end - piece.offset;
+        node.count_written(ino, bytes);
         let free = move || {
+            let write = &client.memory.writes[index];
+            client.arena_pages.note_shipped(&client.file, write.arena_start.load(SeqCst), bytes);
             client.taken.borrow_mut()[index / 64] &= !(1 << (index % 64));
-            client.memory.writes[index].state.store(write_state::FREE, SeqCst);
+            write.state.store(write_state::FREE, SeqCst);
         };
         node.queue_write(ino, piece, Origin::Client(Box::new(free)));
     }

@@ -296,7 +296,8 @@ impl Node {
         Ok(None)
     }
 
-    /// Applies a piece of a chunk that this node owns. Returns the bytes freed.
+    /// Applies a piece of a chunk that this node owns, through `open` if that holds it. Returns the
+    /// bytes freed.
     pub(super) async fn store_piece(
         &self,
         ino: Ino,
@@ -324,6 +325,8 @@ impl Node {
         };
         let freed = self.change_blocks(Side::Own, &run, old, &sums, write)?;
         if piece.bytes().is_none() {
+            // A store to a hole would have no way to report that the scratch is full.
+            *open = None;
             self.drop_unused_image(ino)?;
         }
         Ok(freed)

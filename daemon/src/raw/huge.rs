@@ -57,7 +57,7 @@ impl HugePage {
 
     /// Copies `bytes` to `place` in the page, and returns false if they do not fit.
     ///
-    /// If the file has been cut short of them since the page was made, the process gets `SIGBUS`.
+    /// The process may get `SIGBUS` if the file has been cut or punched there since the page was made.
     pub(crate) fn write(&self, place: usize, bytes: &[u8]) -> bool {
         let fits = place.checked_add(bytes.len()).is_some_and(|end| end <= HUGE_PAGE_BYTES);
         if fits {
@@ -96,4 +96,12 @@ unsafe fn copy_past_cache(bytes: &[u8], into: *mut u8) {
         _mm_sfence();
         place.cast::<u8>().copy_from_nonoverlapping(tail.as_ptr(), tail.len());
     }
+}
+
+/// # Safety
+/// `into` must have room for `bytes`, apart from them.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn copy_past_cache(bytes: &[u8], into: *mut u8) {
+    // SAFETY: the caller's.
+    unsafe { into.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
 }
