@@ -100,7 +100,7 @@ impl Clients {
     async fn answer(self: Rc<Self>, bell: std::thread::Thread) {
         let doorbell = &self.node.board().doorbell;
         let yielding = Yielding::new();
-        let (mut last_work, mut calls_seen) = (Duration::ZERO, 0);
+        let (mut last_work, mut calls_seen, mut skipped_peers) = (Duration::ZERO, 0, false);
         loop {
             doorbell.pulse.fetch_add(1, SeqCst);
             let calls = self.node.counters.calls_served.get();
@@ -130,8 +130,11 @@ impl Clients {
                 last_work = yielding.now();
                 continue;
             }
-            // Peers get their turn.
-            yield_now().await;
+            // Peers get their turn, which takes a system call. A waiting client skips every other.
+            skipped_peers = !skipped_peers && self.has_work();
+            if !skipped_peers {
+                yield_now().await;
+            }
         }
     }
 
