@@ -117,7 +117,9 @@ mod tests {
     #[test]
     fn a_pair_takes_writes_of_any_shape_and_none_that_lie_elsewhere() {
         let [image, other] = [(); 2].map(|()| Rc::new(tempfile::tempfile_in("/dev/shm").unwrap()));
-        let Ok(pair) = OpenPair::allocate(image.clone(), PAIR_BYTES) else {
+        let Some(pair) = (0..10).find_map(|_| OpenPair::allocate(image.clone(), PAIR_BYTES).ok())
+        else {
+            assert!(std::env::var_os("CI").is_none() || !kernel_has_them(), "no huge page");
             return eprintln!("skipped: the kernel has given no huge page");
         };
         let mut expected = vec![0; 2 * PAIR_BYTES as usize];
