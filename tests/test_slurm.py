@@ -403,6 +403,21 @@ def test_salloc_is_served_by_both_routes(cluster):
     assert not [it for it in cluster.leftovers(["login"]) if "mayfly" in it or "/proc" in it]
 
 
+def test_a_process_is_a_leftover_of_its_own_host_alone(cluster):
+    waiting = cluster.new_folder() / "mayfly-wait"
+    shutil.copy("/bin/sleep", waiting)
+    for host in ("login", "n2"):
+        start = f"{waiting} 60 >/dev/null 2>&1 & until grep -q mayfly /proc/$!/comm; do :; done"
+        pid = cluster.run("sh", "-c", f"{start}; echo $!", host=host).stdout.strip()
+        try:
+            hosts = ("login", *NODES)
+            found = [(on, it) for on in hosts for it in cluster.leftovers([on]) if "/proc" in it]
+        finally:
+            end = f"kill {pid}; while [ -e /proc/{pid} ]; do sleep 0.05; done"
+            cluster.run("sh", "-c", end, host=host)
+        assert found == [(host, f"/proc/{pid}/status")]
+
+
 def test_both_routes_report_on_every_node(cluster):
     report = "--report report.json"
     jobs = [cluster.submit(WRITE, f"{SAVE} {report}").wait()]

@@ -12,10 +12,11 @@ from harness.commands import REPOSITORY, run
 
 NODES = ("n1", "n2", "n3")
 SETTINGS = 'deadline = "3s"\nbarrier_deadline = "8s"\ncapacity = "1G"\n'
-LEFTOVERS = """
+# The login host's /proc also shows the nodes' processes, which have a second id there.
+LEFTOVERS = r"""
     find /mnt /dev/shm /run/mayfly -mindepth 1 2>/dev/null
     grep mayfly /proc/mounts | grep fuse
-    grep -ls ^mayfly /proc/[0-9]*/comm
+    grep -ls '^Name:\smayfly' /proc/[0-9]*/status | xargs -r grep -ls '^NSpid:\s[0-9]*$'
     true"""
 
 
