@@ -4,9 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::{fs, io};
 
-use memmap2::MmapOptions;
-
-use super::huge::{HUGE_PAGE_BYTES, collapse_at};
+use super::huge::{HUGE_PAGE_BYTES, Room, collapse_at};
 
 /// Replaces this program's code with a copy in huge pages. Other threads may be running it.
 ///
@@ -47,9 +45,9 @@ fn claim(gap: Range<usize>) -> bool {
 /// # Safety
 /// The huge page's worth of addresses from `start` must hold only `code` and claimed gaps.
 unsafe fn replace_code(start: usize, code: Range<usize>) -> io::Result<()> {
-    let mut room = MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon()?;
-    let skipped = room.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
-    let copy = &mut room[skipped..][..HUGE_PAGE_BYTES];
+    let room = Room::new()?;
+    // SAFETY: the page lies in `room`, and there is no other reference to it.
+    let copy = unsafe { std::slice::from_raw_parts_mut(room.page(), HUGE_PAGE_BYTES) };
     // SAFETY: the code can be read, and never changes.
     let bytes = unsafe { std::slice::from_raw_parts(code.start as *const u8, code.len()) };
     copy[code.start - start..][..code.len()].copy_from_slice(bytes);
@@ -71,6 +69,8 @@ unsafe fn replace_code(start: usize, code: Range<usize>) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use memmap2::MmapOptions;
+
     use super::*;
 
     #[test]

@@ -27,32 +27,37 @@ pub(super) fn collapse_at(address: usize) -> io::Result<()> {
     Ok(collapsed.map(drop)?)
 }
 
-/// A part of a file on tmpfs that lies in one huge page, which stays when this is dropped.
-pub(crate) struct HugePage {
-    /// The page is mapped at the one aligned address within this.
-    room: MmapRaw,
+/// Fresh memory that holds a huge page's worth of addresses, aligned as one must be.
+pub(super) struct Room(MmapRaw);
+
+impl Room {
+    pub(super) fn new() -> io::Result<Room> {
+        Ok(Room(MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon()?.into()))
+    }
+
+    pub(super) fn page(&self) -> *mut u8 {
+        self.0.as_mut_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES))
+    }
 }
+
+/// A part of a file on tmpfs that lies in one huge page, which stays when this is dropped.
+pub(crate) struct HugePage(Room);
 
 impl HugePage {
     /// Has the kernel make one at `offset`. The file must reach its end, and not all be a hole there.
     pub(crate) fn make(file: &File, offset: u64) -> io::Result<HugePage> {
         // The address must be aligned as the offset is, which the kernel sees to only on some mounts.
-        let page =
-            HugePage { room: MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon()?.into() };
+        let room = Room::new()?;
         let (access, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-        let (start, file) = (page.start().cast(), file.as_raw_fd());
+        let (start, file) = (room.page().cast(), file.as_raw_fd());
         // SAFETY: the mapping replaces a part of `room`, which nothing reads, and goes with it.
         if unsafe { libc::mmap(start, HUGE_PAGE_BYTES, access, flags, file, offset as i64) }
             != start
         {
             return Err(io::Error::last_os_error());
         }
-        collapse_at(start.addr()).map(|()| page)
-    }
-
-    fn start(&self) -> *mut u8 {
-        self.room.as_mut_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES))
+        collapse_at(start.addr()).map(|()| HugePage(room))
     }
 
     /// Copies `bytes` to `place` in the page, and returns false if they do not fit.
@@ -62,7 +67,7 @@ impl HugePage {
         let fits = place.checked_add(bytes.len()).is_some_and(|end| end <= HUGE_PAGE_BYTES);
         if fits {
             // SAFETY: the range lies in the mapping, to which there is no reference.
-            unsafe { copy_past_cache(bytes, self.start().add(place)) };
+            unsafe { copy_past_cache(bytes, self.0.page().add(place)) };
         }
         fits
     }
