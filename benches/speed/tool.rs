@@ -21,7 +21,8 @@ const DEADLINE_S: u64 = 900;
 const DEADLINE_MIN_S: u64 = 180;
 /// Twice what a turn stores for each node, at full size.
 const TURN_BYTES: u64 = 2 << 30;
-const FAILURE_LINES: usize = 8;
+/// Open MPI adds a dozen of its own after those that name the cause.
+const FAILURE_LINES: usize = 24;
 const MPI_LAUNCHER: &str = "mpiexec";
 
 pub(crate) fn is_installed(program: &str) -> bool {
