@@ -204,6 +204,42 @@ def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path)
     assert names(shared.mount) == []
 
 
+def test_chmod_changes_what_a_link_leads_to_on_either_side(node, here, tmp_path):
+    def modes(way, target):
+        before = os.lstat(way).st_mode
+        os.chmod(way, 0o640)
+        assert os.path.samestat(os.lstat(way), os.stat(target)) or os.lstat(way).st_mode == before
+        first = os.stat(target).st_mode
+        folder = os.open(way.parent, os.O_DIRECTORY)
+        os.chmod(way.name, 0o604, dir_fd=folder)
+        os.close(folder)
+        return first & 0o777, os.stat(target).st_mode & 0o777
+
+    for side, target in {"in": here / "file", "out": tmp_path / "file"}.items():
+        node(write, target)
+        (tmp_path / f"{side}-link").symlink_to(target)
+        (tmp_path / f"{side}-folder").symlink_to(target.parent)
+        held = node(os.open, target, os.O_RDONLY)
+        ways = [target, tmp_path / f"{side}-link", tmp_path / f"{side}-folder/file"]
+        for way in [*ways, Path(f"/proc/self/fd/{held}")]:
+            assert node(modes, way, target) == (0o640, 0o604), way
+    assert node(error_of, os.chmod, tmp_path / "missing", 0) == "ENOENT"
+
+
+def test_a_descriptor_seen_to_be_outside_is_forgotten_with_its_number(shared, node, here, tmp_path):
+    def lists_the_mount(top):
+        outside = os.open(tmp_path, os.O_RDONLY)
+        os.fstat(outside)
+        os.close(outside)
+        again = os.open(top, os.O_RDONLY)
+        found = (again == outside, here.name in os.listdir(again))
+        os.close(again)
+        return found
+
+    for top in roundabout_ways_to_the_top(shared, tmp_path):
+        assert node(lists_the_mount, top) == (True, True), top
+
+
 def test_a_slash_after_a_link_leads_in_as_on_a_local_disk(node, here, tmp_path):
     def results(folder, link):
         os.mkdir(folder)

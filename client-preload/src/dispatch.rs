@@ -174,9 +174,9 @@ table! { c, a;
     SYS_fchdir "d" => directories::change_to_descriptor(c),
     SYS_getcwd "xn" => directories::current(c),
 
-    SYS_chmod "so" => attributes::set_mode(c, path(), a[1]),
+    SYS_chmod "so" => attributes::set_mode_by_path(c, path(), a[1]),
     SYS_fchmod "do" => attributes::set_mode(c, fd(c), a[1]),
-    SYS_fchmodat "dso" => attributes::set_mode(c, at(c), a[2]),
+    SYS_fchmodat "dso" => attributes::set_mode_by_path(c, at(c), a[2]),
     SYS_fchmodat2 "dsox" => attributes::set_mode(c, at(c).with(a[3]), a[2]),
     SYS_chown "sdd" => attributes::set_owner(c, path(), a[1], a[2]),
     SYS_lchown "sdd" => attributes::set_owner(c, link(), a[1], a[2]),

@@ -1,14 +1,19 @@
 //! `chmod`, `chown`, `utimes` and `truncate`.
 
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use mayfly_patcher::Call;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{AttrChange, Errno, SetTime};
 
 use crate::client::{self, Target};
 use crate::descriptors::fact;
-use crate::kernel::Result;
-use crate::memory;
+use crate::kernel::{Result, sys};
 use crate::route::{self, Operand, Outcome};
+use crate::{location, memory};
+
+/// Set on a kernel before 6.6, or under a filter that hides the call.
+static LACKS_FCHMODAT2: AtomicBool = AtomicBool::new(false);
 
 fn set(call: &Call, operand: Operand, change: impl Fn() -> Result<AttrChange>) -> Outcome {
     route::to_existing(call, operand, |target| {
@@ -20,6 +25,26 @@ fn set(call: &Call, operand: Operand, change: impl Fn() -> Result<AttrChange>) -
 pub(crate) fn set_mode(call: &Call, operand: Operand, mode: usize) -> Outcome {
     let mode = Some(mode as u32 & 0o7777);
     set(call, operand, || Ok(AttrChange { mode, ..AttrChange::default() }))
+}
+
+/// The forms of `chmod` that have a path and no flags. The kernel refuses to change a link's own mode,
+/// so a try that does not follow one does no harm, and spares a look at the path.
+pub(crate) fn set_mode_by_path(call: &Call, operand: Operand, mode: usize) -> Outcome {
+    if !LACKS_FCHMODAT2.load(Relaxed)
+        && let Some(place) = operand.locate(call)
+        && place.target().is_none()
+        && !location::may_name_mount_point(place.path().to_bytes())
+    {
+        let path = place.path().as_ptr();
+        // SAFETY: the kernel only reads the path.
+        match unsafe { sys!(SYS_fchmodat2, place.directory, path, mode, libc::AT_SYMLINK_NOFOLLOW) }
+        {
+            Ok(done) => return Outcome::Native(Ok(done)),
+            Err(Errno::ENOSYS) => LACKS_FCHMODAT2.store(true, Relaxed),
+            Err(_) => {}
+        }
+    }
+    set_mode(call, operand, mode)
 }
 
 pub(crate) fn set_owner(call: &Call, operand: Operand, uid: usize, gid: usize) -> Outcome {

@@ -79,7 +79,15 @@ fn describe_with_care<T: Description>(
     if let Some(file) = descriptors::get(fd) {
         return serve(file);
     }
-    let result = kernel::run(call);
+    if descriptors::is_elsewhere(fd) {
+        return Outcome::Native(kernel::run(call));
+    }
+    // The program's own look spares a later call the shim's.
+    let mut result = Ok(0);
+    descriptors::note_if_elsewhere(fd, || {
+        result = kernel::run(call);
+        result.is_ok() && !suspect(result)
+    });
     let top = suspect(result).then(|| mount_point::mended(fd));
     top.flatten().map_or(Outcome::Native(result), serve)
 }
