@@ -89,7 +89,10 @@ fn measure_file_work(
     let steps = [
         ("outside the mount: create", Action::Create, NAMES),
         ("outside the mount: stat", Action::Stat, NAMES),
+        ("outside the mount: chmod", Action::SetMode, NAMES),
+        ("outside the mount: set times", Action::SetTimes, NAMES),
         ("outside the mount: remove", Action::Remove, NAMES),
+        ("outside the mount: stat of a missing name", Action::StatMissing, NAMES),
         ("outside the mount: write 110 KB files", Action::WriteSmall, SMALL_FILES),
         ("outside the mount: read 110 KB files", Action::ReadSmall, SMALL_FILES),
     ];

@@ -6,7 +6,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Stdio};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
+use nix::sys::time::{TimeVal, TimeValLike};
 use serde::{Deserialize, Serialize};
 
 use crate::target::Target;
@@ -36,6 +36,9 @@ pub(crate) enum Action {
     RemoveFolder,
     Create,
     Stat,
+    StatMissing,
+    SetMode,
+    SetTimes,
     Remove,
     WriteSmall,
     ReadSmall,
@@ -217,6 +220,17 @@ fn perform(task: &Task, folder: &Path, buffer: &mut [u8]) -> Result<Vec<f64>> {
         Action::Start(program) => repeat(count, |_| program.run()),
         Action::Create => repeat(count, |index| Ok(File::create_new(file(index)).map(drop)?)),
         Action::Stat => repeat(count, |index| Ok(nix::sys::stat::stat(&file(index)).map(drop)?)),
+        Action::StatMissing => repeat(count, |index| {
+            ensure!(nix::sys::stat::stat(&file(index)).is_err(), "a removed file is still there");
+            Ok(())
+        }),
+        Action::SetMode => repeat(count, |index| {
+            Ok(fs::set_permissions(file(index), fs::Permissions::from_mode(0o600))?)
+        }),
+        Action::SetTimes => repeat(count, |index| {
+            let time = TimeVal::seconds(index as i64);
+            Ok(nix::sys::stat::utimes(&file(index), &time, &time)?)
+        }),
         Action::Remove => repeat(count, |index| Ok(fs::remove_file(file(index))?)),
         Action::WriteSmall => repeat(count, |index| {
             stamp(&mut buffer[..SMALL_FILE_BYTES], index);
