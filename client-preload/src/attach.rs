@@ -137,5 +137,5 @@ fn map_session(id: u64) -> Result<*mut Session> {
 
 /// Whether FUSE serves the mount's path on this node as well.
 pub(crate) fn has_fuse() -> bool {
-    board().is_ok_and(|board| board.fuse_mounted.load(Relaxed) != 0)
+    board().is_ok_and(|board| board.fuse_minor.load(Relaxed) != 0)
 }

@@ -18,6 +18,7 @@ use crate::{kernel, process, stand_in};
 /// Descriptors from here on work too, but each use asks the kernel.
 const ROWS: usize = 1 << 16;
 const ATTR_ROWS: usize = 1 << 10;
+const STREAMS: usize = 3;
 
 /// What is known of a descriptor. One of the first five says what it is on.
 pub(crate) mod fact {
@@ -244,7 +245,20 @@ pub(crate) fn is_elsewhere(fd: i32) -> bool {
     row(fd).is_some_and(|row| row.state.load(Acquire) & fact::ELSEWHERE != 0)
 }
 
+/// Whether standard input, output or error is on a stand-in.
+#[inline(always)]
+pub(crate) fn has_stream_in_mount() -> bool {
+    let shared = TABLE[..STREAMS].iter().fold(u64::MAX, |all, row| all & row.state.load(Acquire));
+    (shared & fact::FOREIGN == 0 || process::is_guest()) && find_stream_in_mount()
+}
+
+#[cold]
+fn find_stream_in_mount() -> bool {
+    (0..STREAMS as i32).any(|stream| get(stream).is_some())
+}
+
 /// Keeps a yes from `look`, unless the descriptor has been closed meanwhile.
+#[inline(always)]
 pub(crate) fn note_if_elsewhere(fd: i32, look: impl FnOnce() -> bool) {
     let seen = row(fd).map(|row| (row, row.state.load(Acquire)));
     if look()
@@ -252,6 +266,23 @@ pub(crate) fn note_if_elsewhere(fd: i32, look: impl FnOnce() -> bool) {
     {
         row.fill(seen, Descriptor::foreign(fd, true));
     }
+}
+
+/// Has `duplicate` copy a descriptor that is known to be elsewhere, and notes the same of the copy.
+#[inline(always)]
+pub(crate) fn copy_if_elsewhere(
+    fd: i32,
+    duplicate: impl FnOnce() -> kernel::Result<usize>,
+) -> Option<kernel::Result<usize>> {
+    let row = row(fd)?;
+    let seen = row.state.load(Acquire);
+    (seen & fact::ELSEWHERE != 0).then(|| {
+        duplicate().inspect(|&copy| {
+            if row.state.load(Acquire) == seen {
+                remember_foreign(copy as i32, true);
+            }
+        })
+    })
 }
 
 fn cleared(state: u64) -> u64 {

@@ -12,7 +12,7 @@ use mayfly_protocol::{Errno, Ino};
 use crate::client::Target;
 use crate::descriptors::{self, fact};
 use crate::kernel::{self, Result};
-use crate::scratch::Text;
+use crate::scratch::{self, Text};
 use crate::{auditor, memory, mount_point, settings, stand_in, working_directory};
 
 pub(crate) struct Location<'a> {
@@ -73,11 +73,18 @@ fn process_link(path: &[u8]) -> Option<usize> {
     }
 }
 
-/// The inode that such a link leads to, if it is in the mount.
+/// Whether a path is the link to one of this process's descriptors that is known to be outside.
+fn is_link_to_elsewhere(path: &[u8]) -> bool {
+    let number = path.strip_prefix(b"/proc/self/fd/").and_then(scratch::parse_decimal);
+    number.and_then(|fd| fd.try_into().ok()).is_some_and(descriptors::is_elsewhere)
+}
+
+/// The inode that a [`process_link`] leads to, if it is in the mount.
 fn inode_behind(link: &[u8]) -> Option<Ino> {
     let streams = [&b"stdin"[..], b"stdout", b"stderr"];
     match streams.iter().position(|name| link.ends_with(name)) {
         Some(fd) => descriptors::get(fd as i32).map(|descriptor| descriptor.ino),
+        None if is_link_to_elsewhere(link) => None,
         None => stand_in::behind_link(Text::of(&[link]).ok()?.c_str()).map(|(_, ino)| ino),
     }
 }
@@ -122,17 +129,38 @@ pub(crate) fn may_end_in_mount_point(path: &[u8]) -> bool {
     is_name(path) || is_name(trim_end(stand_in::split(path).0))
 }
 
-/// Whether the path at `address` is sure to start outside, without a search for its end. It may
-/// still lead to the real folder at the mount's path.
+/// Whether the path at `address` is sure to start outside. It may still lead to the real folder at
+/// the mount's path. For an absolute path a few bytes tell, without a search for its end.
 #[inline(always)]
-pub(crate) fn starts_outside(address: usize) -> bool {
+pub(crate) fn starts_outside(directory: i32, address: usize) -> bool {
     let settings = settings::get();
     let Some((before, mount_end)) = settings.mount.to_bytes().split_last_chunk::<2>() else {
         return false;
     };
     !settings.is_auditor
-        && memory::peek(address).is_some_and(|start| is_ordinary(&start))
-        && memory::peek(address + before.len()).is_some_and(|end| end != *mount_end)
+        && match memory::peek::<8>(address) {
+            Some(start @ [b'/', ..]) => {
+                is_ordinary(&start)
+                    && memory::peek(address + before.len()).is_some_and(|end| end != *mount_end)
+            }
+            _ => is_relative_to_outside(directory, address),
+        }
+}
+
+/// Whether a path is relative to something outside, and does not pass the mount's name.
+#[inline(never)]
+fn is_relative_to_outside(directory: i32, address: usize) -> bool {
+    let is_outside = match directory {
+        libc::AT_FDCWD => working_directory::get().is_none(),
+        _ => descriptors::is_elsewhere(directory),
+    };
+    let name = settings::get().mount_name;
+    is_outside
+        && memory::path(address).map(CStr::to_bytes).is_ok_and(|path| {
+            path.first().is_some_and(|&first| first != b'/')
+                && (path.len() < name.len()
+                    || path.split(|&byte| byte == b'/').all(|it| it != name))
+        })
 }
 
 impl<'a> Location<'a> {
@@ -228,6 +256,11 @@ impl<'a> Location<'a> {
         self.rewrite(Text::of(&[parent, b"/.", after_parent])?)
     }
 
+    /// As [`Self::follow_links`], for a call that FUSE serves as well as the shim would.
+    pub(crate) fn follow_hidden_links(&mut self) -> bool {
+        self.inside.is_some() || !mount_point::kernel_finds_way() && self.follow_links()
+    }
+
     /// Looks for a way from an outside path into the mount, and takes it if there is one.
     ///
     /// The kernel sees an empty folder there, so it is enough to look at the last component that
@@ -235,6 +268,9 @@ impl<'a> Location<'a> {
     pub(crate) fn follow_links(&mut self) -> bool {
         if self.inside.is_some() {
             return true;
+        }
+        if is_link_to_elsewhere(self.path().to_bytes()) {
+            return false;
         }
         let mut trial = Location { rewritten: None, ..*self };
         if let Some(path) = &self.rewritten {

@@ -1,18 +1,22 @@
 //! The real folder at the mount's path, where the kernel ends up on its way into the mount.
 
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::StandIn;
 
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Result, sys};
-use crate::{settings, stand_in};
+use crate::{attach, settings, stand_in, working_directory};
 
 /// The device and inode number of the real folder at the mount's path.
 static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
 static MOUNT_INODE: AtomicU64 = AtomicU64::new(0);
+/// That device's minor number if it has been seen to be the node's FUSE mount, or one of these.
+static FUSE_MINOR: AtomicU32 = AtomicU32::new(UNKNOWN);
+const UNKNOWN: u32 = u32::MAX;
+const NOT_FUSE: u32 = u32::MAX - 1;
 
 /// Whether the kernel has described the real folder at the mount's path.
 #[inline(always)]
@@ -22,15 +26,49 @@ pub(crate) fn is(mode: u32, device: u64, inode: u64) -> bool {
 
 #[inline(never)]
 fn is_mount_folder(device: u64, inode: u64) -> bool {
-    if !settings::get().serves_paths {
-        return false;
-    }
+    settings::get().serves_paths && identity() == Some((device, inode))
+}
+
+#[inline(always)]
+fn identity() -> Option<(u64, u64)> {
     if MOUNT_INODE.load(Acquire) == 0 {
-        let Ok(stat) = kernel::stat_at(libc::AT_FDCWD, settings::get().mount) else { return false };
+        let stat = kernel::stat_at(libc::AT_FDCWD, settings::get().mount).ok()?;
         MOUNT_DEVICE.store(stat.st_dev, Relaxed);
         MOUNT_INODE.store(stat.st_ino, Release);
     }
-    (MOUNT_DEVICE.load(Relaxed), MOUNT_INODE.load(Relaxed)) == (device, inode)
+    Some((MOUNT_DEVICE.load(Relaxed), MOUNT_INODE.load(Relaxed)))
+}
+
+/// Whether the kernel can be left to follow a link from outside, wherever that leads.
+///
+/// It can while it finds the mount's files through FUSE. But a link to `/dev/stdout` or
+/// `/proc/self/cwd` would still end at a stand-in, if those are in the mount.
+#[inline(always)]
+pub(crate) fn kernel_finds_way() -> bool {
+    is_on_fuse() && working_directory::get().is_none() && !descriptors::has_stream_in_mount()
+}
+
+#[inline(always)]
+fn is_on_fuse() -> bool {
+    let seen = FUSE_MINOR.load(Relaxed);
+    seen != NOT_FUSE
+        && (attach::mapped_board().is_some_and(|board| board.fuse_minor.load(SeqCst) == seen)
+            || look_for_fuse(seen))
+}
+
+/// The board alone cannot tell: a container may have another folder at the mount's path.
+#[cold]
+fn look_for_fuse(seen: u32) -> bool {
+    if seen != UNKNOWN {
+        // That mount has gone with its daemon.
+        MOUNT_INODE.store(0, Release);
+    }
+    let minor = identity().filter(|&(_, inode)| inode == Ino::ROOT.0).and_then(|(device, _)| {
+        let minor = attach::board().ok()?.fuse_minor.load(SeqCst);
+        (device == libc::makedev(0, minor)).then_some(minor)
+    });
+    FUSE_MINOR.store(minor.unwrap_or(NOT_FUSE), Relaxed);
+    minor.is_some()
 }
 
 #[inline(always)]

@@ -85,7 +85,16 @@ impl Operand {
     #[inline(always)]
     pub(crate) fn starting_outside(self, call: &Call) -> Option<usize> {
         let address = self.address(call)?;
-        location::starts_outside(address).then_some(address)
+        location::starts_outside(self.directory, address).then_some(address)
+    }
+
+    /// Whether it is plain that the kernel will find the right file by itself.
+    #[inline(always)]
+    pub(crate) fn is_for_kernel(self, call: &Call) -> bool {
+        match self.path {
+            None => descriptors::is_elsewhere(self.directory),
+            Some(_) => mount_point::kernel_finds_way() && self.starting_outside(call).is_some(),
+        }
     }
 
     /// The descriptor that the call is on, if it has no path.
@@ -150,18 +159,22 @@ pub(crate) fn route(
 }
 
 /// For calls that fail on what the kernel cannot see. They are tried first, which is free.
+#[inline(always)]
 pub(crate) fn try_first(
     call: &Call,
     operand: Operand,
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
-    try_with_care(call, operand, None, is_unseen, inside)
+    match operand.is_for_kernel(call) {
+        true => Outcome::Pass,
+        false => try_with_care(call, operand, None, is_unseen, inside),
+    }
 }
 
 /// Whether a call has failed as it would on something in the mount.
 #[inline(always)]
 pub(crate) fn is_unseen(result: Result<usize>) -> bool {
-    matches!(result, Err(Errno::ENOENT | Errno::EACCES))
+    matches!(result, Err(Errno::ENOENT | Errno::EACCES)) && !mount_point::kernel_finds_way()
 }
 
 /// Tries a call before most of its path has been looked at. So it must do no harm to the real folder
@@ -202,6 +215,7 @@ pub(crate) fn try_with_care(
 }
 
 /// For calls that would succeed on the real folder at the mount's path, or create something in it.
+#[inline(never)]
 pub(crate) fn look_first(
     call: &Call,
     operand: Operand,
@@ -213,18 +227,36 @@ pub(crate) fn look_first(
     route(call, operand, outside, inside)
 }
 
+/// For calls that create a name.
+#[inline(always)]
+pub(crate) fn to_new(
+    call: &Call,
+    operand: Operand,
+    inside: impl FnMut(Target) -> Result<usize, Stop>,
+) -> Outcome {
+    if operand.is_for_kernel(call) {
+        Outcome::Pass
+    } else {
+        look_first(call, operand.entry(), inside)
+    }
+}
+
 /// For calls that create nothing, but would succeed on the real folder at the mount's path.
+#[inline(always)]
 pub(crate) fn to_existing(
     call: &Call,
     operand: Operand,
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
+    if operand.is_for_kernel(call) {
+        return Outcome::Pass;
+    }
     let path = || memory::path(operand.address(call)?).ok();
     match operand.follow
         || path().is_some_and(|path| location::may_name_mount_point(path.to_bytes()))
     {
         true => look_first(call, operand, inside),
-        false => try_first(call, operand, inside),
+        false => try_with_care(call, operand, None, is_unseen, inside),
     }
 }
 
@@ -238,6 +270,9 @@ pub(crate) fn route_pair(
     [first, second]: [Operand; 2],
     mut inside: impl FnMut(Target, Target) -> Result<usize, Stop>,
 ) -> Outcome {
+    if first.is_for_kernel(call) && second.is_for_kernel(call) {
+        return Outcome::Pass;
+    }
     let (mut from, mut to) = match (first.locate(call), second.locate(call)) {
         (Some(from), Some(to)) => (from, to),
         // The kernel would miss the first path before it looked at the second.

@@ -10,11 +10,12 @@ use crate::client::{self, Target};
 use crate::descriptors::fact;
 use crate::kernel::{Result, sys};
 use crate::route::{self, Operand, Outcome};
-use crate::{location, memory};
+use crate::{location, memory, mount_point};
 
 /// Set on a kernel before 6.6, or under a filter that hides the call.
 static LACKS_FCHMODAT2: AtomicBool = AtomicBool::new(false);
 
+#[inline(always)]
 fn set(call: &Call, operand: Operand, change: impl Fn() -> Result<AttrChange>) -> Outcome {
     route::to_existing(call, operand, |target| {
         let (follow, change) = (operand.follows(), change()?);
@@ -22,6 +23,7 @@ fn set(call: &Call, operand: Operand, change: impl Fn() -> Result<AttrChange>) -
     })
 }
 
+#[inline(always)]
 pub(crate) fn set_mode(call: &Call, operand: Operand, mode: usize) -> Outcome {
     let mode = Some(mode as u32 & 0o7777);
     set(call, operand, || Ok(AttrChange { mode, ..AttrChange::default() }))
@@ -29,16 +31,16 @@ pub(crate) fn set_mode(call: &Call, operand: Operand, mode: usize) -> Outcome {
 
 /// The forms of `chmod` that have a path and no flags. The kernel refuses to change a link's own mode,
 /// so a try that does not follow one does no harm, and spares a look at the path.
+#[inline(always)]
 pub(crate) fn set_mode_by_path(call: &Call, operand: Operand, mode: usize) -> Outcome {
     if !LACKS_FCHMODAT2.load(Relaxed)
-        && let Some(place) = operand.locate(call)
-        && place.target().is_none()
-        && !location::may_name_mount_point(place.path().to_bytes())
+        && !mount_point::kernel_finds_way()
+        && let Some(path) = operand.starting_outside(call)
+        && memory::path(path).is_ok_and(|path| !location::may_name_mount_point(path.to_bytes()))
     {
-        let path = place.path().as_ptr();
+        let directory = operand.directory();
         // SAFETY: the kernel only reads the path.
-        match unsafe { sys!(SYS_fchmodat2, place.directory, path, mode, libc::AT_SYMLINK_NOFOLLOW) }
-        {
+        match unsafe { sys!(SYS_fchmodat2, directory, path, mode, libc::AT_SYMLINK_NOFOLLOW) } {
             Ok(done) => return Outcome::Native(Ok(done)),
             Err(Errno::ENOSYS) => LACKS_FCHMODAT2.store(true, Relaxed),
             Err(_) => {}
@@ -47,6 +49,7 @@ pub(crate) fn set_mode_by_path(call: &Call, operand: Operand, mode: usize) -> Ou
     set_mode(call, operand, mode)
 }
 
+#[inline(always)]
 pub(crate) fn set_owner(call: &Call, operand: Operand, uid: usize, gid: usize) -> Outcome {
     let [uid, gid] = [uid, gid].map(|id| Some(id as u32).filter(|&id| id != u32::MAX));
     set(call, operand, || Ok(AttrChange { uid, gid, ..AttrChange::default() }))
@@ -86,6 +89,7 @@ impl Times {
     }
 }
 
+#[inline(always)]
 pub(crate) fn set_times(call: &Call, operand: Operand, times: Times) -> Outcome {
     set(call, operand, || {
         let [atime, mtime] = times.read()?;
@@ -94,6 +98,7 @@ pub(crate) fn set_times(call: &Call, operand: Operand, times: Times) -> Outcome 
 }
 
 /// With no path, these calls are on the descriptor itself.
+#[inline(always)]
 pub(crate) fn set_times_at(call: &Call, flags: usize, times: Times) -> Outcome {
     match call.args[1] {
         0 => set_times(call, Operand::descriptor(call), times),

@@ -21,6 +21,10 @@ pub(crate) fn fcntl(call: &Call) -> Outcome {
                 locks::fcntl(file, command, call.args[2])
             })
         }
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => {
+            descriptors::copy_if_elsewhere(call.args[0] as i32, || kernel::run(call))
+                .map_or(Outcome::Pass, Outcome::Native)
+        }
         // These would watch the stand-in, and so miss every change.
         libc::F_SETLEASE | libc::F_NOTIFY => {
             route::on_descriptor(call, OPEN_FILE, |_| Err(Errno::EINVAL))

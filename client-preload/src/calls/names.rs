@@ -19,7 +19,7 @@ pub(super) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr
 }
 
 pub(crate) fn make(call: &Call, operand: Operand, mode: u32, device: u32) -> Outcome {
-    route::look_first(call, operand.entry(), |at| make_inside(at, mode, device).map(|_| 0))
+    route::to_new(call, operand, |at| make_inside(at, mode, device).map(|_| 0))
 }
 
 pub(crate) fn make_node(call: &Call, operand: Operand, mode: u32, device: u32) -> Outcome {
@@ -34,7 +34,7 @@ pub(crate) fn make_node(call: &Call, operand: Operand, mode: u32, device: u32) -
 }
 
 pub(crate) fn symlink(call: &Call, operand: Operand) -> Outcome {
-    route::look_first(call, operand.entry(), |name| {
+    route::to_new(call, operand, |name| {
         let text = memory::path(call.args[0])?.to_bytes();
         if text.is_empty() {
             return Err(Errno::ENOENT.into());
@@ -54,7 +54,7 @@ pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, room: usize)
         Ok(text.len())
     };
     let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
-        Err(Errno::ENOENT) if location.follow_links() => None,
+        Err(Errno::ENOENT) if location.follow_hidden_links() => None,
         Ok(length) if let Some(path) = path_behind(location, into, length, room) => {
             Some(Outcome::Served(path.and_then(|path| store(&path))))
         }

@@ -18,7 +18,7 @@ use crate::kernel::{self, Fd, Result, sys};
 use crate::location::{self, Location};
 use crate::process::{self, PROCESS};
 use crate::route::{self, Operand, Outcome};
-use crate::{attach, memory, stand_in};
+use crate::{attach, memory, mount_point, stand_in};
 
 /// The argument of `openat2`.
 #[derive(Clone, Copy)]
@@ -55,6 +55,9 @@ pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outc
     {
         match try_outside(operand.directory(), path, flags, mode) {
             Ok(fd) => return Outcome::Native(Ok(fd)),
+            Err(Errno::ENOENT) if mount_point::kernel_finds_way() => {
+                return Outcome::Native(Err(Errno::ENOENT));
+            }
             failure => tried = Some(failure),
         }
     }
@@ -130,7 +133,7 @@ fn open_outside(
     let result =
         tried.unwrap_or_else(|| try_outside(location.directory, location.path(), flags, mode));
     match result {
-        Err(Errno::ENOENT) if location.follow_links() => return None,
+        Err(Errno::ENOENT) if location.follow_hidden_links() => return None,
         Err(error @ (Errno::ELOOP | Errno::ENOSYS | Errno::EPERM | Errno::EINVAL)) => {
             if error == Errno::ENOSYS {
                 LACKS_OPENAT2.store(true, Relaxed);
@@ -153,7 +156,7 @@ fn open_outside_with_care(call: &Call, location: &mut Location, harmless: bool) 
         return (!location.follow_links()).then(|| route::leave_to_kernel(call, rewritten));
     }
     match kernel::run(call) {
-        Err(Errno::ENOENT) if location.follow_links() => None,
+        Err(Errno::ENOENT) if location.follow_hidden_links() => None,
         result => Some(Outcome::Native(result)),
     }
 }

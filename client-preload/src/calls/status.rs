@@ -1,6 +1,8 @@
 //! `stat`, `statfs` and `access`.
 
+use core::hint::cold_path;
 use core::mem::zeroed;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mayfly_patcher::Call;
 use mayfly_protocol::limits::{BLOCK_BYTES, NAME_BYTES_MAX};
@@ -25,6 +27,10 @@ const NANOSECONDS: i64 = 1_000_000_000;
 /// Room that a name takes, by which free bytes are told as free inodes.
 const ENTRY_BYTES: u64 = 256;
 
+/// Set by a `stat` outside that finds nothing, and cleared by one that ends at a link. Either guess
+/// gives the same answers.
+static EXPECTS_MISSES: AtomicBool = AtomicBool::new(false);
+
 pub(super) fn attr_of(file: Descriptor) -> Result<Attr> {
     let viewed = || Some(attach::board().ok()?.view(file.ino, kernel::coarse_now_ms())?.attr);
     match file.fixed_attr().or_else(viewed) {
@@ -44,22 +50,69 @@ pub(crate) fn attr_at(target: Target, follow: bool) -> Result<Attr, Stop> {
 trait Description: Copy {
     fn of(attr: &Attr) -> Self;
     fn is_mount_point(&self) -> bool;
+    fn is_link(&self) -> bool;
+}
+
+/// What the kernel has put at `into`, in a call that has succeeded.
+#[inline(always)]
+fn filled<T: Description>(into: usize) -> T {
+    // SAFETY: the kernel has just filled this structure.
+    unsafe { (into as *const T).read_unaligned() }
 }
 
 /// Whether the kernel, which was to describe a file at `into`, has missed one in the mount.
 #[inline(always)]
 fn is_suspect<T: Description>(result: Result<usize>, into: usize) -> bool {
     match result {
-        // SAFETY: the kernel has just filled this structure.
-        Ok(_) => unsafe { (into as *const T).read_unaligned() }.is_mount_point(),
-        Err(error) => error == Errno::ENOENT,
+        Ok(_) => filled::<T>(into).is_mount_point(),
+        Err(error) => error == Errno::ENOENT && !mount_point::kernel_finds_way(),
     }
 }
 
 #[inline(always)]
 fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outcome {
-    let go_on = |tried| describe_with_care::<T>(call, operand, into, tried);
+    if let Some(fd) = operand.lone_descriptor(call) {
+        return match descriptors::is_elsewhere(fd) {
+            true => Outcome::Pass,
+            false => describe_descriptor::<T>(call, fd, into),
+        };
+    }
+    if EXPECTS_MISSES.load(Relaxed) && operand.follows() && operand.starting_outside(call).is_some()
+    {
+        // If this finds nothing, the last name is no link, which spares a second lookup of it.
+        let result = kernel::run(&without_following(call));
+        match result {
+            Ok(_) if filled::<T>(into).is_link() => EXPECTS_MISSES.store(false, Relaxed),
+            Ok(_) if filled::<T>(into).is_mount_point() => {}
+            Err(Errno::ENOENT) if leads_inside(call, operand.no_follow()) => {}
+            _ => return Outcome::Native(result),
+        }
+        cold_path();
+        return describe_with_care::<T>(call, operand, into, None);
+    }
+    let go_on = |tried| {
+        if tried == Some(Err(Errno::ENOENT)) && operand.follows() {
+            EXPECTS_MISSES.store(true, Relaxed);
+        }
+        describe_with_care::<T>(call, operand, into, tried)
+    };
     route::try_at_once(call, operand, |result| is_suspect::<T>(result, into), go_on)
+}
+
+#[inline(always)]
+fn without_following(call: &Call) -> Call {
+    let mut call = *call;
+    match call.number {
+        libc::SYS_stat => call.number = libc::SYS_lstat,
+        libc::SYS_statx => call.args[2] |= libc::AT_SYMLINK_NOFOLLOW as usize,
+        _ => call.args[3] |= libc::AT_SYMLINK_NOFOLLOW as usize,
+    }
+    call
+}
+
+#[inline(never)]
+fn leads_inside(call: &Call, operand: Operand) -> bool {
+    operand.locate(call).is_some_and(|mut location| location.follow_hidden_links())
 }
 
 #[inline(never)]
@@ -71,16 +124,16 @@ fn describe_with_care<T: Description>(
 ) -> Outcome {
     let store = move |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
     let suspect = move |result| is_suspect::<T>(result, into);
-    let Some(fd) = operand.lone_descriptor(call) else {
-        let inside = move |target: Target| Ok(store(attr_at(target, operand.follows())?)?);
-        return route::try_with_care(call, operand, tried, suspect, inside);
-    };
-    let serve = |file| Outcome::Served(attr_of(file).and_then(store));
+    let inside = move |target: Target| Ok(store(attr_at(target, operand.follows())?)?);
+    route::try_with_care(call, operand, tried, suspect, inside)
+}
+
+#[inline(always)]
+fn describe_descriptor<T: Description>(call: &Call, fd: i32, into: usize) -> Outcome {
+    let suspect = |result| is_suspect::<T>(result, into);
+    let serve = |file| Outcome::Served(describe_file::<T>(file, into));
     if let Some(file) = descriptors::get(fd) {
         return serve(file);
-    }
-    if descriptors::is_elsewhere(fd) {
-        return Outcome::Native(kernel::run(call));
     }
     // The program's own look spares a later call the shim's.
     let mut result = Ok(0);
@@ -90,6 +143,11 @@ fn describe_with_care<T: Description>(
     });
     let top = suspect(result).then(|| mount_point::mended(fd));
     top.flatten().map_or(Outcome::Native(result), serve)
+}
+
+#[inline(never)]
+fn describe_file<T: Description>(file: Descriptor, into: usize) -> Result<usize> {
+    memory::store(into, T::of(&attr_of(file)?)).map(|()| 0)
 }
 
 #[inline(always)]
@@ -126,6 +184,10 @@ impl Description for libc::stat {
     fn is_mount_point(&self) -> bool {
         mount_point::is_described_by(self)
     }
+
+    fn is_link(&self) -> bool {
+        self.st_mode & libc::S_IFMT == libc::S_IFLNK
+    }
 }
 
 impl Description for libc::statx {
@@ -156,6 +218,10 @@ impl Description for libc::statx {
     fn is_mount_point(&self) -> bool {
         let device = libc::makedev(self.stx_dev_major, self.stx_dev_minor);
         mount_point::is(self.stx_mode.into(), device, self.stx_ino)
+    }
+
+    fn is_link(&self) -> bool {
+        u32::from(self.stx_mode) & libc::S_IFMT == libc::S_IFLNK
     }
 }
 
@@ -188,6 +254,7 @@ pub(crate) fn fstatfs(call: &Call) -> Outcome {
     route::on_mended_descriptor(call, u64::MAX, |_| describe_pool(call.args[1]))
 }
 
+#[inline(always)]
 pub(crate) fn access(call: &Call, operand: Operand, mask: usize) -> Outcome {
     let (follow, mask) = (operand.follows(), mask as u32);
     if mask & !0o7 != 0 {

@@ -150,8 +150,8 @@ pub struct Board {
     pub version: AtomicU32,
     /// Not zero once the instance is gone for good: calls fail at once.
     pub closed: AtomicU32,
-    /// Not zero while FUSE also serves the mount's path on this node.
-    pub fuse_mounted: AtomicU32,
+    /// The minor device number of the FUSE mount at the mount's path, or zero while there is none.
+    pub fuse_minor: AtomicU32,
     pub deadline_ms: AtomicU32,
     /// Not zero once `whole_files` has a row. Even a look at the table takes memory for its pages.
     has_whole_files: AtomicU32,

@@ -17,15 +17,19 @@ mod requests;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Context;
 use fuser::{BackgroundSession, Config, MountOption, Notifier, Session, SessionACL};
 use tokio::sync::mpsc;
 
-pub(crate) use self::mount_point::{available, clear_stale};
+pub(crate) use self::mount_point::{available, clear_stale, withdraw};
 use self::requests::{Job, Requests, Sender};
 use crate::fs::Caller;
 use crate::node::Node;
+
+/// Stands for a mount that the mount table has under another path. No device has this number.
+const UNLISTED_MINOR: u32 = 1 << 20;
 
 /// What the daemon's thread knows of one mount.
 struct Front {
@@ -90,10 +94,14 @@ pub(crate) fn mount(node: &Node, path: &Path, allow_other: bool) -> anyhow::Resu
         retries: Default::default(),
     });
     node.set_page_cache(Rc::new(front.clone()));
+    let minor = mount_point::connection(path).unwrap_or(UNLISTED_MINOR);
+    node.board().fuse_minor.store(minor, SeqCst);
     tokio::task::spawn_local(async move {
         while let Some(job) = queue.recv().await {
             job(front.clone());
         }
+        // Somebody has unmounted it.
+        front.node.board().fuse_minor.store(0, SeqCst);
     });
     Ok(Mount { path: path.to_owned(), _session: session })
 }

@@ -3,11 +3,14 @@
 //! Nothing here touches the mounted file system itself, whose daemon may be dead or hung.
 
 use std::fs::{self, File};
+use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use mayfly_protocol::board::Board;
+use mayfly_protocol::layout::BOARD_FILE;
 use nix::mount::{MntFlags, umount2};
 use nix::unistd::geteuid;
 
@@ -35,10 +38,23 @@ fn helper() -> Option<PathBuf> {
     folders.flat_map(|folder| ["fusermount3", "fusermount"].map(|n| folder.join(n))).find(is_setuid)
 }
 
+/// The number of the FUSE connection of Mayfly's mount at `path`, which is also its minor device number.
+pub(super) fn connection(path: &Path) -> Option<u32> {
+    connection_at(&fs::read("/proc/self/mountinfo").ok()?, path)
+}
+
+/// As [`clear_stale`], for a mount that the node's programs have been told of. They stop relying on
+/// it first, or a link would lead them to the empty folder beneath.
+pub(crate) fn withdraw(path: &Path, node_folder: &Path) {
+    let board = File::options().write(true).open(node_folder.join(BOARD_FILE));
+    let place = offset_of!(Board, fuse_minor) as u64;
+    _ = board.and_then(|board| board.write_all_at(&0u32.to_ne_bytes(), place));
+    clear_stale(path);
+}
+
 /// Removes Mayfly's mount at `path`, if there is one, and fails every call that waits on it.
 pub(crate) fn clear_stale(path: &Path) {
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let Some(connection) = connection_at(&table, path) else { return };
+    let Some(connection) = connection(path) else { return };
     // Root aborts with `MNT_FORCE`. An ordinary user needs this, where fusectl is mounted.
     _ = fs::write(format!("/sys/fs/fuse/connections/{connection}/abort"), "1");
     let flags = MntFlags::MNT_FORCE | MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW;

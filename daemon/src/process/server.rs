@@ -9,7 +9,6 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
-use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
 use mayfly_protocol::Rank;
@@ -136,14 +135,13 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
 
     let mut serving = Serving { node, mount: None, without_fuse: None };
     if let Some(wanted) = &config.fuse {
-        fuse::clear_stale(&wanted.path);
+        fuse::withdraw(&wanted.path, &config.node_folder);
         match fuse::mount(&serving.node, &wanted.path, wanted.allow_other) {
             Ok(mount) => serving.mount = Some(mount),
             Err(error) if wanted.required => return Err(error),
             Err(error) => serving.without_fuse = Some(format!("{error:#}")),
         }
     }
-    serving.node.board().fuse_mounted.store(serving.mount.is_some().into(), Ordering::SeqCst);
     Ok(serving)
 }
 

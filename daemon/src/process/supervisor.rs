@@ -62,7 +62,7 @@ impl Supervisor {
         let thread = thread::Builder::new().spawn(move || {
             let end = watch.keep_running(&report);
             if let Some(fuse) = &watch.config.fuse {
-                crate::fuse::clear_stale(&fuse.path);
+                crate::fuse::withdraw(&fuse.path, &watch.config.node_folder);
             }
             drop(watch);
             report(end.unwrap_or_else(|error| Change::Lost(format!("{error:#}"))));
@@ -170,7 +170,7 @@ impl Watch {
                 child.kill()?;
             }
             if !silence.is_zero() && process_table::is_zombie(child.id() as i32) {
-                crate::fuse::clear_stale(&fuse.path);
+                crate::fuse::withdraw(&fuse.path, &self.config.node_folder);
             }
         }
     }
