@@ -10,7 +10,7 @@ from harness import run
 from harness.commands import mounts_under
 
 # The parts whose tools scripts/test installs.
-PARTS = ["files", "dataset", "checkpoint", "overhead", "daemons", "growth", "fio", "dd"]
+PARTS = ["files", "dataset", "checkpoint", "overhead", "trees", "daemons", "growth", "fio", "dd"]
 
 
 @pytest.mark.needs_root
@@ -33,6 +33,8 @@ def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
         ("dataset: warm epoch", "mayfly, FUSE"),
         ("checkpoint: read", "mayfly, 2 copies"),
         ("import torch", "mayfly"),
+        ("outside the mount: rename", "mayfly, with FUSE"),
+        ("outside the mount: copytree", "mayfly"),
         ("2 daemons: time until ready", "mayfly"),
         ("one directory: first entry of a listing", "mayfly, 1000 files"),
         ("fio: 4 KiB random reads, cold", "mayfly"),

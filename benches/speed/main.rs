@@ -15,6 +15,7 @@ mod overhead;
 mod report;
 mod target;
 mod tool;
+mod trees;
 mod worker;
 
 use std::path::PathBuf;
@@ -36,6 +37,8 @@ enum Part {
     Checkpoint,
     /// What the shim costs outside the mount: /bin/true, `import torch`, file work
     Overhead,
+    /// What it costs tar, cp, find and the like, on a tree of 25,000 names outside the mount
+    Trees,
     /// 64 daemons on this machine: time to start, memory, processor use when idle
     Daemons,
     /// 100,000 and 1,000,000 files: time per operation, memory, listing, renaming
@@ -63,6 +66,7 @@ impl Part {
             Part::Dataset => (dataset::measure, Setting::OneMachine),
             Part::Checkpoint => (checkpoint::measure, Setting::OneMachine),
             Part::Overhead => (overhead::measure, Setting::OneMachine),
+            Part::Trees => (trees::measure, Setting::OneMachine),
             Part::Daemons => (daemons::measure, Setting::OneMachine),
             Part::Growth => (growth::measure, Setting::Anywhere),
             Part::Fio => (fio::measure, Setting::Anywhere),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::Options;
 use crate::files::Team;
 use crate::report::{Report, Unit};
-use crate::target::{NO_SHIM, Target, folder_name};
+use crate::target::{NO_SHIM, Target, folder_name, has_fuse};
 use crate::worker::{Action, Task};
 
 const STARTS: u64 = 1000;
@@ -38,13 +38,28 @@ impl Program {
     }
 }
 
-pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
-    let targets = [
+/// No shim, the shim alone, and the shim with FUSE mounted beside it.
+pub(crate) fn targets(options: &Options, report: &mut Report) -> Result<Vec<Target>> {
+    let mut targets = vec![
         Target::folder(NO_SHIM, &options.scratch, ""),
         Target::mayfly(options, "mayfly", 1, &["--access", "preload"])?,
     ];
+    if has_fuse(report) {
+        targets.push(Target::mayfly(options, "mayfly, with FUSE", 1, &["--access", "both"])?);
+    }
+    Ok(targets)
+}
+
+/// A folder in scratch, by a path that does not start from the mount.
+pub(crate) fn outside_folder(options: &Options) -> Result<String> {
+    let folder = std::path::absolute(options.scratch.join(folder_name("outside")))?;
+    Ok(folder.to_str().context("--scratch is not UTF-8")?.to_owned())
+}
+
+pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
+    let targets = targets(options, report)?;
     let processor = sched_getcpu()?;
-    let mut teams = start_pair(&targets, processor)?;
+    let mut teams = start_together(&targets, processor)?;
     let mut programs = vec![("start /bin/true", Program::True, options.scaled(STARTS))];
     match Program::ImportTorch.run() {
         Ok(()) => programs.push(("import torch", Program::ImportTorch, 1)),
@@ -52,8 +67,8 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     }
     for (work, program, count) in programs {
         let task = |count| Task::own(Action::Start(program), "", count);
-        // This leaves the plans in the node's cache.
-        teams[1].run(&task(1), 0)?;
+        // This leaves the plans in the nodes' caches.
+        teams.iter_mut().try_for_each(|team| team.run(&task(1), 0).map(drop))?;
         for _ in 0..options.rounds {
             for team in &mut teams {
                 let sample = team.run(&task(count), 0)?.into_time(1, 1e3);
@@ -66,7 +81,7 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
 
 /// Starts a client for each on `processor`, with nothing else to run between their turns. The cores
 /// of a virtual machine can differ in speed by far more than the shim costs.
-fn start_pair(targets: &[Target; 2], processor: usize) -> Result<Vec<Team<'_>>> {
+pub(crate) fn start_together(targets: &[Target], processor: usize) -> Result<Vec<Team<'_>>> {
     let thread = Pid::from_raw(0);
     let (allowed, mut only) = (sched_getaffinity(thread)?, CpuSet::new());
     only.set(processor)?;
@@ -80,17 +95,17 @@ fn start_pair(targets: &[Target; 2], processor: usize) -> Result<Vec<Team<'_>>> 
 
 fn measure_file_work(
     options: &Options,
-    targets: &[Target; 2],
+    targets: &[Target],
     processor: usize,
     report: &mut Report,
 ) -> Result<()> {
-    let folder = std::path::absolute(options.scratch.join(folder_name("outside")))?;
-    let folder = folder.to_str().context("--scratch is not UTF-8")?;
+    let folder = &outside_folder(options)?;
     let steps = [
         ("outside the mount: create", Action::Create, NAMES),
         ("outside the mount: stat", Action::Stat, NAMES),
         ("outside the mount: chmod", Action::SetMode, NAMES),
         ("outside the mount: set times", Action::SetTimes, NAMES),
+        ("outside the mount: rename", Action::Rename, NAMES),
         ("outside the mount: remove", Action::Remove, NAMES),
         ("outside the mount: stat of a missing name", Action::StatMissing, NAMES),
         ("outside the mount: write 110 KB files", Action::WriteSmall, SMALL_FILES),
@@ -99,7 +114,7 @@ fn measure_file_work(
     for _ in 0..options.rounds {
         // Where a process happens to lie in memory changes its speed by more than the shim does. So
         // each round has new clients, whose first turn does not count.
-        let mut teams = start_pair(targets, processor)?;
+        let mut teams = start_together(targets, processor)?;
         for counts in [false, true] {
             for team in &mut teams {
                 team.in_folder(folder, |team| {

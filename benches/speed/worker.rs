@@ -18,7 +18,7 @@ use nix::sys::time::{TimeVal, TimeValLike};
 use serde::{Deserialize, Serialize};
 
 use crate::target::Target;
-use crate::{growth, overhead};
+use crate::{growth, overhead, trees};
 
 pub(crate) const ARGUMENT: &str = "--worker";
 pub(crate) const SMALL_FILE_BYTES: usize = 110_000;
@@ -39,16 +39,23 @@ pub(crate) enum Action {
     StatMissing,
     SetMode,
     SetTimes,
+    /// To another name and back.
+    Rename,
     Remove,
     WriteSmall,
     ReadSmall,
     ReadShuffled,
     WriteStream,
     ReadStream,
-    WriteStrided { writers: u64 },
-    ReadRandom { file_bytes: u64 },
+    WriteStrided {
+        writers: u64,
+    },
+    ReadRandom {
+        file_bytes: u64,
+    },
     Growth(growth::Layout, growth::Step),
     Start(overhead::Program),
+    Tree(trees::Step),
 }
 
 #[derive(Serialize, Deserialize, Clone, Debug)]
@@ -218,6 +225,7 @@ fn perform(task: &Task, folder: &Path, buffer: &mut [u8]) -> Result<Vec<f64>> {
         Action::RemoveFolder => repeat(1, |_| remove_tree(folder)),
         Action::Growth(layout, step) => growth::perform(layout, step, task, folder),
         Action::Start(program) => repeat(count, |_| program.run()),
+        Action::Tree(step) => repeat(1, |_| step.run(folder)),
         Action::Create => repeat(count, |index| Ok(File::create_new(file(index)).map(drop)?)),
         Action::Stat => repeat(count, |index| Ok(nix::sys::stat::stat(&file(index)).map(drop)?)),
         Action::StatMissing => repeat(count, |index| {
@@ -230,6 +238,11 @@ fn perform(task: &Task, folder: &Path, buffer: &mut [u8]) -> Result<Vec<f64>> {
         Action::SetTimes => repeat(count, |index| {
             let time = TimeVal::seconds(index as i64);
             Ok(nix::sys::stat::utimes(&file(index), &time, &time)?)
+        }),
+        Action::Rename => repeat(count, |index| {
+            let (name, other) = (file(index), folder.join("renamed"));
+            fs::rename(&name, &other)?;
+            Ok(fs::rename(other, name)?)
         }),
         Action::Remove => repeat(count, |index| Ok(fs::remove_file(file(index))?)),
         Action::WriteSmall => repeat(count, |index| {
