@@ -179,20 +179,17 @@ def test_a_descriptors_link_and_copy_follow_what_its_number_is_on(either, outsid
 def test_links_work_in_a_container_that_lacks_the_fuse_mount(up, tmp_path):
     instance = up(access="both")
     (tmp_path / "top").symlink_to(instance.mount)
-    hidden = f"mount -t tmpfs none {instance.mount}"
-    use = f"mkdir {tmp_path}/top/made && test -d {tmp_path}/top/made"
-    run(
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        f'{hidden} && "$@"',
-        "sh",
-        *instance.prefix(),
-        "sh",
-        "-c",
-        use,
-    )
+    hide = f'mount -t tmpfs -o ro none {instance.mount} && "$@"'
+    container = ["unshare", "--mount", "sh", "-c", hide, "sh", *instance.prefix()]
+    program = """if True:
+        import os
+        os.mkdir("top/draft")
+        os.mkdir("top/spare")
+        os.rename("top/draft", "top/made")
+        os.rmdir("top/spare")
+        assert os.path.isdir("top/made")
+    """
+    run(*container, "python", "-c", program, cwd=tmp_path)
     assert names(instance.mount) == ["made"]
 
 
@@ -220,16 +217,17 @@ def test_links_work_once_the_fuse_mount_has_gone(up, tmp_path, access, loss):
     assert instance.shell("ls", node=1).split() == ["after", "before", "file"]
 
 
-BY_DESCRIPTOR = """
+NEEDS_NO_LOOK = """
     folder = os.dup(os.open(top, os.O_DIRECTORY))
     os.mkdir("folder", dir_fd=folder)
     os.lstat("folder", dir_fd=folder)
     os.utime("folder", dir_fd=folder, follow_symlinks=False)
     os.rename("folder", "moved", src_dir_fd=folder, dst_dir_fd=folder)
     os.chmod(f"/proc/self/fd/{folder}", 0o700)
-    os.rmdir("moved", dir_fd=folder)
+    os.rename(f"{top}/moved", f"{top}/again")
+    os.rmdir("again", dir_fd=folder)
 """
-BY_PATH = """
+NEEDS_FUSE_OR_A_LOOK = """
     assert not os.path.exists(f"{top}/missing/file") and not os.access(f"{top}/missing", 0)
     os.mkdir(f"{top}/folder")
     os.utime(f"{top}/folder")
@@ -244,7 +242,7 @@ BY_PATH = """
 
 def test_calls_outside_take_no_others_with_them(either, tmp_path):
     def calls_in(rounds, prefix):
-        work = BY_DESCRIPTOR + BY_PATH * (either.access == "both")
+        work = NEEDS_NO_LOOK + NEEDS_FUSE_OR_A_LOOK * (either.access == "both")
         program = f"import os\ntop = '{tmp_path}'\nfor _ in range({rounds}):{work}"
         trace = ["strace", "--trace=%file,%desc", "--quiet=all"]
         traced = run(*prefix, *trace, "/usr/bin/python3", "-I", "-c", program, cwd="/")
@@ -253,4 +251,4 @@ def test_calls_outside_take_no_others_with_them(either, tmp_path):
     calls_in(1, either.prefix())
     plain, shim = (calls_in(101, it) - calls_in(1, it) for it in ([], either.prefix()))
     # A path that lies at the very end of a page of memory takes the long way.
-    assert 800 <= plain <= shim < plain + 50
+    assert 900 <= plain <= shim < plain + 50

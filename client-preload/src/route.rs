@@ -174,7 +174,8 @@ pub(crate) fn try_first(
 /// Whether a call has failed as it would on something in the mount.
 #[inline(always)]
 pub(crate) fn is_unseen(result: Result<usize>) -> bool {
-    matches!(result, Err(Errno::ENOENT | Errno::EACCES)) && !mount_point::kernel_finds_way()
+    matches!(result, Err(Errno::ENOENT | Errno::EACCES | Errno::EROFS))
+        && !mount_point::kernel_finds_way()
 }
 
 /// Tries a call before most of its path has been looked at. So it must do no harm to the real folder
