@@ -9,6 +9,7 @@ use nix::sched::sched_getcpu;
 use serde::{Deserialize, Serialize};
 
 use crate::Options;
+use crate::files::Team;
 use crate::overhead::{outside_folder, start_together, targets};
 use crate::report::{Report, Unit};
 use crate::tool::is_installed;
@@ -76,25 +77,31 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         found
     });
     let top = outside_folder(options)?;
-    let work = format!("{top}/work");
-    let task = |step, folder| Task::own(Action::Tree(step), folder, 1);
-    let mut keeper = start_together(&targets[..1], sched_getcpu()?)?.remove(0);
-    keeper.in_folder(&top, |keeper| {
-        keeper.run(&task(Step::Plant { folders: options.scaled(FOLDERS) }, &top), 0)?;
+    let folders: Vec<_> = (0..teams.len()).map(|turn| format!("{top}/{turn}")).collect();
+    let task = |action, folder: &str| Task::own(action, folder, 1);
+    Team::start(&targets[0], 1)?.in_folder(&top, |keeper| {
+        let plant = Step::Plant { folders: options.scaled(FOLDERS) };
+        keeper.run(&task(Action::Tree(plant), &top), 0)?;
         // The first round leaves the plans in the nodes' caches, and does not count.
-        for round in 0..=options.rounds {
-            for team in &mut teams {
-                team.in_folder(&work, |team| {
-                    tools.iter().try_for_each(|&(index, (name, _))| {
-                        let time = team.run(&task(Step::Tool(index), &work), 0)?.into_time(1, 1e3);
-                        if round > 0 {
-                            let row = format!("outside the mount: {name}");
-                            report.add(&row, &team.target.name, Unit::Milliseconds, time);
-                        }
-                        Ok(())
-                    })
-                })?;
+        for round in 0..=usize::from(options.rounds) {
+            folders
+                .iter()
+                .try_for_each(|it| keeper.run(&task(Action::MakeFolder, it), 0).map(drop))?;
+            for &(index, (name, _)) in &tools {
+                // The machine's speed drifts, and whoever goes first finds its caches colder.
+                for (turn, folder) in folders.iter().enumerate() {
+                    let team = &mut teams[(turn + round) % folders.len()];
+                    let sample = team.run(&task(Action::Tree(Step::Tool(index)), folder), 0)?;
+                    if round > 0 {
+                        let (row, time) =
+                            (format!("outside the mount: {name}"), sample.into_time(1, 1e3));
+                        report.add(&row, &team.target.name, Unit::Milliseconds, time);
+                    }
+                }
             }
+            folders
+                .iter()
+                .try_for_each(|it| keeper.run(&task(Action::RemoveFolder, it), 0).map(drop))?;
         }
         Ok(())
     })
