@@ -99,6 +99,21 @@ def test_random_calls_through_links_do_as_on_a_local_disk(
     assert either.agent(1)(names, f"folder{seed}") == expected[1]
 
 
+def test_one_name_in_a_folder_outside_can_be_the_mount(either, outsider):
+    def seen_from_parent():
+        parent = os.open(mount.parent, os.O_DIRECTORY)
+        os.chdir(mount.parent)
+        for time, at in enumerate([parent, None] * 2):
+            os.utime(mount.name, (time, time), dir_fd=at, follow_symlinks=False)
+            found = os.lstat(mount.name, dir_fd=at)
+            assert os.path.samestat(found, os.stat(mount)) and found.st_atime == time
+            assert error_of(os.rmdir, mount.name, dir_fd=at) == "EBUSY"
+        return True
+
+    mount = either.mount
+    assert outsider(seen_from_parent)
+
+
 def mode_by_old_stat(path):
     status = ctypes.create_string_buffer(144)
     libc("syscall", SYS_STAT, os.fsencode(path), status)

@@ -125,7 +125,7 @@ def test_a_file_made_at_the_top_by_a_roundabout_path_is_in_the_mount(shared, nod
         assert names(shared.mount) == []
 
 
-@pytest.mark.parametrize("flags", [os.O_RDONLY, os.O_DIRECTORY, os.O_PATH])
+@pytest.mark.parametrize("flags", [os.O_RDONLY, os.O_DIRECTORY, os.O_PATH, os.O_NOFOLLOW])
 def test_the_top_opened_by_a_roundabout_path_is_the_mounts(shared, node, here, tmp_path, flags):
     def use(top):
         def with_top(first_use):
@@ -151,7 +151,8 @@ def test_the_top_opened_by_a_roundabout_path_is_the_mounts(shared, node, here, t
         return {with_top(each) for each in uses + [list_it] * (flags != os.O_PATH)}
 
     for top in roundabout_ways_to_the_top(shared, tmp_path):
-        assert node(use, top) == {(True, False)}, top
+        if flags != os.O_NOFOLLOW or not os.path.islink(top):
+            assert node(use, top) == {(True, False)}, top
     assert names(shared.mount) == []
 
 

@@ -147,15 +147,30 @@ pub(crate) fn starts_outside(directory: i32, address: usize) -> bool {
         }
 }
 
+#[inline(always)]
+fn is_outside(directory: i32) -> bool {
+    match directory {
+        libc::AT_FDCWD => working_directory::get().is_none(),
+        _ => descriptors::is_elsewhere(directory),
+    }
+}
+
+/// Whether the path at `address` is one name in a folder outside, and not the mount's. Only a link
+/// of that name can then lead in.
+#[inline(always)]
+pub(crate) fn is_name_outside(directory: i32, address: usize) -> bool {
+    memory::peek_name(address).is_some_and(|name| {
+        !matches!(name, b"" | b"." | b"..")
+            && name != settings::get().mount_name
+            && is_outside(directory)
+    })
+}
+
 /// Whether a path is relative to something outside, and does not pass the mount's name.
 #[inline(never)]
 fn is_relative_to_outside(directory: i32, address: usize) -> bool {
-    let is_outside = match directory {
-        libc::AT_FDCWD => working_directory::get().is_none(),
-        _ => descriptors::is_elsewhere(directory),
-    };
     let name = settings::get().mount_name;
-    is_outside
+    is_outside(directory)
         && memory::path(address).map(CStr::to_bytes).is_ok_and(|path| {
             path.first().is_some_and(|&first| first != b'/')
                 && (path.len() < name.len()

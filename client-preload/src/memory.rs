@@ -9,11 +9,13 @@ use core::slice;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use mayfly_protocol::Errno;
-use mayfly_protocol::limits::PATH_BYTES_MAX;
+use mayfly_protocol::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX};
 
 use crate::kernel::{PAGE_BYTES, Result, sys};
 
 const PAGES_KEPT: usize = 512;
+/// A one in each byte.
+const ONES: usize = usize::MAX / 0xff;
 /// The most that one `read` or `write` moves in Linux.
 pub(crate) const TRANSFER_BYTES_MAX: usize = 0x7fff_f000;
 
@@ -89,10 +91,33 @@ pub(crate) fn bytes_mut<'call>(address: usize, length: usize) -> Result<&'call m
     check(address, length).map(|start| unsafe { slice::from_raw_parts_mut(start, length) })
 }
 
+/// A word whose lowest set bit is in the lowest zero byte of `word`, if that has one.
+#[inline(always)]
+fn zero_bytes(word: usize) -> usize {
+    word.wrapping_sub(ONES) & !word & ONES << 7
+}
+
+/// The string at `address`, if it has no slash and can be read as [`peek`] reads.
+#[inline(always)]
+pub(crate) fn peek_name<'call>(address: usize) -> Option<&'call [u8]> {
+    let mut length = 0;
+    while length <= NAME_BYTES_MAX {
+        let word = usize::from_le_bytes(peek(address + length)?);
+        let ends = zero_bytes(word) | zero_bytes(word ^ (ONES * usize::from(b'/')));
+        if ends != 0 {
+            let place = ends.trailing_zeros() as usize / 8;
+            // SAFETY: these bytes have just been read, and the program lends them for the call.
+            let name = unsafe { slice::from_raw_parts(address as *const u8, length + place) };
+            return ((word >> (8 * place)) as u8 == 0).then_some(name);
+        }
+        length += size_of::<usize>();
+    }
+    None
+}
+
 /// A string of at most `length_max` bytes and its terminating zero.
 #[inline(always)]
 pub(crate) fn string<'call>(address: usize, length_max: usize) -> Result<&'call CStr> {
-    const ONES: usize = usize::MAX / 0xff;
     check_page(address)?;
     // Aligned words never cross a page. The bytes before the string count as not zero.
     let mut place = address & !(size_of::<usize>() - 1);
@@ -100,7 +125,7 @@ pub(crate) fn string<'call>(address: usize, length_max: usize) -> Result<&'call 
     while place.saturating_sub(address) <= length_max {
         // SAFETY: the page can be read.
         let word = usize::from_le(unsafe { (place as *const usize).read_volatile() }) | before;
-        let zeros = word.wrapping_sub(ONES) & !word & ONES << 7;
+        let zeros = zero_bytes(word);
         if zeros != 0 {
             let length = place + zeros.trailing_zeros() as usize / 8 - address;
             // SAFETY: these pages can be read, and the last byte is the first zero.
@@ -212,6 +237,21 @@ mod tests {
             bytes[start..start + length].fill(if length % 2 == 0 { 0x01 } else { 0x80 });
             let found = string(bytes.as_ptr() as usize + start, 20).map(CStr::count_bytes);
             assert_eq!(found, if length <= 20 { Ok(length) } else { Err(Errno::ENAMETOOLONG) });
+        }
+    }
+
+    #[test]
+    fn a_name_ends_at_a_zero_that_no_slash_comes_before() {
+        #[repr(align(64))]
+        struct Line([u8; 64]);
+
+        for (length, slash) in (0..20).flat_map(|length| (0..24).map(move |slash| (length, slash)))
+        {
+            let mut line = Line([b'.'; 64]);
+            (line.0[slash], line.0[length]) = (b'/', 0);
+            let address = line.0.as_ptr() as usize;
+            assert_eq!(load::<u8>(address), Ok(line.0[0]));
+            assert_eq!(peek_name(address), (slash >= length).then(|| &line.0[..length]));
         }
     }
 

@@ -93,8 +93,18 @@ impl Operand {
     pub(crate) fn is_for_kernel(self, call: &Call) -> bool {
         match self.path {
             None => descriptors::is_elsewhere(self.directory),
+            Some(_) if self.is_entry_outside(call) => true,
             Some(_) => mount_point::kernel_finds_way() && self.starting_outside(call).is_some(),
         }
+    }
+
+    /// Whether it is one name in a folder outside, and is not followed. Tools walk trees so.
+    #[inline(always)]
+    fn is_entry_outside(self, call: &Call) -> bool {
+        !self.follow
+            && self
+                .address(call)
+                .is_some_and(|path| location::is_name_outside(self.directory, path))
     }
 
     /// The descriptor that the call is on, if it has no path.
@@ -189,6 +199,9 @@ pub(crate) fn try_at_once(
     suspect: impl Fn(Result<usize>) -> bool,
     go_on: impl FnOnce(Option<Result<usize>>) -> Outcome,
 ) -> Outcome {
+    if operand.is_entry_outside(call) {
+        return Outcome::Pass;
+    }
     match operand.starting_outside(call).map(|_| kernel::run(call)) {
         Some(result) if !suspect(result) => Outcome::Native(result),
         tried => {
@@ -235,11 +248,8 @@ pub(crate) fn to_new(
     operand: Operand,
     inside: impl FnMut(Target) -> Result<usize, Stop>,
 ) -> Outcome {
-    if operand.is_for_kernel(call) {
-        Outcome::Pass
-    } else {
-        look_first(call, operand.entry(), inside)
-    }
+    let operand = operand.entry();
+    if operand.is_for_kernel(call) { Outcome::Pass } else { look_first(call, operand, inside) }
 }
 
 /// For calls that create nothing, but would succeed on the real folder at the mount's path.

@@ -136,11 +136,12 @@ pub(crate) fn remove(call: &Call, operand: Operand, flags: i32) -> Outcome {
     let inside = move |target: Target| {
         client::ask_at(target, |at| Request::Remove { at, directory: flags != 0 }).map(|_| 0)
     };
+    let operand = operand.entry();
     match flags {
         0 => route::try_at_once(call, operand, route::is_unseen, |tried| {
-            route::try_with_care(call, operand.entry(), tried, route::is_unseen, inside)
+            route::try_with_care(call, operand, tried, route::is_unseen, inside)
         }),
-        libc::AT_REMOVEDIR => route::try_first(call, operand.entry(), inside),
+        libc::AT_REMOVEDIR => route::try_first(call, operand, inside),
         _ => Outcome::Pass,
     }
 }

@@ -110,7 +110,9 @@ fn try_outside(directory: i32, path: &CStr, flags: i32, mode: u32) -> Result<usi
     // SAFETY: the kernel only reads the path and the rules.
     let fd =
         unsafe { sys!(SYS_openat2, directory, path.as_ptr(), &raw const how, size_of::<How>()) }?;
-    descriptors::remember_foreign(fd as i32, !follows_links);
+    let ends_as_named =
+        || flags & O_NOFOLLOW != 0 && !location::may_name_mount_point(path.to_bytes());
+    descriptors::remember_foreign(fd as i32, !follows_links || ends_as_named());
     Ok(fd)
 }
 
