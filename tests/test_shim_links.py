@@ -13,7 +13,7 @@ import pytest
 from harness import Instance, run
 from harness.commands import mounts_under, wait_until
 from harness.faults import daemon_pid
-from harness.files import AT_FDCWD, error_of, libc, names, read, write
+from harness.files import AT_FDCWD, PAGE, error_of, libc, names, read, write
 from harness.fronts import NEEDS_FUSE
 
 WITH_FUSE = pytest.param("both", marks=NEEDS_FUSE)
@@ -267,3 +267,11 @@ def test_calls_outside_take_no_others_with_them(either, tmp_path):
     plain, shim = (calls_in(101, it) - calls_in(1, it) for it in ([], either.prefix()))
     # A path that lies at the very end of a page of memory takes the long way.
     assert 900 <= plain <= shim < plain + 50
+
+
+def test_a_program_that_stays_outside_maps_no_more_than_a_page_of_the_instance(either, tmp_path):
+    program = f"import os; os.mkdir('{tmp_path}/made'); print(open('/proc/self/maps').read())"
+    maps = either.exec("/usr/bin/python3", "-I", "-c", program, cwd="/").stdout
+    spans = re.findall(r"^(\w+)-(\w+) .*/board$", maps, re.MULTILINE)
+    sizes = [int(end, 16) - int(start, 16) for start, end in spans]
+    assert sizes == [PAGE] * (either.access == "both")

@@ -2,9 +2,10 @@
 //!
 //! Neither costs the program a descriptor. The board passes to forked children; a session does not.
 
+use core::mem::offset_of;
 use core::ptr::null_mut;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
+use core::sync::atomic::{AtomicPtr, AtomicU32};
 use core::time::Duration;
 
 use mayfly_protocol::board::Board;
@@ -20,6 +21,7 @@ use crate::{process, settings};
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 static BOARD: AtomicPtr<Board> = AtomicPtr::new(null_mut());
+static FUSE_MINOR: AtomicPtr<AtomicU32> = AtomicPtr::new(null_mut());
 
 pub(crate) fn in_node_folder(name: &str) -> Result<Text> {
     Text::of(&[settings::get().node_folder, b"/", name.as_bytes()])
@@ -137,5 +139,26 @@ fn map_session(id: u64) -> Result<*mut Session> {
 
 /// Whether FUSE serves the mount's path on this node as well.
 pub(crate) fn has_fuse() -> bool {
-    board().is_ok_and(|board| board.fuse_minor.load(Relaxed) != 0)
+    fuse_minor() != 0
+}
+
+/// The board's word of that name, or zero without a board.
+#[inline(always)]
+pub(crate) fn fuse_minor() -> u32 {
+    // SAFETY: a published page is never unmapped.
+    let word = unsafe { FUSE_MINOR.load(Acquire).as_ref() };
+    word.or_else(map_fuse_minor).map_or(0, |word| word.load(SeqCst))
+}
+
+/// Programs that never touch the mount come here too. The whole board would count against their
+/// limits on address space, and `mlockall` would fill it.
+#[cold]
+fn map_fuse_minor() -> Option<&'static AtomicU32> {
+    const PLACE: usize = offset_of!(Board, fuse_minor);
+    let file = open_shared::<Board>(&in_node_folder(BOARD_FILE).ok()?).ok()?;
+    let start = kernel::map(Some(&file), PLACE + size_of::<AtomicU32>()).ok()?;
+    let word = start.wrapping_add(PLACE).cast();
+    FUSE_MINOR.store(word, Release);
+    // SAFETY: the word lies in the mapping, which stays.
+    unsafe { word.as_ref() }
 }

@@ -1,6 +1,6 @@
 //! The real folder at the mount's path, where the kernel ends up on its way into the mount.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use mayfly_protocol::Ino;
@@ -14,7 +14,7 @@ use crate::{attach, settings, stand_in, working_directory};
 static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
 static MOUNT_INODE: AtomicU64 = AtomicU64::new(0);
 /// That device's minor number if it has been seen to be the node's FUSE mount, or one of these.
-static FUSE_MINOR: AtomicU32 = AtomicU32::new(UNKNOWN);
+static SEEN_MINOR: AtomicU32 = AtomicU32::new(UNKNOWN);
 const UNKNOWN: u32 = u32::MAX;
 const NOT_FUSE: u32 = u32::MAX - 1;
 
@@ -50,10 +50,8 @@ pub(crate) fn kernel_finds_way() -> bool {
 
 #[inline(always)]
 fn is_on_fuse() -> bool {
-    let seen = FUSE_MINOR.load(Relaxed);
-    seen != NOT_FUSE
-        && (attach::mapped_board().is_some_and(|board| board.fuse_minor.load(SeqCst) == seen)
-            || look_for_fuse(seen))
+    let seen = SEEN_MINOR.load(Relaxed);
+    seen != NOT_FUSE && (seen != UNKNOWN && attach::fuse_minor() == seen || look_for_fuse(seen))
 }
 
 /// The board alone cannot tell: a container may have another folder at the mount's path.
@@ -64,10 +62,10 @@ fn look_for_fuse(seen: u32) -> bool {
         MOUNT_INODE.store(0, Release);
     }
     let minor = identity().filter(|&(_, inode)| inode == Ino::ROOT.0).and_then(|(device, _)| {
-        let minor = attach::board().ok()?.fuse_minor.load(SeqCst);
+        let minor = attach::fuse_minor();
         (device == libc::makedev(0, minor)).then_some(minor)
     });
-    FUSE_MINOR.store(minor.unwrap_or(NOT_FUSE), Relaxed);
+    SEEN_MINOR.store(minor.unwrap_or(NOT_FUSE), Relaxed);
     minor.is_some()
 }
 
