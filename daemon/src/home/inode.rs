@@ -170,6 +170,10 @@ impl Node {
             ensure(!matches!(change, LinkChange::Add(_)), Errno::ENOENT)?;
             return self.save(batch);
         };
+        // The top has no name, so undoing a refused link would otherwise take it for an orphan.
+        if ino == Ino::ROOT && !matches!(change, LinkChange::Add(_)) {
+            return self.save(batch);
+        }
         let outdated = match change {
             LinkChange::Add(link) => {
                 ensure(inode.attr.kind() != Kind::Directory, Errno::EPERM)?;
