@@ -272,7 +272,8 @@ def test_names_cannot_cross_the_mount(node, tmp_path):
     assert node(error_of, os.rename, "inside", tmp_path / "new") == "EXDEV"
     assert node(error_of, os.rename, tmp_path / "outside", "new") == "EXDEV"
     assert node(error_of, os.link, "inside", tmp_path / "new") == "EXDEV"
-    assert node(error_of, os.rename, "missing", tmp_path / "new") == "ENOENT"
+    assert node(error_of, os.rename, "missing", tmp_path / "new") == "EXDEV"
+    assert node(error_of, os.rename, "missing/name", tmp_path / "new") == "ENOENT"
 
 
 def test_proc_shows_and_reopens_the_mounts_files(shared, node, here):

@@ -10,7 +10,7 @@ use crate::calls::attributes::{self, Times};
 use crate::calls::copy::{self, Kind};
 use crate::calls::read::{self, Position};
 use crate::calls::{
-    asynchronous, closing, control, directories, exec, locks, mapping, names, open, sockets,
+    asynchronous, closing, control, directories, exec, locks, mapping, names, open, pairs, sockets,
     spawning, status, write, xattrs,
 };
 use crate::kernel::Result;
@@ -157,14 +157,14 @@ table! { c, a;
     SYS_symlinkat "sds" => names::symlink(c, Operand::at(c, 1)),
     SYS_readlink "s" => names::read_link(c, path(), a[1], a[2]),
     SYS_readlinkat "ds" => names::read_link(c, at(c).with(AT_EMPTY_PATH as usize), a[2], a[3]),
-    SYS_link "ss" => names::link(c, link(), Operand::path(1), 0),
-    SYS_linkat "dsdsx" => names::link(c, link_source(c), Operand::at(c, 2), a[4] as i32),
+    SYS_link "ss" => pairs::link(c, link(), Operand::path(1), 0),
+    SYS_linkat "dsdsx" => pairs::link(c, link_source(c), Operand::at(c, 2), a[4] as i32),
     SYS_unlink "s" => names::remove(c, path(), 0),
     SYS_rmdir "s" => names::remove(c, path(), AT_REMOVEDIR),
     SYS_unlinkat "dsx" => names::remove(c, at(c), a[2] as i32),
-    SYS_rename "ss" => names::rename(c, path(), Operand::path(1), 0),
-    SYS_renameat "dsds" => names::rename(c, at(c), Operand::at(c, 2), 0),
-    SYS_renameat2 "dsdsx" => names::rename(c, at(c), Operand::at(c, 2), a[4] as u32),
+    SYS_rename "ss" => pairs::rename(c, path(), Operand::path(1), 0),
+    SYS_renameat "dsds" => pairs::rename(c, at(c), Operand::at(c, 2), 0),
+    SYS_renameat2 "dsdsx" => pairs::rename(c, at(c), Operand::at(c, 2), a[4] as u32),
     SYS_inotify_add_watch "ds" => names::refuse(c, Operand::path(1), libc::EOPNOTSUPP),
     SYS_name_to_handle_at "ds" => names::refuse(c, at(c).no_follow().with(a[4]), libc::EOPNOTSUPP),
 

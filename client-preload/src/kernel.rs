@@ -122,7 +122,14 @@ pub(crate) fn empty_stat() -> libc::stat {
 ///
 /// Cached attributes are good enough, so this never waits for a FUSE or network server.
 pub(crate) fn stat_at(directory: i32, path: &CStr) -> Result<libc::stat> {
-    let flags = libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
+    describe(directory, path, false)
+}
+
+/// As [`stat_at`], but may follow a link at the end.
+#[inline(always)]
+pub(crate) fn describe(directory: i32, path: &CStr, follow: bool) -> Result<libc::stat> {
+    let links = if follow { 0 } else { libc::AT_SYMLINK_NOFOLLOW };
+    let flags = links | libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
     let mut stat = empty_stat();
     // SAFETY: the kernel reads the path and fills the structure.
     unsafe { sys!(SYS_newfstatat, directory, path.as_ptr(), &raw mut stat, flags) }.map(|_| stat)

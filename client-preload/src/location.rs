@@ -5,6 +5,7 @@
 //! links from outside into the mount costs system calls, so it is a separate step.
 
 use core::ffi::CStr;
+use core::ops::Range;
 
 use mayfly_protocol::limits::SYMLINK_DEPTH_MAX;
 use mayfly_protocol::{Errno, Ino};
@@ -210,6 +211,18 @@ impl<'a> Location<'a> {
         self.inside.map(|(start, skip)| Target { start, path: &self.path().to_bytes()[skip..] })
     }
 
+    /// What is left of the path for the daemon or the kernel.
+    pub(crate) fn rest(&self) -> &[u8] {
+        self.target().map_or(self.path().to_bytes(), |target| target.path)
+    }
+
+    /// Where the last name lies in [`Self::rest`].
+    pub(crate) fn last_name(&self) -> Range<usize> {
+        let path = self.rest();
+        let end = path.iter().rposition(|&byte| byte != b'/').map_or(path.len(), |last| last + 1);
+        end - stand_in::split(&path[..end]).1.len()..end
+    }
+
     fn guess(&self) -> Option<(Ino, usize)> {
         let path = self.path().to_bytes();
         let absolute = path.starts_with(b"/");
@@ -298,6 +311,19 @@ impl<'a> Location<'a> {
         }
         *self = trial;
         true
+    }
+
+    /// Takes over an outside path on which the kernel would end up in the mount, through FUSE.
+    pub(crate) fn take_from_fuse(&mut self) {
+        if self.inside.is_some() {
+            return;
+        }
+        let path = self.path().to_bytes();
+        let (end, dot) =
+            if self.is_entry { (self.last_name().start, &b"."[..]) } else { (path.len(), &[][..]) };
+        let stat = Text::of(&[&path[..end], dot])
+            .and_then(|path| kernel::describe(self.directory, path.c_str(), self.follow));
+        self.inside = stat.ok().and_then(|stat| Some((mount_point::inode_on_fuse(&stat)?, end)));
     }
 
     fn follow_last_link(&mut self) -> Option<()> {

@@ -74,6 +74,11 @@ pub(crate) fn is_described_by(stat: &libc::stat) -> bool {
     is(stat.st_mode, stat.st_dev, stat.st_ino)
 }
 
+/// The inode that the kernel has described, if it has found it through the node's FUSE mount.
+pub(crate) fn inode_on_fuse(stat: &libc::stat) -> Option<Ino> {
+    (is_on_fuse() && identity()?.0 == stat.st_dev).then_some(Ino(stat.st_ino))
+}
+
 /// As [`descriptors::get`], for a call that would go wrong on the real folder.
 ///
 /// An `open` for reading that follows a link, or one without the shim, may have given the real

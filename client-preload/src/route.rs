@@ -4,9 +4,8 @@ use core::hint::cold_path;
 
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
-use mayfly_protocol::message::Request;
 
-use crate::client::{self, Stop, Target};
+use crate::client::{Stop, Target};
 use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, Result};
 use crate::location::{self, Location};
@@ -77,7 +76,7 @@ impl Operand {
         self.directory
     }
 
-    fn address(self, call: &Call) -> Option<usize> {
+    pub(crate) fn address(self, call: &Call) -> Option<usize> {
         self.path.map(|index| call.args[usize::from(index)])
     }
 
@@ -134,7 +133,7 @@ impl Operand {
     }
 
     /// The call, with its path replaced by what the location has come to.
-    fn redirect(self, call: &Call, location: &Location) -> Call {
+    pub(crate) fn redirect(self, call: &Call, location: &Location) -> Call {
         let mut call = *call;
         if let Some(index) = self.path.filter(|_| location.is_rewritten()) {
             call.args[usize::from(index)] = location.path().as_ptr() as usize;
@@ -273,61 +272,6 @@ pub(crate) fn to_existing(
 
 pub(crate) fn leave_to_kernel(call: &Call, rewritten: bool) -> Outcome {
     if rewritten { Outcome::Native(kernel::run(call)) } else { Outcome::Pass }
-}
-
-/// Serves a call on two paths, which must be on one side of the mount.
-pub(crate) fn route_pair(
-    call: &Call,
-    [first, second]: [Operand; 2],
-    mut inside: impl FnMut(Target, Target) -> Result<usize, Stop>,
-) -> Outcome {
-    if first.is_for_kernel(call) && second.is_for_kernel(call) {
-        return Outcome::Pass;
-    }
-    let (mut from, mut to) = match (first.locate(call), second.locate(call)) {
-        (Some(from), Some(to)) => (from, to),
-        // The kernel would miss the first path before it looked at the second.
-        (Some(from), None) if from.target().is_some() => {
-            let unreadable = second.address(call).and_then(|address| memory::path(address).err());
-            return unreadable.map_or(Outcome::Pass, |error| Outcome::Served(Err(error)));
-        }
-        _ => return Outcome::Pass,
-    };
-    let result = loop {
-        let reached = [from.follow_links(), to.follow_links()];
-        let stop = match (from.target(), to.target()) {
-            (Some(from), Some(to)) => match inside(from, to) {
-                Ok(value) => break Ok(value),
-                Err(stop) => stop,
-            },
-            _ if reached == [false; 2] => {
-                let call = second.redirect(&first.redirect(call, &from), &to);
-                return leave_to_kernel(&call, from.is_rewritten() || to.is_rewritten());
-            }
-            // The inside path may yet turn out to leave the mount.
-            (from, to) => refuse_crossing(from, to, first.follow),
-        };
-        let escape = match stop {
-            Stop::Failed(error) => Err(error),
-            Stop::Escaped { path, second: false } => from.escape(path),
-            Stop::Escaped { path, second: true } => to.escape(path),
-        };
-        if let Err(error) = escape {
-            break Err(error);
-        }
-    };
-    Outcome::Served(result)
-}
-
-/// Why a call with one path inside the mount fails, unless that path leads out again.
-fn refuse_crossing(from: Option<Target>, to: Option<Target>, follow: bool) -> Stop {
-    let Some(target) = from.or(to) else { return Errno::EXDEV.into() };
-    let follow = follow && from.is_some();
-    match client::ask_at(target, |at| Request::Stat { at, follow }) {
-        Err(Stop::Escaped { path, .. }) => Stop::Escaped { path, second: from.is_none() },
-        Err(stop) if from.is_some() => stop,
-        _ => Errno::EXDEV.into(),
-    }
 }
 
 /// Serves a call whose first argument is a descriptor of which one of `facts` holds.

@@ -11,6 +11,7 @@ pub(crate) mod locks;
 pub(crate) mod mapping;
 pub(crate) mod names;
 pub(crate) mod open;
+pub(crate) mod pairs;
 pub(crate) mod read;
 pub(crate) mod sockets;
 pub(crate) mod spawning;

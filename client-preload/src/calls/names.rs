@@ -1,17 +1,17 @@
-//! The calls that make, read, move and remove names.
+//! The calls that make, read and remove names.
 
 use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFMT, S_IFREG, S_IFSOCK};
 use mayfly_patcher::Call;
-use mayfly_protocol::message::{At, Request};
+use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno};
 
 use super::status;
 use crate::client::{self, Client, Stop, Target};
 use crate::kernel::{self, Result};
-use crate::location::{self, Location};
+use crate::location::Location;
 use crate::route::{self, Operand, Outcome};
 use crate::scratch::Text;
-use crate::{memory, mount_point, process, stand_in};
+use crate::{memory, process, stand_in};
 
 pub(super) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr, Stop> {
     let mode = mode & !process::umask();
@@ -86,49 +86,6 @@ fn path_behind(link: &Location, shown: usize, length: usize, room: usize) -> Opt
         }
         result => result,
     })
-}
-
-fn ask_of_pair(
-    call: &Call,
-    operands: [Operand; 2],
-    request: impl Fn(At, At) -> Request,
-) -> Outcome {
-    route::route_pair(call, operands, |from, to| {
-        let client = Client::begin()?;
-        let mut exchange = client.exchange()?;
-        let (from, to) = (exchange.at(from)?, exchange.at(to)?);
-        exchange.ask(request(from, to)).map(|_| 0)
-    })
-}
-
-pub(crate) fn link(call: &Call, from: Operand, to: Operand, flags: i32) -> Outcome {
-    if flags & !(libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0 {
-        return Outcome::Pass;
-    }
-    let follow = from.follows();
-    ask_of_pair(call, [from, to.entry()], |from, to| Request::Link { from, follow, to })
-}
-
-/// Whether two paths start outside and differ only in a last name that is not the mount's.
-fn are_neighbours_outside(call: &Call, from: Operand, to: Operand) -> bool {
-    let folder_of = |operand: Operand| {
-        let path = memory::path(operand.starting_outside(call)?).ok()?.to_bytes();
-        let folder = &path[..path.len() - stand_in::split(path).1.len()];
-        (!location::may_name_mount_point(path)).then_some((operand.directory(), folder))
-    };
-    folder_of(from).is_some_and(|folder| Some(folder) == folder_of(to))
-}
-
-pub(crate) fn rename(call: &Call, from: Operand, to: Operand, flags: u32) -> Outcome {
-    // The real folder at the mount's path is empty, so a rename within it can only fail.
-    if !mount_point::kernel_finds_way() && are_neighbours_outside(call, from, to) {
-        let result = kernel::run(call);
-        if !route::is_unseen(result) {
-            return Outcome::Native(result);
-        }
-    }
-    let operands = [from.entry(), to.entry()];
-    ask_of_pair(call, operands, |from, to| Request::Rename { from, to, flags })
 }
 
 #[inline(always)]

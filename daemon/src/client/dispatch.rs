@@ -263,24 +263,17 @@ impl Serving<'_> {
         self.walk(at)?.resolve(follow).await.map_err(stop(false))
     }
 
-    /// Walks up to a path's last name. `errno` is for a path that ends in no proper name.
-    async fn reach(
-        &self,
-        at: At,
-        second: bool,
-        errno: impl Fn(&[u8]) -> Errno,
-    ) -> Result<Walk<'_>, Stop> {
+    /// Walks up to a path's last name.
+    async fn reach(&self, at: At, second: bool) -> Result<Walk<'_>, Stop> {
         let mut walk = self.walk(at)?;
         walk.reach_last().await.map_err(stop(second))?;
-        match walk.last().1 {
-            name @ (b"" | b"." | b"..") => Err(errno(name).into()),
-            _ => Ok(walk),
-        }
+        Ok(walk)
     }
 
     /// As [`Serving::reach`], for a name that is to be made.
     async fn reach_new(&self, at: At, directory: bool, second: bool) -> Result<Walk<'_>, Stop> {
-        let walk = self.reach(at, second, |_| Errno::EEXIST).await?;
+        let walk = self.reach(at, second).await?;
+        ensure(walk.ends_in_name(), Errno::EEXIST)?;
         if walk.ends_in_slash() && !directory {
             self.node.lookup(&self.caller, walk.last().0, walk.last().1).await?;
             return Err(Errno::EEXIST.into());
@@ -343,13 +336,14 @@ impl Serving<'_> {
     }
 
     async fn remove(&self, at: At, directory: bool) -> Result<Reply, Stop> {
-        let errno = |name: &[u8]| match name {
+        let walk = self.reach(at, false).await?;
+        let errno = match walk.last().1 {
             _ if !directory => Errno::EISDIR,
             b"." => Errno::EINVAL,
             b".." => Errno::ENOTEMPTY,
             _ => Errno::EBUSY,
         };
-        let walk = self.reach(at, false, errno).await?;
+        ensure(walk.ends_in_name(), errno)?;
         if walk.ends_in_slash() && !directory {
             self.check_directory(&walk).await?;
         }
@@ -358,8 +352,10 @@ impl Serving<'_> {
     }
 
     async fn rename(&self, from: At, to: At, flags: u32) -> Result<(), Stop> {
-        let from = self.reach(from, false, |_| Errno::EBUSY).await?;
-        let to = self.reach(to, true, |_| Errno::EBUSY).await?;
+        let (from, to) = (self.reach(from, false).await?, self.reach(to, true).await?);
+        ensure(from.ends_in_name(), Errno::EBUSY)?;
+        let keeps_old = flags & libc::RENAME_NOREPLACE != 0;
+        ensure(to.ends_in_name(), if keeps_old { Errno::EEXIST } else { Errno::EBUSY })?;
         if from.ends_in_slash() || to.ends_in_slash() {
             self.check_directory(&from).await?;
         }

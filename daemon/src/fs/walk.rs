@@ -41,11 +41,16 @@ impl<'a> Walk<'a> {
         (self.directory, &self.path[self.name.clone()])
     }
 
+    /// Whether the last name is one that can be made or removed.
+    pub(crate) fn ends_in_name(&self) -> bool {
+        !matches!(self.last().1, b"" | b"." | b"..")
+    }
+
     pub(crate) fn ends_in_slash(&self) -> bool {
         self.name.end < self.path.len()
     }
 
-    /// Walks up to the last name.
+    /// Walks up to the last name, which may be the `..` of the top.
     pub(crate) async fn reach_last(&mut self) -> Result<(), WalkError> {
         ensure(self.path.len() <= 2 * PATH_BYTES_MAX, Errno::ENAMETOOLONG)?;
         loop {
@@ -54,19 +59,25 @@ impl<'a> Walk<'a> {
                 self.name.end + self.path[self.name.end..].iter().take_while(is_slash).count();
             self.name =
                 start..start + self.path[start..].iter().take_while(|byte| !is_slash(byte)).count();
-            let (directory, name) = self.last();
-            if (directory, name) == (Ino::ROOT, b"..") {
-                return Err(WalkError::Escaped(self.path[start..].to_vec()));
-            }
             if self.path[self.name.end..].iter().all(|byte| *byte == b'/') {
                 return Ok(());
             }
+            self.stay_inside()?;
+            let (directory, name) = self.last();
             let attr = self.node.lookup(self.caller, directory, name).await?;
             match attr.kind() {
                 Kind::Directory => self.directory = attr.ino,
                 Kind::Symlink => self.follow(attr.ino).await?,
                 _ => return Err(Errno::ENOTDIR.into()),
             }
+        }
+    }
+
+    /// Comes before each lookup of the current name.
+    fn stay_inside(&self) -> Result<(), WalkError> {
+        match self.last() {
+            (Ino::ROOT, b"..") => Err(WalkError::Escaped(self.path[self.name.start..].to_vec())),
+            _ => Ok(()),
         }
     }
 
@@ -92,6 +103,7 @@ impl<'a> Walk<'a> {
     pub(crate) async fn resolve(&mut self, follow: bool) -> Result<Attr, WalkError> {
         loop {
             self.reach_last().await?;
+            self.stay_inside()?;
             let attr = match self.last() {
                 (start, b"") => self.node.current(start).await?.attr(),
                 (directory, name) => self.node.lookup(self.caller, directory, name).await?,
@@ -119,6 +131,7 @@ impl<'a> Walk<'a> {
         ensure(!creates || flags & libc::O_DIRECTORY == 0, Errno::EINVAL)?;
         loop {
             self.reach_last().await?;
+            self.stay_inside()?;
             ensure(!creates || !self.ends_in_slash(), Errno::EISDIR)?;
             let flags = if self.ends_in_slash() { flags | libc::O_DIRECTORY } else { flags };
             let open = match self.last() {
