@@ -240,7 +240,7 @@ pub(crate) fn remember_foreign(fd: i32, elsewhere: bool) {
     Descriptor::foreign(fd, elsewhere).remember();
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn is_elsewhere(fd: i32) -> bool {
     row(fd).is_some_and(|row| row.state.load(Acquire) & fact::ELSEWHERE != 0)
 }

@@ -160,11 +160,11 @@ fn is_outside(directory: i32) -> bool {
 /// of that name can then lead in.
 #[inline(always)]
 pub(crate) fn is_name_outside(directory: i32, address: usize) -> bool {
-    memory::peek_name(address).is_some_and(|name| {
-        !matches!(name, b"" | b"." | b"..")
-            && name != settings::get().mount_name
-            && is_outside(directory)
-    })
+    let Some(name) = memory::peek_name(address) else { return false };
+    let mount_name = settings::get().mount_name;
+    // The last byte settles most names without a function call.
+    let is_mount_name = name.last() == mount_name.last() && name == mount_name;
+    !matches!(name, b"" | b"." | b"..") && !is_mount_name && is_outside(directory)
 }
 
 /// Whether a path is relative to something outside, and does not pass the mount's name.

@@ -92,18 +92,18 @@ impl Operand {
     pub(crate) fn is_for_kernel(self, call: &Call) -> bool {
         match self.path {
             None => descriptors::is_elsewhere(self.directory),
-            Some(_) if self.is_entry_outside(call) => true,
+            Some(_) if self.name_outside(call).is_some() => {
+                !self.follow || mount_point::kernel_finds_way()
+            }
             Some(_) => mount_point::kernel_finds_way() && self.starting_outside(call).is_some(),
         }
     }
 
-    /// Whether it is one name in a folder outside, and is not followed. Tools walk trees so.
+    /// The address of the path, if that is one name in a folder outside. Tools walk trees so.
     #[inline(always)]
-    fn is_entry_outside(self, call: &Call) -> bool {
-        !self.follow
-            && self
-                .address(call)
-                .is_some_and(|path| location::is_name_outside(self.directory, path))
+    pub(crate) fn name_outside(self, call: &Call) -> Option<usize> {
+        let address = self.address(call)?;
+        location::is_name_outside(self.directory, address).then_some(address)
     }
 
     /// The descriptor that the call is on, if it has no path.
@@ -198,7 +198,7 @@ pub(crate) fn try_at_once(
     suspect: impl Fn(Result<usize>) -> bool,
     go_on: impl FnOnce(Option<Result<usize>>) -> Outcome,
 ) -> Outcome {
-    if operand.is_entry_outside(call) {
+    if !operand.follow && operand.name_outside(call).is_some() {
         return Outcome::Pass;
     }
     match operand.starting_outside(call).map(|_| kernel::run(call)) {

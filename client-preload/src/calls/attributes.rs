@@ -1,5 +1,6 @@
 //! `chmod`, `chown`, `utimes` and `truncate`.
 
+use core::ffi::CStr;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mayfly_patcher::Call;
@@ -33,10 +34,16 @@ pub(crate) fn set_mode(call: &Call, operand: Operand, mode: usize) -> Outcome {
 /// so a try that does not follow one does no harm, and spares a look at the path.
 #[inline(always)]
 pub(crate) fn set_mode_by_path(call: &Call, operand: Operand, mode: usize) -> Outcome {
+    let name = operand.name_outside(call);
+    let Some(path) = (if name.is_some() { name } else { operand.starting_outside(call) }) else {
+        return set_mode(call, operand, mode);
+    };
+    if mount_point::kernel_finds_way() {
+        return Outcome::Pass;
+    }
+    let is_harmless = |path: &CStr| !location::may_name_mount_point(path.to_bytes());
     if !LACKS_FCHMODAT2.load(Relaxed)
-        && !mount_point::kernel_finds_way()
-        && let Some(path) = operand.starting_outside(call)
-        && memory::path(path).is_ok_and(|path| !location::may_name_mount_point(path.to_bytes()))
+        && (name.is_some() || memory::path(path).is_ok_and(is_harmless))
     {
         let directory = operand.directory();
         // SAFETY: the kernel only reads the path.
