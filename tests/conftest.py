@@ -13,6 +13,7 @@ import pytest
 pytest.register_assert_rewrite("harness.instance")
 
 from harness import BINARY, REPOSITORY, Instance, as_ordinary_user, run  # noqa: E402
+from harness.fronts import NEEDS_FUSE  # noqa: E402
 
 
 def pytest_configure():
@@ -104,3 +105,19 @@ def shared(mayfly):
     """Like `instance`, but one for all the tests of a file."""
     with Instance() as instance:
         yield instance
+
+
+@pytest.fixture(scope="module", params=["preload", pytest.param("both", marks=NEEDS_FUSE)])
+def either(request, mayfly):
+    """Like `shared`, with the shim alone and then with FUSE beside it."""
+    with Instance(access=request.param) as instance:
+        yield instance
+
+
+@pytest.fixture
+def outsider(either):
+    """An agent whose working directory is outside."""
+    agent = either.agent()
+    agent(os.chdir, "/")
+    yield agent
+    agent.exit()

@@ -94,51 +94,38 @@ def kernel(mayfly):
         yield instance
 
 
-@pytest.fixture(scope="module", params=["preload", "both"])
-def shim(request, mayfly):
-    with Instance(access=request.param) as instance:
-        yield instance
-
-
-@pytest.fixture
-def agent(shim):
-    agent = shim.agent()
-    agent(os.chdir, "/")
-    return agent
-
-
 @pytest.mark.parametrize("call", PAIR_CALLS | LONE_CALLS)
-def test_each_path_does_as_over_a_real_mount(kernel, shim, agent, tmp_path, call):
+def test_each_path_does_as_over_a_real_mount(kernel, either, outsider, tmp_path, call):
     expected = outcomes(call, kernel.mount, tmp_path)
     assert {type(outcome) for outcome in expected.values()} == {str, tuple}
-    seen = agent(outcomes, call, shim.mount, tmp_path)
+    seen = outsider(outcomes, call, either.mount, tmp_path)
     for choice in expected:
         if (call, choice[-1], expected[choice], seen[choice]) in EITHER_ERROR:
             seen[choice] = expected[choice]
     assert seen == expected
 
 
-def test_the_mount_point_is_neither_moved_nor_replaced(shim, agent, tmp_path):
-    agent(lay_out, shim.mount, tmp_path)
-    before = agent(tree, shim.mount), tree(tmp_path)
-    for name in names_of_mount_point(shim.mount).values():
-        assert agent(error_of, os.rename, name, tmp_path / "new") == "EBUSY"
-        assert agent(error_of, os.rename, tmp_path / "side/folder", name) == "EBUSY"
-    assert (agent(tree, shim.mount), tree(tmp_path)) == before
+def test_the_mount_point_is_neither_moved_nor_replaced(either, outsider, tmp_path):
+    outsider(lay_out, either.mount, tmp_path)
+    before = outsider(tree, either.mount), tree(tmp_path)
+    for name in names_of_mount_point(either.mount).values():
+        assert outsider(error_of, os.rename, name, tmp_path / "new") == "EBUSY"
+        assert outsider(error_of, os.rename, tmp_path / "side/folder", name) == "EBUSY"
+    assert (outsider(tree, either.mount), tree(tmp_path)) == before
 
 
-def test_a_folder_entered_by_a_link_is_on_the_mounts_side(shim, agent, tmp_path):
-    agent(lay_out, shim.mount, tmp_path)
-    agent(os.chdir, tmp_path / "side/to-top/side")
-    agent(write, "draft", b"bytes")
-    agent(os.replace, "draft", shim.mount / "final")
-    agent(os.link, shim.mount / "final", "again")
-    assert agent(read, shim.mount / "side/again") == b"bytes"
-    assert agent(error_of, os.rename, "again", tmp_path / "new") == "EXDEV"
+def test_a_folder_entered_by_a_link_is_on_the_mounts_side(either, outsider, tmp_path):
+    outsider(lay_out, either.mount, tmp_path)
+    outsider(os.chdir, tmp_path / "side/to-top/side")
+    outsider(write, "draft", b"bytes")
+    outsider(os.replace, "draft", either.mount / "final")
+    outsider(os.link, either.mount / "final", "again")
+    assert outsider(read, either.mount / "side/again") == b"bytes"
+    assert outsider(error_of, os.rename, "again", tmp_path / "new") == "EXDEV"
 
 
-def test_a_refused_link_to_the_top_leaves_it_whole(shim, agent):
-    agent(write, shim.mount / "kept", b"bytes")
-    assert agent(error_of, os.link, shim.mount, shim.mount / "second") == "EPERM"
-    assert agent(os.stat, shim.mount).st_nlink > 0
-    assert agent(read, shim.mount / "kept") == b"bytes"
+def test_a_refused_link_to_the_top_leaves_it_whole(either, outsider):
+    outsider(write, either.mount / "kept", b"bytes")
+    assert outsider(error_of, os.link, either.mount, either.mount / "second") == "EPERM"
+    assert outsider(os.stat, either.mount).st_nlink > 0
+    assert outsider(read, either.mount / "kept") == b"bytes"

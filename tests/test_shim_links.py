@@ -10,7 +10,7 @@ import stat
 
 import pytest
 
-from harness import Instance, run
+from harness import run
 from harness.commands import mounts_under, wait_until
 from harness.faults import daemon_pid
 from harness.files import AT_FDCWD, PAGE, error_of, libc, names, read, write
@@ -18,21 +18,6 @@ from harness.fronts import NEEDS_FUSE
 
 WITH_FUSE = pytest.param("both", marks=NEEDS_FUSE)
 SYS_STAT = 4
-
-
-@pytest.fixture(scope="module", params=["preload", WITH_FUSE])
-def either(request, mayfly):
-    with Instance(access=request.param) as instance:
-        yield instance
-
-
-@pytest.fixture
-def outsider(either):
-    """An agent whose working directory is outside."""
-    agent = either.agent()
-    agent(os.chdir, "/")
-    yield agent
-    agent.exit()
 
 
 def random_calls(seed, top, outside):
