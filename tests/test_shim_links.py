@@ -10,7 +10,7 @@ import stat
 
 import pytest
 
-from harness import run
+from harness import REPOSITORY, compile_c, run
 from harness.commands import mounts_under, wait_until
 from harness.faults import daemon_pid
 from harness.files import AT_FDCWD, PAGE, error_of, libc, names, read, write
@@ -97,6 +97,14 @@ def test_one_name_in_a_folder_outside_can_be_the_mount(either, outsider):
 
     mount = either.mount
     assert outsider(seen_from_parent)
+
+
+def test_no_shortcut_misses_the_mount(either, tmp_path):
+    programs = REPOSITORY / "tests/programs"
+    program = compile_c(programs / "shortcuts.c", tmp_path / "shortcuts", f"-I{programs}")
+    (tmp_path / "top").symlink_to(either.mount)
+    either.shell("printf hello > hello")
+    assert either.exec(program, either.mount / "hello", tmp_path, cwd="/").stderr == ""
 
 
 def mode_by_old_stat(path):

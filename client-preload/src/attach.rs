@@ -21,7 +21,7 @@ use crate::{process, settings};
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 static BOARD: AtomicPtr<Board> = AtomicPtr::new(null_mut());
-static FUSE_MINOR: AtomicPtr<AtomicU32> = AtomicPtr::new(null_mut());
+pub(crate) static FUSE_MINOR: AtomicPtr<AtomicU32> = AtomicPtr::new(null_mut());
 
 pub(crate) fn in_node_folder(name: &str) -> Result<Text> {
     Text::of(&[settings::get().node_folder, b"/", name.as_bytes()])

@@ -4,7 +4,7 @@
 //! closed or replaced and filled when it is next used, so descriptors may arrive by any route.
 
 use core::cell::UnsafeCell;
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 use core::ops::RangeInclusive;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
@@ -16,13 +16,13 @@ use crate::scratch::Text;
 use crate::{kernel, process, stand_in};
 
 /// Descriptors from here on work too, but each use asks the kernel.
-const ROWS: usize = 1 << 16;
+pub(crate) const ROWS: usize = 1 << 16;
 const ATTR_ROWS: usize = 1 << 10;
 const STREAMS: usize = 3;
 
 /// What is known of a descriptor. One of the first five says what it is on.
 pub(crate) mod fact {
-    pub(super) const FOREIGN: u64 = 1;
+    pub(crate) const FOREIGN: u64 = 1;
     pub(crate) const IMAGE: u64 = 1 << 1;
     pub(crate) const WHOLE: u64 = 1 << 2;
     pub(crate) const DIRECTORY: u64 = 1 << 3;
@@ -41,7 +41,7 @@ pub(crate) mod fact {
     pub(crate) const LOCKS: u64 = 1 << 12;
     pub(super) const HAS_ATTR: u64 = 1 << 13;
     /// It is foreign, and not the real folder at the mount's path either.
-    pub(super) const ELSEWHERE: u64 = 1 << 14;
+    pub(crate) const ELSEWHERE: u64 = 1 << 14;
 }
 
 const FACTS: u64 = (1 << 16) - 1;
@@ -58,17 +58,20 @@ pub(crate) struct Descriptor {
     facts: u64,
 }
 
-struct Row {
+pub(crate) struct Row {
     state: AtomicU64,
     ino: AtomicU64,
 }
+
+pub(crate) const STATE_OFFSET: usize = offset_of!(Row, state);
 
 struct AttrRows([UnsafeCell<MaybeUninit<Attr>>; ATTR_ROWS]);
 
 // SAFETY: only the thread that opens a descriptor writes its row, before it publishes it.
 unsafe impl Sync for AttrRows {}
 
-static TABLE: [Row; ROWS] = [const { Row { state: AtomicU64::new(0), ino: AtomicU64::new(0) } }; _];
+pub(crate) static TABLE: [Row; ROWS] =
+    [const { Row { state: AtomicU64::new(0), ino: AtomicU64::new(0) } }; _];
 static ATTRS: AttrRows = AttrRows([const { UnsafeCell::new(MaybeUninit::uninit()) }; _]);
 static HAS_RING: AtomicBool = AtomicBool::new(false);
 static HIGHEST: AtomicI32 = AtomicI32::new(0);

@@ -29,6 +29,7 @@ mod route;
 mod runtime;
 mod scratch;
 mod settings;
+mod shortcuts;
 mod signals;
 mod stand_in;
 mod totals;
@@ -44,7 +45,11 @@ use mayfly_protocol::layout::{BOARD_FILE, PLAN_FOLDER};
 
 use settings::{LOCKER_VARIABLE, Settings, Startup};
 
-static HOOKS: Hooks = Hooks { handler: dispatch::handler, unpatched: trace::unpatched };
+static HOOKS: Hooks = Hooks {
+    handler: dispatch::handler,
+    shortcut: shortcuts::shortcut,
+    unpatched: trace::unpatched,
+};
 
 #[cfg_attr(not(test), unsafe(link_section = ".init_array"))]
 #[used]
@@ -74,6 +79,7 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
         Err(_) => return,
     }
     process::start();
+    shortcuts::start(settings.mount_name);
     if let Some(locker) = environment.get(LOCKER_VARIABLE)
         && scratch::parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
     {

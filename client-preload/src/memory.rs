@@ -13,15 +13,15 @@ use mayfly_protocol::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX};
 
 use crate::kernel::{PAGE_BYTES, Result, sys};
 
-const PAGES_KEPT: usize = 512;
+pub(crate) const PAGES_KEPT: usize = 512;
 /// A one in each byte.
 const ONES: usize = usize::MAX / 0xff;
 /// The most that one `read` or `write` moves in Linux.
 pub(crate) const TRANSFER_BYTES_MAX: usize = 0x7fff_f000;
 
 /// Readable pages. The low bits of each hold the era in which it was checked, and a one.
-static READABLE: [AtomicUsize; PAGES_KEPT] = [const { AtomicUsize::new(0) }; PAGES_KEPT];
-static ERA: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static READABLE: [AtomicUsize; PAGES_KEPT] = [const { AtomicUsize::new(0) }; PAGES_KEPT];
+pub(crate) static ERA: AtomicUsize = AtomicUsize::new(0);
 
 /// Call when memory may stop being readable.
 pub(crate) fn forget_pages() {
@@ -29,6 +29,7 @@ pub(crate) fn forget_pages() {
 }
 
 /// A page's row of [`READABLE`], and what that holds if the page is known to be readable.
+/// `shortcuts` works out the same.
 #[inline(always)]
 fn row_of(page: usize) -> (&'static AtomicUsize, usize) {
     (&READABLE[page / PAGE_BYTES % PAGES_KEPT], page | (ERA.load(Relaxed) % PAGE_BYTES) | 1)

@@ -14,9 +14,9 @@ use crate::{attach, settings, stand_in, working_directory};
 static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
 static MOUNT_INODE: AtomicU64 = AtomicU64::new(0);
 /// That device's minor number if it has been seen to be the node's FUSE mount, or one of these.
-static SEEN_MINOR: AtomicU32 = AtomicU32::new(UNKNOWN);
+pub(crate) static SEEN_MINOR: AtomicU32 = AtomicU32::new(UNKNOWN);
 const UNKNOWN: u32 = u32::MAX;
-const NOT_FUSE: u32 = u32::MAX - 1;
+pub(crate) const NOT_FUSE: u32 = u32::MAX - 1;
 
 /// Whether the kernel has described the real folder at the mount's path.
 #[inline(always)]

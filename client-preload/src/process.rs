@@ -35,6 +35,8 @@ pub(crate) struct Process {
     spawners: [AtomicU32; FOR_EVER],
 }
 
+pub(crate) const SPAWNING_OFFSET: usize = core::mem::offset_of!(Process, spawning);
+
 // SAFETY: the state is made of atomic numbers and pointers, for which zero means "none yet".
 pub(crate) static PROCESS: Process = unsafe { core::mem::zeroed() };
 static FORK_SAFE: AtomicBool = AtomicBool::new(false);

@@ -14,9 +14,9 @@ use crate::scratch::Text;
 use crate::{location, process, stand_in};
 
 /// An inode or [`OUTSIDE`], or a number from [`UNKNOWN`] on that no earlier change has used.
-static STATE: AtomicU64 = AtomicU64::new(UNKNOWN);
+pub(crate) static STATE: AtomicU64 = AtomicU64::new(UNKNOWN);
 static CHANGES: AtomicU64 = AtomicU64::new(0);
-const OUTSIDE: u64 = 0;
+pub(crate) const OUTSIDE: u64 = 0;
 /// No inode's home has so high a rank.
 const UNKNOWN: u64 = 1 << 63;
 

@@ -1,5 +1,7 @@
 // The kernel changes only rax, rcx and r11. So must a patched call, whether it is answered, passed
-// through after a look, or of no interest.
+// through after a look or by a shortcut, or of no interest.
+#include <sys/stat.h>
+
 #include "check.h"
 
 struct state {
@@ -7,14 +9,14 @@ struct state {
     unsigned long general[12], red_zone[16], flags, result;
 };
 
-// Loads `before`, makes the call, and stores `after`. general[0] and [1] are its arguments.
+// Loads `before`, makes the call, and stores `after`. `general` starts with its arguments.
 typedef void probe(struct state *before, struct state *after, long number);
 probe probe_xmm, probe_ymm, probe_zmm;
 __asm__(
     ".intel_syntax noprefix\n"
     ".macro each_general operation\n"
     "  .set slot, 2048\n"
-    "  .irp r, rdi, rsi, rdx, r8, r9, r10, rbx, rbp, r12, r13, r14, r15\n"
+    "  .irp r, rdi, rsi, rdx, r10, r8, r9, rbx, rbp, r12, r13, r14, r15\n"
     "    \\operation \\r\n"
     "    .set slot, slot + 8\n"
     "  .endr\n"
@@ -50,17 +52,17 @@ __asm__(
     "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".att_syntax\n");
 
-static void try(probe *call, int vectors, int vector_bytes, long number, const char *path) {
+// `request` has the call's number and arguments.
+static void try(probe *call, int vectors, int vector_bytes, const long request[5]) {
     // Carry, parity, adjust, zero, sign, direction and overflow: in every combination.
     const unsigned long always = 0x202, changeable = 0xcd5;
     for (unsigned long set = 0; set <= changeable; set++) {
         if (set & ~changeable) continue;
         struct state before, after;
         for (size_t at = 0; at < sizeof before; at++) ((unsigned char *)&before)[at] = rand();
-        before.general[0] = (unsigned long)path;
-        before.general[1] = F_OK;
+        memcpy(before.general, request + 1, 4 * sizeof *request);
         before.flags = always | set;
-        call(&before, &after, number);
+        call(&before, &after, request[0]);
         CHECK(after.result == 0);
         CHECK(after.flags == before.flags);
         CHECK(memcmp(after.general, before.general, sizeof before.general) == 0);
@@ -71,10 +73,20 @@ static void try(probe *call, int vectors, int vector_bytes, long number, const c
 }
 
 static void try_each_route(probe *call, int vectors, int vector_bytes, const char *file) {
-    try(call, vectors, vector_bytes, SYS_access, file);
-    try(call, vectors, vector_bytes, SYS_access, "/");
-    try(call, vectors, vector_bytes, SYS_sched_yield, NULL);
-    try(call, vectors, vector_bytes, SYS_munlockall, NULL);
+    static struct stat status;
+    static const char name[32] __attribute__((aligned(32))) = "usr", path[32] = "usr/bin";
+    int folder = open("/", O_DIRECTORY);
+    const long requests[][5] = {
+        {SYS_access, (long)file, F_OK},
+        {SYS_access, (long)"/", F_OK},
+        {SYS_lseek, folder, 0, SEEK_SET},
+        {SYS_newfstatat, folder, (long)name, (long)&status, AT_SYMLINK_NOFOLLOW},
+        {SYS_newfstatat, folder, (long)path, (long)&status, AT_SYMLINK_NOFOLLOW},
+        {SYS_sched_yield},
+        {SYS_munlockall},
+    };
+    for (size_t n = 0; n < sizeof requests / sizeof *requests; n++)
+        try(call, vectors, vector_bytes, requests[n]);
 }
 
 int main(int argc, char **argv) {

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/time.h>
 
 #include "check.h"
@@ -50,10 +51,12 @@ static __attribute__((noinline)) void backtraces_cross_the_hook(void) {
     backtrace(first, 1);  // Loads the unwinder, which a handler must not.
     outer_frame = __builtin_return_address(0);
     on(SIGALRM, trace, SA_RESTART);
+    int folder = open("/", O_DIRECTORY);
     tick_every(100);
     for (handled = 0; handled < 2000;) {
         CHECK(close(-1) == -1);
         CHECK(read(-1, NULL, 0) == -1);
+        CHECK(fstatat(folder, "usr", &(struct stat){0}, AT_SYMLINK_NOFOLLOW) == 0);
         CHECK(syscall(SYS_getppid) > 0);
     }
     tick_every(0);

@@ -59,7 +59,10 @@ pub unsafe fn install(hooks: &'static Hooks, plan_folder: Option<&CStr>) {
         Numbers::matching(|number| wanted.contains(number) || loader::WATCHED.contains(&number));
     (settings.hooks, settings.wanted) = (Some(hooks), wanted);
     loading.patcher.cache = plan_folder.and_then(Cache::new);
-    arch::admit(&watched);
+    for number in watched.iter() {
+        let shortcut = (hooks.shortcut)(number).filter(|_| !loader::WATCHED.contains(&number));
+        arch::admit(number, shortcut);
+    }
 
     let mut loader_stubs = 0..0;
     loader::for_each_loaded(&mut |object| {

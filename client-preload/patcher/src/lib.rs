@@ -64,10 +64,17 @@ impl Verdict {
 /// signals.
 pub type Handler = fn(&Call) -> Verdict;
 
+/// A routine in assembly that can spare a call its handler, and the saving of registers for that. It
+/// finds the call's arguments where the kernel would, and sets `al` if the call is to pass. It may
+/// change only `rax`, `rcx`, `r11` and the arithmetic flags, and may be entered wherever a handler may.
+pub type Shortcut = unsafe extern "C" fn();
+
 /// What the patcher calls.
 pub struct Hooks {
     /// Asked once per number, by `install`. Calls without a handler go to the kernel.
     pub handler: fn(number: i64) -> Option<Handler>,
+    /// Asked likewise. The calls by which ld.so loads and unloads take no shortcut.
+    pub shortcut: fn(number: i64) -> Option<Shortcut>,
     /// Told of each site that could not be patched.
     pub unpatched: fn(object: &[u8], offset: usize),
 }

@@ -1,18 +1,20 @@
 //! The way from a stub into Rust and back. The code itself is in `entry.s`.
 
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::stub::{PASS_OFFSET, RETURN_ADDRESS_OFFSET, STUB_BYTES};
-use crate::numbers::Numbers;
+use crate::Shortcut;
 use crate::stub_area::RESERVE_BYTES;
 
-/// Whether a call may be of interest, by the low byte of its number. A byte can index a table with
-/// no test of its range, and a test would change the flags.
-static FILTER: [AtomicBool; 256] = [const { AtomicBool::new(false) }; 256];
+/// For each call: zero if it is of no interest, [`STRAIGHT`], or the address of its [`Shortcut`]. Any 16
+/// bits can index it with no test of their range, and a test would change the flags.
+static ROUTES: [AtomicUsize; 1 << 16] = [const { AtomicUsize::new(0) }; _];
+const STRAIGHT: usize = 1;
 
 core::arch::global_asm!(
     include_str!("entry.s"),
-    filter = sym FILTER,
+    routes = sym ROUTES,
+    straight = const STRAIGHT,
     enter = sym crate::hook::enter,
     passed = const crate::Verdict::PASS.0,
     pass = const PASS_OFFSET,
@@ -26,11 +28,10 @@ unsafe extern "C" {
     static mut mayfly_stubs: u8;
 }
 
-/// Lets these calls through to `hook::enter`, and a few others that share a low byte with them.
-pub(crate) fn admit(numbers: &Numbers) {
-    for number in numbers.iter() {
-        FILTER[usize::from(number as u8)].store(true, Ordering::Relaxed);
-    }
+/// Lets a call through to `hook::enter`, unless its shortcut says that it can pass.
+pub(crate) fn admit(number: i64, shortcut: Option<Shortcut>) {
+    let route = shortcut.map_or(STRAIGHT, |shortcut| shortcut as usize);
+    ROUTES[number as usize].store(route, Ordering::Relaxed);
 }
 
 pub(crate) fn entry_address() -> usize {

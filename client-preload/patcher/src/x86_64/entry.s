@@ -24,9 +24,9 @@ mayfly_entry:
     .cfi_escape 0x10, 16, 9, 0x08, 136, 0x1c, 0x06, 0x09, {stub_mask}, 0x1a, 0x23, {return_address}
 
     // Most calls leave here. None of these instructions touches the flags.
-    movzx ecx, al
-    lea r11, [rip + {filter}]
-    movzx ecx, byte ptr [r11 + rcx]
+    movzx ecx, ax
+    lea r11, [rip + {routes}]
+    mov rcx, [r11 + 8 * rcx]
     jrcxz .Lunwanted
     jmp .Lwanted
 .Lunwanted:
@@ -40,65 +40,82 @@ mayfly_entry:
 .Lwanted:
     .cfi_def_cfa_offset 136
     .cfi_escape 0x10, 16, 9, 0x08, 136, 0x1c, 0x06, 0x09, {stub_mask}, 0x1a, 0x23, {return_address}
-    pushfq
+    push rax                                // the rax to go back with
     .cfi_def_cfa_offset 144
-    push rbp
+    // The arithmetic flags. `pushfq` and `popfq` are slow.
+    lahf
+    seto al
+    push rax
     .cfi_def_cfa_offset 152
-    .cfi_offset rbp, -152
+    cmp rcx, {straight}
+    je .Lhandle
+    call rcx
+    test al, al
+    jnz .Lpass
+
+.Lhandle:
+    push rbp
+    .cfi_def_cfa_offset 160
+    .cfi_offset rbp, -160
     mov rbp, rsp
     .cfi_def_cfa_register rbp
-    push rax                                // rbp - 8: the rax to go back with
     push r9
     push r8
     push r10
     push rdx
     push rsi
     push rdi
-    cdqe                                    // the kernel ignores the upper half
-    push rax                                // rbp - 64: a `Call`
+    mov eax, [rbp + 16]                     // the kernel ignores the upper half
+    push rax                                // rbp - 56: a `Call`
+    // `scasb` steps rdi the way that the direction flag says.
+    mov rdi, rsp
+    scasb
+    sub rdi, rsp
+    push rdi                                // rbp - 64: negative if that flag was set
+    jns .Lcleared
+    cld
+.Lcleared:
     sub rsp, 16 * 16
     and rsp, -16
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps [rsp + 16 * \n], xmm\n
     .endr
-    cld
 
-    lea rdi, [rbp - 64]
-    mov rsi, [rbp + 16]
+    lea rdi, [rbp - 56]
+    mov rsi, [rbp + 24]
     call {enter}
-    mov rcx, {passed}
-    cmp rax, rcx
-    jne .Lanswered
-    add qword ptr [rbp + 16], {pass}
-    mov rax, [rbp - 8]
-.Lanswered:
-    mov [rbp - 8], rax
 
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps xmm\n, [rsp + 16 * \n]
     .endr
-    // `popfq` is slow, and the hook has changed only the direction and the arithmetic flags.
-    movzx eax, word ptr [rbp + 8]
-    test ah, 0x04
-    jz .Lupwards
+    cmp qword ptr [rbp - 64], 0
+    jns .Lupwards
     std
 .Lupwards:
-    xchg al, ah
-    and al, 0x08
-    add al, 0x78                            // overflows if the overflow flag was set
-    sahf
-    lea rsp, [rbp - 56]
+    lea rsp, [rbp - 48]
     pop rdi
     pop rsi
     pop rdx
     pop r10
     pop r8
     pop r9
-    pop rax
     pop rbp
-    .cfi_def_cfa rsp, 144
+    .cfi_def_cfa rsp, 152
     .cfi_restore rbp
-    pop r11
+    mov rcx, {passed}
+    cmp rax, rcx
+    je .Lpass
+    mov [rsp + 8], rax
+    jmp .Lreturn
+
+.Lpass:
+    add qword ptr [rsp + 16], {pass}
+.Lreturn:
+    pop rax
+    .cfi_def_cfa_offset 144
+    add al, 0x7f                            // overflows if the overflow flag was set
+    sahf
+    pop rax
     .cfi_def_cfa_offset 136
     pop r11
     .cfi_def_cfa_offset 128

@@ -1,0 +1,158 @@
+// Each routine is a `Shortcut`: it may change rax, rcx, r11 and the arithmetic flags, and sets al if
+// the call can go straight to the kernel.
+
+.macro mayfly_routine name
+    .pushsection .text.mayfly_shortcuts, "ax", @progbits
+    .globl \name
+    .hidden \name
+    .type \name, @function
+    .p2align 4
+\name:
+    .cfi_startproc
+    endbr64
+.endm
+
+// Label 1 says yes, and label 0 says no.
+.macro mayfly_end name
+1:  mov al, 1
+    ret
+0:  xor eax, eax
+    ret
+    .cfi_endproc
+    .size \name, . - \name
+    .popsection
+.endm
+
+// As `descriptors::is_elsewhere`, for any fact.
+.macro mayfly_need_fact fact
+    cmp edi, {rows}
+    jae 0f
+    cmp qword ptr [rip + {process} + {spawning}], 0
+    jne 0f
+    imul ecx, edi, {row_bytes}
+    lea r11, [rip + {table}]
+    test dword ptr [r11 + rcx + {state}], \fact
+    jz 0f
+.endm
+
+// As `mount_point::kernel_finds_way`, where that has nothing left to find out.
+.macro mayfly_need_fuse
+    mov eax, [rip + {seen_minor}]
+    cmp eax, {not_fuse}
+    jae 0f
+    mov rcx, [rip + {fuse_minor}]
+    test rcx, rcx
+    jz 0f
+    cmp eax, [rcx]
+    jne 0f
+    cmp qword ptr [rip + {working_directory}], {outside}
+    jne 0f
+    mov eax, {foreign}
+    .irp stream, 0, 1, 2
+    and eax, [rip + {table} + \stream * {row_bytes} + {state}]
+    .endr
+    jz 0f
+.endm
+
+// As `memory::peek`, for the bytes at rsi.
+.macro mayfly_need_readable bytes
+    mov eax, esi
+    and eax, {page_bytes} - 1
+    cmp eax, {page_bytes} - \bytes
+    ja 0f
+    mov rcx, rsi
+    sub rcx, rax
+    mov eax, [rip + {era}]
+    and eax, {page_bytes} - 1
+    or eax, 1
+    or rax, rcx
+    shr ecx, {page_bits}
+    and ecx, {pages_kept} - 1
+    lea r11, [rip + {readable}]
+    cmp rax, [r11 + 8 * rcx]
+    jne 0f
+.endm
+
+// Sets a bit in `mask` for each zero and each slash among 16 bytes of the path.
+.macro mayfly_find_ends mask, offset
+    movups xmm0, [rsi + \offset]
+    pcmpeqb xmm0, [rip + .Lzeros]
+    pmovmskb \mask, xmm0
+    movups xmm0, [rsi + \offset]
+    pcmpeqb xmm0, [rip + .Lslashes]
+    pmovmskb r11d, xmm0
+    or \mask, r11d
+.endm
+
+// As `location::is_name_outside`, but an empty path says yes at once. No branch depends on the length
+// of a short name, which the processor could not guess.
+.macro mayfly_need_name
+    mayfly_need_fact {elsewhere}
+    mayfly_need_readable 32
+    cmp byte ptr [rsi], 0
+    je 1f
+    movups [rsp - 16], xmm0                 // in the red zone
+    mayfly_find_ends eax, 0
+    mayfly_find_ends ecx, 16
+    movups xmm0, [rsp - 16]
+    shl ecx, 16
+    or eax, ecx
+    jz 0f
+    tzcnt ecx, eax                          // `bsf` to an old processor, with the same result
+    cmp byte ptr [rsi + rcx], 0
+    jne 0f
+    movzx eax, byte ptr [rsi]
+    cmp al, '.'
+    je 0f
+    shl ecx, 8
+    or eax, ecx
+    cmp eax, [rip + {mount_name}]
+    je 0f
+.endm
+
+.macro mayfly_unfollowed name, flags
+mayfly_routine \name
+    test \flags, {no_follow} | {empty_path}
+    jz 0f
+    mayfly_need_name
+    test \flags, {no_follow}
+    jz 0f
+mayfly_end \name
+.endm
+
+mayfly_routine mayfly_if_foreign
+    mayfly_need_fact {foreign}
+mayfly_end mayfly_if_foreign
+
+mayfly_routine mayfly_if_elsewhere
+    mayfly_need_fact {elsewhere}
+mayfly_end mayfly_if_elsewhere
+
+mayfly_routine mayfly_if_elsewhere_and_not_copied
+    cmp esi, {duplicate}
+    je 0f
+    cmp esi, {duplicate_cloexec}
+    je 0f
+    mayfly_need_fact {elsewhere}
+mayfly_end mayfly_if_elsewhere_and_not_copied
+
+mayfly_routine mayfly_if_entry_outside
+    mayfly_need_name
+mayfly_end mayfly_if_entry_outside
+
+mayfly_routine mayfly_if_left_to_fuse
+    mayfly_need_fuse
+    mayfly_need_name
+mayfly_end mayfly_if_left_to_fuse
+
+mayfly_unfollowed mayfly_if_unfollowed_by_third, edx
+mayfly_unfollowed mayfly_if_unfollowed_by_fourth, r10d
+mayfly_unfollowed mayfly_if_unfollowed_by_fifth, r8d
+
+.pushsection .rodata.mayfly_shortcuts, "a", @progbits
+.p2align 5
+.Lzeros:
+    .fill 16, 1, 0
+.Lslashes:
+    .fill 16, 1, '/'
+.popsection
