@@ -20,6 +20,14 @@ WITH_FUSE = pytest.param("both", marks=NEEDS_FUSE)
 SYS_STAT = 4
 
 
+def restart_daemon(instance):
+    """Returns once FUSE serves `file` again."""
+    old = daemon_pid(instance, 0)
+    os.kill(old, signal.SIGKILL)
+    wait_until(lambda: daemon_pid(instance, 0) != old, "the new daemon")
+    wait_until(lambda: os.path.exists(instance.mount / "file"), "the new mount")
+
+
 def random_calls(seed, top, outside):
     """Uses `top` and `outside` through links to both, and returns all that can be seen of that."""
     folder = f"folder{seed}"
@@ -105,6 +113,53 @@ def test_no_shortcut_misses_the_mount(either, tmp_path):
     (tmp_path / "top").symlink_to(either.mount)
     either.shell("printf hello > hello")
     assert either.exec(program, either.mount / "hello", tmp_path, cwd="/").stderr == ""
+
+
+def is_one_file(path, other):
+    """Compares what each form of `stat` says of two paths, twice, as the first teaches the shim."""
+    folder, name = os.path.split(path)
+    opened = os.open(path, os.O_RDONLY)
+    expected = os.stat(other)
+    found = []
+    for _ in range(2):
+        found += [os.stat(path), os.fstat(opened), os.stat(os.path.relpath(path))]
+        assert error_of(os.stat, f"{folder}/no-{name}") == "ENOENT"
+    os.close(opened)
+    return all(os.path.samestat(status, expected) for status in found)
+
+
+def test_a_file_is_itself_by_way_of_a_link(either, outsider, tmp_path):
+    inside = either.mount / "only-copy"
+    outsider(write, inside, b"text")
+    (tmp_path / "top").symlink_to(either.mount)
+    (tmp_path / "file").symlink_to(inside)
+    for way in (tmp_path / "top/only-copy", tmp_path / "file"):
+        assert outsider(is_one_file, way, inside)
+        assert "are the same file" in either.shell(f"cd /; ! cp {way} {inside} 2>&1")
+        assert outsider(read, inside) == b"text"
+
+
+@pytest.mark.needs_root
+def test_a_process_keeps_its_device_number_when_fuse_comes_back_with_another(up, tmp_path):
+    instance = up(access="both")
+    inside, linked = instance.mount / "file", tmp_path / "top/file"
+    (tmp_path / "top").symlink_to(instance.mount)
+    agent = instance.agent()
+    agent(os.chdir, "/")
+    agent(write, inside)
+    before = agent(os.stat, inside).st_dev
+    assert before == os.stat(inside).st_dev
+
+    # The old mount keeps its number while something is open on it.
+    held = os.open(instance.mount, os.O_PATH)
+    restart_daemon(instance)
+    os.close(held)
+    assert os.stat(inside).st_dev != before == agent(os.stat, inside).st_dev
+    assert agent(is_one_file, linked, inside)
+    assert (
+        instance.shell(f"cd /; stat -c %d {linked} {inside} | uniq")
+        == f"{os.stat(inside).st_dev}\n"
+    )
 
 
 def mode_by_old_stat(path):
@@ -213,10 +268,7 @@ def test_links_work_once_the_fuse_mount_has_gone(up, tmp_path, access, loss):
     agent(os.mkdir, tmp_path / "top/before")
 
     if loss == "restart":
-        old = daemon_pid(instance, 0)
-        os.kill(old, signal.SIGKILL)
-        wait_until(lambda: daemon_pid(instance, 0) != old, "the new daemon")
-        wait_until(lambda: os.path.exists(instance.mount / "file"), "the new mount")
+        restart_daemon(instance)
     else:
         run("fusermount3", "-u", instance.mount)
         assert str(instance.mount) not in mounts_under(instance.folder)

@@ -13,6 +13,7 @@ mod client;
 mod cursors;
 mod descriptors;
 mod detour;
+mod device;
 mod dirent;
 mod dispatch;
 mod elf;

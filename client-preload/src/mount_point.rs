@@ -8,7 +8,7 @@ use mayfly_protocol::layout::StandIn;
 
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Result, sys};
-use crate::{attach, settings, stand_in, working_directory};
+use crate::{attach, device, settings, stand_in, working_directory};
 
 /// The device and inode number of the real folder at the mount's path.
 static MOUNT_DEVICE: AtomicU64 = AtomicU64::new(0);
@@ -92,8 +92,9 @@ pub(crate) fn mended(fd: i32) -> Option<Descriptor> {
 fn look_at(fd: i32) -> Option<Descriptor> {
     let mut is_top = false;
     descriptors::note_if_elsewhere(fd, || {
-        is_top = kernel::stat_at(fd, c"").is_ok_and(|stat| is_described_by(&stat));
-        !is_top
+        let Ok(stat) = kernel::stat_at(fd, c"") else { return true };
+        is_top = is_described_by(&stat);
+        !is_top && !device::is_renumbered(stat.st_dev)
     });
     is_top.then(|| put_on_stand_in(fd).ok())?
 }

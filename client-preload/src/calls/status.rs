@@ -14,10 +14,8 @@ use crate::client::{self, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Result};
 use crate::route::{self, Operand, Outcome};
-use crate::{attach, memory, mount_point};
+use crate::{attach, device, memory, mount_point};
 
-/// The last minor number of the devices with no hardware, which the kernel hands out from 1.
-const DEVICE_MINOR: u32 = (1 << 20) - 1;
 /// "MFLY".
 const FILE_SYSTEM_TYPE: i64 = 0x4d46_4c59;
 /// What programs size their buffers by.
@@ -49,8 +47,21 @@ pub(crate) fn attr_at(target: Target, follow: bool) -> Result<Attr, Stop> {
 /// A form in which the kernel describes a file.
 trait Description: Copy {
     fn of(attr: &Attr) -> Self;
-    fn is_mount_point(&self) -> bool;
-    fn is_link(&self) -> bool;
+    fn mode(&self) -> u32;
+    fn device(&self) -> u64;
+    fn inode(&self) -> u64;
+    fn with_minor(self, minor: u32) -> Self;
+
+    fn is_link(&self) -> bool {
+        self.mode() & libc::S_IFMT == libc::S_IFLNK
+    }
+
+    /// Whether the shim would have described the file in another way.
+    #[inline(always)]
+    fn is_misleading(&self) -> bool {
+        mount_point::is(self.mode(), self.device(), self.inode())
+            || device::is_renumbered(self.device())
+    }
 }
 
 /// What the kernel has put at `into`, in a call that has succeeded.
@@ -64,7 +75,7 @@ fn filled<T: Description>(into: usize) -> T {
 #[inline(always)]
 fn is_suspect<T: Description>(result: Result<usize>, into: usize) -> bool {
     match result {
-        Ok(_) => filled::<T>(into).is_mount_point(),
+        Ok(_) => filled::<T>(into).is_misleading(),
         Err(error) => error == Errno::ENOENT && !mount_point::kernel_finds_way(),
     }
 }
@@ -83,7 +94,7 @@ fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outco
         let result = kernel::run(&without_following(call));
         match result {
             Ok(_) if filled::<T>(into).is_link() => EXPECTS_MISSES.store(false, Relaxed),
-            Ok(_) if filled::<T>(into).is_mount_point() => {}
+            Ok(_) if filled::<T>(into).is_misleading() => {}
             Err(Errno::ENOENT) if leads_inside(call, operand.no_follow()) => {}
             _ => return Outcome::Native(result),
         }
@@ -122,10 +133,22 @@ fn describe_with_care<T: Description>(
     into: usize,
     tried: Option<Result<usize>>,
 ) -> Outcome {
-    let store = move |attr: Attr| memory::store(into, T::of(&attr)).map(|()| 0);
     let suspect = move |result| is_suspect::<T>(result, into);
-    let inside = move |target: Target| Ok(store(attr_at(target, operand.follows())?)?);
-    route::try_with_care(call, operand, tried, suspect, inside)
+    let inside = move |target: Target| Ok(store::<T>(&attr_at(target, operand.follows())?, into)?);
+    match route::try_with_care(call, operand, tried, suspect, inside) {
+        Outcome::Native(result) => renumber::<T>(result, into),
+        outcome => outcome,
+    }
+}
+
+/// Gives a file that the kernel has found through FUSE the device number that this process knows.
+fn renumber<T: Description>(result: Result<usize>, into: usize) -> Outcome {
+    match result.map(|_| filled::<T>(into)) {
+        Ok(found) if device::is_renumbered(found.device()) => {
+            Outcome::Native(memory::store(into, found.with_minor(device::minor())).and(result))
+        }
+        _ => Outcome::Native(result),
+    }
 }
 
 #[inline(always)]
@@ -141,13 +164,19 @@ fn describe_descriptor<T: Description>(call: &Call, fd: i32, into: usize) -> Out
         result = kernel::run(call);
         result.is_ok() && !suspect(result)
     });
-    let top = suspect(result).then(|| mount_point::mended(fd));
-    top.flatten().map_or(Outcome::Native(result), serve)
+    match suspect(result) {
+        true => mount_point::mended(fd).map_or_else(|| renumber::<T>(result, into), serve),
+        false => Outcome::Native(result),
+    }
 }
 
 #[inline(never)]
 fn describe_file<T: Description>(file: Descriptor, into: usize) -> Result<usize> {
-    memory::store(into, T::of(&attr_of(file)?)).map(|()| 0)
+    store::<T>(&attr_of(file)?, into)
+}
+
+fn store<T: Description>(attr: &Attr, into: usize) -> Result<usize> {
+    memory::store(into, T::of(attr).with_minor(device::minor())).map(|()| 0)
 }
 
 #[inline(always)]
@@ -167,7 +196,6 @@ fn split_time(time_ns: i64) -> (i64, i64) {
 impl Description for libc::stat {
     fn of(attr: &Attr) -> Self {
         let mut stat = kernel::empty_stat();
-        stat.st_dev = libc::makedev(0, DEVICE_MINOR);
         stat.st_ino = attr.ino.0;
         stat.st_nlink = attr.links.into();
         (stat.st_mode, stat.st_uid, stat.st_gid) = (attr.mode, attr.uid, attr.gid);
@@ -181,12 +209,21 @@ impl Description for libc::stat {
         stat
     }
 
-    fn is_mount_point(&self) -> bool {
-        mount_point::is_described_by(self)
+    fn mode(&self) -> u32 {
+        self.st_mode
     }
 
-    fn is_link(&self) -> bool {
-        self.st_mode & libc::S_IFMT == libc::S_IFLNK
+    fn device(&self) -> u64 {
+        self.st_dev
+    }
+
+    fn inode(&self) -> u64 {
+        self.st_ino
+    }
+
+    fn with_minor(mut self, minor: u32) -> Self {
+        self.st_dev = libc::makedev(0, minor);
+        self
     }
 }
 
@@ -195,7 +232,6 @@ impl Description for libc::statx {
         // SAFETY: the structure holds only integers.
         let mut stat: libc::statx = unsafe { zeroed() };
         stat.stx_mask = libc::STATX_BASIC_STATS;
-        stat.stx_dev_minor = DEVICE_MINOR;
         stat.stx_ino = attr.ino.0;
         stat.stx_nlink = attr.links;
         (stat.stx_mode, stat.stx_uid, stat.stx_gid) = (attr.mode as u16, attr.uid, attr.gid);
@@ -215,13 +251,21 @@ impl Description for libc::statx {
         stat
     }
 
-    fn is_mount_point(&self) -> bool {
-        let device = libc::makedev(self.stx_dev_major, self.stx_dev_minor);
-        mount_point::is(self.stx_mode.into(), device, self.stx_ino)
+    fn mode(&self) -> u32 {
+        self.stx_mode.into()
     }
 
-    fn is_link(&self) -> bool {
-        u32::from(self.stx_mode) & libc::S_IFMT == libc::S_IFLNK
+    fn device(&self) -> u64 {
+        libc::makedev(self.stx_dev_major, self.stx_dev_minor)
+    }
+
+    fn inode(&self) -> u64 {
+        self.stx_ino
+    }
+
+    fn with_minor(mut self, minor: u32) -> Self {
+        self.stx_dev_minor = minor;
+        self
     }
 }
 
