@@ -80,7 +80,7 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
         Err(_) => return,
     }
     process::start();
-    shortcuts::start(settings.mount_name);
+    shortcuts::start(&settings);
     if let Some(locker) = environment.get(LOCKER_VARIABLE)
         && scratch::parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
     {

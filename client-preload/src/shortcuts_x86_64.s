@@ -23,20 +23,27 @@
     .popsection
 .endm
 
+// The child of a vfork shares what the shim knows, but none of that need hold for it.
+.macro mayfly_need_own_memory
+    cmp qword ptr [rip + {process} + {spawning}], 0
+    jne 0f
+.endm
+
 // As `descriptors::is_elsewhere`, for any fact.
 .macro mayfly_need_fact fact
     cmp edi, {rows}
     jae 0f
-    cmp qword ptr [rip + {process} + {spawning}], 0
-    jne 0f
+    mayfly_need_own_memory
     imul ecx, edi, {row_bytes}
     lea r11, [rip + {table}]
     test dword ptr [r11 + rcx + {state}], \fact
     jz 0f
 .endm
 
-// As `mount_point::kernel_finds_way`, where that has nothing left to find out.
+// As `mount_point::kernel_finds_way`, where that has nothing left to find out. FUSE must also have
+// the device number that the process knows.
 .macro mayfly_need_fuse
+    mayfly_need_own_memory
     mov eax, [rip + {seen_minor}]
     cmp eax, {not_fuse}
     jae 0f
@@ -45,7 +52,11 @@
     jz 0f
     cmp eax, [rcx]
     jne 0f
-    cmp qword ptr [rip + {working_directory}], {outside}
+    mov ecx, [rip + {shown_minor}]
+    jrcxz 2f
+    cmp eax, ecx
+    jne 0f
+2:  cmp qword ptr [rip + {working_directory}], {outside}
     jne 0f
     mov eax, {foreign}
     .irp stream, 0, 1, 2
@@ -54,13 +65,13 @@
     jz 0f
 .endm
 
-// As `memory::peek`, for the bytes at rsi.
-.macro mayfly_need_readable bytes
-    mov eax, esi
+// As `memory::peek`, for the first 32 bytes of a path.
+.macro mayfly_need_readable path
+    mov rax, \path
     and eax, {page_bytes} - 1
-    cmp eax, {page_bytes} - \bytes
+    cmp eax, {page_bytes} - 32
     ja 0f
-    mov rcx, rsi
+    mov rcx, \path
     sub rcx, rax
     mov eax, [rip + {era}]
     and eax, {page_bytes} - 1
@@ -71,6 +82,33 @@
     lea r11, [rip + {readable}]
     cmp rax, [r11 + 8 * rcx]
     jne 0f
+.endm
+
+// As `location::starts_outside`, for a path that is known to be readable and absolute.
+.macro mayfly_need_outside path
+    cmp dword ptr [\path + 1], {proc}
+    je 0f
+    cmp dword ptr [\path + 1], {dev}
+    jne 2f
+    cmp dword ptr [\path + 4], {shm}
+    jne 0f
+2:  mov rax, \path
+    and eax, {page_bytes} - 1
+    mov ecx, [rip + {mount_bytes}]
+    add eax, ecx
+    cmp eax, {page_bytes}
+    ja 0f
+    movzx eax, word ptr [\path + rcx - 2]
+    cmp ax, [rip + {mount_end}]
+    je 0f
+.endm
+
+// Starts a routine for a folder and a path. What follows it is for a path that is not absolute.
+.macro mayfly_routine_at name
+mayfly_routine \name
+    mayfly_need_readable rsi
+    cmp byte ptr [rsi], '/'
+    je mayfly_if_absolute_at
 .endm
 
 // Sets a bit in `mask` for each zero and each slash among 16 bytes of the path.
@@ -88,7 +126,6 @@
 // of a short name, which the processor could not guess.
 .macro mayfly_need_name
     mayfly_need_fact {elsewhere}
-    mayfly_need_readable 32
     cmp byte ptr [rsi], 0
     je 1f
     movups [rsp - 16], xmm0                 // in the red zone
@@ -111,7 +148,7 @@
 .endm
 
 .macro mayfly_unfollowed name, flags
-mayfly_routine \name
+mayfly_routine_at \name
     test \flags, {no_follow} | {empty_path}
     jz 0f
     mayfly_need_name
@@ -136,11 +173,24 @@ mayfly_routine mayfly_if_elsewhere_and_not_copied
     mayfly_need_fact {elsewhere}
 mayfly_end mayfly_if_elsewhere_and_not_copied
 
-mayfly_routine mayfly_if_entry_outside
+mayfly_routine mayfly_if_absolute
+    mayfly_need_fuse
+    mayfly_need_readable rdi
+    cmp byte ptr [rdi], '/'
+    jne 0f
+    mayfly_need_outside rdi
+mayfly_end mayfly_if_absolute
+
+mayfly_routine mayfly_if_absolute_at
+    mayfly_need_fuse
+    mayfly_need_outside rsi
+mayfly_end mayfly_if_absolute_at
+
+mayfly_routine_at mayfly_if_entry_outside
     mayfly_need_name
 mayfly_end mayfly_if_entry_outside
 
-mayfly_routine mayfly_if_left_to_fuse
+mayfly_routine_at mayfly_if_left_to_fuse
     mayfly_need_fuse
     mayfly_need_name
 mayfly_end mayfly_if_left_to_fuse

@@ -35,6 +35,20 @@ static void names_lead_in(int top, const char *name, const char *linking) {
     }
 }
 
+static void absolute_paths_lead_in(const char *hello, const char *linking) {
+    int opened = open(hello, O_RDONLY);
+    struct stat file;
+    char path[300];
+    CHECK(fstat(opened, &file) == 0 && access("/usr", F_OK) == 0);
+    snprintf(path, sizeof path, "%s/top/hello", linking);
+    CHECK(leads_to(AT_FDCWD, path, 0, &file) && leads_to(AT_FDCWD, hello, 0, &file));
+    for (mode_t mode = 0600; mode < 0604; mode++) {
+        snprintf(path, sizeof path, mode % 2 ? "/proc/self/fd/%d" : "/dev/fd/%d", opened);
+        CHECK(leads_to(AT_FDCWD, path, 0, &file) && chmod(path, mode) == 0);
+        CHECK(stat(hello, &file) == 0 && (file.st_mode & 0777) == mode);
+    }
+}
+
 // The child of `vfork` shares what the shim knows of the descriptor, but not the descriptor.
 static void a_child_replaces_a_descriptor(const char *hello) {
     int other = open("/dev/null", O_RDWR), file = open(hello, O_RDONLY), status;
@@ -60,6 +74,7 @@ static void a_name_is_unmapped(void) {
 int main(int argc, char **argv) {
     char *mount = strndup(argv[1], strrchr(argv[1], '/') - argv[1]);
     names_lead_in(open(mount, O_DIRECTORY), strrchr(mount, '/') + 1, argv[2]);
+    absolute_paths_lead_in(argv[1], argv[2]);
     a_child_replaces_a_descriptor(argv[1]);
     a_name_is_unmapped();
     // Only the low bits of this number are those of `read`.
