@@ -55,11 +55,13 @@ core::arch::global_asm!(
 
 unsafe extern "C" {
     fn mayfly_if_foreign();
+    fn mayfly_if_first_and_third_foreign();
     fn mayfly_if_elsewhere();
     fn mayfly_if_elsewhere_and_not_copied();
     fn mayfly_if_absolute();
     fn mayfly_if_entry_outside();
     fn mayfly_if_left_to_fuse();
+    fn mayfly_if_pathless_or_unfollowed();
     // These are named for the argument that holds the flags.
     fn mayfly_if_unfollowed_by_third();
     fn mayfly_if_unfollowed_by_fourth();
@@ -84,6 +86,8 @@ pub(crate) fn shortcut(number: i64) -> Option<Shortcut> {
         }
         SYS_write | SYS_writev | SYS_pwrite64 | SYS_pwritev | SYS_pwritev2 => mayfly_if_foreign,
         SYS_fstat | SYS_getdents64 | SYS_fchmod | SYS_fchown | SYS_flock => mayfly_if_elsewhere,
+        SYS_fgetxattr | SYS_flistxattr | SYS_fsetxattr => mayfly_if_elsewhere,
+        SYS_copy_file_range | SYS_splice => mayfly_if_first_and_third_foreign,
         SYS_fcntl => mayfly_if_elsewhere_and_not_copied,
         SYS_stat | SYS_lstat | SYS_access | SYS_mkdir | SYS_rmdir | SYS_unlink => {
             mayfly_if_absolute
@@ -93,7 +97,8 @@ pub(crate) fn shortcut(number: i64) -> Option<Shortcut> {
         SYS_mkdirat | SYS_unlinkat => mayfly_if_entry_outside,
         SYS_fchmodat | SYS_faccessat | SYS_faccessat2 => mayfly_if_left_to_fuse,
         SYS_statx => mayfly_if_unfollowed_by_third,
-        SYS_newfstatat | SYS_utimensat => mayfly_if_unfollowed_by_fourth,
+        SYS_newfstatat => mayfly_if_unfollowed_by_fourth,
+        SYS_utimensat => mayfly_if_pathless_or_unfollowed,
         SYS_fchownat => mayfly_if_unfollowed_by_fifth,
         _ => return None,
     })
@@ -278,6 +283,7 @@ mod tests {
         let _turn = outsider();
         let seen = |fd| [SYS_read, SYS_getdents64].map(|number| passes(number, fd, [0; 4]));
         assert_eq!(seen(FOLDER), [true, true]);
+        assert!(passes(SYS_utimensat, FOLDER, [0; 4]) && passes(SYS_splice, FOLDER, [0, 1, 0, 0]));
         let copies = |command: i32| !passes(SYS_fcntl, FOLDER, [command as usize, 0, 0, 0]);
         assert_eq!([F_DUPFD, F_DUPFD_CLOEXEC, F_GETFL].map(copies), [true, true, false]);
         descriptors::remember_foreign(FOLDER, false);
@@ -286,6 +292,8 @@ mod tests {
         Descriptor::new(FOLDER, StandIn::Directory, Ino::ROOT, O_RDONLY).remember();
         for fd in [FOLDER, FOLDER + 1, AT_FDCWD, -1, descriptors::ROWS as i32, i32::MAX] {
             assert_eq!(seen(fd), [false, false], "{fd}");
+            assert!(!passes(SYS_utimensat, fd, [0; 4]) && !passes(SYS_splice, fd, [0, 1, 0, 0]));
+            assert!(!passes(SYS_copy_file_range, 0, [0, fd as usize, 0, 0]), "{fd}");
         }
     }
 

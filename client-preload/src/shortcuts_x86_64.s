@@ -30,11 +30,11 @@
 .endm
 
 // As `descriptors::is_elsewhere`, for any fact.
-.macro mayfly_need_fact fact
-    cmp edi, {rows}
+.macro mayfly_need_fact fact, fd=edi
+    cmp \fd, {rows}
     jae 0f
     mayfly_need_own_memory
-    imul ecx, edi, {row_bytes}
+    imul ecx, \fd, {row_bytes}
     lea r11, [rip + {table}]
     test dword ptr [r11 + rcx + {state}], \fact
     jz 0f
@@ -161,6 +161,11 @@ mayfly_routine mayfly_if_foreign
     mayfly_need_fact {foreign}
 mayfly_end mayfly_if_foreign
 
+mayfly_routine mayfly_if_first_and_third_foreign
+    mayfly_need_fact {foreign}
+    mayfly_need_fact {foreign}, edx
+mayfly_end mayfly_if_first_and_third_foreign
+
 mayfly_routine mayfly_if_elsewhere
     mayfly_need_fact {elsewhere}
 mayfly_end mayfly_if_elsewhere
@@ -194,6 +199,12 @@ mayfly_routine_at mayfly_if_left_to_fuse
     mayfly_need_fuse
     mayfly_need_name
 mayfly_end mayfly_if_left_to_fuse
+
+mayfly_routine mayfly_if_pathless_or_unfollowed
+    test rsi, rsi
+    jz mayfly_if_elsewhere
+    jmp mayfly_if_unfollowed_by_fourth
+mayfly_end mayfly_if_pathless_or_unfollowed
 
 mayfly_unfollowed mayfly_if_unfollowed_by_third, edx
 mayfly_unfollowed mayfly_if_unfollowed_by_fourth, r10d

@@ -48,21 +48,23 @@ fn interpret(operand: Operand, flags: i32) -> (Operand, i32) {
 pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outcome {
     let (operand, flags) = interpret(operand, flags);
     let mode = if creates(flags) { mode & 0o7777 } else { 0 };
+    if !operand.follows() && operand.name_outside(call).is_some() {
+        let remember = |&fd: &usize| descriptors::remember_foreign(fd as i32, true);
+        return Outcome::Native(kernel::run(call).inspect(remember));
+    }
     let mut tried = None;
     if let Some(address) = operand.starting_outside(call)
         && let Ok(path) = memory::path(address)
         && !location::may_end_in_mount_point(path.to_bytes())
     {
         match try_outside(operand.directory(), path, flags, mode) {
-            Ok(fd) => return Outcome::Native(Ok(fd)),
-            Err(Errno::ENOENT) if mount_point::kernel_finds_way() => {
-                return Outcome::Native(Err(Errno::ENOENT));
-            }
-            failure => tried = Some(failure),
+            Err(Errno::ENOENT) if !mount_point::kernel_finds_way() => tried = Some(Errno::ENOENT),
+            Err(error) if needs_plain_open(error) => tried = Some(error),
+            result => return Outcome::Native(result),
         }
     }
     cold_path();
-    open_anywhere(call, operand, flags, mode, tried)
+    open_anywhere(call, operand, flags, mode, tried.map(Err))
 }
 
 /// `tried` is what [`try_outside`] has given for the path as it is.
@@ -116,6 +118,11 @@ fn try_outside(directory: i32, path: &CStr, flags: i32, mode: u32) -> Result<usi
     Ok(fd)
 }
 
+/// Whether an error of [`try_outside`] may be due to `openat2` or its rules.
+fn needs_plain_open(error: Errno) -> bool {
+    matches!(error, Errno::ELOOP | Errno::ENOSYS | Errno::EPERM | Errno::EINVAL)
+}
+
 /// Opens a path that seems to be outside.
 #[inline(always)]
 fn open_outside(
@@ -136,7 +143,7 @@ fn open_outside(
         tried.unwrap_or_else(|| try_outside(location.directory, location.path(), flags, mode));
     match result {
         Err(Errno::ENOENT) if location.follow_hidden_links() => return None,
-        Err(error @ (Errno::ELOOP | Errno::ENOSYS | Errno::EPERM | Errno::EINVAL)) => {
+        Err(error) if needs_plain_open(error) => {
             if error == Errno::ENOSYS {
                 LACKS_OPENAT2.store(true, Relaxed);
             }
