@@ -44,11 +44,11 @@ pub(crate) mod fact {
     pub(crate) const ELSEWHERE: u64 = 1 << 14;
 }
 
-const FACTS: u64 = (1 << 16) - 1;
+pub(crate) const FACTS: u64 = (1 << 16) - 1;
 /// A thread is writing the row's inode.
-const BUSY: u64 = 1 << 16;
+pub(crate) const BUSY: u64 = 1 << 16;
 /// The rest of a row's state counts its changes, so that a stale answer is never stored.
-const CHANGE: u64 = 1 << 17;
+pub(crate) const CHANGE: u64 = 1 << 17;
 
 /// A descriptor on a stand-in.
 #[derive(Clone, Copy)]

@@ -93,8 +93,8 @@ fn inode_behind(link: &[u8]) -> Option<Ino> {
 /// Whether a path that starts so is absolute, and names nothing of a process's own.
 #[inline(always)]
 fn is_ordinary(start: &[u8; 8]) -> bool {
-    let device = start.starts_with(b"/dev/") && start != b"/dev/shm";
-    start[0] == b'/' && !device && !start.starts_with(b"/proc/")
+    let own = [&b"/proc/"[..], b"/dev/fd", b"/dev/std", b"/dev//"];
+    start[0] == b'/' && !own.iter().any(|own| start.starts_with(own))
 }
 
 /// Settles most absolute paths from a few bytes, without a function call. `guess` agrees.
@@ -378,6 +378,9 @@ mod tests {
             ("/tmp//mayfly/.", "/tmp/mayfly", false),
             ("/proc/self/cwd", "/m", false),
             ("/dev/stdin", "/m", false),
+            ("/dev/fd/3", "/m", false),
+            ("/dev//fd/3", "/m", false),
+            ("/dev/urandom", "/m", true),
             ("relative/path", "/m", false),
         ] {
             assert_eq!(is_plainly_outside(path.as_bytes(), mount.as_bytes()), outside, "{path}");

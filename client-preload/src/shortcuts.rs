@@ -1,7 +1,8 @@
 //! Lets the commonest calls outside the mount skip their handlers.
 //!
 //! Saving the registers for Rust costs as much as a handler does, and the cheapest calls would feel
-//! both. A shortcut changes nothing, and says yes only where the kernel's answer is right.
+//! both. A shortcut says yes only where the kernel's answer is right. Only that of `close` changes
+//! anything.
 
 use core::sync::atomic::{AtomicU16, AtomicU32, Ordering::Relaxed};
 
@@ -26,6 +27,9 @@ core::arch::global_asm!(
     rows = const descriptors::ROWS,
     row_bytes = const size_of::<descriptors::Row>(),
     state = const descriptors::STATE_OFFSET,
+    facts = const descriptors::FACTS,
+    busy = const descriptors::BUSY,
+    change = const descriptors::CHANGE,
     foreign = const fact::FOREIGN,
     elsewhere = const fact::ELSEWHERE,
     process = sym process::PROCESS,
@@ -55,6 +59,7 @@ core::arch::global_asm!(
 
 unsafe extern "C" {
     fn mayfly_if_foreign();
+    fn mayfly_forget_if_foreign();
     fn mayfly_if_first_and_third_foreign();
     fn mayfly_if_elsewhere();
     fn mayfly_if_elsewhere_and_not_copied();
@@ -88,6 +93,7 @@ pub(crate) fn shortcut(number: i64) -> Option<Shortcut> {
         SYS_fstat | SYS_getdents64 | SYS_fchmod | SYS_fchown | SYS_flock => mayfly_if_elsewhere,
         SYS_fgetxattr | SYS_flistxattr | SYS_fsetxattr => mayfly_if_elsewhere,
         SYS_copy_file_range | SYS_splice => mayfly_if_first_and_third_foreign,
+        SYS_close => mayfly_forget_if_foreign,
         SYS_fcntl => mayfly_if_elsewhere_and_not_copied,
         SYS_stat | SYS_lstat | SYS_access | SYS_mkdir | SYS_rmdir | SYS_unlink => {
             mayfly_if_absolute
@@ -295,6 +301,19 @@ mod tests {
             assert!(!passes(SYS_utimensat, fd, [0; 4]) && !passes(SYS_splice, fd, [0, 1, 0, 0]));
             assert!(!passes(SYS_copy_file_range, 0, [0, fd as usize, 0, 0]), "{fd}");
         }
+    }
+
+    #[test]
+    fn a_close_forgets_a_foreign_descriptor_and_what_is_being_learnt_of_it() {
+        let _turn = outsider();
+        let close = || passes(SYS_close, FOLDER, [0; 4]);
+        assert!(close());
+        assert!(!passes(SYS_read, FOLDER, [0; 4]) && !close());
+        descriptors::remember_foreign(FOLDER, false);
+        descriptors::note_if_elsewhere(FOLDER, close);
+        assert!(!descriptors::is_elsewhere(FOLDER));
+        Descriptor::new(FOLDER, StandIn::Image, Ino::ROOT, O_RDWR).remember();
+        assert!(!close() && descriptors::get_if_used(FOLDER).is_some());
     }
 
     #[test]

@@ -84,7 +84,8 @@
     jne 0f
 .endm
 
-// As `location::starts_outside`, for a path that is known to be readable and absolute.
+// As `location::starts_outside`, for a path that is known to be readable and absolute. Of `/dev`, only
+// `shm` passes.
 .macro mayfly_need_outside path
     cmp dword ptr [\path + 1], {proc}
     je 0f
@@ -160,6 +161,18 @@ mayfly_end \name
 mayfly_routine mayfly_if_foreign
     mayfly_need_fact {foreign}
 mayfly_end mayfly_if_foreign
+
+// As `descriptors::forget_if_foreign`. Finding the fact leaves the row's address in r11 + rcx.
+mayfly_routine mayfly_forget_if_foreign
+    mayfly_need_fact {foreign}
+    mov rax, [r11 + rcx + {state}]
+    xor rax, {foreign}
+    test eax, {foreign} | {busy}
+    jnz 0f
+    and rax, ~{facts}
+    add rax, {change}
+    mov [r11 + rcx + {state}], rax
+mayfly_end mayfly_forget_if_foreign
 
 mayfly_routine mayfly_if_first_and_third_foreign
     mayfly_need_fact {foreign}
