@@ -48,10 +48,14 @@ impl Record {
     /// The record in an instance folder of this user's, if there is one.
     pub(crate) fn read(folder: &Path) -> Result<Option<Record>> {
         let path = folder.join(RECORD_FILE);
-        if !is_mine(folder) || !path.exists() {
+        if !is_mine(folder) {
             return Ok(None);
         }
-        let record = serde_json::from_slice::<Record>(&fs::read(&path)?).ok();
+        let text = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            text => text?,
+        };
+        let record = serde_json::from_slice::<Record>(&text).ok();
         let record = record.filter(|record| record.version == RECORD_VERSION);
         let path = path.display();
         record.map(Some).with_context(|| format!("{path} is from another version of mayfly"))

@@ -374,6 +374,14 @@ def test_a_job_may_end_its_file_system_early(cluster):
     assert not (discarding.folder / "out").exists()
 
 
+def test_a_task_may_start_while_its_node_removes_the_file_system(cluster):
+    # Without its note of readiness, n2 looks as it does halfway through its removal.
+    halfway = """srun -N1 -n1 -w n2 sh -c 'rm "$MAYFLY_NODE_DIR/ready"'"""
+    job = cluster.submit(f"{WRITE}; {halfway}; (sleep 1; mayfly down) & srun true; wait $!", SAVE)
+    assert_saved(job.wait())
+    assert "has no file system" not in job.output()
+
+
 def test_a_job_array(cluster):
     job = cluster.submit(EXAMPLES / "array.sbatch").wait()
     results = [(job.folder / f"results/{n}/numbers").read_text() for n in (1, 2, 3)]

@@ -59,11 +59,18 @@ fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
         return Ok(Vec::new());
     };
     let since = Instant::now();
-    lifecycle::await_opening(&instance, &mut || {
+    // `mayfly down` on another node does not wait until this machine's share has gone.
+    let is_removed = || matches!(Instance::at(&folder), Ok(None));
+    let opened = lifecycle::await_opening(&instance, &mut || {
         let patience = job.start_patience;
         ensure!(since.elapsed() < patience, "stage-in took over {}", units::duration(patience));
+        ensure!(!is_removed(), "it has been removed");
         Ok(())
-    })?;
+    });
+    if is_removed() {
+        return Ok(Vec::new());
+    }
+    opened?;
     let mut variables = instance.environment(None)?;
     variables.extend(path_with_mayfly().map(|path| ("PATH", path)));
     Ok(variables)
