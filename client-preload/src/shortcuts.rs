@@ -64,6 +64,8 @@ unsafe extern "C" {
     fn mayfly_if_elsewhere();
     fn mayfly_if_elsewhere_and_not_copied();
     fn mayfly_if_absolute();
+    fn mayfly_if_both_absolute();
+    fn mayfly_if_both_absolute_at();
     fn mayfly_if_entry_outside();
     fn mayfly_if_left_to_fuse();
     fn mayfly_if_pathless_or_unfollowed();
@@ -100,6 +102,8 @@ pub(crate) fn shortcut(number: i64) -> Option<Shortcut> {
         }
         SYS_chmod | SYS_chown | SYS_lchown | SYS_utime | SYS_utimes => mayfly_if_absolute,
         SYS_getxattr | SYS_lgetxattr | SYS_listxattr | SYS_llistxattr => mayfly_if_absolute,
+        SYS_rename | SYS_link => mayfly_if_both_absolute,
+        SYS_renameat | SYS_renameat2 => mayfly_if_both_absolute_at,
         SYS_mkdirat | SYS_unlinkat => mayfly_if_entry_outside,
         SYS_fchmodat | SYS_faccessat | SYS_faccessat2 => mayfly_if_left_to_fuse,
         SYS_statx => mayfly_if_unfollowed_by_third,
@@ -169,6 +173,11 @@ mod tests {
         let answer = passes_with_first(SYS_chmod, path, [0; 4]);
         for number in [SYS_unlinkat, SYS_fchmodat, SYS_statx, SYS_newfstatat, SYS_fchownat] {
             assert_eq!(passes(number, AT_FDCWD, [path, 0, 0, 0]), answer, "call {number}");
+        }
+        let other = page_with(b"/usr/lib");
+        for [from, to] in [[path, checked(&other.0)], [checked(&other.0), path]] {
+            assert_eq!(passes_with_first(SYS_rename, from, [to, 0, 0, 0]), answer);
+            assert_eq!(passes(SYS_renameat, AT_FDCWD, [from, 0, to, 0]), answer);
         }
         answer
     }

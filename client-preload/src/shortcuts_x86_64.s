@@ -148,6 +148,18 @@ mayfly_routine \name
     je 0f
 .endm
 
+.macro mayfly_absolute name, paths:vararg
+mayfly_routine \name
+    mayfly_need_fuse
+    .irp path, \paths
+    mayfly_need_readable \path
+    cmp byte ptr [\path], '/'
+    jne 0f
+    mayfly_need_outside \path
+    .endr
+mayfly_end \name
+.endm
+
 .macro mayfly_unfollowed name, flags
 mayfly_routine_at \name
     test \flags, {no_follow} | {empty_path}
@@ -191,13 +203,9 @@ mayfly_routine mayfly_if_elsewhere_and_not_copied
     mayfly_need_fact {elsewhere}
 mayfly_end mayfly_if_elsewhere_and_not_copied
 
-mayfly_routine mayfly_if_absolute
-    mayfly_need_fuse
-    mayfly_need_readable rdi
-    cmp byte ptr [rdi], '/'
-    jne 0f
-    mayfly_need_outside rdi
-mayfly_end mayfly_if_absolute
+mayfly_absolute mayfly_if_absolute, rdi
+mayfly_absolute mayfly_if_both_absolute, rdi, rsi
+mayfly_absolute mayfly_if_both_absolute_at, rsi, r10
 
 mayfly_routine mayfly_if_absolute_at
     mayfly_need_fuse
