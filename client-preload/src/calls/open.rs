@@ -64,17 +64,17 @@ pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outc
         }
     }
     cold_path();
-    open_anywhere(call, operand, flags, mode, tried.map(Err))
+    open_anywhere(call, operand, flags, mode, tried)
 }
 
-/// `tried` is what [`try_outside`] has given for the path as it is.
+/// `tried` is how [`try_outside`] has failed on the path as it is.
 #[inline(never)]
 fn open_anywhere(
     call: &Call,
     operand: Operand,
     flags: i32,
     mode: u32,
-    tried: Option<Result<usize>>,
+    tried: Option<Errno>,
 ) -> Outcome {
     route::route(
         call,
@@ -130,7 +130,7 @@ fn open_outside(
     location: &mut Location,
     flags: i32,
     mode: u32,
-    tried: Option<Result<usize>>,
+    tried: Option<Errno>,
 ) -> Option<Outcome> {
     if creates(flags)
         && location::may_end_in_mount_point(location.path().to_bytes())
@@ -140,7 +140,7 @@ fn open_outside(
     }
     let tried = tried.filter(|_| !location.is_rewritten());
     let result =
-        tried.unwrap_or_else(|| try_outside(location.directory, location.path(), flags, mode));
+        tried.map_or_else(|| try_outside(location.directory, location.path(), flags, mode), Err);
     match result {
         Err(Errno::ENOENT) if location.follow_hidden_links() => return None,
         Err(error) if needs_plain_open(error) => {
