@@ -39,12 +39,19 @@ pub(crate) struct Link {
     abandoned_pieces: [AtomicU16; SLOTS],
     /// Set by the first write.
     pub(crate) has_written: AtomicBool,
+    /// Set by the first mark in [`Session::unclosed`].
+    pub(crate) has_marked: AtomicBool,
     pub(crate) arena: Arena,
 }
 
 impl Link {
     pub(crate) fn current() -> &'static Link {
         if process::is_guest() { &PROCESS.guest_link } else { &PROCESS.link }
+    }
+
+    pub(crate) fn session(&self) -> Option<&'static Session> {
+        // SAFETY: a published session is never unmapped.
+        unsafe { self.session.load(Acquire).as_ref() }
     }
 }
 
@@ -102,8 +109,7 @@ impl Client {
             return Err(Errno::EIO);
         }
         let signals = HeldSignals::hold();
-        // SAFETY: a published session is never unmapped.
-        let session = match unsafe { link.session.load(Acquire).as_ref() } {
+        let session = match link.session() {
             Some(session) => session,
             None => {
                 let mut patience = Patience::new(board);

@@ -1,8 +1,11 @@
 //! The machine's clocks, for costs and for readings that leave the process. Deadlines use tokio's.
+//! The order of changes comes from the [`LogicalClock`].
 
+use std::cell::Cell;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use nix::time::{ClockId, clock_gettime};
+use tokio::time::Instant;
 
 /// A file's timestamp for this moment.
 pub(crate) fn now_ns() -> i64 {
@@ -18,4 +21,45 @@ pub(crate) fn board_ms() -> u64 {
 /// How long this thread has had a processor.
 pub(crate) fn thread_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
+}
+
+/// A moment on a [`LogicalClock`], in nanoseconds.
+pub(crate) type Stamp = u64;
+
+/// Orders changes across nodes whose own clocks do not agree.
+///
+/// It runs with the node's monotonic clock, and jumps ahead to any later time that a peer's
+/// message carries. So an effect is always stamped after its cause. Since a jump is kept, all
+/// nodes follow the fastest one within a message's delay, which also orders changes that only
+/// something outside the file system connects, such as a barrier in MPI.
+pub(crate) struct LogicalClock {
+    started: Instant,
+    ahead: Cell<u64>,
+    last_tick: Cell<Stamp>,
+}
+
+impl LogicalClock {
+    /// It starts from the time of day, so that it runs on over a restart with no peer to tell it.
+    pub(crate) fn new() -> LogicalClock {
+        // A simulation must not depend on when it runs.
+        let ahead = Cell::new(if cfg!(test) { 0 } else { now_ns() as u64 });
+        LogicalClock { started: Instant::now(), ahead, last_tick: Cell::new(0) }
+    }
+
+    /// No earlier than any stamp given out here.
+    pub(crate) fn now(&self) -> Stamp {
+        let running = self.started.elapsed().as_nanos() as u64;
+        running.saturating_add(self.ahead.get()).max(self.last_tick.get())
+    }
+
+    /// A stamp that is later than all that this node has given out or observed.
+    pub(crate) fn tick(&self) -> Stamp {
+        self.last_tick.set(self.now().saturating_add(1));
+        self.last_tick.get()
+    }
+
+    pub(crate) fn observe(&self, time: Stamp) {
+        let running = self.started.elapsed().as_nanos() as u64;
+        self.ahead.update(|ahead| ahead.max(time.saturating_sub(running)));
+    }
 }

@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use crate::activity::Recorder;
 use crate::cache::Cache;
+use crate::clock::LogicalClock;
 use crate::control::Control;
 use crate::counters::Counters;
 use crate::dataset::Datasets;
@@ -56,6 +57,7 @@ pub(crate) struct Parts {
     pub(crate) placement: Placement,
     pub(crate) identity: Identity,
     pub(crate) started: Instant,
+    pub(crate) clock: LogicalClock,
     pub(crate) store: Store,
     pub(crate) images: Images,
     pub(crate) room: Room,
@@ -95,6 +97,7 @@ impl Node {
             placement: Placement::new(settings.nodes),
             identity,
             started: Instant::now(),
+            clock: LogicalClock::new(),
             store,
             images: Images::open_folders(&settings.scratch, settings.open_images_max, unborn)?,
             room: Room::default(),

@@ -21,3 +21,11 @@ pub(crate) fn start_time(pid: i32) -> Option<u64> {
     let ended = matches!(state, "Z" | "X") && matches!(threads, "0" | "1");
     if ended { None } else { started.parse().ok() }
 }
+
+/// Whether the thread is on its way out because a signal has ended its process.
+pub(crate) fn is_dying_of_a_signal(thread: i32) -> bool {
+    let Some(status) = status(thread) else { return false };
+    let field = |index| status.split_whitespace().nth(index)?.parse::<u64>().ok();
+    let (flags, exit_code) = (field(6).unwrap_or(0), field(49).unwrap_or(0));
+    flags & libc::PF_EXITING as u64 != 0 && exit_code & 0x7f != 0
+}

@@ -4,7 +4,7 @@
 
 use mayfly_patcher::Call;
 
-use super::{locks, write};
+use super::{locks, unclosed, write};
 use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, Result};
 use crate::process::{self, PROCESS};
@@ -40,6 +40,7 @@ pub(crate) fn close(call: &Call) -> Outcome {
 #[inline(never)]
 fn close_with_care(call: &Call, fd: i32) -> Outcome {
     let finished = with_duties(fd).map(finish);
+    unclosed::clear(fd);
     descriptors::forget(fd);
     match finished {
         Some(result) => Outcome::Served(kernel::run(call).and(result)),
@@ -53,6 +54,7 @@ pub(crate) fn close_range(call: &Call) -> Outcome {
         for fd in descriptors::used_among(first, last) {
             // The call reports no errors of single descriptors.
             let _ = with_duties(fd).map(finish);
+            unclosed::clear(fd);
             descriptors::forget(fd);
         }
     }
@@ -73,6 +75,7 @@ pub(crate) fn replace(call: &Call) -> Outcome {
     }
     let result = kernel::run(call);
     if result.is_ok() {
+        unclosed::duplicate(from, to);
         descriptors::forget(to);
         descriptors::get_if_used(from).map(|file| file.duplicate(to).remember());
     }

@@ -16,5 +16,6 @@ pub(crate) mod read;
 pub(crate) mod sockets;
 pub(crate) mod spawning;
 pub(crate) mod status;
+mod unclosed;
 pub(crate) mod write;
 pub(crate) mod xattrs;

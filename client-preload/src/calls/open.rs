@@ -11,7 +11,7 @@ use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 
-use super::asynchronous;
+use super::{asynchronous, unclosed};
 use crate::client::{self, Client, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Fd, Result, sys};
@@ -237,7 +237,16 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
     let (fd, kind) = match attr.kind() {
         Kind::Directory => (stand_in::open_directory(attr.ino, flags)?, StandIn::Directory),
         _ if flags & O_PATH != 0 => (stand_in::open_path(attr.ino, flags)?, StandIn::Directory),
-        Kind::File => (stand_in::open_image(attr.ino, flags, true)?, StandIn::Image),
+        Kind::File => {
+            let image = stand_in::open_image(attr.ino, flags, true)?;
+            if flags & O_ACCMODE != libc::O_RDONLY
+                && flags & (O_CREAT | O_TRUNC) != 0
+                && attr.size == 0
+            {
+                unclosed::mark(&client, image.0, attr.ino);
+            }
+            (image, StandIn::Image)
+        }
         Kind::Special => {
             // Opening a FIFO waits for its other end.
             drop(exchange);

@@ -2,7 +2,7 @@
 
 use mayfly_patcher::Call;
 
-use super::{locks, mapping, write};
+use super::{locks, mapping, unclosed, write};
 use crate::kernel::Result;
 use crate::process::{self, PROCESS};
 use crate::route::Outcome;
@@ -25,6 +25,7 @@ pub(super) fn settle_accounts() {
     let _ = write::commit_all();
     if !process::is_guest() {
         mapping::commit_all();
+        unclosed::note_exit();
         PROCESS.totals.flush();
     }
 }

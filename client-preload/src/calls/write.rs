@@ -13,6 +13,7 @@ use mayfly_protocol::message::Request;
 use mayfly_protocol::session::ARENA_BYTES;
 
 use super::read::{self, Position};
+use super::unclosed;
 use crate::arena::Piece;
 use crate::client::{self, Client, Link};
 use crate::descriptors::{Descriptor, fact};
@@ -54,13 +55,14 @@ pub(crate) fn write_to(
     }
     let client = Client::begin()?;
     client.link.has_written.store(true, Relaxed);
+    unclosed::mark(&client, file.fd, file.ino);
     let appends =
         flags & libc::RWF_APPEND != 0 || file.is(fact::APPENDS) && flags & RWF_NOAPPEND == 0;
     let writing = Writing { client: &client, file, buffers };
     let written = if appends { writing.append(position) } else { writing.post(position) }?;
     file.set(fact::DIRTY, true);
     if file.is(fact::SYNCS) || flags & syncing != 0 {
-        client.ask(Request::Commit { ino: file.ino })?;
+        client.ask(Request::Sync { ino: file.ino })?;
     } else if !appends && !client.board.may_write_behind(file.ino) {
         client.ask(Request::Settle { ino: file.ino })?;
     }
@@ -127,9 +129,13 @@ impl Writing<'_> {
 }
 
 pub(super) fn commit(file: Descriptor) -> Result<usize> {
+    commit_by(Request::Commit { ino: file.ino }, file)
+}
+
+fn commit_by(request: Request, file: Descriptor) -> Result<usize> {
     // Cleared first, so that a write by another thread meanwhile is not forgotten.
     file.set(fact::DIRTY, false);
-    let result = client::ask(Request::Commit { ino: file.ino });
+    let result = client::ask(request);
     if result.is_err() {
         file.set(fact::DIRTY, true);
     }
@@ -147,7 +153,7 @@ pub(super) fn commit_all() -> Result<usize> {
 pub(crate) fn sync_file(call: &Call) -> Outcome {
     route::on_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |file| {
         // A change to a name is committed when it returns.
-        if file.is(fact::IMAGE) { commit(file) } else { Ok(0) }
+        if file.is(fact::IMAGE) { commit_by(Request::Sync { ino: file.ino }, file) } else { Ok(0) }
     })
 }
 

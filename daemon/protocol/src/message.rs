@@ -148,6 +148,10 @@ pub enum Request {
     Commit {
         ino: Ino,
     },
+    /// As `Commit`, for `fsync` and its kin: a drain copies an open file that has been synced.
+    Sync {
+        ino: Ino,
+    },
     /// Commits every file that this session has written or mapped for writing.
     CommitAll,
     /// Returns once this posted write is free, or others of its file have become so.

@@ -22,6 +22,8 @@ pub const MESSAGE_BYTES: usize = 192;
 pub const SLOT_DATA_BYTES: usize = 72 << 10;
 /// Writes that one process can have posted.
 pub const POSTED_WRITES: usize = 1024;
+/// Descriptors whose numbers differ by a multiple of this share a mark in [`Session::unclosed`].
+pub const UNCLOSED_FILES: usize = 1024;
 /// Room for the bytes of posted writes and of appends. The client decides what goes where.
 pub const ARENA_BYTES: usize = 8 << 20;
 /// A posted write of this size comes with the checksums of its whole blocks. The writer has the
@@ -118,6 +120,11 @@ pub struct Session {
     pub new_requests: AtomicU64,
     /// A bit for each newly posted write.
     pub new_writes: [AtomicU64; POSTED_WRITES / 64],
+    /// By descriptor: the file that the process has made, truncated or written through it, or zero.
+    /// Close, exec and exit clear it, so what is left of an ended process was cut short by a kill.
+    pub unclosed: [AtomicU64; UNCLOSED_FILES],
+    /// Not zero once the process has begun an exit or an exec of its own.
+    pub exited: AtomicU32,
     pub slots: [Slot; SLOTS],
     pub writes: [PostedWrite; POSTED_WRITES],
     /// What a request's spans point into. The daemon leaves it alone.

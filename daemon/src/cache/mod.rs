@@ -18,6 +18,7 @@ mod stream;
 mod tenant;
 mod window;
 mod write;
+mod writers;
 
 pub(crate) use file::File;
 pub(crate) use mapping::{CheckMapping, WriteMapped};
@@ -26,6 +27,7 @@ pub(crate) use pins::{PageCache, Refresh};
 pub(crate) use read::Readable;
 pub(crate) use source::{SourceBytes, SourceChunks, SourceNames};
 pub(crate) use write::Origin;
+pub(crate) use writers::{FindOwnWriters, FindWriters};
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
@@ -66,6 +68,7 @@ pub(crate) struct Cache {
     /// Held while a file's writable mapping begins, is scanned or ends.
     mappings: Gates<Ino>,
     streams: stream::Streams,
+    writers: writers::Writers,
     take_posted_writes: OnceCell<Box<dyn Fn()>>,
     page_cache: OnceCell<Rc<dyn PageCache>>,
 }
@@ -111,7 +114,7 @@ impl Node {
         }
         self.cache.newborns.take();
         self.release_closed(unwanted);
-        self.expire_streams() | !busy.is_empty()
+        self.expire_streams() | self.retry_kill_reports() | !busy.is_empty()
     }
 
     fn tend(&self, file: Rc<File>) {

@@ -85,7 +85,7 @@ impl State {
     /// What there is to commit once `pieces` have been shipped too.
     pub(super) fn sum_with(&self, pieces: &[Piece]) -> Commit {
         let written_ns = self.writes.queued.map_or_else(now_ns, |queued| queued.written_ns);
-        let mut sum = Commit { written_ns, ..self.next_commit() };
+        let mut sum = Commit { written_ns, opened: self.writes.opened, ..self.next_commit() };
         pieces.iter().for_each(|piece| add(&mut sum, piece));
         sum
     }

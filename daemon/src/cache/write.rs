@@ -12,7 +12,7 @@ use mayfly_protocol::limits::{BLOCK_BYTES, FILE_BYTES_MAX, PAIR_BYTES};
 use mayfly_protocol::{Attr, Errno, Ino};
 
 use super::file::{File, State};
-use crate::clock::now_ns;
+use crate::clock::{Stamp, now_ns};
 use crate::error::{Error, Result};
 use crate::home::{Append, Commit, Committed, Content, Piece};
 use crate::node::Node;
@@ -47,6 +47,9 @@ pub(super) struct Writes {
     /// The kernel's page cache for FUSE has not seen some of the writes.
     pub(super) behind_page_cache: bool,
     pub(super) quiesced_ticket: u64,
+    /// When a program here last opened the file for writing, and last synced it.
+    pub(super) opened: Stamp,
+    pub(super) synced: Stamp,
     pub(super) error: Option<Error>,
     /// Where the writes that were dropped with that error belonged.
     pub(super) lost: Vec<Range<u64>>,
@@ -89,6 +92,7 @@ impl State {
 /// Adds a write to the sum of some others.
 pub(super) fn add(commit: &mut Commit, piece: &Piece) {
     let range = piece.range();
+    commit.start = Some(commit.start.map_or(range.start, |start| start.min(range.start)));
     commit.end = commit.end.max(range.end);
     if piece.bytes().is_some() {
         commit.reach = commit.reach.max(range.end);

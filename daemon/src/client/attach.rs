@@ -163,6 +163,7 @@ impl Clients {
         }
         self.take_writes();
         for (index, client) in ended.into_iter().filter(|(_, client)| !client.has_writes()) {
+            client.report_kill(&self.node);
             client.memory.ended.store(1, SeqCst);
             _ = fs::remove_file(self.session_path(client.id));
             self.sessions.borrow_mut()[index] = None;

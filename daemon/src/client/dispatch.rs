@@ -96,7 +96,7 @@ fn operation_of(request: &Request) -> Operation {
         Stat { .. } | Access { .. } | ReadLink { .. } => Operation::Stat,
         Read { .. } => Operation::Read,
         Append { .. } | MakeRoom { .. } | Settle { .. } => Operation::Write,
-        Commit { .. } | CommitAll => Operation::Commit,
+        Commit { .. } | Sync { .. } | CommitAll => Operation::Commit,
         List { .. } => Operation::List,
         Make { .. } | Symlink { .. } | Link { .. } | Remove { .. } | Rename { .. } => {
             Operation::Change
@@ -117,9 +117,12 @@ impl Serving<'_> {
             Request::Read { ino, offset, length } => {
                 Ok(Box::pin(self.read(ino, offset, length)).await?)
             }
-            Request::Commit { ino } => {
+            Request::Commit { ino } | Request::Sync { ino } => {
                 self.call.client.written.borrow_mut().remove(&ino);
-                Box::pin(self.node.commit(ino)).await?;
+                match self.call.request {
+                    Request::Sync { .. } => Box::pin(self.node.sync(ino)).await?,
+                    _ => Box::pin(self.node.commit(ino)).await?,
+                }
                 if self.node.is_mapped_for_writing(ino) {
                     self.call.client.note_written(ino);
                 }
@@ -213,9 +216,9 @@ impl Serving<'_> {
                     .ok_or(Errno::EFAULT)?;
                 node.count_written(ino, length.into());
                 node.bypass_page_cache(ino);
-                return Ok(Reply::Offset(
-                    node.append_once(call.op(node.rank()), ino, bytes).await?,
-                ));
+                let end = node.append_once(call.op(node.rank()), ino, bytes).await?;
+                call.client.note_activity(node);
+                return Ok(Reply::Offset(end));
             }
             Request::CommitAll => {
                 let commits = call.client.written.take().into_iter().map(|ino| node.commit(ino));
@@ -300,6 +303,9 @@ impl Serving<'_> {
         let open = walk.open(flags, mode).await.map_err(stop(false))?;
         let attr = open.attr;
         self.node.recorder.count_open(&attr, flags);
+        if open.created || flags & libc::O_TRUNC != 0 {
+            self.call.note_begun(self.node, attr.ino);
+        }
         let reading = flags & (libc::O_ACCMODE | libc::O_PATH) == libc::O_RDONLY;
         if reading {
             let series = &mut self.call.client.series.borrow_mut();

@@ -7,6 +7,7 @@ mod arena;
 mod attach;
 mod dispatch;
 mod following;
+mod kills;
 mod session;
 
 use std::cell::{Cell, RefCell};
@@ -67,6 +68,8 @@ impl Node {
         clients.resume_sessions()?;
         let taker = clients.clone();
         self.set_posted_writes(move || taker.take_writes());
+        let finder = clients.clone();
+        self.set_unclosed_files(move || finder.unclosed_files());
         let listener = clients.listen()?;
         let bell = clients.spawn_bell()?;
         spawn_local(clients.clone().accept(listener));

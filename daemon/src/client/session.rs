@@ -15,6 +15,7 @@ use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_sta
 use mayfly_protocol::{Errno, Ino, Rank};
 
 use super::arena::ArenaPages;
+use super::kills::Activity;
 use crate::activity::Operation;
 use crate::blocks::HOLE;
 use crate::cache::Origin;
@@ -49,6 +50,7 @@ pub(super) struct Client {
     taken: RefCell<[u64; POSTED_WRITES / 64]>,
     /// Files that it has written or mapped for writing since it last committed them.
     pub(super) written: RefCell<BTreeSet<Ino>>,
+    pub(super) activity: Activity,
     pub(super) series: RefCell<Series>,
     arena_pages: ArenaPages,
     /// Stream buffers that it may still be reading.
@@ -98,6 +100,7 @@ impl Client {
             serving: Cell::new(0),
             taken: RefCell::default(),
             written: RefCell::default(),
+            activity: Activity::default(),
             series: RefCell::default(),
             arena_pages: ArenaPages::default(),
             lent: RefCell::default(),
@@ -212,6 +215,7 @@ impl Posted {
     pub(super) fn queue(self, node: &Node) {
         let Posted { client, index, ino, piece, .. } = self;
         client.note_written(ino);
+        client.note_activity(node);
         node.recorder.count(Operation::Write);
         let bytes = piece.range().end - piece.offset;
         node.count_written(ino, bytes);

@@ -127,6 +127,9 @@ impl Node {
         self.clear_write_error(&file, false);
         self.note_opened(&file, created);
         let writes = flags & libc::O_PATH == 0 && flags & libc::O_ACCMODE != libc::O_RDONLY;
+        if writes {
+            self.note_writer(&file);
+        }
         let mut open = OpenFile::new(file, created, writes);
         if flags & libc::O_PATH != 0 || created {
             return Ok(open);

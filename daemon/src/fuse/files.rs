@@ -56,7 +56,7 @@ impl Front {
             self.node.access(&caller, ino, libc::X_OK as u32).await?;
             self.node.open(&caller, ino, libc::O_PATH).await?
         };
-        self.hand_out(file, flags).await
+        self.hand_out(sender, file, flags).await
     }
 
     /// The kernel found the name missing, but another node may have made it since. Where the kernel
@@ -75,7 +75,7 @@ impl Front {
             file => file,
         }?;
         ensure(file.attr.kind() == Kind::File, Errno::ESTALE)?;
-        self.introduce_open(file, flags).await
+        self.introduce_open(sender, file, flags).await
     }
 
     pub(super) async fn create_unnamed(
@@ -86,16 +86,21 @@ impl Front {
         mode: u32,
     ) -> Result<(Attr, Opened)> {
         let file = self.node.create_unnamed(&self.caller(sender), directory, mode).await?;
-        self.introduce_open(file, flags).await
+        self.introduce_open(sender, file, flags).await
     }
 
-    async fn introduce_open(self: &Rc<Self>, file: OpenFile, flags: i32) -> Result<(Attr, Opened)> {
+    async fn introduce_open(
+        self: &Rc<Self>,
+        sender: Sender,
+        file: OpenFile,
+        flags: i32,
+    ) -> Result<(Attr, Opened)> {
         let attr = self.introduce(file.attr).await;
-        let opened = self.hand_out(file, flags).await;
+        let opened = self.hand_out(sender, file, flags).await;
         Ok((attr, opened.inspect_err(|_| self.inodes.forget(attr.ino, 1))?))
     }
 
-    async fn hand_out(&self, file: OpenFile, flags: i32) -> Result<Opened> {
+    async fn hand_out(&self, sender: Sender, file: OpenFile, flags: i32) -> Result<Opened> {
         let bits = match flags & libc::O_ACCMODE {
             libc::O_RDONLY => READABLE,
             libc::O_WRONLY => WRITABLE | DIRECT,
@@ -107,6 +112,9 @@ impl Front {
             self.add_reader(file.attr.ino, can_write(handle)).await?;
         }
         self.node.recorder.count_open(&file.attr, flags);
+        if can_write(handle) && (file.created || flags & libc::O_TRUNC != 0) {
+            self.descriptions.note_write(&self.node, handle, sender.pid);
+        }
         self.files.open.borrow_mut().insert(handle, file);
         let mut flags = FopenFlags::FOPEN_KEEP_CACHE;
         flags.set(FopenFlags::FOPEN_DIRECT_IO, handle & DIRECT != 0);
@@ -140,7 +148,7 @@ impl Front {
         self.inodes.grow(ino, end);
         // After a write through its pages, the kernel sends an `fsync` for this.
         if handle & DIRECT != 0 && flags & libc::O_DSYNC != 0 {
-            self.node.commit(ino).await?;
+            self.node.sync(ino).await?;
         }
         Ok(length)
     }
@@ -169,6 +177,7 @@ impl Front {
     /// A description has lost its last descriptor and mapping. No program waits for the answer.
     pub(super) async fn release(&self, ino: Ino, handle: u64) -> Result<()> {
         let _file = self.files.open.borrow_mut().remove(&handle).ok_or(Errno::EBADF)?;
+        self.descriptions.note_release(&self.node, ino, handle);
         if handle & READABLE != 0 {
             self.remove_reader(ino, can_write(handle));
         }

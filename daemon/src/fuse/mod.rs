@@ -7,6 +7,7 @@
 
 mod files;
 mod inodes;
+mod kills;
 mod listing;
 mod locks;
 mod mount_point;
@@ -40,6 +41,7 @@ struct Front {
     inodes: inodes::Inodes,
     page_waits: pages::Waits,
     files: files::Files,
+    descriptions: kills::Descriptions,
     listings: listing::Listings,
     locks: locks::Locks,
     retries: names::Retries,
@@ -89,6 +91,7 @@ pub(crate) fn mount(node: &Node, path: &Path, allow_other: bool) -> anyhow::Resu
         inodes: Default::default(),
         page_waits: Default::default(),
         files: Default::default(),
+        descriptions: Default::default(),
         listings: Default::default(),
         locks: Default::default(),
         retries: Default::default(),

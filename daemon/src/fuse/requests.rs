@@ -342,8 +342,10 @@ impl Filesystem for Requests {
         let from_mapping = how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let bytes = Bytes::copy_from_slice(bytes);
         let write = Write { handle: handle.0, offset, bytes, flags: flags.0, from_mapping };
-        self.serve(Operation::Write, request, reply, async move |front, _| {
-            front.write(Ino(ino.0), write).await
+        self.serve(Operation::Write, request, reply, async move |front, sender| {
+            let written = front.write(Ino(ino.0), write).await;
+            front.descriptions.note_write(&front.node, handle.0, sender.pid);
+            written
         });
     }
 
@@ -368,7 +370,7 @@ impl Filesystem for Requests {
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         self.serve(Commit, request, reply, async move |front, _| {
-            front.node.commit(Ino(ino.0)).await
+            front.node.sync(Ino(ino.0)).await
         });
     }
 
@@ -379,7 +381,8 @@ impl Filesystem for Requests {
         if !files::can_write(handle.0) && !self.has_seen_locks.load(Relaxed) {
             return reply.ok();
         }
-        self.serve(Commit, request, reply, async move |front, _| {
+        self.serve(Commit, request, reply, async move |front, sender| {
+            front.descriptions.note_flush(handle.0, sender.pid);
             front.flush(Ino(ino.0), handle.0, owner).await
         });
     }

@@ -55,6 +55,7 @@ impl Call for SetAttr {
             attr.mtime_ns = change.mtime.map_or(attr.mtime_ns, time);
             attr.ctime_ns = now;
             node.save(Batch::default().put(ino.0, 0, &inode).receipt(op, 0))?;
+            node.log_content(&inode.attr);
         }
         let cut = if change.size.is_some() { node.finish_cut(ino).await } else { Ok(()) };
         let exposed = node.recall(ino, Outdated::Attributes, None).await;

@@ -7,8 +7,10 @@ use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::chunks::{Blocks, Run};
+use super::history::History;
 use super::inode::{ChangeLink, Described, Hold, Inode, InodeLink, LINKABLE, LinkChange, Orphan};
 use super::intents::Intent;
+use crate::clock::Stamp;
 use crate::error::{Result, ensure};
 use crate::gate::Gate;
 use crate::node::Node;
@@ -42,6 +44,8 @@ pub(super) struct Entry {
     /// See [`InodeLink`].
     pub(super) link: OpId,
     pub(super) moves: u32,
+    /// When the entry was saved under this name.
+    pub(super) stamp: Stamp,
 }
 
 impl Entry {
@@ -101,16 +105,19 @@ impl Node {
         let count =
             |entry: &Option<Entry>| i64::from(entry.as_ref().is_some_and(Entry::is_directory));
         let batch = self.count_subdirectories(batch, directory, count(&entry) - count(&old))?;
-        let added = entry.as_ref().map(|entry| entry.ino);
+        let entry = entry.map(|entry| Entry { stamp: self.clock.tick(), ..entry });
+        let added = entry.as_ref().map(Entry::binding);
         bucket.0.extend(entry);
         let bucket = Some(&bucket).filter(|bucket| !bucket.0.is_empty());
         let saved = move || {
-            if let Some(ino) = added.filter(|ino| ino.home() == self.rank()) {
+            if let Some(ino) = added.map(|added| added.ino).filter(|ino| ino.home() == self.rank())
+            {
                 self.store.leads.note((directory, hash), ino);
             }
             self.room.entries.add(added.is_some().into());
             self.room.entries.subtract(old.is_some().into());
             self.note_change(directory);
+            self.log_name(name, added);
         };
         Ok((batch.set(Side::Own, directory.0, hash, bucket), saved))
     }
@@ -160,6 +167,7 @@ impl Node {
         let ino = self.new_ino()?;
         self.images.note_birth(ino);
         inode.attr.ino = ino;
+        inode.history = History::begin(self.clock.tick());
         let batch = Batch::default().receipt(op, ino.0);
         let Some(name) = name else {
             inode.attr.links = 0;
@@ -175,6 +183,7 @@ impl Node {
             mode: inode.attr.mode & libc::S_IFMT,
             link: op,
             moves: 0,
+            stamp: 0,
         };
         inode.links.push(entry.as_link(name.directory));
         self.save_entry(batch.put(ino.0, 0, &inode), name, Some(entry))?;
@@ -209,6 +218,7 @@ impl Node {
 
 /// Where a name leads.
 #[derive(Archive, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly every reply is the large one")]
 pub(crate) enum Found {
     Here(Described),
     /// The inode has to be asked for at its own home.
@@ -321,8 +331,14 @@ impl Call for Link {
         node.peers.check(ino.home())?;
         // The inode gets its link first, so that it cannot vanish; an intent stands by to undo that.
         let link = node.new_op();
-        let entry =
-            Entry { name: name.bytes.clone(), ino, mode: mode & libc::S_IFMT, link, moves: 0 };
+        let entry = Entry {
+            name: name.bytes.clone(),
+            ino,
+            mode: mode & libc::S_IFMT,
+            link,
+            moves: 0,
+            stamp: 0,
+        };
         let undo = Intent::Links(vec![ChangeLink { ino, change: LinkChange::Drop(link) }]);
         node.save_intent(Batch::default(), link, &undo)?;
         let linked = async {

@@ -8,6 +8,7 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::entries::Name;
+use super::history::History;
 use super::holders::Outdated;
 use super::intents::Intent;
 use crate::clock::now_ns;
@@ -38,6 +39,7 @@ pub(crate) struct Inode {
     pub(crate) mapper: Option<Rank>,
     /// Why a write that had returned was lost. Truncating the file clears it.
     pub(crate) failed: Option<Errno>,
+    pub(crate) history: History,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
@@ -89,6 +91,7 @@ impl Inode {
             uncut: false,
             mapper: None,
             failed: None,
+            history: History::default(),
         }
     }
 

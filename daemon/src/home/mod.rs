@@ -5,12 +5,14 @@
 
 mod attributes;
 mod audit;
+mod changes;
 mod chunks;
 mod directory;
 mod enlisting;
 mod entries;
 mod findings;
 mod freeing;
+mod history;
 mod holders;
 mod inode;
 mod intents;
@@ -27,12 +29,14 @@ mod tenant;
 
 pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
 pub(crate) use audit::{Audit, Fingerprints, Part, Position};
+pub(crate) use changes::{GetTime, ListBindings, ReadChanges, SetWatch, SignalChanges};
 pub(crate) use chunks::{Blocks, Fetch, FindBlock, GetSpace, Run};
 pub(crate) use directory::{Enlist, ListShare, Listed, Members, PollShare};
 pub(crate) use enlisting::EnlistThrough;
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
 pub use findings::{Finding, Report};
 pub(crate) use freeing::{Cut, CutCached, Discard};
+pub(crate) use history::{Abandon, GetFacts};
 pub(crate) use holders::{Outdated, Quiesce, Recall, Release, Use};
 pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode, InodeLink};
 pub(crate) use locks::{Lock, LockOwner, ProbeLock, SetLock, TestLock};
@@ -65,6 +69,7 @@ pub(crate) struct Home {
     auditing: tokio::sync::Mutex<()>,
     /// Set while a timer runs for another look at the orphans.
     orphans_watched: std::cell::Cell<bool>,
+    changes: changes::ChangeLog,
     holders: holders::Holders,
     shares: directory::Shares,
     enlisting: enlisting::Enlisting,

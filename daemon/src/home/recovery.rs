@@ -107,6 +107,7 @@ impl Call for Rejoin {
 
     async fn serve(self, node: &Node, from: Rank) -> Result<Vec<Ino>> {
         node.distrust(from);
+        node.signal_changes();
         node.recheck_orphans();
         Ok(node.inodes_in_use(from))
     }

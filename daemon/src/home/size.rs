@@ -12,7 +12,7 @@ use super::freeing::{Cut, CutCached};
 use super::holders::Outdated;
 use super::inode::Inode;
 use super::pieces::{Content, Piece};
-use crate::clock::now_ns;
+use crate::clock::{Stamp, now_ns};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
 use crate::peer::{Bulk, Call, Effect};
@@ -23,6 +23,10 @@ use crate::store::{Batch, OpId, Record, Side, Table};
 pub(crate) struct Commit {
     pub(crate) ino: u64,
     pub(crate) epoch: u32,
+    /// The lowest offset written.
+    pub(crate) start: Option<u64>,
+    /// When a program on that node last opened the file for writing.
+    pub(crate) opened: Stamp,
     /// The file has at least this size.
     pub(crate) end: u64,
     /// See [`Inode::reach`].
@@ -82,11 +86,13 @@ impl Node {
                 "the file was truncated while its writer was cut off",
             ));
         }
+        inode.history.commit(&commit, inode.attr.size, self.clock.tick());
         commit.show(&mut inode.attr);
         inode.reach = inode.reach.max(commit.reach);
         inode.failed = inode.failed.or(commit.failed);
         inode.version += 1;
         self.save(batch.put(ino.0, 0, &inode))?;
+        self.log_content(&inode.attr);
         let exposed = self.recall(ino, Outdated::Attributes, writer).await;
         Ok(Committed { inode: inode.abridged(), exposed })
     }
@@ -120,6 +126,7 @@ impl Node {
         inode.epoch += u32::from(fence);
         inode.version += 1;
         inode.failed = inode.failed.filter(|_| size > inode.attr.size);
+        inode.history.resize(inode.attr.size, size, self.clock.tick());
         inode.attr.size = size;
         inode.attr.allocated = inode.attr.allocated.min(size.next_multiple_of(BLOCK_BYTES));
         Ok(())
@@ -174,9 +181,10 @@ impl Call for Append {
         let offset = inode.attr.size;
         let end = offset + bytes.len() as u64;
         ensure(end <= FILE_BYTES_MAX, Errno::EFBIG)?;
-        if end > inode.reach.next_multiple_of(CHUNK_BYTES) {
+        let is_first = !std::mem::replace(&mut inode.history.appended, true);
+        if is_first || end > inode.reach.next_multiple_of(CHUNK_BYTES) {
             // Whatever happens next, a deletion has to find these bytes.
-            inode.reach = end;
+            inode.reach = inode.reach.max(end);
             node.save_inode(&inode)?;
         }
         let stored = node
@@ -184,7 +192,9 @@ impl Call for Append {
             .await;
         if let Err(error) = stored {
             // Some of the bytes may have arrived, and a truncation has to find them.
-            let inode = node.inode(Side::Own, ino)?;
+            let mut inode = node.inode(Side::Own, ino)?;
+            inode.history.abandon(node.clock.tick());
+            node.log_content(&inode.attr);
             node.save_inode(&Inode { reach: inode.reach.max(end), ..inode })?;
             return Err(error);
         }
@@ -193,6 +203,8 @@ impl Call for Append {
         let commit = Commit {
             ino: ino.0,
             epoch: inode.epoch,
+            start: Some(offset),
+            opened: node.clock.now(),
             end,
             reach: end,
             allocated,

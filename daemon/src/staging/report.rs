@@ -94,6 +94,12 @@ pub struct Outcome {
     pub failed_count: u64,
     /// Why the transfer as a whole was refused or given up.
     pub error: Option<String>,
+    /// Files that were saved as a killed or running writer left them, and under which name.
+    #[serde(default)]
+    pub unfinished: Vec<Failure>,
+    /// The folder at the destination in which the files of an incomplete copy wait for a retry.
+    #[serde(default)]
+    pub waiting: Option<String>,
 }
 
 impl Outcome {
@@ -120,16 +126,22 @@ impl Outcome {
         self.skipped_count += other.skipped_count;
         self.failed_count += other.failed_count;
         self.error = self.error.take().or(other.error);
-        if other.failed.is_empty() {
-            return;
-        }
-        let weight = |failure: &Failure| failure.path.len() + failure.reason.len() + 16;
-        let mut used: usize = self.failed.iter().map(weight).sum();
-        self.failed.extend(other.failed.into_iter().take_while(|failure| {
-            used += weight(failure);
-            used <= FAILURE_BYTES_MAX
-        }));
+        self.waiting = self.waiting.take().or(other.waiting);
+        extend_within_limit(&mut self.failed, other.failed);
+        extend_within_limit(&mut self.unfinished, other.unfinished);
     }
+}
+
+fn extend_within_limit(list: &mut Vec<Failure>, more: Vec<Failure>) {
+    if more.is_empty() {
+        return;
+    }
+    let weight = |failure: &Failure| failure.path.len() + failure.reason.len() + 16;
+    let mut used: usize = list.iter().map(weight).sum();
+    list.extend(more.into_iter().take_while(|failure| {
+        used += weight(failure);
+        used <= FAILURE_BYTES_MAX
+    }));
 }
 
 impl FromIterator<Outcome> for Outcome {

@@ -1,0 +1,50 @@
+//! Finds the files that a killed program was writing.
+//!
+//! The kernel closes a dying process's descriptors for it, and waits for each flush. Meanwhile
+//! `/proc` shows the signal that has ended it.
+
+use std::cell::RefCell;
+
+use mayfly_protocol::Ino;
+use rustc_hash::FxHashMap;
+
+use crate::clock::Stamp;
+use crate::node::Node;
+use crate::process_table;
+
+/// The descriptions through which a file has been made, truncated or written, by handle.
+#[derive(Default)]
+pub(super) struct Descriptions(RefCell<FxHashMap<u64, Writing>>);
+
+struct Writing {
+    /// The thread that has last written, and when.
+    thread: u32,
+    at: Stamp,
+    /// That thread has been killed.
+    writer_killed: bool,
+    /// The latest to close the description was killed. It need not be the last, and the death of
+    /// a child that has only inherited it is no harm to the file.
+    closer_killed: bool,
+}
+
+impl Descriptions {
+    pub(super) fn note_write(&self, node: &Node, handle: u64, thread: u32) {
+        let at = node.clock.tick();
+        let writing = Writing { thread, at, writer_killed: false, closer_killed: false };
+        self.0.borrow_mut().insert(handle, writing);
+    }
+
+    pub(super) fn note_flush(&self, handle: u64, thread: u32) {
+        if let Some(writing) = self.0.borrow_mut().get_mut(&handle) {
+            writing.closer_killed = process_table::is_dying_of_a_signal(thread as i32);
+            writing.writer_killed |= writing.closer_killed && writing.thread == thread;
+        }
+    }
+
+    pub(super) fn note_release(&self, node: &Node, ino: Ino, handle: u64) {
+        let writing = self.0.borrow_mut().remove(&handle);
+        if let Some(writing) = writing.filter(|it| it.writer_killed || it.closer_killed) {
+            node.abandon(ino, writing.at);
+        }
+    }
+}
