@@ -1,14 +1,9 @@
 """Who gets in, what bad input costs, and the limits."""
 
-import contextlib
 import ctypes
 import errno
-import hashlib
-import hmac
-import json
 import os
 import resource
-import secrets
 import socket
 import struct
 import subprocess
@@ -16,108 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
-import xxhash
 
-from harness import clean_environment, compile_c, run, wait_until
+from harness import clean_environment, compile_c, wait_until
 from harness.faults import daemon_log, daemon_pid, descriptor_count, private_bytes, stopped
 from harness.files import CHUNK, error_of, noise, read, write
-
-GREETING_BYTES = 38
-PROOF_BYTES = 32
-PING = 0
-
-
-@pytest.fixture
-def lone_daemon(mayfly, tmp_path):
-    """One daemon on loopback, whose secret the test knows. Yields its port and its key."""
-    secret, name = secrets.token_hex(32).encode(), f"test-{secrets.token_hex(4)}"
-    (tmp_path / "secret").touch(0o600)
-    (tmp_path / "secret").write_bytes(secret)
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    words = [mayfly, "daemon", "--name", name, "--rank", "0", "--peers", f"127.0.0.1:{port}"]
-    words += ["--secret-file", tmp_path / "secret", "--scratch", tmp_path, "--access", "preload"]
-    words += ["--deadline", "4s"]
-
-    def pid():
-        return json.loads(run(mayfly, "status", "--json", "--name", name).stdout)["nodes"][0]["pid"]
-
-    with subprocess.Popen(words, stdout=subprocess.PIPE, env=clean_environment()) as process:
-        try:
-            assert process.stdout.readline() == b"ready\n"
-            before = pid()
-            yield port, hashlib.sha256(secret).digest()
-            assert pid() == before, "it has restarted"
-        finally:
-            process.terminate()
-
-
-class Visitor:
-    """Speaks the peers' protocol. It claims to be whoever the daemon says that it is."""
-
-    def __init__(self, port):
-        self.socket = socket.create_connection(("127.0.0.1", port), timeout=20)
-        self.theirs = self.receive(GREETING_BYTES)
-        self.mine = self.theirs[:-16] + secrets.token_bytes(16)
-
-    def handshake(self, key):
-        return self.mine + hmac.digest(key, b"\0" + self.mine + self.theirs, "sha256")
-
-    def enter(self, key):
-        self.socket.sendall(self.handshake(key))
-        assert len(self.receive(PROOF_BYTES)) == PROOF_BYTES
-        return self
-
-    def receive(self, length):
-        """Returns less if the daemon hangs up."""
-        received = b""
-        with contextlib.suppress(ConnectionResetError):
-            while len(received) < length and (more := self.socket.recv(length - len(received))):
-                received += more
-        return received
-
-    def answer_to(self, said):
-        with self.socket:
-            self.socket.sendall(said)
-            return self.receive(1)
-
-
-def frame(call, message=b"", message_bytes=None, bulk_bytes=0):
-    head = struct.pack("<IIQQHH", message_bytes or len(message), bulk_bytes, 1, 0, call, 0)
-    checksum = xxhash.xxh3_64_intdigest(message, seed=xxhash.xxh3_64_intdigest(head))
-    return head + struct.pack("<Q", checksum) + message
-
-
-def test_only_a_fresh_proof_of_the_secret_opens_the_door(lone_daemon):
-    port, key = lone_daemon
-    member = Visitor(port)
-    overheard = member.handshake(key)
-    assert member.enter(key).answer_to(frame(PING)) != b""
-
-    assert Visitor(port).answer_to(frame(PING) * 3) == b""
-    assert Visitor(port).answer_to(overheard + frame(PING)) == b""
-    guesser = Visitor(port)
-    assert guesser.answer_to(guesser.handshake(b"wrong") + frame(PING)) == b""
-    assert Visitor(port).answer_to(b"") == b""
-
-
-def test_a_bad_frame_ends_only_its_connection(lone_daemon):
-    port, key = lone_daemon
-    bad_frames = [
-        frame(PING, message_bytes=1 << 31),
-        frame(PING, bulk_bytes=(16 << 20) + 1),
-        frame(PING)[:-1] + bytes([frame(PING)[-1] ^ 1]),
-        frame(60_000),
-        frame(1, b"\xff" * 40),
-        noise(100),
-    ]
-    for bad in bad_frames:
-        assert Visitor(port).enter(key).answer_to(bad) == b""
-    truncated = Visitor(port).enter(key)
-    truncated.socket.sendall(frame(1, bytes(100))[:50])
-    truncated.socket.shutdown(socket.SHUT_WR)
-    assert truncated.receive(1) == b""
-    assert Visitor(port).enter(key).answer_to(frame(PING)) != b""
 
 
 @pytest.mark.needs_root

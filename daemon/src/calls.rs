@@ -3,17 +3,17 @@
 use mayfly_protocol::Rank;
 
 use crate::node::Node;
-use crate::peer::{self, Answer, Frame, Numbered};
+use crate::peer::{self, Answer, Expiry, Frame, Numbered};
 use crate::{cache, control, dataset, home, staging};
 
 macro_rules! calls {
     ($($call:ty,)*) => {
         calls!(@number 0; $($call,)*);
 
-        pub(crate) fn dispatch(node: &Node, from: Rank, request: Frame) -> Option<Answer> {
+        pub(crate) fn dispatch(node: &Node, from: Rank, request: Frame, expiry: Expiry) -> Option<Answer> {
             node.recorder.stir();
             $(if request.call == <$call as Numbered>::NUMBER {
-                return peer::answer::<$call>(node.clone(), from, request);
+                return peer::answer::<$call>(node.clone(), from, request, expiry);
             })*
             None
         }

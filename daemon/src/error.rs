@@ -28,6 +28,15 @@ impl Error {
         self.errno.0 == libc::EBADMSG
     }
 
+    /// A request has waited past its expiry, and did nothing more: it is sent again if still wanted.
+    pub(crate) fn expired() -> Error {
+        Error::new(Errno(libc::ETIME), "a request expired before it was served")
+    }
+
+    pub(crate) fn is_expired(&self) -> bool {
+        self.errno.0 == libc::ETIME
+    }
+
     pub(crate) fn io(cause: impl fmt::Display) -> Error {
         Error::new(Errno::EIO, cause)
     }

@@ -91,6 +91,9 @@ pub struct Slot {
     pub crowded_on: AtomicU32,
     pub request: SharedBytes<MESSAGE_BYTES>,
     pub reply: SharedBytes<MESSAGE_BYTES>,
+    /// The daemon's id for the call with the serial number `op_of`, noted for its own restart.
+    pub op: [AtomicU64; 2],
+    pub op_of: AtomicU32,
 }
 
 #[repr(C)]

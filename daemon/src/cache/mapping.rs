@@ -26,7 +26,7 @@ use crate::home::{Content, Parcel, Piece, SetAttr, SetMapper};
 use crate::node::Node;
 use crate::peer::{Bulk, Call};
 use crate::raw;
-use crate::store::{Batch, OpId, Side};
+use crate::store::{Batch, Op, Side};
 
 /// Stand for the hash of a block of zeros, and of one that has to go out whatever it holds.
 const ZEROS: u64 = 0;
@@ -218,8 +218,8 @@ impl Node {
             );
         } else if length < known {
             let change = AttrChange { size: Some(length), ..AttrChange::default() };
-            let committed =
-                self.call(ino.home(), SetAttr { op: self.new_op(), ino, change }).await?;
+            let op = self.begin_op();
+            let committed = self.call(ino.home(), SetAttr { op: *op, ino, change }).await?;
             self.refresh_exposed(file, committed.exposed).await;
         }
         Ok(())
@@ -343,7 +343,7 @@ impl Node {
 
     pub(super) async fn append_via_mapper(
         &self,
-        op: OpId,
+        op: Op,
         ino: Ino,
         mapper: Rank,
         bytes: Bytes,
@@ -387,7 +387,7 @@ pub(crate) struct WriteMapped {
     parcel: Parcel,
     end: u64,
     /// The offsets count from the end of the file.
-    append: Option<OpId>,
+    append: Option<Op>,
 }
 
 impl Call for WriteMapped {
@@ -406,7 +406,7 @@ impl Call for WriteMapped {
                 let bytes: Vec<Bytes> = pieces.iter().filter_map(Piece::bytes).cloned().collect();
                 return node.append_once(op, ino, bytes.concat().into()).await;
             }
-            if let Some(end) = node.store.receipt(op) {
+            if let Some(end) = node.store.receipt(op)? {
                 return Ok(end);
             }
             node.follow_length(&file).await?;

@@ -11,9 +11,9 @@ use super::file::{File, State};
 use super::recall::Request;
 use super::source::SourceNames;
 use crate::error::{Result, ensure};
+use crate::home::OpGuard;
 use crate::home::{Blocks, Create, Describe, Described, Found, Hold, Inode, Lookup, Name};
 use crate::node::Node;
-use crate::store::OpId;
 
 /// What a name led to.
 pub(crate) struct Sighting {
@@ -65,7 +65,7 @@ impl Node {
     /// Makes an inode unless `name` exists, and says whether it did.
     pub(crate) async fn find_or_create(
         &self,
-        op: OpId,
+        op: OpGuard,
         name: Option<&Name>,
         inode: &Inode,
         hold: Hold,
@@ -80,7 +80,7 @@ impl Node {
         loop {
             let request = self.begin_request();
             let (found, created) = self
-                .call(home, Create { op, name: name.cloned(), inode: inode.clone(), hold })
+                .call(home, Create { op: *op, name: name.cloned(), inode: inode.clone(), hold })
                 .await?;
             match self.follow(found, None, request, name, hold).await? {
                 Ok(sighting) => return Ok((sighting, created)),

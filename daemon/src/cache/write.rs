@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::home::{Append, Commit, Committed, Content, Piece};
 use crate::node::Node;
 use crate::peer::Bulk;
-use crate::store::OpId;
+use crate::store::Op;
 
 /// Shipping starts by itself at this many queued bytes or writes. Less waits for a commit, so
 /// that a small file needs one message, and the owner of a pair of chunks gets both at once.
@@ -244,10 +244,11 @@ impl Node {
 
     /// Appends atomically, and commits. Returns the end of the bytes.
     pub(crate) async fn append(&self, ino: Ino, bytes: Bytes) -> Result<u64> {
-        self.append_once(self.new_op(), ino, bytes).await
+        let op = self.begin_op();
+        self.append_once(*op, ino, bytes).await
     }
 
-    pub(crate) async fn append_once(&self, op: OpId, ino: Ino, bytes: Bytes) -> Result<u64> {
+    pub(crate) async fn append_once(&self, op: Op, ino: Ino, bytes: Bytes) -> Result<u64> {
         let file = self.file_or_new(ino);
         self.flush(&file, true).await?;
         self.check_writes(ino)?;

@@ -17,6 +17,7 @@ use crate::fs::{Caller, Conflict, Listed, LockOwner, LockRequest, NewInode, Walk
 use crate::home::Tenant;
 use crate::node::Node;
 use crate::placement::FIRST_NAME_HASH;
+use crate::store::Op;
 
 /// The fixed part of a `linux_dirent64`.
 const DIRENT_HEADER_BYTES: usize = 19;
@@ -50,6 +51,7 @@ struct Serving<'a> {
     node: &'a Node,
     call: &'a Call,
     caller: Caller,
+    op: Op,
 }
 
 impl Clients {
@@ -57,11 +59,13 @@ impl Clients {
         let node = &self.node;
         let timer = node.recorder.begin(operation_of(&call.request));
         node.recovered().await;
+        let op = call.op(node);
         let serving = Serving {
             clients: &self,
             node,
             call: &call,
-            caller: self.owner.repeating(call.op(node.rank())),
+            caller: self.owner.repeating(*op),
+            op: *op,
         };
         let reply = match serving.dispatch().await {
             Ok(reply) => reply,
@@ -216,7 +220,7 @@ impl Serving<'_> {
                     .ok_or(Errno::EFAULT)?;
                 node.count_written(ino, length.into());
                 node.bypass_page_cache(ino);
-                let end = node.append_once(call.op(node.rank()), ino, bytes).await?;
+                let end = node.append_once(self.op, ino, bytes).await?;
                 call.client.note_activity(node);
                 return Ok(Reply::Offset(end));
             }

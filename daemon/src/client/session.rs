@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::mem::offset_of;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -12,7 +11,7 @@ use mayfly_protocol::board::set_bits;
 use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::message::{Message, Reply, Request, Span};
 use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_state, write_state};
-use mayfly_protocol::{Errno, Ino, Rank};
+use mayfly_protocol::{Errno, Ino};
 
 use super::arena::ArenaPages;
 use super::kills::Activity;
@@ -21,11 +20,10 @@ use crate::blocks::HOLE;
 use crate::cache::Origin;
 use crate::error::Result;
 use crate::fs::Series;
-use crate::home::{Content, Piece, Summed};
+use crate::home::{Content, OpGuard, Piece, Summed};
 use crate::node::Node;
-use crate::peer::Excerpt;
 use crate::raw::{self, Shared};
-use crate::store::OpId;
+use crate::store::Op;
 
 /// A process that keeps writing new files without a commit is not tracked beyond this many.
 const WRITTEN_FILES_MAX: usize = 1 << 16;
@@ -163,9 +161,7 @@ impl Client {
             None => Content::Data(bytes),
             Some((_, sums)) => {
                 let sums = sums.iter().map(|sum| sum.load(Relaxed).max(HOLE + 1)).collect();
-                let start = (offset_of!(Session, arena) + start) as u64;
-                let place = Excerpt { file: self.file.clone(), range: start..start + length };
-                Content::Summed(Rc::new(Summed { bytes, sums, place }))
+                Content::Summed(Rc::new(Summed { bytes, sums }))
             }
         };
         let piece = Piece { offset, content };
@@ -231,11 +227,16 @@ impl Posted {
 
 impl Call {
     /// The same for this call in every life of the daemon, and for no other call.
-    pub(super) fn op(&self, rank: Rank) -> OpId {
-        OpId(
-            u64::from(rank.0) << 48 | 1 << 47 | self.client.id,
-            (self.place.slot as u64) << 32 | u64::from(self.place.serial),
-        )
+    pub(super) fn op(&self, node: &Node) -> OpGuard {
+        let shared = &self.client.memory.slots[self.place.slot];
+        let [slot, serial] = &shared.op;
+        let begun = (shared.op_of.load(SeqCst) == self.place.serial)
+            .then(|| Op { slot: slot.load(Relaxed), serial: serial.load(Relaxed) });
+        let op = node.resume_op(begun);
+        slot.store(op.slot, Relaxed);
+        serial.store(op.serial, Relaxed);
+        shared.op_of.store(self.place.serial, SeqCst);
+        op
     }
 
     pub(super) fn bytes(&self, span: Span) -> Result<Vec<u8>> {

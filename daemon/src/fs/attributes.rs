@@ -72,8 +72,8 @@ impl Node {
         let change = check_change(caller, &file.attr(), change)?;
         // Earlier writes must not move the time or the size afterwards. Close reports a lost one.
         _ = self.commit(ino).await;
-        let committed =
-            self.call(ino.home(), SetAttr { op: self.op_of(caller), ino, change }).await?;
+        let op = self.op_of(caller);
+        let committed = self.call(ino.home(), SetAttr { op: *op, ino, change }).await?;
         if change.size.is_some() {
             self.clear_write_error(&file, true);
             self.refresh_exposed(&file, committed.exposed).await;
@@ -117,6 +117,6 @@ impl Node {
         ensure(matches!(attr.kind(), Kind::File | Kind::Directory), Errno::EPERM)?;
         caller.check(&attr, WRITE)?;
         let (op, name, value) = (self.op_of(caller), name.to_vec(), value.map(<[u8]>::to_vec));
-        self.call(ino.home(), SetXattr { op, ino, name, value, flags }).await
+        self.call(ino.home(), SetXattr { op: *op, ino, name, value, flags }).await
     }
 }

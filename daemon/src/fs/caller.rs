@@ -5,8 +5,9 @@ use std::rc::Rc;
 use mayfly_protocol::{Attr, Errno, Kind};
 
 use crate::error::{Result, ensure};
+use crate::home::OpGuard;
 use crate::node::Node;
-use crate::store::OpId;
+use crate::store::Op;
 use crate::user::USER;
 
 pub(super) const READ: u32 = libc::R_OK as u32;
@@ -21,7 +22,7 @@ pub(crate) struct Caller {
     groups: Rc<[u32]>,
     checked: bool,
     /// Names the operation, if the caller may repeat it after this daemon has restarted.
-    op: Option<OpId>,
+    op: Option<Op>,
 }
 
 impl Caller {
@@ -34,13 +35,13 @@ impl Caller {
         Caller { checked: false, ..Caller::new(uid, gid, &[]) }
     }
 
-    pub(crate) fn repeating(&self, op: OpId) -> Caller {
+    pub(crate) fn repeating(&self, op: Op) -> Caller {
         Caller { op: Some(op), ..self.clone() }
     }
 
-    /// For the second change of one operation, which needs a receipt of its own.
+    /// See [`Op::second_step`].
     pub(super) fn next_step(&self) -> Caller {
-        Caller { op: self.op.map(|op| OpId(op.0, op.1 | 1 << 62)), ..self.clone() }
+        Caller { op: self.op.map(Op::second_step), ..self.clone() }
     }
 
     pub(super) fn is_privileged(&self) -> bool {
@@ -84,7 +85,7 @@ impl Node {
         Caller::new(USER.uid, USER.gid, &USER.groups)
     }
 
-    pub(super) fn op_of(&self, caller: &Caller) -> OpId {
-        caller.op.unwrap_or_else(|| self.new_op())
+    pub(super) fn op_of(&self, caller: &Caller) -> OpGuard {
+        caller.op.map_or_else(|| self.begin_op(), OpGuard::from)
     }
 }

@@ -30,7 +30,7 @@ impl Node {
         // The lock goes even if a write was lost; close and fsync report that.
         let committed =
             if lock.mode == LockMode::Exclusive { Ok(()) } else { self.commit(ino).await };
-        self.call(ino.home(), SetLock { ino, lock, wait }).await?;
+        self.call(ino.home(), SetLock { ino, lock, wait, expiry: Default::default() }).await?;
         if lock.mode == LockMode::Unlocked { committed } else { self.refresh_view(ino).await }
     }
 

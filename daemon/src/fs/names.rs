@@ -175,8 +175,8 @@ impl Node {
         self.check_addable(caller, &name, &parent).await?;
         let attr = self.current(ino).await.map_err(gone)?.attr();
         ensure(!attr.immutable, Errno::EXDEV)?;
-        self.call(self.home_of(&name), Link { op: self.op_of(caller), name, ino, mode: attr.mode })
-            .await?;
+        let op = self.op_of(caller);
+        self.call(self.home_of(&name), Link { op: *op, name, ino, mode: attr.mode }).await?;
         // Another node may have removed both names already.
         Ok(self.get_attr(ino).await.unwrap_or(attr))
     }
@@ -190,11 +190,8 @@ impl Node {
     ) -> Result<()> {
         let (name, parent) = self.name(caller, directory, name).await?;
         self.check_removable(caller, &name, &parent).await?;
-        self.call(
-            self.home_of(&name),
-            Unlink { op: self.op_of(caller), name, directory: is_directory },
-        )
-        .await
+        let op = self.op_of(caller);
+        self.call(self.home_of(&name), Unlink { op: *op, name, directory: is_directory }).await
     }
 
     pub(crate) async fn rename(

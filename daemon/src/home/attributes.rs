@@ -9,7 +9,7 @@ use crate::clock::now_ns;
 use crate::error::{Result, ensure};
 use crate::node::Node;
 use crate::peer::{Call, Effect};
-use crate::store::{Batch, OpId, Record, Side, Table};
+use crate::store::{Batch, Op, Record, Side, Table};
 
 /// The limit on the names and values of one inode's extended attributes together.
 const XATTRS_BYTES_MAX: usize = 256 << 10;
@@ -19,7 +19,7 @@ const XATTR_LIST_BYTES_MAX: usize = 64 << 10;
 /// Applies a change whose permissions the caller has checked.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct SetAttr {
-    pub(crate) op: OpId,
+    pub(crate) op: Op,
     pub(crate) ino: Ino,
     pub(crate) change: AttrChange,
 }
@@ -34,7 +34,7 @@ impl Call for SetAttr {
             node.poll_members(ino).await?;
         }
         let _gate = node.home.inodes.enter(ino).await;
-        if node.store.receipt(op).is_none() {
+        if node.store.receipt(op)?.is_none() {
             let fence = match change.size {
                 Some(_) => !node.prepare_resize(ino).await?,
                 None => false,
@@ -107,7 +107,7 @@ impl Call for GetXattrs {
 /// As `setxattr`, or with no value as `removexattr`.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct SetXattr {
-    pub(crate) op: OpId,
+    pub(crate) op: Op,
     pub(crate) ino: Ino,
     pub(crate) name: Vec<u8>,
     pub(crate) value: Option<Vec<u8>>,
@@ -120,7 +120,7 @@ impl Call for SetXattr {
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
         let SetXattr { op, ino, name, value, flags } = self;
-        if node.store.receipt(op).is_none() {
+        if node.store.receipt(op)?.is_none() {
             let mut inode = node.inode(Side::Own, ino)?;
             let Xattrs(mut all) = node.store.get(Side::Own, ino.0, 0)?.unwrap_or_default();
             let existed = all.extract_if(.., |(known, _)| *known == name).next().is_some();

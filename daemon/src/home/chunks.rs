@@ -211,10 +211,12 @@ impl Node {
         };
         let batch = Batch::default().put(0, 0, &LastWrite(side, run.clone()));
         let after = self.save_sums(batch, side, run, old, sums)?;
-        if let Err(error) = write(&image) {
+        let written = write(&image);
+        if written.is_err() {
             self.recompute_sums(side, run)?;
-            return Err(error);
         }
+        self.store.delete_soon::<LastWrite>(0, 0);
+        written?;
         Ok(before.without(after).bytes())
     }
 
@@ -261,14 +263,14 @@ impl Node {
         self.save_sums(Batch::default(), side, run, old, &sums).map(drop)
     }
 
-    /// After a kill: mends the one write that may have been under way, if the journal ends in it.
+    /// After a kill: mends the one write that may have been under way. Its note stays until that
+    /// is done, however often the daemon is killed meanwhile.
     pub(super) fn mend_last_write(&self) -> Result<()> {
-        match self.store.get::<LastWrite>(Side::Own, 0, 0)? {
-            Some(LastWrite(side, run)) if self.store.ended_with(Table::LastWrite) => {
-                self.recompute_sums(side, &run)
-            }
-            _ => Ok(()),
+        if let Some(LastWrite(side, run)) = self.store.get(Side::Own, 0, 0)? {
+            self.recompute_sums(side, &run)?;
+            self.store.delete_soon::<LastWrite>(0, 0);
         }
+        Ok(())
     }
 
     pub(crate) fn owns_chunks_of(&self, side: Side, ino: Ino) -> Result<bool> {

@@ -32,6 +32,8 @@ struct Member {
     subdirectories: u32,
     /// The member has changed its share since it was polled.
     changed: bool,
+    /// The time of the last change that it has reported.
+    changed_ns: i64,
 }
 
 impl Record for Member {
@@ -194,10 +196,13 @@ impl Node {
         inode.attr.links = 2;
         for (rank, mut member, polled) in polled {
             if let Some(Polled { subdirectories, changed_ns }) = polled {
-                member = Member { subdirectories, changed: false };
+                // A change counts once: the times may have been set by hand since.
+                if changed_ns != member.changed_ns {
+                    inode.attr.mtime_ns = inode.attr.mtime_ns.max(changed_ns);
+                    inode.attr.ctime_ns = inode.attr.ctime_ns.max(changed_ns);
+                }
+                member = Member { subdirectories, changed: false, changed_ns };
                 batch = batch.put(directory.0, rank.0.into(), &member);
-                inode.attr.mtime_ns = inode.attr.mtime_ns.max(changed_ns);
-                inode.attr.ctime_ns = inode.attr.ctime_ns.max(changed_ns);
             }
             inode.attr.links += member.subdirectories;
         }
@@ -272,8 +277,7 @@ impl Call for PollShare {
             if dismiss {
                 (share.enlisted, share.dismissed_stamp) = (false, stamp);
             }
-            // Reported once: the times may be set by hand afterwards.
-            std::mem::take(&mut share.changed_ns)
+            share.changed_ns
         });
         Ok(Polled { subdirectories: node.subdirectories(directory)?, changed_ns })
     }

@@ -16,7 +16,7 @@ use crate::gate::Gate;
 use crate::node::Node;
 use crate::peer::{Bulk, Call, Effect};
 use crate::placement::name_hash;
-use crate::store::{Batch, OpId, Record, Side, Table};
+use crate::store::{Batch, Op, OpId, Record, Side, Table};
 
 /// A name in a directory.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
@@ -130,7 +130,7 @@ impl Node {
         &self,
         name: &Name,
         entry: &Entry,
-        removal: Option<OpId>,
+        removal: Option<Op>,
     ) -> Result<Batch> {
         self.peers.check(entry.ino.home())?;
         let op = self.new_op();
@@ -146,12 +146,10 @@ impl Node {
     }
 
     /// Removes an entry whose inode is gone.
-    pub(super) async fn sweep(&self, name: &Name, op: Option<OpId>) -> Result<()> {
+    pub(super) async fn sweep(&self, name: &Name, op: Option<Op>) -> Result<()> {
         let _gate = self.lock_name(name).await?;
         let Some(entry) = self.entry(Side::Own, name)? else { return Ok(()) };
-        // The second copy may lag behind a home that cannot be reached.
-        self.peers.check(entry.ino.home())?;
-        if self.fetch_inode(entry.ino).await?.is_none_or(|inode| inode.is_orphan()) {
+        if self.moves_of(&entry).await?.is_none() {
             let batch = op.map(|op| Batch::default().receipt(op, 0)).unwrap_or_default();
             self.save_entry(batch, name, None)?;
         }
@@ -159,7 +157,7 @@ impl Node {
     }
 
     /// Gives `inode` an id and, if there is one, a name. The caller holds the name's gate.
-    async fn give_birth(&self, op: OpId, name: Option<&Name>, mut inode: Inode) -> Result<Inode> {
+    async fn give_birth(&self, op: Op, name: Option<&Name>, mut inode: Inode) -> Result<Inode> {
         if let Some(name) = name {
             self.join_directory(name.directory).await?;
         }
@@ -181,7 +179,7 @@ impl Node {
             name: name.bytes.clone(),
             ino,
             mode: inode.attr.mode & libc::S_IFMT,
-            link: op,
+            link: op.id(),
             moves: 0,
             stamp: 0,
         };
@@ -279,7 +277,7 @@ impl Call for Lookup {
 /// Makes an inode, unless the name exists. The reply says whether it did.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct Create {
-    pub(crate) op: OpId,
+    pub(crate) op: Op,
     pub(crate) name: Option<Name>,
     pub(crate) inode: Inode,
     pub(crate) hold: Hold,
@@ -294,7 +292,7 @@ impl Call for Create {
             Some(name) => (Some(node.lock_name(name).await?), node.entry(Side::Own, name)?),
             None => (None, None),
         };
-        let done = node.store.receipt(self.op).map(Ino);
+        let done = node.store.receipt(self.op)?.map(Ino);
         if let Some(ino) = done.or(entry.map(|entry| entry.ino)) {
             drop(gate);
             return Ok((node.found(ino, self.hold, from).await?, done.is_some()));
@@ -311,7 +309,7 @@ impl Call for Create {
 /// Gives an inode another name.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct Link {
-    pub(crate) op: OpId,
+    pub(crate) op: Op,
     pub(crate) name: Name,
     pub(crate) ino: Ino,
     pub(crate) mode: u32,
@@ -324,7 +322,7 @@ impl Call for Link {
     async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
         let Link { op, name, ino, mode } = self;
         let _gate = node.lock_name(&name).await?;
-        if node.store.receipt(op).is_some() {
+        if node.store.receipt(op)?.is_some() {
             return Ok(());
         }
         ensure(node.entry(Side::Own, &name)?.is_none(), Errno::EEXIST)?;
@@ -365,7 +363,7 @@ impl Call for Link {
 /// As `unlink` or `rmdir`.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct Unlink {
-    pub(crate) op: OpId,
+    pub(crate) op: Op,
     pub(crate) name: Name,
     pub(crate) directory: bool,
 }
@@ -377,8 +375,8 @@ impl Call for Unlink {
     async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
         let Unlink { op, name, directory } = self;
         let _gate = node.lock_name(&name).await?;
-        if node.store.receipt(op).is_some() {
-            return node.complete(op).await;
+        if node.store.receipt(op)?.is_some() {
+            return node.complete(op.id()).await;
         }
         let entry = node.entry(Side::Own, &name)?.ok_or(Errno::ENOENT)?;
         ensure(
@@ -392,7 +390,7 @@ impl Call for Unlink {
             // The usual case needs no intent: the entry and the inode change in one batch.
             let (batch, saved) = node.stage_entry(Batch::default().receipt(op, 0), &name, None)?;
             let dropped = node.change_link(entry.ino, LinkChange::Drop(entry.link), batch).await;
-            if dropped.is_ok() || node.store.receipt(op).is_some() {
+            if dropped.is_ok() || node.entry(Side::Own, &name)?.is_none() {
                 saved();
             }
             dropped?;
@@ -400,8 +398,9 @@ impl Call for Unlink {
             node.peers.check(entry.ino.home())?;
             let drop_link = ChangeLink { ino: entry.ino, change: LinkChange::Drop(entry.link) };
             let intent = Intent::Links(vec![drop_link]);
-            node.save_entry(Batch::default().receipt(op, 0).put(op.0, op.1, &intent), &name, None)?;
-            node.complete(op).await?;
+            let id = op.id();
+            node.save_entry(Batch::default().receipt(op, 0).put(id.0, id.1, &intent), &name, None)?;
+            node.complete(id).await?;
         }
         node.announce_change(name.directory).await;
         Ok(())

@@ -2,22 +2,36 @@
 
 use super::chunks::{Fence, Sums};
 use super::pieces::{Content, Piece};
+use super::size::fenced;
 use super::tenant::Tenant;
 use crate::blocks::BlockSet;
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Mirrored;
-use crate::peer::{Call, Effect};
+use crate::peer::{Call, Effect, Expiry};
 use crate::store::{Batch, Side, Table};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Rank};
+use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
+use std::cmp::Ordering;
 use std::rc::Rc;
 
 /// An image with this many chunks is freed on another thread.
 const SLOW_FREE_CHUNKS: usize = 8;
 
 impl Node {
+    /// Refuses what comes from an older epoch than the file's newest here. A newer one
+    /// takes its place, so that a writer that was cut off cannot overwrite what came after it.
+    pub(super) fn raise_fence(&self, ino: Ino, epoch: u32) -> Result<()> {
+        let Fence(newest) = self.store.get(Side::Own, ino.0, 0)?.unwrap_or(Fence(0));
+        match epoch.cmp(&newest) {
+            Ordering::Less => Err(fenced()),
+            Ordering::Equal => Ok(()),
+            Ordering::Greater => self.store.commit(Batch::default().put(ino.0, 0, &Fence(epoch))),
+        }
+    }
+
     /// Deletes the records of a file's chunks from `first_chunk` on, with `batch`.
     fn drop_chunks(&self, mut batch: Batch, ino: Ino, first_chunk: u64) -> Result<usize> {
         let (mut count, mut freed) = (0, 0);
@@ -50,11 +64,13 @@ impl Node {
 }
 
 /// To a file's chunk owners: nothing lies past `size` any more.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy)]
+#[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Cut {
     pub(super) ino: Ino,
     pub(super) size: u64,
     pub(super) epoch: u32,
+    #[rkyv(with = Skip)]
+    pub(super) expiry: Expiry,
 }
 
 impl Call for Cut {
@@ -62,7 +78,8 @@ impl Call for Cut {
     const EFFECT: Effect = Effect::Changes;
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        let Cut { ino, size, epoch } = self;
+        let Cut { ino, size, epoch, expiry } = self;
+        node.raise_fence(ino, epoch)?;
         node.cut_cached(ino, size);
         let tail = size..size.next_multiple_of(CHUNK_BYTES);
         if !tail.is_empty() && !node.sums(Side::Own, ino, size / CHUNK_BYTES)?.0.is_empty() {
@@ -71,6 +88,7 @@ impl Call for Cut {
                 &Piece { offset: size, content: Content::Zeros(tail.end - size) },
                 None,
                 &mut None,
+                &expiry,
             )
             .await?;
         }
@@ -80,13 +98,12 @@ impl Call for Cut {
         {
             image.set_len(size)?;
         }
-        let batch = if epoch == 0 {
-            Batch::default()
-        } else {
-            Batch::default().put(ino.0, 0, &Fence(epoch))
-        };
-        node.drop_chunks(batch, ino, size.div_ceil(CHUNK_BYTES))?;
+        node.drop_chunks(Batch::default(), ino, size.div_ceil(CHUNK_BYTES))?;
         node.drop_unused_image(ino)
+    }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        Some(&mut self.expiry)
     }
 }
 
@@ -100,6 +117,10 @@ impl Call for CutCached {
 
     async fn serve(self, node: &Node, from: Rank) -> Result<()> {
         self.0.serve(node, from).await
+    }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        self.0.expiry()
     }
 }
 

@@ -3,7 +3,7 @@
 //! A holder that has been recalled is *stale*: it needs no further recall for data or attributes
 //! until it asks again, but it stays listed, since it may have the file open.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use futures::future::join_all;
 use mayfly_protocol::{Ino, Rank};
@@ -55,6 +55,8 @@ pub(crate) struct Quiesce {
 pub(super) struct Holders {
     by_inode: RefCell<FxHashMap<Ino, Vec<Holder>>>,
     tickets: Counter,
+    /// A silent node has been left off the lists, and may still be writing to any file.
+    incomplete: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -88,6 +90,14 @@ impl Node {
         ticket
     }
 
+    pub(super) fn knows_all_holders(&self) -> bool {
+        !self.home.holders.incomplete.get()
+    }
+
+    pub(super) fn note_unknown_holders(&self) {
+        self.home.holders.incomplete.set(true);
+    }
+
     pub(super) fn has_holders(&self, ino: Ino) -> bool {
         self.home.holders.by_inode.borrow().contains_key(&ino)
     }
@@ -116,6 +126,9 @@ impl Node {
                 .await;
             // A silent node must not keep a deleted file's space for ever.
             let assumed = if outdated == Outdated::Existence { Use::None } else { Use::Cached };
+            if answer.is_none() && assumed == Use::None {
+                self.note_unknown_holders();
+            }
             self.update_holder(ino, holder.rank, holder.ticket, answer.unwrap_or(assumed));
         });
         join_all(recalls).await;

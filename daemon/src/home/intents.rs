@@ -17,7 +17,7 @@ use super::rename::{Install, Rename};
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::peer::Mirrored;
-use crate::store::{Batch, OpId, Record, Side, Table};
+use crate::store::{Batch, Op, OpId, Record, Side, Table};
 use crate::task;
 
 /// How long a deletion waits for its space to be free before it returns anyway.
@@ -28,7 +28,7 @@ pub(super) enum Intent {
     /// Inodes have to follow an entry that has changed.
     Links(Vec<ChangeLink>),
     /// A directory may have been removed, while its entry is still here. If so, `op` is done.
-    Sweep { name: Name, op: Option<OpId> },
+    Sweep { name: Name, op: Option<Op> },
     /// The entry `from` has been offered to the home of its new name.
     Rename { from: Name, install: Install },
     /// A directory is moving to another parent; no other may until that is settled.

@@ -7,13 +7,14 @@
 use std::time::Duration;
 
 use mayfly_protocol::{Errno, Ino, LockMode, LockRange, Rank};
+use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::{Result, ensure};
 use crate::node::Node;
-use crate::peer::Call;
+use crate::peer::{Call, Expiry};
 use crate::store::{Batch, Record, Side, Table};
 
 /// How long a blocking request waits before the program gets a chance to be interrupted.
@@ -167,15 +168,18 @@ pub(crate) struct SetLock {
     pub(crate) ino: Ino,
     pub(crate) lock: Lock,
     pub(crate) wait: bool,
+    #[rkyv(with = Skip)]
+    pub(crate) expiry: Expiry,
 }
 
 impl Call for SetLock {
     type Reply = ();
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        let SetLock { ino, lock, wait } = self;
+        let SetLock { ino, lock, wait, expiry } = self;
         let give_up = Instant::now() + WAIT;
         while node.conflict(ino, &lock).await?.is_some() {
+            expiry.check()?;
             if lock.owner.is_flock() {
                 // As on Linux, a conversion gives up the old lock, or two readers would deadlock.
                 node.change_locks(ino, |locks| {
@@ -187,6 +191,7 @@ impl Call for SetLock {
                 Errno::EAGAIN,
             )?;
         }
+        expiry.check()?;
         let count = node.change_locks(ino, |locks| locks.set(lock))?;
         if count > 0 && count % PURGE_INTERVAL == 0 {
             futures::future::join_all(
@@ -195,6 +200,10 @@ impl Call for SetLock {
             .await;
         }
         Ok(())
+    }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        Some(&mut self.expiry)
     }
 }
 

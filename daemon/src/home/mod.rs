@@ -25,6 +25,7 @@ mod relays;
 mod rename;
 mod rot;
 mod size;
+mod slots;
 mod tenant;
 
 pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
@@ -48,6 +49,7 @@ pub(crate) use relays::{FetchOrRefer, Offer, PassOn};
 pub(crate) use rename::{CountMoves, Install, MoveDirectory, Rename};
 pub(crate) use rot::{FindRot, Repair};
 pub(crate) use size::{Append, Commit, Committed, SetMapper};
+pub(crate) use slots::OpGuard;
 pub(crate) use tenant::Tenant;
 
 use mayfly_protocol::Ino;
@@ -77,6 +79,7 @@ pub(crate) struct Home {
     locks: locks::Waiters,
     mirror: mirror::Backlog,
     relays: relays::Relays,
+    slots: slots::Slots,
 }
 
 impl Node {

@@ -13,7 +13,7 @@ use mayfly_protocol::{Errno, Ino, Rank};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::chunks::{Fence, Run, Sums};
+use super::chunks::{Run, Sums};
 use super::size::{Commit, Committed};
 use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, HOLE};
@@ -21,7 +21,7 @@ use crate::error::{Error, Result, ensure};
 use crate::images::OpenPair;
 use crate::node::Node;
 use crate::peer::Mirrored;
-use crate::peer::{Bulk, Call, Effect, Excerpt};
+use crate::peer::{Bulk, Call, Effect, Expiry};
 use crate::store::{Batch, Side};
 use crate::{images, raw};
 
@@ -41,13 +41,12 @@ pub(crate) enum Content {
     Zeros(u64),
 }
 
-/// Bytes in a client's arena, which this daemon need not read in order to pass them on.
+/// Bytes in a client's arena, which the client has summed.
 #[derive(Debug)]
 pub(crate) struct Summed {
     pub(crate) bytes: Bytes,
     /// Of the whole blocks among them.
     pub(crate) sums: Vec<u32>,
-    pub(crate) place: Excerpt,
 }
 
 impl Piece {
@@ -166,10 +165,8 @@ impl Parcel {
             length: (piece.range().end - piece.offset) as u32,
             form,
         });
-        match (&piece.content, piece.bytes()) {
-            (Content::Summed(summed), _) if remote => self.bytes.push(summed.place.clone()),
-            (_, Some(bytes)) => self.bytes.push(bytes.clone()),
-            (_, None) => {}
+        if let Some(bytes) = piece.bytes() {
+            self.bytes.push(bytes.clone());
         }
     }
 
@@ -206,6 +203,8 @@ pub(crate) struct StorePieces {
     epoch: u32,
     parcel: Parcel,
     commit: Option<Commit>,
+    #[rkyv(with = Skip)]
+    expiry: Expiry,
 }
 
 #[derive(Archive, Serialize, Deserialize, Default)]
@@ -219,14 +218,8 @@ impl Call for StorePieces {
     const EFFECT: Effect = Effect::Changes;
 
     async fn serve(self, node: &Node, from: Rank) -> Result<Stored> {
-        let StorePieces { ino, epoch, parcel, commit } = self;
-        if node.store.get::<Fence>(Side::Own, ino.0, 0)?.is_some_and(|Fence(newest)| epoch < newest)
-        {
-            return Err(Error::new(
-                Errno::EAGAIN,
-                "the file was truncated while its writer was cut off",
-            ));
-        }
+        let StorePieces { ino, epoch, parcel, commit, expiry } = self;
+        node.raise_fence(ino, epoch)?;
         let (mut stored, mut open) = (Stored::default(), None);
         let mut pieces = parcel.unpack()?.into_iter();
         while let Some((piece, sums)) = pieces.next() {
@@ -234,19 +227,27 @@ impl Call for StorePieces {
             if let Some(pair) = filled_pair(once(&piece).chain(rest)) {
                 open = node.prepare_pair(ino, &pair)?;
             }
-            stored.freed_bytes += node.store_piece(ino, &piece, sums, &mut open).await?;
+            stored.freed_bytes += node.store_piece(ino, &piece, sums, &mut open, &expiry).await?;
         }
         drop(open);
         if let Some(mut commit) = commit {
             node.mirror_changes().await?;
             commit.allocated -= stored.freed_bytes as i64;
-            stored.committed = Some(node.commit_here(commit, Batch::default(), Some(from)).await?);
+            // A writer that is still waiting commits by itself otherwise.
+            if expiry.check().is_ok() {
+                stored.committed =
+                    Some(node.commit_here(commit, Batch::default(), Some(from)).await?);
+            }
         }
         Ok(stored)
     }
 
     fn bulk(&mut self) -> Option<&mut Bulk> {
         Some(&mut self.parcel.bytes)
+    }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        Some(&mut self.expiry)
     }
 }
 
@@ -272,7 +273,8 @@ impl Node {
                 // The other owners get their bytes first, and work while this one does.
                 tokio::task::yield_now().await;
             }
-            self.call(owner, StorePieces { ino, epoch, parcel, commit }).await
+            self.call(owner, StorePieces { ino, epoch, parcel, commit, expiry: Expiry::default() })
+                .await
         });
         let mut all = Stored::default();
         for stored in join_all(calls).await {
@@ -304,6 +306,7 @@ impl Node {
         piece: &Piece,
         fragment_sums: Option<Vec<u32>>,
         open: &mut Option<OpenPair>,
+        expiry: &Expiry,
     ) -> Result<u64> {
         let (chunk, blocks) = blocks::locate(&piece.range());
         let run = Run { ino, chunk, blocks };
@@ -313,6 +316,7 @@ impl Node {
             // The image may be cut meanwhile.
             *open = None;
             self.repair(&run).await?;
+            expiry.check()?;
             old = self.sums(Side::Own, ino, chunk)?;
             if !self.merge_edges(&run, piece, &old, &mut sums)? {
                 return Err(self.report_rot(&run).await);

@@ -1,8 +1,8 @@
 //! Recovery: how a home picks up after a kill.
 //!
 //! Records come back from the store. Holders do not, so the daemon asks every peer to distrust
-//! its cache and to name what it has open, and serves nothing until each has answered or its
-//! lease has run out.
+//! its cache and to name what it has open, and serves nothing until each has answered. For a
+//! silent one, it waits until that one's lease and the killed daemon's requests have run out.
 
 use futures::future::join_all;
 use mayfly_protocol::{Ino, Rank};
@@ -64,9 +64,17 @@ impl Node {
 
     /// Tells every peer of the restart, and learns which of this home's inodes they are using.
     pub(crate) async fn rejoin(&self) {
+        let until = self.started + self.request_lifetime();
         let calls = self.placement.ranks().map(|rank| async move {
-            let in_use = self.call_holder(rank, Rejoin).await;
-            in_use.into_iter().flatten().for_each(|ino| _ = self.register(ino, rank, false));
+            match self.call_until(rank, Rejoin, until).await {
+                Ok(in_use) => {
+                    in_use.into_iter().for_each(|ino| _ = self.register(ino, rank, false))
+                }
+                Err(_) => {
+                    self.note_unknown_holders();
+                    tokio::time::sleep_until(until).await;
+                }
+            }
         });
         join_all(calls).await;
     }

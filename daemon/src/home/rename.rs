@@ -10,15 +10,17 @@
 use std::time::Duration;
 
 use mayfly_protocol::{Errno, Ino, Rank};
+use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::entries::{Entry, Name};
 use super::inode::{ChangeLink, Inode, LinkChange};
 use super::intents::Intent;
+use super::slots::OpGuard;
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
-use crate::peer::{Call, Effect};
-use crate::store::{Batch, OpId, Side};
+use crate::peer::{Call, Effect, Expiry};
+use crate::store::{Batch, Op, OpId, Side};
 
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
 /// The gate at which moves of directories queue; no change has this id.
@@ -27,7 +29,7 @@ const MOVES: OpId = OpId(0, 0);
 /// To the home of `from`. A reply names a directory that has to go through [`MoveDirectory`].
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Rename {
-    op: OpId,
+    op: Op,
     from: Name,
     to: Name,
     replace: bool,
@@ -35,6 +37,8 @@ pub(crate) struct Rename {
     cleared: Option<Ino>,
     /// Only settles an earlier attempt.
     resume: bool,
+    #[rkyv(with = Skip)]
+    expiry: Expiry,
 }
 
 impl Call for Rename {
@@ -50,9 +54,10 @@ impl Call for Rename {
                 node.complete(op).await?;
             }
             let gate = node.lock_name(&self.from).await?;
-            if self.resume || node.store.receipt(self.op).is_some() {
+            if self.resume || node.store.receipt(self.op)?.is_some() {
                 return Ok(None);
             }
+            self.expiry.check()?;
             let entry = node.entry(Side::Own, &self.from)?.ok_or(Errno::ENOENT)?;
             if self.from.key() == self.to.key() {
                 ensure(self.from == self.to, Errno::EXDEV)?;
@@ -66,16 +71,18 @@ impl Call for Rename {
             }
             node.peers.check(node.home_of(&self.to))?;
             node.peers.check(entry.ino.home())?;
+            let slot = node.begin_op();
             let install = Install {
                 op: self.op,
-                attempt: node.new_op(),
+                attempt: *slot,
                 name: self.to.clone(),
                 entry: Entry { name: self.to.bytes.clone(), moves: entry.moves + 1, ..entry },
                 replace: self.replace,
                 wait: self.from.key() < self.to.key(),
                 resumed: false,
+                expiry: self.expiry.clone(),
             };
-            let attempt = install.attempt;
+            let attempt = slot.id();
             let intent = Intent::Rename { from: self.from.clone(), install: install.clone() };
             node.save_intent(Batch::default(), attempt, &intent)?;
             match node.offer(&self.from, install).await.inspect_err(|_| node.defer(attempt))? {
@@ -86,20 +93,27 @@ impl Call for Rename {
             tokio::time::sleep(BUSY_PAUSE).await;
         }
     }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        Some(&mut self.expiry)
+    }
 }
 
 /// From the old name's home to the new one's. An error leaves the outcome open.
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Install {
-    op: OpId,
+    op: Op,
     /// Names the intent at the old name's home, and the receipt at the new one's.
-    attempt: OpId,
+    attempt: Op,
     name: Name,
     entry: Entry,
     replace: bool,
     wait: bool,
-    /// So much time may have passed that the receipt is forgotten.
+    /// The program may have been told that the rename failed, and have gone on. The receipt may be
+    /// gone, and whatever has the new name now may be newer, so it is not replaced.
     resumed: bool,
+    #[rkyv(with = Skip)]
+    expiry: Expiry,
 }
 
 #[derive(Archive, Serialize, Deserialize)]
@@ -117,14 +131,14 @@ impl Call for Install {
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<Installed> {
         // The id of this home's own intent. The same daemon may hold the other one.
-        let follow_up = OpId(self.attempt.0, !self.attempt.1);
+        let follow_up = OpId(self.attempt.slot, !self.attempt.serial);
         let done = || {
-            Ok::<_, Error>(
-                node.store.receipt(self.attempt).is_some() || node.intent(follow_up)?.is_some(),
-            )
+            let receipt = node.store.receipt(self.attempt);
+            let receipt = if self.resumed { receipt.ok().flatten() } else { receipt? };
+            Ok::<_, Error>(receipt.is_some() || node.intent(follow_up)?.is_some())
         };
         // An earlier copy of this call may still be at work, and must not be taken for a rival.
-        let _copies = node.home.attempts.enter(self.attempt).await;
+        let _copies = node.home.attempts.enter(self.attempt.id()).await;
         let key = self.name.key();
         let _gate = match node.home.names.try_enter(key) {
             Some(gate) => gate,
@@ -144,6 +158,10 @@ impl Call for Install {
         node.announce_change(self.name.directory).await;
         Ok(Installed::Done)
     }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        Some(&mut self.expiry)
+    }
 }
 
 /// Asks an inode how often one of its links has moved; `None` if the link is gone.
@@ -157,6 +175,8 @@ impl Call for CountMoves {
     type Reply = Option<u32>;
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<Option<u32>> {
+        // A directory's removal may be at work, although its caller has given up.
+        let _gate = node.home.inodes.enter(self.ino).await;
         let inode = node.store.get::<Inode>(Side::Own, self.ino.0, 0)?;
         Ok(inode
             .and_then(|inode| Some(inode.links.iter().find(|link| link.id == self.link)?.moves)))
@@ -191,10 +211,14 @@ impl Call for MoveDirectory {
         node.save_intent(Batch::default(), op, &Intent::Move(rename.clone()))?;
         let result = node.call(home, rename).await;
         match &result {
-            Err(error) if error.errno == Errno::EIO => node.defer(op),
+            Err(error) if error.errno == Errno::EIO || error.is_expired() => node.defer(op),
             _ => node.store.commit(Batch::default().delete::<Intent>(op.0, op.1))?,
         }
         result
+    }
+
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        self.rename.expiry()
     }
 }
 
@@ -202,13 +226,21 @@ impl Node {
     /// Renames an entry, from any node.
     pub(crate) async fn rename_entry(
         &self,
-        op: OpId,
+        op: OpGuard,
         from: Name,
         to: Name,
         replace: bool,
     ) -> Result<()> {
         let home = self.home_of(&from);
-        let rename = Rename { op, from, to, replace, cleared: None, resume: false };
+        let rename = Rename {
+            op: *op,
+            from,
+            to,
+            replace,
+            cleared: None,
+            resume: false,
+            expiry: Expiry::default(),
+        };
         let mut directory = self.call(home, rename.clone()).await?;
         while let Some(ino) = directory {
             directory = self.call(Rank(0), MoveDirectory { rename: rename.clone(), ino }).await?;
@@ -218,7 +250,7 @@ impl Node {
 
     /// Offers an entry to its new home, and settles the intent. The caller holds `from`'s gate.
     async fn offer(&self, from: &Name, install: Install) -> Result<Installed> {
-        let (op, attempt) = (install.op, install.attempt);
+        let (op, attempt) = (install.op, install.attempt.id());
         let installed = self.call(self.home_of(&install.name), install).await?;
         let settled = Batch::default().delete::<Intent>(attempt.0, attempt.1);
         if let Installed::Done = installed {
@@ -233,7 +265,7 @@ impl Node {
     pub(super) async fn resume_rename(&self, from: &Name, install: Install) -> Result<()> {
         self.peers.check(self.home_of(&install.name))?;
         let _gate = self.home.names.enter(from.key()).await;
-        if self.intent(install.attempt)?.is_some() {
+        if self.intent(install.attempt.id())?.is_some() {
             self.offer(from, Install { resumed: true, ..install }).await?;
         }
         Ok(())
@@ -243,11 +275,14 @@ impl Node {
         self.call(self.home_of(&rename.from), Rename { resume: true, ..rename }).await.map(drop)
     }
 
+    /// See [`CountMoves`].
+    pub(super) async fn moves_of(&self, entry: &Entry) -> Result<Option<u32>> {
+        self.call(entry.ino.home(), CountMoves { ino: entry.ino, link: entry.link }).await
+    }
+
     /// Whether the inode already knows of this move of its link.
     async fn has_followed(&self, entry: &Entry) -> Result<bool> {
-        let moves =
-            self.call(entry.ino.home(), CountMoves { ino: entry.ino, link: entry.link }).await?;
-        Ok(moves.is_none_or(|moves| moves >= entry.moves))
+        Ok(self.moves_of(entry).await?.is_none_or(|moves| moves >= entry.moves))
     }
 
     /// Commits the rename, unless both names lead to one inode. The caller holds the gate.
@@ -264,6 +299,8 @@ impl Node {
             if old.ino == entry.ino {
                 return Ok(false);
             }
+            // A directory that an earlier attempt has removed still has to make way.
+            ensure(!install.resumed || self.moves_of(&old).await?.is_none(), Errno::EEXIST)?;
             match (entry.is_directory(), old.is_directory()) {
                 (true, false) => return Err(Errno::ENOTDIR.into()),
                 (false, true) => return Err(Errno::EISDIR.into()),

@@ -15,8 +15,8 @@ use super::pieces::{Content, Piece};
 use crate::clock::{Stamp, now_ns};
 use crate::error::{Error, Result, ensure};
 use crate::node::Node;
-use crate::peer::{Bulk, Call, Effect};
-use crate::store::{Batch, OpId, Record, Side, Table};
+use crate::peer::{Bulk, Call, Effect, Expiry};
+use crate::store::{Batch, Op, Record, Side, Table};
 
 /// What a node has written since its last commit. It keeps this record until the home has it.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default)]
@@ -70,6 +70,11 @@ impl Call for Commit {
     }
 }
 
+/// For a write or a commit from before the file's epoch.
+pub(super) fn fenced() -> Error {
+    Error::new(Errno::EAGAIN, "the file was truncated while its writer was cut off")
+}
+
 impl Node {
     /// Saves a commit with `batch`, and recalls every holder but `writer`.
     pub(super) async fn commit_here(
@@ -80,17 +85,17 @@ impl Node {
     ) -> Result<Committed> {
         let ino = Ino(commit.ino);
         let mut inode = self.inode(Side::Own, ino)?;
+        // The bytes of a commit that is refused may have been stored all the same.
+        inode.reach = inode.reach.max(commit.reach);
+        inode.version += 1;
         if commit.epoch != inode.epoch {
-            return Err(Error::new(
-                Errno::EAGAIN,
-                "the file was truncated while its writer was cut off",
-            ));
+            self.save_inode(&inode)?;
+            self.recall(ino, Outdated::Attributes, writer).await;
+            return Err(fenced());
         }
         inode.history.commit(&commit, inode.attr.size, self.clock.tick());
         commit.show(&mut inode.attr);
-        inode.reach = inode.reach.max(commit.reach);
         inode.failed = inode.failed.or(commit.failed);
-        inode.version += 1;
         self.save(batch.put(ino.0, 0, &inode))?;
         self.log_content(&inode.attr);
         let exposed = self.recall(ino, Outdated::Attributes, writer).await;
@@ -106,7 +111,7 @@ impl Node {
             .chunk_owners(inode.attr.ino, offset / CHUNK_BYTES..inode.reach.div_ceil(CHUNK_BYTES))
     }
 
-    /// Stops the file's writers, under its gate. Returns whether all of them answered.
+    /// Stops the file's writers, under its gate. Returns whether that is sure.
     pub(super) async fn prepare_resize(&self, ino: Ino) -> Result<bool> {
         let kind = self.inode(Side::Own, ino)?.attr.kind();
         ensure(
@@ -114,7 +119,7 @@ impl Node {
             if kind == Kind::Directory { Errno::EISDIR } else { Errno::EINVAL },
         )?;
         self.finish_cut(ino).await?;
-        Ok(self.quiesce(ino).await)
+        Ok(self.quiesce(ino).await && self.knows_all_holders())
     }
 
     /// Changes the size in the record. With `fence`, a silent writer may still have bytes in
@@ -138,13 +143,13 @@ impl Node {
         if !inode.uncut {
             return Ok(());
         }
-        let cut = Cut { ino, size: inode.attr.size, epoch: inode.epoch };
+        let cut = Cut { ino, size: inode.attr.size, epoch: inode.epoch, expiry: Expiry::default() };
         let owners = self.owners_past(&inode, cut.size);
         let others = self.holder_ranks(ino).into_iter().filter(|holder| !owners.contains(holder));
         let at_holders = futures::future::join_all(
-            others.map(|holder| self.call_holder(holder, CutCached(cut))),
+            others.map(|holder| self.call_holder(holder, CutCached(cut.clone()))),
         );
-        tokio::join!(self.call_each(owners.iter().copied(), cut), at_holders).0?;
+        tokio::join!(self.call_each(owners.iter().copied(), cut.clone()), at_holders).0?;
         let inode = self.inode(Side::Own, ino)?;
         self.save_inode(&Inode { uncut: false, reach: inode.reach.min(cut.size), ..inode })
     }
@@ -153,7 +158,7 @@ impl Node {
 /// Writes bytes at the end of a file and commits them. The home puts appends in order.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct Append {
-    pub(crate) op: OpId,
+    pub(crate) op: Op,
     pub(crate) ino: Ino,
     pub(crate) digest: u64,
     #[rkyv(with = Skip)]
@@ -174,7 +179,7 @@ impl Call for Append {
         let _gate = node.home.inodes.enter(ino).await;
         node.finish_cut(ino).await?;
         let mut inode = node.inode(Side::Own, ino)?;
-        let done = node.store.receipt(op);
+        let done = node.store.receipt(op)?;
         if done.is_some() || inode.mapper.is_some() {
             return Ok((Committed { inode: inode.abridged(), exposed: Vec::new() }, done));
         }

@@ -1,21 +1,27 @@
 //! Calls between daemons: what a call is, and how one is made and answered.
 //!
-//! A call is a struct beside its handler. It is sent again after a lost connection, so serving it
-//! twice must be harmless. It may take long: the deadline is on a peer's silence.
+//! A call is a struct beside its handler. It may take long: the deadline is on a peer's silence.
+//!
+//! A handler can rely on this much. It never begins after its caller has been told of a failure or
+//! has been restarted; see [`Expiry`]. It runs once while both daemons live, unless its reply has
+//! file data. After a restart of either it may run again, which must be harmless or meet a receipt.
+//! Calls that are in flight together may be served in any order.
 
 use futures::future::{LocalBoxFuture, join_all};
 use mayfly_protocol::{Errno, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
 
 use super::bulk::Bulk;
+use super::expiry::Expiry;
 use super::frame::Frame;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::task;
 use crate::wire::Wire;
 
-/// Damage on the wire does not strike this often in a row.
-const GARBLED_REPEATS_MAX: u32 = 2;
+/// No request is damaged on the wire, or expires while its caller waits, this often in a row.
+const REPEATS_MAX: u32 = 5;
 
 /// What a call does with its server's records, which decides when and where it is served.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +51,14 @@ pub(crate) trait Call: Wire {
         None
     }
 
+    /// The field, skipped by rkyv, that holds the request's expiry.
+    ///
+    /// A handler needs it if it waits and then acts, unless all later calls on the same thing wait
+    /// behind it. A caller sets it to pass on the expiry of the call that it is serving.
+    fn expiry(&mut self) -> Option<&mut Expiry> {
+        None
+    }
+
     fn reply_bulk(_reply: &mut Self::Reply) -> Option<&mut Bulk> {
         None
     }
@@ -53,7 +67,7 @@ pub(crate) trait Call: Wire {
 /// A reply in the making.
 pub(crate) type Answer = LocalBoxFuture<'static, Frame>;
 /// Finds the [`answer`] for a request's number.
-pub(super) type Dispatch = fn(&Node, Rank, Frame) -> Option<Answer>;
+pub(super) type Dispatch = fn(&Node, Rank, Frame, Expiry) -> Option<Answer>;
 
 /// What a call that changes records waits for.
 pub(crate) trait Mirrored {
@@ -66,7 +80,7 @@ pub(crate) trait Numbered: Call {
 }
 
 /// Asks for a sign of life, which also renews the caller's lease.
-#[derive(Archive, Serialize, Deserialize)]
+#[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Ping;
 
 impl Call for Ping {
@@ -78,9 +92,19 @@ impl Call for Ping {
     }
 }
 
-async fn serve<C: Call>(node: &Node, from: Rank, call: C, from_mirror: bool) -> Result<C::Reply> {
+async fn serve<C: Call>(
+    node: &Node,
+    from: Rank,
+    mut call: C,
+    from_mirror: bool,
+    expiry: Expiry,
+) -> Result<C::Reply> {
     if C::EFFECT != Effect::Urgent {
         node.recovered().await;
+    }
+    expiry.check()?;
+    if let Some(field) = call.expiry() {
+        *field = expiry;
     }
     if from_mirror {
         return call.serve_mirror(node);
@@ -95,13 +119,18 @@ async fn serve<C: Call>(node: &Node, from: Rank, call: C, from_mirror: bool) -> 
 }
 
 /// Starts to serve a request, or returns `None` if it is not valid.
-pub(crate) fn answer<C: Call>(node: Node, from: Rank, request: Frame) -> Option<Answer> {
+pub(crate) fn answer<C: Call>(
+    node: Node,
+    from: Rank,
+    request: Frame,
+    expiry: Expiry,
+) -> Option<Answer> {
     let mut call = C::decode(&request.message).ok()?;
     if let Some(bulk) = call.bulk() {
         *bulk = request.bulk;
     }
     Some(Box::pin(async move {
-        let reply = serve(&node, from, call, request.flag).await.and_then(|mut reply| {
+        let reply = serve(&node, from, call, request.flag, expiry).await.and_then(|mut reply| {
             let bulk = C::reply_bulk(&mut reply).map(std::mem::take).unwrap_or_default();
             let frame = Frame { message: reply.encode().into(), bulk, ..Frame::default() };
             if frame.fits() { Ok(frame) } else { Err(Error::io("a reply is larger than a frame")) }
@@ -132,36 +161,78 @@ impl Node {
     }
 
     /// Makes a call on any daemon, this one included. Once begun, it is served to its end.
-    pub(crate) async fn call<C: Numbered>(&self, rank: Rank, call: C) -> Result<C::Reply> {
+    ///
+    /// If it fails for want of an answer, it has begun already or never will. That does not hold
+    /// for one whose future is dropped: see [`Node::call_until`].
+    pub(crate) async fn call<C: Numbered>(&self, rank: Rank, mut call: C) -> Result<C::Reply> {
+        let expiry = call.expiry().cloned().unwrap_or_default();
+        self.call_with(rank, call, expiry).await
+    }
+
+    /// As [`Node::call`], and gives up at `until`.
+    pub(crate) async fn call_until<C: Numbered>(
+        &self,
+        rank: Rank,
+        call: C,
+        until: Instant,
+    ) -> Result<C::Reply> {
+        let call = self.call_with(rank, call, Expiry { at: Some(until), caller: None });
+        match timeout_at(until, call).await {
+            Ok(reply) if !reply.as_ref().is_err_and(Error::is_expired) => reply,
+            _ => Err(Error::io(format!("node {rank} has not answered in time"))),
+        }
+    }
+
+    async fn call_with<C: Numbered>(
+        &self,
+        rank: Rank,
+        call: C,
+        expiry: Expiry,
+    ) -> Result<C::Reply> {
         if rank == self.rank() {
-            return self.call_here(call, false).await;
+            return self.call_here(call, false, expiry).await;
         }
         let request = request(call);
-        let mut repeats_left = GARBLED_REPEATS_MAX;
-        loop {
-            let reply = match self.send(rank, request.clone()).await {
-                Err(_) if C::EFFECT == Effect::Reads && self.has_mirror() => {
-                    return self.call_mirror(rank, C::decode(&request.message)?).await;
-                }
-                reply => decode_reply::<C>(reply?),
-            };
-            match reply {
-                Err(error) if error.is_garbled() && repeats_left == 0 => {
-                    return Err(Error::io(error));
-                }
-                Err(error) if error.is_garbled() => tracing::warn!("to node {rank}: {error}"),
-                reply => return reply,
+        match self.exchange::<C>(rank, &request, &expiry).await {
+            Err(_) if C::EFFECT == Effect::Reads && self.has_mirror() => {
+                self.call_mirror(rank, C::decode(&request.message)?).await
             }
+            reply => reply?,
+        }
+    }
+
+    /// Sends a request until it is served. The outer error means that the peer is down.
+    async fn exchange<C: Call>(
+        &self,
+        rank: Rank,
+        request: &Frame,
+        expiry: &Expiry,
+    ) -> Result<Result<C::Reply>> {
+        let mut repeats_left = REPEATS_MAX;
+        loop {
+            let refusal =
+                match decode_reply::<C>(self.send(rank, request.clone(), expiry.at).await?) {
+                    Err(error) if error.is_garbled() || error.is_expired() => error,
+                    reply => return Ok(reply),
+                };
+            if let Err(expired) = expiry.check() {
+                return Ok(Err(expired));
+            }
+            if repeats_left == 0 {
+                return Ok(Err(Error::io(format!("to node {rank}: {refusal}"))));
+            }
+            tracing::warn!("to node {rank}: {refusal}");
             repeats_left -= 1;
         }
     }
 
     /// Makes a reading call on the second copy of what `rank` holds.
     pub(crate) async fn call_mirror<C: Numbered>(&self, rank: Rank, call: C) -> Result<C::Reply> {
+        let never = Expiry::default();
         match self.placement.mirror(rank) {
-            mirror if mirror == self.rank() => self.call_here(call, true).await,
+            mirror if mirror == self.rank() => self.call_here(call, true, never).await,
             mirror => {
-                decode_reply::<C>(self.send(mirror, Frame { flag: true, ..request(call) }).await?)
+                self.exchange::<C>(mirror, &Frame { flag: true, ..request(call) }, &never).await?
             }
         }
     }
@@ -178,10 +249,15 @@ impl Node {
             .collect()
     }
 
-    async fn call_here<C: Call>(&self, call: C, from_mirror: bool) -> Result<C::Reply> {
+    async fn call_here<C: Call>(
+        &self,
+        call: C,
+        from_mirror: bool,
+        expiry: Expiry,
+    ) -> Result<C::Reply> {
         let node = self.clone();
-        task::finish(Box::pin(async move { serve(&node, node.rank(), call, from_mirror).await }))
-            .await
+        let served = async move { serve(&node, node.rank(), call, from_mirror, expiry).await };
+        task::finish(Box::pin(served)).await
     }
 }
 

@@ -14,7 +14,7 @@ use crate::raw::StreamPool;
 
 pub(super) const MESSAGE_BYTES_MAX: usize = 16 << 20;
 pub(super) const BULK_BYTES_MAX: usize = 16 << 20;
-const HEADER_BYTES: usize = 36;
+const HEADER_BYTES: usize = 48;
 /// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
 const STREAMED_BYTES_MIN: usize = 256 << 10;
 
@@ -28,6 +28,10 @@ pub(crate) struct Frame {
     pub(super) flag: bool,
     /// In a reply, the era of the caller's lease.
     pub(super) era: u64,
+    /// On the server's clock: when a request expires, or when a reply was sent.
+    pub(super) clock_us: u64,
+    /// In a request, how many replies have arrived on its connection. It wraps around.
+    pub(super) received: u32,
     pub(super) message: Bytes,
     pub(super) bulk: Bulk,
 }
@@ -37,18 +41,23 @@ impl Frame {
         self.message.len() <= MESSAGE_BYTES_MAX && self.bulk.len() <= BULK_BYTES_MAX
     }
 
-    /// All that precedes the bulk bytes.
-    pub(super) fn head(&self) -> Bytes {
-        let mut head = Vec::with_capacity(HEADER_BYTES + self.message.len());
-        head.put_u32_le(self.message.len() as u32);
-        head.put_u32_le(self.bulk.len() as u32);
-        head.put_u64_le(self.id);
-        head.put_u64_le(self.era);
-        head.put_u16_le(self.call);
-        head.put_u16_le(self.flag.into());
-        head.put_u64_le(xxh3_64_with_seed(&self.message, xxh3_64(&head)));
-        head.extend_from_slice(&self.message);
-        head.into()
+    pub(super) fn len(&self) -> usize {
+        HEADER_BYTES + self.message.len() + self.bulk.len()
+    }
+
+    /// Appends all that precedes the bulk bytes.
+    pub(super) fn put_head(&self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.put_u32_le(self.message.len() as u32);
+        bytes.put_u32_le(self.bulk.len() as u32);
+        bytes.put_u64_le(self.id);
+        bytes.put_u64_le(self.era);
+        bytes.put_u64_le(self.clock_us);
+        bytes.put_u32_le(self.received);
+        bytes.put_u16_le(self.call);
+        bytes.put_u16_le(self.flag.into());
+        bytes.put_u64_le(xxh3_64_with_seed(&self.message, xxh3_64(&bytes[start..])));
+        bytes.extend_from_slice(&self.message);
     }
 
     /// Reads the next frame. Memory is taken only for lengths within the limits.
@@ -62,8 +71,9 @@ impl Frame {
         let mut fields = &header[..];
         let (message_bytes, bulk_bytes) =
             (fields.get_u32_le() as usize, fields.get_u32_le() as usize);
-        let (id, era, call, flag) =
-            (fields.get_u64_le(), fields.get_u64_le(), fields.get_u16_le(), fields.get_u16_le());
+        let (id, era, clock_us) = (fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
+        let (received, call, flag) =
+            (fields.get_u32_le(), fields.get_u16_le(), fields.get_u16_le());
         if message_bytes > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
             return Err(invalid("a frame is larger than the limit"));
         }
@@ -82,7 +92,16 @@ impl Frame {
             }
             None => read_bytes(reader, bulk_bytes).await?,
         };
-        Ok(Frame { id, call, flag: flag != 0, era, message, bulk: Bulk::of(bulk) })
+        Ok(Frame {
+            id,
+            call,
+            flag: flag != 0,
+            era,
+            clock_us,
+            received,
+            message,
+            bulk: Bulk::of(bulk),
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use mayfly_protocol::Rank;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
 use super::calls::{Numbered, Ping};
 use crate::clock;
@@ -75,7 +75,7 @@ impl Node {
         if holder == self.rank() {
             return self.call(holder, call).await.ok();
         }
-        if let Ok(Ok(reply)) = timeout(self.lease_term(), self.call(holder, call)).await {
+        if let Ok(reply) = self.call_until(holder, call, Instant::now() + self.lease_term()).await {
             return Some(reply);
         }
         let peer = self.peers.get(holder);

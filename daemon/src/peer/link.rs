@@ -13,23 +13,22 @@ use std::time::Duration;
 
 use mayfly_protocol::Rank;
 use rustc_hash::FxHashMap;
-use tokio::io::BufReader;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::calls::{Ping, request};
+use super::expiry::ServerClock;
 use super::frame::Frame;
-use super::handshake::{Party, Role, shake};
 use super::lease::{GrantedLease, HeldLease};
 use super::outbox::Outbox;
+use super::server::Caller;
 use super::transport::{Connection, Transport};
+use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::node::Node;
 
 const RETRY_MIN: Duration = Duration::from_millis(5);
 const RETRY_MAX: Duration = Duration::from_secs(1);
-/// Small frames arrive many to a read; bulk bytes bypass the buffer.
-pub(super) const READ_BUFFER_BYTES: usize = 8 << 10;
 
 /// What this daemon knows of the others.
 pub(crate) struct Peers {
@@ -40,6 +39,8 @@ pub(crate) struct Peers {
 struct Pending {
     request: Frame,
     asked: Instant,
+    /// When the caller gives up, even if the peer is not silent.
+    until: Option<Instant>,
     reply: oneshot::Sender<Result<Frame>>,
 }
 
@@ -47,15 +48,15 @@ struct Pending {
 pub(super) struct Peer {
     pub(super) held: HeldLease,
     pub(super) granted: GrantedLease,
-    /// Ends the peer's previous connection to this daemon.
-    pub(super) superseded: Notify,
-    birth: Cell<Option<u64>>,
+    pub(super) caller: Caller,
+    pub(super) birth: Cell<Option<u64>>,
     pending: RefCell<BTreeMap<u64, Pending>>,
-    next_id: Cell<u64>,
+    ids: Counter,
+    connections: Counter,
     outbox: RefCell<Option<Rc<Outbox>>>,
     driven: Cell<bool>,
     /// Why the peer counts as down.
-    down: RefCell<Option<Error>>,
+    pub(super) down: RefCell<Option<Error>>,
     heard: Cell<Option<Instant>>,
     busy: Notify,
     candidate: Cell<usize>,
@@ -81,24 +82,27 @@ impl Peers {
 }
 
 impl Peer {
-    fn submit(&self, mut request: Frame) -> oneshot::Receiver<Result<Frame>> {
-        request.id = self.next_id.replace(self.next_id.get() + 1);
+    fn submit(
+        &self,
+        mut request: Frame,
+        until: Option<Instant>,
+    ) -> oneshot::Receiver<Result<Frame>> {
+        request.id = self.ids.next();
         if let Some(outbox) = &*self.outbox.borrow() {
-            outbox.push(&request);
+            outbox.push(request.clone());
         }
         let (reply, receiver) = oneshot::channel();
         self.pending
             .borrow_mut()
-            .insert(request.id, Pending { request, asked: Instant::now(), reply });
+            .insert(request.id, Pending { request, asked: Instant::now(), until, reply });
         self.busy.notify_one();
         receiver
     }
 
-    /// How long the peer has owed an answer without sending anything.
-    fn silence(&self) -> Duration {
+    /// Since when the peer has owed an answer without sending anything.
+    fn silent_since(&self) -> Option<Instant> {
         let oldest = self.pending.borrow().first_key_value().map(|(_, pending)| pending.asked);
-        oldest
-            .map_or(Duration::ZERO, |asked| asked.max(self.heard.get().unwrap_or(asked)).elapsed())
+        oldest.map(|asked| asked.max(self.heard.get().unwrap_or(asked)))
     }
 
     fn declare_down(&self, error: Error) {
@@ -112,36 +116,23 @@ impl Peer {
 
 impl Node {
     /// Sends a request and waits for its reply. An error means that the peer is down.
-    pub(super) async fn send(&self, rank: Rank, request: Frame) -> Result<Frame> {
+    pub(super) async fn send(
+        &self,
+        rank: Rank,
+        request: Frame,
+        until: Option<Instant>,
+    ) -> Result<Frame> {
         if !request.fits() || rank.0 >= self.settings.nodes {
             return Err(Error::io(format!("a request for node {rank} is out of bounds")));
         }
         self.peers.check(rank)?;
         self.counters.calls_sent.add(1);
         let peer = self.peers.get(rank);
-        let reply = peer.submit(request);
+        let reply = peer.submit(request, until);
         if !peer.driven.replace(true) {
             tokio::task::spawn_local(self.clone().drive(rank, peer));
         }
         reply.await.unwrap_or_else(|_| Err(Error::io("the daemon is stopping")))
-    }
-
-    /// Shakes hands, and refuses a daemon that has come back without its data.
-    pub(super) async fn greet(&self, connection: &mut Connection, role: Role) -> io::Result<Rank> {
-        let me = Party { rank: self.rank(), birth: self.identity.birth };
-        let Party { rank, birth } = shake(connection, &self.settings.secret, me, role).await?;
-        if rank.0 >= self.settings.nodes {
-            return Err(io::Error::other(format!("this instance has no node {rank}")));
-        }
-        let peer = self.peers.get(rank);
-        if peer.birth.get().is_some_and(|known| known != birth) {
-            return Err(io::Error::other(format!("node {rank} has lost its scratch")));
-        }
-        peer.birth.set(Some(birth));
-        if peer.down.take().is_some() {
-            tracing::info!("node {rank} is back");
-        }
-        Ok(rank)
     }
 
     async fn drive(self, rank: Rank, peer: Rc<Peer>) {
@@ -170,15 +161,27 @@ impl Node {
         peer.driven.set(false);
     }
 
+    fn silence_max(&self) -> Duration {
+        self.settings.deadline * 8 / 10
+    }
+
+    /// The soonest that the caller of a request that leaves now may give up on it.
+    fn soonest_failure(&self, peer: &Peer, request: &Frame) -> Instant {
+        let now = Instant::now();
+        let down = peer.silent_since().map(|since| since + self.silence_max());
+        let until = peer.pending.borrow().get(&request.id).and_then(|call| call.until);
+        down.into_iter().chain(until).fold(now + self.request_lifetime(), Instant::min)
+    }
+
     /// Returns when the peer has been silent too long. Pings tell a slow call from a dead peer.
     async fn watch(&self, peer: &Peer) {
         let tick = self.settings.deadline / 10;
         loop {
-            let silence = peer.silence();
-            if silence >= tick * 8 {
+            let silence = peer.silent_since().map_or(Duration::ZERO, |since| since.elapsed());
+            if silence >= self.silence_max() {
                 return;
             } else if silence >= tick && peer.outbox.borrow().is_some() {
-                peer.submit(request(Ping));
+                peer.submit(request(Ping), None);
             } else if peer.pending.borrow().is_empty() {
                 peer.busy.notified().await;
             }
@@ -186,16 +189,15 @@ impl Node {
         }
     }
 
-    async fn connect(&self, rank: Rank, peer: &Peer) -> io::Result<Connection> {
+    async fn connect(&self, rank: Rank, peer: &Peer) -> io::Result<(Connection, ServerClock)> {
         let candidates = self.peers.transport.candidates(rank);
         let mut failure = io::Error::other("it has no address");
         for candidate in (0..candidates).map(|turn| (peer.candidate.get() + turn) % candidates) {
             let attempt = async {
                 let mut connection = self.peers.transport.connect(rank, candidate).await?;
-                match self.greet(&mut connection, Role::Caller).await? {
-                    found if found == rank => Ok(connection),
-                    found => Err(io::Error::other(format!("node {found} answers at its address"))),
-                }
+                let serial = peer.connections.next();
+                let greeting = self.greet_server(&mut connection, rank, serial).await?;
+                Ok::<_, io::Error>((connection, ServerClock::new(greeting.clock_us)))
             };
             match timeout(self.settings.deadline / 4, attempt).await {
                 Ok(Ok(connection)) => {
@@ -210,15 +212,21 @@ impl Node {
     }
 
     async fn converse(&self, rank: Rank, peer: &Peer) -> io::Result<Infallible> {
-        let Connection { reader, mut writer } = self.connect(rank, peer).await?;
-        let outbox = Rc::new(Outbox::default());
-        peer.pending.borrow().values().for_each(|pending| outbox.push(&pending.request));
+        let (Connection { mut reader, writer }, clock) = self.connect(rank, peer).await?;
+        let (outbox, received) = (Rc::new(Outbox::default()), Cell::new(0u32));
+        peer.pending.borrow().values().for_each(|pending| outbox.push(pending.request.clone()));
         *peer.outbox.borrow_mut() = Some(outbox.clone());
-        let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, reader);
+        let stamp = |request: &mut Frame| {
+            request.clock_us = clock.least_at(self.soonest_failure(peer, request));
+            request.received = received.get();
+        };
         let receive = async {
             loop {
                 let reply = Frame::read(&mut reader, Some(&self.stream_pool)).await?;
-                peer.heard.set(Some(Instant::now()));
+                let now = Instant::now();
+                peer.heard.set(Some(now));
+                clock.note(reply.clock_us, now);
+                received.update(|count| count.wrapping_add(1));
                 let pending = peer.pending.borrow_mut().remove(&reply.id);
                 if let Some(pending) = pending {
                     self.renew_lease(rank, &peer.held, reply.era, pending.asked);
@@ -228,7 +236,7 @@ impl Node {
         };
         tokio::select! {
             biased;
-            failure = outbox.write_to(&mut *writer) => failure,
+            failure = outbox.write_to(writer, stamp) => failure,
             failure = receive => failure,
         }
     }

@@ -5,19 +5,23 @@
 
 mod bulk;
 mod calls;
+mod expiry;
 mod frame;
-mod handshake;
+mod greeting;
 mod lease;
 mod link;
 mod outbox;
+mod replies;
 mod server;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod transport;
 
 pub(crate) use bulk::{Bulk, Excerpt};
 pub(crate) use calls::{Answer, Call, Effect, Mirrored, Numbered, Ping, answer};
+pub(crate) use expiry::Expiry;
 pub(crate) use frame::Frame;
 pub(crate) use lease::Leaseholder;
 pub(crate) use link::Peers;
@@ -25,4 +29,4 @@ pub(crate) use server::serve;
 pub(crate) use tcp::Tcp;
 pub(crate) use transport::Transport;
 #[cfg(test)]
-pub(crate) use transport::{Connection, Writer};
+pub(crate) use transport::{Connection, Handshake};

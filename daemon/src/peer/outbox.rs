@@ -4,22 +4,22 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io;
 use std::task::{Poll, Waker};
 
 use bytes::Buf;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::bulk::{Excerpt, Part};
+use super::bulk::Part;
 use super::frame::Frame;
-use super::transport::Writer;
 use crate::raw;
 
-const SLICES_PER_WRITE: usize = 64;
+/// Heads and small parts are copied together, up to this size, to share a record and a packet.
+const GATHERED_BYTES_MAX: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    parts: RefCell<VecDeque<Part>>,
+    frames: RefCell<VecDeque<Frame>>,
     queued_bytes: Cell<usize>,
     filled: Condition,
     emptied: Condition,
@@ -49,12 +49,9 @@ impl Condition {
 }
 
 impl Outbox {
-    pub(super) fn push(&self, frame: &Frame) {
-        let head = frame.head();
-        self.queued_bytes.update(|bytes| bytes + head.len() + frame.bulk.len());
-        let mut parts = self.parts.borrow_mut();
-        parts.push_back(head.into());
-        parts.extend(frame.bulk.0.iter().cloned());
+    pub(super) fn push(&self, frame: Frame) {
+        self.queued_bytes.update(|bytes| bytes + frame.len());
+        self.frames.borrow_mut().push_back(frame);
         self.filled.signal();
     }
 
@@ -68,53 +65,54 @@ impl Outbox {
         self.emptied.wait_for(|| self.queued_bytes.get() <= bytes).await;
     }
 
-    /// Writes frames until the connection fails.
-    pub(super) async fn write_to(&self, writer: &mut dyn Writer) -> io::Result<Infallible> {
-        let mut taken = VecDeque::new();
+    /// Writes frames until the connection fails. `stamp` completes each just before it leaves.
+    pub(super) async fn write_to(
+        &self,
+        mut writer: impl AsyncWrite + Unpin,
+        stamp: impl Fn(&mut Frame),
+    ) -> io::Result<Infallible> {
+        let next = || self.frames.borrow_mut().pop_front();
+        let mut gathered = Vec::new();
         loop {
             self.filled.wait_for(|| self.queued_bytes.get() > 0).await;
-            taken.append(&mut self.parts.borrow_mut());
-            let written = match taken.pop_front_if(|part| part.bytes().is_none()) {
-                Some(Part::Excerpt(excerpt)) => write_excerpt(writer, &excerpt).await?,
-                _ => write_bytes(writer, &mut taken).await?,
-            };
-            self.queued_bytes.update(|bytes| bytes - written);
-            self.emptied.signal();
+            while let Some(mut frame) = next() {
+                let length = frame.len();
+                stamp(&mut frame);
+                frame.put_head(&mut gathered);
+                for part in frame.bulk.0 {
+                    write_part(&mut writer, &mut gathered, part).await?;
+                }
+                if gathered.len() >= GATHERED_BYTES_MAX {
+                    writer.write_all(&std::mem::take(&mut gathered)).await?;
+                }
+                self.queued_bytes.update(|bytes| bytes - length);
+                self.emptied.signal();
+            }
+            writer.write_all(&gathered).await?;
+            gathered.clear();
+            writer.flush().await?;
         }
     }
 }
 
-/// Writes some of the bytes at the front of `parts`, and takes them off.
-async fn write_bytes(writer: &mut dyn Writer, parts: &mut VecDeque<Part>) -> io::Result<usize> {
-    let written = if let ([Part::Bytes(only)], []) = parts.as_slices() {
-        writer.write(only).await?
-    } else {
-        let front = parts.iter().map_while(Part::bytes).take(SLICES_PER_WRITE);
-        let slices: Vec<_> = front.map(|bytes| IoSlice::new(bytes)).collect();
-        match parts.get(slices.len()) {
-            Some(Part::Excerpt(_)) => writer.write_ahead(&slices).await?,
-            _ => writer.write_vectored(&slices).await?,
+/// Adds a part to what is gathered, or writes both.
+async fn write_part(
+    writer: &mut (impl AsyncWrite + Unpin),
+    gathered: &mut Vec<u8>,
+    part: Part,
+) -> io::Result<()> {
+    let bytes = match part {
+        Part::Bytes(bytes) => bytes,
+        Part::Excerpt(excerpt) => {
+            let read = raw::read_padded(&excerpt.file, excerpt.range.start, excerpt.len());
+            read.unwrap_or_else(|_| vec![0; excerpt.len()]).into()
         }
     };
-    if written == 0 {
-        return Err(io::ErrorKind::WriteZero.into());
+    if gathered.len() + bytes.len() <= GATHERED_BYTES_MAX {
+        gathered.extend_from_slice(&bytes);
+        return Ok(());
     }
-    let mut left = written;
-    while let Some(Part::Bytes(bytes)) = parts.front_mut() {
-        if bytes.len() > left {
-            bytes.advance(left);
-            break;
-        }
-        left -= bytes.len();
-        parts.pop_front();
-    }
-    Ok(written)
-}
-
-async fn write_excerpt(writer: &mut dyn Writer, excerpt: &Excerpt) -> io::Result<usize> {
-    let sent = writer.splice(excerpt).await;
-    let left = excerpt.len() - sent;
-    let rest = raw::read_padded(&excerpt.file, excerpt.range.start + sent as u64, left);
-    writer.write_all(&rest.unwrap_or_else(|_| vec![0; left])).await?;
-    Ok(excerpt.len())
+    writer.write_all_buf(&mut Buf::chain(&gathered[..], bytes)).await?;
+    gathered.clear();
+    Ok(())
 }

@@ -1,32 +1,35 @@
-//! The TCP transport.
+//! The transport in production: TLS over TCP.
 
-use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd};
+use std::io;
+use std::os::fd::AsFd;
 
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Rank;
-use nix::sys::sendfile::sendfile;
 use nix::sys::socket::sockopt::TcpCongestion;
-use nix::sys::socket::{MsgFlags, getsockopt, sendmsg, setsockopt};
-use tokio::io::Interest;
-use tokio::net::tcp::OwnedWriteHalf;
+use nix::sys::socket::{getsockopt, setsockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 
-use super::bulk::Excerpt;
-use super::transport::{Connection, Transport, Writer};
+use super::tls::Tls;
+use super::transport::{Connection, Handshake, Transport};
 
 pub(crate) struct Tcp {
     listener: TcpListener,
     /// For each rank, the `host:port` addresses to try. The handshake tells which is right.
     peers: Vec<Vec<String>>,
+    tls: Tls,
 }
 
 impl Tcp {
     /// Must be called inside the runtime.
-    pub(crate) fn new(listener: std::net::TcpListener, peers: Vec<Vec<String>>) -> io::Result<Tcp> {
+    pub(crate) fn new(
+        listener: std::net::TcpListener,
+        peers: Vec<Vec<String>>,
+        secret: &[u8; 32],
+    ) -> io::Result<Tcp> {
         listener.set_nonblocking(true)?;
         avoid_pacing(&listener);
-        Ok(Tcp { listener: TcpListener::from_std(listener)?, peers })
+        let tls = Tls::new(secret).map_err(io::Error::other)?;
+        Ok(Tcp { listener: TcpListener::from_std(listener)?, peers, tls })
     }
 }
 
@@ -59,50 +62,25 @@ async fn dial(address: &str) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-fn connection(stream: TcpStream) -> io::Result<Connection> {
-    stream.set_nodelay(true)?;
-    let (reader, writer) = stream.into_split();
-    Ok(Connection { reader: Box::new(reader), writer: Box::new(writer) })
-}
-
-impl Writer for OwnedWriteHalf {
-    fn write_ahead<'a>(
-        &'a mut self,
-        slices: &'a [IoSlice<'a>],
-    ) -> LocalBoxFuture<'a, io::Result<usize>> {
-        let socket: &TcpStream = (*self).as_ref();
-        let flags = MsgFlags::from_bits_retain(libc::MSG_MORE | libc::MSG_NOSIGNAL);
-        let send = move || Ok(sendmsg::<()>(socket.as_raw_fd(), slices, &[], flags, None)?);
-        Box::pin(socket.async_io(Interest::WRITABLE, send))
-    }
-
-    fn splice<'a>(&'a mut self, excerpt: &'a Excerpt) -> LocalBoxFuture<'a, usize> {
-        Box::pin(async move {
-            let (socket, mut sent): (&TcpStream, _) = (self.as_ref(), 0);
-            let mut offset = excerpt.range.start as i64;
-            while sent < excerpt.len() {
-                let send = || {
-                    Ok(sendfile(socket, &*excerpt.file, Some(&mut offset), excerpt.len() - sent)?)
-                };
-                let Ok(more @ 1..) = socket.async_io(Interest::WRITABLE, send).await else { break };
-                sent += more;
-            }
-            sent
-        })
-    }
-}
-
 impl Transport for Tcp {
     fn candidates(&self, rank: Rank) -> usize {
         self.peers.get(rank.index()).map_or(0, Vec::len)
     }
 
     fn connect(&self, rank: Rank, candidate: usize) -> LocalBoxFuture<'_, io::Result<Connection>> {
-        Box::pin(async move { connection(dial(&self.peers[rank.index()][candidate]).await?) })
+        Box::pin(async move {
+            let stream = dial(&self.peers[rank.index()][candidate]).await?;
+            stream.set_nodelay(true)?;
+            self.tls.connect(stream).await
+        })
     }
 
-    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Connection>> {
-        Box::pin(async { connection(self.listener.accept().await?.0) })
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Handshake>> {
+        Box::pin(async {
+            let (stream, tls) = (self.listener.accept().await?.0, self.tls.clone());
+            stream.set_nodelay(true)?;
+            Ok(Box::pin(async move { tls.accept(stream).await }) as Handshake)
+        })
     }
 }
 
@@ -123,7 +101,7 @@ mod tests {
             // Where that is not to be had, the machine's default stands in for it.
             _ = setsockopt(&listener, TcpCongestion, &default.into());
             let before = control_of(&listener);
-            let tcp = Tcp::new(listener, Vec::new()).unwrap();
+            let tcp = Tcp::new(listener, Vec::new(), &[1; 32]).unwrap();
             let dialled = control_of(&dial(&address).await.unwrap());
             let accepted = control_of(&tcp.listener.accept().await.unwrap().0);
             assert!(!dialled.starts_with("bbr") && !accepted.starts_with("bbr"));

@@ -1,30 +1,22 @@
-//! The door: what the handshake, the frame decoder and the dispatcher make of bad input.
+//! What the frame decoder and the dispatcher make of bad input.
 
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use futures::FutureExt;
 
 use mayfly_protocol::Rank;
 use proptest::collection::vec;
 use proptest::prelude::*;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf, duplex, split};
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
 
 use super::bulk::{Bulk, Excerpt};
+use super::calls::{Ping, request};
 use super::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX};
-use super::handshake::{Party, Role, shake};
 use super::outbox::Outbox;
-use super::transport::{Connection, Writer};
 use crate::calls::dispatch;
-use crate::simulation::{seeded, with_a_node};
-
-const SECRET: [u8; 32] = [1; 32];
-const CALLER: Party = Party { rank: Rank(1), birth: 11 };
-const SERVER: Party = Party { rank: Rank(2), birth: 22 };
-const GREETING_BYTES: usize = 38;
-const PROOF_BYTES: usize = 32;
-
-impl Writer for Vec<u8> {}
-impl Writer for WriteHalf<DuplexStream> {}
+use crate::simulation::{Cluster, Setup, seeded, simulate, with_a_node};
 
 /// Nothing here waits for anything but the other futures that it is joined with.
 fn block_on<T>(work: impl Future<Output = T>) -> T {
@@ -33,17 +25,28 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 fn content(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
     let bulk: Vec<_> = frame.bulk.slices().cloned().collect();
-    (frame.id, frame.call, frame.flag, frame.era, frame.message.clone(), bulk)
+    (
+        frame.id,
+        frame.call,
+        frame.flag,
+        frame.era,
+        frame.clock_us,
+        frame.received,
+        frame.message.clone(),
+        bulk,
+    )
 }
 
 fn frame() -> impl Strategy<Value = Frame> {
     let bytes = || vec(any::<u8>(), 0..100).prop_map(bytes::Bytes::from);
-    (any::<(u64, u16, bool, u64)>(), bytes(), bytes()).prop_map(
-        |((id, call, flag, era), message, bulk)| Frame {
+    (any::<(u64, u16, bool, u64, u64, u32)>(), bytes(), bytes()).prop_map(
+        |((id, call, flag, era, clock_us, received), message, bulk)| Frame {
             id,
             call,
             flag,
             era,
+            clock_us,
+            received,
             message,
             bulk: Bulk::of(bulk),
         },
@@ -52,8 +55,11 @@ fn frame() -> impl Strategy<Value = Frame> {
 
 fn encode(frames: &[Frame]) -> Vec<u8> {
     let (outbox, mut bytes) = (Outbox::default(), Vec::new());
-    frames.iter().for_each(|frame| outbox.push(frame));
-    assert!(outbox.write_to(&mut bytes).now_or_never().is_none(), "it waits for more frames");
+    frames.iter().for_each(|frame| outbox.push(frame.clone()));
+    assert!(
+        outbox.write_to(&mut bytes, |_| {}).now_or_never().is_none(),
+        "it waits for more frames"
+    );
     bytes
 }
 
@@ -131,90 +137,61 @@ fn garbage_in_a_sound_frame_is_decoded_safely() {
             };
             let message = (0..length).map(|_| byte()).collect();
             let request = Frame { call: random.u16(..100), message, ..Frame::default() };
-            *if dispatch(node, Rank(0), request).is_some() { &mut valid } else { &mut refused } +=
-                1;
+            *if dispatch(node, Rank(0), request, Default::default()).is_some() {
+                &mut valid
+            } else {
+                &mut refused
+            } += 1;
         }
     });
     assert!(valid > 1000 && refused > 1000, "{valid} were valid, and {refused} refused");
 }
 
-fn connected() -> [Connection; 2] {
-    <[_; 2]>::from(duplex(4096)).map(|end| {
-        let (reader, writer) = split(end);
-        Connection { reader: Box::new(reader), writer: Box::new(writer) }
-    })
+/// Connects to node 0 as node 1, sends `said`, and returns whether a frame comes back.
+async fn is_answered(cluster: &Cluster, serial: u64, said: &[u8]) -> bool {
+    let caller = cluster.node(Rank(1)).unwrap();
+    let mut connection = caller.peers.transport.connect(Rank(0), 0).await.unwrap();
+    caller.greet_server(&mut connection, Rank(0), serial).await.unwrap();
+    _ = connection.writer.write_all(said).await;
+    let answer = timeout(Duration::from_secs(1), Frame::read(&mut connection.reader, None));
+    answer.await.expect("it neither answers nor hangs up").is_ok()
 }
 
-/// As [`shake`], and hangs up afterwards.
-async fn greet(mut end: Connection, secret: [u8; 32], role: Role) -> io::Result<Party> {
-    shake(&mut end, &secret, if role == Role::Caller { CALLER } else { SERVER }, role).await
-}
-
-/// Has a party hear `said`. Returns its verdict, and all that it has said itself.
-fn hear(role: Role, said: &[u8]) -> (io::Result<Party>, Vec<u8>) {
-    let [mut stranger, party] = connected();
-    block_on(async {
-        stranger.writer.write_all(said).await.unwrap();
-        stranger.writer.shutdown().await.unwrap();
-        let (verdict, mut answer) = (greet(party, SECRET, role).await, Vec::new());
-        stranger.reader.read_to_end(&mut answer).await.unwrap();
-        (verdict, answer)
-    })
-}
-
-/// What the caller and the server say in a handshake that succeeds.
-fn overhear() -> [Vec<u8>; 2] {
-    let ([caller, near], [far, server]) = (connected(), connected());
-    let relay = async |mut from: Box<dyn tokio::io::AsyncRead + Unpin>,
-                       mut to: Box<dyn tokio::io::AsyncWrite + Unpin>| {
-        let mut said = vec![0; GREETING_BYTES + PROOF_BYTES];
-        for part in said.chunks_mut(GREETING_BYTES) {
-            from.read_exact(part).await.unwrap();
-            to.write_all(part).await.unwrap();
+#[test]
+fn a_bad_frame_ends_only_its_connection_and_an_older_connection_is_not_heard() {
+    simulate(Setup::roomy(2, 1), async |cluster| {
+        let ping = encode(&[Frame { id: 1, ..request(Ping) }]);
+        let changed = |place: usize, byte: u8| {
+            let mut bytes = ping.clone();
+            bytes[place] ^= byte;
+            bytes
+        };
+        let bad_frames = [
+            changed(3, 0x80),
+            changed(7, 0x80),
+            changed(ping.len() - 1, 1),
+            encode(&[Frame { id: 1, call: 60_000, ..Frame::default() }]),
+            encode(&[Frame { id: 1, call: 1, message: vec![0xff; 40].into(), ..Frame::default() }]),
+            vec![0xa5; 100],
+        ];
+        for (serial, bad) in (1..).zip(bad_frames) {
+            assert!(!is_answered(cluster, serial, &bad).await, "{bad:?}");
         }
-        said
-    };
-    let (server, caller, by_caller, by_server) = block_on(futures::future::join4(
-        greet(caller, SECRET, Role::Caller),
-        greet(server, SECRET, Role::Server),
-        relay(near.reader, far.writer),
-        relay(far.reader, near.writer),
-    ));
-    assert_eq!((caller.unwrap(), server.unwrap()), (CALLER, SERVER));
-    [by_caller, by_server]
+        assert!(is_answered(cluster, 20, &ping).await);
+        assert!(!is_answered(cluster, 19, &ping).await);
+    });
 }
 
 #[test]
-fn a_wrong_secret_fails_both_sides() {
-    let [caller, server] = connected();
-    let (by_caller, by_server) = block_on(futures::future::join(
-        greet(caller, [2; 32], Role::Caller),
-        greet(server, SECRET, Role::Server),
-    ));
-    assert!(by_caller.is_err());
-    assert_eq!(by_server.unwrap_err().kind(), ErrorKind::PermissionDenied);
-}
-
-#[test]
-fn a_replayed_handshake_is_refused_in_either_role() {
-    let recordings = overhear();
-    for (role, said) in [Role::Server, Role::Caller]
-        .into_iter()
-        .flat_map(|role| recordings.iter().map(move |said| (role, said)))
-    {
-        assert_eq!(hear(role, said).0.unwrap_err().kind(), ErrorKind::PermissionDenied);
-    }
-}
-
-#[test]
-fn a_stranger_gets_no_proof_from_a_server() {
-    let [by_caller, _] = overhear();
-    let mut other_version = by_caller.clone();
-    other_version[8] ^= 1;
-    let request = encode(&[Frame { message: vec![0; 100].into(), ..Frame::default() }]);
-    for said in [&[][..], &by_caller[..GREETING_BYTES], &by_caller, &other_version, &request] {
-        let (verdict, answer) = hear(Role::Server, said);
-        assert!(verdict.is_err());
-        assert_eq!(answer.len(), GREETING_BYTES);
-    }
+fn the_reply_cache_holds_only_what_is_in_flight() {
+    simulate(Setup::roomy(2, 1), async |cluster| {
+        let caller = cluster.node(Rank(1)).unwrap();
+        let peer = cluster.node(Rank(0)).unwrap().peers.get(Rank(1));
+        for round in 0..200 {
+            let calls = caller.call_each([Rank(0); 4], Ping);
+            let reset = async { (round % 3 == 0).then(|| cluster.network.reset(Rank(0))) };
+            tokio::join!(calls, reset).0.unwrap();
+            assert!(peer.caller.replies.borrow().len() <= 8);
+        }
+    });
 }

@@ -129,7 +129,8 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         copies: config.copies,
         deadline: config.deadline,
     };
-    let node = Node::start(settings, Rc::new(Tcp::new(listener, config.peers.clone())?))?;
+    let transport = Tcp::new(listener, config.peers.clone(), &config.secret)?;
+    let node = Node::start(settings, Rc::new(transport))?;
     node.serve_clients().context("cannot listen for programs")?;
     control::serve(&node, &config.host).context("cannot listen for the mayfly command")?;
 

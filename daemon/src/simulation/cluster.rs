@@ -36,7 +36,7 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Setup {
+pub(crate) struct Setup {
     pub(super) seed: u64,
     pub(super) nodes: u16,
     pub(super) copies: u8,
@@ -46,7 +46,7 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub(super) fn roomy(nodes: u16, copies: u8) -> Setup {
+    pub(crate) fn roomy(nodes: u16, copies: u8) -> Setup {
         let (capacity_bytes, memory_bytes) = (1 << 30, 256 << 20);
         Setup { seed: 0, nodes, copies, capacity_bytes, memory_bytes, delay_ms_max: 8 }
     }
@@ -66,9 +66,9 @@ struct Host {
     posted: Rc<RefCell<BTreeMap<u64, (Ino, Piece)>>>,
 }
 
-pub(super) struct Cluster {
+pub(crate) struct Cluster {
     pub(super) setup: Setup,
-    pub(super) network: Rc<Network>,
+    pub(crate) network: Rc<Network>,
     pub(super) serials: Counter,
     random: RefCell<Rng>,
     hosts: Vec<Host>,
@@ -79,7 +79,7 @@ pub(super) struct Cluster {
 }
 
 /// Runs `test` on a fresh cluster. A failure prints what led up to it.
-pub(super) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> T) -> T {
+pub(crate) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> T) -> T {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let report = std::panic::take_hook();
@@ -147,7 +147,7 @@ impl Cluster {
     }
 
     /// The daemon, if it runs. A kill is complete only once this is dropped.
-    pub(super) fn node(&self, rank: Rank) -> Option<Node> {
+    pub(crate) fn node(&self, rank: Rank) -> Option<Node> {
         self.hosts[rank.index()].daemon.borrow().as_ref().map(|daemon| daemon.node.clone())
     }
 

@@ -26,7 +26,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use self::agreement::{WRITTEN_BYTES_MAX, agree};
-use self::cluster::{Cluster, DEADLINE, Setup, simulate};
+use self::cluster::DEADLINE;
+pub(crate) use self::cluster::{Cluster, Setup, simulate};
 use self::weather::{Stage, Weather};
 
 const WORKLOADS_PER_SEED: usize = 2;

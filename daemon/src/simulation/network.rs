@@ -17,14 +17,14 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, Sleep, sleep};
 
-use crate::peer::{Connection, Transport};
+use crate::peer::{Connection, Handshake, Transport};
 
 /// A writer waits while this much is on its way.
 const WINDOW_BYTES: usize = 300 << 10;
 
 const BULK_BYTES_MIN: usize = 64 << 10;
 
-pub(super) struct Network {
+pub(crate) struct Network {
     random: RefCell<Rng>,
     delay_ms_max: u64,
     listeners: RefCell<BTreeMap<Rank, mpsc::UnboundedSender<Connection>>>,
@@ -95,7 +95,7 @@ impl Network {
     }
 
     /// Ends some of the connections of `rank`. Of the bytes on their way, the first few arrive.
-    pub(super) fn reset(&self, rank: Rank) {
+    pub(crate) fn reset(&self, rank: Rank) {
         let mut random = self.random.borrow_mut();
         for pipe in self.pipes().iter().filter(|pipe| pipe.from == rank || pipe.to == rank) {
             if random.bool() {
@@ -171,9 +171,11 @@ impl Transport for Port {
         })
     }
 
-    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Connection>> {
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Handshake>> {
         Box::pin(async {
-            self.arrivals.lock().await.recv().await.ok_or(io::ErrorKind::AddrInUse.into())
+            let arrival =
+                self.arrivals.lock().await.recv().await.ok_or(io::ErrorKind::AddrInUse)?;
+            Ok(Box::pin(async { Ok(arrival) }) as Handshake)
         })
     }
 }
@@ -222,8 +224,6 @@ struct Writer {
     network: Rc<Network>,
     pipe: Rc<Pipe>,
 }
-
-impl crate::peer::Writer for Writer {}
 
 impl AsyncWrite for Writer {
     fn poll_write(

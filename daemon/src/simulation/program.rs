@@ -1,6 +1,7 @@
 //! A program on a node, which uses its daemon as the shim does: it holds files open by a lock on
 //! their image, posts writes, reads natively when the board allows, and outlives a restart.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -21,7 +22,7 @@ use crate::error::{Error, Result, ensure};
 use crate::fs::{Caller, LockOwner, LockRequest, NewInode, Walk, WalkError};
 use crate::home::{Content, Piece};
 use crate::node::Node;
-use crate::store::OpId;
+use crate::store::Op;
 
 /// Faults can follow each other, so one call may meet several deadlines; more is a hang.
 const DEADLINES_PER_CALL_MAX: u32 = 20;
@@ -74,10 +75,6 @@ impl Cluster {
     pub(super) fn program(self: &Rc<Self>, rank: Rank) -> Program {
         Program { cluster: self.clone(), rank }
     }
-
-    fn new_op(&self) -> OpId {
-        OpId(1 << 47, self.serials.next())
-    }
 }
 
 impl Program {
@@ -86,8 +83,19 @@ impl Program {
         &self,
         work: impl AsyncFnOnce(&Node, &Caller) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
-        let op = self.cluster.new_op();
-        let work = async move |node: &Node| Box::pin(work(node, &node.owner().repeating(op))).await;
+        self.call_as(async move |node, op| work(node, &node.owner().repeating(op)).await).await
+    }
+
+    async fn call_as<T: 'static>(
+        &self,
+        work: impl AsyncFnOnce(&Node, Op) -> Result<T> + Clone + 'static,
+    ) -> Result<T> {
+        let begun = Rc::new(Cell::new(None));
+        let work = async move |node: &Node| {
+            let op = node.resume_op(begun.get());
+            begun.set(Some(*op));
+            Box::pin(work(node, *op)).await
+        };
         let done = timeout(DEADLINE * DEADLINES_PER_CALL_MAX, self.cluster.run(self.rank, work));
         let done = done.await.unwrap_or_else(|_| panic!("a call on node {} hangs", self.rank));
         done.unwrap_or_else(|| Err(Error::io("the program's own node is lost")))
@@ -260,8 +268,8 @@ impl Descriptor {
     }
 
     pub(super) async fn append(&self, bytes: Bytes) -> Result<u64> {
-        let op = self.program.cluster.new_op();
-        self.call(async move |node, ino| node.append_once(op, ino, bytes).await).await
+        let ino = self.ino;
+        self.program.call_as(async move |node, op| node.append_once(op, ino, bytes).await).await
     }
 
     pub(super) async fn commit(&self) -> Result<()> {

@@ -16,7 +16,7 @@ use super::{Change, Key};
 use crate::error::{Error, Result};
 
 /// Ends in the format's version.
-const MAGIC: &[u8] = b"mayfly journal 1\n";
+const MAGIC: &[u8] = b"mayfly journal 2\n";
 const HEADER_BYTES: usize = 16;
 const DELETED: u32 = u32::MAX;
 /// Room past the end of the file is set aside, so that a full disk still takes deletions.
@@ -91,14 +91,12 @@ impl Journal {
         true
     }
 
-    /// Goes on in a new file, which starts with `changes`.
-    pub(super) fn begin_next(&mut self, changes: &[Change]) -> io::Result<()> {
-        let mut start = MAGIC.to_vec();
-        encode(changes, &mut start);
+    /// Goes on in a new file.
+    pub(super) fn begin_next(&mut self) -> io::Result<()> {
         let path = path(&self.folder, self.generation + 1);
         let file = File::create(&path)?;
-        file.write_all_at(&start, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
-        (self.generation, self.file, self.length) = (self.generation + 1, file, start.len() as u64);
+        file.write_all_at(MAGIC, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
+        (self.generation, self.file, self.length) = (self.generation + 1, file, MAGIC.len() as u64);
         self.reserved_length = 0;
         Ok(())
     }

@@ -8,27 +8,25 @@ mod database;
 mod journal;
 mod leads;
 mod pace;
+mod receipts;
 #[cfg(test)]
 mod tests;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rkyv::{Archive, Deserialize, Serialize};
-use rustc_hash::FxHashMap;
 
 use self::database::Database;
 use self::journal::Journal;
 use self::leads::Leads;
+pub(crate) use self::receipts::Op;
 use crate::error::{Error, Result};
 use crate::wire::Wire;
-
-/// How many finished changes are remembered, so that one that is sent again applies once.
-const RECEIPTS_MAX: usize = 1 << 15;
 
 /// The kinds of record. Those up to [`Table::Chunk`] have a second copy, if the instance has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +49,6 @@ pub(crate) enum Table {
     DatasetItem,
     DatasetPage,
     DatasetChunk,
-    /// Only in the journal.
     Receipt,
 }
 
@@ -114,7 +111,7 @@ pub(crate) trait Record: Wire {
     const TABLE: Table;
 }
 
-/// Names one change in the whole instance, however often it is sent.
+/// Names a link or an intent in the whole instance.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct OpId(pub(crate) u64, pub(crate) u64);
 
@@ -144,13 +141,6 @@ impl Batch {
         self.0.push((Key::new(R::TABLE, side, major, minor), record.map(R::encode)));
         self
     }
-
-    /// Notes that `op` is done, and a number from its result.
-    pub(crate) fn receipt(mut self, op: OpId, result: u64) -> Batch {
-        let key = Key::new(Table::Receipt, Side::Own, op.0, op.1);
-        self.0.push((key, Some(result.to_le_bytes().to_vec())));
-        self
-    }
 }
 
 type Overlay = BTreeMap<Key, Option<Box<[u8]>>>;
@@ -161,24 +151,16 @@ struct Frozen {
     drain: Option<JoinHandle<Result<()>>>,
 }
 
-#[derive(Default)]
-struct Receipts {
-    results: FxHashMap<OpId, u64>,
-    order: VecDeque<OpId>,
-}
-
 pub(crate) struct Store {
     pub(crate) leads: Leads,
     folder: PathBuf,
     journal_bytes_max: u64,
     journal: RefCell<Journal>,
-    /// The journal's length after the receipts that it inherited.
-    inherited_bytes: Cell<u64>,
     overlay: RefCell<Overlay>,
     frozen: RefCell<Option<Frozen>>,
     database: RefCell<Database>,
-    receipts: RefCell<Receipts>,
-    last_tables: Vec<u8>,
+    /// A record that the next batch deletes.
+    spent: Cell<Option<Key>>,
     /// A bit for each table that may have records. Many stay empty, and are asked all the time.
     used_tables: Cell<u64>,
 }
@@ -188,27 +170,19 @@ impl Store {
     pub(crate) fn open(folder: &Path, memory_bytes: u64) -> Result<Store> {
         let database = Database::open(folder, (memory_bytes / 2) as usize)?;
         let (journal, changes) = Journal::open(folder)?;
-        let last_tables = changes.last().into_iter().flatten().map(|(key, _)| key.table).collect();
         let store = Store {
             leads: Leads::new(memory_bytes),
             folder: folder.to_owned(),
             journal_bytes_max: (memory_bytes / 32).min(32 << 20),
             journal: RefCell::new(journal),
-            inherited_bytes: Cell::new(0),
             overlay: RefCell::default(),
             frozen: RefCell::default(),
             used_tables: Cell::new(if database.exists() { u64::MAX } else { 0 }),
             database: RefCell::new(database),
-            receipts: RefCell::default(),
-            last_tables,
+            spent: Cell::new(None),
         };
         changes.into_iter().for_each(|batch| store.apply(batch));
         Ok(store)
-    }
-
-    /// Whether the last batch before this store was opened changed `table`.
-    pub(crate) fn ended_with(&self, table: Table) -> bool {
-        self.last_tables.contains(&(table as u8))
     }
 
     /// Whether a daemon has kept its records in `folder`.
@@ -296,9 +270,9 @@ impl Store {
         Ok(batch)
     }
 
-    /// The result that a batch has noted for `op`.
-    pub(crate) fn receipt(&self, op: OpId) -> Option<u64> {
-        self.receipts.borrow().results.get(&op).copied()
+    /// Deletes one of the daemon's own records with the next batch, which saves a write.
+    pub(crate) fn delete_soon<R: Record>(&self, major: u64, minor: u64) {
+        self.spent.set(Some(Key::new(R::TABLE, Side::Own, major, minor)));
     }
 
     /// Fails if the disk is so full that what is left must be kept for deletions.
@@ -309,33 +283,23 @@ impl Store {
         }
     }
 
-    pub(crate) fn commit(&self, batch: Batch) -> Result<()> {
+    pub(crate) fn commit(&self, Batch(mut changes): Batch) -> Result<()> {
         self.make_room()?;
-        self.journal.borrow_mut().append(&batch.0)?;
-        self.apply(batch.0);
+        self.drop_overtaken_receipt(&mut changes)?;
+        let spent = self.spent.get().filter(|spent| changes.iter().all(|(key, _)| key != spent));
+        changes.extend(spent.map(|key| (key, None)));
+        self.journal.borrow_mut().append(&changes)?;
+        self.spent.set(None);
+        self.apply(changes);
         Ok(())
     }
 
     fn apply(&self, changes: Vec<Change>) {
-        let (mut overlay, mut receipts) = (self.overlay.borrow_mut(), self.receipts.borrow_mut());
+        let mut overlay = self.overlay.borrow_mut();
         for (key, bytes) in changes {
-            if !key.is_in(Table::Receipt) {
-                self.used_tables.update(|used| used | key.table_bit());
-                self.leads.outdate(key);
-                overlay.insert(key, bytes.map(|bytes| bytes.as_slice().into()));
-                continue;
-            }
-            let op = OpId(key.major, key.minor);
-            let result =
-                bytes.and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_le_bytes);
-            if receipts.results.insert(op, result).is_none() {
-                receipts.order.push_back(op);
-            }
-            if let Some(oldest) =
-                (receipts.order.len() > RECEIPTS_MAX).then(|| receipts.order.pop_front()).flatten()
-            {
-                receipts.results.remove(&oldest);
-            }
+            self.used_tables.update(|used| used | key.table_bit());
+            self.leads.outdate(key);
+            overlay.insert(key, bytes.map(|bytes| bytes.as_slice().into()));
         }
     }
 
@@ -383,7 +347,7 @@ impl Store {
 
     /// Freezes a full overlay. If the drain cannot keep up, the daemon waits for it here.
     fn make_room(&self) -> Result<()> {
-        let written = self.journal.borrow().length() - self.inherited_bytes.get();
+        let written = self.journal.borrow().length();
         let full = written > self.journal_bytes_max;
         let drained = |frozen: &Frozen| frozen.drain.as_ref().is_some_and(JoinHandle::is_finished);
         if !full && !self.frozen.borrow().as_ref().is_some_and(drained) {
@@ -419,14 +383,7 @@ impl Store {
     }
 
     fn freeze(&self) -> Result<()> {
-        let receipts = self.receipts.borrow();
-        let inherited = receipts
-            .order
-            .iter()
-            .fold(Batch::default(), |batch, op| batch.receipt(*op, receipts.results[op]));
-        let mut journal = self.journal.borrow_mut();
-        journal.begin_next(&inherited.0)?;
-        self.inherited_bytes.set(journal.length());
+        self.journal.borrow_mut().begin_next()?;
         let overlay = Arc::new(self.overlay.take());
         let drain = self.database.borrow_mut().drain(overlay.clone()).ok();
         *self.frozen.borrow_mut() = Some(Frozen { overlay, drain });

@@ -28,8 +28,12 @@ fn changes() -> impl Strategy<Value = Changes> {
     vec(((0..3u64, prop_oneof![0..5u64, Just(u64::MAX)]), value), 1..5)
 }
 
+fn op(serial: usize) -> Op {
+    Op { slot: serial as u64 % 3, serial: serial as u64 }
+}
+
 fn commit(store: &Store, model: &mut Model, changes: &Changes, serial: usize) {
-    let mut batch = Batch::default().receipt(OpId(1, serial as u64), serial as u64);
+    let mut batch = Batch::default().receipt(op(serial), serial as u64);
     for (key, value) in changes {
         batch = batch.set(Side::Own, key.0, key.1, value.as_ref());
         match value {
@@ -80,7 +84,11 @@ proptest! {
             let following = model.range((major, minor)..=(major, u64::MAX)).take(2);
             let following: Vec<_> = following.map(|(key, value)| (key.1, value.clone())).collect();
             prop_assert_eq!(store.scan::<Value>(Side::Own, major, minor, 2).unwrap(), following);
-            prop_assert_eq!(store.receipt(OpId(1, serial as u64 / 2)), Some(serial as u64 / 2));
+            store.commit(Batch::default().receipt(op(serial.saturating_sub(3)), serial.saturating_sub(3) as u64)).unwrap();
+            for earlier in 0..serial + 2 {
+                let expected = (earlier + 3 > serial).then_some((earlier <= serial).then_some(earlier as u64));
+                prop_assert_eq!(store.receipt(op(earlier)).ok(), expected);
+            }
         }
     }
 }
