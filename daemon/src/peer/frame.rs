@@ -10,11 +10,12 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::bulk::Bulk;
+use crate::clock::Stamp;
 use crate::raw::StreamPool;
 
 pub(super) const MESSAGE_BYTES_MAX: usize = 16 << 20;
 pub(super) const BULK_BYTES_MAX: usize = 16 << 20;
-const HEADER_BYTES: usize = 48;
+const HEADER_BYTES: usize = 56;
 /// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
 const STREAMED_BYTES_MIN: usize = 256 << 10;
 
@@ -30,6 +31,8 @@ pub(crate) struct Frame {
     pub(super) era: u64,
     /// On the server's clock: when a request expires, or when a reply was sent.
     pub(super) clock_us: u64,
+    /// The sender's logical clock, which the receiver's follows.
+    pub(super) stamp: Stamp,
     /// In a request, how many replies have arrived on its connection. It wraps around.
     pub(super) received: u32,
     pub(super) message: Bytes,
@@ -53,6 +56,7 @@ impl Frame {
         bytes.put_u64_le(self.id);
         bytes.put_u64_le(self.era);
         bytes.put_u64_le(self.clock_us);
+        bytes.put_u64_le(self.stamp);
         bytes.put_u32_le(self.received);
         bytes.put_u16_le(self.call);
         bytes.put_u16_le(self.flag.into());
@@ -72,8 +76,8 @@ impl Frame {
         let (message_bytes, bulk_bytes) =
             (fields.get_u32_le() as usize, fields.get_u32_le() as usize);
         let (id, era, clock_us) = (fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
-        let (received, call, flag) =
-            (fields.get_u32_le(), fields.get_u16_le(), fields.get_u16_le());
+        let (stamp, received) = (fields.get_u64_le(), fields.get_u32_le());
+        let (call, flag) = (fields.get_u16_le(), fields.get_u16_le());
         if message_bytes > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
             return Err(invalid("a frame is larger than the limit"));
         }
