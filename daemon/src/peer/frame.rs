@@ -102,6 +102,7 @@ impl Frame {
             flag: flag != 0,
             era,
             clock_us,
+            stamp,
             received,
             message,
             bulk: Bulk::of(bulk),

@@ -216,15 +216,16 @@ impl Node {
         let (outbox, received) = (Rc::new(Outbox::default()), Cell::new(0u32));
         peer.pending.borrow().values().for_each(|pending| outbox.push(pending.request.clone()));
         *peer.outbox.borrow_mut() = Some(outbox.clone());
-        let stamp = |request: &mut Frame| {
+        let complete = |request: &mut Frame| {
             request.clock_us = clock.least_at(self.soonest_failure(peer, request));
-            request.received = received.get();
+            (request.stamp, request.received) = (self.clock.now(), received.get());
         };
         let receive = async {
             loop {
                 let reply = Frame::read(&mut reader, Some(&self.stream_pool)).await?;
                 let now = Instant::now();
                 peer.heard.set(Some(now));
+                self.clock.observe(reply.stamp);
                 clock.note(reply.clock_us, now);
                 received.update(|count| count.wrapping_add(1));
                 let pending = peer.pending.borrow_mut().remove(&reply.id);
@@ -236,7 +237,7 @@ impl Node {
         };
         tokio::select! {
             biased;
-            failure = outbox.write_to(writer, stamp) => failure,
+            failure = outbox.write_to(writer, complete) => failure,
             failure = receive => failure,
         }
     }

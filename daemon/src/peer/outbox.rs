@@ -65,11 +65,11 @@ impl Outbox {
         self.emptied.wait_for(|| self.queued_bytes.get() <= bytes).await;
     }
 
-    /// Writes frames until the connection fails. `stamp` completes each just before it leaves.
+    /// Writes frames until the connection fails. `complete` fills in each just before it leaves.
     pub(super) async fn write_to(
         &self,
         mut writer: impl AsyncWrite + Unpin,
-        stamp: impl Fn(&mut Frame),
+        complete: impl Fn(&mut Frame),
     ) -> io::Result<Infallible> {
         let next = || self.frames.borrow_mut().pop_front();
         let mut gathered = Vec::new();
@@ -77,7 +77,7 @@ impl Outbox {
             self.filled.wait_for(|| self.queued_bytes.get() > 0).await;
             while let Some(mut frame) = next() {
                 let length = frame.len();
-                stamp(&mut frame);
+                complete(&mut frame);
                 frame.put_head(&mut gathered);
                 for part in frame.bulk.0 {
                     write_part(&mut writer, &mut gathered, part).await?;

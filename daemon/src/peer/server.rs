@@ -111,6 +111,7 @@ async fn answer_calls(
             // Most calls are answered at once, and the writer below has its turn next.
             channel.outbox.expect_poll();
             peer.granted.last_request.set(Some(Instant::now()));
+            node.clock.observe(request.stamp);
             if !caller.replies.borrow().admit(&request, &channel) {
                 continue;
             }
@@ -138,13 +139,14 @@ async fn answer_calls(
             }
         }
     };
-    let stamp = |reply: &mut Frame| {
+    let complete = |reply: &mut Frame| {
         (reply.era, reply.clock_us) = (node.era(&peer.granted), node.clock_us());
+        reply.stamp = node.clock.now();
     };
     tokio::select! {
         biased;
         () = caller.superseded.notified() => Err(io::ErrorKind::ConnectionAborted.into()),
         failure = receive => failure,
-        failure = channel.outbox.write_to(writer, stamp) => failure,
+        failure = channel.outbox.write_to(writer, complete) => failure,
     }
 }

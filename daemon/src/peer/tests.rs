@@ -30,8 +30,7 @@ fn content(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
         frame.call,
         frame.flag,
         frame.era,
-        frame.clock_us,
-        frame.received,
+        (frame.clock_us, frame.stamp, frame.received),
         frame.message.clone(),
         bulk,
     )
@@ -39,13 +38,14 @@ fn content(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
 
 fn frame() -> impl Strategy<Value = Frame> {
     let bytes = || vec(any::<u8>(), 0..100).prop_map(bytes::Bytes::from);
-    (any::<(u64, u16, bool, u64, u64, u32)>(), bytes(), bytes()).prop_map(
-        |((id, call, flag, era, clock_us, received), message, bulk)| Frame {
+    (any::<(u64, u16, bool, u64, u64, u64, u32)>(), bytes(), bytes()).prop_map(
+        |((id, call, flag, era, clock_us, stamp, received), message, bulk)| Frame {
             id,
             call,
             flag,
             era,
             clock_us,
+            stamp,
             received,
             message,
             bulk: Bulk::of(bulk),
