@@ -22,8 +22,9 @@ use crate::node::Node;
 use crate::peer::{Call, Effect};
 use crate::store::{Batch, Record, Side, Table};
 
-/// Beyond this many, what is known of shares is forgotten, at the cost of a message each.
-const SHARES_MAX: usize = 1 << 16;
+/// What is known of shares is forgotten, at the cost of a message each, when there are more than
+/// one for so many bytes of `--memory`.
+const MEMORY_BYTES_PER_SHARE: u64 = 8 << 10;
 const PAGE_ENTRIES_MAX: u32 = 1024;
 
 /// At a directory's home, under the member's rank.
@@ -71,7 +72,9 @@ impl Node {
     fn with_share<T>(&self, directory: Ino, change: impl FnOnce(&mut Share) -> T) -> T {
         let shares = &self.home.shares;
         let mut known = shares.known.borrow_mut();
-        if known.len() > SHARES_MAX {
+        if known.len() as u64 > self.settings.memory_bytes / MEMORY_BYTES_PER_SHARE
+            && !known.contains_key(&directory)
+        {
             known.clear();
         }
         change(known.entry(directory).or_insert_with(|| {

@@ -24,8 +24,8 @@ use crate::task;
 const STRANGERS_MAX: usize = 512;
 /// A peer's further requests wait in the network while this many are being served.
 const CALLS_PER_PEER_MAX: usize = 1 << 16;
-/// They also wait while it has this much left to read.
-const REPLY_BYTES_MAX: usize = 8 << 20;
+/// They also wait while the replies that it has yet to read take this part of `--memory`.
+const MEMORY_PER_REPLY_BYTE: u64 = 64;
 /// After such a request its reply leaves, and all else has a turn, before the next is read. The next
 /// is mostly there already, and until they are answered neither this peer's writers nor ours go on.
 const LONG_REQUEST_BYTES: usize = 512 << 10;
@@ -103,7 +103,10 @@ async fn answer_calls(
     caller.switch_to(&greeting)?;
     let receive = async {
         loop {
-            channel.outbox.drain_to(REPLY_BYTES_MAX).await;
+            channel
+                .outbox
+                .drain_to((node.settings.memory_bytes / MEMORY_PER_REPLY_BYTE) as usize)
+                .await;
             while Rc::strong_count(&caller.at_work) > CALLS_PER_PEER_MAX {
                 sleep(RETRY).await;
             }

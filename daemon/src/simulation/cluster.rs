@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Once;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -26,8 +26,6 @@ use crate::home::Piece;
 use crate::node::{Node, Settings};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(30);
-/// For the whole cluster, which has the descriptors of one process.
-const OPEN_IMAGES_MAX: usize = 512;
 const SECRET: [u8; 32] = [7; 32];
 
 thread_local! {
@@ -43,12 +41,25 @@ pub(crate) struct Setup {
     pub(super) capacity_bytes: u64,
     pub(super) memory_bytes: u64,
     pub(super) delay_ms_max: u64,
+    /// What a connection takes before its writer has to wait.
+    pub(super) window_bytes: usize,
+    /// For the whole cluster, which has the descriptors of one process.
+    pub(super) open_images_max: usize,
 }
 
 impl Setup {
     pub(crate) fn roomy(nodes: u16, copies: u8) -> Setup {
         let (capacity_bytes, memory_bytes) = (1 << 30, 256 << 20);
-        Setup { seed: 0, nodes, copies, capacity_bytes, memory_bytes, delay_ms_max: 8 }
+        Setup {
+            seed: 0,
+            nodes,
+            copies,
+            capacity_bytes,
+            memory_bytes,
+            delay_ms_max: 8,
+            window_bytes: 300 << 10,
+            open_images_max: 512,
+        }
     }
 }
 
@@ -62,8 +73,16 @@ struct Daemon {
 struct Host {
     daemon: RefCell<Option<Daemon>>,
     lost: Cell<bool>,
+    pauses: Rc<Pauses>,
     /// Writes that lie in the programs' shared memory, in order.
     posted: Rc<RefCell<BTreeMap<u64, (Ino, Piece)>>>,
+}
+
+/// A daemon's tasks are not polled while any pause lasts.
+#[derive(Default)]
+struct Pauses {
+    count: Counter,
+    daemon: Cell<Option<Waker>>,
 }
 
 pub(crate) struct Cluster {
@@ -106,7 +125,7 @@ impl Cluster {
         let folder = tempfile::Builder::new().prefix("mayfly-simulation").tempdir_in("/dev/shm");
         Cluster {
             setup,
-            network: Network::new(random.fork(), setup.delay_ms_max),
+            network: Network::new(random.fork(), setup.delay_ms_max, setup.window_bytes),
             serials: Counter::default(),
             random: RefCell::new(random),
             hosts: (0..setup.nodes).map(|_| Host::default()).collect(),
@@ -164,7 +183,7 @@ impl Cluster {
             node_folder,
             capacity_bytes,
             memory_bytes,
-            open_images_max: OPEN_IMAGES_MAX / usize::from(nodes) + 1,
+            open_images_max: self.setup.open_images_max / usize::from(nodes) + 1,
             copies,
             deadline: DEADLINE,
         }
@@ -177,8 +196,12 @@ impl Cluster {
             return;
         }
         let tasks = Rc::new(LocalSet::new());
-        let weak = Rc::downgrade(&tasks);
+        let (weak, pauses) = (Rc::downgrade(&tasks), host.pauses.clone());
         spawn_local(poll_fn(move |context| match weak.upgrade() {
+            Some(_) if pauses.count.get() > 0 => {
+                pauses.daemon.set(Some(context.waker().clone()));
+                Poll::Pending
+            }
             Some(tasks) => pin!(tasks.run_until(pending())).poll(context),
             None => Poll::Ready(()),
         }));
@@ -196,6 +219,14 @@ impl Cluster {
             drop(tasks);
             node.drop_all_streams();
         }
+    }
+
+    pub(super) async fn pause(&self, rank: Rank, duration: Duration) {
+        let pauses = &self.hosts[rank.index()].pauses;
+        pauses.count.add(1);
+        tokio::time::sleep(duration).await;
+        pauses.count.subtract(1);
+        pauses.daemon.take().into_iter().for_each(Waker::wake);
     }
 
     /// Takes a node away for good, with its scratch.

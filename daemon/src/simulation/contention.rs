@@ -1,6 +1,7 @@
 //! Contention: programs on several nodes use the same files at once, and a promise must hold.
 //!
-//! A call that a storm has made fail may or may not take effect. One that returned must have.
+//! A call that a storm has made fail may or may not have taken effect, but undoes no later one.
+//! One that returned must have.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -13,18 +14,21 @@ use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{AttrChange, Errno, Ino, LockMode};
 
+use super::aftermath::{removals_spare_newer_files, saved_bytes_stay};
 use super::agreement::assert_same;
 use super::program::{Descriptor, Program};
 use super::script::noise;
 use super::weather::Stage;
 use crate::error::{Error, Result};
 
-const RIVALS: u64 = 3;
+pub(super) const RIVALS: u64 = 3;
 const ROUNDS: u64 = 6;
 
 pub(super) type Workload = for<'a> fn(&'a Stage) -> LocalBoxFuture<'a, ()>;
 
-pub(super) const WORKLOADS: [Workload; 7] = [
+pub(super) const WORKLOADS: [Workload; 9] = [
+    |stage| Box::pin(saved_bytes_stay(stage)),
+    |stage| Box::pin(removals_spare_newer_files(stage)),
     |stage| Box::pin(appends_land_once(stage)),
     |stage| Box::pin(checkpoints_are_whole(stage)),
     |stage| Box::pin(renames_keep_every_name(stage)),
@@ -35,7 +39,7 @@ pub(super) const WORKLOADS: [Workload; 7] = [
 ];
 
 /// Has each rival do some rounds of `work`, each on any node.
-async fn compete(stage: &Stage, name: &str, work: impl AsyncFn(Turn) -> Result<()>) {
+pub(super) async fn compete(stage: &Stage, name: &str, work: impl AsyncFn(Turn) -> Result<()>) {
     stage.begin().await;
     let rival = async |rival| {
         let mut random = stage.cluster.random();
@@ -53,15 +57,15 @@ async fn compete(stage: &Stage, name: &str, work: impl AsyncFn(Turn) -> Result<(
     stage.end().await;
 }
 
-struct Turn {
-    program: Program,
-    rival: u64,
-    round: u64,
-    random: Rng,
+pub(super) struct Turn {
+    pub(super) program: Program,
+    pub(super) rival: u64,
+    pub(super) round: u64,
+    pub(super) random: Rng,
 }
 
 /// Takes the errors that losing a race gives for success.
-fn unless_raced<T>(result: Result<T>, errnos: &[Errno]) -> Result<()> {
+pub(super) fn unless_raced<T>(result: Result<T>, errnos: &[Errno]) -> Result<()> {
     result
         .map(drop)
         .or_else(|error| if errnos.contains(&error.errno) { Ok(()) } else { Err(error) })
@@ -116,23 +120,22 @@ async fn checkpoints_are_whole(stage: &Stage) {
         Ok::<_, Error>(version)
     };
     save(stage.anyone(), 0).await.unwrap();
-    let (saved, failed) = (Cell::new(0), RefCell::new(Vec::new()));
-    let is_current = |version, floor| version >= floor || failed.borrow().contains(&version);
+    let saved = Cell::new(0);
     compete(stage, "checkpoint", async |Turn { program, rival, round, .. }| {
         if rival == 0 {
-            save(program, round + 1).await.inspect_err(|_| failed.borrow_mut().push(round + 1))?;
+            save(program, round + 1).await?;
             saved.set(round + 1);
             return Ok(());
         }
         for _ in 0..3 {
             let floor = saved.get();
             let version = load(program.clone()).await?;
-            assert!(is_current(version, floor), "read checkpoint {version} after {floor}");
+            assert!(version >= floor, "read checkpoint {version} after {floor}");
         }
         Ok(())
     })
     .await;
-    assert!(is_current(load(stage.anyone()).await.unwrap(), saved.get()));
+    assert!(load(stage.anyone()).await.unwrap() >= saved.get());
 }
 
 /// Files, and folders that move into each other, each keep exactly one name below the top.
@@ -232,18 +235,15 @@ async fn stripes_do_not_clash(stage: &Stage) {
 
 /// A file that is truncated and written anew may read short, but never as zeros.
 async fn rewrites_show_no_zeros(stage: &Stage) {
-    let failed = Cell::new(false);
     stage.anyone().write_file("rewritten", vec![1; 9000].into()).await.unwrap();
     compete(stage, "rewrite", async |Turn { program, rival, mut random, .. }| {
         if rival == 0 {
             let length = random.choice([100, 9000, 9000, 300_000, 1_100_000]).unwrap();
-            let written = program.write_file("rewritten", vec![2; length].into()).await;
-            return written.inspect_err(|_| failed.set(true));
+            return program.write_file("rewritten", vec![2; length].into()).await;
         }
         for _ in 0..3 {
             let bytes = program.read_file("rewritten").await?;
-            // A truncation that has failed may yet arrive, between two parts of a later write.
-            assert!(failed.get() || !bytes.contains(&0), "zeros among {} bytes", bytes.len());
+            assert!(!bytes.contains(&0), "zeros among {} bytes", bytes.len());
         }
         Ok(())
     })

@@ -6,9 +6,11 @@
 //! MAYFLY_SEEDS=1234..1235 cargo test -p mayfly-daemon simulation::seeds
 //! ```
 
+mod aftermath;
 mod agreement;
 mod cluster;
 mod contention;
+mod faults;
 mod local;
 mod long_writes;
 mod network;
@@ -31,6 +33,10 @@ pub(crate) use self::cluster::{Cluster, Setup, simulate};
 use self::weather::{Stage, Weather};
 
 const WORKLOADS_PER_SEED: usize = 2;
+const WEATHERS: [Weather; 7] = {
+    use Weather::*;
+    [Calm, Gusts, Storm, Loss, Squall, Squall, Storm]
+};
 
 /// The settings of a property test that tries the same cases in every run.
 pub(crate) fn seeded(cases: u32) -> ProptestConfig {
@@ -53,6 +59,11 @@ pub(crate) fn with_a_node(test: impl FnOnce(&crate::node::Node)) {
 fn cramped(setup: Setup) -> Setup {
     let capacity_bytes = (WRITTEN_BYTES_MAX + (5 << 20)) * u64::from(setup.copies);
     Setup { capacity_bytes, memory_bytes: 64 << 10, ..setup }
+}
+
+/// As [`cramped`], and every buffer and table is full at once.
+fn tiny(setup: Setup) -> Setup {
+    Setup { memory_bytes: 16 << 10, window_bytes: 20 << 10, open_images_max: 0, ..cramped(setup) }
 }
 
 async fn assert_check_finds_nothing(stage: &Stage) {
@@ -102,11 +113,15 @@ proptest! {
 
 fn run_seed(seed: u64) -> Vec<String> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let weather = [Weather::Calm, Weather::Gusts, Weather::Storm, Weather::Loss][seed as usize % 4];
+    let weather = WEATHERS[seed as usize % WEATHERS.len()];
     let copies = if weather == Weather::Loss { 2 } else { random.u8(1..=2) };
     let delay_ms_max = random.choice([1, 8, 8, 30]).unwrap();
     let setup = Setup { seed, delay_ms_max, ..Setup::roomy(random.u16(2..=5), copies) };
-    let setup = if random.u8(..4) == 0 { cramped(setup) } else { setup };
+    let setup = match random.u8(..8) {
+        0 => cramped(setup),
+        1 => tiny(setup),
+        _ => setup,
+    };
     simulate(setup, async |cluster| {
         cluster.note(format!("{weather:?}"));
         let script = script::draw_script(&mut random);
@@ -131,12 +146,6 @@ fn seeds() {
     let failed: Vec<u64> =
         seeds.filter(|seed| std::panic::catch_unwind(|| run_seed(*seed)).is_err()).collect();
     assert_eq!(failed, [0u64; 0], "the seeds that failed");
-}
-
-/// Each of these meets a race that about one seed in a thousand does.
-#[test]
-fn rare_seeds() {
-    [256, 566, 827, 1084, 1376, 3067, 6357, 9903].into_iter().for_each(|seed| _ = run_seed(seed));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //! partition, or are lost with their connection.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
@@ -19,18 +19,17 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use crate::peer::{Connection, Handshake, Transport};
 
-/// A writer waits while this much is on its way.
-const WINDOW_BYTES: usize = 300 << 10;
-
 const BULK_BYTES_MIN: usize = 64 << 10;
 
 pub(crate) struct Network {
     random: RefCell<Rng>,
     delay_ms_max: u64,
+    /// A writer waits while this much is on its way.
+    window_bytes: usize,
     listeners: RefCell<BTreeMap<Rank, mpsc::UnboundedSender<Connection>>>,
     pipes: RefCell<Vec<Weak<Pipe>>>,
-    /// Pairs of sender and receiver between which nothing moves.
-    blocked: RefCell<BTreeSet<(Rank, Rank)>>,
+    /// Pairs of sender and receiver between which nothing moves, and for how many reasons.
+    blocked: RefCell<BTreeMap<(Rank, Rank), u32>>,
     /// So many of the next writes get a bit flipped.
     pub(super) flips: Cell<u32>,
     /// The same, for writes so long that they must be file data.
@@ -45,6 +44,8 @@ struct Pipe {
     segments: RefCell<VecDeque<(Instant, Bytes)>>,
     queued_bytes: Cell<usize>,
     closed: Cell<bool>,
+    /// Nothing arrives before this.
+    stalled_until: Cell<Instant>,
     waiters: RefCell<[Option<Waker>; 2]>,
 }
 
@@ -65,10 +66,11 @@ impl Pipe {
 }
 
 impl Network {
-    pub(super) fn new(random: Rng, delay_ms_max: u64) -> Rc<Network> {
+    pub(super) fn new(random: Rng, delay_ms_max: u64, window_bytes: usize) -> Rc<Network> {
         Rc::new(Network {
             random: RefCell::new(random),
             delay_ms_max,
+            window_bytes,
             listeners: RefCell::default(),
             pipes: RefCell::default(),
             blocked: RefCell::default(),
@@ -86,11 +88,11 @@ impl Network {
     }
 
     pub(super) fn block(&self, from: Rank, to: Rank) {
-        self.blocked.borrow_mut().insert((from, to));
+        *self.blocked.borrow_mut().entry((from, to)).or_default() += 1;
     }
 
     pub(super) fn unblock(&self, from: Rank, to: Rank) {
-        self.blocked.borrow_mut().remove(&(from, to));
+        self.blocked.borrow_mut().entry((from, to)).and_modify(|reasons| *reasons -= 1);
         self.pipes().iter().for_each(|pipe| pipe.wake());
     }
 
@@ -107,6 +109,22 @@ impl Network {
         }
     }
 
+    /// Ends the connections between two nodes, and loses what is on its way from the first.
+    pub(super) fn drop_all(&self, from: Rank, to: Rank) {
+        for pipe in self.pipes().iter().filter(|pipe| (pipe.from, pipe.to) == (from, to)) {
+            pipe.segments.take();
+            pipe.close();
+        }
+    }
+
+    /// Holds up what the present connections carry from one node to another, as TCP's pauses
+    /// between retransmissions do. It arrives even if its sender has hung up or died meanwhile.
+    pub(super) fn stall(&self, from: Rank, to: Rank, duration: Duration) {
+        for pipe in self.pipes().iter().filter(|pipe| (pipe.from, pipe.to) == (from, to)) {
+            pipe.stalled_until.update(|until| until.max(Instant::now() + duration));
+        }
+    }
+
     fn pipes(&self) -> Vec<Rc<Pipe>> {
         let mut pipes = self.pipes.borrow_mut();
         pipes.retain(|pipe| pipe.strong_count() > 0);
@@ -114,7 +132,7 @@ impl Network {
     }
 
     fn is_blocked(&self, from: Rank, to: Rank) -> bool {
-        self.blocked.borrow().contains(&(from, to))
+        self.blocked.borrow().get(&(from, to)).is_some_and(|reasons| *reasons > 0)
     }
 
     /// Mostly short, so that one slow message is overtaken by whole exchanges.
@@ -131,6 +149,7 @@ impl Network {
             segments: RefCell::default(),
             queued_bytes: Cell::new(0),
             closed: Cell::new(false),
+            stalled_until: Cell::new(Instant::now()),
             waiters: RefCell::default(),
         });
         self.pipes.borrow_mut().push(Rc::downgrade(&pipe));
@@ -200,8 +219,9 @@ impl AsyncRead for Reader {
         let Some((due, bytes)) = segments.front_mut() else {
             return if pipe.closed.get() { Poll::Ready(Ok(())) } else { pipe.wait(0, context) };
         };
-        if *due > Instant::now() {
-            timer.as_mut().reset(*due);
+        let due = pipe.stalled_until.get().max(*due);
+        if due > Instant::now() {
+            timer.as_mut().reset(due);
             ready!(timer.as_mut().poll(context));
         }
         let length = bytes.len().min(buffer.remaining());
@@ -235,7 +255,7 @@ impl AsyncWrite for Writer {
         if pipe.closed.get() && !network.is_blocked(pipe.to, pipe.from) {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        let length = bytes.len().min(WINDOW_BYTES - pipe.queued_bytes.get());
+        let length = bytes.len().min(network.window_bytes - pipe.queued_bytes.get());
         if length == 0 || pipe.closed.get() {
             return pipe.wait(1, context);
         }

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::join_all;
-use mayfly_protocol::{Errno, Rank};
+use mayfly_protocol::Errno;
 use tokio::sync::Barrier;
 use tokio::time::sleep;
 
 use super::cluster::{Cluster, DEADLINE};
+use super::faults::{Fault, long_time};
 use super::program::Program;
 use crate::error::{Error, Result};
 
-const FAULTS_MAX: usize = 10;
 /// Short enough that all the faults of a run together stay within a lease.
 const GUST_MS_MAX: u64 = 150;
 
@@ -22,9 +22,12 @@ const GUST_MS_MAX: u64 = 150;
 pub(super) enum Weather {
     /// Messages are only delayed.
     Calm,
-    /// Connections are lost, nodes are cut off and daemons are killed, briefly. No call may fail.
+    /// Connections are lost, nodes are cut off and daemons are paused or killed, briefly. No call may fail.
     Gusts,
-    /// The same for longer than the deadline, and bits flip on the wire. Calls may fail.
+    /// A few such faults, for about as long as a lease or the deadline. Calls may fail, but most of
+    /// the cluster goes on, and overtakes what is held up.
+    Squall,
+    /// Many of both lengths, and bits flip on the wire. Calls may fail.
     Storm,
     /// Gusts, and a node is lost with its scratch. Needs two copies.
     Loss,
@@ -61,7 +64,7 @@ impl Stage {
     }
 
     pub(super) fn is_stormy(&self) -> bool {
-        matches!(self.weather, Weather::Storm | Weather::Loss)
+        matches!(self.weather, Weather::Squall | Weather::Storm | Weather::Loss)
     }
 
     pub(super) fn has_lost_a_node(&self) -> bool {
@@ -94,10 +97,13 @@ impl Stage {
     pub(super) async fn direct(&self) {
         let cluster = &self.cluster;
         self.begin().await;
-        let count = if self.weather == Weather::Calm { 0 } else { FAULTS_MAX };
         let mut random = cluster.random();
-        let faults =
-            join_all((0..random.usize(count.min(1)..=count)).map(|_| self.strike(random.fork())));
+        let count = match self.weather {
+            Weather::Calm => 0,
+            Weather::Squall => random.usize(1..=3),
+            _ => random.usize(1..=10),
+        };
+        let faults = join_all((0..count).map(|_| self.strike(random.fork())));
         tokio::join!(faults, self.lose_a_node(cluster.random()), self.acts.wait());
         cluster.network.flips.set(0);
         sleep(if self.is_stormy() { 2 * DEADLINE } else { DEADLINE / 6 }).await;
@@ -125,36 +131,40 @@ impl Stage {
     }
 
     async fn strike(&self, mut random: Rng) {
-        let (cluster, network) = (&self.cluster, &self.cluster.network);
-        sleep(self.moment(&mut random)).await;
-        let lasting = self.weather == Weather::Storm && random.u8(..3) == 0;
-        let longest_ms = if lasting { 2 * DEADLINE.as_millis() as u64 } else { GUST_MS_MAX };
-        let duration = Duration::from_millis(random.u64(..longest_ms));
-        let (rank, other) = (self.anyone().rank, self.anyone().rank);
-        let cut: Vec<(Rank, Rank)> = match random.u8(..10) {
-            0..4 => {
-                cluster.note(format!("FAULT: node {rank} is killed for {duration:?}"));
-                network.reset(rank);
-                cluster.kill(rank);
-                sleep(duration).await;
-                cluster.note(format!("node {rank} starts"));
-                return cluster.start(rank);
+        use Fault::*;
+        let (faults, lasts): (&[Fault], bool) = match self.weather {
+            Weather::Squall => {
+                (&[Kill, Pause, OneWay, OneWayAndReset, Pair, Pair, Isolation, Stall], true)
             }
-            4 if self.weather == Weather::Storm => {
-                cluster.note("FAULT: a bit flips");
-                return network.flips.set(1);
-            }
-            4..7 => {
-                cluster.note(format!("FAULT: node {rank} loses connections"));
-                return network.reset(rank);
-            }
-            7 => vec![(rank, other)],
-            8 => vec![(rank, other), (other, rank)],
-            _ => cluster.ranks().flat_map(|other| [(rank, other), (other, rank)]).collect(),
+            Weather::Storm if random.u8(..10) == 0 => (&[Flip], false),
+            weather => (
+                &[
+                    Kill,
+                    Kill,
+                    Kill,
+                    Kill,
+                    Reset,
+                    Reset,
+                    Pause,
+                    OneWay,
+                    OneWayAndReset,
+                    Pair,
+                    Isolation,
+                    Stall,
+                ],
+                weather == Weather::Storm && random.u8(..3) == 0,
+            ),
         };
-        cluster.note(format!("FAULT: {cut:?} are cut for {duration:?}"));
-        cut.iter().for_each(|(from, to)| network.block(*from, *to));
-        sleep(duration).await;
-        cut.iter().for_each(|(from, to)| network.unblock(*from, *to));
+        sleep(self.moment(&mut random)).await;
+        // Some strike while the cluster deals with an earlier one.
+        if self.is_stormy() && random.u8(..5) == 0 {
+            sleep(long_time(&mut random)).await;
+        }
+        let short = Duration::from_millis(random.u64(..GUST_MS_MAX));
+        let duration = if lasts { long_time(&mut random) } else { short };
+        let mut ranks = self.cluster.living();
+        random.shuffle(&mut ranks);
+        let pair = [ranks[0], ranks[ranks.len() - 1]];
+        self.cluster.suffer(*random.choice(faults).unwrap(), pair, duration).await;
     }
 }
