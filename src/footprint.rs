@@ -20,6 +20,7 @@ use crate::{network, output, shim, storage};
 
 const RECORD_FILE: &str = "instance.json";
 const RECORD_VERSION: u32 = 1;
+const WRITE_BITS: u32 = 0o222;
 /// A lock may be held for an instant by a command that only looks.
 const LOCK_TRIES: u32 = 5;
 const LOCK_PAUSE: Duration = Duration::from_millis(20);
@@ -34,6 +35,8 @@ pub(crate) struct Record {
     private: Vec<PathBuf>,
     /// Folders that were missing, parents first. They are removed only if they are empty.
     created: Vec<PathBuf>,
+    /// The mode that the mount point had before it was made read-only.
+    mount_mode: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,6 +76,9 @@ impl Record {
                 clear_stale_mount(&node.mount);
             }
         }
+        if let Some(mode) = self.mount_mode.filter(|_| is_mine(&self.plan.mount)) {
+            let _ = fs::set_permissions(&self.plan.mount, fs::Permissions::from_mode(mode));
+        }
         let removed: Vec<_> = self.private.iter().map(|folder| remove_tree(folder)).collect();
         for folder in self.created.iter().rev() {
             if File::open(folder).is_ok_and(|folder| folder.try_lock().is_ok()) {
@@ -99,9 +105,16 @@ impl Footprint {
             match lock(folder) {
                 Some(lock) if Record::read(folder)?.is_some() => remove(folder, lock)?,
                 Some(lock) => {
-                    let (nodes, private, created) = Default::default();
+                    let (nodes, private, created, mount_mode) = Default::default();
                     let plan = plan.clone();
-                    let record = Record { version: RECORD_VERSION, plan, nodes, private, created };
+                    let record = Record {
+                        version: RECORD_VERSION,
+                        plan,
+                        nodes,
+                        private,
+                        created,
+                        mount_mode,
+                    };
                     return Ok(Footprint { record, lock, other_locks: Vec::new() });
                 }
                 None => std::thread::sleep(LOCK_PAUSE),
@@ -125,9 +138,8 @@ impl Footprint {
         if !nodes.is_empty() {
             self.take_mount(&plan.mount)?;
         }
-        if !with_fuse && self.record.created.contains(&plan.mount) {
-            // A program that cannot load the shim should fail, not leave files beneath the mount.
-            fs::set_permissions(&plan.mount, fs::Permissions::from_mode(0o500))?;
+        if !with_fuse && !nodes.is_empty() {
+            self.seal_mount()?;
         }
         let scratches: Vec<_> = nodes.iter().map(|node| node.scratch.as_path()).collect();
         self.take_scratches(&scratches)
@@ -145,6 +157,21 @@ impl Footprint {
         let folders = nodes.iter().map(|node| &node.folder).chain(further).map(PathBuf::as_path);
         folders.chain(shim_folder).try_for_each(make_private_folder)?;
         plan.shim.as_deref().map_or(Ok(()), write_shim)
+    }
+
+    /// Makes the mount point read-only, so that a program which cannot load the shim fails
+    /// instead of leaving files there. Root is not stopped; the daemons report what it leaves.
+    pub(crate) fn seal_mount(&mut self) -> Result<()> {
+        let mount = self.record.plan.mount.clone();
+        let mode = mount.metadata()?.mode() & 0o7777;
+        // Another machine that shares the folder may have sealed it, and will restore it.
+        if mode & WRITE_BITS != 0 && is_mine(&mount) && !is_fuse_mount_point(&mount) {
+            self.record.mount_mode = Some(mode);
+            self.record.write()?;
+            // Not every file system has modes.
+            let _ = fs::set_permissions(&mount, fs::Permissions::from_mode(mode & !WRITE_BITS));
+        }
+        Ok(())
     }
 
     /// Makes sure that `mount` is an empty folder that no other instance uses.

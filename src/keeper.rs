@@ -225,10 +225,14 @@ impl Keeper {
                     allow_other: plan.allow_other,
                     required: plan.needs_fuse(),
                 }),
+                paths: plan.instance_paths(),
             };
             self.supervise(config, listener)?;
         }
         let without_fuse = self.await_daemons()?.or(fuse.clone().err());
+        if without_fuse.is_some() {
+            footprint.seal_mount()?;
+        }
         let in_job = plan.job.is_some() || matches!(plan.layout, Layout::Step { .. });
         if in_job && fuse == Ok(true) {
             watch_for_hang(plan.node_folder(ranks[0]), plan.deadline * 2, self.sender.clone());

@@ -79,7 +79,7 @@ pub(crate) fn join(
 
 /// After [`join`], on rank 0: checks the transfers and stages in, until some node begins to leave.
 pub(crate) fn open_for_all(instance: &Instance, check: Check) -> Result<()> {
-    let opened = instance.plan().transfers.check().and_then(|()| {
+    let opened = instance.plan().check_transfers().and_then(|()| {
         open(instance, &mut || {
             ensure!(instance.note(Note::Ending).is_none(), "the job ended during stage-in");
             check()

@@ -8,11 +8,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::process;
+use mayfly_daemon::staging::{InstancePaths, Location};
 use mayfly_protocol::layout::SHIM_FILE;
 use serde::{Deserialize, Serialize};
 
 use crate::network::Reach;
 use crate::options::{Access, MonitoringOptions, StartOptions};
+use crate::slurm::folders::state_folder;
 use crate::transfers::Transfers;
 use crate::{logging, output, shim, storage};
 
@@ -176,6 +178,33 @@ impl Plan {
             );
         }
         Ok(())
+    }
+
+    /// Refuses transfers that could not work, and reports or logs that would go with the instance.
+    pub(crate) fn check_transfers(&self) -> Result<()> {
+        let paths = self.instance_paths();
+        for file in self.monitoring.report.iter().chain(&self.monitoring.log) {
+            paths.check_outside(&Location::Path(file.into()))?;
+        }
+        self.transfers.check(&paths)
+    }
+
+    /// Where the instance lies on this machine, and what its paths stand for outside.
+    pub(crate) fn instance_paths(&self) -> InstancePaths {
+        let mut mounts = vec![self.mount.clone()];
+        if matches!(self.layout, Layout::Local) {
+            mounts.extend((1..self.nodes).map(|rank| self.further_mount(rank)));
+        }
+        let mut private = vec![self.folder.clone()];
+        private.extend(self.shim.as_deref().and_then(Path::parent).map(Path::to_owned));
+        match &self.job {
+            // The hooks make these for the job, and remove them whole.
+            Some(job) => private.extend([state_folder(job.job_id), self.scratch.clone()]),
+            // Machines may share a disk.
+            None => private.extend((0..self.nodes).map(|rank| self.node_scratch(rank))),
+        }
+        let (exports, datasets) = (self.transfers.exports(), self.transfers.datasets());
+        InstancePaths { mounts, private, exports, datasets }
     }
 
     /// Finds a place from which the loader accepts the shim.

@@ -28,7 +28,7 @@ impl Start {
     /// Refuses mistakes, starts the daemons and stages in. A failure leaves nothing behind.
     pub(crate) fn start(&self, name: &str, signals: &Signals) -> Result<Launch> {
         let plan = self.plan(name)?;
-        plan.transfers.check()?;
+        plan.check_transfers()?;
 
         let launch = Launch::start(&plan, Membership::fresh()?, signals)?;
         launch.fuse_notice().inspect(|notice| program::say(notice));

@@ -5,13 +5,13 @@ use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{Transfer, Verb};
-use mayfly_daemon::staging::{self, Location, Options};
+use mayfly_daemon::staging::{self, InstancePaths, Location, Options, Unreachable, printable};
 use serde::{Deserialize, Serialize};
 
 use crate::options::{S3Options, StagingOptions};
-use crate::storage;
+use crate::{program, storage};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Transfers {
@@ -50,6 +50,7 @@ impl Transfers {
             instance_credentials: s3.s3_instance_credentials,
             manifest: manifest.map(|file| base.join(file).into()),
             drain_deletes: false,
+            patience: None,
         };
         Transfers { list: Vec::new(), options }
     }
@@ -80,15 +81,12 @@ impl Transfers {
         let (path, location) = if goes_out(verb) { (from, to) } else { (to, from) };
         let transfer =
             Transfer { path: path_in(mounts, path)?, location: Location::parse(location, base)? };
-        let manifest = self.options.manifest.as_ref().map(Path::new);
-        for outside in transfer.location.path().into_iter().chain(manifest) {
-            let real = storage::resolve(outside);
-            ensure!(
-                !mounts.iter().any(|mount| real.starts_with(mount)),
-                "{} is inside the mount, and must be outside it; the order is SOURCE PATH, and \
-                 PATH DEST",
-                outside.display()
-            );
+        let paths = InstancePaths {
+            mounts: mounts.iter().map(PathBuf::from).collect(),
+            ..InstancePaths::default()
+        };
+        if let Err(error) = paths.check_outside(&transfer.location) {
+            bail!("{error:#}; the order is SOURCE PATH, and PATH DEST");
         }
         self.list.push((verb, transfer));
         Ok(())
@@ -110,12 +108,81 @@ impl Transfers {
         Options { manifest, ..self.options.clone() }
     }
 
-    /// Refuses a source that cannot be read or a destination that cannot be written.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.list.iter().try_for_each(|(verb, transfer)| match goes_out(*verb) {
-            true => staging::check_destination(&transfer.location, &self.options),
-            false => staging::check_source(&transfer.location, &self.options),
-        })
+    /// Each drain and stage-out: its PATH, and its destination.
+    pub(crate) fn exports(&self) -> Vec<(Vec<u8>, Location)> {
+        self.at_end().map(pair).collect()
+    }
+
+    /// Each dataset: its PATH, and its source.
+    pub(crate) fn datasets(&self) -> Vec<(Vec<u8>, Location)> {
+        self.list.iter().filter(|(verb, _)| *verb == Verb::AttachDataset).map(pair).collect()
+    }
+
+    /// Refuses a source that cannot be read, a destination that cannot be written or would not
+    /// outlive the job, and two copies to one place.
+    pub(crate) fn check(&self, paths: &InstancePaths) -> Result<()> {
+        let manifest = self.options.manifest.clone().map(Location::Path);
+        let manifest = manifest.map(|manifest| paths.check_outside(&manifest)).transpose()?;
+        let mut taken: Vec<(Location, &[u8])> = Vec::new();
+        for (verb, Transfer { path, location }) in &self.list {
+            let real = paths.check_outside(location)?;
+            if !goes_out(*verb) {
+                staging::check_source(location, &self.options)?;
+                continue;
+            }
+            ensure!(manifest.as_ref() != Some(&real), "the manifest would replace {location}");
+            // Folders may be merged. A file that both have is found when they are copied.
+            let rival = taken.iter().find(|(place, other)| *place == real && other != path);
+            if let Some((_, other)) = rival.filter(|_| !is_folder(&real)) {
+                bail!(
+                    "{} and {} both go to {location}, where one would replace the other; give \
+                     each a destination of its own",
+                    printable(other),
+                    printable(path)
+                );
+            }
+            ensure!(
+                !(self.is_known_folder(path) && real.path().is_some_and(Path::is_file)),
+                "{} is a folder, and its destination {location} is a file",
+                printable(path)
+            );
+            staging::check_destination(location, &self.options)?;
+            taken.push((real, path));
+        }
+        Ok(())
+    }
+
+    /// As [`Transfers::check`] while the job runs, when a stage-out waits for S3 to come back.
+    pub(crate) fn check_on_request(&self, paths: &InstancePaths) -> Result<()> {
+        match self.check(paths) {
+            Err(error) if self.has_way_out() && error.is::<Unreachable>() => {
+                program::say(format_args!("{error:#}; waiting for it"));
+                Ok(())
+            }
+            checked => checked,
+        }
+    }
+
+    /// Whether `path` is sure to be a folder in the mount.
+    fn is_known_folder(&self, path: &[u8]) -> bool {
+        let as_path = |path| Path::new(OsStr::from_bytes(path));
+        let mut incoming = self.list.iter().filter(|(verb, _)| !goes_out(*verb));
+        path.is_empty()
+            || incoming.any(|(_, source)| match source.path == path {
+                true => is_folder(&source.location),
+                false => as_path(&source.path).starts_with(as_path(path)),
+            })
+    }
+}
+
+fn pair((_, transfer): &(Verb, Transfer)) -> (Vec<u8>, Location) {
+    (transfer.path.clone(), transfer.location.clone())
+}
+
+fn is_folder(location: &Location) -> bool {
+    match location {
+        Location::Path(path) => Path::new(path).is_dir(),
+        Location::S3 { key, .. } => key.is_empty(),
     }
 }
 
@@ -129,6 +196,10 @@ fn path_in(mounts: &[&Path], text: &OsStr) -> Result<Vec<u8>> {
     let mount = mounts[0].display();
     let leaves = || format!("the PATH {shown} leaves the mount {mount}; give a path inside it");
     ensure!(!text.is_empty(), "a PATH cannot be empty; the whole mount is \".\"");
+    ensure!(
+        !Location::resembles_s3(text),
+        "{shown} stands where a PATH in the mount belongs; the order is SOURCE PATH, and PATH DEST"
+    );
     let mut rest = Path::new(text);
     if rest.is_absolute() {
         // The user may spell the mount with links in it. Below it, nothing is looked up here.

@@ -15,6 +15,8 @@ pytest.register_assert_rewrite("harness.instance")
 from harness import BINARY, REPOSITORY, Instance, as_ordinary_user, run  # noqa: E402
 from harness.fronts import NEEDS_FUSE  # noqa: E402
 
+pytest_plugins = ["harness.s3_fixtures"]
+
 
 def pytest_configure():
     # `python` and the other tools of the tests' environment are found without activating it.

@@ -1,66 +1,11 @@
 """S3 as a source and a destination, against MinIO."""
 
 import os
-import secrets
 
 import pytest
 
 from harness.files import CHUNK, error_of, names, noise, read, write
-from harness.s3 import Minio, Relay
 from harness.trees import contents, describe, make_files
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    server = Minio(tmp_path_factory.mktemp("minio"))
-    yield server
-    server.close()
-
-
-@pytest.fixture
-def relay(minio):
-    relay = Relay(minio.port)
-    yield relay
-    relay.close()
-
-
-class Bucket:
-    def __init__(self, minio, port):
-        self.name = f"bucket-{secrets.token_hex(4)}"
-        self.url = f"s3://{self.name}"
-        self._minio = minio
-        minio.request("PUT", self.name)
-        self.environment = {
-            "AWS_ACCESS_KEY_ID": minio.key_id,
-            "AWS_SECRET_ACCESS_KEY": minio.secret,
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        }
-
-    def put(self, key, data):
-        self._minio.request("PUT", f"{self.name}/{key}", data)
-
-    def get(self, key):
-        answer = self._minio.request("GET", f"{self.name}/{key}", status=None)
-        return answer.stdout if answer.returncode == 0 else None
-
-
-@pytest.fixture(autouse=True)
-def no_settings_of_the_user(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-
-@pytest.fixture
-def bucket(minio):
-    return Bucket(minio, minio.port)
-
-
-@pytest.fixture
-def relayed(minio, relay):
-    """A bucket that Mayfly reaches through the relay."""
-    return Bucket(minio, relay.port)
 
 
 def test_a_tree_survives_the_round_trip(up, bucket, tmp_path):
@@ -148,8 +93,7 @@ def test_mistakes_are_refused_by_name(instance, bucket):
 
 def test_credentials_come_from_a_file(up, bucket, tmp_path):
     bucket.put("object", b"bytes")
-    lines = [f"{name.lower()} = {value}" for name, value in bucket.environment.items()]
-    (tmp_path / "keys").write_text("\n".join(["[default]", *lines]))
+    bucket.write_keys(tmp_path / "keys")
     instance = up("--s3-credentials", tmp_path / "keys", "--dataset", bucket.url, "data")
     assert instance.agent(1)(read, "data/object") == b"bytes"
     secret = bucket.environment["AWS_SECRET_ACCESS_KEY"].encode()
@@ -181,3 +125,18 @@ def test_a_drain_follows_a_rename(up, bucket):
     instance.shell("mv ckpt/tmp ckpt/step-1")
     instance.mayfly("drain", "--wait")
     assert (bucket.get("run/tmp/model"), bucket.get("run/step-1/model")) == (None, b"weights\n")
+
+
+@pytest.mark.parametrize("way", ["--stage-in", "--dataset"])
+def test_links_lead_to_the_same_bytes_by_way_of_a_bucket(up, bucket, tmp_path, way):
+    blobs = {"config": b"{}", "weights": noise(2 * CHUNK + 1)}
+    (tmp_path / "hub/snapshot").mkdir(parents=True)
+    for name, data in blobs.items():
+        write(tmp_path / f"hub/blob-{name}", data)
+        (tmp_path / "hub/snapshot" / name).symlink_to(f"../blob-{name}")
+    first = up("--stage-in", tmp_path / "hub", "hub")
+    first.shell('ln -s "$PWD/hub/snapshot/config" hub/snapshot/latest')
+    first.mayfly("stage-out", "hub", f"{bucket.url}/hub", env=bucket.environment)
+    both = [way, f"{bucket.url}/hub", "hub", way, f"{bucket.url}/hub/snapshot", "part"]
+    node = up(*both, env=bucket.environment).agent(1)
+    assert node(contents, "part") == node(contents, "hub/snapshot") == blobs | {"latest": b"{}"}

@@ -110,4 +110,5 @@ calls! {
     dataset::FetchFromSource,
     dataset::PassOnFromSource,
     dataset::AuditKept,
+    dataset::CompareSeen,
 }

@@ -80,7 +80,7 @@ fn one(
     let mut transfers = Transfers::empty(s3, manifest, &base);
     transfers.inherit_s3(&instance.plan().transfers);
     transfers.add(verb, words, &base, &mounts)?;
-    transfers.check()?;
+    transfers.check_on_request(&instance.plan().instance_paths())?;
     Ok(transfers)
 }
 

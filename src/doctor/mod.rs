@@ -36,7 +36,7 @@ pub(crate) fn examine_node(mut start: Start, site_folder: Option<PathBuf>) -> Ve
 fn options(plan: &Plan) -> impl Iterator<Item = Finding> {
     let listened = plan.monitoring.metrics.map(metrics::listen).transpose().map(drop);
     let checks = [
-        ("staging", plan.transfers.check(), "correct the path, or its permissions"),
+        ("staging", plan.check_transfers(), "correct the path, or its permissions"),
         ("metrics", listened, "choose a free port, on an address of this machine"),
     ];
     checks.into_iter().filter_map(|(check, result, remedy)| {

@@ -4,6 +4,7 @@
 //! one: a [`table`], a [`summary`], a [`report`] or [`metrics`]. Text that users chose is escaped
 //! on its way to a terminal or a page.
 
+mod bypass;
 mod chart;
 pub(crate) mod logs;
 pub(crate) mod metrics;
@@ -15,7 +16,7 @@ pub(crate) mod table;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use self::overview::Overview;
 use self::report::Report;
@@ -25,7 +26,8 @@ use crate::{json, output, program};
 
 /// Gives the summary, reports and logs of an instance that is about to go, or has `failed`.
 ///
-/// It fails if a file that the user has asked for cannot be written.
+/// It fails if a file that the user has asked for cannot be written, or if a program has written
+/// beneath the mount point.
 pub(crate) fn conclude(instance: &Instance, failed: bool, more_reports: &[PathBuf]) -> Result<()> {
     let options = &instance.plan().monitoring;
     let overview = Overview::of(instance);
@@ -34,12 +36,13 @@ pub(crate) fn conclude(instance: &Instance, failed: bool, more_reports: &[PathBu
     }
     let is_healthy = overview.as_ref().is_ok_and(Overview::is_healthy);
     let kept = logs::keep(instance, failed || !is_healthy);
+    let strays = overview.as_ref().ok().and_then(bypass::stray_writes);
     let paths = [&options.report[..], more_reports].concat();
     if !paths.is_empty() {
         let report = overview.and_then(|overview| Report::of(instance, overview));
         write_reports(report.context("cannot make the report")?, &paths)?;
     }
-    kept
+    strays.map_or(kept, |strays| Err(anyhow!(strays)))
 }
 
 fn write_reports(mut report: Report, paths: &[PathBuf]) -> Result<()> {

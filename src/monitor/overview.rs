@@ -8,6 +8,7 @@ use mayfly_daemon::activity::{Activity, TransferStatus};
 use mayfly_daemon::control::{NodeState, NodeStatus};
 use serde::Serialize;
 
+use super::bypass;
 use crate::instance::Instance;
 use crate::plan::Layout;
 
@@ -89,6 +90,8 @@ impl Overview {
             sentence("down, and not counted", |node| node.state == NodeState::Down),
             sentence("slow to answer; check the load, disk and network there", |node| node.slow),
             sentence("restarted, and counted only since then", |node| node.restarted),
+            bypass::unserved_programs(self),
+            bypass::stray_writes(self),
         ]
         .into_iter()
         .flatten()

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, and a relay in front of it that watches and misbehaves."""
+"""A real S3 server on loopback, and things to put in front of it that watch and misbehave."""
 
 import collections
 import contextlib
@@ -6,8 +6,10 @@ import http.client
 import http.server
 import secrets
 import socket
+import socketserver
 import subprocess
 import threading
+import time
 
 from harness.commands import clean_environment, run, wait_until
 
@@ -18,7 +20,17 @@ class Minio:
     def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             self.port = placeholder.getsockname()[1]
-        self.key_id, self.secret = "tests", secrets.token_hex(16)
+        self._folder = folder
+        self._start()
+
+    def change_keys(self):
+        """Starts again with the same objects, and knows only a new pair of keys."""
+        self.close()
+        self._start()
+
+    def _start(self):
+        folder = self._folder
+        self.key_id, self.secret = f"tests-{secrets.token_hex(4)}", secrets.token_hex(16)
         settings = clean_environment(
             HOME=folder,
             MINIO_ROOT_USER=self.key_id,
@@ -47,6 +59,34 @@ class Minio:
     def close(self):
         self._process.kill()
         self._process.wait()
+
+
+class Bucket:
+    def __init__(self, minio, port):
+        self.name = f"bucket-{secrets.token_hex(4)}"
+        self.url = f"s3://{self.name}"
+        self._minio = minio
+        minio.request("PUT", self.name)
+        self._port = port
+
+    @property
+    def environment(self):
+        return {
+            "AWS_ACCESS_KEY_ID": self._minio.key_id,
+            "AWS_SECRET_ACCESS_KEY": self._minio.secret,
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._port}",
+        }
+
+    def write_keys(self, path):
+        lines = [f"{name.lower()} = {value}" for name, value in self.environment.items()]
+        path.write_text("\n".join(["[default]", *lines]))
+
+    def put(self, key, data):
+        self._minio.request("PUT", f"{self.name}/{key}", data)
+
+    def get(self, key):
+        answer = self._minio.request("GET", f"{self.name}/{key}", status=None)
+        return answer.stdout if answer.returncode == 0 else None
 
 
 class Relay:
@@ -94,5 +134,56 @@ class Relay:
         threading.Thread(target=self._server.serve_forever, args=[0.02]).start()
 
     def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Line:
+    """Carries bytes to a port, like a network that can fail.
+
+    While `state` is "down" connections are closed. One that meets the state "silent" is mute
+    for good. `bytes_per_second` limits each connection in each direction.
+    """
+
+    def __init__(self, port):
+        self.state, self.bytes_per_second = "up", None
+        self.connections = self.bytes_sent = 0
+        line = self
+
+        class Handler(socketserver.BaseRequestHandler):
+            def handle(self):
+                line.connections += 1
+                with (
+                    contextlib.suppress(OSError),
+                    socket.create_connection(("127.0.0.1", port)) as server,
+                ):
+                    back = threading.Thread(target=line._carry, args=[server, self.request])
+                    back.start()
+                    line._carry(self.request, server)
+                    back.join()
+
+        class Server(socketserver.ThreadingTCPServer):
+            request_queue_size = 512
+            daemon_threads = True
+
+        self._server = Server(("127.0.0.1", 0), Handler)
+        self.port = self._server.server_address[1]
+        threading.Thread(target=self._server.serve_forever, args=[0.02]).start()
+
+    def _carry(self, source, sink):
+        is_silent = False
+        with contextlib.suppress(OSError):
+            while (data := source.recv(16384)) and self.state != "down":
+                is_silent = is_silent or self.state == "silent"
+                if not is_silent:
+                    sink.sendall(data)
+                    self.bytes_sent += len(data)
+                    time.sleep(len(data) / self.bytes_per_second if self.bytes_per_second else 0)
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.state = "down"
         self._server.shutdown()
         self._server.server_close()

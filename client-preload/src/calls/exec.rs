@@ -4,6 +4,7 @@ use core::time::Duration;
 
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
+use mayfly_protocol::layout::UNSERVED_FOLDER;
 
 use super::{locks, mapping, spawning};
 use crate::descriptors::{self, fact};
@@ -14,7 +15,7 @@ use crate::process::{self, PROCESS};
 use crate::program::{Program, Service};
 use crate::route::{Operand, Outcome};
 use crate::scratch::{Scratch, Text};
-use crate::{trace, working_directory};
+use crate::{attach, trace, working_directory};
 
 /// How deep Linux lets the interpreter of a script be a script itself.
 const SCRIPTS_MAX: usize = 5;
@@ -28,6 +29,8 @@ struct Plan {
     /// Arguments that take the place of the first one, last first.
     leading: [Option<Text>; 1 + 2 * SCRIPTS_MAX],
     service: Option<Service>,
+    /// It is known to be a program that cannot load the shim.
+    unservable: bool,
     /// Some file on the way is in the mount, or was reached through it.
     served: bool,
 }
@@ -87,6 +90,7 @@ impl Plan {
                     return Err(Errno::ENOEXEC);
                 }
                 self.service = current.service();
+                self.unservable = self.service.is_none() && current.is_elf();
                 self.path = current.runnable_path()?.or(self.path.take());
                 return Ok(());
             };
@@ -114,6 +118,11 @@ fn hand_over(name: &[u8], plan: &Plan, environment: &Environment) -> Result<()> 
     if is_stranger {
         trace::note(name, " cannot load the shim: of the mount, it can use only what it inherits");
     }
+    if plan.unservable {
+        let interpreter = plan.leading.iter().rev().flatten().next();
+        // The program runs whether or not the job can be told.
+        _ = record_unserved(interpreter.map_or(name, |path| path));
+    }
     if is_stranger || environment.leaves_node {
         let expose = |file: descriptors::Descriptor| match kernel::survives_exec(file.fd) {
             true => mapping::expose(file),
@@ -132,6 +141,22 @@ fn hand_over(name: &[u8], plan: &Plan, environment: &Environment) -> Result<()> 
             .for_each(|file| locks::release_process_locks(file.ino));
     }
     Ok(())
+}
+
+/// Leaves word of a program that cannot load the shim, unless FUSE serves it.
+#[cold]
+fn record_unserved(program: &[u8]) -> Result<()> {
+    if attach::has_fuse() {
+        return Ok(());
+    }
+    let mut link = attach::in_node_folder(UNSERVED_FOLDER)?;
+    let hash = program.iter().fold(0u64, |hash, &byte| hash.wrapping_mul(257) ^ u64::from(byte));
+    link.push(b"/")?;
+    link.push_number(hash, 16, 1)?;
+    let program = Text::of(&[program])?;
+    let (target, link) = (program.c_str().as_ptr(), link.c_str().as_ptr());
+    // SAFETY: the kernel only reads the two paths.
+    unsafe { sys!(SYS_symlinkat, target, libc::AT_FDCWD, link) }.map(drop)
 }
 
 /// A call of exec, with all that it points to and the program does not own in one block.

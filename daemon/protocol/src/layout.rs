@@ -31,6 +31,8 @@ pub const BOARD_FILE: &str = "board";
 pub const SESSION_FOLDER: &str = "sessions";
 /// In the node folder: the patcher's cached plans.
 pub const PLAN_FOLDER: &str = "plans";
+/// In the node folder: a link to each program that ran with neither the shim nor FUSE.
+pub const UNSERVED_FOLDER: &str = "unserved";
 
 /// A read OFD lock on this byte says that an image or a session is in use.
 pub const IN_USE_BYTE: i64 = 0;

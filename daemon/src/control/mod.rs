@@ -5,6 +5,7 @@
 //! is asked does the asking of the others, so nothing is all-to-all and no node is special.
 
 mod barrier;
+mod bypass;
 mod check;
 mod client;
 mod history;
@@ -21,6 +22,8 @@ use tokio::sync::{Mutex, Notify};
 
 pub(crate) use barrier::Arrive;
 pub use barrier::{Barrier, Passage};
+pub use bypass::Bypass;
+pub(crate) use bypass::watch_mount_point;
 #[cfg(test)]
 pub(crate) use check::check;
 pub use client::{Client, Watcher};
@@ -37,11 +40,13 @@ pub(crate) use transfer::CommitAll;
 pub use transfer::{Transfer, Verb};
 
 pub use crate::home::{Finding, Report};
+use crate::staging::outside::Directory;
 
 /// The control plane's part of a node.
 #[derive(Default)]
 pub(crate) struct Control {
     host: OnceCell<String>,
+    mount_point: OnceCell<Directory>,
     barriers: barrier::Barriers,
     stop: Notify,
     /// A signal can make the launcher and the keeper stage out the same files at the same moment.

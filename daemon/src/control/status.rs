@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
+use super::bypass::{self, Bypass};
 use crate::activity::{Activity, TransferStatus};
 use crate::error::{Error, Result};
 use crate::node::Node;
@@ -53,6 +54,8 @@ pub struct NodeStatus {
     /// The latest copies that this node was asked for. All nodes share their work.
     pub transfers: Vec<TransferStatus>,
     pub staging: staging::Status,
+    #[serde(flatten)]
+    pub bypass: Bypass,
 }
 
 impl NodeStatus {
@@ -68,7 +71,7 @@ impl Call for Describe {
     type Reply = Vec<u8>;
 
     async fn serve(self, node: &Node, _: Rank) -> Result<Vec<u8>> {
-        as_json(&describe(node))
+        as_json(&NodeStatus { bypass: bypass::find(node).await, ..describe(node) })
     }
 }
 
@@ -91,6 +94,7 @@ pub(super) fn describe(node: &Node) -> NodeStatus {
         activity: node.activity(),
         transfers: node.recorder.transfers(),
         staging: staging::status(node),
+        bypass: Bypass::default(),
     }
 }
 

@@ -37,6 +37,12 @@ pub(super) async fn perform(
     progress: impl Fn(&Progress),
 ) -> Outcome {
     let begun = |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
+    if !matches!(verb, Verb::StageIn | Verb::AttachDataset)
+        && let Err(error) =
+            staging::check_landing(node, path, location, options.manifest.as_deref()).await
+    {
+        return Outcome::refused(error);
+    }
     let kind = match verb {
         Verb::AttachDataset => {
             return begun(attach_dataset(node, location, path, options).await);

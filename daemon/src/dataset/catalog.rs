@@ -1,8 +1,10 @@
-//! The catalog: what this daemon has learnt of the names in datasets, absent ones included.
+//! The catalog: what this daemon has learnt of the names in datasets.
 //!
 //! An id comes from the hash of the path, so a listing can give ids without looking anything up,
 //! and nodes agree on them. Where two paths collide, a daemon gives the later one the next id;
 //! that is why daemons name an item to each other by its path.
+
+use std::io;
 
 use mayfly_protocol::limits::BLOCK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
@@ -17,27 +19,25 @@ use crate::peer::Call;
 use crate::placement::{in_dataset, next_dataset_id};
 use crate::staging::outside::{Directory, Folder, Stat, is_key_segment, join, split};
 use crate::staging::report::printable;
+use crate::staging::{Import, import};
 use crate::store::{Batch, OpId, Record, Side, Table};
 use crate::user::USER;
+
+const OBJECT_LINK_BYTES_MAX: u64 = 1024;
 
 /// One path of a dataset, as the source described it when it was first asked.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 pub(crate) struct Item {
     pub(super) dataset: Ino,
     pub(super) path: Vec<u8>,
-    /// The mode is 0 if there is no such name.
     pub(super) stat: Stat,
     target: Vec<u8>,
+    /// Where a file's bytes are, if the source has only a link to them.
+    pub(super) origin: Option<Vec<u8>>,
 }
 
 impl Record for Item {
     const TABLE: Table = Table::DatasetItem;
-}
-
-impl Item {
-    fn exists(&self) -> bool {
-        self.stat.mode != 0
-    }
 }
 
 impl Node {
@@ -55,7 +55,7 @@ impl Node {
     }
 
     pub(super) fn item(&self, ino: Ino) -> Result<Item> {
-        Ok(self.store.get(Side::Own, ino.0, 0)?.filter(Item::exists).ok_or(Errno::ESTALE)?)
+        Ok(self.store.get(Side::Own, ino.0, 0)?.ok_or(Errno::ESTALE)?)
     }
 
     /// Enters an item, unless its path is known already: the first description stands.
@@ -75,15 +75,22 @@ impl Node {
         path: &[u8],
         listed: Option<Stat>,
     ) -> Result<(Ino, Item)> {
-        let (ino, item) = match self.place_item(dataset, path)? {
-            (ino, Some(item)) => (ino, item),
-            (ino, None) => {
-                let call = DescribeItem { dataset, path: path.into(), listed };
-                self.adopt_item(Box::pin(self.ask_owner(ino.home(), call)).await?)?
-            }
+        let ino = match self.place_item(dataset, path)? {
+            (ino, Some(item)) => return Ok((ino, item)),
+            (ino, None) => ino,
         };
-        ensure(item.exists(), Errno::ENOENT)?;
-        Ok((ino, item))
+        ensure(!self.datasets.misses.is_missing(dataset, path), Errno::ENOENT)?;
+        let call = DescribeItem { dataset, path: path.into(), listed };
+        match Box::pin(self.ask_owner(ino.home(), call)).await? {
+            Some(item) => self.adopt_item(item),
+            None => {
+                // An owner has entered it, if it asked the source.
+                if ino.home() != self.rank() {
+                    self.datasets.misses.enter(dataset, path);
+                }
+                Err(Errno::ENOENT.into())
+            }
+        }
     }
 
     fn top_item(&self, dataset: &Dataset) -> Result<(Ino, Item)> {
@@ -93,6 +100,7 @@ impl Node {
             path: Vec::new(),
             stat,
             target: Vec::new(),
+            origin: None,
         })
     }
 
@@ -174,9 +182,15 @@ impl SourceNames for Node {
 /// Only a request for each object would tell its mode and time, so those of its listing stand.
 fn normalized(stat: Stat) -> Stat {
     match stat.tag {
+        Some(_) if may_be_link(&stat) && stat.kind() == Kind::Symlink => stat,
         Some(_) => Stat { mode: libc::S_IFREG | 0o644, mtime_ns: stat.ctime_ns, ..stat },
         None => stat,
     }
+}
+
+/// Whether an object is of a size at which it is worth a request to see if it is a link.
+fn may_be_link(stat: &Stat) -> bool {
+    stat.tag.is_some() && (1..=OBJECT_LINK_BYTES_MAX).contains(&stat.size)
 }
 
 /// Asks a path's owner what is there.
@@ -188,42 +202,73 @@ pub(crate) struct DescribeItem {
 }
 
 impl Call for DescribeItem {
-    type Reply = Result<Item>;
+    type Reply = Result<Option<Item>>;
 
-    async fn serve(self, node: &Node, _from: Rank) -> Result<Result<Item>> {
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Self::Reply> {
         let DescribeItem { dataset: id, path, listed } = self;
         let dataset = node.dataset(id)?;
         if path.is_empty() {
-            return Ok(Ok(node.top_item(&dataset)?.1));
+            return Ok(Ok(Some(node.top_item(&dataset)?.1)));
         }
         let _gate = node.datasets.names.enter(node.placement.dataset_id(id, &path)).await;
         if let (_, Some(item)) = node.place_item(id, &path)? {
-            return Ok(Ok(item));
+            return Ok(Ok(Some(item)));
         }
-        let described = match listed {
-            Some(stat) => Ok((stat, Vec::new())),
-            None => describe(node, &dataset, &path).await,
-        };
+        if node.datasets.misses.is_missing(id, &path) || dataset.is_own(node, &path).await {
+            return Ok(Ok(None));
+        }
+        let mut described = describe(node, &dataset, &path, listed).await;
+        if !matches!(described, Ok(Some(_))) && dataset.close_if_gone(node, split(&path).0).await {
+            described = describe(node, &dataset, &path, None).await;
+        }
         Ok(match described {
-            Ok((stat, target)) => {
-                Ok(node.adopt_item(Item { dataset: id, path, stat: normalized(stat), target })?.1)
+            Ok(Some(item)) => Ok(Some(node.adopt_item(item)?.1)),
+            Ok(None) => {
+                node.datasets.misses.enter(id, &path);
+                Ok(None)
             }
             Err(error) => Err(dataset.failure(&path, error)),
         })
     }
 }
 
-/// A path's attributes at the source, and its target if it is a link.
-async fn describe(node: &Node, dataset: &Dataset, path: &[u8]) -> std::io::Result<(Stat, Vec<u8>)> {
+/// What the source has at `path`. `listed` is what a listing has said of it.
+pub(super) async fn describe(
+    node: &Node,
+    dataset: &Dataset,
+    path: &[u8],
+    listed: Option<Stat>,
+) -> io::Result<Option<Item>> {
     let (folder, name) = dataset.locate(node, path).await?;
-    let stat = match folder {
-        Folder::S3(..) if !str::from_utf8(name).is_ok_and(is_key_segment) => None,
+    let stat = match (&folder, listed) {
+        (Folder::S3(bucket, above), Some(listed)) if may_be_link(&listed) => {
+            bucket.head(&join(above, name)).await?
+        }
+        (_, Some(listed)) => Some(listed),
+        (Folder::S3(..), _) if !str::from_utf8(name).is_ok_and(is_key_segment) => None,
         _ => folder.stat(name).await?,
     };
-    match (stat, folder) {
-        (Some(stat), Folder::Posix(folder)) if stat.kind() == Kind::Symlink => {
-            Ok((stat, folder.with(name, Directory::read_link).await?))
+    let Some(stat) = stat.map(normalized) else { return Ok(None) };
+    let mut item = Item {
+        dataset: dataset.spec.id,
+        path: path.into(),
+        stat,
+        target: Vec::new(),
+        origin: None,
+    };
+    if item.stat.kind() == Kind::Symlink {
+        let target = match &folder {
+            Folder::Posix(folder) => folder.with(name, Directory::read_link).await?,
+            Folder::S3(bucket, above) => {
+                bucket.read(&join(above, name), &item.stat, 0..item.stat.size).await?.into()
+            }
+        };
+        match import(node, (&dataset.spec.place, &folder), path, target).await? {
+            Import::Link(target) => (item.stat.size, item.target) = (target.len() as u64, target),
+            Import::File { origin, stat } => {
+                (item.stat, item.origin) = (normalized(stat), Some(origin))
+            }
         }
-        (stat, _) => Ok((stat.unwrap_or_default(), Vec::new())),
     }
+    Ok(Some(item))
 }

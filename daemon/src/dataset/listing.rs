@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 
+use futures::stream::{self, StreamExt};
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
@@ -11,19 +12,21 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 
 use super::Item;
+use super::catalog::describe;
 use crate::error::{Error, Result, ensure};
 use crate::fs::{Page, SourceListings};
 use crate::home::Listed;
 use crate::node::Node;
 use crate::peer::Call;
 use crate::placement::FIRST_NAME_HASH;
-use crate::staging::outside::{Found, Stat, join};
+use crate::staging::outside::{self, Found, Stat, join};
 use crate::staging::report::printable;
 use crate::store::{Batch, Record, Side, Table};
 
 /// A cursor is a page's number, and in this many bits a place in that page.
 const PLACE_BITS: u32 = 16;
 const PAGE_NAMES_MAX: usize = 256;
+const LINKS_AT_ONCE: usize = 32;
 
 #[derive(Archive, Serialize, Deserialize, Default)]
 pub(crate) struct SourcePage {
@@ -90,6 +93,7 @@ impl Node {
     ) -> Result<()> {
         let dataset = self.dataset(item.dataset)?;
         let failure = |error| dataset.failure(&item.path, error);
+        dataset.close_if_gone(self, &item.path).await;
         let mut listing = dataset
             .folder(self, &item.path)
             .await
@@ -109,7 +113,16 @@ impl Node {
             Ok::<_, Error>(())
         };
         let mut names = Vec::new();
-        while let Some(page) = listing.next_page().await.map_err(failure)? {
+        while let Some(mut page) = listing.next_page().await.map_err(failure)? {
+            // A link that leaves the source may stand for a file.
+            let links = page.iter_mut().filter(|listed| Kind::of(listed.mode) == Kind::Symlink);
+            let settle = async |listed: &mut outside::Listed| {
+                let path = join(&item.path, &listed.name);
+                if let Ok(Some(found)) = describe(self, &dataset, &path, None).await {
+                    listed.mode = found.stat.mode & libc::S_IFMT;
+                }
+            };
+            stream::iter(links).for_each_concurrent(LINKS_AT_ONCE, settle).await;
             for listed in page {
                 let stat = match listed.found {
                     Found::Unusable(reason) => {
@@ -118,6 +131,11 @@ impl Node {
                         continue;
                     }
                     Found::Leaf(stat) => stat,
+                    Found::Directory
+                        if dataset.is_own(self, &join(&item.path, &listed.name)).await =>
+                    {
+                        continue;
+                    }
                     Found::Directory => None,
                 };
                 if names.len() == PAGE_NAMES_MAX {

@@ -1,6 +1,7 @@
 //! How a dataset's chunk reaches a reader: from the source to its owner, and perhaps by a relay.
 
 use super::Item;
+use super::source::chunk_range;
 use crate::blocks::{self, BLOCK};
 use crate::cache::{SourceBytes, SourceChunks};
 use crate::error::{Error, Result, ensure};
@@ -9,7 +10,7 @@ use crate::home::Offer;
 use crate::home::{Blocks, Run};
 use crate::node::Node;
 use crate::peer::{Bulk, Call};
-use crate::staging::outside::{changed, flatten};
+use crate::staging::outside::{Stat, changed};
 use crate::store::Side;
 use bytes::Bytes;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
@@ -28,11 +29,6 @@ pub(super) struct Loads {
     /// Held while a chunk is read from the source.
     gates: Gates<(Ino, u64)>,
     passing: RefCell<VecDeque<((Ino, u64), Bytes)>>,
-}
-
-fn chunk_range(item: &Item, chunk: u64) -> Range<u64> {
-    let start = chunk.saturating_mul(CHUNK_BYTES).min(item.stat.size);
-    start..item.stat.size.min(start + CHUNK_BYTES)
 }
 
 /// Some blocks of a chunk, as far as it goes.
@@ -85,17 +81,6 @@ impl Node {
         self.placement.chunk(self.placement.dataset_id(item.dataset, &item.path), chunk)
     }
 
-    async fn read_source(&self, item: &Item, chunk: u64) -> Result<Bytes> {
-        let (dataset, range) = (self.dataset(item.dataset)?, chunk_range(item, chunk));
-        let read = async {
-            let (folder, name) = dataset.locate(self, &item.path).await?;
-            folder.read(name, &item.stat, range.clone()).await
-        };
-        let extents = read.await.map_err(|error| dataset.failure(&item.path, error))?;
-        self.counters.source_bytes.add(extents.iter().map(|(_, bytes)| bytes.len() as u64).sum());
-        Ok(flatten(extents, &range))
-    }
-
     /// The bytes of a chunk that is not kept, or is rotten. They are kept if there is room.
     pub(super) async fn load_chunk(
         &self,
@@ -108,7 +93,7 @@ impl Node {
         if let Some((_, bytes)) = passing.borrow().iter().find(|(key, _)| *key == (ino, chunk)) {
             return Ok(bytes.clone());
         }
-        let bytes = self.read_source(item, chunk).await?;
+        let bytes = self.read_source(ino, item, chunk).await?;
         if purpose == Purpose::Preload {
             self.datasets.preloads.give_way().await;
         }
@@ -151,7 +136,8 @@ impl FetchFromSource {
         ensure(blocks.start <= blocks.end && blocks.end <= BLOCKS_PER_CHUNK, Errno::EINVAL)?;
         let (ino, item) = node.adopt_item(asked.clone())?;
         // Two daemons can have seen different files while the name's owner was away.
-        if (item.stat.version(), &item.stat.tag) != (asked.stat.version(), &asked.stat.tag) {
+        let version = |stat: &Stat| (stat.size, stat.mtime_ns, stat.tag.clone());
+        if version(&item.stat) != version(&asked.stat) {
             return Err(node.dataset(item.dataset)?.failure(&item.path, changed()));
         }
         let range = chunk_range(&item, chunk);

@@ -9,7 +9,9 @@ mod catalog;
 mod chunks;
 mod listing;
 mod loading;
+mod misses;
 mod preload;
+mod source;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -18,12 +20,12 @@ use std::rc::Rc;
 use anyhow::{Context, bail, ensure};
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
-use tokio::sync::OnceCell;
 
 pub(crate) use self::catalog::{DescribeItem, Item};
 pub(crate) use self::chunks::AuditKept;
 pub(crate) use self::listing::ListSource;
 pub(crate) use self::loading::{FetchFromSource, PassOnFromSource};
+pub(crate) use self::source::CompareSeen;
 use crate::error::{Error, Result};
 use crate::fs::NewInode;
 use crate::gate::Gates;
@@ -33,7 +35,7 @@ use crate::peer::{Call, Numbered};
 use crate::staging::inside::{self, caller};
 use crate::staging::outside::{Folder, Place, Source, Stat, components, join, split};
 use crate::staging::report::printable;
-use crate::staging::{Location, Options, saved};
+use crate::staging::{Location, Options, is_own_directory, saved};
 
 const SAVED_AS: &str = "datasets";
 /// Directories of a source that a daemon keeps open.
@@ -57,7 +59,7 @@ pub(crate) struct AttachDataset {
 
 struct Dataset {
     spec: AttachDataset,
-    top: OnceCell<Folder>,
+    top: RefCell<Option<Folder>>,
     folders: RefCell<HashMap<Vec<u8>, Folder>>,
 }
 
@@ -67,9 +69,11 @@ pub(crate) struct Datasets {
     attached: RefCell<Vec<Rc<Dataset>>>,
     /// Held while a name is being asked for.
     names: Gates<Ino>,
+    misses: misses::Misses,
     listings: listing::Readers,
     chunks: chunks::Chunks,
     loads: loading::Loads,
+    comparisons: source::Comparisons,
     preloads: preload::Turns,
 }
 
@@ -136,7 +140,7 @@ impl Call for AttachDataset {
         if attached.iter().all(|dataset| dataset.spec.id != self.id) {
             attached.push(Rc::new(Dataset {
                 spec: self,
-                top: top.into(),
+                top: Some(top).into(),
                 folders: RefCell::default(),
             }));
         }
@@ -152,7 +156,7 @@ impl Node {
     /// Attaches again what was attached before this daemon was restarted.
     pub(crate) fn load_datasets(&self) -> Result<()> {
         let open =
-            |spec| Rc::new(Dataset { spec, top: OnceCell::new(), folders: RefCell::default() });
+            |spec| Rc::new(Dataset { spec, top: RefCell::default(), folders: RefCell::default() });
         *self.datasets.attached.borrow_mut() =
             saved::load(self, SAVED_AS)?.into_iter().map(open).collect();
         self.count_kept_chunks()
@@ -193,7 +197,14 @@ impl Dataset {
         if let Some(folder) = self.folders.borrow().get(path) {
             return Ok(folder.clone());
         }
-        let top = self.top.get_or_try_init(|| self.spec.place.open(&node.settings.secret)).await?;
+        let top = self.top.borrow().clone();
+        let top = match top {
+            Some(top) => top,
+            None => {
+                let top = self.spec.place.open(&node.settings.secret).await?;
+                self.top.borrow_mut().get_or_insert(top).clone()
+            }
+        };
         let folder = top.descend(path).await?;
         let mut folders = self.folders.borrow_mut();
         if folders.len() >= OPEN_FOLDERS_MAX {
@@ -201,6 +212,31 @@ impl Dataset {
         }
         folders.insert(path.into(), folder.clone());
         Ok(folder)
+    }
+
+    /// Closes the open directories if the one at `path` is gone, as when it has been replaced or
+    /// the source mounted again, and says whether it was.
+    async fn close_if_gone(&self, node: &Node, path: &[u8]) -> bool {
+        let is_gone = async |path| match self.folder(node, path).await {
+            Ok(folder @ Folder::Posix(_)) => {
+                !matches!(folder.stat(b"").await, Ok(Some(Stat { links: 1.., .. })))
+            }
+            Ok(Folder::S3(..)) => false,
+            Err(_) => true,
+        };
+        if !is_gone(path).await {
+            return false;
+        }
+        if is_gone(b"").await {
+            self.top.take();
+        }
+        self.folders.borrow_mut().clear();
+        true
+    }
+
+    /// Whether `path` is the mount or scratch, which a source may hold but a dataset leaves out.
+    async fn is_own(&self, node: &Node, path: &[u8]) -> bool {
+        self.spec.file.is_none() && is_own_directory(node, &self.spec.place, path).await
     }
 
     /// What a program and the log are told of a failure at the source.

@@ -60,8 +60,9 @@ pub(super) fn start(node: &Node, dataset: Rc<Dataset>) {
         let loaded = async {
             let plan =
                 Plan::new(&node, Direction::Load(spec.id), &spec.path, spec.place.clone(), None)?;
-            let coordinator =
-                Coordinator::new(&node, plan, dataset.folder(&node, b"").await.map_err(Error::io)?);
+            // Not the dataset's own, whose requests must outlast the job.
+            let top = spec.place.open(&node.settings.secret).await.map_err(Error::io)?;
+            let coordinator = Coordinator::new(&node, plan, top);
             let job = &*coordinator.job;
             let work = async {
                 match spec.file {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::staging::InstancePaths;
+
 /// In a node's scratch: a file that shows that this is still the scratch it started with.
 pub(super) const SCRATCH_MARK: &str = "mayfly-scratch";
 
@@ -31,6 +33,7 @@ pub struct Config {
     /// How long a peer may be silent before calls that need it fail.
     pub deadline: Duration,
     pub fuse: Option<FuseMount>,
+    pub paths: InstancePaths,
 }
 
 /// Where and how a daemon mounts FUSE.

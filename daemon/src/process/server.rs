@@ -131,17 +131,21 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     };
     let transport = Tcp::new(listener, config.peers.clone(), &config.secret)?;
     let node = Node::start(settings, Rc::new(transport))?;
+    node.staging.set_paths(config.paths.clone());
     node.serve_clients().context("cannot listen for programs")?;
     control::serve(&node, &config.host).context("cannot listen for the mayfly command")?;
 
     let mut serving = Serving { node, mount: None, without_fuse: None };
     if let Some(wanted) = &config.fuse {
         fuse::withdraw(&wanted.path, &config.node_folder);
+        control::watch_mount_point(&serving.node, &wanted.path);
         match fuse::mount(&serving.node, &wanted.path, wanted.allow_other) {
             Ok(mount) => serving.mount = Some(mount),
             Err(error) if wanted.required => return Err(error),
             Err(error) => serving.without_fuse = Some(format!("{error:#}")),
         }
+    } else if let Some(mount) = config.paths.mounts.first() {
+        control::watch_mount_point(&serving.node, mount);
     }
     Ok(serving)
 }

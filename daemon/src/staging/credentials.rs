@@ -1,12 +1,13 @@
-//! S3 settings: gathered once from the user's variables and files, then handed to every daemon.
+//! S3 settings: gathered from the user's variables and files, then handed to every daemon.
 //!
-//! The cloud's metadata service is asked only if the user opted in. Peers talk in the clear, so
-//! settings travel and rest sealed under the job's secret.
+//! The cloud's metadata service is asked only if the user opted in. Daemons save the settings in
+//! scratch, so they are sealed under the job's secret.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use object_store::aws::AwsCredential;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -17,9 +18,13 @@ const KEY_ID: &str = "aws_access_key_id";
 const SECRET_KEY: &str = "aws_secret_access_key";
 const SESSION_TOKEN: &str = "aws_session_token";
 
-/// Settings by the lower-case name of their AWS variable.
 #[derive(Serialize, Deserialize, Clone, Default)]
-pub(crate) struct Credentials(BTreeMap<String, String>);
+pub(crate) struct Credentials {
+    /// By the lower-case name of their AWS variable.
+    settings: BTreeMap<String, String>,
+    /// How to gather them again, if the keys are from a file.
+    origin: Option<Options>,
+}
 
 impl Credentials {
     /// Reads, from weakest to strongest: `~/.aws/config`, `~/.aws/credentials`, the variables, and
@@ -37,22 +42,38 @@ impl Credentials {
             let usual = || Some(Path::new(variables.get("home")?).join(".aws").join(name));
             let path = variables.get(variable).map(PathBuf::from).or_else(usual);
             if let Some(path) = path.filter(|path| path.exists()) {
-                credentials.overlay(read_profile(&path, profile)?);
+                credentials.overlay(read_profile(&path, profile)?, Some(options));
             }
         }
-        credentials.overlay(variables.clone());
+        credentials.overlay(variables.clone(), None);
         if let Some(path) = &options.credentials_file {
-            credentials.overlay(read_profile(Path::new(path), profile)?);
+            credentials.overlay(read_profile(Path::new(path), profile)?, Some(options));
         }
-        credentials.0.retain(|name, _| name.starts_with("aws_"));
+        credentials.settings.retain(|name, _| name.starts_with("aws_"));
         credentials.check(options.instance_credentials)?;
         Ok(credentials)
     }
 
-    fn overlay(&mut self, mut layer: BTreeMap<String, String>) {
+    /// What the same files say now, on this machine.
+    pub(super) fn gather_again(&self) -> Option<Credentials> {
+        Credentials::gather(self.origin.as_ref()?).ok()
+    }
+
+    pub(super) fn is_renewable(&self) -> bool {
+        self.origin.is_some()
+    }
+
+    pub(super) fn keys(&self) -> Option<AwsCredential> {
+        let get = |name| self.settings.get(name).cloned();
+        let token = get(SESSION_TOKEN);
+        Some(AwsCredential { key_id: get(KEY_ID)?, secret_key: get(SECRET_KEY)?, token })
+    }
+
+    fn overlay(&mut self, mut layer: BTreeMap<String, String>, origin: Option<&Options>) {
         // A key, its secret and its token only make sense together.
         if layer.contains_key(KEY_ID) {
-            self.0.retain(|name, _| name != SECRET_KEY && name != SESSION_TOKEN);
+            self.settings.retain(|name, _| name != SECRET_KEY && name != SESSION_TOKEN);
+            self.origin = origin.cloned();
         }
         if let Some(region) = layer.remove("aws_default_region") {
             layer.entry("aws_region".into()).or_insert(region);
@@ -63,7 +84,7 @@ impl Credentials {
         if let Some(endpoint) = layer.remove("aws_endpoint") {
             layer.entry("aws_endpoint_url".into()).or_insert(endpoint);
         }
-        self.0.extend(layer);
+        self.settings.extend(layer);
     }
 
     fn check(&self, instance_credentials: bool) -> anyhow::Result<()> {
@@ -79,10 +100,14 @@ impl Credentials {
         for name in [KEY_ID, SESSION_TOKEN, "aws_region"] {
             let plain = |value: &String| value.bytes().all(|byte| byte.is_ascii_graphic());
             let variable = name.to_ascii_uppercase();
-            ensure!(self.0.get(name).is_none_or(plain), "{variable} holds a space or an odd byte");
+            ensure!(
+                self.settings.get(name).is_none_or(plain),
+                "{variable} holds a space or an odd byte"
+            );
         }
-        let anonymous = self.0.get("aws_skip_signature").is_some_and(|value| value == "true");
-        match (self.0.contains_key(KEY_ID), self.0.contains_key(SECRET_KEY)) {
+        let anonymous =
+            self.settings.get("aws_skip_signature").is_some_and(|value| value == "true");
+        match (self.settings.contains_key(KEY_ID), self.settings.contains_key(SECRET_KEY)) {
             (true, true) => Ok(()),
             (true, false) => bail!("AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is not"),
             (false, true) => bail!("AWS_SECRET_ACCESS_KEY is set, but AWS_ACCESS_KEY_ID is not"),
@@ -96,11 +121,11 @@ impl Credentials {
     }
 
     pub(super) fn endpoint(&self) -> Option<&str> {
-        self.0.get("aws_endpoint_url").map(String::as_str)
+        self.settings.get("aws_endpoint_url").map(String::as_str)
     }
 
     pub(crate) fn settings(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.0.iter()
+        self.settings.iter()
     }
 
     pub(super) fn seal(&self, secret: &[u8; 32]) -> anyhow::Result<Vec<u8>> {
@@ -192,15 +217,16 @@ mod tests {
         let mut options = options(&[("AWS_ACCESS_KEY_ID", "old"), ("AWS_SESSION_TOKEN", "old")]);
         options.credentials_file = Some(file.path().into());
         let expected = [(KEY_ID.into(), "id".into()), (SECRET_KEY.into(), "a=b".into())];
-        assert_eq!(Credentials::gather(&options).unwrap().0, expected.into());
+        assert_eq!(Credentials::gather(&options).unwrap().settings, expected.into());
     }
 
     #[test]
     fn only_the_jobs_secret_unseals() {
-        let credentials = Credentials([(SECRET_KEY.into(), "hunter2".into())].into());
+        let settings = [(SECRET_KEY.into(), "hunter2".into())].into();
+        let credentials = Credentials { settings, origin: None };
         let sealed = credentials.seal(&[1; 32]).unwrap();
         assert!(!sealed.windows(7).any(|window| window == b"hunter2"));
-        assert_eq!(Credentials::unseal(&sealed, &[1; 32]).unwrap().0, credentials.0);
+        assert_eq!(Credentials::unseal(&sealed, &[1; 32]).unwrap().settings, credentials.settings);
         assert!(Credentials::unseal(&sealed, &[2; 32]).is_err());
     }
 }

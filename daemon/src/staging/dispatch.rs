@@ -41,7 +41,7 @@ impl Call for Batch {
         let done = async {
             std::io::Result::Ok(match (job.plan.direction, pass) {
                 (Direction::In, Pass::Survey) => {
-                    inward::survey(&job, &folder.await?, &leaves).await
+                    inward::survey(&job, &folder.await?, &branch, &leaves).await
                 }
                 (Direction::In, Pass::Copy) => {
                     inward::copy(&job, &folder.await?, &branch, &leaves).await

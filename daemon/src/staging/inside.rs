@@ -7,6 +7,7 @@ use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::link_export::real_path;
 use super::outside::{Extent, Listed, components};
 use super::walk::Pages;
 use crate::blocks;
@@ -77,13 +78,9 @@ pub(super) async fn resolve(node: &Node, path: &[u8]) -> Result<Attr> {
     }
 }
 
-/// `path`, or where it leads if it is a symbolic link.
+/// Where `path` leads, through any symbolic links.
 pub(super) async fn follow(node: &Node, path: &[u8]) -> Result<(Vec<u8>, Attr)> {
-    let attr = resolve(node, path).await?;
-    if attr.kind() != Kind::Symlink {
-        return Ok((path.into(), attr));
-    }
-    let path = node.path_of(node.resolve(&caller(node), Ino::ROOT, path, true).await?.ino).await?;
+    let path = real_path(node, path).await?;
     resolve(node, &path).await.map(|attr| (path, attr))
 }
 

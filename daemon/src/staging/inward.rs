@@ -6,6 +6,7 @@
 //! its source is complete, and a repeated call leaves it alone.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
 
 use futures::future::{join_all, try_join_all};
@@ -17,9 +18,11 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::inside::{self, caller};
 use super::job::{Job, Plan};
 use super::links::LinkKey;
-use super::outside::{Extent, Fetched, Folder, Leaf, Listed, Listing, Stat, changed, join};
+use super::outside::{
+    Directory, Extent, Fetched, Folder, Leaf, Listed, Listing, Stat, changed, failure, join,
+};
 use super::walk::{Branch, Pages, Pass, walk_pages};
-use super::{Outcome, Totals};
+use super::{Import, Outcome, Totals, import, is_own_directory, open_origin};
 use crate::error::{Error, Result, ensure};
 use crate::fs::NewInode;
 use crate::node::Node;
@@ -37,7 +40,7 @@ pub(super) const POOL_FULL: &str = "the pool is full";
 
 impl Pages for Listing {
     async fn next_page(&mut self) -> Option<Result<Vec<Listed>>> {
-        let page = Listing::next_page(self).await.map_err(Error::io).transpose()?;
+        let page = Listing::next_page(self).await.map_err(failure).transpose()?;
         if page.is_err() {
             *self = Listing::Ended;
         }
@@ -53,9 +56,13 @@ pub(super) async fn walk(
     parent: &Branch,
     name: &[u8],
 ) -> Result<Outcome> {
-    let folder = top.descend(&join(&parent.path, name)).await.map_err(Error::io)?;
+    let path = join(&parent.path, name);
+    if is_own_directory(&job.node, &job.plan.place, &path).await {
+        return Ok(Outcome::default());
+    }
+    let folder = top.descend(&path).await.map_err(failure)?;
     let stat = match (pass, &folder) {
-        (Pass::Copy, Folder::Posix(_)) => folder.stat(b"").await.map_err(Error::io)?,
+        (Pass::Copy, Folder::Posix(_)) => folder.stat(b"").await.map_err(failure)?,
         _ => None,
     };
     let ino = match pass {
@@ -73,7 +80,7 @@ pub(super) async fn fill_directory(
     branch: &Branch,
     stat: Option<Stat>,
 ) -> Result<Outcome> {
-    let mut outcome = walk_pages(job, pass, branch, folder.list().await.map_err(Error::io)?).await;
+    let mut outcome = walk_pages(job, pass, branch, folder.list().await.map_err(failure)?).await;
     if let Some(stat) = stat.filter(|_| branch.ino != Ino::ROOT)
         && let Err(error) = stamp(&job.node, branch.ino, &stat).await
     {
@@ -82,9 +89,24 @@ pub(super) async fn fill_directory(
     Ok(outcome)
 }
 
-pub(super) async fn survey(job: &Job, folder: &Folder, leaves: &[Leaf]) -> Outcome {
+pub(super) async fn survey(
+    job: &Job,
+    folder: &Folder,
+    branch: &Branch,
+    leaves: &[Leaf],
+) -> Outcome {
     let _lane = job.node.staging.lanes.take(0).await;
-    for stat in folder.stat_all(outside_names(job, leaves)).await.into_iter().flatten().flatten() {
+    let stats = folder.stat_all(outside_names(job, leaves)).await;
+    for ((name, _), stat) in leaves.iter().zip(stats) {
+        let Ok(Some(mut stat)) = stat else { continue };
+        if let (Kind::Symlink, Folder::Posix(directory)) = (stat.kind(), folder)
+            && let Ok(target) = directory.with(name, Directory::read_link).await
+            && let Ok(Import::File { stat: file, .. }) =
+                import(&job.node, (&job.plan.place, folder), &join(&branch.path, name), target)
+                    .await
+        {
+            stat = file;
+        }
         job.count(|tally| {
             tally.found += Totals::file(stat.size);
             tally.needed_bytes += stat.size.min(stat.allocated) / u64::from(stat.links.max(1));
@@ -116,19 +138,19 @@ async fn copy_group(job: &Job, folder: &Folder, branch: &Branch, leaves: &[Leaf]
     for ((name, _), fetched) in
         leaves.iter().zip(folder.fetch(&outside_names(job, leaves), CHUNK_BYTES).await)
     {
-        match fetched {
-            Ok(Fetched { stat, content: Some(content) }) if stat.links <= 1 => {
-                let file = Incoming { job, folder, branch, name, stat: &stat };
+        match settle_link(job, folder, &join(&branch.path, name), fetched).await {
+            Ok((Fetched { stat, content: Some(content) }, _)) if stat.links <= 1 => {
+                let file = Incoming { job, folder, branch, name, origin: None, stat: &stat };
                 outcome.merge(file.conclude(file.copy(Some(content)).await));
             }
-            Ok(Fetched { stat, .. }) => later.push((name, stat)),
+            Ok((Fetched { stat, .. }, origin)) => later.push((name, stat, origin)),
             Err(error) => outcome.merge(job.plan.failure(&branch.path, name, error)),
         }
     }
     // What is left takes lanes of its own, maybe on other daemons.
     drop(lane);
-    for (name, stat) in later {
-        let file = Incoming { job, folder, branch, name, stat: &stat };
+    for (name, stat, origin) in later {
+        let file = Incoming { job, folder, branch, name, origin: origin.as_deref(), stat: &stat };
         let copied = match stat.kind() {
             Kind::Special => Ok(Outcome { skipped_count: 1, ..Outcome::default() }),
             Kind::Directory => Err(Error::io(changed())),
@@ -144,6 +166,41 @@ async fn copy_group(job: &Job, folder: &Folder, branch: &Branch, leaves: &[Leaf]
     outcome
 }
 
+/// Puts in place of a link what it is to become. The second value is the origin of a file.
+async fn settle_link(
+    job: &Job,
+    folder: &Folder,
+    path: &[u8],
+    fetched: io::Result<Fetched>,
+) -> io::Result<(Fetched, Option<Vec<u8>>)> {
+    let fetched = fetched?;
+    let (Kind::Symlink, Some([(_, old)])) = (fetched.stat.kind(), fetched.content.as_deref())
+    else {
+        return Ok((fetched, None));
+    };
+    let source_path = job.plan.outside_name(path);
+    Ok(match import(&job.node, (&job.plan.place, folder), source_path, old.to_vec()).await? {
+        Import::Link(target) if target == *old => (fetched, None),
+        Import::Link(target) => {
+            let stat = Stat { size: target.len() as u64, links: 1, ..fetched.stat };
+            (Fetched { stat, content: Some(vec![(0, target.into())]) }, None)
+        }
+        Import::File { origin, stat } => (Fetched { stat, content: None }, Some(origin)),
+    })
+}
+
+/// The folder and the name at the source that hold the bytes for `name` in `folder`.
+async fn locate<'a>(
+    folder: &Folder,
+    name: &'a [u8],
+    origin: Option<&'a [u8]>,
+) -> Result<(Folder, &'a [u8])> {
+    match origin {
+        Some(origin) => open_origin(folder, origin).await.map_err(failure),
+        None => Ok((folder.clone(), name)),
+    }
+}
+
 fn link_key(stat: &Stat) -> LinkKey {
     LinkKey::new([stat.inode, stat.size, stat.mtime_ns as u64, stat.ctime_ns as u64])
 }
@@ -154,6 +211,8 @@ struct Incoming<'a> {
     folder: &'a Folder,
     branch: &'a Branch,
     name: &'a [u8],
+    /// Where the bytes are, if the source has only a link to them.
+    origin: Option<&'a [u8]>,
     stat: &'a Stat,
 }
 
@@ -176,8 +235,14 @@ impl Incoming<'_> {
             }
             None => {
                 let _lane = job.node.staging.lanes.take(stat.size).await;
-                let leaf = [(job.plan.outside_name(self.name).to_vec(), None)];
-                match self.folder.fetch(&leaf, CHUNK_BYTES).await.remove(0).map_err(Error::io)? {
+                let name = job.plan.outside_name(self.name);
+                let (folder, name) = locate(self.folder, name, self.origin).await?;
+                match folder
+                    .fetch(&[(name.to_vec(), None)], CHUNK_BYTES)
+                    .await
+                    .remove(0)
+                    .map_err(failure)?
+                {
                     Fetched { stat: now, content: Some(content) }
                         if now.version() == stat.version() =>
                     {
@@ -303,6 +368,7 @@ impl Incoming<'_> {
     ) -> Result<()> {
         let Incoming { job, stat, .. } = self;
         let name = job.plan.outside_name(self.name);
+        let (source, source_name) = locate(self.folder, name, self.origin).await?;
         let fills_max = FILLS_PER_NODE * usize::from(job.node.settings.nodes);
         let mut send = async |rank: Rank, chunks: Vec<u64>| {
             if fills.len() >= fills_max {
@@ -313,6 +379,7 @@ impl Incoming<'_> {
                 plan: job.plan.clone(),
                 folder,
                 name,
+                origin: self.origin.map(<[u8]>::to_vec),
                 stat: (*stat).clone(),
                 ino,
                 chunks,
@@ -323,7 +390,7 @@ impl Incoming<'_> {
         let mut gathered: BTreeMap<Rank, Vec<u64>> = BTreeMap::new();
         let (mut next_chunk, mut data_chunks) = (0, 0);
         while let Some(data) =
-            self.folder.next_data(name, stat, next_chunk * CHUNK_BYTES).await.map_err(Error::io)?
+            source.next_data(source_name, stat, next_chunk * CHUNK_BYTES).await.map_err(failure)?
         {
             next_chunk = data.end.div_ceil(CHUNK_BYTES);
             for chunk in data.start / CHUNK_BYTES..next_chunk {
@@ -415,9 +482,15 @@ impl Call for ImportLinked {
     async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
         let ImportLinked { plan, branch, name, stat } = self;
         let job = Job::join(node, plan);
-        let folder = job.top().await?.descend(&branch.path).await.map_err(Error::io)?;
-        let file =
-            Incoming { job: &job, folder: &folder, branch: &branch, name: &name, stat: &stat };
+        let folder = job.top().await?.descend(&branch.path).await.map_err(failure)?;
+        let file = Incoming {
+            job: &job,
+            folder: &folder,
+            branch: &branch,
+            name: &name,
+            origin: None,
+            stat: &stat,
+        };
         Ok(file.conclude(file.copy_or_link().await))
     }
 }
@@ -428,6 +501,7 @@ pub(crate) struct FillChunks {
     plan: Plan,
     folder: Vec<u8>,
     name: Vec<u8>,
+    origin: Option<Vec<u8>>,
     stat: Stat,
     ino: Ino,
     chunks: Vec<u64>,
@@ -438,7 +512,8 @@ impl Call for FillChunks {
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<Result<()>> {
         let job = Job::join(node, self.plan.clone());
-        let folder = job.top().await?.descend(&self.folder).await.map_err(Error::io)?;
+        let folder = job.top().await?.descend(&self.folder).await.map_err(failure)?;
+        let (folder, name) = locate(&folder, &self.name, self.origin.as_deref()).await?;
         let fill = async |chunks: &[u64]| {
             for chunk in chunks {
                 let range: Range<u64> =
@@ -446,7 +521,7 @@ impl Call for FillChunks {
                 let _lane = node.staging.lanes.take(CHUNK_BYTES).await;
                 job.check()?;
                 let extents =
-                    folder.read(&self.name, &self.stat, range.clone()).await.map_err(Error::io)?;
+                    folder.read(name, &self.stat, range.clone()).await.map_err(failure)?;
                 inside::queue(node, self.ino, extents).await?;
                 node.ship(self.ino).await?;
                 node.check_writes(self.ino)?;

@@ -145,7 +145,10 @@ impl Job {
 
     async fn end(&self) {
         self.ended.set(true);
-        self.top.lock().await.take();
+        if let Some(Ok(top)) = self.top.lock().await.take() {
+            top.trouble().inspect(|why| tracing::warn!("a transfer ends without S3: {why}"));
+            top.cancel();
+        }
         self.manifest.lock().await.take();
         let notes = self.notes();
         // Most jobs have none.

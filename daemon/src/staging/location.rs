@@ -4,9 +4,14 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
+
+use super::outside::components;
+
+const KEY_BYTES_MAX: usize = 1024;
 
 /// A place outside the file system.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +30,12 @@ impl Location {
         let scheme_length = bytes.iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
         let (scheme, rest) = bytes.split_at(scheme_length);
         let Some(rest) = rest.strip_prefix(b"://") else {
+            ensure!(
+                !Location::resembles_s3(text),
+                "{}: write s3://bucket/prefix, with two slashes; for a folder of that name, start \
+                 the path with ./",
+                text.display()
+            );
             let path: PathBuf = working_directory.join(text).components().collect();
             return Ok(Location::Path(path.into()));
         };
@@ -45,7 +56,29 @@ impl Location {
             key.is_empty() || key.split('/').all(is_key_segment),
             "{text}: a prefix cannot hold \".\", \"..\", \"//\" or control characters"
         );
+        ensure!(key.len() <= KEY_BYTES_MAX, "{text}: a key has at most {KEY_BYTES_MAX} bytes");
         Ok(Location::S3 { bucket: bucket.into(), key: key.into() })
+    }
+
+    /// Whether `text` is an `s3://` URL, or one that has been mistyped or taken for a path.
+    pub fn resembles_s3(text: &OsStr) -> bool {
+        let text = text.as_bytes().trim_ascii_start().to_ascii_lowercase();
+        [&b"s3:"[..], b"s3//", b"s3;/"].iter().any(|start| text.starts_with(start))
+            || !text.starts_with(b"./") && components(&text).any(|name| name == b"s3:")
+    }
+
+    /// The way from `top` to this location, if it lies there. Links are not followed.
+    pub(super) fn below(&self, top: &Location) -> Option<Vec<u8>> {
+        let (path, top) = match (self, top) {
+            (Location::Path(path), Location::Path(top)) => (Path::new(path), Path::new(top)),
+            (Location::S3 { bucket, key }, Location::S3 { bucket: top_bucket, key: top })
+                if bucket == top_bucket =>
+            {
+                (Path::new(key), Path::new(top))
+            }
+            _ => return None,
+        };
+        Some(path.strip_prefix(top).ok()?.as_os_str().as_bytes().into())
     }
 
     /// The path, unless this is in S3.
@@ -86,6 +119,8 @@ pub struct Options {
     pub manifest: Option<OsString>,
     /// A drain removes from its destination what the job deletes.
     pub drain_deletes: bool,
+    /// How long a copy out waits for a destination that is down or full, if not the usual time.
+    pub patience: Option<Duration>,
 }
 
 impl Options {
@@ -118,6 +153,15 @@ mod tests {
         assert_eq!(parse("/lustre/run:7/").unwrap(), "/lustre/run:7");
         assert_eq!(parse("s3://bucket/a/b/").unwrap(), "s3://bucket/a/b");
         assert_eq!(parse("s3://bucket/").unwrap(), "s3://bucket");
+    }
+
+    #[test]
+    fn a_mistyped_url_is_no_path() {
+        for text in ["s3:/b/k", "S3:b", "s3//b", "s3;//b", " s3://b", "/home/ada/s3:/b"] {
+            assert!(parse(text).unwrap_err().to_string().contains("two slashes"), "{text}");
+        }
+        assert_eq!(parse("./s3:/b").unwrap(), "/home/ada/s3:/b");
+        assert_eq!(parse("s3/b").unwrap(), "/home/ada/s3/b");
     }
 
     #[test]

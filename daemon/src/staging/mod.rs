@@ -7,8 +7,12 @@ mod destination;
 mod dispatch;
 mod drain;
 pub(crate) mod inside;
+mod instance_paths;
 mod inward;
 pub(crate) mod job;
+mod landing;
+mod link_export;
+mod link_import;
 mod links;
 mod location;
 mod manifest;
@@ -22,6 +26,7 @@ pub(crate) mod walk;
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
 
@@ -29,11 +34,15 @@ pub(crate) use self::drain::{
     StartDrain, StopDrain, WaitForDrains, finish_drain, resume, start_drain, wait_for_drains,
 };
 pub(crate) use self::inside::FindWriter;
+pub use self::instance_paths::InstancePaths;
+pub(crate) use self::instance_paths::is_own_directory;
 pub(crate) use self::inward::{FillChunks, ImportLinked};
 pub(crate) use self::job::{AddToManifest, EndJob, PollJob};
+pub(crate) use self::landing::check_landing;
+pub(crate) use self::link_import::{Import, import, open_origin};
 pub use self::location::{Location, Options};
 pub(crate) use self::outward::{ExportFile, WriteRange};
-pub use self::preflight::{check_destination, check_source};
+pub use self::preflight::{Unreachable, check_destination, check_source};
 pub use self::report::{
     DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes, printable,
 };
@@ -62,6 +71,7 @@ pub(crate) struct Staging {
     spare_walks: [Semaphore; 2],
     spare_batches: [Semaphore; 2],
     linked_files: Gates<(u64, u128)>,
+    paths: RefCell<Arc<InstancePaths>>,
 }
 
 impl Staging {
@@ -75,7 +85,16 @@ impl Staging {
             spare_walks: [SPARE_WALKS; 2].map(Semaphore::new),
             spare_batches: [SPARE_BATCHES + usize::from(settings.nodes); 2].map(Semaphore::new),
             linked_files: Gates::default(),
+            paths: RefCell::default(),
         }
+    }
+
+    pub(crate) fn paths(&self) -> Arc<InstancePaths> {
+        self.paths.borrow().clone()
+    }
+
+    pub(crate) fn set_paths(&self, paths: InstancePaths) {
+        self.paths.replace(Arc::new(paths));
     }
 }
 

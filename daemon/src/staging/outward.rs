@@ -16,6 +16,7 @@ use sha2::{Digest, Sha256};
 
 use super::inside::{self, Shares, caller, stale};
 use super::job::{AddToManifest, Job, Plan};
+use super::link_export::{self, Export};
 use super::links::LinkKey;
 use super::outside::{
     self, Bucket, Directory, Draft, Extent, Folder, Leaf, Stat, blocking, copied_mode, join, split,
@@ -138,7 +139,21 @@ impl Outgoing<'_> {
         match attr.kind() {
             Kind::Special => return Ok(Outcome { skipped_count: 1, ..Outcome::default() }),
             Kind::Directory => return Err(stale()),
-            Kind::File | Kind::Symlink => {}
+            Kind::File => {}
+            Kind::Symlink => {
+                let path = join(&job.plan.top, &join(self.path, self.name));
+                match link_export::export(&job.node, &job.plan.top, &path, *attr).await? {
+                    Export::File(attr) => return Box::pin(Outgoing { attr, ..*self }.copy()).await,
+                    Export::Link(target) if target == job.node.read_link(attr.ino).await? => {}
+                    Export::Link(target) => {
+                        let attr = Attr { size: target.len() as u64, ..*attr };
+                        let put =
+                            outside::put(self.folder, self.name, attr, vec![(0, target.into())]);
+                        put.await.map_err(Error::io)?;
+                        return Ok(Outcome { copied: self.count(attr.size), ..Outcome::default() });
+                    }
+                }
+            }
         }
         // While it is open, the job can delete the file without spoiling the copy.
         let open = job.node.open(&caller(&job.node), attr.ino, libc::O_PATH).await?;

@@ -49,6 +49,7 @@ pub(crate) enum Table {
     DatasetItem,
     DatasetPage,
     DatasetChunk,
+    DatasetDigest,
     Receipt,
 }
 

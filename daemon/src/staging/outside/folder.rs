@@ -28,6 +28,21 @@ impl Folder {
         }
     }
 
+    /// Fails all requests to S3 through this folder and those of its tree, waiting ones too.
+    pub(crate) fn cancel(&self) {
+        if let Folder::S3(bucket, _) = self {
+            bucket.cancel();
+        }
+    }
+
+    /// Why requests to S3 are failing and being repeated, if they are.
+    pub(crate) fn trouble(&self) -> Option<String> {
+        match self {
+            Folder::Posix(_) => None,
+            Folder::S3(bucket, _) => bucket.trouble(),
+        }
+    }
+
     /// What is at `name`. The empty name is the folder itself.
     pub(crate) async fn stat(&self, name: &[u8]) -> io::Result<Option<Stat>> {
         match self {

@@ -15,6 +15,20 @@ pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
     }
 }
 
-pub(crate) fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
+}
+
+/// What is left of `path` after `top`, which it lies in.
+pub(crate) fn below<'a>(path: &'a [u8], top: &[u8]) -> &'a [u8] {
+    let rest = &path[top.len()..];
+    rest.strip_prefix(b"/").unwrap_or(rest)
+}
+
+/// The target of a relative link in `directory` that leads to `path`.
+pub(crate) fn relative(directory: &[u8], path: &[u8]) -> Vec<u8> {
+    let shared = components(directory).zip(components(path)).take_while(|(a, b)| a == b).count();
+    let up = components(directory).skip(shared).map(|_| &b".."[..]);
+    let names: Vec<_> = up.chain(components(path).skip(shared)).collect();
+    if names.is_empty() { b".".into() } else { names.join(&b'/') }
 }

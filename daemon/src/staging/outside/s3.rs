@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
-use std::time::Duration;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use mayfly_protocol::Kind;
@@ -16,20 +16,17 @@ use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path as Key;
 use object_store::{
-    Attribute, Attributes, BackoffConfig, ClientOptions, GetOptions, GetResult, ObjectStore,
-    ObjectStoreExt, PutPayload, RetryConfig,
+    Attribute, Attributes, ClientOptions, GetOptions, GetResult, ObjectStore, ObjectStoreExt,
+    PutPayload, RetryConfig,
 };
 
+use super::s3_keys::Keys;
 use super::s3_listing::{Capture, CapturingConnector, Page, object_stat};
+use super::s3_retry::{Retries, explain};
 use super::threads::networked;
 use super::{Fetched, Found, Stat, changed, join};
 use crate::staging::credentials::Credentials;
 
-/// For one request, which may carry a large part over a slow link.
-const REQUEST_TIME_MAX: Duration = Duration::from_secs(600);
-const RETRIES_MAX: usize = 8;
-const RETRY_TIME_MAX: Duration = Duration::from_secs(120);
-const BACKOFF_MAX: Duration = Duration::from_secs(5);
 const PAGE_KEYS: usize = 1000;
 
 const PARTS_MAX: u64 = 10_000;
@@ -43,6 +40,7 @@ const MTIME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime")
 pub(crate) struct Bucket {
     store: AmazonS3,
     prefix: String,
+    retries: Retries,
 }
 
 /// Reading.
@@ -57,25 +55,55 @@ impl Bucket {
         #[allow(deprecated, reason = "the successor, aws-lc, takes minutes to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let plain = credentials.endpoint().is_some_and(|url| url.starts_with("http://"));
-        let client = ClientOptions::new().with_allow_http(plain).with_timeout(REQUEST_TIME_MAX);
-        let client =
-            client.with_read_timeout(RETRY_TIME_MAX / 2).with_no_system_certificates(plain);
+        let client = ClientOptions::new().with_allow_http(plain).with_no_system_certificates(plain);
         let mut builder = AmazonS3Builder::new().with_client_options(client);
         for (name, value) in credentials.settings() {
             if let Ok(setting) = name.parse() {
                 builder = builder.with_config(setting, value);
             }
         }
-        let retry = RetryConfig {
-            backoff: BackoffConfig { max_backoff: BACKOFF_MAX, ..BackoffConfig::default() },
-            max_retries: RETRIES_MAX,
-            retry_timeout: RETRY_TIME_MAX,
-        };
-        let builder = builder.with_bucket_name(bucket).with_retry(retry);
+        let keys = Keys::renewable(credentials).map(Arc::new);
+        if let Some(keys) = keys.clone() {
+            builder = builder.with_credentials(keys);
+        }
+        // Its own retries would repeat a signature that expires.
+        let builder = builder.with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() });
         Ok(Bucket {
-            store: builder.with_http_connector(CapturingConnector).build()?,
+            store: builder
+                .with_bucket_name(bucket)
+                .with_http_connector(CapturingConnector)
+                .build()?,
             prefix: prefix.into(),
+            retries: Retries::new(keys),
         })
+    }
+
+    /// The same prefix, for requests that wait only seconds for a server that is down.
+    pub(crate) fn briefly(&self) -> Bucket {
+        Bucket { retries: self.retries.brief(), ..self.clone() }
+    }
+
+    /// The whole bucket.
+    pub(crate) fn whole(&self) -> Bucket {
+        Bucket { prefix: String::new(), ..self.clone() }
+    }
+
+    pub(super) fn cancel(&self) {
+        self.retries.cancel();
+    }
+
+    pub(super) fn trouble(&self) -> Option<String> {
+        self.retries.trouble()
+    }
+
+    /// Makes a request about `path`, as often as it takes.
+    async fn request<T: Send + 'static, F: Future<Output = io::Result<T>> + Send + 'static>(
+        &self,
+        path: &[u8],
+        attempt: impl Fn(AmazonS3, Key) -> F + Send + 'static,
+    ) -> io::Result<T> {
+        let (store, key, retries) = (self.store.clone(), self.key(path)?, self.retries.clone());
+        networked(retries.run(move || attempt(store.clone(), key.clone()))).await
     }
 
     /// What is at `path`. If it is both an object and a prefix, the prefix wins.
@@ -104,12 +132,9 @@ impl Bucket {
     }
 
     pub(crate) async fn head(&self, path: &[u8]) -> io::Result<Option<Stat>> {
-        let (store, key) = (self.store.clone(), self.key(path)?);
-        let options = GetOptions { head: true, ..GetOptions::default() };
-        match networked(async move { store.get_opts(&key, options).await }).await {
-            Ok(object) => Ok(Some(stat_of(&object))),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(explain(error)),
+        match self.request(path, head).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            found => found.map(Some),
         }
     }
 
@@ -135,19 +160,20 @@ impl Bucket {
     }
 
     async fn page(&self, path: &[u8], token: Option<String>, keys: usize) -> io::Result<Page> {
-        let (store, key) = (self.store.clone(), self.key(path)?);
-        let prefix = if key.is_root() { String::new() } else { format!("{key}/") };
-        let capture = Capture::default();
-        let mut options = PaginatedListOptions {
-            delimiter: Some("/".into()),
-            max_keys: Some(keys),
-            page_token: token,
-            ..PaginatedListOptions::default()
-        };
-        options.extensions.insert(capture.clone());
-        networked(async move {
-            store.list_paginated(Some(&prefix), options).await.map_err(explain)?;
-            capture.page(&prefix)
+        self.request(path, move |store, key| {
+            let prefix = if key.is_root() { String::new() } else { format!("{key}/") };
+            let capture = Capture::default();
+            let mut options = PaginatedListOptions {
+                delimiter: Some("/".into()),
+                max_keys: Some(keys),
+                page_token: token.clone(),
+                ..PaginatedListOptions::default()
+            };
+            options.extensions.insert(capture.clone());
+            async move {
+                store.list_paginated(Some(&prefix), options).await.map_err(explain)?;
+                capture.page(&prefix)
+            }
         })
         .await
     }
@@ -159,13 +185,13 @@ impl Bucket {
         listed: Option<&Stat>,
         bytes_max: u64,
     ) -> io::Result<Fetched> {
-        let (store, key) = (self.store.clone(), self.key(path)?);
-        let head = listed.is_some_and(|listed| listed.size > bytes_max);
-        networked(async move {
-            let options = GetOptions { head, ..GetOptions::default() };
-            let object = store.get_opts(&key, options).await.map_err(explain)?;
+        if listed.is_some_and(|listed| listed.size > bytes_max) {
+            return Ok(Fetched { stat: self.request(path, head).await?, content: None });
+        }
+        self.request(path, move |store, key| async move {
+            let object = store.get(&key).await.map_err(explain)?;
             let stat = stat_of(&object);
-            if head || stat.size > bytes_max {
+            if stat.size > bytes_max {
                 return Ok(Fetched { stat, content: None });
             }
             let bytes = whole_body(object, stat.size).await?;
@@ -181,21 +207,24 @@ impl Bucket {
         stat: &Stat,
         range: Range<u64>,
     ) -> io::Result<Bytes> {
-        let (store, key, stat) = (self.store.clone(), self.key(path)?, stat.clone());
-        let length = range.end - range.start;
+        let (size, length) = (stat.size, range.end - range.start);
         let options = GetOptions {
             if_match: stat.tag.clone(),
             range: Some(range.into()),
             ..GetOptions::default()
         };
-        networked(async move {
-            let object = store.get_opts(&key, options).await.map_err(explain)?;
-            let bare = |tag: &Option<String>| tag.as_ref().map(|tag| tag.replace('"', ""));
-            // Not every server honours If-Match.
-            if object.meta.size != stat.size || bare(&object.meta.e_tag) != bare(&stat.tag) {
-                return Err(changed());
+        self.request(path, move |store, key| {
+            let options = options.clone();
+            async move {
+                let bare = |tag: &Option<String>| tag.as_ref().map(|tag| tag.replace('"', ""));
+                let expected = (size, bare(&options.if_match));
+                let object = store.get_opts(&key, options).await.map_err(explain)?;
+                // Not every server honours If-Match.
+                if (object.meta.size, bare(&object.meta.e_tag)) != expected {
+                    return Err(changed());
+                }
+                whole_body(object, length).await
             }
-            whole_body(object, length).await
         })
         .await
     }
@@ -223,20 +252,23 @@ impl Bucket {
         mode: u32,
         mtime_ns: i64,
     ) -> io::Result<()> {
-        let (store, key) = (self.store.clone(), self.key(path)?);
-        let (body, options) = (PutPayload::from_iter(body), metadata(mode, mtime_ns).into());
-        networked(async move { store.put_opts(&key, body, options).await.map(drop) })
-            .await
-            .map_err(explain)
+        let body = PutPayload::from_iter(body);
+        self.request(path, move |store, key| {
+            let (body, options) = (body.clone(), metadata(mode, mtime_ns).into());
+            async move { store.put_opts(&key, body, options).await.map(drop).map_err(explain) }
+        })
+        .await
     }
 
     /// Starts a multipart upload, and returns its id.
     pub(crate) async fn begin(&self, path: &[u8], mode: u32, mtime_ns: i64) -> io::Result<String> {
-        let (store, key) = (self.store.clone(), self.key(path)?);
-        let options = metadata(mode, mtime_ns).into();
-        networked(async move { store.create_multipart_opts(&key, options).await })
-            .await
-            .map_err(explain)
+        self.request(path, move |store, key| async move {
+            store
+                .create_multipart_opts(&key, metadata(mode, mtime_ns).into())
+                .await
+                .map_err(explain)
+        })
+        .await
     }
 
     /// Uploads the part with this index, from 0, and returns its receipt.
@@ -247,10 +279,12 @@ impl Bucket {
         index: usize,
         body: Vec<Bytes>,
     ) -> io::Result<String> {
-        let (store, key, upload) = (self.store.clone(), self.key(path)?, upload.to_owned());
-        let body = PutPayload::from_iter(body);
-        let part = networked(async move { store.put_part(&key, &upload, index, body).await });
-        Ok(part.await.map_err(explain)?.content_id)
+        let (upload, body) = (upload.to_owned(), PutPayload::from_iter(body));
+        let part = self.request(path, move |store, key| {
+            let (upload, body) = (upload.clone(), body.clone());
+            async move { store.put_part(&key, &upload, index, body).await.map_err(explain) }
+        });
+        Ok(part.await?.content_id)
     }
 
     pub(crate) async fn complete(
@@ -259,23 +293,31 @@ impl Bucket {
         upload: &str,
         receipts: Vec<String>,
     ) -> io::Result<()> {
-        let (store, key, upload) = (self.store.clone(), self.key(path)?, upload.to_owned());
-        let parts = receipts.into_iter().map(|content_id| PartId { content_id }).collect();
-        let completed =
-            networked(async move { store.complete_multipart(&key, &upload, parts).await });
-        completed.await.map(drop).map_err(explain)
+        let upload = upload.to_owned();
+        let parts: Vec<_> = receipts.into_iter().map(|content_id| PartId { content_id }).collect();
+        let completed = self.request(path, move |store, key| {
+            let (upload, parts) = (upload.clone(), parts.clone());
+            async move { store.complete_multipart(&key, &upload, parts).await.map_err(explain) }
+        });
+        completed.await.map(drop)
     }
 
+    /// Works after the transfer has been cancelled, and does not wait out an outage.
     pub(crate) async fn abort(&self, path: &[u8], upload: &str) -> io::Result<()> {
-        let (store, key, upload) = (self.store.clone(), self.key(path)?, upload.to_owned());
-        networked(async move { store.abort_multipart(&key, &upload).await }).await.map_err(explain)
+        let upload = upload.to_owned();
+        let attempt = move |store: AmazonS3, key| {
+            let upload = upload.clone();
+            async move { store.abort_multipart(&key, &upload).await.map_err(explain) }
+        };
+        self.briefly().request(path, attempt).await
     }
 
     pub(crate) async fn remove(&self, path: &[u8]) -> io::Result<()> {
-        let (store, key) = (self.store.clone(), self.key(path)?);
-        match networked(async move { store.delete(&key).await }).await {
-            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-            Err(error) => Err(explain(error)),
+        let attempt =
+            |store: AmazonS3, key| async move { store.delete(&key).await.map_err(explain) };
+        match self.request(path, attempt).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
         }
     }
 
@@ -295,10 +337,25 @@ impl Bucket {
     }
 }
 
+async fn head(store: AmazonS3, key: Key) -> io::Result<Stat> {
+    let options = GetOptions { head: true, ..GetOptions::default() };
+    match store.get_opts(&key, options).await.map_err(explain) {
+        Ok(object) => Ok(stat_of(&object)),
+        // The answer has no body, so only a GET tells expired keys from a policy.
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::Other) =>
+        {
+            store.get(&key).await.map(|object| stat_of(&object)).map_err(explain)
+        }
+        Err(error) => Err(error),
+    }
+}
+
 async fn whole_body(object: GetResult, length: u64) -> io::Result<Bytes> {
     let bytes = object.bytes().await.map_err(explain)?;
     if bytes.len() as u64 != length {
-        return Err(io::Error::other(format!("the server sent {} of {length} bytes", bytes.len())));
+        let reason = format!("the server sent {} of {length} bytes", bytes.len());
+        return Err(io::Error::new(io::ErrorKind::ConnectionAborted, reason));
     }
     Ok(bytes)
 }
@@ -328,26 +385,6 @@ fn parse_mode(text: &str) -> Option<u32> {
 fn parse_time(text: &str) -> Option<i64> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     format!("{seconds}{fraction:0<9.9}").parse().ok()
-}
-
-/// Keeps the kind of an error, and of the server's XML only the part that is meant for people.
-fn explain(error: object_store::Error) -> io::Error {
-    let text = error.to_string();
-    let element = |name: &str| {
-        let (_, rest) = text.split_once(&format!("<{name}>"))?;
-        Some(rest.split_once('<')?.0)
-    };
-    let kind = match error {
-        object_store::Error::Precondition { .. } => return changed(),
-        object_store::Error::NotFound { .. } => io::ErrorKind::NotFound,
-        object_store::Error::PermissionDenied { .. } => io::ErrorKind::PermissionDenied,
-        _ if element("Code") == Some("AccessDenied") => io::ErrorKind::PermissionDenied,
-        _ => io::ErrorKind::Other,
-    };
-    match (element("Code"), element("Message")) {
-        (Some(code), Some(message)) => io::Error::new(kind, format!("{code}: {message}")),
-        _ => io::Error::new(kind, text.clone()),
-    }
 }
 
 #[cfg(test)]

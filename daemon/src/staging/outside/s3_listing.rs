@@ -1,7 +1,7 @@
 //! Listings of S3, with keys exactly as the server sent them.
 //!
 //! object_store fails a whole page over one key that is no path, and drops the slash that marks a
-//! folder. So it signs, sends and retries the request, and the answer is taken from under it here.
+//! folder. So it signs and sends the request, and the answer is taken from under it here.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -10,10 +10,11 @@ use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use object_store::ClientOptions;
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
+    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService,
 };
 use serde::Deserialize;
 
+use super::s3_transport::Connector;
 use super::{Found, Listed, Stat};
 use crate::staging::location::is_key_segment;
 
@@ -26,7 +27,7 @@ pub(super) struct CapturingConnector;
 
 impl HttpConnector for CapturingConnector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(CapturingClient(ReqwestConnector::default().connect(options)?)))
+        Ok(HttpClient::new(CapturingClient(Connector.connect(options)?)))
     }
 }
 

@@ -5,6 +5,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 
@@ -39,11 +40,13 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
     join(RUNTIME.spawn_blocking(work)).await
 }
 
-/// Runs requests on the thread that does HTTP and TLS.
+/// Runs requests on the thread that does HTTP and TLS. Dropping the future stops them.
 pub(super) async fn networked<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> T {
-    join(RUNTIME.spawn(work)).await
+    let (work, result) = work.remote_handle();
+    RUNTIME.spawn(work);
+    result.await
 }
 
 /// Starts a clean-up that nobody waits for.
