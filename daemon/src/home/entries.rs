@@ -327,6 +327,12 @@ impl Call for Link {
         }
         ensure(node.entry(Side::Own, &name)?.is_none(), Errno::EEXIST)?;
         node.peers.check(ino.home())?;
+        // An attempt that a kill has interrupted may have left a link that would count twice.
+        let is_undo =
+            |it: &Intent| matches!(it, Intent::Links(all) if all.iter().any(|it| it.ino == ino));
+        for unsettled in node.deferred(is_undo) {
+            node.complete(unsettled).await?;
+        }
         // The inode gets its link first, so that it cannot vanish; an intent stands by to undo that.
         let link = node.new_op();
         let entry = Entry {

@@ -59,6 +59,8 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
         Ok(())
     })
     .await;
+    // A node on which a write was lost refuses reads for as long as it has the file open.
+    drop(readers);
     for (rival, saved) in (0..).zip(saved.take()) {
         if let Some(saved) = saved {
             verify(stage.anyone(), rival, saved).await.unwrap();

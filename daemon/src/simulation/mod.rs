@@ -11,9 +11,11 @@ mod agreement;
 mod cluster;
 mod contention;
 mod faults;
+mod late_calls;
 mod local;
 mod long_writes;
 mod network;
+mod overtaking;
 mod program;
 mod scale;
 mod scenes;
@@ -30,6 +32,7 @@ use proptest::test_runner::RngSeed;
 use self::agreement::{WRITTEN_BYTES_MAX, agree};
 use self::cluster::DEADLINE;
 pub(crate) use self::cluster::{Cluster, Setup, simulate};
+use self::program::Program;
 use self::weather::{Stage, Weather};
 
 const WORKLOADS_PER_SEED: usize = 2;
@@ -66,10 +69,10 @@ fn tiny(setup: Setup) -> Setup {
     Setup { memory_bytes: 16 << 10, window_bytes: 20 << 10, open_images_max: 0, ..cramped(setup) }
 }
 
-async fn assert_check_finds_nothing(stage: &Stage) {
-    let check = stage.anyone().call(async |node, _| Ok(crate::control::check(node).await)).await;
+async fn assert_check_finds_nothing(program: &Program, may_lose_writes: bool) {
+    let check = program.call(async |node, _| Ok(crate::control::check(node).await)).await;
     let mut report = check.unwrap();
-    report.damaged.retain(|finding| !(stage.is_stormy() && finding.reason.contains("was lost")));
+    report.damaged.retain(|finding| !(may_lose_writes && finding.reason.contains("was lost")));
     let is_clean = report.damaged.is_empty() && report.repaired.is_empty();
     assert!(is_clean && report.unchecked.is_empty(), "{report:?}");
 }
@@ -131,7 +134,7 @@ fn run_seed(seed: u64) -> Vec<String> {
         let contention = workloads.iter().take(WORKLOADS_PER_SEED).map(|work| work(&stage));
         tokio::join!(stage.direct(), agree(&stage, "script", &script), join_all(contention));
         if !stage.has_lost_a_node() {
-            assert_check_finds_nothing(&stage).await;
+            assert_check_finds_nothing(&stage.anyone(), stage.is_stormy()).await;
             assert_nothing_leaks(cluster).await;
         }
         cluster.history()

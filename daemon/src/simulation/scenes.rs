@@ -14,16 +14,21 @@ use crate::home::Inode;
 use crate::placement::Placement;
 use crate::store::{Batch, Key, Side, Table};
 
-const NODES: u16 = 4;
+pub(super) const NODES: u16 = 4;
 
 /// A name at the top whose home is `rank`.
-fn name_on(rank: Rank) -> String {
+pub(super) fn name_on(rank: Rank) -> String {
     name_after(rank, "file")
 }
 
-fn name_after(rank: Rank, stem: &str) -> String {
+pub(super) fn name_after(rank: Rank, stem: &str) -> String {
     let is_there = |name: &String| Placement::new(NODES).name(Ino::ROOT, name.as_bytes()) == rank;
     (0..).map(|serial| format!("{stem}-{serial}")).find(is_there).unwrap()
+}
+
+/// The first chunk of a file, past its first pair, that `rank` owns.
+pub(super) fn chunk_on(ino: Ino, rank: Rank) -> u64 {
+    (2..).find(|chunk| Placement::new(NODES).chunk(ino, *chunk) == rank).unwrap()
 }
 
 fn cut_off(cluster: &Cluster, rank: Rank, is_cut: bool) {

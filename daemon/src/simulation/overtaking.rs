@@ -1,0 +1,111 @@
+//! Scenes in which one message overtakes another, or a read meets a write that was lost.
+
+use std::time::Duration;
+
+use libc::{O_CREAT, O_RDONLY, O_RDWR};
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{AttrChange, Errno, Rank};
+use tokio::time::sleep;
+
+use super::assert_nothing_leaks;
+use super::cluster::{DEADLINE, Setup, simulate};
+use super::faults::Fault;
+use super::scenes::{NODES, chunk_on, name_after, name_on};
+use super::script::noise;
+
+const MOMENT: Duration = Duration::from_millis(200);
+const HOME: Rank = Rank(0);
+
+fn resize(size: u64) -> AttrChange {
+    AttrChange { size: Some(size), ..AttrChange::default() }
+}
+
+#[test]
+fn a_size_that_a_truncation_has_overtaken_shows_no_zeros() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (name, reader) = (name_on(HOME), cluster.program(Rank(1)));
+        let writer = cluster.program(HOME).open(&name, O_CREAT | O_RDWR).await.unwrap();
+        let file = reader.open(&name, O_RDONLY).await.unwrap();
+        writer.write(0, noise(0, 10)).await.unwrap();
+        writer.commit().await.unwrap();
+        // Only the reader has a connection, so the home's calls take a new one, past its replies.
+        cluster.network.drop_all(HOME, reader.rank);
+        reader.stat(&name_after(HOME, "missing")).await.unwrap_err();
+        cluster.network.stall(HOME, reader.rank, 5 * MOMENT);
+        let truncate = async {
+            sleep(MOMENT).await;
+            writer.change(resize(0)).await.unwrap();
+        };
+        assert_eq!(tokio::join!(file.read(0, 10), truncate).0.unwrap(), [0u8; 0]);
+    });
+}
+
+#[test]
+fn neither_a_read_nor_a_mapping_passes_over_a_write_that_was_lost() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (writer, owner) = (Rank(1), Rank(2));
+        let file = cluster.program(writer).open(&name_on(HOME), O_CREAT | O_RDWR).await.unwrap();
+        let offset = chunk_on(file.ino, owner) * CHUNK_BYTES;
+        for offset in [0, offset] {
+            file.write(offset, noise(0, 10)).await.unwrap();
+        }
+        file.commit().await.unwrap();
+        let write = async {
+            file.write(offset, noise(1, 10)).await.unwrap();
+            assert_eq!(file.commit().await.unwrap_err().errno, Errno::EIO);
+        };
+        tokio::join!(biased; cluster.suffer(Fault::Pair, [writer, owner], DEADLINE), write);
+        sleep(DEADLINE / 10).await;
+        assert_eq!(file.read(offset, 10).await.unwrap_err().errno, Errno::EIO);
+        assert_eq!(file.map(offset, 10, false).await.unwrap_err().errno, Errno::EIO);
+        assert_eq!(file.read(0, 10).await.unwrap(), noise(0, 10));
+    });
+}
+
+#[test]
+fn a_file_that_was_read_from_the_second_copy_leaves_no_image() {
+    simulate(Setup::roomy(NODES, 2), async |cluster| {
+        let (name, home, reader) = (name_on(Rank(1)), Rank(1), cluster.program(Rank(3)));
+        cluster.program(home).write_file(&name, noise(0, 10)).await.unwrap();
+        let read = async { assert_eq!(reader.read_file(&name).await.unwrap(), noise(0, 10)) };
+        tokio::join!(biased; cluster.suffer(Fault::Pair, [home, reader.rank], 2 * DEADLINE), read);
+        sleep(DEADLINE / 10).await;
+        assert_nothing_leaks(cluster).await;
+    });
+}
+
+#[test]
+fn a_recall_that_crosses_a_release_leaves_no_image() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let (name, maker) = (name_on(HOME), Rank(1));
+        cluster.program(maker).write_file(&name, noise(0, 10)).await.unwrap();
+        cluster.network.stall(maker, HOME, 10 * MOMENT);
+        sleep(5 * MOMENT).await;
+        let file = cluster.program(HOME).open(&name, O_RDWR).await.unwrap();
+        file.change(AttrChange { mode: Some(0o640), ..AttrChange::default() }).await.unwrap();
+        sleep(10 * MOMENT).await;
+        // The maker's image now serves a chunk, which no deletion looks for once it is cut off.
+        file.write(chunk_on(file.ino, maker) * CHUNK_BYTES, noise(0, 10)).await.unwrap();
+        file.change(resize(0)).await.unwrap();
+        drop(file);
+        assert_nothing_leaks(cluster).await;
+    });
+}
+
+#[test]
+fn a_write_past_the_end_of_a_mappers_image_does_not_pass_for_a_truncation() {
+    simulate(Setup::roomy(NODES, 1), async |cluster| {
+        let name = name_on(HOME);
+        let open = async |rank| cluster.program(rank).open(&name, O_CREAT | O_RDWR).await.unwrap();
+        let (mapped, writer) = (open(Rank(1)).await, open(Rank(2)).await);
+        mapped.write(0, noise(0, 10)).await.unwrap();
+        mapped.map(0, 10, true).await.unwrap();
+        let offset = chunk_on(mapped.ino, Rank(3)) * CHUNK_BYTES;
+        for file in [&writer, &mapped] {
+            file.write(offset, noise(1, 10)).await.unwrap();
+            file.commit().await.unwrap();
+            mapped.commit().await.unwrap();
+            assert_eq!(open(HOME).await.read(offset, 20).await.unwrap(), noise(1, 10));
+        }
+    });
+}
