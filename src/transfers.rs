@@ -105,7 +105,9 @@ impl Transfers {
     /// The options for one of the transfers. Only a stage-out has a manifest.
     pub(crate) fn options_for(&self, verb: Verb) -> Options {
         let manifest = self.options.manifest.clone().filter(|_| verb == Verb::StageOut);
-        Options { manifest, ..self.options.clone() }
+        let mut options = Options { manifest, ..self.options.clone() };
+        options.renew_keys(Options::capture_environment());
+        options
     }
 
     /// Each drain and stage-out: its PATH, and its destination.

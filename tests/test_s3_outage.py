@@ -67,3 +67,12 @@ def test_keys_that_are_renewed_during_the_job_are_used(up, minio, bucket, tmp_pa
     instance.mayfly("drain", "--wait")
     assert [bucket.get(f"out/{n}") for n in range(1, 5)] == [b"1\n", b"2\n", b"3\n", b"4\n"]
     instance.down()
+
+
+def test_down_takes_newer_keys_from_its_own_variables(up, minio, bucket):
+    instance = up("--stage-out", "result", f"{bucket.url}/result", env=bucket.environment)
+    instance.agent()(write, "result", b"result")
+    minio.change_keys()
+    assert "InvalidAccessKeyId" in instance.down(status=1).stderr
+    instance.down(env=bucket.environment)
+    assert bucket.get("result") == b"result"

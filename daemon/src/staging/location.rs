@@ -1,5 +1,6 @@
 //! A SOURCE or DEST as the user names it, and the options that go with it.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
@@ -130,6 +131,25 @@ impl Options {
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .filter(|(name, _)| name.starts_with("AWS_") || name == "HOME")
             .collect()
+    }
+
+    /// Takes the keys in `newer` variables in place of those in its own, if both have some and
+    /// they are for the same server. That is how `mayfly down` gets by keys that have expired.
+    pub fn renew_keys(&mut self, newer: Vec<(String, String)>) {
+        let is_key = |(name, _): &(String, String)| {
+            ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].contains(&&name[..])
+        };
+        let has_keys = |variables: &[(String, String)]| {
+            variables.iter().any(|(name, id)| name == "AWS_ACCESS_KEY_ID" && !id.is_empty())
+        };
+        let server = |variables: &[(String, String)]| -> BTreeSet<_> {
+            variables.iter().filter(|(name, _)| name.starts_with("AWS_ENDPOINT")).cloned().collect()
+        };
+        let own = &mut self.environment;
+        if has_keys(own) && has_keys(&newer) && server(own) == server(&newer) {
+            own.retain(|variable| !is_key(variable));
+            own.extend(newer.into_iter().filter(is_key));
+        }
     }
 }
 
