@@ -5,7 +5,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    attach, check, daemon, doctor, down, manual, run, slurm, stage, status, top, up,
+    attach, check, daemon, doctor, down, list, manual, rescue, run, slurm, stage, status, top, up,
 };
 use crate::program::status::{FAILURE, SUCCESS, WRAPPER_FAILURE};
 use crate::{keeper, program};
@@ -49,6 +49,8 @@ pub(crate) enum Command {
     Exec(attach::Exec),
     Env(attach::Env),
     Down(down::Down),
+    List(list::List),
+    Rescue(rescue::Rescue),
     Status(status::Status),
     Top(top::Top),
     Check(check::Check),
@@ -85,6 +87,8 @@ impl Command {
             Command::Up(command) => command.run()?,
             Command::Env(command) => command.run()?,
             Command::Down(command) => command.run()?,
+            Command::List(command) => command.run()?,
+            Command::Rescue(command) => command.run()?,
             Command::Status(command) => command.run()?,
             Command::Top(command) => command.run()?,
             Command::Completions(command) => command.run(Cli::command())?,

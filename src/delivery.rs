@@ -3,14 +3,17 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result, bail, ensure};
-use mayfly_daemon::control::{Request, Transfer, Verb};
-use mayfly_daemon::staging::{Outcome, printable};
+use mayfly_daemon::activity::{TransferKind, TransferState};
+use mayfly_daemon::control::{NodeState, NodeStatus, Request, Transfer, Unsaved, Verb};
+use mayfly_daemon::staging::{Outcome, Totals, printable};
 
 use crate::instance::Instance;
 use crate::progress::{Check, Meter};
 use crate::signals::Interrupted;
 use crate::transfers::{self, Transfers};
 use crate::{program, units};
+
+const ABSENT: &str = "there is no such file or folder in the mount";
 
 /// How one copy out has ended.
 pub(crate) struct Delivery {
@@ -19,6 +22,115 @@ pub(crate) struct Delivery {
     pub(crate) outcome: Outcome,
     /// There was nothing at its PATH.
     pub(crate) absent: bool,
+    /// What a drain has copied over the whole job.
+    pub(crate) drained: Option<Totals>,
+}
+
+/// How the final stage-out has ended.
+#[derive(Default)]
+pub(crate) struct Delivered {
+    pub(crate) deliveries: Vec<Delivery>,
+    /// What programs have written outside every PATH, if all nodes can tell.
+    pub(crate) unsaved: Option<Unsaved>,
+}
+
+impl Delivered {
+    pub(crate) fn verdict(&self) -> Result<()> {
+        verdict(&self.deliveries)
+    }
+
+    /// With `excuse_absent`, a PATH that does not exist is only mentioned.
+    pub(crate) fn verdict_excusing(&self, excuse_absent: bool) -> Result<()> {
+        let (excused, due): (Vec<_>, Vec<_>) =
+            self.deliveries.iter().partition(|it| it.absent && excuse_absent);
+        for delivery in excused {
+            let path = printable(&delivery.transfer.path);
+            program::say(format_args!("nothing to stage out: {path} does not exist"));
+        }
+        verdict(due)
+    }
+
+    /// Whether the job has written nothing outside its PATHs.
+    pub(crate) fn has_nothing_else(&self) -> bool {
+        self.unsaved.as_ref().is_some_and(|unsaved| unsaved.totals.files == 0)
+    }
+
+    /// Whether a rescue could add nothing. A PATH that does not exist may be a mistyped one.
+    pub(crate) fn is_all_saved(&self) -> bool {
+        let is_saved =
+            |it: &Delivery| it.outcome.is_complete() || it.absent && self.has_nothing_else();
+        self.deliveries.iter().all(is_saved)
+    }
+
+    /// A line for each file that was saved as its writer left it, up to a few.
+    pub(crate) fn unfinished(&self) -> Vec<String> {
+        self.deliveries.iter().flat_map(|it| unfinished(&it.outcome)).collect()
+    }
+
+    pub(crate) fn describe_unsaved(&self) -> String {
+        let Some(Unsaved { totals, examples, .. }) = &self.unsaved else {
+            return "the job may have written other files".to_owned();
+        };
+        let amount = amount(*totals);
+        format!("the job has written {amount} elsewhere, such as {}", examples.join(", "))
+    }
+}
+
+/// The final stage-out. It also finds out what the job has written that no copy covers.
+pub(crate) fn finish(
+    instance: &Instance,
+    transfers: &Transfers,
+    check: Check,
+) -> Result<Delivered> {
+    let deliveries = take_out(instance, transfers, true, check)?;
+    let mut delivered = Delivered { deliveries, unsaved: count_unsaved(instance, transfers) };
+    let (has_nothing_else, elsewhere) =
+        (delivered.has_nothing_else(), delivered.describe_unsaved());
+    for delivery in &mut delivered.deliveries {
+        // A drain's PATH need never appear, unless that leaves the job's output behind.
+        delivery.absent &= delivery.verb == Verb::StageOut || !has_nothing_else;
+        if delivery.absent && !has_nothing_else {
+            delivery.outcome = Outcome::refused(format!("{ABSENT}, and {elsewhere}"));
+        }
+    }
+    Ok(delivered)
+}
+
+fn count_unsaved(instance: &Instance, transfers: &Transfers) -> Option<Unsaved> {
+    let nodes: Vec<NodeStatus> = instance.ask(&Request::Status).ok()?;
+    let down = nodes.iter().filter(|node| node.state == NodeState::Down);
+    let down: Vec<_> = down.map(|node| node.rank).collect();
+    if !down.is_empty() && instance.plan().copies == 1 {
+        return None;
+    }
+    let mut saved: Vec<_> = transfers.at_end().map(|(_, it)| it.path.clone()).collect();
+    // What the job itself has had copied in or out since its start is safe too.
+    let at_start: Vec<_> =
+        instance.plan().transfers.at_start().map(|(_, it)| printable(&it.path)).collect();
+    let on_request = nodes.iter().flat_map(|node| &node.transfers).filter(|it| {
+        it.state == TransferState::Complete
+            && (it.kind == TransferKind::StageOut || !at_start.contains(&it.path))
+    });
+    saved.extend(
+        on_request.map(|it| if it.path == "." { Vec::new() } else { it.path.clone().into() }),
+    );
+    instance.ask::<Unsaved>(&Request::CountUnsaved { saved, down }).ok().filter(|it| it.is_exact)
+}
+
+/// What a drain has copied since it began.
+fn drained(instance: &Instance, Transfer { path, location }: &Transfer) -> Totals {
+    let nodes: Vec<NodeStatus> = instance.ask(&Request::Status).unwrap_or_default();
+    let mut sum = Totals::default();
+    for drain in nodes.iter().flat_map(|node| &node.staging.drains) {
+        if drain.path == printable(path) && drain.destination == location.to_string() {
+            sum += drain.drained;
+        }
+    }
+    sum
+}
+
+pub(crate) fn amount(totals: Totals) -> String {
+    format!("{} in {}", units::size(totals.bytes), units::count(totals.files, "file"))
 }
 
 /// Stages in, attaches datasets and starts drains. It stops at the first that fails.
@@ -44,9 +156,9 @@ pub(crate) fn take_out(
     let mut deliveries = Vec::new();
     for (verb, transfer) in transfers.at_end() {
         let absent = instance.ask(&Request::IsAbsent { path: transfer.path.clone() });
-        let absent = absent.unwrap_or(false) && *verb == Verb::StageOut;
+        let absent = absent.unwrap_or(false);
         let outcome = match verb {
-            _ if absent => Ok(Outcome::refused("there is no such file or folder in the mount")),
+            Verb::StageOut if absent => Ok(Outcome::refused(ABSENT)),
             Verb::StageOut => run(instance, transfers, Verb::StageOut, transfer, check),
             _ if for_good => run(instance, transfers, Verb::FinishDrain, transfer, check),
             _ => instance.ask(&Request::WaitForDrains),
@@ -55,7 +167,21 @@ pub(crate) fn take_out(
             Err(error) if error.is::<Interrupted>() => return Err(error),
             outcome => outcome.unwrap_or_else(Outcome::refused),
         };
-        deliveries.push(Delivery { verb: *verb, transfer: transfer.clone(), outcome, absent });
+        let drained = (*verb != Verb::StageOut && for_good).then(|| {
+            // In a rescue no drain has run, and there is only this last copy.
+            let whole = drained(instance, transfer);
+            if whole.files < outcome.copied.files { outcome.copied } else { whole }
+        });
+        if let Some(drained) = drained.filter(|_| outcome.is_complete()) {
+            let whole =
+                Outcome { copied: drained, unchanged: Totals::default(), ..outcome.clone() };
+            program::say(format_args!("{}: {} in all", title(*verb, transfer), summary(&whole)));
+        }
+        unfinished(&outcome).iter().for_each(program::say);
+        // A PATH that the job has drained and then removed is no mistake.
+        let absent = absent && (*verb == Verb::StageOut || drained.is_some_and(|it| it.files == 0));
+        let (verb, transfer) = (*verb, transfer.clone());
+        deliveries.push(Delivery { verb, transfer, outcome, absent, drained });
     }
     Ok(deliveries)
 }
@@ -73,7 +199,7 @@ fn run(
     let mut meter = Meter::new(&title, check);
     let outcome: Outcome = instance.follow(&request, &mut meter).with_context(|| title.clone())?;
     let elapsed = units::duration(meter.finish());
-    if outcome.is_complete() && !matches!(verb, Verb::AttachDataset | Verb::StartDrain) {
+    if outcome.is_complete() && matches!(verb, Verb::StageIn | Verb::StageOut) {
         program::say(format_args!("{title}: {} in {elapsed}", summary(&outcome)));
     }
     Ok(outcome)
@@ -95,6 +221,14 @@ fn summary(outcome: &Outcome) -> String {
     text
 }
 
+fn unfinished(outcome: &Outcome) -> Vec<String> {
+    const SHOWN_MAX: usize = 5;
+    let files = outcome.unfinished.iter().take(SHOWN_MAX);
+    let more = outcome.unfinished.len().saturating_sub(SHOWN_MAX);
+    let lines = files.map(|file| format!("unfinished: {}: {}", file.path, file.reason));
+    lines.chain((more > 0).then(|| format!("and {more} more unfinished files"))).collect()
+}
+
 fn complaint(verb: Verb, transfer: &Transfer, outcome: &Outcome) -> String {
     format!("{} failed: {}", title(verb, transfer), shortfall(outcome))
 }
@@ -108,6 +242,9 @@ pub(crate) fn shortfall(outcome: &Outcome) -> String {
     }
     if let more @ 1.. = outcome.failed_count.saturating_sub(outcome.failed.len() as u64) {
         let _ = write!(text, "\n  and {more} more, which the log lists");
+    }
+    if let Some(waiting) = &outcome.waiting {
+        let _ = write!(text, "\n  what has arrived waits for a retry in {waiting}");
     }
     text
 }

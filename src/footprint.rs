@@ -1,29 +1,34 @@
 //! All that an instance puts on one machine: claiming it, and removing it.
 //!
 //! The keeper holds a lock on the instance folder, and enters each path in the [`Record`] before
-//! it creates it. So a folder whose lock is free belongs to a dead instance, and its record tells
-//! what is left to remove.
+//! it creates it. So a folder whose lock is free, and on whose scratch no daemon runs, belongs to a
+//! dead instance, and its record tells what is left to remove. Scratch that may hold unsaved results
+//! is [`kept`].
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use mayfly_daemon::process::clear_stale_mount;
-use nix::unistd::geteuid;
+use mayfly_daemon::control::{Note, unsaved_mark};
+use mayfly_daemon::process::{clear_stale_mount, is_served};
 use serde::{Deserialize, Serialize};
 
+use crate::anchors::Anchors;
+use crate::folders::{
+    LOCK_PAUSE, LOCK_TRIES, is_at, is_locked, is_mine, lock, lock_soon, make_private_folder,
+    remove_tree,
+};
+use crate::kept::description::Description;
+use crate::kept::search::{self, Search};
+use crate::kept::{self, Share};
 use crate::plan::{self, Layout, Plan};
-use crate::{network, output, shim, storage};
+use crate::{network, output, program, shim, storage};
 
 const RECORD_FILE: &str = "instance.json";
 const RECORD_VERSION: u32 = 1;
 const WRITE_BITS: u32 = 0o222;
-/// A lock may be held for an instant by a command that only looks.
-const LOCK_TRIES: u32 = 5;
-const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 /// What every command needs to know about an instance on this machine.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,7 +36,7 @@ pub(crate) struct Record {
     version: u32,
     pub(crate) plan: Plan,
     pub(crate) nodes: Vec<LocalNode>,
-    /// Folders that are removed with all that is in them.
+    /// Folders that are removed with all that is in them, unless that is unsaved results.
     private: Vec<PathBuf>,
     /// Folders that were missing, parents first. They are removed only if they are empty.
     created: Vec<PathBuf>,
@@ -68,7 +73,13 @@ impl Record {
         output::replace(&self.plan.folder.join(RECORD_FILE), serde_json::to_vec(self)?)
     }
 
-    /// Removes all but the instance folder itself, which holds the lock and this record.
+    /// Whether any of its daemons runs on this machine.
+    pub(crate) fn is_served(&self) -> bool {
+        self.nodes.iter().any(|node| is_served(&node.scratch))
+    }
+
+    /// Removes all but kept results and the instance folder itself, which holds the lock and this
+    /// record.
     fn remove_paths(&self) -> Result<()> {
         for node in &self.nodes {
             // Without this, a dead instance's leftovers could cost a live one its mount point.
@@ -79,7 +90,9 @@ impl Record {
         if let Some(mode) = self.mount_mode.filter(|_| is_mine(&self.plan.mount)) {
             let _ = fs::set_permissions(&self.plan.mount, fs::Permissions::from_mode(mode));
         }
-        let removed: Vec<_> = self.private.iter().map(|folder| remove_tree(folder)).collect();
+        let error = self.nodes.iter().find_map(|node| Note::Unsaved.read(&node.folder));
+        let settle = |folder: &PathBuf| kept::settle(folder, error.clone());
+        let removed: Vec<_> = self.private.iter().map(settle).collect();
         for folder in self.created.iter().rev() {
             if File::open(folder).is_ok_and(|folder| folder.try_lock().is_ok()) {
                 let _ = fs::remove_dir(folder);
@@ -94,6 +107,8 @@ pub(crate) struct Footprint {
     pub(crate) record: Record,
     lock: File,
     other_locks: Vec<File>,
+    anchors: Anchors,
+    was_cleared: bool,
 }
 
 impl Footprint {
@@ -103,7 +118,7 @@ impl Footprint {
         for _ in 0..LOCK_TRIES {
             make_private_folder(folder)?;
             match lock(folder) {
-                Some(lock) if Record::read(folder)?.is_some() => remove(folder, lock)?,
+                Some(lock) if Record::read(folder)?.is_some() => drop(remove(folder, lock)?),
                 Some(lock) => {
                     let (nodes, private, created, mount_mode) = Default::default();
                     let plan = plan.clone();
@@ -115,7 +130,8 @@ impl Footprint {
                         created,
                         mount_mode,
                     };
-                    return Ok(Footprint { record, lock, other_locks: Vec::new() });
+                    let (other_locks, anchors, was_cleared) = Default::default();
+                    return Ok(Footprint { record, lock, other_locks, anchors, was_cleared });
                 }
                 None => std::thread::sleep(LOCK_PAUSE),
             }
@@ -174,6 +190,55 @@ impl Footprint {
         Ok(())
     }
 
+    /// For a rescue: takes these ranks' shares of kept results in place of new scratch.
+    pub(crate) fn adopt(&mut self, shares: Vec<(u16, PathBuf)>) -> Result<()> {
+        for (rank, scratch) in shares {
+            let lock = kept::take(&scratch);
+            let Some((mut share, lock)) = Share::open(&scratch).zip(lock) else {
+                bail!("{} is in use, or has just been removed", scratch.display());
+            };
+            share.description()?;
+            share.record_end(None);
+            self.other_locks.push(lock);
+            let (folder, mount) = (self.record.plan.node_folder(rank), PathBuf::new());
+            make_private_folder(&folder)?;
+            self.record.private.push(scratch.clone());
+            self.record.nodes.push(LocalNode { rank, folder, scratch, mount });
+        }
+        self.record.write()
+    }
+
+    /// Puts the instance folder back if something has cleared it. Call it every second or so.
+    pub(crate) fn tend(&mut self) -> Result<()> {
+        let Record { plan, nodes, .. } = &self.record;
+        if !is_at(&self.lock, &plan.folder) {
+            fs::create_dir_all(plan.folder.parent().unwrap_or(&plan.folder))?;
+            make_private_folder(&plan.folder)?;
+            self.lock = lock_soon(&plan.folder).context("another instance has taken the name")?;
+        }
+        let has_record = plan.folder.join(RECORD_FILE).exists();
+        self.was_cleared |= !has_record;
+        if self.was_cleared {
+            self.anchors.restore();
+            if let Some(shim) = plan.shim.as_deref().filter(|shim| !shim.exists()) {
+                shim.parent().map(make_private_folder).transpose()?;
+                write_shim(shim)?;
+            }
+            for node in nodes.iter().filter(|node| Note::Ready.read(&node.folder).is_none()) {
+                unsaved_mark(&node.scratch)
+                    .map(|id| Note::Ready.write(&node.folder, &id))
+                    .transpose()?;
+            }
+        }
+        if !has_record {
+            tracing::warn!("{} has been cleared, and is put back", plan.folder.display());
+            self.record.write()?;
+        }
+        self.anchors.hold(&plan.folder);
+        nodes.iter().for_each(|node| self.anchors.hold(&node.folder));
+        Ok(())
+    }
+
     /// Makes sure that `mount` is an empty folder that no other instance uses.
     fn take_mount(&mut self, mount: &Path) -> Result<()> {
         let shown = mount.display();
@@ -204,19 +269,24 @@ impl Footprint {
         // A folder that is there already is from before a reboot, which took its record away,
         // unless another machine or runtime folder has an instance of this name.
         for folder in folders.iter().filter(|folder| is_mine(folder)) {
-            let is_dead = !storage::is_remote(folder) && !is_kept(folder);
+            if !storage::is_remote(folder) {
+                kept::settle(folder, None)?;
+            }
             ensure!(
-                is_dead,
+                !folder.exists(),
                 "{} may be in use; remove it, or choose another --name",
                 folder.display()
             );
-            remove_tree(folder)?;
         }
         self.record.private.extend(folders.iter().map(|folder| folder.to_path_buf()));
         self.record.write()?;
         for folder in folders {
             make_private_folder(folder)?;
-            self.other_locks.extend(lock(folder));
+            self.other_locks.extend(lock_soon(folder));
+        }
+        let Record { plan, nodes, .. } = &self.record;
+        if plan.transfers.has_way_out() {
+            nodes.iter().try_for_each(|it| Description::of(plan, it.rank).write(&it.scratch))?;
         }
         Ok(())
     }
@@ -230,11 +300,15 @@ impl Footprint {
         Ok(missing.into_iter().try_for_each(fs::create_dir_all)?)
     }
 
-    /// Removes everything. The daemons must have ended.
+    /// Removes everything but kept results. The daemons must have ended.
     pub(crate) fn remove(self) -> Result<()> {
         drop(self.other_locks);
         let removed = self.record.remove_paths();
-        remove_tree(&self.record.plan.folder)?;
+        // After a clearing, the folder may be another instance's.
+        let folder = &self.record.plan.folder;
+        if is_at(&self.lock, folder) || !is_locked(folder) {
+            remove_tree(folder)?;
+        }
         drop(self.lock);
         removed
     }
@@ -243,20 +317,43 @@ impl Footprint {
 /// Removes what the instance in `folder` has left, if it is dead. Returns whether it is.
 pub(crate) fn remove_if_dead(folder: &Path) -> Result<bool> {
     match lock(folder) {
-        Some(lock) => remove(folder, lock).map(|()| true),
+        Some(lock) => remove(folder, lock),
         None => Ok(!folder.exists()),
     }
 }
 
-fn remove(folder: &Path, _lock: File) -> Result<()> {
-    let removed = Record::read(folder)?.map_or(Ok(()), |record| record.remove_paths());
-    remove_tree(folder).and(removed)
+/// Returns false, and removes nothing, while daemons outlive their keeper.
+fn remove(folder: &Path, _lock: File) -> Result<bool> {
+    let record = Record::read(folder)?;
+    if record.as_ref().is_some_and(Record::is_served) {
+        return Ok(false);
+    }
+    let removed = record.map_or(Ok(()), |record| record.remove_paths());
+    remove_tree(folder).and(removed).map(|()| true)
+}
+
+/// Removes what this user's dead instances have left, and the kept results that have expired.
+pub(crate) fn sweep(search: &Search) {
+    let dead = records(&search.runtime).into_iter().filter(|it| !is_locked(&it.plan.folder));
+    let removed: Vec<_> = dead.map(|it| remove_if_dead(&it.plan.folder).map(drop)).collect();
+    let idle = search.shares([]).into_iter().filter(|share| !share.in_use);
+    let settled = idle.map(|share| kept::settle(&share.folder, None));
+    for error in removed.into_iter().chain(settled).filter_map(Result::err) {
+        program::say(format_args!("{error:#}"));
+    }
+    search::prune_pointers();
+}
+
+/// This user's shares on this machine, those in use too.
+pub(crate) fn shares(search: &Search) -> Vec<Share> {
+    let nodes = records(&search.runtime).into_iter().flat_map(|record| record.nodes);
+    search.shares(nodes.map(|node| node.scratch))
 }
 
 /// The records of this user's instances on this machine, dead ones too.
-pub(crate) fn records() -> Vec<Record> {
+pub(crate) fn records(runtime: &Path) -> Vec<Record> {
     let prefix = plan::label_prefix();
-    let entries = fs::read_dir(storage::runtime_folder()).into_iter().flatten().flatten();
+    let entries = fs::read_dir(runtime).into_iter().flatten().flatten();
     entries
         .filter(|entry| {
             entry
@@ -268,38 +365,11 @@ pub(crate) fn records() -> Vec<Record> {
         .collect()
 }
 
-/// Whether a keeper holds the instance in `folder`.
-pub(crate) fn is_kept(folder: &Path) -> bool {
-    File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
-}
-
-fn lock(folder: &Path) -> Option<File> {
-    let file = File::open(folder).ok()?;
-    file.try_lock().ok()?;
-    // Its last holder may have removed the folder between the open and the lock.
-    (file.metadata().ok()?.ino() == folder.metadata().ok()?.ino()).then_some(file)
-}
-
-fn is_mine(folder: &Path) -> bool {
-    folder.symlink_metadata().is_ok_and(|facts| facts.is_dir() && facts.uid() == geteuid().as_raw())
-}
-
 fn is_fuse_mount_point(path: &Path) -> bool {
     let device = |path: &Path| path.metadata().map(|facts| facts.dev()).ok();
     let is_fuse = nix::sys::statfs::statfs(path)
         .is_ok_and(|facts| facts.filesystem_type() == nix::sys::statfs::FUSE_SUPER_MAGIC);
     is_fuse && device(path) != path.parent().and_then(device)
-}
-
-fn make_private_folder(folder: &Path) -> Result<()> {
-    let shown = folder.display();
-    match DirBuilder::new().mode(0o700).create(folder) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-            return Err(error).with_context(|| format!("cannot create {shown}"));
-        }
-        _ => ensure!(is_mine(folder), "{shown} is someone else's; choose another --name"),
-    }
-    Ok(fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?)
 }
 
 fn write_shim(path: &Path) -> Result<()> {
@@ -312,19 +382,4 @@ fn write_shim(path: &Path) -> Result<()> {
     file.and_then(|mut file| file.write_all(shim::LIBRARY))
         .and_then(|()| fs::rename(&draft, path))
         .with_context(|| format!("cannot write {shown}"))
-}
-
-/// Removes a tree of this user's, even if it has folders that deny their owner.
-pub(crate) fn remove_tree(folder: &Path) -> Result<()> {
-    fn open_up(folder: &Path) -> io::Result<()> {
-        fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
-        let entries = fs::read_dir(folder)?.flatten();
-        entries.filter(|entry| is_mine(&entry.path())).try_for_each(|entry| open_up(&entry.path()))
-    }
-    if is_mine(folder) && fs::remove_dir_all(folder).is_err() && is_mine(folder) {
-        open_up(folder)
-            .and_then(|()| fs::remove_dir_all(folder))
-            .with_context(|| format!("cannot remove {}", folder.display()))?;
-    }
-    Ok(())
 }

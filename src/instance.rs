@@ -8,24 +8,34 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use mayfly_daemon::control::{Client, NodeStatus, Note, Request, Watcher};
+use mayfly_daemon::control::{
+    Client, NodeStatus, Note, Request, Watcher, remove_unsaved_mark, unsaved_mark,
+};
+use mayfly_daemon::process::is_served;
 use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
+use crate::folders::is_locked;
 use crate::footprint::{self, LocalNode, Record};
+use crate::kept::Share;
+use crate::kept::description::Description;
+use crate::kept::search::Search;
 use crate::orders::{WISH_SOCKET, Wish};
 use crate::plan::{self, Layout, Plan};
 use crate::shim::{PRELOAD_VARIABLE, preload_with, surrounding_node};
 use crate::slurm::environment::job_id;
 use crate::slurm::{folders, step};
+use crate::storage;
 
 /// How long a daemon gets to say hello before the next one on this machine is tried.
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a killed daemon may take to listen again.
 const RESTART_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a keeper may take to put back a folder that has been cleared.
+pub(crate) const RESTORE_PATIENCE: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How long a keeper may take to empty a full scratch.
 pub(crate) const REMOVAL_PATIENCE: Duration = Duration::from_secs(300);
@@ -57,7 +67,7 @@ impl Instance {
         let of_job = job_id().map(folders::instance_folder);
         let sought = name.map_or_else(default_name, str::to_owned);
         if let (None, Some(folder)) = (name, &surrounding) {
-            return Instance::at(folder)?.with_context(|| {
+            return Instance::await_return(folder).with_context(|| {
                 format!("the surrounding instance ({}) is gone; give a --name", folder.display())
             });
         }
@@ -66,7 +76,17 @@ impl Instance {
                 return Ok(instance);
             }
         }
-        let others: Vec<_> = footprint::records().into_iter().map(|it| it.plan.name).collect();
+        let search = Search::new(None);
+        let shares = search.shares([]).into_iter().filter(|share| share.name == sought);
+        match shares.map(|share| share.in_use).max() {
+            Some(true) => return Instance::await_return(&plan::folder_of(&sought)),
+            Some(false) => {
+                bail!("{sought} has ended unsaved; see `mayfly list` and `mayfly rescue`")
+            }
+            None => {}
+        }
+        let records = footprint::records(&storage::runtime_folder());
+        let others: Vec<_> = records.into_iter().map(|it| it.plan.name).collect();
         let advice = match others.is_empty() {
             true => "start one with `mayfly up`".to_owned(),
             false => format!("give --name with one of: {}", others.join(", ")),
@@ -74,13 +94,26 @@ impl Instance {
         bail!("you have no instance named {sought} on this machine; {advice}")
     }
 
+    /// Gives a keeper the time to put `folder` back, if it has been cleared.
+    fn await_return(folder: &Path) -> Result<Instance> {
+        let since = Instant::now();
+        loop {
+            if let Some(instance) = Instance::at(folder)? {
+                return Ok(instance);
+            }
+            anyhow::ensure!(since.elapsed() < RESTORE_PATIENCE, "{} is missing", folder.display());
+            std::thread::sleep(RETRY_PAUSE);
+        }
+    }
+
     /// Like [`Instance::find_dead_or_alive`], but it must be running.
     pub(crate) fn find(name: Option<&str>) -> Result<Instance> {
         let instance = Instance::find_dead_or_alive(name)?;
         let name = &instance.plan().name;
         anyhow::ensure!(
-            instance.is_kept(),
-            "the instance {name} was killed; remove what is left with `mayfly down --name {name}`"
+            instance.is_alive(),
+            "the instance {name} was killed; stage out and remove what is left with `mayfly down \
+             --name {name}`"
         );
         Ok(instance)
     }
@@ -93,8 +126,29 @@ impl Instance {
         &self.record.nodes
     }
 
-    pub(crate) fn is_kept(&self) -> bool {
-        footprint::is_kept(&self.plan().folder)
+    pub(crate) fn has_keeper(&self) -> bool {
+        let mut scratches = self.local_nodes().iter().map(|node| &node.scratch);
+        // The folder may have been cleared a moment ago.
+        is_locked(&self.plan().folder) || scratches.any(|scratch| is_locked(scratch))
+    }
+
+    /// Whether it runs on this machine. Daemons can outlive their keeper.
+    pub(crate) fn is_alive(&self) -> bool {
+        self.has_keeper() || self.record.is_served()
+    }
+
+    /// This machine's shares that hold results which are not known to be saved.
+    pub(crate) fn unsaved_shares(&self) -> Vec<Share> {
+        let plan = self.plan();
+        let scratches = self.local_nodes().iter().map(|node| node.scratch.clone());
+        let mut shares = Search::new(Some(&plan.scratch)).shares(scratches);
+        shares.retain(|share| share.description().is_ok_and(|it| it.began == plan.began));
+        shares
+    }
+
+    /// What to tell a user if it ends unsaved.
+    pub(crate) fn advice(&self) -> String {
+        Description::of(self.plan(), 0).advice(&self.plan().scratch)
     }
 
     /// The text of a note, if it has reached this machine.
@@ -102,8 +156,15 @@ impl Instance {
         self.local_nodes().iter().find_map(|node| note.read(&node.folder))
     }
 
-    /// Leaves a note on every node that can be reached.
-    pub(crate) fn announce(&self, note: Note, text: String) -> Result<()> {
+    /// Whether stage-in is known to be complete, so that there may be something to stage out.
+    pub(crate) fn is_open(&self) -> bool {
+        matches!(self.plan().layout, Layout::Login { .. })
+            || self.note(Note::Ready).is_some()
+            || self.local_nodes().iter().any(|node| unsaved_mark(&node.scratch).is_some())
+    }
+
+    /// Leaves a note on every node that can be reached, and returns the ranks of the others.
+    pub(crate) fn announce(&self, note: Note, text: String) -> Result<Vec<u16>> {
         self.ask(&Request::Announce { note, text })
     }
 
@@ -170,7 +231,10 @@ impl Instance {
     fn connect(&self) -> Result<(Client, Option<(u16, Duration)>)> {
         let plan = self.plan();
         if let Layout::Login { job_id } = plan.layout {
-            return Ok((step::connect_from_afar(job_id, &plan.node_folder(0))?, None));
+            let share = plan.rescued.first();
+            let folder = plan.node_folder(share.map_or(0, |share| share.rank));
+            let host = share.map(|share| share.host.as_str());
+            return Ok((step::connect_from_afar(job_id, host, &folder)?, None));
         }
         let nodes = self.nodes_by_preference();
         let patience = if nodes.len() > 1 { GREETING_PATIENCE } else { plan.deadline };
@@ -185,7 +249,7 @@ impl Instance {
                     Err(error) => failure = error,
                 }
             }
-            if since.elapsed() > RESTART_PATIENCE || !self.is_kept() {
+            if since.elapsed() > RESTART_PATIENCE || !self.is_alive() {
                 let log = mayfly_daemon::activity::log::path(&plan.folder);
                 let (name, log) = (&plan.name, log.display());
                 bail!("no daemon of {name} answers on this machine ({failure}); see {log}");
@@ -196,11 +260,26 @@ impl Instance {
 
     /// Removes the instance from every machine, without staging anything out.
     pub(crate) fn discard(&self) -> Result<()> {
-        if self.is_kept() && !matches!(self.plan().layout, Layout::Local) {
+        self.end_everywhere(Wish::Discard)
+    }
+
+    /// Ends the instance on every machine, and leaves what is unsaved in scratch.
+    pub(crate) fn stop(&self) -> Result<()> {
+        self.end_everywhere(Wish::Stop)
+    }
+
+    fn end_everywhere(&self, wish: Wish) -> Result<()> {
+        if self.is_alive() && !matches!(self.plan().layout, Layout::Local) {
             // A keeper that this does not reach ends with its job.
-            let _ = self.ask::<()>(&Request::Stop { spared: Vec::new() });
+            let discard = wish == Wish::Discard;
+            let _ = self.ask::<()>(&Request::Stop { spared: Vec::new(), discard });
         }
-        self.end_here(Wish::Discard, REMOVAL_PATIENCE).map(drop)
+        self.end_here(wish, REMOVAL_PATIENCE).map(drop)
+    }
+
+    /// Says that this machine's scratch holds nothing that is still needed.
+    pub(crate) fn mark_saved(&self) {
+        self.local_nodes().iter().for_each(|node| remove_unsaved_mark(&node.scratch));
     }
 
     /// Has this machine's keeper end its share, and returns what the keeper had to say.
@@ -208,6 +287,9 @@ impl Instance {
         let folder = &self.plan().folder;
         let since = Instant::now();
         let mut answer = String::new();
+        if wish == Wish::Discard {
+            self.mark_saved();
+        }
         if let Ok(mut keeper) = UnixStream::connect(folder.join(WISH_SOCKET)) {
             // If it has been stopped, it would hear nothing.
             let pid = getsockopt(&keeper, sockopt::PeerCredentials)?.pid();
@@ -220,12 +302,33 @@ impl Instance {
                     .extend(BufReader::new(keeper).lines().map_while(Result::ok).map(|l| l + "\n"));
             }
         }
-        while !footprint::remove_if_dead(folder)? {
+        while !footprint::remove_if_dead(folder)? || self.is_alive() {
+            if !self.has_keeper() {
+                self.stop_orphans();
+            }
             if since.elapsed() > patience {
                 bail!("{} is still there after {} s", folder.display(), patience.as_secs());
             }
             std::thread::sleep(RETRY_PAUSE);
         }
         Ok(answer)
+    }
+
+    /// Ends the daemons that have outlived their keeper, by force if they do not listen.
+    fn stop_orphans(&self) {
+        let alone = Request::Stop { spared: (0..self.plan().nodes).collect(), discard: false };
+        for node in self.local_nodes().iter().filter(|node| is_served(&node.scratch)) {
+            let Ok(stream) = Client::dial(&node.folder) else { continue };
+            let pid = getsockopt(&stream, sockopt::PeerCredentials).map_or(0, |it| it.pid());
+            let _ = Client::greet(stream, GREETING_PATIENCE)
+                .and_then(|client| client.request::<()>(&alone, GREETING_PATIENCE, &mut ()));
+            let asked = Instant::now();
+            while is_served(&node.scratch) && asked.elapsed() < RESTART_PATIENCE {
+                std::thread::sleep(RETRY_PAUSE);
+            }
+            if pid > 0 && is_served(&node.scratch) {
+                let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+            }
+        }
     }
 }

@@ -4,16 +4,25 @@
 //! every node, and each leaves by itself if its epilog stays away.
 
 use std::fs;
-use std::time::Instant;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use mayfly_daemon::control::Note;
 
+use crate::alarm;
 use crate::instance::Instance;
+use crate::orders::{BatchScript, WISH_SOCKET};
 use crate::slurm::environment::number;
 use crate::slurm::folders::instance_folder;
 
 /// In the instance folder: the batch script's process id and start time.
 const BATCH_SCRIPT_FILE: &str = "batch-script";
+/// How long the rest of a site's task prolog may take.
+const EXEC_PATIENCE: Duration = Duration::from_secs(60);
+const EXEC_CHECK_INTERVAL: Duration = Duration::from_millis(1);
+const KEEPER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A keeper's watch on its job.
 #[derive(Default)]
@@ -67,6 +76,34 @@ fn start_time(pid: &str) -> std::io::Result<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let after_name = stat.rsplit(')').next().unwrap_or_default();
     Ok(after_name.split_whitespace().nth(19).unwrap_or_default().to_owned())
+}
+
+/// Last in the task prolog of a batch script: has the keeper [`note_output`].
+pub(crate) fn introduce_batch_script(instance: &Instance) {
+    let Some(pid) = number("SLURM_TASK_PID") else { return };
+    let _ = UnixStream::connect(instance.plan().folder.join(WISH_SOCKET)).and_then(|mut keeper| {
+        keeper.set_read_timeout(Some(KEEPER_PATIENCE))?;
+        keeper.write_all((serde_json::to_string(&BatchScript { pid })? + "\n").as_bytes())?;
+        keeper.read(&mut [0])
+    });
+}
+
+/// Tells every node where the job's output goes, so that any of them can add a failure to it.
+///
+/// Slurm tells no hook, and the script's descriptors cannot be seen until it runs.
+pub(crate) fn note_output(folder: &Path, BatchScript { pid }: BatchScript) {
+    let (pid, since) = (pid.to_string(), Instant::now());
+    let output = loop {
+        match alarm::output_of(&pid) {
+            None if since.elapsed() < EXEC_PATIENCE && !is_gone(&pid) => {
+                std::thread::sleep(EXEC_CHECK_INTERVAL);
+            }
+            output => break output,
+        }
+    };
+    if let (Some(output), Ok(Some(instance))) = (output, Instance::at(folder)) {
+        let _ = instance.announce(Note::Output, output.display().to_string());
+    }
 }
 
 /// In the task prolog of a batch script: notes the process that is about to become the script.

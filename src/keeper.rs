@@ -1,8 +1,10 @@
 //! The keeper: the one process that owns an instance's share of a machine.
 //!
-//! It claims the footprint, supervises the daemons, and removes both at the end, whatever has
-//! become of its launcher. Until the launcher releases it, the end of its [`Order`]s means that the
+//! It claims the footprint, supervises the daemons, and removes both at the end, but for unsaved
+//! results, whatever has become of its launcher. Until the launcher releases it, the end of its [`Order`]s means that the
 //! launcher has died and the instance must end.
+
+mod serve;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -10,33 +12,34 @@ use std::net::TcpListener;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use mayfly_daemon::activity::log;
-use mayfly_daemon::control::Client;
-use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor};
+use mayfly_daemon::control::{Client, unsaved_mark};
+use mayfly_daemon::process::{Change, Config, FuseMount, Supervisor, reclaimable_bytes};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
 use crate::footprint::{self, Footprint};
 use crate::instance::Instance;
-use crate::job_watch::JobWatch;
+use crate::kept::room;
+use crate::kept::search::Search;
 use crate::monitor::metrics;
 use crate::network::{self, Reach};
 use crate::orders::{Order, Report, WISH_SOCKET, Wish};
-use crate::plan::{Layout, Plan};
+use crate::plan::{Layout, Plan, Route};
 use crate::signals::{Received, Signals};
-use crate::{lifecycle, program, slurm, storage};
+use crate::{job_result, job_watch, program, slurm, storage};
 
 /// `srun` passes on a line in one piece only if it is under a kilobyte.
 const REASON_CHARS_MAX: usize = 700;
 const STOP_PATIENCE: Duration = Duration::from_secs(3);
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
 const WISH_PATIENCE: Duration = Duration::from_secs(5);
-const LAST_WORD_PATIENCE: Duration = Duration::from_millis(200);
-const JOB_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// In the instance folder: where the keeper hears its daemons ask for the room of kept results.
+const ROOM_SOCKET: &str = "room";
 
 enum Event {
     Order(Order),
@@ -57,6 +60,10 @@ struct Keeper {
     /// Those who wait for the end.
     wishers: Vec<UnixStream>,
     leaving: bool,
+    launcher: Pid,
+    released: bool,
+    /// The barrier and the stage-in of a job of the hooks.
+    opening: Option<JoinHandle<()>>,
 }
 
 /// Runs the keeper that a launcher has started this process for.
@@ -76,14 +83,20 @@ pub(crate) fn keep() -> Result<()> {
         Ok(footprint) => footprint,
         Err(error) => return report_failure(&plan, &error),
     };
-    let (daemons, wishers) = Default::default();
-    let mut keeper = Keeper { plan: *plan, events, sender, daemons, wishers, leaving: false };
+    let (daemons, wishers, leaving, released, opening) = Default::default();
+    let (plan, launcher) = (*plan, nix::unistd::getppid());
+    let mut keeper =
+        Keeper { plan, launcher, events, sender, daemons, wishers, leaving, released, opening };
     let started = keeper.start(&mut footprint);
     let served = match &started {
-        Ok(instance) => keeper.serve(instance),
+        Ok(instance) => keeper.serve(instance, &mut footprint),
         Err(_) => Ok(()),
     };
     keeper.stop_daemons();
+    let is_unsaved = footprint.record.nodes.iter().any(|it| unsaved_mark(&it.scratch).is_some());
+    if started.is_ok() && !keeper.released && !is_unsaved {
+        let _ = report(&Report::Discarded);
+    }
     if let Err(error) = served.and(footprint.remove()) {
         for mut wisher in &keeper.wishers {
             let _ = writeln!(wisher, "{error:#}");
@@ -129,14 +142,33 @@ fn hear_signals(signals: Signals, sender: Sender<Event>) {
     });
 }
 
-fn hear_wishes(listener: UnixListener, sender: Sender<Event>) {
+fn hear_wishes(listener: UnixListener, folder: PathBuf, sender: Sender<Event>) {
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let _ = stream.set_read_timeout(Some(WISH_PATIENCE));
-            let line = BufReader::new(&stream).lines().next().and_then(Result::ok);
-            if let Some(wish) = line.and_then(|line| serde_json::from_str(&line).ok()) {
+            let line =
+                BufReader::new(&stream).lines().next().and_then(Result::ok).unwrap_or_default();
+            if let Ok(wish) = serde_json::from_str(&line) {
                 let _ = sender.send(Event::Wish(wish, stream));
+            } else if let Ok(script) = serde_json::from_str(&line) {
+                let folder = folder.clone();
+                thread::spawn(move || job_watch::note_output(&folder, script));
             }
+        }
+    });
+}
+
+/// Removes this user's kept results when the daemons need their room in `scratch`.
+fn hear_requests_for_room(listener: UnixListener, scratch: PathBuf) {
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let Some(wanted_bytes) = room::read_request(&stream) else { continue };
+            room::grant(&stream, (&scratch, wanted_bytes), room::own_results(&scratch), |share| {
+                share.remove()?;
+                tracing::warn!("removed the kept results of {}, to make room", share.name);
+                job_result::write_removal(share, "a later job needed the room");
+                Ok(())
+            });
         }
     });
 }
@@ -171,7 +203,7 @@ fn report_failure(plan: &Plan, error: &anyhow::Error) -> Result<()> {
 fn host_of(plan: &Plan) -> String {
     match &plan.layout {
         Layout::Member { host, .. } => host.clone(),
-        Layout::Step { .. } => slurm::environment::node_name().unwrap_or_else(network::host_name),
+        Layout::Step { .. } => slurm::environment::this_node(),
         Layout::Local | Layout::Login { .. } => network::host_name(),
     }
 }
@@ -182,21 +214,31 @@ impl Keeper {
         nix::unistd::dup2_stderr(
             File::options().create(true).append(true).open(log::path(&plan.folder))?,
         )?;
-        hear_wishes(UnixListener::bind(plan.folder.join(WISH_SOCKET))?, self.sender.clone());
-        for dead in footprint::records().iter().filter(|it| !footprint::is_kept(&it.plan.folder)) {
-            if let Err(error) = footprint::remove_if_dead(&dead.plan.folder) {
-                tracing::warn!("{error:#}");
-            }
+        let wishes = UnixListener::bind(plan.folder.join(WISH_SOCKET))?;
+        hear_wishes(wishes, plan.folder.clone(), self.sender.clone());
+        let (ranks, reach) = self.share()?;
+        let rescued = plan.rescued.iter().filter(|share| ranks.contains(&share.rank));
+        footprint.adopt(rescued.map(|share| (share.rank, share.scratch.clone())).collect())?;
+        footprint::sweep(&Search::new(Some(&plan.scratch)));
+        // Under the hooks root answers, for every user's results.
+        let room_socket = match &plan.job {
+            Some(job) => slurm::folders::room_socket(job.job_id),
+            None => plan.folder.join(ROOM_SOCKET),
+        };
+        if plan.job.is_none() && !plan.is_rescue() {
+            hear_requests_for_room(UnixListener::bind(&room_socket)?, plan.scratch.clone());
         }
+        let kept_bytes = reclaimable_bytes(&room_socket, WISH_PATIENCE);
 
-        let (ranks, reach, ports) = self.share()?;
         let fuse = if ranks.is_empty() { Ok(false) } else { plan.use_fuse()? };
         let scrapes = plan.monitoring.metrics.filter(|_| !ranks.is_empty());
         let scrapes = scrapes.map(metrics::listen).transpose()?;
-        footprint.furnish(&ranks, fuse == Ok(true))?;
+        if !plan.is_rescue() {
+            footprint.furnish(&ranks, fuse == Ok(true))?;
+        }
         let mut listeners = Vec::new();
         for &rank in &ranks {
-            let listener = reach.listen(&ports)?;
+            let listener = reach.listen(&self.ports(rank))?;
             report(&Report::Listening { rank, addresses: self.addresses(&listener)? })?;
             listeners.push(listener);
         }
@@ -215,7 +257,9 @@ impl Keeper {
                 node_folder: node.folder.clone(),
                 capacity_bytes: match plan.capacity_bytes {
                     Some(bytes) => bytes,
-                    None => storage::default_capacity(&plan.scratch)? / ranks.len() as u64,
+                    None => {
+                        storage::default_capacity(&plan.scratch, kept_bytes)? / ranks.len() as u64
+                    }
                 },
                 memory_bytes: plan.memory_bytes,
                 copies: plan.copies,
@@ -226,6 +270,12 @@ impl Keeper {
                     required: plan.needs_fuse(),
                 }),
                 paths: plan.instance_paths(),
+                // Slurm ends a node's part of a step with its task, which is this process.
+                launcher: (!matches!(plan.layout, Layout::Step { .. }) && !plan.is_rescue())
+                    .then_some(self.launcher.as_raw()),
+                is_rescue: plan.is_rescue(),
+                room_socket: room_socket.clone(),
+                reclaimable_bytes: kept_bytes,
             };
             self.supervise(config, listener)?;
         }
@@ -239,23 +289,39 @@ impl Keeper {
         }
         let instance = Instance::at(&plan.folder)?.context("the instance's record is gone")?;
         scrapes.iter().try_for_each(|listener| metrics::serve(listener, &instance))?;
+        footprint.tend()?;
         report(&Report::Ready { without_fuse })?;
         Ok(instance)
     }
 
     /// The ranks that this keeper runs, and where they may listen.
-    fn share(&self) -> Result<(Vec<u16>, Reach, Vec<u16>)> {
-        Ok(match &self.plan.layout {
-            Layout::Local => ((0..self.plan.nodes).collect(), Reach::Loopback, vec![0]),
-            Layout::Login { .. } => (Vec::new(), Reach::Loopback, vec![0]),
-            Layout::Step { .. } if self.plan.nodes == 1 => (vec![0], Reach::Loopback, vec![0]),
-            Layout::Step { interface } => {
-                (vec![slurm::environment::rank()?], Reach::through(interface.as_deref())?, vec![0])
+    fn share(&self) -> Result<(Vec<u16>, Reach)> {
+        let plan = &self.plan;
+        let here = slurm::environment::this_node();
+        let ranks = match &plan.layout {
+            Layout::Login { .. } => Vec::new(),
+            _ if plan.is_rescue() => {
+                plan.rescued.iter().filter(|it| it.host == here).map(|it| it.rank).collect()
             }
-            Layout::Member { rank, reach, ports, .. } => {
-                (vec![*rank], reach.clone(), ports.clone())
-            }
-        })
+            Layout::Local => (0..plan.nodes).collect(),
+            Layout::Step { .. } => vec![slurm::environment::rank()?],
+            Layout::Member { rank, .. } => vec![*rank],
+        };
+        let reach = match &plan.layout {
+            Layout::Step { interface } if plan.nodes > 1 => Reach::through(interface.as_deref())?,
+            Layout::Member { reach, .. } => reach.clone(),
+            _ => Reach::Loopback,
+        };
+        Ok((ranks, reach))
+    }
+
+    /// The ports that a rank may listen on. Port 0 is any.
+    fn ports(&self, rank: u16) -> Vec<u16> {
+        match (&self.plan.keeping.route, &self.plan.layout) {
+            (Route::Daemon { peers, .. }, _) => vec![peers[usize::from(rank)].1],
+            (_, Layout::Member { ports, .. }) => ports.clone(),
+            _ => vec![0],
+        }
     }
 
     /// What the other nodes should try in order to reach `listener`.
@@ -295,7 +361,7 @@ impl Keeper {
     fn await_event<T>(&mut self, pick: impl Fn(Event) -> Option<Result<T>>) -> Result<T> {
         loop {
             match self.events.recv()? {
-                Event::LauncherGone | Event::Order(Order::Discard) => {
+                Event::LauncherGone | Event::Order(Order::End(_)) => {
                     bail!("the start was given up")
                 }
                 Event::Signal(received) if received.asks_to_end() => {
@@ -314,99 +380,6 @@ impl Keeper {
         }
     }
 
-    /// Returns when the instance is to go from this machine, with what went wrong in stage-out.
-    fn serve(&mut self, instance: &Instance) -> Result<()> {
-        let is_step = matches!(self.plan.layout, Layout::Step { .. });
-        let mut released = false;
-        // Whether to stay up after a failed stage-out, so that the user can try again.
-        let mut may_stay = false;
-        let mut job = self.plan.job.as_ref().map(|_| JobWatch::default());
-        loop {
-            let pause = if job.is_some() { JOB_CHECK_INTERVAL } else { Duration::MAX };
-            let Ok(event) = self.events.recv_timeout(pause) else {
-                if job.as_mut().is_some_and(|job| job.epilog_is_overdue(instance)) {
-                    self.leave(instance, Duration::ZERO);
-                }
-                continue;
-            };
-            match event {
-                Event::Order(Order::Release) => released = true,
-                Event::Order(Order::Discard) | Event::Daemon(_, Change::Stopped)
-                    if !self.leaving =>
-                {
-                    return Ok(());
-                }
-                Event::Daemon(_, Change::Stopped) => return self.await_last_word(),
-                Event::Daemon(rank, Change::Lost(reason)) => {
-                    tracing::error!(rank, "down: {reason}")
-                }
-                Event::Hung => {
-                    tracing::error!("the daemon does not answer");
-                    self.daemons.iter().for_each(Supervisor::restart);
-                }
-                Event::LauncherGone if !released => self.leave(instance, Duration::ZERO),
-                Event::Wish(wish, wisher) => {
-                    self.wishers.push(wisher);
-                    may_stay = false;
-                    match wish {
-                        Wish::Discard => return Ok(()),
-                        Wish::Leave => self.leave(instance, Duration::ZERO),
-                    }
-                }
-                Event::Signal(received)
-                    if is_step && (received.asks_to_end() || received.is_warning()) =>
-                {
-                    self.save(instance, received.asks_to_end());
-                    if released && received.asks_to_end() {
-                        self.leave(instance, slurm::step::grace());
-                    }
-                }
-                Event::Signal(received) if released && received.asks_to_end() => {
-                    may_stay = job.is_none();
-                    self.leave(instance, Duration::ZERO);
-                }
-                Event::Left(Err(error)) if may_stay => {
-                    tracing::error!("{error:#}; staying up until `mayfly down`");
-                    self.leaving = false;
-                }
-                Event::Left(left) => return left,
-                _ => {}
-            }
-        }
-    }
-
-    /// The leader has stopped the daemons. If that was this keeper, its verdict follows at once.
-    fn await_last_word(&self) -> Result<()> {
-        let mut events = std::iter::from_fn(|| self.events.recv_timeout(LAST_WORD_PATIENCE).ok());
-        let left =
-            events.find_map(|event| if let Event::Left(left) = event { Some(left) } else { None });
-        left.unwrap_or(Ok(()))
-    }
-
-    /// Starts to stage out what there is so far, if that falls to this machine.
-    fn save(&self, instance: &Instance, may_be_killed: bool) {
-        if instance.local_nodes().iter().any(|node| node.rank == 0) {
-            let (instance, signalled) = (instance.clone(), Instant::now());
-            thread::spawn(move || {
-                lifecycle::save_meanwhile(&instance);
-                if let Some(last_call) = may_be_killed.then(slurm::step::last_call).flatten() {
-                    thread::sleep(last_call.saturating_sub(signalled.elapsed()));
-                    lifecycle::end_everywhere(&instance);
-                }
-            });
-        }
-    }
-
-    /// Starts to leave, once this machine's programs have ended or `grace` has passed.
-    fn leave(&mut self, instance: &Instance, grace: Duration) {
-        if !std::mem::replace(&mut self.leaving, true) {
-            let (instance, sender) = (instance.clone(), self.sender.clone());
-            thread::spawn(move || {
-                sender.send(Event::Left(lifecycle::leave(&instance, grace))).is_ok()
-            });
-        }
-    }
-
     fn stop_daemons(&self) {
         let wait = |patience| {
             let since = Instant::now();
@@ -418,5 +391,10 @@ impl Keeper {
         wait(STOP_PATIENCE);
         self.daemons.iter().for_each(Supervisor::kill);
         wait(KILL_PATIENCE);
+        // A stage-in that has been cut short has yet to say so in the job's result.
+        let since = Instant::now();
+        while self.opening.iter().any(|it| !it.is_finished()) && since.elapsed() < KILL_PATIENCE {
+            thread::sleep(Duration::from_millis(2));
+        }
     }
 }

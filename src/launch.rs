@@ -1,18 +1,22 @@
 //! The launcher's side of a start: it tells the keepers the plan, and where the others listen.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Child, ChildStdin, Stdio};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
 
-use crate::instance::{Instance, REMOVAL_PATIENCE};
-use crate::orders::{Order, Report};
+use crate::instance::{Instance, REMOVAL_PATIENCE, RESTORE_PATIENCE};
+use crate::orders::{Order, Report, Wish};
 use crate::plan::{Layout, Plan};
 use crate::signals::{Received, Signals};
 use crate::{program, shim, slurm, units};
 
+const SECRET_BYTES_MIN: usize = 16;
 const TICK: Duration = Duration::from_millis(100);
 /// Far more than a start takes, unless a node hangs or Slurm will not run the step.
 const START_PATIENCE: Duration = Duration::from_secs(120);
@@ -28,6 +32,29 @@ impl Membership {
     pub(crate) fn fresh() -> Result<Membership> {
         Ok(Membership { secret: random_bytes()?, peers: None })
     }
+
+    /// For nodes that each have a launcher of their own, and share a file with the secret.
+    pub(crate) fn of_peers(peers: &[(String, u16)], secret_file: &Path) -> Result<Membership> {
+        let peers = peers.iter().map(|(host, port)| vec![format!("{host}:{port}")]).collect();
+        Ok(Membership { secret: read_secret(secret_file)?, peers: Some(peers) })
+    }
+}
+
+fn read_secret(path: &Path) -> Result<[u8; 32]> {
+    let shown = path.display();
+    let context = || format!("cannot read the secret {shown}");
+    let facts = path.metadata().with_context(context)?;
+    ensure!(
+        facts.permissions().mode() & 0o077 == 0,
+        "others can use the secret {shown}; make a new one with mode 600"
+    );
+    let secret = std::fs::read(path).with_context(context)?;
+    ensure!(
+        secret.len() >= SECRET_BYTES_MIN,
+        "the secret {shown} is under {SECRET_BYTES_MIN} bytes"
+    );
+    // An editor on one machine may add a line end that the others lack.
+    Ok(Sha256::digest(secret.trim_ascii()).into())
 }
 
 pub(crate) fn random_bytes<const COUNT: usize>() -> Result<[u8; COUNT]> {
@@ -51,7 +78,7 @@ impl Launch {
         match start_crews(plan, membership, signals, &mut crews) {
             Ok((instance, without_fuse)) => Ok(Launch { instance, without_fuse, crews }),
             Err(error) => {
-                crews.into_iter().for_each(Crew::discard);
+                crews.into_iter().for_each(|crew| crew.end(Wish::Stop));
                 Err(error)
             }
         }
@@ -63,9 +90,46 @@ impl Launch {
         Some(format!("using the preload shim alone, since FUSE is not available: {why}"))
     }
 
-    /// Ends what this launcher has started, and leaves any other nodes alone.
+    /// Ends what this launcher has started, and leaves any other nodes alone. Unsaved results stay.
     pub(crate) fn dismiss(self) {
-        self.crews.into_iter().for_each(Crew::discard);
+        self.crews.into_iter().for_each(|crew| crew.end(Wish::Stop));
+    }
+
+    /// Has the keeper of a job of the hooks wait for the other nodes, and stage in.
+    pub(crate) fn open(&mut self, order: &Order) -> Result<()> {
+        self.crews.iter_mut().try_for_each(|crew| crew.order(order))
+    }
+
+    /// Whether some other command has ended the instance on purpose. A missing folder is no proof:
+    /// this waits until a keeper has put it back, or has gone.
+    pub(crate) fn was_discarded(&self) -> bool {
+        let (instance, since) = (&self.instance, Instant::now());
+        loop {
+            let line = self.crews[0].lines.try_recv();
+            if let Ok(line) = &line {
+                match serde_json::from_str(line) {
+                    Ok(Report::Discarded) => return true,
+                    _ => continue,
+                }
+            }
+            let is_alive = instance.is_alive();
+            let has_settled = match is_alive {
+                true => matches!(Instance::at(&instance.plan().folder), Ok(Some(_))),
+                false => line == Err(TryRecvError::Disconnected),
+            };
+            let patience = if is_alive { START_PATIENCE } else { RESTORE_PATIENCE };
+            if has_settled || since.elapsed() > patience {
+                return false;
+            }
+            std::thread::sleep(TICK / 10);
+        }
+    }
+
+    /// Ends the instance everywhere, and leaves what is unsaved in scratch.
+    pub(crate) fn stop(self) -> Result<()> {
+        let stopped = self.instance.stop();
+        self.dismiss();
+        stopped
     }
 
     /// Lets the instance outlive this process.
@@ -76,7 +140,7 @@ impl Launch {
     /// Removes the instance, and returns when its processes have ended.
     pub(crate) fn discard(self) -> Result<()> {
         let discarded = self.instance.discard();
-        self.dismiss();
+        self.crews.into_iter().for_each(|crew| crew.end(Wish::Discard));
         discarded
     }
 }
@@ -90,7 +154,11 @@ fn start_crews(
     match plan.layout {
         Layout::Step { .. } => {
             crews.push(Crew::of_step(plan)?);
-            if let Some(job_id) = slurm::environment::job_held_from_outside() {
+            // A rescue has no daemon on a node that holds none of the results.
+            let here = slurm::environment::this_node();
+            let is_bystander = plan.is_rescue() && plan.rescued.iter().all(|it| it.host != here);
+            let bystander = slurm::environment::job_id().filter(|_| is_bystander);
+            if let Some(job_id) = slurm::environment::job_held_from_outside().or(bystander) {
                 crews.push(Crew::here(&Plan { layout: Layout::Login { job_id }, ..plan.clone() })?);
             }
         }
@@ -98,7 +166,8 @@ fn start_crews(
     }
 
     let mut peers = membership.peers.unwrap_or_else(|| vec![Vec::new(); plan.nodes.into()]);
-    while peers.iter().any(Vec::is_empty) {
+    let starts = |rank| !plan.is_rescue() || plan.rescued.iter().any(|it| it.rank == rank);
+    while peers.iter().zip(0..).any(|(addresses, rank)| addresses.is_empty() && starts(rank)) {
         if let Report::Listening { rank, addresses } = crews[0].next_report(signals)? {
             *peers.get_mut(usize::from(rank)).context("Slurm started too many tasks")? = addresses;
         }
@@ -143,8 +212,12 @@ impl Crew {
     }
 
     fn of_step(plan: &Plan) -> Result<Crew> {
-        let (process, output) = slurm::step::start_keepers(plan.nodes)?;
-        Crew::new(process, output, plan.nodes, plan)
+        let mut hosts: Vec<_> = plan.rescued.iter().map(|share| share.host.as_str()).collect();
+        hosts.sort_unstable();
+        hosts.dedup();
+        let keepers = if plan.is_rescue() { hosts.len() as u16 } else { plan.nodes };
+        let (process, output) = slurm::step::start_keepers(keepers, &hosts)?;
+        Crew::new(process, output, keepers, plan)
     }
 
     fn new(
@@ -197,9 +270,9 @@ impl Crew {
         }
     }
 
-    /// Has the keepers remove everything, and waits for their output to end.
-    fn discard(mut self) {
-        let _ = self.order(&Order::Discard);
+    /// Has the keepers end, and waits until their output has.
+    fn end(mut self, wish: Wish) {
+        let _ = self.order(&Order::End(wish));
         drop(self.orders);
         let until = Instant::now() + REMOVAL_PATIENCE;
         while self.lines.recv_timeout(until.saturating_duration_since(Instant::now())).is_ok() {}

@@ -23,6 +23,15 @@ impl Reach {
         interface.map_or(Ok(Reach::Everywhere), |name| address_of(name).map(Reach::Address))
     }
 
+    /// For the node of `mayfly daemon` that its peers know as `host`.
+    pub(crate) fn of_peer(host: &str, interface: Option<&str>) -> Result<Reach> {
+        match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(address) if address.is_loopback() => Ok(Reach::Address(address)),
+            _ if host == "localhost" => Ok(Reach::Loopback),
+            _ => Reach::through(interface),
+        }
+    }
+
     /// Listens on the first of `ports` that is free. Port 0 is any port.
     pub(crate) fn listen(&self, ports: &[u16]) -> Result<TcpListener> {
         let address = match self {

@@ -64,6 +64,10 @@ pub(crate) struct StartOptions {
     #[arg(long, value_name = "TIME", value_parser = parse_deadline)]
     pub(crate) deadline: Option<Duration>,
 
+    /// How long data that could not be staged out stays in scratch; 0 for not at all [default: 1d]
+    #[arg(long, value_name = "TIME", value_parser = parse_keep_for)]
+    pub(crate) keep_for: Option<Duration>,
+
     #[command(flatten)]
     pub(crate) staging: StagingOptions,
 
@@ -172,6 +176,13 @@ fn size_from(text: &str, least: u64) -> Result<u64, String> {
 pub(crate) fn parse_deadline(text: &str) -> Result<Duration, String> {
     let deadline = units::parse_duration(text)?;
     (deadline >= DEADLINE_MIN).then_some(deadline).ok_or_else(|| format!("{text:?} is under 1 s"))
+}
+
+pub(crate) fn parse_keep_for(text: &str) -> Result<Duration, String> {
+    match text.trim().strip_prefix('0').map(|unit| units::parse_duration(&format!("1{unit}"))) {
+        Some(Ok(_)) if !text.contains(|letter| matches!(letter, '1'..='9')) => Ok(Duration::ZERO),
+        _ => units::parse_duration(text),
+    }
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, String> {

@@ -3,6 +3,7 @@
 //! All machines of an instance get the same plan. Paths are therefore the same everywhere, and one
 //! environment attaches each task of an `srun` to its own node.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -21,6 +22,7 @@ use crate::{logging, output, shim, storage};
 pub(crate) const MEMORY_DEFAULT_BYTES: u64 = 512 << 20;
 pub(crate) const DEADLINE_DEFAULT: Duration = Duration::from_secs(20);
 pub(crate) const BARRIER_DEADLINE_DEFAULT: Duration = Duration::from_secs(60);
+pub(crate) const KEEP_FOR_DEFAULT: Duration = Duration::from_secs(24 * 3600);
 /// What a Unix socket's path leaves for the instance folder.
 const FOLDER_BYTES_MAX: usize = 90;
 
@@ -50,6 +52,48 @@ pub(crate) struct Plan {
     pub(crate) began: SystemTime,
     /// Set if the Slurm prolog has made this instance.
     pub(crate) job: Option<JobEnd>,
+    #[serde(default)]
+    pub(crate) keeping: Keeping,
+    /// For a rescue: the kept results that the daemons run on, in the order of their ranks.
+    #[serde(default)]
+    pub(crate) rescued: Vec<RescuedShare>,
+    /// For a rescue: where the job lay, by which the links that it has made are read.
+    #[serde(default)]
+    pub(crate) rescued_paths: Option<InstancePaths>,
+}
+
+/// What becomes of the data if the instance ends before it is saved.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Keeping {
+    pub(crate) keep_for: Duration,
+    pub(crate) route: Route,
+    pub(crate) job_id: Option<u32>,
+    /// The Slurm job's output, as far as the launcher knows it.
+    pub(crate) output: Option<PathBuf>,
+}
+
+/// How an instance was started, which is how a rescue reaches its nodes. Kept results store this.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Route {
+    #[default]
+    Local,
+    Slurm {
+        node_list: String,
+        interface: Option<String>,
+    },
+    Daemon {
+        peers: Vec<(String, u16)>,
+        interface: Option<String>,
+        secret_file: OsString,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RescuedShare {
+    pub(crate) rank: u16,
+    pub(crate) host: String,
+    pub(crate) scratch: PathBuf,
 }
 
 /// Which daemons a keeper runs, and how it is reached.
@@ -71,6 +115,9 @@ pub(crate) struct JobEnd {
     pub(crate) job_id: u32,
     pub(crate) result_file: PathBuf,
     pub(crate) stage_out_deadline: Duration,
+    /// How often the job has been requeued.
+    #[serde(default)]
+    pub(crate) attempt: u32,
 }
 
 /// The folders that an instance gets unless its options say otherwise.
@@ -153,6 +200,12 @@ impl Plan {
             deadline: options.deadline.unwrap_or(DEADLINE_DEFAULT),
             barrier_deadline: BARRIER_DEADLINE_DEFAULT,
             job: None,
+            keeping: Keeping {
+                keep_for: options.keep_for.unwrap_or(KEEP_FOR_DEFAULT),
+                ..Keeping::default()
+            },
+            rescued: Vec::new(),
+            rescued_paths: None,
         };
         plan.check_paths()?;
         plan.shim = plan.place_shim()?;
@@ -191,6 +244,9 @@ impl Plan {
 
     /// Where the instance lies on this machine, and what its paths stand for outside.
     pub(crate) fn instance_paths(&self) -> InstancePaths {
+        if let Some(paths) = &self.rescued_paths {
+            return paths.clone();
+        }
         let mut mounts = vec![self.mount.clone()];
         if matches!(self.layout, Layout::Local) {
             mounts.extend((1..self.nodes).map(|rank| self.further_mount(rank)));
@@ -246,6 +302,10 @@ impl Plan {
         self.access != Access::Auto || self.allow_other || self.shim.is_none()
     }
 
+    pub(crate) fn is_rescue(&self) -> bool {
+        !self.rescued.is_empty()
+    }
+
     pub(crate) fn age(&self) -> Duration {
         self.began.elapsed().unwrap_or_default()
     }
@@ -254,6 +314,7 @@ impl Plan {
     pub(crate) fn node_folder(&self, rank: u16) -> PathBuf {
         match self.layout {
             Layout::Local => self.folder.join(rank.to_string()),
+            _ if self.is_rescue() => self.folder.join(rank.to_string()),
             _ => self.folder.join("node"),
         }
     }

@@ -28,12 +28,15 @@ pub(crate) mod status {
 
 /// Tells the user something. A terminal that has gone away must not stop a stage-out.
 pub(crate) fn say(message: impl Display) {
-    // A name in the message must not be able to steer the terminal.
+    let _ = io::stderr().write_all(plain(message).as_bytes());
+}
+
+/// A message as users see it. A name in it must not be able to steer the terminal.
+pub(crate) fn plain(message: impl Display) -> String {
     let message = format!("mayfly: {message}");
     let plain =
         |line: &str| if line.is_empty() { String::new() } else { printable(line.as_bytes()) };
-    let text: String = message.lines().map(|line| plain(line) + "\n").collect();
-    let _ = io::stderr().write_all(text.as_bytes());
+    message.lines().map(|line| plain(line) + "\n").collect()
 }
 
 /// Writes a command's result. A reader that has had enough, like `head`, is no failure.

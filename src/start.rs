@@ -6,9 +6,9 @@ use mayfly_protocol::limits::NODES_MAX;
 
 use crate::launch::{Launch, Membership};
 use crate::options::StartOptions;
-use crate::plan::{Layout, Places, Plan};
+use crate::plan::{Layout, Places, Plan, Route};
 use crate::signals::{Received, Signals};
-use crate::{lifecycle, program, slurm, storage};
+use crate::{alarm, lifecycle, program, slurm, storage};
 
 #[derive(Args)]
 pub(crate) struct Start {
@@ -41,7 +41,15 @@ impl Start {
     pub(crate) fn plan(&self, name: &str) -> Result<Plan> {
         let base = storage::working_directory()?;
         let places = Places::of_user(name, &self.options, &base)?;
-        Plan::new(name, &self.options, &base, places, self.layout()?)
+        let mut plan = Plan::new(name, &self.options, &base, places, self.layout()?)?;
+        if let Some((job_id, node_list)) =
+            slurm::environment::job_id().zip(slurm::environment::node_list())
+        {
+            plan.keeping.job_id = Some(job_id);
+            plan.keeping.route = Route::Slurm { node_list, interface: self.interface.clone() };
+            plan.keeping.output = alarm::output_of("self");
+        }
+        Ok(plan)
     }
 
     fn layout(&self) -> Result<(Layout, u16)> {

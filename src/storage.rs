@@ -103,11 +103,16 @@ pub(crate) fn default_scratch() -> Result<PathBuf> {
         .context("this machine has no writable local folder for scratch; name one with --scratch")
 }
 
-/// The bytes that an instance may put in `scratch` by default.
-pub(crate) fn default_capacity(scratch: &Path) -> Result<u64> {
+pub(crate) fn free_bytes(scratch: &Path) -> Result<u64> {
+    let facts =
+        statvfs(scratch).with_context(|| format!("cannot examine {}", scratch.display()))?;
+    Ok(facts.blocks_available().saturating_mul(facts.fragment_size()))
+}
+
+/// The bytes that an instance may put in `scratch` by default. Kept results count as free.
+pub(crate) fn default_capacity(scratch: &Path, kept_bytes: u64) -> Result<u64> {
     let facts = statfs(scratch).with_context(|| format!("cannot examine {}", scratch.display()))?;
-    let free_bytes = facts.blocks_available().saturating_mul(facts.block_size() as u64);
-    let capacity = free_bytes / 100 * DISK_PERCENT;
+    let capacity = free_bytes(scratch)?.saturating_add(kept_bytes) / 100 * DISK_PERCENT;
     Ok(match available_memory_bytes() {
         Some(memory) if facts.filesystem_type() == statfs::TMPFS_MAGIC => {
             capacity.min(memory / 100 * MEMORY_PERCENT)

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{Transfer, Verb};
@@ -65,12 +66,28 @@ impl Transfers {
         }
     }
 
+    /// Adds S3 settings that this process's variables leave open. Any endpoint of its own wins.
+    pub(crate) fn default_to(&mut self, settings: &[(String, String)]) {
+        let environment = &mut self.options.environment;
+        let subject =
+            |name: &str| name.replace("_DEFAULT", "").replace("_URL", "").replace("_S3", "");
+        let given: Vec<_> = environment.iter().map(|(name, _)| subject(name)).collect();
+        environment.extend(settings.iter().filter(|it| !given.contains(&subject(&it.0))).cloned());
+    }
+
+    /// Sets how long a copy out waits for a destination that is down or full.
+    pub(crate) fn set_patience(&mut self, patience: Duration) {
+        self.options.patience = Some(patience);
+    }
+
     /// Whether anything is to be copied out at the end.
     pub(crate) fn has_way_out(&self) -> bool {
         self.at_end().next().is_some()
     }
 
     /// Adds a transfer from the two words that the user gave for it, the origin first.
+    ///
+    /// It looks at nothing outside, which may hang: Slurm fails a job whose prolog takes long.
     pub(crate) fn add(
         &mut self,
         verb: Verb,
@@ -81,13 +98,6 @@ impl Transfers {
         let (path, location) = if goes_out(verb) { (from, to) } else { (to, from) };
         let transfer =
             Transfer { path: path_in(mounts, path)?, location: Location::parse(location, base)? };
-        let paths = InstancePaths {
-            mounts: mounts.iter().map(PathBuf::from).collect(),
-            ..InstancePaths::default()
-        };
-        if let Err(error) = paths.check_outside(&transfer.location) {
-            bail!("{error:#}; the order is SOURCE PATH, and PATH DEST");
-        }
         self.list.push((verb, transfer));
         Ok(())
     }
@@ -127,6 +137,10 @@ impl Transfers {
         let manifest = manifest.map(|manifest| paths.check_outside(&manifest)).transpose()?;
         let mut taken: Vec<(Location, &[u8])> = Vec::new();
         for (verb, Transfer { path, location }) in &self.list {
+            let mounts = InstancePaths { mounts: paths.mounts.clone(), ..InstancePaths::default() };
+            if let Err(error) = mounts.check_outside(location) {
+                bail!("{error:#}; the order is SOURCE PATH, and PATH DEST");
+            }
             let real = paths.check_outside(location)?;
             if !goes_out(*verb) {
                 staging::check_source(location, &self.options)?;

@@ -33,6 +33,7 @@ pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
         "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
         "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
         "h" | "hour" | "hours" => 3600.0,
+        "d" | "day" | "days" => 24.0 * 3600.0,
         _ => return Err(wrong()),
     };
     Duration::try_from_secs_f64(number * unit_s)
@@ -53,6 +54,7 @@ pub(crate) fn duration(duration: Duration) -> String {
         0..10 => format!("{:.1} s", duration.as_secs_f64()),
         seconds @ 10..120 => format!("{seconds} s"),
         seconds @ 120..7200 => format!("{} min", seconds / 60),
+        seconds if seconds % 3600 == 0 => format!("{} h", seconds / 3600),
         seconds => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
     }
 }

@@ -12,8 +12,10 @@ import pytest
 
 pytest.register_assert_rewrite("harness.instance")
 
-from harness import BINARY, REPOSITORY, Instance, as_ordinary_user, run  # noqa: E402
+from harness import BINARY, REPOSITORY, Instance, as_ordinary_user, run, wait_until  # noqa: E402
 from harness.fronts import NEEDS_FUSE  # noqa: E402
+from harness.sandbox import Sandbox  # noqa: E402
+from harness.slurm import NODES, Cluster  # noqa: E402
 
 pytest_plugins = ["harness.s3_fixtures"]
 
@@ -123,3 +125,40 @@ def outsider(either):
     agent(os.chdir, "/")
     yield agent
     agent.exit()
+
+
+@pytest.fixture
+def box(ordinary_mayfly, public_path):
+    """The command, run by an ordinary user. The test must leave nothing behind."""
+    sandbox = Sandbox(ordinary_mayfly, public_path)
+    yield sandbox
+    try:
+        wait_until(lambda: not sandbox.leftovers(), "the end of every instance", 5)
+    finally:
+        sandbox.close()
+
+
+@pytest.fixture(scope="module")
+def lab(mayfly):
+    cluster = Cluster(mayfly)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(lab):
+    yield lab
+    lab.reset()
+    assert lab.leftovers() == []
+
+
+@pytest.fixture
+def slow_source(cluster):
+    """A folder that every node reads at a crawl."""
+    data, slow = cluster.new_folder(), cluster.new_folder()
+    (data / "big").write_bytes(os.urandom(64 << 20))
+    for node in NODES:
+        cluster.run("bindfs", "--read-rate=100k", data, slow, host=node)
+    yield slow
+    for node in NODES:
+        cluster.run("umount", "--force", "--lazy", slow, host=node)

@@ -1,6 +1,5 @@
 """The command on one machine: starting, attaching, staging at both ends, and leaving nothing."""
 
-import json
 import os
 import pty
 import re
@@ -10,7 +9,6 @@ import shutil
 import signal
 import socket
 import stat
-import subprocess
 import sys
 from pathlib import Path
 
@@ -19,89 +17,12 @@ import pytest
 from harness import (
     REPOSITORY,
     as_ordinary_user,
-    clean_environment,
     is_running,
-    mounts_under,
     run,
     wait_until,
 )
 from harness.commands import with_huge_pages
-
-OWN_FAILURE = 125
-
-
-class Sandbox:
-    """A folder that holds all that the command may create, so that a leak shows."""
-
-    def __init__(self, mayfly, top):
-        self.words = [str(word) for word in mayfly]
-        self.work, self.runtime, self.temporary = (top / name for name in ("work", "run", "tmp"))
-        for folder in (self.work, self.runtime, self.temporary):
-            folder.mkdir()
-            folder.chmod(0o1777)
-        self.env = {"MAYFLY_RUNTIME_DIR": self.runtime, "TMPDIR": self.temporary}
-        self.background = []
-
-    def __call__(self, *arguments, env=None, **options):
-        return run(*self.words, *arguments, env=self.env | (env or {}), cwd=self.work, **options)
-
-    def start(self, *arguments, **options):
-        process = subprocess.Popen(
-            [*self.words, *map(str, arguments)],
-            env=clean_environment(**self.env),
-            cwd=self.work,
-            text=True,
-            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
-        )
-        self.background.append(process)
-        return process
-
-    def status(self, name="default"):
-        return json.loads(self("status", "--name", name, "--json").stdout)
-
-    def processes(self):
-        """The processes that were started here and still run."""
-        mark = f"MAYFLY_RUNTIME_DIR={self.runtime}\0".encode()
-        found = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            try:
-                if mark in (entry / "environ").read_bytes():
-                    found.append(int(entry.name))
-            except OSError:
-                continue
-        return found
-
-    def leftovers(self):
-        files = [*self.runtime.iterdir(), *self.temporary.iterdir()]
-        return files + self.processes() + mounts_under(self.work.parent)
-
-    def close(self):
-        for process in self.background:
-            process.kill()
-            process.communicate()
-        for record in self.runtime.glob("*/instance.json"):
-            self("down", "--discard", "--name", json.loads(record.read_text())["plan"]["name"])
-
-
-@pytest.fixture
-def box(ordinary_mayfly, public_path):
-    """The command, run by an ordinary user. The test must leave nothing behind."""
-    sandbox = Sandbox(ordinary_mayfly, public_path)
-    yield sandbox
-    try:
-        wait_until(lambda: not sandbox.leftovers(), "the end of every instance", 5)
-    finally:
-        sandbox.close()
-
-
-def script(text):
-    return ["--", "sh", "-ec", text]
-
-
-def waiting_script(first=":"):
-    """A command that does `first`, writes a checkpoint, prints its pid and waits."""
-    checkpoint = 'mkdir "$MAYFLY_MOUNT/ckpt"; echo saved > "$MAYFLY_MOUNT/ckpt/last"'
-    return script(f"{first}; {checkpoint}; echo $$; while :; do sleep 0.05; done")
+from harness.sandbox import OWN_FAILURE, free_ports, script, waiting_script
 
 
 def test_run_stages_in_runs_and_stages_out(box):
@@ -431,14 +352,6 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_in_a_log(box):
     os.close(screen)
     os.close(terminal)
     box("down")
-
-
-def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
 
 
 @pytest.mark.parametrize("ending", ["down", "SIGTERM"])

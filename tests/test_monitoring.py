@@ -255,7 +255,7 @@ def test_top_shows_rates_and_drains_and_ends_with_the_instance(mayfly, up, tmp_p
         instance.shell("head -c 8M /dev/zero > file", node=1)
         assert any(re.match(r"1 +up +\S+ +0 +[\d.]+[KMG] ", line) for line in top.stdout)
         assert any(line.startswith(f"drain {HOSTILE_SHOWN} -> ") for line in top.stdout)
-        instance.down()
+        instance.down("--discard")
         top.communicate(timeout=20)
         assert top.returncode == 0
 

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import secrets
-import shlex
 import shutil
 import stat
 import sys
@@ -12,42 +11,19 @@ import sys
 import pytest
 
 from harness import REPOSITORY, run, undocumented
-from harness.slurm import NODES, Cluster, wait_until
+from harness.slurm import (
+    NODES,
+    SAVE,
+    WRITE,
+    WRITE_AND_WAIT,
+    assert_saved,
+    run_without_admin,
+    wait_until,
+)
 
 pytestmark = pytest.mark.needs_root
 
 EXAMPLES = REPOSITORY / "slurm/examples"
-SAVE = "--comment=mayfly --stage-out ckpt out"
-# Each node writes a file into ckpt.
-WRITE = (
-    """srun sh -c 'mkdir -p "$MAYFLY_MOUNT/ckpt"; hostname > "$MAYFLY_MOUNT/ckpt/$(hostname)"'"""
-)
-WRITE_AND_WAIT = f"{WRITE}; echo written; sleep 300"
-
-
-@pytest.fixture(scope="module")
-def lab(mayfly):
-    cluster = Cluster(mayfly)
-    yield cluster
-    cluster.close()
-
-
-@pytest.fixture
-def cluster(lab):
-    yield lab
-    lab.reset()
-    assert lab.leftovers() == []
-
-
-def run_without_admin(script, options=""):
-    """A batch script that runs `script` under `mayfly run`."""
-    start = f"--scratch /mnt --stage-out ckpt out {options}"
-    return f"exec mayfly run {start} -- bash -ec {shlex.quote(script)}"
-
-
-def assert_saved(job):
-    saved = {path.name: path.read_text() for path in job.folder.glob("out/*")}
-    assert saved == {node: f"{node}\n" for node in NODES}, job.output()
 
 
 @pytest.mark.parametrize("example", ["torchrun.sbatch", "torchrun-no-admin.sbatch"])
@@ -159,18 +135,6 @@ def test_the_epilog_waits_for_the_last_node_after_a_cancel(cluster):
     assert job.result()["state"] == "complete"
 
 
-@pytest.fixture
-def slow_source(cluster):
-    """A folder that every node reads at a crawl."""
-    data, slow = cluster.new_folder(), cluster.new_folder()
-    (data / "big").write_bytes(os.urandom(64 << 20))
-    for node in NODES:
-        cluster.run("bindfs", "--read-rate=100k", data, slow, host=node)
-    yield slow
-    for node in NODES:
-        cluster.run("umount", "--force", "--lazy", slow, host=node)
-
-
 def test_stage_in_ends_at_a_cancel_or_at_its_deadline(cluster, slow_source):
     comment = f"--comment=mayfly --stage-in {slow_source} data --stage-out data out"
     job = cluster.submit("echo ran", comment)
@@ -230,7 +194,9 @@ def test_a_job_loses_a_node(cluster, copies, lost):
     cluster.crash(lost)
     try:
         job.wait("NODE_FAIL")
-        assert cluster.leftovers(set(NODES) - {lost}) == []
+        left = cluster.leftovers(set(NODES) - {lost})
+        # With one copy the lost node might come back, and the others keep their part for that.
+        assert bool(left) == (copies == 1) and not [it for it in left if it.startswith("/proc")]
     finally:
         cluster.boot(lost)
     # The node shows as idle just before it runs the lost job's epilog. Another job outlasts that.
@@ -243,6 +209,7 @@ def test_a_job_loses_a_node(cluster, copies, lost):
     else:
         assert job.result()["state"] == "failed"
         assert saved.items() < whole.items()
+        cluster.submit(f"mayfly rescue {job.id} --discard").wait()
     assert any("down" in line for line in job.result()["summary"])
     assert (folder / f"mayfly-{job.id}.log").read_text().count(" serving") == len(NODES) - 1
 
@@ -293,6 +260,10 @@ def test_a_prolog_sweeps_up_after_a_missed_epilog_and_a_reboot(cluster):
     assert cluster.leftovers(["n3"]) != []
     cluster.submit("true").wait()
     assert job.result()["state"] == "failed"
+    for switch in cluster.switches.iterdir():
+        switch.unlink()
+    cluster.submit(f"mayfly rescue {job.id}").wait()
+    assert_saved(job)
 
 
 def test_two_users_on_the_same_nodes_cannot_reach_each_other(cluster):

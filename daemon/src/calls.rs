@@ -91,6 +91,7 @@ calls! {
     control::Arrive,
     control::Post,
     control::Stop,
+    control::CountUnsaved,
     staging::Walk,
     staging::Batch,
     staging::ImportLinked,

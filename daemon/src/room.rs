@@ -1,6 +1,6 @@
 //! Room: how much of this node's capacity is taken, and by what.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
 use mayfly_protocol::{Errno, Space};
 
@@ -22,6 +22,7 @@ pub(crate) struct Room {
     pub(crate) mirrored: Counter,
     /// Blocks of other nodes in its images, and those of datasets.
     pub(crate) cached: Counter,
+    pub(crate) reclaimer: OnceCell<Box<dyn Reclaimer>>,
     unchecked_bytes: Cell<u64>,
 }
 
@@ -39,6 +40,15 @@ pub(crate) trait Evictor {
     fn evict(&self) -> bool;
 }
 
+/// Whoever can remove what earlier jobs have left on the disk.
+pub(crate) trait Reclaimer {
+    /// About how much that is.
+    fn bytes(&self) -> u64;
+
+    /// Asks that the disk have `free_bytes`, and returns whether the room `suffices` afterwards.
+    fn reclaim(&self, free_bytes: u64, suffices: &dyn Fn() -> bool) -> bool;
+}
+
 impl Node {
     pub(crate) fn usage(&self) -> Usage {
         Usage {
@@ -49,9 +59,11 @@ impl Node {
         }
     }
 
-    /// This node's part of the pool. Cached blocks count as free, since they give way.
+    /// This node's part of the pool. Cached blocks and earlier jobs' results give way, so they
+    /// count as free.
     pub(crate) fn own_space(&self) -> Space {
-        let on_disk = self.disk_free_bytes().unwrap_or(0) + self.room.cached.get();
+        let reclaimable = self.room.reclaimer.get().map_or(0, |reclaimer| reclaimer.bytes());
+        let on_disk = self.disk_free_bytes().unwrap_or(0) + self.room.cached.get() + reclaimable;
         let copies = u64::from(self.settings.copies);
         let total_bytes = self.settings.capacity_bytes / copies;
         let free_bytes = total_bytes.saturating_sub(self.room.stored.get()).min(on_disk / copies);
@@ -78,14 +90,23 @@ impl Node {
         loop {
             let Room { stored, mirrored, cached, .. } = &self.room;
             let taken = stored.get() + mirrored.get() + cached.get();
-            if taken + bytes <= self.settings.capacity_bytes && self.fits_on_disk(bytes) {
+            let is_within_capacity = taken + bytes <= self.settings.capacity_bytes;
+            if is_within_capacity && self.fits_on_disk(bytes) {
                 self.images.limit_spares(self.settings.capacity_bytes - taken - bytes);
                 return true;
             }
-            if !evict() {
+            if !(evict() || is_within_capacity && self.reclaim(bytes)) {
                 return false;
             }
         }
+    }
+
+    /// Has earlier jobs' results removed until `bytes` more fit on the disk, and says whether they do.
+    fn reclaim(&self, bytes: u64) -> bool {
+        let disk = nix::sys::statvfs::statvfs(&self.settings.scratch);
+        let (Some(reclaimer), Ok(disk)) = (self.room.reclaimer.get(), disk) else { return false };
+        let suffices = || self.disk_free_bytes().is_ok_and(|free| free >= bytes);
+        reclaimer.reclaim(bytes + reserve_bytes(&disk), &suffices)
     }
 
     fn fits_on_disk(&self, bytes: u64) -> bool {
@@ -104,7 +125,10 @@ impl Node {
             // A tmpfs with no size limit.
             return Ok(self.settings.capacity_bytes);
         }
-        let reserve = DISK_RESERVE_BYTES_MAX.min(disk.blocks() * disk.fragment_size() / 16);
-        Ok((disk.blocks_available() * disk.fragment_size()).saturating_sub(reserve))
+        Ok((disk.blocks_available() * disk.fragment_size()).saturating_sub(reserve_bytes(&disk)))
     }
+}
+
+fn reserve_bytes(disk: &nix::sys::statvfs::Statvfs) -> u64 {
+    DISK_RESERVE_BYTES_MAX.min(disk.blocks() * disk.fragment_size() / 16)
 }

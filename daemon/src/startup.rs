@@ -24,6 +24,18 @@ const CHORE_INTERVAL: Duration = Duration::from_millis(400);
 impl Node {
     /// Starts a daemon on this thread, or resumes the one that was killed here.
     pub(crate) fn start(settings: Settings, transport: Rc<dyn Transport>) -> anyhow::Result<Node> {
+        let node = Node::start_without_drains(settings, transport)?;
+        if node.identity.is_restart() {
+            staging::resume(&node).context("cannot resume the drains")?;
+        }
+        Ok(node)
+    }
+
+    /// For a rescue, in which nothing may reach a destination that has not been asked for again.
+    pub(crate) fn start_without_drains(
+        settings: Settings,
+        transport: Rc<dyn Transport>,
+    ) -> anyhow::Result<Node> {
         let board = open_board(&settings)
             .with_context(|| format!("cannot use {}", settings.node_folder.display()))?;
         let scratch = settings.scratch.display().to_string();
@@ -72,7 +84,6 @@ impl Node {
             board.withdraw_all();
             self.load_cache()?;
             self.load_datasets()?;
-            staging::resume(self)?;
         }
         Ok(())
     }

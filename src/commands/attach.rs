@@ -11,6 +11,7 @@ use clap::Args;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::instance::Instance;
+use crate::lifecycle;
 use crate::options::Selection;
 use crate::program::{self, status};
 
@@ -41,10 +42,19 @@ pub(crate) struct Exec {
 impl Exec {
     pub(crate) fn run(self) -> Result<u8> {
         let Attachment { selection, node } = self.attachment;
-        let instance = Instance::find(selection.name.as_deref())?;
+        let instance = find_open(&selection)?;
         let error = attached(&instance, node)?.arg("--").args(&self.command).exec();
         Err(error).context("cannot start the command")
     }
+}
+
+/// The shell of `salloc` starts while the hooks are still staging in.
+fn find_open(selection: &Selection) -> Result<Instance> {
+    let instance = Instance::find(selection.name.as_deref())?;
+    if instance.plan().job.is_some() {
+        lifecycle::await_opening(&instance, &mut || Ok(()))?;
+    }
+    Ok(instance)
 }
 
 /// Starts `command` as a child that is attached to the instance and dies with this process.
@@ -103,7 +113,7 @@ impl Env {
     pub(crate) fn run(self) -> Result<()> {
         let Attachment { selection, node } = self.attachment;
         let mut text = Vec::new();
-        for (name, value) in Instance::find(selection.name.as_deref())?.environment(node)? {
+        for (name, value) in find_open(&selection)?.environment(node)? {
             text.extend(format!("export {name}=").bytes());
             text.extend(program::quote(value.as_bytes()));
             text.push(b'\n');

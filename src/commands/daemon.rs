@@ -1,26 +1,22 @@
 //! `mayfly daemon`: one node in the foreground, for launchers other than Slurm.
 
-use std::net::IpAddr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use mayfly_protocol::limits::NODES_MAX;
-use sha2::{Digest, Sha256};
 
 use crate::instance::Instance;
 use crate::launch::{Launch, Membership};
 use crate::network::{self, Reach};
 use crate::options::{StartOptions, parse_name};
 use crate::orders::Wish;
-use crate::plan::{Layout, Places, Plan};
+use crate::plan::{Layout, Places, Plan, Route};
 use crate::signals::{Received, Signals};
 use crate::slurm::host_list;
 use crate::{lifecycle, program, storage, units};
 
-const SECRET_BYTES_MIN: usize = 16;
 const TICK: Duration = Duration::from_millis(500);
 /// Nobody else limits this stage-out, and the launcher can always kill it.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(24 * 3600);
@@ -70,10 +66,7 @@ impl Daemon {
         let peers = parse_peers(&self.peers).context("cannot read --peers")?;
         let addresses: Vec<_> = peers.iter().map(|(host, port)| format!("{host}:{port}")).collect();
         let plan = self.plan(&peers)?;
-        let membership = Membership {
-            secret: read_secret(&self.secret_file)?,
-            peers: Some(addresses.iter().map(|address| vec![address.clone()]).collect()),
-        };
+        let membership = Membership::of_peers(&peers, &self.secret_file)?;
         let signals = Signals::take_over()?;
         let launch = Launch::start(&plan, membership, &signals)?;
         launch.fuse_notice().inspect(|notice| program::say(notice));
@@ -90,11 +83,7 @@ impl Daemon {
                 peers.len()
             );
         };
-        let reach = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(address) if address.is_loopback() => Reach::Address(address),
-            _ if host == "localhost" => Reach::Loopback,
-            _ => Reach::through(self.interface.as_deref())?,
-        };
+        let reach = Reach::of_peer(host, self.interface.as_deref())?;
         let layout = Layout::Member {
             rank: self.rank,
             host: network::host_name(),
@@ -106,6 +95,11 @@ impl Daemon {
         let mut plan =
             Plan::new(&self.name, &self.options, &base, places, (layout, peers.len() as u16))?;
         plan.barrier_deadline = self.barrier_deadline.unwrap_or(plan.barrier_deadline);
+        plan.keeping.route = Route::Daemon {
+            peers: peers.to_vec(),
+            interface: self.interface.clone(),
+            secret_file: base.join(&self.secret_file).into(),
+        };
         Ok(plan)
     }
 
@@ -117,11 +111,20 @@ impl Daemon {
             _ => lifecycle::await_opening(instance, check)?,
         }
         program::print("ready\n")?;
-        while instance.is_kept() {
+        while instance.is_alive() {
             if signals.next(TICK).is_some_and(Received::asks_to_end) {
-                let complaint = instance.end_here(Wish::Leave, LEAVE_PATIENCE)?;
+                let complaint = lifecycle::end_here(instance, LEAVE_PATIENCE)?;
                 ensure!(complaint.is_empty(), complaint.trim_end().to_owned());
             }
+        }
+        // A keeper takes its record with it, unless it is killed.
+        let was_killed = Instance::at(&instance.plan().folder)?.is_some();
+        instance.end_here(Wish::Stop, LEAVE_PATIENCE)?;
+        if let Some(share) = instance.unsaved_shares().first() {
+            let reason =
+                share.end().error.unwrap_or("this node has ended before the others".into());
+            ensure!(!was_killed, "the daemon was killed before stage-out\n{}", instance.advice());
+            program::say(format_args!("{reason}\n{}", instance.advice()));
         }
         Ok(())
     }
@@ -140,21 +143,4 @@ fn parse_peers(text: &str) -> Result<Vec<(String, u16)>> {
         ensure!(peers.len() <= NODES_MAX, "there are more than {NODES_MAX} nodes");
     }
     Ok(peers)
-}
-
-fn read_secret(path: &Path) -> Result<[u8; 32]> {
-    let shown = path.display();
-    let context = || format!("cannot read the secret {shown}");
-    let facts = path.metadata().with_context(context)?;
-    ensure!(
-        facts.permissions().mode() & 0o077 == 0,
-        "others can use the secret {shown}; make a new one with mode 600"
-    );
-    let secret = std::fs::read(path).with_context(context)?;
-    ensure!(
-        secret.len() >= SECRET_BYTES_MIN,
-        "the secret {shown} is under {SECRET_BYTES_MIN} bytes"
-    );
-    // An editor on one machine may add a line end that the others lack.
-    Ok(Sha256::digest(secret.trim_ascii()).into())
 }

@@ -1,13 +1,18 @@
 //! `mayfly down`. Data that has not been staged out goes only with `--discard`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
 
 use crate::instance::Instance;
+use crate::kept::description::Description;
 use crate::options::{Selection, parse_report};
-use crate::{delivery, job_result, lifecycle, monitor, output};
+use crate::progress::Check;
+use crate::rescue::{self, survey};
+use crate::signals::Signals;
+use crate::{alarm, job_result, lifecycle, monitor, output, units};
 
 /// Stage out, then remove a file system. If stage-out fails, everything is kept
 #[derive(Args)]
@@ -33,32 +38,73 @@ impl Down {
         let plan = instance.plan();
         let place = |file| output::place(&std::path::absolute(file)?, &plan.mount);
         let reports = self.report.iter().map(place).collect::<Result<Vec<_>>>()?;
-        let mut saved = Ok(());
-        if !self.discard {
-            if !instance.is_kept() && plan.transfers.has_way_out() {
-                let _ = monitor::logs::keep(&instance, true);
-                instance.discard()?;
-                return Err(anyhow!("{} was killed before it could stage out", plan.name));
-            }
-            saved = delivery::verdict(&lifecycle::deliver(&instance, &mut || Ok(()))?);
+        if self.discard {
+            // A daemon that hangs must not hold up the way to be rid of it.
+            let concluded = match instance.is_alive() && !reports.is_empty() {
+                true => monitor::conclude(&instance, false, None, &reports),
+                false => Ok(()),
+            };
+            job_result::write_loss(&instance, "the job ran `mayfly down --discard`", false);
+            return instance.discard().and(concluded);
         }
-        // A daemon that hangs must not hold up the way to be rid of it.
-        let concluded = match instance.is_kept() && (!self.discard || !reports.is_empty()) {
-            true => monitor::conclude(&instance, saved.is_err(), &reports),
-            false => Ok(()),
+        let is_open = instance.is_open() || !instance.is_alive();
+        let (saved, concluded) = match is_open {
+            true => stage_out(&instance, false, &reports, &mut || Ok(())),
+            false => (Ok(()), Ok(())),
         };
-        saved.map_err(|error| kept(&plan.name, &error))?;
-        job_result::write_loss(&instance, "the job ran `mayfly down --discard`");
-        instance.discard().and(concluded)
+        let ended = match saved {
+            Ok(()) => instance.discard(),
+            Err(error) if instance.is_alive() && !survey::can_revive(&instance) => {
+                Err(stays_up(&instance, &error))
+            }
+            Err(error) => {
+                let rescued = rescue::after_kill(&instance, false, &Signals::take_over()?);
+                instance.stop().and(rescued.unwrap_or(Err(error)))
+            }
+        };
+        ended.and(concluded)
     }
 }
 
+/// The final stage-out, and then the summary, reports and logs. Returns how each of the two went.
+///
+/// A job that `has_failed` may not have got as far as writing a PATH.
+pub(super) fn stage_out(
+    instance: &Instance,
+    has_failed: bool,
+    reports: &[PathBuf],
+    check: Check,
+) -> (Result<()>, Result<()>) {
+    let plan = instance.plan();
+    if !instance.is_alive() {
+        let concluded = monitor::logs::keep(instance, true);
+        let killed = anyhow!("{} was killed before it could stage out", plan.name);
+        return (if plan.transfers.has_way_out() { Err(killed) } else { Ok(()) }, concluded);
+    }
+    let (saved, delivered) = match lifecycle::deliver(instance, check) {
+        Ok(delivered) => (delivered.verdict_excusing(has_failed), Some(delivered)),
+        Err(error) => (Err(error), None),
+    };
+    let failed = has_failed || saved.is_err();
+    (saved, monitor::conclude(instance, failed, delivered.as_ref(), reports))
+}
+
 /// Adds to a failed stage-out what the user can do next.
-pub(super) fn kept(name: &str, error: &anyhow::Error) -> anyhow::Error {
+pub(super) fn stays_up(instance: &Instance, error: &anyhow::Error) -> anyhow::Error {
+    let plan = instance.plan();
+    let name = &plan.name;
+    if let Some(job_id) = plan.keeping.job_id {
+        alarm::raise(job_id, None, &format!("{error:#}"));
+    }
+    let command = Description::of(plan, 0).rescue_command(&plan.scratch);
+    let later = match plan.keeping.keep_for {
+        Duration::ZERO => String::new(),
+        limit => format!("\nIf they end, it stays for {}: {command}", units::duration(limit)),
+    };
     anyhow!(
         "{error:#}\nThe data is kept, and the daemons still run.\n  \
          To retry:           mayfly down --name {name}\n  \
          To copy elsewhere:  mayfly stage-out --name {name} PATH DEST\n  \
-         To discard it:      mayfly down --name {name} --discard"
+         To discard it:      mayfly down --name {name} --discard{later}"
     )
 }

@@ -1,7 +1,7 @@
 //! `mayfly run`: an instance that lives as long as one command.
 //!
 //! The keepers hold on to this process's pipe, and COMMAND dies with it, so even `SIGKILL` leaves
-//! nothing behind.
+//! nothing behind but unsaved results.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -11,18 +11,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
-use mayfly_daemon::staging::printable;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{attach, down};
 use crate::instance::Instance;
+use crate::launch::Launch;
+use crate::lifecycle;
 use crate::options::parse_name;
 use crate::program::{self, status};
+use crate::rescue::{self, survey};
 use crate::signals::{Interrupted, Signals};
 use crate::slurm::environment::job_id;
 use crate::start::Start;
-use crate::{delivery, lifecycle, monitor};
 
 const TICK: Duration = Duration::from_millis(200);
 /// In a Slurm job, a signal means that time is short. COMMAND gets this long to end before what
@@ -69,20 +70,7 @@ impl Run {
             Err(error) => return launch.discard().and(Err(error)),
         };
 
-        // COMMAND may have run `mayfly down` itself.
-        let (mut saved, mut concluded) = (Ok(()), Ok(()));
-        if instance.plan().folder.exists() {
-            saved = stage_out(instance, exit_status, &signals);
-            let failed = exit_status != status::SUCCESS || saved.is_err();
-            concluded = monitor::conclude(instance, failed, &[]);
-        }
-        let ended = match saved {
-            Ok(()) => launch.discard(),
-            Err(error) if instance.is_kept() => {
-                launch.release().and(Err(down::kept(&name, &error)))
-            }
-            Err(error) => launch.discard().and(Err(error)),
-        };
+        let (ended, concluded) = end(launch, exit_status != status::SUCCESS, &signals);
         match ended.and(concluded) {
             Err(error) if exit_status != status::SUCCESS => program::say(format_args!("{error:#}")),
             ended => ended?,
@@ -114,17 +102,29 @@ fn attend(instance: &Instance, mut child: Child, signals: &Signals) -> Result<u8
     }
 }
 
-fn stage_out(instance: &Instance, exit_status: u8, signals: &Signals) -> Result<()> {
-    // What is waiting was meant for COMMAND. From here on, only Ctrl-C stops the stage-out.
-    signals.check(|_| false)?;
-    let check = &mut || signals.check(|received| received.from_keyboard);
-    let deliveries = lifecycle::deliver(instance, check)?;
-    // A command that has failed may not have got as far as writing anything.
-    let (excused, due): (Vec<_>, Vec<_>) =
-        deliveries.iter().partition(|it| it.absent && exit_status != status::SUCCESS);
-    for delivery in excused {
-        let path = printable(&delivery.transfer.path);
-        program::say(format_args!("nothing to stage out: {path} does not exist"));
+/// Stages out and removes the instance. Returns how that went, and how the writing of reports did.
+///
+/// A COMMAND that `has_failed` may not have got as far as writing a PATH.
+fn end(launch: Launch, has_failed: bool, signals: &Signals) -> (Result<()>, Result<()>) {
+    let instance = launch.instance.clone();
+    // COMMAND may have run `mayfly down` itself.
+    if launch.was_discarded() {
+        return (launch.discard(), Ok(()));
     }
-    delivery::verdict(due)
+    // What is waiting was meant for COMMAND. From here on, only Ctrl-C stops the stage-out.
+    let _ = signals.check(|_| false);
+    let check = &mut || signals.check(|received| received.from_keyboard);
+    let (saved, concluded) = down::stage_out(&instance, has_failed, &[], check);
+    let ended = match saved {
+        Ok(()) => launch.discard(),
+        Err(_) if launch.was_discarded() => launch.discard(),
+        Err(error) if instance.has_keeper() && !survey::can_revive(&instance) => {
+            launch.release().and(Err(down::stays_up(&instance, &error)))
+        }
+        Err(error) => {
+            let rescued = rescue::after_kill(&instance, has_failed, signals);
+            launch.stop().and(rescued.unwrap_or(Err(error)))
+        }
+    };
+    (ended, concluded)
 }

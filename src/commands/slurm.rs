@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use crate::hooks::{errand, init, root, task};
-use crate::program::status::SUCCESS;
+use crate::hooks::{errand, init, leftovers, root, task};
+use crate::program::{self, status::SUCCESS};
+use crate::rescue::survey::Question;
 use crate::slurm::step;
 
 /// Set up Slurm to give jobs a file system from the prolog to the epilog
@@ -46,6 +47,15 @@ enum SlurmCommand {
     Relay {
         node_folder: PathBuf,
     },
+    #[command(hide = true)]
+    Survey {
+        question: String,
+    },
+    #[command(hide = true)]
+    Room {
+        job_id: u32,
+        scratch: PathBuf,
+    },
 }
 
 impl Slurm {
@@ -58,6 +68,11 @@ impl Slurm {
             SlurmCommand::Errand => return errand::serve(),
             SlurmCommand::Detach { command } => step::detach(&command)?,
             SlurmCommand::Relay { node_folder } => step::relay(&node_folder)?,
+            SlurmCommand::Survey { question } => {
+                let shares = serde_json::from_str::<Question>(&question)?.answer()?;
+                program::print(serde_json::to_string(&shares)? + "\n")?;
+            }
+            SlurmCommand::Room { job_id, scratch } => leftovers::serve_room(job_id, &scratch)?,
         }
         Ok(SUCCESS)
     }

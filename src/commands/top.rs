@@ -49,7 +49,7 @@ impl Top {
     pub(crate) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let watched = self.watch(&instance);
-        if instance.is_kept() {
+        if instance.is_alive() {
             return watched;
         }
         program::say(format_args!("{} has ended", instance.plan().name));
@@ -68,7 +68,7 @@ impl Top {
                 break;
             }
             let now = Overview::of(instance)?;
-            if !instance.is_kept() {
+            if !instance.is_alive() {
                 break;
             }
             let text = match &screen {

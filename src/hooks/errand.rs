@@ -3,12 +3,14 @@
 //! Root starts this binary again, which becomes the user before it reads a word of the comment or
 //! touches a path. Its exit status and its output are all that root takes back.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::mpsc::channel;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{NodeState, NodeStatus, Note, Request};
@@ -17,27 +19,44 @@ use serde::{Deserialize, Serialize};
 
 use super::start::Start;
 use super::user::User;
+use crate::folders::remove_tree;
 use crate::instance::Instance;
+use crate::inventory::{self, Entry};
+use crate::kept::search::Search;
+use crate::kept::{self, Share};
 use crate::orders::Wish;
+use crate::plan::Layout;
 use crate::program::{self, status};
-use crate::slurm::folders::instance_folder;
-use crate::{footprint, job_result, units};
+use crate::slurm::folders::{instance_folder, job_ids, state_folder, user_folder};
+use crate::{alarm, job_result, job_watch, lifecycle, units};
 
 const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const ANSWER_BYTES_MAX: u64 = 1 << 20;
-/// How long a keeper that would not leave gets to drop everything.
-pub(super) const DISCARD_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a keeper that would not leave gets to stop.
+pub(super) const STOP_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Errand {
-    /// Starts this node's daemon, and on the first node stages in. Answers with a notice, if any.
+    /// Starts this node's daemon. Answers with a notice, if any.
     Start(Box<Start>),
-    /// Succeeds if the job's instance is known to be of no more use.
+    /// Answers with [`OVER`], [`LEFT`], [`ALONE`] or nothing.
     AskIfOver { job_id: u32 },
-    /// Has the keeper leave, or with no `patience` discard, and empties the `folders`. Answers with
-    /// what stage-out has missed.
-    End { job_id: Option<u32>, folders: Vec<PathBuf>, patience: Option<Duration> },
+    /// Has the keeper leave, or with no `patience` stop at once, and empties the user's folder under
+    /// `/run`. Answers with what stage-out has missed.
+    End { job_id: u32, patience: Option<Duration> },
+    /// Empties the user's folder in scratch, but for unsaved results unless `removal` gives a reason.
+    /// Answers with the bytes of those that stay, if any do.
+    Clear { folder: PathBuf, removal: Option<String> },
+    /// Answers with the user's lines of `mayfly list`, as JSON.
+    List(Search),
 }
+
+/// The job's instance is known to be of no more use.
+pub(super) const OVER: &str = "over";
+/// Its other nodes have staged out and gone, so this one can add nothing.
+pub(super) const LEFT: &str = "left";
+/// None of its other nodes answers just now. That is no evidence: they may only be slow.
+pub(super) const ALONE: &str = "alone";
 
 impl Errand {
     /// Runs the errand as `user`, and returns its answer. It is killed after `patience`.
@@ -77,45 +96,114 @@ pub(crate) fn serve() -> Result<u8> {
     let answer = user.assume().and_then(|()| match errand {
         Errand::Start(start) => start.run(&user),
         Errand::AskIfOver { job_id } => ask_if_over(job_id),
-        Errand::End { job_id, folders, patience } => end(job_id, &folders, patience),
+        Errand::End { job_id, patience } => end(job_id, patience),
+        Errand::Clear { folder, removal } => clear(&folder, removal.as_deref()),
+        Errand::List(search) => Ok(serde_json::to_string(&inventory::take(&search))?),
     });
     let exit_status = if answer.is_ok() { status::SUCCESS } else { status::FAILURE };
     program::print(answer.unwrap_or_else(|error| format!("{error:#}")))?;
     Ok(exit_status)
 }
 
-fn ask_if_over(job_id: u32) -> Result<String> {
-    let instance = Instance::at(&instance_folder(job_id))?.filter(Instance::is_kept);
-    if let Some(instance) = instance.filter(|instance| instance.note(Note::Over).is_none()) {
-        let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
-        let up = nodes.iter().filter(|node| node.state == NodeState::Up).count();
-        ensure!(nodes.len() > 1 && up <= 1, "its other nodes are still there");
-    }
-    Ok(String::new())
+/// For root: what each other user who has something on this machine would list.
+pub(crate) fn others_inventories(search: &Search) -> Vec<Entry> {
+    let folders = job_ids().into_iter().map(instance_folder).chain(search.entries());
+    let owners = folders.filter_map(|folder| folder.symlink_metadata().ok());
+    let owners: BTreeMap<_, _> = owners.map(|facts| (facts.uid(), facts.gid())).collect();
+    let list = |(uid, gid)| {
+        let user = User { uid, gid, name: None }.with_groups();
+        let answer = Errand::List(search.clone()).run_as(&user, STOP_PATIENCE);
+        let entries = answer.and_then(|answer| Ok(serde_json::from_str::<Vec<Entry>>(&answer)?));
+        let entries =
+            entries.inspect_err(|error| program::say(format_args!("user {uid}: {error:#}")));
+        entries.unwrap_or_default()
+    };
+    owners.into_iter().filter(|(uid, _)| *uid != 0).flat_map(list).collect()
 }
 
-fn end(job_id: Option<u32>, folders: &[PathBuf], patience: Option<Duration>) -> Result<String> {
-    let mut answer = String::new();
-    // The user may have taken their own rights away.
-    for folder in folders {
-        let _ = std::fs::set_permissions(folder, std::fs::Permissions::from_mode(0o711));
-    }
-    let folder = job_id.map(instance_folder);
-    if let Some(instance) = folder.and_then(|folder| Instance::at(&folder).ok().flatten()) {
-        if !instance.is_kept() {
-            job_result::write_loss(&instance, "the daemons were killed before stage-out");
+fn ask_if_over(job_id: u32) -> Result<String> {
+    let instance = Instance::at(&instance_folder(job_id))?.filter(Instance::is_alive);
+    let Some(instance) = instance else { return Ok(OVER.to_owned()) };
+    job_watch::announce_if_over(&instance);
+    for (note, answer) in [(Note::Left, LEFT), (Note::Over, OVER)] {
+        if instance.note(note).is_some() {
+            return Ok(answer.to_owned());
         }
+    }
+    let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
+    let up = nodes.iter().filter(|node| node.state == NodeState::Up).count();
+    Ok(if nodes.len() > 1 && up <= 1 { ALONE } else { "" }.to_owned())
+}
+
+fn end(job_id: u32, patience: Option<Duration>) -> Result<String> {
+    let mut answer = String::new();
+    let folder = user_folder(&state_folder(job_id));
+    // The user may have taken their own rights away.
+    let _ = fs::set_permissions(&folder, fs::Permissions::from_mode(0o711));
+    if let Ok(Some(instance)) = Instance::at(&instance_folder(job_id)) {
+        let patience = patience.filter(|_| instance.is_alive());
         if let Some(patience) = patience {
-            let left = instance.end_here(Wish::Leave, patience);
+            let left = lifecycle::end_here(&instance, patience);
             answer = left.unwrap_or_else(|error| format!("stage-out was given up: {error:#}"));
         }
-        instance.end_here(Wish::Discard, DISCARD_PATIENCE)?;
-    }
-    for folder in folders {
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-            std::fs::remove_file(entry.path())
-                .or_else(|_| footprint::remove_tree(&entry.path()))?;
+        if patience.is_none() || !answer.is_empty() {
+            report_loss(&instance, &answer);
         }
+        instance.end_here(Wish::Stop, STOP_PATIENCE)?;
+    }
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        fs::remove_file(entry.path()).or_else(|_| remove_tree(&entry.path()))?;
     }
     Ok(answer)
+}
+
+/// Says why the job has had no stage-out, unless its result has a word of its end already.
+fn report_loss(instance: &Instance, complaint: &str) {
+    let host = match &instance.plan().layout {
+        Layout::Member { host, .. } => host.as_str(),
+        _ => "a node",
+    };
+    let reason = match (complaint, instance.is_alive()) {
+        ("", true) => format!("the job has had no epilog on {host}"),
+        ("", false) => format!("the daemon on {host} was killed before stage-out"),
+        _ => complaint.to_owned(),
+    };
+    let is_kept = !instance.unsaved_shares().is_empty();
+    if job_result::write_loss(instance, &reason, is_kept) && is_kept {
+        lifecycle::raise(instance, &format!("{reason}\n{}", instance.advice()));
+    }
+}
+
+fn clear(folder: &Path, removal: Option<&str>) -> Result<String> {
+    let _ = fs::set_permissions(folder, fs::Permissions::from_mode(0o700));
+    let entries = || fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut removed = Vec::new();
+    for path in entries().filter(|path| fs::remove_file(path).is_err()) {
+        let Some(share) = Share::open(&path).filter(|share| !share.in_use) else {
+            kept::settle(&path, None)?;
+            continue;
+        };
+        let has_expired = share.expiry().is_some_and(|expiry| expiry <= SystemTime::now());
+        let why = removal.or(has_expired.then_some("they have expired"));
+        if job_result::says_saved(&share) {
+            share.remove()?;
+        } else if let Some(why) = why {
+            share.remove()?;
+            removed.push((share, why));
+        } else {
+            kept::settle(&path, None)?;
+        }
+    }
+    // Only now, since the result file's file system may hang.
+    for (share, why) in removed {
+        let message = format!("its kept results on this node have been removed: {why}");
+        alarm::raise(share.job_id.unwrap_or(0), None, &message);
+        job_result::write_removal(&share, why);
+    }
+    let bytes = |path: PathBuf| Share::open(&path).map_or(0, |share| share.end().bytes);
+    Ok(entries()
+        .map(bytes)
+        .reduce(u64::saturating_add)
+        .map(|it| it.to_string())
+        .unwrap_or_default())
 }

@@ -5,8 +5,8 @@
 //! [`Errand`](super::errand::Errand). Root only removes it, once it is empty.
 //!
 //! ```text
-//! /run/mayfly/ID/{job.json, lock, failure, user/{instance, mount}}
-//! SCRATCH/mayfly-job-ID-RANDOM/user/
+//! /run/mayfly/ID/{job.json, lock, failure, alone, room, user/{instance, mount}}
+//! SCRATCH/mayfly-job-ID-RANDOM/{kept, user/}
 //! ```
 
 use std::fs::{self, DirBuilder, File};
@@ -19,13 +19,13 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::user::User;
-use crate::slurm::folders::{state_folder, user_folder};
+use crate::slurm::folders::{SCRATCH_PREFIX, state_folder, user_folder};
 use crate::{launch, output};
 
 const RECORD_FILE: &str = "job.json";
 const RECORD_VERSION: u32 = 1;
 const FAILURE_FILE: &str = "failure";
-const SCRATCH_PREFIX: &str = "mayfly-job-";
+const ALONE_FILE: &str = "alone";
 
 /// What the prolog saw. The epilog's own variables may differ, so it goes by this.
 #[derive(Clone, Serialize, Deserialize)]
@@ -125,13 +125,18 @@ impl Job {
         saved.ok().and_then(|saved| saved.elapsed().ok()).unwrap_or_default()
     }
 
-    /// The folders that the user must empty before [`Job::remove`].
-    pub(super) fn user_folders(&self) -> Vec<PathBuf> {
-        self.scratch.iter().chain([&state_folder(self.id)]).map(|it| user_folder(it)).collect()
+    /// For how long every hook has found all of the job's other nodes silent.
+    pub(super) fn time_alone(&self, is_alone: bool) -> Duration {
+        let path = state_folder(self.id).join(ALONE_FILE);
+        let _ = if is_alone { File::create_new(&path).map(drop) } else { fs::remove_file(&path) };
+        let since = fs::metadata(path).and_then(|it| it.modified());
+        since.ok().and_then(|since| since.elapsed().ok()).unwrap_or_default()
     }
 
+    /// Removes its folder under `/run`, which the user must have emptied. Its scratch is then a
+    /// [leftover](super::leftovers).
     pub(super) fn remove(&self) -> Result<()> {
-        self.scratch.iter().chain([&state_folder(self.id)]).try_for_each(|it| remove_roots(it))
+        remove_roots(&state_folder(self.id))
     }
 }
 
@@ -154,23 +159,4 @@ pub(super) fn remove_roots(folder: &Path) -> Result<()> {
         .or_else(absent)
         .and_then(|()| fs::remove_dir_all(folder).or_else(absent))
         .with_context(|| format!("cannot remove {}", folder.display()))
-}
-
-/// Root's folders in scratch whose jobs this node has forgotten in a reboot, with their users.
-pub(super) fn forgotten_scratch(site_scratch: &Path) -> Vec<(PathBuf, Option<User>)> {
-    let entries = fs::read_dir(site_scratch).into_iter().flatten().flatten();
-    let forgotten = entries.filter_map(|entry| {
-        let name = entry.file_name();
-        let job_id =
-            name.to_str()?.strip_prefix(SCRATCH_PREFIX)?.split_once('-')?.0.parse().ok()?;
-        let is_roots = entry
-            .metadata()
-            .is_ok_and(|it| it.is_dir() && it.uid() == 0 && it.mode() & 0o777 == 0o711);
-        (is_roots && !state_folder(job_id).exists()).then(|| entry.path())
-    });
-    let user_of = |folder: &Path| {
-        let facts = user_folder(folder).symlink_metadata().ok()?;
-        Some(User { uid: facts.uid(), gid: facts.gid(), name: None })
-    };
-    forgotten.map(|folder| (folder.clone(), user_of(&folder))).collect()
 }

@@ -15,20 +15,28 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
 
 use super::comment;
-use super::errand::{DISCARD_PATIENCE, Errand};
+use super::errand::{ALONE, Errand, LEFT, OVER, STOP_PATIENCE};
 use super::job::{self, Job};
+use super::leftovers::{self, Leftover};
 use super::site::{self, Site};
 use super::start::Start;
 use super::user::User;
-use crate::program;
 use crate::slurm::config::Config;
 use crate::slurm::environment::{job_id, node_list, node_name, number, variable};
 use crate::slurm::{folders, host_list};
+use crate::{alarm, program};
 
 /// What an errand may take beyond the deadlines that it keeps itself.
 const ERRAND_MARGIN: Duration = Duration::from_secs(30);
-/// How long a hook waits for another job's leftovers to go. They go on going after that.
-const SWEEP_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a hook waits for another hook of the same job.
+const LOCK_PATIENCE: Duration = Duration::from_secs(15);
+/// How long each hook spends on what other jobs have left; the next goes on with it. Slurm fails a
+/// job whose node registers when the prolog is 20 s old.
+const PROLOG_SWEEP_TIME: Duration = Duration::from_secs(8);
+const EPILOG_SWEEP_TIME: Duration = Duration::from_secs(30);
+/// When a job has no step here and hooks have found its other nodes silent for this long, its daemon
+/// is stopped. Its data is kept.
+const ALONE_TIME_MAX: Duration = Duration::from_secs(3600);
 /// How long the reason for a failed start is kept for a task that has yet to read it.
 const FAILURE_KEPT_FOR: Duration = Duration::from_secs(3600);
 const LOCK_PAUSE: Duration = Duration::from_millis(50);
@@ -39,11 +47,19 @@ pub(crate) fn prolog(site_folder: &Path) {
 }
 
 pub(crate) fn epilog(site_folder: &Path) {
+    umask(Mode::from_bits_truncate(0o022));
+    let site = Site::load(site_folder).ok();
     if let Some(job) = job_id().and_then(Job::load) {
-        let _lock = await_lock(&job, SWEEP_PATIENCE);
-        log(close_job(&job, Some(job.end_patience)));
+        let _lock = await_lock(&job, LOCK_PATIENCE);
+        log(close_job(
+            &job,
+            Some(job.end_patience),
+            job.end_patience + STOP_PATIENCE + ERRAND_MARGIN,
+        ));
+        let leftover = job.scratch.and_then(Leftover::at);
+        log(leftover.map_or(Ok(()), |it| it.settle(site.as_ref(), STOP_PATIENCE)));
     }
-    sweep(Site::load(site_folder).ok().as_ref());
+    sweep(site.as_ref(), EPILOG_SWEEP_TIME);
 }
 
 fn log(result: Result<()>) {
@@ -57,10 +73,10 @@ fn open_job(site_folder: &Path) -> Result<()> {
     let site = Site::load(site_folder);
     // A job that is requeued may find what its last run has left.
     if let Some(earlier) = Job::load(id) {
-        let _lock = await_lock(&earlier, SWEEP_PATIENCE);
-        log(close_job(&earlier, None));
+        let _lock = await_lock(&earlier, LOCK_PATIENCE);
+        log(close_job(&earlier, None, STOP_PATIENCE + ERRAND_MARGIN));
     }
-    sweep(site.as_ref().ok());
+    sweep(site.as_ref().ok(), PROLOG_SWEEP_TIME);
 
     let comment = env::var_os("SLURM_JOB_COMMENT").unwrap_or_default().into_vec();
     let constraints = variable("SLURM_JOB_CONSTRAINTS").unwrap_or_default();
@@ -74,6 +90,7 @@ fn open_job(site_folder: &Path) -> Result<()> {
     let started = site.and_then(|site| start_job(&mut job, site_folder, site, comment));
     if let Err(error) = &started {
         job.fail(&format!("{error:#}"))?;
+        alarm::log(&format!("job {id} of user {uid} gets no file system on this node: {error:#}"));
     }
     job.save().and(started).with_context(|| format!("job {id} gets no file system"))
 }
@@ -84,32 +101,45 @@ fn start_job(job: &mut Job, site_folder: &Path, site: Site, comment: Vec<u8>) ->
         program::say(finding.text);
         job.notices.push(format!("for your admin: {}", finding.text));
     }
-    let hosts = host_list::expand(&node_list().context("Slurm names no nodes")?)?;
+    let node_list = node_list().context("Slurm names no nodes")?;
+    let hosts = host_list::expand(&node_list)?;
     let host = node_name().context("SLURMD_NODENAME is not set")?;
     let rank =
         hosts.iter().position(|it| *it == host).context("this node is not the job's")? as u16;
-    let run = [job.id, job.user.uid, number("SLURM_JOB_RESTART_COUNT").unwrap_or(0)];
+    let attempt = number("SLURM_JOB_RESTART_COUNT").unwrap_or(0);
+    let run = [job.id, job.user.uid, attempt];
     let cluster = variable("SLURM_CLUSTER_NAME").unwrap_or_default();
     let secret = site::job_secret(&site::read_key(site_folder)?, &cluster, run)?;
 
     job.start_patience = site.barrier_deadline + site.stage_in_deadline + ERRAND_MARGIN;
     job.end_patience = site.barrier_deadline * 2 + site.stage_out_deadline + ERRAND_MARGIN;
     let scratch = job.take_scratch(&site.scratch)?;
+    log(leftovers::offer_room());
     let working_directory = env::var_os("SLURM_JOB_WORK_DIR").unwrap_or_else(|| "/".into());
-    let start =
-        Start { job_id: job.id, comment, working_directory, hosts, rank, site, scratch, secret };
+    let start = Start {
+        job_id: job.id,
+        attempt,
+        node_list,
+        comment,
+        working_directory,
+        hosts,
+        rank,
+        site,
+        scratch,
+        secret,
+    };
+    // The job's keeper waits for the other nodes and stages in, after this prolog has ended.
     let notice = Errand::Start(Box::new(start)).run_as(&job.user, job.start_patience)?;
     job.notices.extend(Some(notice).filter(|notice| !notice.is_empty()));
     Ok(())
 }
 
-/// Ends the job's instance here and removes its folders.
+/// Ends the job's instance here, within `limit`, and removes its folder under `/run`.
 ///
-/// `patience` is the time for stage-out. With none, the instance is discarded at once.
-fn close_job(job: &Job, patience: Option<Duration>) -> Result<()> {
-    let end = Errand::End { job_id: Some(job.id), folders: job.user_folders(), patience };
-    let ended =
-        end.run_as(&job.user, patience.unwrap_or_default() + DISCARD_PATIENCE + ERRAND_MARGIN);
+/// `patience` is the time for stage-out. With none, the instance is stopped at once.
+fn close_job(job: &Job, patience: Option<Duration>, limit: Duration) -> Result<()> {
+    let ended = Errand::End { job_id: job.id, patience }.run_as(&job.user, limit);
+    leftovers::withdraw_room(job.id);
     let removed = job.remove();
     match ended.with_context(|| format!("job {}", job.id))? {
         complaint if complaint.is_empty() => removed,
@@ -129,29 +159,36 @@ fn await_lock(job: &Job, patience: Duration) -> Option<File> {
     Some(lock)
 }
 
-/// Removes what is left of jobs whose epilog never ran on this node.
-fn sweep(site: Option<&Site>) {
+/// Ends the jobs that are known to be over though their epilog never ran on this node, and removes
+/// what ended jobs have left in scratch, but for the results that are still to be kept.
+fn sweep(site: Option<&Site>, time: Duration) {
+    let until = Instant::now() + time;
+    let time_left = || until.checked_duration_since(Instant::now());
+    // First, since a running job that is slow to answer would use up the time at every hook.
+    let settle_leftovers = |skipped: &[Leftover]| {
+        let all = leftovers::all(site.map(|site| site.scratch.as_path()));
+        for leftover in all.iter().filter(|it| !skipped.contains(it)) {
+            log(time_left().map_or(Ok(()), |left| leftover.settle(site, left)));
+        }
+        all
+    };
+    let settled = settle_leftovers(&[]);
     for job in folders::job_ids().into_iter().filter_map(Job::load) {
         let Some(_lock) = await_lock(&job, Duration::ZERO) else { continue };
         let awaits_its_task = job.failure().is_some() && job.age() < FAILURE_KEPT_FOR;
-        if awaits_its_task || has_step(job.id) {
+        let Some(left) = time_left().filter(|_| !awaits_its_task && !has_step(job.id)) else {
+            job.time_alone(false);
             continue;
-        }
-        if (Errand::AskIfOver { job_id: job.id }).run_as(&job.user, SWEEP_PATIENCE).is_ok() {
-            let (job_id, folders) = (Some(job.id), job.user_folders());
-            let end = Errand::End { job_id, folders, patience: Some(job.end_patience) };
-            log(end.run_as(&job.user, SWEEP_PATIENCE).and_then(|_| job.remove()));
-        }
-    }
-    for (folder, user) in site.iter().flat_map(|site| job::forgotten_scratch(&site.scratch)) {
-        let end = Errand::End {
-            job_id: None,
-            folders: vec![folders::user_folder(&folder)],
-            patience: None,
         };
-        let emptied = user.map(|user| end.run_as(&user, SWEEP_PATIENCE)).transpose();
-        log(emptied.and_then(|_| job::remove_roots(&folder)));
+        let answer =
+            Errand::AskIfOver { job_id: job.id }.run_as(&job.user, left).unwrap_or_default();
+        if job.time_alone(answer == ALONE) > ALONE_TIME_MAX || answer == OVER || answer == LEFT {
+            let patience = Some(job.end_patience).filter(|_| answer == OVER);
+            log(close_job(&job, patience, time_left().unwrap_or_default()));
+        }
     }
+    settle_leftovers(&settled);
+    log(leftovers::offer_room());
 }
 
 /// Whether any step of the job, its batch script included, runs on this node. Only root sees all.

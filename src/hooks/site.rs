@@ -13,8 +13,10 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use toml::de::{DeTable, DeValue};
 
-use crate::options::{StartOptions, parse_capacity, parse_deadline, parse_memory};
-use crate::plan::{BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, MEMORY_DEFAULT_BYTES};
+use crate::options::{StartOptions, parse_capacity, parse_deadline, parse_keep_for, parse_memory};
+use crate::plan::{
+    BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, KEEP_FOR_DEFAULT, MEMORY_DEFAULT_BYTES,
+};
 use crate::units::{self, parse_duration};
 
 pub(crate) const SETTINGS_FILE: &str = "site.toml";
@@ -23,7 +25,7 @@ pub(crate) const KEY_BYTES: usize = 32;
 
 const VERSION: &str = "1";
 const KEYS: &str = "version, scratch, capacity, memory, interface, host_suffix, ports, feature, \
-    deadline, barrier_deadline, stage_in_deadline, stage_out_deadline";
+    deadline, barrier_deadline, stage_in_deadline, stage_out_deadline, keep_for";
 /// How many ports a job's daemon tries, and its peers after it.
 const PORT_CANDIDATES: u32 = 8;
 
@@ -40,6 +42,7 @@ pub(crate) struct Site {
     pub(super) barrier_deadline: Duration,
     pub(super) stage_in_deadline: Duration,
     pub(super) stage_out_deadline: Duration,
+    pub(super) keep_for: Duration,
 }
 
 impl Default for Site {
@@ -56,6 +59,7 @@ impl Default for Site {
             barrier_deadline: BARRIER_DEADLINE_DEFAULT,
             stage_in_deadline: Duration::from_secs(30 * 60),
             stage_out_deadline: Duration::from_secs(30 * 60),
+            keep_for: KEEP_FOR_DEFAULT,
         }
     }
 }
@@ -122,6 +126,7 @@ impl Site {
             "barrier_deadline" => self.barrier_deadline = parse_duration(value)?,
             "stage_in_deadline" => self.stage_in_deadline = parse_duration(value)?,
             "stage_out_deadline" => self.stage_out_deadline = parse_duration(value)?,
+            "keep_for" => self.keep_for = parse_keep_for(value)?,
             _ => return Err(format!("this mayfly reads version {VERSION}, not {value}")),
         }
         Ok(())
@@ -162,6 +167,12 @@ impl Site {
             units::duration(limit)
         );
         options.deadline = options.deadline.or(self.deadline);
+        ensure!(
+            options.keep_for.is_none_or(|asked| asked <= self.keep_for),
+            "--keep-for is over this site's limit of {}",
+            units::duration(self.keep_for)
+        );
+        options.keep_for = options.keep_for.or(Some(self.keep_for));
         Ok(())
     }
 }

@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use mayfly_daemon::process::reclaimable_bytes;
 use serde::{Deserialize, Serialize};
 
 use super::comment;
@@ -13,14 +14,19 @@ use super::user::User;
 use crate::launch::{Launch, Membership};
 use crate::network::Reach;
 use crate::options::{Access, StartOptions};
-use crate::plan::{JobEnd, Layout, Places, Plan};
-use crate::signals::{Received, Signals};
-use crate::slurm::folders::instance_folder;
-use crate::{instance, job_result, lifecycle, storage, units};
+use crate::orders::Order;
+use crate::plan::{JobEnd, Layout, Places, Plan, Route};
+use crate::signals::Signals;
+use crate::slurm::folders::{instance_folder, room_socket};
+use crate::{instance, job_result, storage};
+
+const ROOM_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Start {
     pub(super) job_id: u32,
+    pub(super) attempt: u32,
+    pub(super) node_list: String,
     pub(super) comment: Vec<u8>,
     pub(super) working_directory: OsString,
     pub(super) hosts: Vec<String>,
@@ -34,21 +40,25 @@ impl Start {
     pub(super) fn run(&self, user: &User) -> Result<String> {
         let end = JobEnd {
             job_id: self.job_id,
+            attempt: self.attempt,
             result_file: job_result::place(Path::new(&self.working_directory), self.job_id),
             stage_out_deadline: self.site.stage_out_deadline,
         };
-        let started = self.start(user, &end);
         if self.rank == 0 {
-            job_result::write_start(&end, started.as_ref().err());
+            job_result::write_start(&end);
         }
-        started
+        self.start(user, &end).inspect_err(|error| {
+            if self.rank == 0 {
+                job_result::write_failed_start(&end, error);
+            }
+        })
     }
 
     fn start(&self, user: &User, end: &JobEnd) -> Result<String> {
         let signals = Signals::take_over()?;
         let options = self.options(user).context("the job's --comment is wrong")?;
         let plan = self.plan(&options, end)?;
-        let (launch, trouble) = match Launch::start(&plan, self.membership(), &signals) {
+        let (mut launch, trouble) = match Launch::start(&plan, self.membership(), &signals) {
             Ok(launch) => (launch, None),
             // Only a daemon can tell the first node, whose task prints the reason. So try a plain one.
             Err(error) => {
@@ -65,24 +75,11 @@ impl Start {
                 }
             }
         };
-        let (instance, notice) = (launch.instance.clone(), launch.fuse_notice());
+        let notice = launch.fuse_notice();
+        let (hosts, stage_in_deadline) = (self.hosts.clone(), self.site.stage_in_deadline);
+        launch.open(&Order::Open { hosts, trouble, stage_in_deadline })?;
         // From here on the daemon stays until the epilog, whose barrier counts on it.
         launch.release()?;
-
-        let check = &mut || signals.check(Received::asks_to_end);
-        lifecycle::join(&instance, trouble, |rank| self.hosts[usize::from(rank)].clone(), check)?;
-        // The other prologs end now. If the job is cancelled, their epilogs stop the stage-in.
-        if self.rank == 0 {
-            let (since, deadline) = (Instant::now(), self.site.stage_in_deadline);
-            lifecycle::open_for_all(&instance, &mut || {
-                let limit = units::duration(deadline);
-                ensure!(
-                    since.elapsed() < deadline,
-                    "over this site's limit of {limit}; try --dataset"
-                );
-                check()
-            })?;
-        }
         Ok(notice.unwrap_or_default())
     }
 
@@ -98,7 +95,9 @@ impl Start {
         let mut options = comment::parse(&self.comment, &variables, self.hosts.len() as u16)?;
         self.site.limit(&mut options)?;
         if let (Some(asked), None) = (options.capacity, self.site.capacity_bytes) {
-            options.capacity = Some(asked.min(storage::default_capacity(&self.scratch)?));
+            let kept_bytes = reclaimable_bytes(&room_socket(self.job_id), ROOM_PATIENCE);
+            options.capacity =
+                Some(asked.min(storage::default_capacity(&self.scratch, kept_bytes)?));
         }
         Ok(options)
     }
@@ -115,7 +114,15 @@ impl Start {
         let layout =
             Layout::Member { rank: self.rank, host, reach, ports: self.site.ports_of(self.job_id) };
         let (name, base) = (instance::name_of_job(self.job_id), Path::new(&self.working_directory));
-        let plan = Plan::new(&name, options, base, places, (layout, self.hosts.len() as u16))?;
+        let mut plan = Plan::new(&name, options, base, places, (layout, self.hosts.len() as u16))?;
+        let (node_list, interface) = (self.node_list.clone(), self.site.interface.clone());
+        plan.keeping.route = Route::Slurm { node_list, interface };
+        plan.keeping.job_id = Some(self.job_id);
+        // A copy that gives up by itself says why, and one that is cut off cannot.
+        plan.transfers.set_patience(self.site.stage_out_deadline * 9 / 10);
+        // Slurm's default, until the batch script shows where its output really goes.
+        let output = base.join(format!("slurm-{}.out", self.job_id));
+        plan.keeping.output = output.to_str().map(Into::into);
         Ok(Plan { barrier_deadline: self.site.barrier_deadline, job: Some(end.clone()), ..plan })
     }
 

@@ -1,7 +1,7 @@
 //! The task prolog, which Slurm runs as the user before the batch script and before each task.
 //!
-//! It attaches the task to its node. If the prolog has failed, it prints the reason into the job's
-//! output and fails the job.
+//! It waits for stage-in, and attaches the task to its node. If the start has failed, it prints the
+//! reason into the job's output and fails the job.
 
 use std::env;
 use std::ffi::OsString;
@@ -16,7 +16,7 @@ use crate::program::{self, status};
 use crate::shim::surrounding_node;
 use crate::slurm::environment::{job_id, number, variable};
 use crate::slurm::folders::instance_folder;
-use crate::{job_watch, lifecycle, units};
+use crate::{job_result, job_watch, lifecycle, units};
 
 /// Prints what Slurm should do to the task: `export` lines, and `print` lines for its output.
 pub(crate) fn prolog() -> Result<u8> {
@@ -31,7 +31,15 @@ pub(crate) fn prolog() -> Result<u8> {
     if surrounding_node().is_none() && number("SLURM_PROCID").unwrap_or(0) == 0 {
         program::print(printed(&job.notices.join("\n")))?;
     }
-    match environment(&job) {
+    let variables = environment(&job);
+    if let (true, Ok(Some(instance))) = (is_batch, Instance::at(&instance_folder(job.id))) {
+        let earlier = instance.plan().job.as_ref().and_then(job_result::earlier_failure);
+        program::print(printed(&earlier.unwrap_or_default()))?;
+        if variables.is_ok() {
+            job_watch::introduce_batch_script(&instance);
+        }
+    }
+    match variables {
         Ok(variables) => {
             for (name, value) in variables {
                 program::print(

@@ -15,6 +15,12 @@ pub(super) struct User {
 }
 
 impl User {
+    /// Looks up the name of a user who is known only by a folder of theirs.
+    pub(super) fn with_groups(self) -> User {
+        let entry = unistd::User::from_uid(Uid::from_raw(self.uid)).ok().flatten();
+        User { name: entry.map(|entry| entry.name), ..self }
+    }
+
     /// Becomes this user, for good.
     pub(super) fn assume(&self) -> Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));

@@ -17,7 +17,7 @@ pub(super) fn unserved_programs(overview: &Overview) -> Option<String> {
 }
 
 /// Names what programs have written to the real folder at the mount's path.
-pub(super) fn stray_writes(overview: &Overview) -> Option<String> {
+pub(crate) fn stray_writes(overview: &Overview) -> Option<String> {
     let names = gather(overview, |bypass| &bypass.beneath_mount)?;
     let nodes = overview.nodes.iter().filter(|node| !node.bypass.beneath_mount.is_empty());
     let hosts: BTreeSet<_> = nodes.filter_map(|node| node.host.as_deref()).collect();

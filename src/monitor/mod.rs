@@ -4,7 +4,7 @@
 //! one: a [`table`], a [`summary`], a [`report`] or [`metrics`]. Text that users chose is escaped
 //! on its way to a terminal or a page.
 
-mod bypass;
+pub(crate) mod bypass;
 mod chart;
 pub(crate) mod logs;
 pub(crate) mod metrics;
@@ -20,6 +20,7 @@ use anyhow::{Context, Result, anyhow};
 
 use self::overview::Overview;
 use self::report::Report;
+use crate::delivery::Delivered;
 use crate::instance::Instance;
 use crate::options::has_extension;
 use crate::{json, output, program};
@@ -28,11 +29,16 @@ use crate::{json, output, program};
 ///
 /// It fails if a file that the user has asked for cannot be written, or if a program has written
 /// beneath the mount point.
-pub(crate) fn conclude(instance: &Instance, failed: bool, more_reports: &[PathBuf]) -> Result<()> {
+pub(crate) fn conclude(
+    instance: &Instance,
+    failed: bool,
+    delivered: Option<&Delivered>,
+    more_reports: &[PathBuf],
+) -> Result<()> {
     let options = &instance.plan().monitoring;
     let overview = Overview::of(instance);
     if let (Ok(overview), false) = (&overview, options.no_summary) {
-        summary::lines(overview).iter().for_each(program::say);
+        summary::lines(overview, delivered).iter().for_each(program::say);
     }
     let is_healthy = overview.as_ref().is_ok_and(Overview::is_healthy);
     let kept = logs::keep(instance, failed || !is_healthy);

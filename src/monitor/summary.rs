@@ -2,18 +2,14 @@
 
 use std::time::Duration;
 
-use mayfly_daemon::staging::Totals;
+use mayfly_daemon::activity::TransferKind;
+use mayfly_daemon::staging::{Totals, printable};
 
 use super::overview::Overview;
-use crate::instance::Instance;
+use crate::delivery::{Delivered, amount};
 use crate::units;
 
-/// Empty if no daemon answers.
-pub(crate) fn of(instance: &Instance) -> Vec<String> {
-    Overview::of(instance).as_ref().map(lines).unwrap_or_default()
-}
-
-pub(super) fn lines(overview: &Overview) -> Vec<String> {
+pub(crate) fn lines(overview: &Overview, delivered: Option<&Delivered>) -> Vec<String> {
     let activity = &overview.activity;
     let age = units::duration(Duration::from_secs_f64(overview.elapsed_seconds));
     let nodes = units::count(overview.nodes.len() as u64, "node");
@@ -27,6 +23,7 @@ pub(super) fn lines(overview: &Overview) -> Vec<String> {
     ]
     .into_iter()
     .chain(staging(overview))
+    .chain(delivered.into_iter().flat_map(unsaved))
     .chain([format!("programs waited {waited} on Mayfly, in {operations}")])
     .chain(overview.troubles());
     let title = format!("{} ran for {age} on {nodes}", overview.name);
@@ -36,7 +33,17 @@ pub(super) fn lines(overview: &Overview) -> Vec<String> {
 /// What has been staged, if anything.
 pub(super) fn staging(overview: &Overview) -> Option<String> {
     let activity = &overview.activity;
-    let copies = [("staged in", activity.staged_in), ("staged out", activity.staged_out)];
+    let (mut staged_out, mut drained) = (activity.staged_out, Totals::default());
+    // The daemons count the end of a drain as a stage-out.
+    for last in overview.transfers().filter(|it| it.kind == TransferKind::Drain) {
+        staged_out.files = staged_out.files.saturating_sub(last.done.files);
+        staged_out.bytes = staged_out.bytes.saturating_sub(last.done.bytes);
+    }
+    for drain in overview.nodes.iter().flat_map(|node| &node.staging.drains) {
+        drained += drain.drained;
+    }
+    let copies =
+        [("staged in", activity.staged_in), ("drained", drained), ("staged out", staged_out)];
     let copies = copies.into_iter().filter(|(_, totals)| totals.files > 0);
     let mut parts: Vec<_> = copies.map(|(what, all)| format!("{what} {}", amount(all))).collect();
     if let bytes @ 1.. = overview.sum(|node| node.staging.dataset_source_bytes) {
@@ -45,6 +52,12 @@ pub(super) fn staging(overview: &Overview) -> Option<String> {
     (!parts.is_empty()).then(|| parts.join("; "))
 }
 
-fn amount(totals: Totals) -> String {
-    format!("{} in {}", units::size(totals.bytes), units::count(totals.files, "file"))
+/// What the job has written that has reached no destination.
+fn unsaved(delivered: &Delivered) -> Vec<String> {
+    let elsewhere = delivered.unsaved.iter().filter(|it| it.totals.files > 0).map(|it| {
+        format!("written and not saved: {}, such as {}", amount(it.totals), it.examples.join(", "))
+    });
+    let failed = delivered.deliveries.iter().filter(|it| !it.outcome.is_complete() && !it.absent);
+    let failed = failed.map(|it| format!("not saved in full: {}", printable(&it.transfer.path)));
+    elsewhere.chain(failed).collect()
 }

@@ -26,6 +26,11 @@ pub(crate) fn node_name() -> Option<String> {
     variable("SLURMD_NODENAME")
 }
 
+/// Slurm's name for this machine if that is known, and else its own.
+pub(crate) fn this_node() -> String {
+    node_name().unwrap_or_else(network::host_name)
+}
+
 /// The job's nodes in Slurm's notation. Older versions give hooks only the second name.
 pub(crate) fn node_list() -> Option<String> {
     variable("SLURM_JOB_NODELIST").or_else(|| variable("SLURM_NODELIST"))
@@ -44,7 +49,7 @@ pub(crate) fn allocated_nodes() -> Result<Option<u16>> {
 /// The job, if this machine is not one of its nodes, as in the shell of `salloc`.
 pub(crate) fn job_held_from_outside() -> Option<u32> {
     let nodes = host_list::expand(&node_list()?).ok()?;
-    let host = node_name().unwrap_or_else(network::host_name);
+    let host = this_node();
     let short = host.split('.').next().unwrap_or(&host);
     job_id().filter(|_| !nodes.iter().any(|node| *node == host || node == short))
 }

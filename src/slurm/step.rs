@@ -3,17 +3,20 @@
 //! `srun` copies its input to every task and gathers their output, so it carries the launcher's
 //! orders, the secret among them, and the keepers' reports.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mayfly_daemon::control::Client;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::Pid;
 
 use super::config::Config;
 use super::environment::job_id;
@@ -54,22 +57,23 @@ pub(crate) fn grace() -> Duration {
     Config::load().unwrap_or_default().kill_wait() / 3
 }
 
-/// If Slurm is ending the job: the time after its `SIGTERM` that still leaves a moment to clean up.
+/// If Slurm is ending the job: the time from its `SIGTERM` to its `SIGKILL`.
 ///
 /// The signal alone does not tell, since `--signal=TERM@N` sends it as a mere warning.
-pub(crate) fn last_call() -> Option<Duration> {
+pub(crate) fn time_to_kill() -> Option<Duration> {
     let question = ["--noheader", "--states=all", "--format=%T", &format!("--jobs={}", job_id()?)];
     let answer = Command::new("squeue").args(question).stdin(Stdio::null()).output().ok()?;
     let is_ending = answer.stdout.starts_with(b"COMPLETING");
-    is_ending.then(|| Config::load().unwrap_or_default().kill_wait() * 3 / 4)
+    is_ending.then(|| Config::load().unwrap_or_default().kill_wait())
 }
 
-/// The words that run a subcommand of this binary on `nodes` of the job's nodes.
-fn srun(job_id: u32, nodes: u16, subcommand: &[&str]) -> Result<Vec<OsString>> {
+/// The words that run a subcommand of this binary on `nodes` of the job's nodes, `hosts` among them.
+fn srun(job_id: u32, nodes: u16, hosts: &[&str], subcommand: &[&str]) -> Result<Vec<OsString>> {
     let counts =
         [format!("--jobid={job_id}"), format!("--nodes={nodes}"), format!("--ntasks={nodes}")];
     let mut words = vec![OsString::from("srun")];
     words.extend(counts.map(Into::into).into_iter().chain(STEP_OPTIONS.map(Into::into)));
+    words.extend((!hosts.is_empty()).then(|| format!("--nodelist={}", hosts.join(",")).into()));
     words.push(std::env::current_exe().context("cannot find mayfly's own file")?.into());
     words.extend(subcommand.iter().map(Into::into));
     Ok(words)
@@ -95,20 +99,52 @@ pub(crate) fn detach(command: &[OsString]) -> Result<()> {
     orphan.map(drop).with_context(|| format!("cannot run {}", command[0].display()))
 }
 
-/// Starts a keeper on every node. Returns the process that has their input, and their output.
-pub(crate) fn start_keepers(nodes: u16) -> Result<(Child, PipeReader)> {
+/// Starts a keeper on `nodes` nodes, `hosts` among them. Returns the process that has their input,
+/// and their output.
+pub(crate) fn start_keepers(nodes: u16, hosts: &[&str]) -> Result<(Child, PipeReader)> {
     let job_id = job_id().context("not in a Slurm job")?;
     let (reader, writer) = io::pipe()?;
-    let mut command = detached(srun(job_id, nodes, &["keep"])?);
+    let mut command = detached(srun(job_id, nodes, hosts, &["keep"])?);
     // A broken pipe would make srun end the step, so it keeps a reader of its own output.
     nix::fcntl::fcntl(&reader, nix::fcntl::FcntlArg::F_SETFD(nix::fcntl::FdFlag::empty()))?;
     let process = command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn();
     Ok((process.context("cannot start srun")?, reader.try_clone()?))
 }
 
-/// Reaches a daemon from a machine that has none, through a short step.
-pub(crate) fn connect_from_afar(job_id: u32, node_folder: &Path) -> Result<Client> {
-    let mut words = srun(job_id, 1, &["slurm", "relay"])?;
+/// Runs a subcommand of this binary on each of the job's `nodes`. Returns the line that each prints,
+/// and what `srun` has to say. A node that does not answer in time is left out.
+pub(crate) fn ask_every_node(nodes: u16, subcommand: &[&str]) -> Result<(Vec<String>, String)> {
+    let mut words = srun(job_id().context("not in a Slurm job")?, nodes, &[], subcommand)?;
+    // Without labels, the long lines of different nodes would run into each other.
+    words.insert(1, "--label".into());
+    let mut command = Command::new(&words[0]);
+    for name in MISLEADING_VARIABLES {
+        command.env_remove(name);
+    }
+    shim::detach(&mut command).args(&words[1..]).stdin(Stdio::null());
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let child = child.context("cannot start srun")?;
+    let (pid, (sender, outputs)) = (Pid::from_raw(child.id() as i32), channel());
+    std::thread::spawn(move || sender.send(child.wait_with_output()));
+    let output = outputs.recv_timeout(STEP_PATIENCE).or_else(|_| {
+        let _ = kill(pid, Signal::SIGKILL);
+        outputs.recv()
+    })??;
+    let mut tasks = BTreeMap::<String, String>::new();
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        let (task, text) = line.split_once(": ").unwrap_or_default();
+        tasks.entry(task.to_owned()).or_default().push_str(text);
+    }
+    Ok((tasks.into_values().collect(), String::from_utf8_lossy(&output.stderr).trim().to_owned()))
+}
+
+/// Reaches a daemon from a machine that has none, through a short step on any node or on a `host`.
+pub(crate) fn connect_from_afar(
+    job_id: u32,
+    host: Option<&str>,
+    node_folder: &Path,
+) -> Result<Client> {
+    let mut words = srun(job_id, 1, host.as_slice(), &["slurm", "relay"])?;
     words.push(node_folder.into());
     let (ours, theirs) = UnixStream::pair()?;
     let (input, output) = (OwnedFd::from(theirs.try_clone()?), OwnedFd::from(theirs));

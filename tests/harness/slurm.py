@@ -1,6 +1,7 @@
 """A real three-node Slurm cluster (scripts/slurm-lab) with Mayfly's hooks, and its jobs."""
 
 import json
+import shlex
 import shutil
 import sys
 import tempfile
@@ -12,6 +13,12 @@ from harness.commands import REPOSITORY, run
 
 NODES = ("n1", "n2", "n3")
 SETTINGS = 'deadline = "3s"\nbarrier_deadline = "8s"\ncapacity = "1G"\n'
+SAVE = "--comment=mayfly --stage-out ckpt out"
+# Each node writes a file into ckpt.
+WRITE = (
+    """srun sh -c 'mkdir -p "$MAYFLY_MOUNT/ckpt"; hostname > "$MAYFLY_MOUNT/ckpt/$(hostname)"'"""
+)
+WRITE_AND_WAIT = f"{WRITE}; echo written; sleep 300"
 # The login host's /proc also shows the nodes' processes, which have a second id there.
 LEFTOVERS = r"""
     find /mnt /dev/shm /run/mayfly -mindepth 1 2>/dev/null
@@ -23,6 +30,17 @@ LEFTOVERS = r"""
 def wait_until(condition, what, timeout):
     """Asks seldom, since each question starts several programs."""
     return commands.wait_until(lambda: condition() or time.sleep(0.2), what, timeout)
+
+
+def run_without_admin(script, options=""):
+    """A batch script that runs `script` under `mayfly run`."""
+    start = f"--scratch /mnt --stage-out ckpt out {options}"
+    return f"exec mayfly run {start} -- bash -ec {shlex.quote(script)}"
+
+
+def assert_saved(job):
+    saved = {path.name: path.read_text() for path in job.folder.glob("out/*")}
+    assert saved == {node: f"{node}\n" for node in NODES}, job.output()
 
 
 class Cluster:
@@ -93,6 +111,10 @@ class Cluster:
     def leftovers(self, nodes=NODES):
         found = [self.run("sh", "-c", LEFTOVERS, host=node).stdout.split() for node in nodes]
         return sum(found, []) + [path.name for path in self.tmp.glob("mayfly*")]
+
+    def system_log(self):
+        """What all hosts have sent to /dev/log."""
+        return (self.folder / "state/log/system").read_text()
 
     def states(self):
         return self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.split()

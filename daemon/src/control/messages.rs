@@ -11,7 +11,7 @@ use crate::staging::{Options, Progress};
 
 /// In the node folder: the control socket.
 pub(super) const SOCKET: &str = "control";
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 /// How often a daemon that is busy with a request says so.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -34,14 +34,16 @@ pub enum Request {
     WaitForDrains,
     /// Whether a path in the mount is known not to exist: `bool`.
     IsAbsent { path: Vec<u8> },
+    /// Counts the files that programs have written outside the `saved` paths: `Unsaved`.
+    CountUnsaved { saved: Vec<Vec<u8>>, down: Vec<u16> },
     /// Waits for the other nodes, bringing them any `trouble` of this one: `Passage`.
     Gather { barrier: Barrier, patience: Duration, trouble: Option<String> },
     /// Whether a node answers: `bool`.
     IsAlive { rank: u16 },
-    /// Leaves a note on every node: `()`.
+    /// Leaves a note on every node, and names the ranks that it has not reached: `Vec<u16>`.
     Announce { note: Note, text: String },
-    /// Ends every daemon but the `spared`: `()`.
-    Stop { spared: Vec<u16> },
+    /// Ends every daemon but the `spared`. Their data stays, unless this says to `discard` it: `()`.
+    Stop { spared: Vec<u16>, discard: bool },
 }
 
 /// What a daemon sends.

@@ -15,6 +15,7 @@ mod server;
 mod status;
 mod stop;
 mod transfer;
+mod unsaved;
 
 use std::cell::OnceCell;
 
@@ -38,6 +39,8 @@ pub use status::{NodeState, NodeStatus};
 pub(crate) use stop::{Stop, told_to_stop};
 pub(crate) use transfer::CommitAll;
 pub use transfer::{Transfer, Verb};
+pub(crate) use unsaved::CountUnsaved;
+pub use unsaved::{Unsaved, remove_unsaved_mark, unsaved_mark};
 
 pub use crate::home::{Finding, Report};
 use crate::staging::outside::Directory;

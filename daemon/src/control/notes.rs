@@ -10,6 +10,7 @@ use futures::future::join_all;
 use mayfly_protocol::Rank;
 use serde::{Deserialize, Serialize};
 
+use super::unsaved;
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
@@ -27,7 +28,8 @@ use crate::peer::Call;
     rkyv::Deserialize,
 )]
 pub enum Note {
-    /// Stage-in is complete: from now on there may be something to stage out.
+    /// Stage-in is complete: from now on there may be something to stage out. The text is the
+    /// instance's id.
     Ready,
     /// The start failed; the text says why.
     Failed,
@@ -35,6 +37,12 @@ pub enum Note {
     Ending,
     /// The batch script has ended, so the job is over on every node.
     Over,
+    /// The other nodes have left without this one.
+    Left,
+    /// The final stage-out has failed; the text says why.
+    Unsaved,
+    /// The text is the path of the Slurm job's output.
+    Output,
 }
 
 impl Note {
@@ -44,6 +52,9 @@ impl Note {
             Note::Failed => "failed",
             Note::Ending => "ending",
             Note::Over => "over",
+            Note::Left => "left",
+            Note::Unsaved => "unsaved",
+            Note::Output => "output",
         }
     }
 
@@ -51,19 +62,30 @@ impl Note {
     pub fn read(self, node_folder: &Path) -> Option<String> {
         fs::read_to_string(node_folder.join(self.file_name())).ok()
     }
+
+    /// Leaves the note on one node.
+    pub fn write(self, node_folder: &Path, text: &str) -> io::Result<()> {
+        let path = node_folder.join(self.file_name());
+        let draft = path.with_extension("draft");
+        fs::write(&draft, text)?;
+        fs::rename(draft, path)
+    }
 }
 
 pub(super) fn write(node: &Node, note: Note, text: &str) -> io::Result<()> {
-    let path = node.settings.node_folder.join(note.file_name());
-    let draft = path.with_extension("draft");
-    fs::write(&draft, text)?;
-    fs::rename(draft, path)
+    let folder = &node.settings.node_folder;
+    if note == Note::Ready && note.read(folder).is_none() {
+        unsaved::write_mark(&node.settings.scratch, text)?;
+    }
+    note.write(folder, text)
 }
 
-/// Leaves a note on every node that can be reached.
-pub(super) async fn announce(node: &Node, note: Note, text: &str) {
-    let post = |rank| node.call(Rank(rank), Post { note, text: text.to_owned() });
-    join_all((0..node.settings.nodes).map(post)).await;
+/// Leaves a note on every node that can be reached, and returns the ranks of the others.
+pub(super) async fn announce(node: &Node, note: Note, text: &str) -> Vec<u16> {
+    let post = async |rank| {
+        node.call(Rank(rank), Post { note, text: text.to_owned() }).await.err().map(|_| rank)
+    };
+    join_all((0..node.settings.nodes).map(post)).await.into_iter().flatten().collect()
 }
 
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]

@@ -14,7 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::messages::{Event, HEARTBEAT, Request, SOCKET, VERSION};
-use super::{barrier, check, history, notes, status, stop, transfer};
+use super::{barrier, check, history, notes, status, stop, transfer, unsaved};
 use crate::node::Node;
 use crate::staging::{self, Progress};
 
@@ -106,12 +106,10 @@ async fn perform(node: &Node, request: Request, latest: &Cell<Option<Progress>>)
         Request::IsAlive { rank } => {
             to_value(rank < node.settings.nodes && barrier::is_alive(node, Rank(rank)).await)
         }
-        Request::Announce { note, text } => {
-            notes::announce(node, note, &text).await;
-            Ok(Value::Null)
-        }
-        Request::Stop { spared } => {
-            stop::stop_all(node, &spared).await;
+        Request::Announce { note, text } => to_value(notes::announce(node, note, &text).await),
+        Request::CountUnsaved { saved, down } => to_value(unsaved::count(node, saved, &down).await),
+        Request::Stop { spared, discard } => {
+            stop::stop_all(node, &spared, discard).await;
             Ok(Value::Null)
         }
     }?)

@@ -1,14 +1,29 @@
 //! What a daemon and its supervisor tell each other, and the signs of life that both go by.
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::staging::InstancePaths;
 
-/// In a node's scratch: a file that shows that this is still the scratch it started with.
+/// In a node's scratch: a file that shows that this is still the scratch it started with. The
+/// daemon holds a lock on it.
 pub(super) const SCRATCH_MARK: &str = "mayfly-scratch";
+/// In a node folder: a file that says that the instance no longer depends on its launcher.
+pub(super) const RELEASED_MARK: &str = "released";
+
+/// Whether a daemon runs on this scratch, with or without its supervisor.
+pub fn is_served(scratch: &Path) -> bool {
+    File::open(scratch.join(SCRATCH_MARK)).is_ok_and(|mark| mark.try_lock_shared().is_err())
+}
+
+/// Lets a daemon that loses its supervisor outlive [`Config::launcher`] too.
+pub fn release(node_folder: &Path) -> io::Result<()> {
+    fs::write(node_folder.join(RELEASED_MARK), [])
+}
 
 /// How often a daemon looks for that file, and if it serves FUSE, shows on its lifeline that it is
 /// not hung. Nothing else wakes an idle one.
@@ -34,6 +49,14 @@ pub struct Config {
     pub deadline: Duration,
     pub fuse: Option<FuseMount>,
     pub paths: InstancePaths,
+    /// A daemon whose supervisor is killed serves on while this process lives, or for good once it
+    /// is [`release`]d. With none, it ends.
+    pub launcher: Option<i32>,
+    /// Its scratch is what a failed job has left.
+    pub is_rescue: bool,
+    /// Where it can ask for the room that kept results take, and how much that is at the start.
+    pub room_socket: PathBuf,
+    pub reclaimable_bytes: u64,
 }
 
 /// Where and how a daemon mounts FUSE.

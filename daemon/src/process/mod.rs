@@ -6,12 +6,19 @@
 
 mod code;
 mod lifeline;
+mod reclaim;
 mod server;
 mod supervisor;
 
-pub use lifeline::{Config, FuseMount};
+pub use lifeline::{Config, FuseMount, is_served, release};
+pub use reclaim::reclaimable_bytes;
 pub use server::serve;
 pub use supervisor::{Change, Supervisor};
+
+/// The version of all that a daemon leaves in its scratch: the journal, the database, their records,
+/// the backing files and the saved lists. Kept results outlive a job, so a release that changes any
+/// of these must raise it.
+pub const SCRATCH_VERSION: u32 = 1;
 
 /// Says why this user cannot mount FUSE here, if that is so.
 pub fn fuse_available() -> Result<(), String> {

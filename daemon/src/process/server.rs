@@ -3,27 +3,31 @@
 //! It exits with 0 only when it was told to stop. Signals that ask a job to end are ignored: Slurm
 //! sends them to every process, just when the daemons are needed for stage-out.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mayfly_protocol::Rank;
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::code;
-use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
+use super::lifeline::{Config, Greeting, PULSE_INTERVAL, RELEASED_MARK, SCRATCH_MARK};
+use super::reclaim::KeptResults;
 use crate::node::{Node, Settings};
 use crate::peer::Tcp;
-use crate::{control, fuse};
+use crate::{control, fuse, process_table};
 
 const OPEN_IMAGES_MAX: usize = 128;
+/// How long a daemon that ends with results in its scratch tries to commit the last writes.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
 const IGNORED_SIGNALS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
 
@@ -46,6 +50,11 @@ pub fn serve() -> Result<()> {
         // The order to stop has come already.
         return Ok(());
     }
+
+    // Held until the process ends. Others take it only for an instant, to look.
+    let mark = File::open(config.scratch.join(SCRATCH_MARK)).context("the scratch is gone")?;
+    let _ = mark.lock();
+    std::mem::forget(mark);
 
     // The daemons of one machine share a log. The highest level keeps the rank at every setting.
     let _span = tracing::error_span!("node", rank = config.rank).entered();
@@ -94,20 +103,33 @@ async fn run(
 
     lifeline.set_nonblocking(true)?;
     let mut lifeline = tokio::net::UnixStream::from_std(lifeline)?;
-    let (mut orders, pulses) = lifeline.split();
-    let orphaned = tokio::select! {
-        order = orders.read_u8() => order.is_err(),
-        () = control::told_to_stop(&node) => false,
+    let (orders, pulses) = lifeline.split();
+    tokio::select! {
+        () = await_dismissal(config, orders) => {}
+        () = control::told_to_stop(&node) => {}
         () = pulse(config, pulses, may_copy_code) => bail!("{} is gone", config.scratch.display()),
-    };
+    }
+    if control::unsaved_mark(&config.scratch).is_some() {
+        let _ = tokio::time::timeout(COMMIT_PATIENCE, node.commit_all()).await;
+    }
     node.close();
     drop(mount);
-    if orphaned {
-        // Nobody else is left to remove the bytes.
-        let _ = fs::remove_dir_all(&config.scratch);
-        let _ = fs::remove_dir_all(&config.node_folder);
-    }
     Ok(())
+}
+
+/// Returns when the supervisor says to stop, or is gone and nobody else could end this daemon.
+async fn await_dismissal(config: &Config, mut orders: impl AsyncRead + Unpin) {
+    let birth = |pid| process_table::start_time(pid).filter(|_| !process_table::is_zombie(pid));
+    let launcher = config.launcher.map(|pid| (pid, birth(pid)));
+    let (Err(_), Some((pid, born))) = (orders.read_u8().await, launcher) else { return };
+    tracing::warn!("the keeper has been killed");
+    let is_attended = || {
+        config.node_folder.join(RELEASED_MARK).exists()
+            || config.node_folder.exists() && born.is_some() && birth(pid) == born
+    };
+    while is_attended() && control::unsaved_mark(&config.scratch).is_some() {
+        tokio::time::sleep(PULSE_INTERVAL).await;
+    }
 }
 
 struct Serving {
@@ -130,8 +152,13 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         deadline: config.deadline,
     };
     let transport = Tcp::new(listener, config.peers.clone(), &config.secret)?;
-    let node = Node::start(settings, Rc::new(transport))?;
+    let start = if config.is_rescue { Node::start_without_drains } else { Node::start };
+    let node = start(settings, Rc::new(transport))?;
     node.staging.set_paths(config.paths.clone());
+    // The wait stalls this daemon, so it must end well before peers take that for a fault.
+    let (socket, patience) = (config.room_socket.clone(), config.deadline / 4);
+    let kept = KeptResults::new(socket, config.reclaimable_bytes, patience);
+    node.room.reclaimer.get_or_init(|| Box::new(kept));
     node.serve_clients().context("cannot listen for programs")?;
     control::serve(&node, &config.host).context("cannot listen for the mayfly command")?;
 
@@ -144,7 +171,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
             Err(error) if wanted.required => return Err(error),
             Err(error) => serving.without_fuse = Some(format!("{error:#}")),
         }
-    } else if let Some(mount) = config.paths.mounts.first() {
+    } else if let Some(mount) = config.paths.mounts.first().filter(|_| !config.is_rescue) {
         control::watch_mount_point(&serving.node, mount);
     }
     Ok(serving)

@@ -1,0 +1,163 @@
+//! What would be lost with the instance: the mark that protects a scratch, and a count of the files
+//! that no copy out covers.
+//!
+//! A node marks its scratch when stage-in is complete. Only an order to discard takes the mark away,
+//! so a scratch that has it may hold results, however its processes have ended.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use futures::future::join_all;
+use mayfly_protocol::{Ino, Kind, Rank};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::home::Inode;
+use crate::node::Node;
+use crate::peer::Call;
+use crate::staging::{Totals, printable};
+use crate::store::Side;
+
+/// In a node's scratch. It holds the instance's id, and dates from the end of stage-in. Every
+/// release must know it by this name.
+const MARK: &str = "unsaved";
+const INODES_PER_TURN: usize = 1024;
+const DIRECTORIES_REMEMBERED_MAX: usize = 1 << 14;
+const EXAMPLES_MAX: usize = 3;
+
+/// The id of the instance whose results `scratch` may hold. It is empty if it cannot be read.
+pub fn unsaved_mark(scratch: &Path) -> Option<String> {
+    match fs::read_to_string(scratch.join(MARK)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        id => Some(id.unwrap_or_default()),
+    }
+}
+
+/// Says that nothing in `scratch` is needed any more.
+pub fn remove_unsaved_mark(scratch: &Path) {
+    let _ = fs::remove_file(scratch.join(MARK));
+}
+
+pub(super) fn write_mark(scratch: &Path, id: &str) -> io::Result<()> {
+    let mut mark = File::create(scratch.join(MARK))?;
+    mark.write_all(id.as_bytes())?;
+    // The kernel's own stamp is coarse, and could be older than the last file of stage-in.
+    mark.set_modified(SystemTime::now())
+}
+
+/// Regular files that were made or changed after stage-in.
+#[derive(
+    Clone, Debug, Default, Serialize, Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct Unsaved {
+    pub totals: Totals,
+    /// A few of their paths, ready to print.
+    pub examples: Vec<String>,
+    /// Whether every node has answered.
+    pub is_exact: bool,
+}
+
+/// Counts over all nodes, leaving out what lies at or below the `saved` paths. A node that is
+/// `down` is counted from its second copy.
+pub(super) async fn count(node: &Node, mut saved: Vec<Vec<u8>>, down: &[u16]) -> Unsaved {
+    for path in saved.clone() {
+        // A PATH may be a symbolic link, or lead through one.
+        if let Ok(attr) = node.resolve(&node.owner(), Ino::ROOT, &path, true).await {
+            saved.extend(node.path_of(attr.ino).await);
+        }
+    }
+    let mut sum = Unsaved { is_exact: true, ..Unsaved::default() };
+    if saved.iter().any(Vec::is_empty) {
+        return sum;
+    }
+    let ask = |rank: Rank| {
+        let second_copy = node.settings.copies > 1 && down.contains(&rank.0);
+        let holder = if second_copy { node.placement.mirror(rank) } else { rank };
+        node.call(holder, CountUnsaved { saved: saved.clone(), second_copy })
+    };
+    for share in join_all(node.placement.ranks().map(ask)).await {
+        let share = share.unwrap_or_default();
+        sum.totals += share.totals;
+        sum.examples.extend(share.examples);
+        sum.is_exact &= share.is_exact;
+    }
+    sum.examples.sort();
+    sum.examples.truncate(EXAMPLES_MAX);
+    sum
+}
+
+/// Counts among the inodes of one node, by that node's clock. It changes nothing.
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub(crate) struct CountUnsaved {
+    saved: Vec<Vec<u8>>,
+    second_copy: bool,
+}
+
+impl CountUnsaved {
+    /// One of the file's paths, unless any of them is saved.
+    async fn unsaved_path(
+        &self,
+        node: &Node,
+        inode: &Inode,
+        directories: &mut HashMap<Ino, Vec<u8>>,
+    ) -> Option<Vec<u8>> {
+        let mut unsaved = None;
+        for name in inode.links.iter().map(|link| &link.name) {
+            let mut path = match directories.get(&name.directory) {
+                Some(path) => path.clone(),
+                None => node.path_of(name.directory).await.unwrap_or_else(|_| b"...".to_vec()),
+            };
+            if directories.len() == DIRECTORIES_REMEMBERED_MAX {
+                directories.clear();
+            }
+            directories.insert(name.directory, path.clone());
+            path.extend((!path.is_empty()).then_some(&b'/').into_iter().chain(&name.bytes));
+            let covers = |top: &Vec<u8>| {
+                path.strip_prefix(&**top).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
+            };
+            if self.saved.iter().any(covers) {
+                return None;
+            }
+            unsaved = Some(path);
+        }
+        unsaved
+    }
+}
+
+impl Call for CountUnsaved {
+    type Reply = Unsaved;
+
+    async fn serve(self, node: &Node, _: Rank) -> Result<Unsaved> {
+        let mark = fs::metadata(node.settings.scratch.join(MARK))?;
+        let opened_ns = mark.mtime() * 1_000_000_000 + mark.mtime_nsec();
+        let mut unsaved = Unsaved { is_exact: true, ..Unsaved::default() };
+        let mut directories = HashMap::new();
+        let side = if self.second_copy { Side::Mirror } else { Side::Own };
+        let mut next = Some(0);
+        while let Some(first) = next.take() {
+            let (mut written, mut seen) = (Vec::new(), 0);
+            node.store.visit(side, (first, 0), |key, inode: Inode| {
+                if inode.attr.kind() == Kind::File && inode.attr.ctime_ns > opened_ns {
+                    written.push(inode);
+                }
+                seen += 1;
+                next = (seen == INODES_PER_TURN).then_some(key.major + 1);
+                next.is_none()
+            })?;
+            for inode in written {
+                if let Some(path) = self.unsaved_path(node, &inode, &mut directories).await {
+                    unsaved.totals += Totals::file(inode.attr.size);
+                    if unsaved.examples.len() < EXAMPLES_MAX {
+                        unsaved.examples.push(printable(&path));
+                    }
+                }
+            }
+            tokio::task::yield_now().await;
+        }
+        Ok(unsaved)
+    }
+}

@@ -1,0 +1,45 @@
+//! `mayfly rescue`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::rescue::{self, Choices, survey};
+use crate::signals::Signals;
+
+/// Stage out what a failed job has left in scratch, and then remove it
+///
+/// Run it on the job's machine, or in a Slurm allocation of the job's nodes. After `mayfly daemon`,
+/// run it on each machine at once. If it fails, everything stays kept.
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  mayfly rescue run-4711 --to /lustre/elsewhere
+  sbatch --nodelist='gpu[01-04]' --wrap 'mayfly rescue 182736'")]
+pub(crate) struct Rescue {
+    /// The instance's name, its Slurm job, or the id that `mayfly list` shows
+    #[arg(value_name = "NAME|JOBID")]
+    word: String,
+
+    /// Look in this scratch too
+    #[arg(long, value_name = "DIR", env = "MAYFLY_SCRATCH", hide_env_values = true)]
+    scratch: Option<PathBuf>,
+
+    /// Remove it without staging out
+    #[arg(long, conflicts_with_all = ["to", "stage_out", "overwrite", "partial"])]
+    discard: bool,
+
+    #[command(flatten)]
+    choices: Choices,
+}
+
+impl Rescue {
+    pub(crate) fn run(self) -> Result<()> {
+        let found = survey::find(&self.word, self.scratch.map(std::path::absolute).transpose()?)?;
+        if self.discard {
+            return found.discard();
+        }
+        rescue::rescue(&found, &self.choices, &Signals::take_over()?)
+    }
+}

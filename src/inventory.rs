@@ -1,0 +1,131 @@
+//! One user's instances and kept results on this machine.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use mayfly_daemon::control::Note;
+use nix::unistd::{User, geteuid};
+use serde::{Deserialize, Serialize};
+
+use crate::footprint;
+use crate::instance::Instance;
+use crate::kept::Share;
+use crate::kept::search::Search;
+use crate::slurm::folders::{instance_folder, job_ids};
+
+/// One line of `mayfly list`. The field names and states are a promise to users.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) id: Option<String>,
+    pub(crate) user: String,
+    pub(crate) job_id: Option<u32>,
+    pub(crate) state: State,
+    pub(crate) node_count: Option<u16>,
+    /// Those on this machine.
+    pub(crate) ranks: Vec<u16>,
+    pub(crate) bytes: Option<u64>,
+    pub(crate) started_unix_seconds: Option<u64>,
+    pub(crate) expires_unix_seconds: Option<u64>,
+    scratch: Vec<String>,
+    destinations: Vec<String>,
+    pub(crate) error: Option<String>,
+    pub(crate) rescue: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    #[default]
+    Running,
+    Kept,
+    /// Kept, in a form that this release cannot open.
+    Unreadable,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            State::Running => "running",
+            State::Kept => "kept",
+            State::Unreadable => "unreadable",
+        })
+    }
+}
+
+/// The name of the user that this process runs as, or else their number.
+pub(crate) fn user_name() -> String {
+    User::from_uid(geteuid()).ok().flatten().map_or_else(|| geteuid().to_string(), |it| it.name)
+}
+
+/// It first removes what has expired, and what dead instances have left.
+pub(crate) fn take(search: &Search) -> Vec<Entry> {
+    footprint::sweep(search);
+    let folders = footprint::records(&search.runtime).into_iter().map(|it| it.plan.folder);
+    let folders = folders.chain(job_ids().into_iter().map(instance_folder));
+    let instances = folders.filter_map(|folder| Instance::at(&folder).ok()?);
+    let mut entries: Vec<_> = instances.filter(Instance::is_alive).map(|it| running(&it)).collect();
+
+    let mut results = BTreeMap::<String, Vec<Share>>::new();
+    for share in footprint::shares(search).into_iter().filter(|share| !share.in_use) {
+        results.entry(share.id.clone()).or_default().push(share);
+    }
+    entries.extend(results.values().map(|shares| kept(shares)));
+    entries
+}
+
+fn running(instance: &Instance) -> Entry {
+    let (plan, nodes) = (instance.plan(), instance.local_nodes());
+    Entry {
+        name: plan.name.clone(),
+        id: instance.note(Note::Ready),
+        user: user_name(),
+        job_id: plan.keeping.job_id,
+        node_count: Some(plan.nodes),
+        ranks: nodes.iter().map(|node| node.rank).collect(),
+        started_unix_seconds: unix_seconds(plan.began),
+        scratch: nodes.iter().map(|node| node.scratch.display().to_string()).collect(),
+        destinations: plan.transfers.at_end().map(|(_, it)| it.location.to_string()).collect(),
+        error: instance.note(Note::Unsaved),
+        ..Entry::default()
+    }
+}
+
+fn kept(shares: &[Share]) -> Entry {
+    let first = &shares[0];
+    let mut ranks: Vec<_> = shares.iter().flat_map(Share::description).map(|it| it.rank).collect();
+    ranks.sort_unstable();
+    let entry = Entry {
+        name: first.name.clone(),
+        id: Some(first.id.clone()),
+        user: user_name(),
+        job_id: first.job_id,
+        ranks,
+        bytes: Some(shares.iter().map(|share| share.end().bytes).sum()),
+        scratch: shares.iter().map(|share| share.folder.display().to_string()).collect(),
+        ..Entry::default()
+    };
+    let description = match shares.iter().map(Share::description).collect::<Result<Vec<_>, _>>() {
+        Ok(descriptions) => descriptions[0],
+        Err(why) => {
+            return Entry { state: State::Unreadable, error: Some(why.to_string()), ..entry };
+        }
+    };
+    let destinations = description.outputs.iter().map(|it| it.destination.display().to_string());
+    let error = shares.iter().find_map(|share| share.end().error);
+    Entry {
+        state: State::Kept,
+        node_count: Some(description.nodes),
+        started_unix_seconds: unix_seconds(description.began),
+        expires_unix_seconds: shares.iter().filter_map(Share::expiry).min().and_then(unix_seconds),
+        destinations: destinations.collect(),
+        error: error.or(Some("it ended without a complete stage-out".to_owned())),
+        rescue: first.folder.parent().map(|scratch| description.rescue_command(scratch)),
+        ..entry
+    }
+}
+
+fn unix_seconds(time: SystemTime) -> Option<u64> {
+    Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs())
+}
