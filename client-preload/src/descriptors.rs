@@ -73,16 +73,21 @@ unsafe impl Sync for AttrRows {}
 pub(crate) static TABLE: [Row; ROWS] =
     [const { Row { state: AtomicU64::new(0), ino: AtomicU64::new(0) } }; _];
 static ATTRS: AttrRows = AttrRows([const { UnsafeCell::new(MaybeUninit::uninit()) }; _]);
-static HAS_RING: AtomicBool = AtomicBool::new(false);
+static HAS_UNREAD_RING: AtomicBool = AtomicBool::new(false);
 static HIGHEST: AtomicI32 = AtomicI32::new(0);
 
-/// Call before the process gets an io_uring, which can use and close descriptors with no call.
-pub(crate) fn note_ring() {
-    HAS_RING.store(true, SeqCst);
+/// Call before an io_uring gets requests that the shim cannot read, which may use and close any
+/// descriptor. Returns whether that is new.
+pub(crate) fn note_unread_ring() -> bool {
+    !HAS_UNREAD_RING.swap(true, SeqCst)
 }
 
-pub(crate) fn has_ring() -> bool {
-    HAS_RING.load(SeqCst)
+pub(crate) fn forget_unread_ring() {
+    HAS_UNREAD_RING.store(false, SeqCst);
+}
+
+pub(crate) fn has_unread_ring() -> bool {
+    HAS_UNREAD_RING.load(SeqCst)
 }
 
 #[inline]
@@ -196,7 +201,7 @@ fn known(fd: i32, row: Option<&Row>, state: u64) -> Option<Descriptor> {
     let row = row.filter(|_| is_on_stand_in(state))?;
     let ino = Ino(row.ino.load(Acquire));
     let is_marked = |flags| flags & (stand_in::MARK | libc::O_PATH) != 0;
-    if has_ring() && !kernel::status_flags(fd).is_ok_and(is_marked) {
+    if has_unread_ring() && !kernel::status_flags(fd).is_ok_and(is_marked) {
         return None;
     }
     let unchanged = (row.state.load(Acquire) ^ state) & !FACTS == 0;

@@ -5,15 +5,16 @@
 
 use libc::{AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, O_CREAT, O_TRUNC, O_WRONLY, S_IFDIR};
 use mayfly_patcher::{Call, Handler, Verdict};
+use mayfly_protocol::Errno;
 
 use crate::calls::attributes::{self, Times};
 use crate::calls::copy::{self, Kind};
 use crate::calls::read::{self, Position};
 use crate::calls::{
     asynchronous, closing, control, directories, exec, locks, mapping, names, open, pairs, sockets,
-    spawning, status, write, xattrs,
+    spawning, status, through_fuse, uring, write, xattrs,
 };
-use crate::kernel::Result;
+use crate::kernel::{self, Result};
 use crate::memory::Buffers;
 use crate::route::{Operand, Outcome};
 use crate::{settings, trace};
@@ -68,6 +69,17 @@ fn verdict(call: &Call, outcome: Outcome) -> Verdict {
     Verdict(result.map_or_else(|error| -error.0 as isize, |value| value as isize))
 }
 
+/// Makes a call for the program that it has asked for in another way.
+pub(crate) fn make(call: &Call) -> Result<usize> {
+    match handler(call.number).map(|serve| serve(call)) {
+        Some(verdict) if verdict.0 != Verdict::PASS.0 => match verdict.0 {
+            error @ ..0 => Err(Errno(-error as i32)),
+            value => Ok(value as usize),
+        },
+        _ => kernel::run(call),
+    }
+}
+
 #[cold]
 fn show(call: &Call, result: Result<usize>) {
     if let Some((name, shown)) = describe(call.number) {
@@ -99,10 +111,15 @@ fn many(args: &[usize; 6]) -> impl FnOnce() -> Result<Buffers> {
     || Buffers::many(args[1], args[2])
 }
 
-/// The source of `linkat`, which follows a link only when asked to.
+/// The source of `linkat` or `name_to_handle_at`, which follows a link only when asked to.
 fn link_source(call: &Call) -> Operand {
     let source = at(call).with(call.args[4]);
     if call.args[4] as i32 & AT_SYMLINK_FOLLOW != 0 { source } else { source.no_follow() }
+}
+
+fn watched(call: &Call) -> Operand {
+    let follows = call.args[2] as u32 & libc::IN_DONT_FOLLOW == 0;
+    if follows { Operand::path(1) } else { Operand::path(1).no_follow() }
 }
 
 table! { c, a;
@@ -165,8 +182,8 @@ table! { c, a;
     SYS_rename "ss" => pairs::rename(c, path(), Operand::path(1), 0),
     SYS_renameat "dsds" => pairs::rename(c, at(c), Operand::at(c, 2), 0),
     SYS_renameat2 "dsdsx" => pairs::rename(c, at(c), Operand::at(c, 2), a[4] as u32),
-    SYS_inotify_add_watch "ds" => names::refuse(c, Operand::path(1), libc::EOPNOTSUPP),
-    SYS_name_to_handle_at "ds" => names::refuse(c, at(c).no_follow().with(a[4]), libc::EOPNOTSUPP),
+    SYS_inotify_add_watch "ds" => through_fuse::on_path(c, watched(c)),
+    SYS_name_to_handle_at "ds" => through_fuse::on_path(c, link_source(c)),
 
     SYS_getdents64 "dxn" => directories::list(c),
     SYS_getdents "dxn" => directories::list(c),
@@ -224,7 +241,9 @@ table! { c, a;
     SYS_getpeername "d" => sockets::name(c),
 
     SYS_io_submit "xn" => asynchronous::submit(c),
-    SYS_io_uring_setup "d" => asynchronous::set_up_ring(),
+    SYS_io_uring_setup "dx" => uring::set_up(c),
+    SYS_io_uring_enter "dddx" => uring::enter(c),
+    SYS_io_uring_register "ddxd" => uring::register(c),
 
     SYS_execve "s" => exec::execute(c, path(), a[1], a[2]),
     SYS_execveat "ds" => exec::execute(c, at(c).with(a[4]), a[2], a[3]),

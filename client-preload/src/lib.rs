@@ -26,6 +26,7 @@ mod memory;
 mod mount_point;
 mod process;
 mod program;
+mod rings;
 mod route;
 mod runtime;
 mod scratch;

@@ -49,7 +49,7 @@ pub(crate) fn kernel_finds_way() -> bool {
 }
 
 #[inline(always)]
-fn is_on_fuse() -> bool {
+pub(crate) fn is_on_fuse() -> bool {
     let seen = SEEN_MINOR.load(Relaxed);
     seen != NOT_FUSE && (seen != UNKNOWN && attach::fuse_minor() == seen || look_for_fuse(seen))
 }

@@ -129,6 +129,61 @@ impl FromIterator<usize> for BlockSet {
     }
 }
 
+/// Ranges of whole blocks, sorted and apart.
+#[derive(Archive, Serialize, Deserialize, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Ranges(pub(crate) Vec<Range<u64>>);
+
+impl Ranges {
+    pub(crate) fn add(&mut self, mut new: Range<u64>) {
+        for old in self
+            .0
+            .extract_if(.., |old| old.start <= new.end && new.start <= old.end)
+            .collect::<Vec<_>>()
+        {
+            new = new.start.min(old.start)..new.end.max(old.end);
+        }
+        self.0.insert(self.0.partition_point(|old| old.start < new.start), new);
+    }
+
+    pub(crate) fn covers(&self, range: &Range<u64>) -> bool {
+        self.0.iter().any(|known| known.start <= range.start && range.end <= known.end)
+    }
+
+    pub(crate) fn blocks_in(&self, chunk: u64) -> BlockSet {
+        let (start, end) = (chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES);
+        let overlapping = self.0[self.0.partition_point(|range| range.end <= start)..]
+            .iter()
+            .take_while(|range| range.start < end);
+        let blocks = overlapping
+            .map(|range| BlockSet::of(locate(&(range.start.max(start)..range.end.min(end))).1));
+        blocks.fold(BlockSet::default(), BlockSet::with)
+    }
+
+    /// The parts of `range` that lie in these.
+    pub(crate) fn within(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let later = &self.0[self.0.partition_point(|known| known.end <= range.start)..];
+        let parts =
+            later.iter().map(|known| known.start.max(range.start)..known.end.min(range.end));
+        parts.take_while(|part| !part.is_empty()).collect()
+    }
+
+    /// The other parts of `range`.
+    pub(crate) fn outside(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let mut start = range.start;
+        let ends =
+            self.within(range.clone()).into_iter().chain(std::iter::once(range.end..range.end));
+        let gaps = ends.map(|part| std::mem::replace(&mut start, part.end)..part.start);
+        gaps.filter(|gap| !gap.is_empty()).collect()
+    }
+
+    /// The ranges below `size`, in parts that lie within one chunk.
+    pub(crate) fn parts(self, size: u64) -> impl Iterator<Item = Range<u64>> {
+        self.0
+            .into_iter()
+            .flat_map(move |range| split(range.start..range.end.min(size), CHUNK_BYTES))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! libaio and io_uring.
+//! libaio.
 
 use core::mem::offset_of;
 
@@ -6,25 +6,11 @@ use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
 use super::read::{self, Position};
-use super::{mapping, write};
+use super::write;
 use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, Result, sys};
 use crate::memory::{self, Buffers};
 use crate::route::Outcome;
-
-/// A ring can reach any descriptor with no system call, so once there is one, all are exposed.
-pub(crate) fn set_up_ring() -> Outcome {
-    descriptors::note_ring();
-    match descriptors::each(mapping::expose) {
-        Ok(()) => Outcome::Pass,
-        Err(error) => Outcome::Served(Err(error)),
-    }
-}
-
-/// Call for each new descriptor.
-pub(super) fn prepare_for_rings(file: Descriptor) -> Result<()> {
-    if descriptors::has_ring() { mapping::expose(file) } else { Ok(()) }
-}
 
 const READ: u16 = 0;
 const WRITE: u16 = 1;

@@ -39,13 +39,25 @@ pub(crate) fn close(call: &Call) -> Outcome {
 
 #[inline(never)]
 fn close_with_care(call: &Call, fd: i32) -> Outcome {
-    let finished = with_duties(fd).map(finish);
+    let finished = with_duties(fd).map(|file| (file, finish(file)));
     unclosed::clear(fd);
     descriptors::forget(fd);
     match finished {
-        Some(result) => Outcome::Served(kernel::run(call).and(result)),
+        Some((file, result)) => {
+            let closed = kernel::run(call);
+            locks::after_close(file);
+            Outcome::Served(closed.and(result))
+        }
         None => Outcome::Pass,
     }
+}
+
+/// Call when a ring is about to close a descriptor.
+pub(super) fn before_unseen_close(fd: i32) {
+    // The descriptor must still be closed, and an error sticks to its file.
+    let _ = with_duties(fd).map(finish);
+    unclosed::clear(fd);
+    descriptors::forget(fd);
 }
 
 pub(crate) fn close_range(call: &Call) -> Outcome {

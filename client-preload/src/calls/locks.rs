@@ -48,25 +48,24 @@ fn commit_guarded() {
     super::mapping::commit_all();
 }
 
-fn change(
-    ino: Ino,
-    holder: LockHolder,
-    mode: LockMode,
-    range: LockRange,
-    wait: bool,
-) -> Result<usize> {
+/// Makes a request that changes a lock to `mode`.
+fn change(request: Request, mode: LockMode, wait: bool) -> Result<usize> {
     if mode == LockMode::Unlocked {
         commit_guarded();
     }
+    let is_flock = matches!(
+        request,
+        Request::LockDirectory { .. } | Request::Lock { holder: LockHolder::Flock { .. }, .. }
+    );
     loop {
         // Signals come in between two rounds. Unlike `flock`, a waiting `fcntl` can be cancelled.
-        if wait && !matches!(holder, LockHolder::Flock { .. }) {
+        if wait && !is_flock {
             signals::cancellable(|| ());
         }
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
         exchange.listens = wait;
-        match exchange.ask(Request::Lock { ino, holder, mode, range, wait }).map_err(Errno::from) {
+        match exchange.ask(request).map_err(Errno::from) {
             Err(Errno::EAGAIN) if wait && client.signals.would_interrupt() => {
                 return Err(Errno::EINTR);
             }
@@ -85,8 +84,13 @@ pub(crate) fn flock(call: &Call) -> Outcome {
             libc::LOCK_UN => LockMode::Unlocked,
             _ => return Err(Errno::EINVAL),
         };
-        let holder = LockHolder::Flock { token: token(file)? };
-        change(file.ino, holder, mode, LockRange::WHOLE, operation & libc::LOCK_NB == 0)
+        let (ino, token, wait) = (file.ino, token(file)?, operation & libc::LOCK_NB == 0);
+        let (holder, range) = (LockHolder::Flock { token }, LockRange::WHOLE);
+        let request = match file.is(fact::DIRECTORY) {
+            true => Request::LockDirectory { ino, token, mode, wait },
+            false => Request::Lock { ino, holder, mode, range, wait },
+        };
+        change(request, mode, wait)
     })
 }
 
@@ -139,7 +143,8 @@ pub(crate) fn fcntl(file: Descriptor, command: i32, address: usize) -> Result<us
     if holder == LockHolder::Process && mode != LockMode::Unlocked {
         PROCESS.locked_files.insert(ino);
     }
-    change(ino, holder, mode, range, matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW))
+    let wait = matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW);
+    change(Request::Lock { ino, holder, mode, range, wait }, mode, wait)
 }
 
 fn describe_conflict(request: libc::flock, reply: Reply) -> libc::flock {
@@ -152,8 +157,7 @@ fn describe_conflict(request: libc::flock, reply: Reply) -> libc::flock {
         l_whence: libc::SEEK_SET as i16,
         l_start: range.first as i64,
         l_len: if to_the_end { 0 } else { (range.last - range.first + 1) as i64 },
-        // As Linux reports a lock that no local process owns.
-        l_pid: if pid == 0 { -1 } else { pid },
+        l_pid: pid,
     }
 }
 
@@ -161,7 +165,8 @@ fn describe_conflict(request: libc::flock, reply: Reply) -> libc::flock {
 pub(super) fn release_process_locks(ino: Ino) {
     if PROCESS.locked_files.remove(ino) {
         // Should this fail, the daemon still releases them when the process ends.
-        let _ = change(ino, LockHolder::Process, LockMode::Unlocked, LockRange::WHOLE, false);
+        let (holder, mode, range) = (LockHolder::Process, LockMode::Unlocked, LockRange::WHOLE);
+        let _ = change(Request::Lock { ino, holder, mode, range, wait: false }, mode, false);
     }
 }
 
@@ -171,6 +176,14 @@ pub(super) fn before_close(file: Descriptor) {
     }
     if !file.is(fact::PATH_ONLY) {
         release_process_locks(file.ino);
+    }
+}
+
+/// The daemon holds a directory's lock in the kernel too, for the programs on FUSE.
+pub(super) fn after_close(file: Descriptor) {
+    if file.is(fact::DIRECTORY) && file.is(fact::LOCKS) && crate::attach::has_fuse() {
+        // Should this fail, the daemon still notices soon.
+        let _ = client::ask(Request::DirectoryClosed);
     }
 }
 

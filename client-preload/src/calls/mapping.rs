@@ -1,34 +1,47 @@
 //! `mmap` and its kin. The kernel maps the image, once the daemon has pinned the range in it.
+//!
+//! Beside programs that have the file open through FUSE, a shared mapping is made through FUSE too.
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use mayfly_patcher::Call;
 use mayfly_protocol::limits::FILE_BYTES_MAX;
-use mayfly_protocol::message::Request;
+use mayfly_protocol::message::{PinUse, Reply, Request};
 use mayfly_protocol::{Errno, Ino};
 
+use super::{through_fuse, uring};
 use crate::client::{self, Client};
 use crate::descriptors::{self, Descriptor, fact};
 use crate::kernel::{self, PAGE_BYTES, Result, sys};
 use crate::mappings::{self, Access, Mapping};
-use crate::memory;
 use crate::route::Outcome;
+use crate::{memory, rings};
 
 fn pages(start: usize, length: usize) -> Range<usize> {
     start..start.saturating_add(length.checked_next_multiple_of(PAGE_BYTES).unwrap_or(0))
 }
 
-fn pin(ino: Ino, offset: u64, length: u64, writable: bool) -> Result<()> {
+/// Returns false if `or_fuse` is set, and the range is to be mapped through FUSE.
+fn try_pin(ino: Ino, offset: u64, length: u64, usage: PinUse, or_fuse: bool) -> Result<bool> {
     let client = Client::begin()?;
-    client.link.has_written.fetch_or(writable, Relaxed);
-    client.ask(Request::Pin { ino, offset, length, writable }).map(drop)
+    client.link.has_written.fetch_or(usage != PinUse::Read, Relaxed);
+    Ok(client.ask(Request::Pin { ino, offset, length, usage, or_fuse })? != Reply::UseFuse)
+}
+
+fn pin(ino: Ino, offset: u64, length: u64, usage: PinUse) -> Result<()> {
+    try_pin(ino, offset, length, usage, false).map(drop)
+}
+
+fn usage_of(access: Access) -> PinUse {
+    if access == Access::Writes { PinUse::Write } else { PinUse::Read }
 }
 
 /// Makes a descriptor right for whatever may use it behind the shim's back.
 pub(super) fn expose(file: Descriptor) -> Result<()> {
     if file.is(fact::IMAGE) {
-        pin(file.ino, 0, FILE_BYTES_MAX, file.is(fact::WRITES))?;
+        let usage = if file.is(fact::WRITES) { PinUse::Expose } else { PinUse::Read };
+        pin(file.ino, 0, FILE_BYTES_MAX, usage)?;
         file.set(fact::EXPOSED, file.is(fact::WRITES));
     }
     Ok(())
@@ -51,6 +64,7 @@ fn release(addresses: Range<usize>) {
     memory::forget_pages();
     if addresses.start.is_multiple_of(PAGE_BYTES) {
         commit(addresses.clone());
+        rings::forget_within(&addresses);
         mappings::remove(addresses);
     }
 }
@@ -65,7 +79,8 @@ pub(crate) fn map(call: &Call) -> Outcome {
     }
     match descriptors::get(fd as i32) {
         Some(file) if file.is(fact::IMAGE) => Outcome::Served(map_image(call, file)),
-        _ => Outcome::Pass,
+        Some(_) => Outcome::Pass,
+        None => uring::map(call).map_or(Outcome::Pass, Outcome::Native),
     }
 }
 
@@ -79,8 +94,18 @@ fn map_image(call: &Call, file: Descriptor) -> Result<usize> {
         (true, false, true) => Access::MayWrite,
         _ => Access::Reads,
     };
-    pin(file.ino, offset as u64, pages(0, length).len() as u64, access == Access::Writes)?;
-    let address = kernel::run(call)?;
+    let (bytes, usage) = (pages(0, length).len() as u64, usage_of(access));
+    let mode = if access == Access::Reads { libc::O_RDONLY } else { libc::O_RDWR };
+    let address = if try_pin(file.ino, offset as u64, bytes, usage, shared)? {
+        kernel::run(call)?
+    } else if let Some(on_fuse) = through_fuse::open(file.ino, mode) {
+        let mut call = *call;
+        call.args[4] = on_fuse.0 as usize;
+        kernel::run(&call)?
+    } else {
+        pin(file.ino, offset as u64, bytes, usage)?;
+        kernel::run(call)?
+    };
     let addresses = pages(address, length);
     if let Err(error) =
         mappings::insert(&Mapping { addresses, ino: file.ino, offset: offset as u64, access })
@@ -118,7 +143,7 @@ pub(crate) fn protect(call: &Call) -> Outcome {
     let upgraded = mappings::within(pages(call.args[0], call.args[1]))
         .filter(|mapping| mapping.access == Access::MayWrite)
         .try_for_each(|mapping| {
-            pin(mapping.ino, mapping.offset, mapping.addresses.len() as u64, true)?;
+            pin(mapping.ino, mapping.offset, mapping.addresses.len() as u64, PinUse::Write)?;
             mappings::remove(mapping.addresses.clone());
             mappings::insert(&Mapping { access: Access::Writes, ..mapping })
         });
@@ -142,8 +167,7 @@ pub(crate) fn remap(call: &Call) -> Outcome {
     }
     let Some(old) = mappings::within(pages(address, 1)).next() else { return Outcome::Pass };
     let moved = || {
-        let writable = old.access == Access::Writes;
-        pin(old.ino, old.offset, pages(0, length).len() as u64, writable)?;
+        pin(old.ino, old.offset, pages(0, length).len() as u64, usage_of(old.access))?;
         let start = kernel::run(call)?;
         if flags as i32 & libc::MREMAP_DONTUNMAP == 0 {
             mappings::remove(pages(address, old_length));

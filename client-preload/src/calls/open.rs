@@ -11,7 +11,7 @@ use mayfly_protocol::layout::StandIn;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 
-use super::{asynchronous, unclosed};
+use super::{through_fuse, unclosed, uring};
 use crate::client::{self, Client, Stop, Target};
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Fd, Result, sys};
@@ -84,9 +84,13 @@ fn open_anywhere(
     )
 }
 
-/// `openat2`. Its rules for resolving a path are refused as an older kernel would refuse them.
+/// `openat2`. Its rules for resolving a path are left to FUSE, or else refused as an older kernel
+/// would refuse them.
 pub(crate) fn open_with_rules(call: &Call) -> Outcome {
     let Ok(how) = memory::load::<How>(call.args[2]) else { return Outcome::Pass };
+    if how.resolve != 0 && mount_point::is_on_fuse() {
+        return through_fuse::open_with_rules(call, how.resolve);
+    }
     let (operand, flags) = interpret(Operand::at(call, 0), how.flags as i32);
     route::look_first(call, operand, |target| match how.resolve {
         0 => open_for_program(target, flags, how.mode as u32 & 0o7777),
@@ -177,7 +181,7 @@ fn open_for_program(target: Target, flags: i32, mode: u32) -> Result<usize, Stop
         true => opened.descriptor.remember_with(&opened.attr),
         false => opened.descriptor.remember(),
     };
-    if let Err(error) = asynchronous::prepare_for_rings(descriptor) {
+    if let Err(error) = uring::prepare_for_rings(descriptor) {
         descriptors::forget(descriptor.fd);
         return Err(error.into());
     }

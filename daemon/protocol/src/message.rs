@@ -43,6 +43,17 @@ pub enum LockHolder {
     Flock { token: i64 },
 }
 
+/// What may be done to a pinned range of an image.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PinUse {
+    Read,
+    /// A mapping may change it. The daemon looks for changes at each commit, until no description
+    /// locks `WRITER_BYTE`.
+    Write,
+    /// As `Write`, and the image's length may change too. `EBUSY` if another node was first.
+    Expose,
+}
+
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
     /// Finds, creates or truncates as `open` with these flags would, `O_TMPFILE` and `O_PATH`
@@ -173,14 +184,14 @@ pub enum Request {
     },
     /// Keeps a range of the image present and current, and the image at the file's size, for as
     /// long as the image is in use: for a mapping, or for whatever reads behind the shim's back.
-    /// The range may reach past the end of the file. With `writable`, the daemon also looks for
-    /// changes to the range at each commit, until no description locks `WRITER_BYTE`; a second
-    /// node gets `EBUSY`. Replies `Attr`.
+    /// The range may reach past the end of the file. Replies `Attr`, or with `or_fuse`
+    /// possibly `UseFuse`.
     Pin {
         ino: Ino,
         offset: u64,
         length: u64,
-        writable: bool,
+        usage: PinUse,
+        or_fuse: bool,
     },
     /// Takes, changes or releases a lock; `EAGAIN` on a conflict. With `wait`, the daemon holds
     /// that answer back for a short while, and the client checks for signals and asks again.
@@ -191,6 +202,15 @@ pub enum Request {
         range: LockRange,
         wait: bool,
     },
+    /// As `Lock`, for a `flock` on a directory.
+    LockDirectory {
+        ino: Ino,
+        token: i64,
+        mode: LockMode,
+        wait: bool,
+    },
+    /// A descriptor that has made that call has been closed.
+    DirectoryClosed,
     /// Replies `Conflict`, or `Done` if the lock could be taken.
     TestLock {
         ino: Ino,
@@ -229,7 +249,10 @@ pub enum Reply {
         length: u32,
     },
     Offset(u64),
-    /// `pid` is 0 for a lock that is held on another node or by a description.
+    /// Nothing was done: programs have the file open through FUSE, and only a mapping through FUSE
+    /// would share their pages.
+    UseFuse,
+    /// `pid` is 0 for a lock that is held on another node, and -1 for one of a description here.
     Conflict {
         mode: LockMode,
         range: LockRange,

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
@@ -19,7 +18,7 @@ use crate::home::{Content, Fetch, Piece, Repair, Run};
 use crate::node::Node;
 use crate::placement::in_dataset;
 use crate::store::Side;
-use crate::{images, task};
+use crate::task;
 
 pub(super) struct Blocks {
     /// Names what the board may say of the image. It changes when a range stops being readable.
@@ -55,6 +54,11 @@ impl Blocks {
             chunks: BTreeMap::new(),
             read_ends: Vec::new(),
         }
+    }
+
+    /// Keeps the bytes that are being fetched out of the image.
+    pub(super) fn discard_fetches(&mut self) {
+        self.generation += 1;
     }
 }
 
@@ -97,7 +101,7 @@ impl Node {
     /// Another node has changed the data.
     pub(super) fn outdate_blocks(&self, state: &mut State) {
         state.blocks.chunks.values_mut().for_each(|chunk| chunk.present = BlockSet::default());
-        state.blocks.generation += 1;
+        state.blocks.discard_fetches();
         self.shrink_edition(state);
         self.drop_streams(state.inode.attr.ino);
     }
@@ -201,10 +205,9 @@ impl Node {
         self.occupy(file, run.chunk, data)?;
         let mut state = file.state_mut();
         let (start, size) = (run.bytes().start, state.shipped_size());
-        let image = match start {
-            0 => self.images.open_to_fill(file.ino, data.bytes())?,
-            _ => self.images.open(Side::Own, file.ino)?,
-        };
+        if start == 0 {
+            self.images.open_to_fill(file.ino, data.bytes())?;
+        }
         // Not past the size: what an owner has there is not committed, and not for this node yet.
         let wanted = BlockSet::of(run.blocks.clone()).within(
             0..size.saturating_sub(run.chunk * CHUNK_BYTES).min(CHUNK_BYTES).div_ceil(BLOCK_BYTES)
@@ -215,13 +218,11 @@ impl Node {
             let range = blocks::byte_range(run.chunk, &blocks);
             let data_end = range.end.min(size).min(start + bytes.len() as u64).max(range.start);
             if range.start < data_end {
-                image.write_all_at(
-                    &bytes[(range.start - start) as usize..(data_end - start) as usize],
-                    range.start,
-                )?;
+                let data = &bytes[(range.start - start) as usize..(data_end - start) as usize];
+                self.images.write_stored(file.ino, range.start, data)?;
             }
             if data_end < range.end.min(size) {
-                images::punch(&image, &(data_end..range.end))?;
+                self.images.punch_stored(file.ino, data_end..range.end)?;
             }
         }
         let chunk = state.blocks.chunks.entry(run.chunk).or_default();
@@ -269,15 +270,18 @@ impl Node {
             if self.is_stored_here(file.ino, chunk) {
                 continue;
             }
-            for blocks in self.present(&state, chunk).within(blocks).runs() {
+            // Where there is a twin, the image got the write before its owner did.
+            let twinned = self.images.twin(file.ino).map(|twin| twin.ranges().blocks_in(chunk));
+            let present = self.present(&state, chunk).without(twinned.unwrap_or_default());
+            for blocks in present.within(blocks).runs() {
                 let range = blocks::byte_range(chunk, &blocks);
                 let image = self.images.open(Side::Own, file.ino)?;
-                piece
+                state.writes.collided |= piece
                     .part(&(range.start.max(part.start)..range.end.min(part.end)))
                     .write_to(&image)?;
             }
         }
-        if let Content::Data(_) | Content::Summed(_) = piece.content
+        if let Content::Data(_) | Content::Summed(_) | Content::Patch(_) = piece.content
             && let Some(mapping) = state.mapping_mut()
         {
             // Only as far as the image has grown: the rest would pass for a truncation.

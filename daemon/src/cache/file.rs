@@ -9,6 +9,7 @@ use mayfly_protocol::{Attr, Errno, Ino, Kind};
 use tokio::sync::{Mutex, Notify, RwLock};
 
 use super::blocks::Blocks;
+use super::page_cache::PageUse;
 use super::pins::Pins;
 use super::recall::Request;
 use super::source::SourceNames;
@@ -233,7 +234,8 @@ impl Node {
             Kind::Directory => libc::S_IXUSR,
             _ => return,
         };
-        if !state.fresh || mapped || state.writes.error.is_some() {
+        let paged = self.page_use(file.ino);
+        if !state.fresh || mapped || paged == PageUse::Written || state.writes.error.is_some() {
             return self.board().withdraw(file.ino);
         }
         let (attr, settled) = (state.attr(), !state.writes.is_queued());
@@ -241,7 +243,7 @@ impl Node {
             attr,
             edition: if settled { state.blocks.edition } else { UNREADABLE },
             complete: settled && state.blocks.complete_size == Some(attr.size),
-            write_behind: state.pins.is_none(),
+            write_behind: state.pins.is_none() && paged == PageUse::Closed,
             // Nobody else can see the board.
             findable: attr.uid == USER.uid
                 && attr.mode & permission != 0
@@ -284,8 +286,7 @@ impl Node {
             return true;
         }
         self.take_posted_writes();
-        let state = file.state();
-        state.writes.is_dirty() || state.mapping().is_some()
+        file.state().writes.is_dirty() || self.is_mapped_for_writing(ino)
     }
 
     /// An inode's attributes as programs on this node should see them now.

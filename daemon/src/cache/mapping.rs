@@ -2,31 +2,31 @@
 //!
 //! The changes are found by comparing each block's hash with the one from the last scan, and go
 //! out as ordinary writes of whole blocks. That harms no other writer, because the node becomes
-//! the file's one *mapper*, and every other node's writes pass through its image.
+//! the file's one *mapper*, and every other node's writes pass through its image. A node that
+//! maps the file while another is the mapper keeps a twin instead (`merging`).
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_protocol::layout::{StandIn, WRITER_BYTE};
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use mayfly_protocol::message::PinUse;
 use mayfly_protocol::{AttrChange, Errno, Ino, Rank};
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::unistd::{Whence, lseek};
 use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::file::{File, State};
-use super::pins::Ranges;
 use super::write::Origin;
-use crate::blocks::{self, BLOCK, BlockSet, HOLE};
+use crate::blocks::{self, BLOCK, BlockSet, HOLE, Ranges};
 use crate::error::{Error, Result};
-use crate::home::{Content, Parcel, Piece, SetAttr, SetMapper};
+use crate::home::{Content, Parcel, Piece, SetAttr, SetMapper, Tenant};
 use crate::node::Node;
 use crate::peer::{Bulk, Call};
-use crate::raw;
 use crate::store::{Batch, Op, Side};
+use crate::{images, raw};
 
 /// Stand for the hash of a block of zeros, and of one that has to go out whatever it holds.
 const ZEROS: u64 = 0;
@@ -40,12 +40,20 @@ pub(super) struct Mapping {
     hashes: BTreeMap<u64, Box<[u64; BLOCKS_PER_CHUNK]>>,
     /// The hash of a block in a chunk that `hashes` lacks.
     assumed: u64,
+    /// The chunks with changes that have been found, and lost on their way.
+    lost: BTreeSet<u64>,
 }
 
 impl Mapping {
     /// After a restart, nothing is known to be unchanged.
     pub(super) fn resume(ranges: Ranges) -> Mapping {
-        Mapping { ranges, length: 0, hashes: BTreeMap::new(), assumed: UNKNOWN }
+        Mapping {
+            ranges,
+            length: 0,
+            hashes: BTreeMap::new(),
+            assumed: UNKNOWN,
+            lost: BTreeSet::new(),
+        }
     }
 
     fn hashes(&mut self, chunk: u64) -> &mut [u64; BLOCKS_PER_CHUNK] {
@@ -63,6 +71,11 @@ impl Mapping {
         if !matches!(piece.content, Content::Mapped(_)) {
             self.forget_hashes(piece.range());
         }
+    }
+
+    pub(super) fn note_lost(&mut self, pieces: &[Piece]) {
+        let mapped = pieces.iter().filter(|piece| matches!(piece.content, Content::Mapped(_)));
+        self.lost.extend(mapped.map(|piece| piece.offset / CHUNK_BYTES));
     }
 
     fn forget_hashes(&mut self, range: Range<u64>) {
@@ -85,12 +98,14 @@ impl State {
 
     /// The pieces without the mapped bytes that a truncation has taken since their scan.
     pub(super) fn clip_mapped(&self, pieces: &[Piece]) -> Vec<Piece> {
-        let clip = |piece: &Piece| match (&piece.content, self.mapping()) {
-            (Content::Mapped(_), Some(mapping)) => {
-                let kept = piece.offset..piece.range().end.min(mapping.length);
-                (!kept.is_empty()).then(|| piece.part(&kept))
-            }
-            _ => Some(piece.clone()),
+        let clip = |piece: &Piece| {
+            let length = match (&piece.content, self.mapping()) {
+                (Content::Mapped(_), Some(mapping)) => mapping.length,
+                (Content::Patch(patch), _) if patch.in_image => self.shipped_size(),
+                _ => return Some(piece.clone()),
+            };
+            let kept = piece.offset..piece.range().end.min(length);
+            (!kept.is_empty()).then(|| piece.part(&kept))
         };
         pieces.iter().filter_map(clip).collect()
     }
@@ -101,23 +116,32 @@ fn hash(block: &[u8]) -> u64 {
 }
 
 impl Node {
-    /// Starts to look for changes to a pinned range. `EBUSY` if another node is the mapper.
-    pub(super) async fn begin_mapping(&self, file: &Rc<File>, range: Range<u64>) -> Result<()> {
+    /// Starts to look for changes to a pinned range. Only the mapper follows the image's length, so
+    /// an exposed descriptor gets `EBUSY` on any other node.
+    pub(super) async fn begin_mapping(
+        &self,
+        file: &Rc<File>,
+        range: Range<u64>,
+        usage: PinUse,
+    ) -> Result<()> {
         let ino = file.ino;
         Node::check_writable(&file.attr())?;
         let _gate = self.cache.mappings.enter(ino).await;
         if file.state().mapping().is_some_and(|mapping| mapping.ranges.covers(&range)) {
             return Ok(());
         }
-        if file.state().mapping().is_none() {
-            while let Some(other) = self.call(ino.home(), SetMapper { ino, mapped: true }).await? {
-                if self.call(other, CheckMapping { ino }).await? {
-                    return Err(Error::new(
-                        Errno::EBUSY,
-                        format!("node {other} has the file mapped for writing"),
-                    ));
-                }
+        let twin = self.images.twin(ino);
+        if twin.is_some() || !self.is_mapper(ino) && !self.become_mapper(ino).await? {
+            if usage == PinUse::Expose {
+                let cause =
+                    "another node has mapped the file for writing, or writes it without the shim";
+                return Err(Error::new(Errno::EBUSY, cause));
             }
+            if twin.is_some_and(|twin| twin.ranges().covers(&range)) {
+                return Ok(());
+            }
+            self.allocate_image(file, &range);
+            return self.extend_twin(file, range).await;
         }
         self.flush(file, true).await?;
         self.refresh_pins(file).await?;
@@ -133,6 +157,7 @@ impl Node {
                 length,
                 hashes: BTreeMap::new(),
                 assumed: ZEROS,
+                lost: BTreeSet::new(),
             };
             state
                 .pins
@@ -145,6 +170,16 @@ impl Node {
         self.publish(file);
         self.scan(file, range, Some(&watched)).await?;
         self.save_pins(file)
+    }
+
+    /// Returns false if another node is the mapper, and still has a writer.
+    async fn become_mapper(&self, ino: Ino) -> Result<bool> {
+        while let Some(other) = self.call(ino.home(), SetMapper { ino, mapped: true }).await? {
+            if self.call(other, CheckMapping { ino }).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Backs a range with disk blocks, or a store into it could kill the program with `SIGBUS`.
@@ -172,11 +207,23 @@ impl Node {
 
     /// Queues every change to the mapped ranges.
     pub(super) async fn scan_mapping(&self, file: &Rc<File>) -> Result<()> {
-        if file.state().mapping().is_none() {
+        if !self.is_mapped_for_writing(file.ino) {
             return Ok(());
         }
         let _gate = self.cache.mappings.enter(file.ino).await;
-        self.scan_all(file).await
+        if self.is_mapper(file.ino) {
+            self.scan_all(file).await
+        } else {
+            self.scan_twin(file).await
+        }
+    }
+
+    /// Queues what a scan has found.
+    pub(super) fn queue_mapped(&self, file: &File, piece: Piece) {
+        let mut state = file.state_mut();
+        (state.writes.behind_page_cache, state.writes.mapped_stores) = (true, true);
+        drop(state);
+        self.queue_write(file.ino, piece, Origin::Daemon);
     }
 
     async fn scan_all(&self, file: &Rc<File>) -> Result<()> {
@@ -235,12 +282,8 @@ impl Node {
     ) -> Result<()> {
         let image = self.images.open(Side::Own, file.ino)?;
         let mut offset = range.start;
-        while let Ok(data) = lseek(&*image, offset as i64, Whence::SeekData) {
-            let length = file.state().mapping().map_or(0, |mapping| mapping.length);
-            let start = data as u64 / BLOCK_BYTES * BLOCK_BYTES;
-            let Some(part) = blocks::split(start..range.end.min(length), CHUNK_BYTES).next() else {
-                break;
-            };
+        let length = || file.state().mapping().map_or(0, |mapping| mapping.length);
+        while let Some(part) = images::next_data(&image, offset..range.end.min(length())) {
             let (chunk, blocks) = blocks::locate(&part);
             // The image may have grown. Bytes that are not queued must not count as seen.
             let mut bytes = raw::read_up_to(&image, part.start, (part.end - part.start) as usize)?;
@@ -269,12 +312,7 @@ impl Node {
                 .filter(|_| watched.is_none())
                 .map(|blocks| blocks::byte_range(chunk, &blocks))
             {
-                file.state_mut().writes.behind_page_cache = true;
-                self.queue_write(
-                    file.ino,
-                    whole.part(&(run.start..run.end.min(part.end))),
-                    Origin::Daemon,
-                );
+                self.queue_mapped(file, whole.part(&(run.start..run.end.min(part.end))));
             }
             self.flush(file, false).await?;
             tokio::task::yield_now().await;
@@ -302,6 +340,13 @@ impl Node {
     }
 
     async fn end_mapping(&self, file: &File) -> Result<()> {
+        let lost = file.state().mapping().map(|mapping| mapping.lost.clone()).unwrap_or_default();
+        for chunk in lost {
+            self.outdate_blocks(&mut file.state_mut());
+            if self.is_stored_here(file.ino, chunk) {
+                self.reconcile_chunk(file.ino, chunk)?;
+            }
+        }
         if file.state_mut().pins.as_mut().and_then(|pins| pins.mapping.take()).is_some() {
             self.shrink_edition(&mut file.state_mut());
             self.save_pins(file)?;
@@ -334,11 +379,14 @@ impl Node {
     ) -> Result<()> {
         let mut parcel = Parcel::default();
         let end = pieces.iter().map(|piece| piece.range().end).max().unwrap_or(0);
+        let is_scanned =
+            |piece: &Piece| matches!(&piece.content, Content::Patch(patch) if patch.in_image);
+        let commit = !pieces.iter().all(is_scanned);
         for piece in pieces {
             blocks::split(piece.range(), CHUNK_BYTES)
                 .for_each(|part| parcel.add(piece.part(&part), true));
         }
-        self.call(mapper, WriteMapped { ino, parcel, end, append: None }).await.map(drop)
+        self.call(mapper, WriteMapped { ino, parcel, end, commit, append: None }).await.map(drop)
     }
 
     pub(super) async fn append_via_mapper(
@@ -352,12 +400,10 @@ impl Node {
         let piece = Piece { offset: 0, content: Content::Data(bytes) };
         blocks::split(piece.range(), CHUNK_BYTES)
             .for_each(|part| parcel.add(piece.part(&part), true));
-        Box::pin(
-            self.call(
-                mapper,
-                WriteMapped { ino, parcel, end: piece.range().end, append: Some(op) },
-            ),
-        )
+        Box::pin(self.call(
+            mapper,
+            WriteMapped { ino, parcel, end: piece.range().end, commit: true, append: Some(op) },
+        ))
         .await
     }
 }
@@ -380,12 +426,14 @@ impl Call for CheckMapping {
     }
 }
 
-/// Has the mapper write and commit for another node. The reply is the end of the bytes.
+/// Has the mapper write for another node. The reply is the end of the bytes.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct WriteMapped {
     ino: Ino,
     parcel: Parcel,
     end: u64,
+    /// Not for the patches of a scan, which ends with a commit for all of them.
+    commit: bool,
     /// The offsets count from the end of the file.
     append: Option<Op>,
 }
@@ -394,7 +442,7 @@ impl Call for WriteMapped {
     type Reply = u64;
 
     async fn serve(self, node: &Node, _from: Rank) -> Result<u64> {
-        let WriteMapped { ino, parcel, end, append } = self;
+        let WriteMapped { ino, parcel, end, commit, append } = self;
         let pieces: Vec<Piece> = parcel.unpack()?.into_iter().map(|(piece, _)| piece).collect();
         let file = node.current(ino).await?;
         let gate = node.cache.mappings.enter(ino).await;
@@ -418,7 +466,7 @@ impl Call for WriteMapped {
         }
         // A mapping that has just ended may send these on to the next mapper.
         let _gate = append.map(|_| gate);
-        node.flush(&file, true).await?;
+        node.flush(&file, commit).await?;
         node.check_writes(ino)?;
         if let Some(op) = append {
             node.store.commit(Batch::default().receipt(op, base + end))?;

@@ -6,9 +6,12 @@
 mod blocks;
 mod eviction;
 mod file;
+mod kernel_locks;
 mod mapping;
+mod merging;
 mod names;
 mod newborns;
+mod page_cache;
 mod pins;
 mod read;
 mod recall;
@@ -21,9 +24,11 @@ mod write;
 mod writers;
 
 pub(crate) use file::File;
+pub(crate) use kernel_locks::KernelLocks;
 pub(crate) use mapping::{CheckMapping, WriteMapped};
 pub(crate) use names::Sighting;
-pub(crate) use pins::{PageCache, Refresh};
+pub(crate) use page_cache::{PageCache, PageUse};
+pub(crate) use pins::{Refresh, scan_interval};
 pub(crate) use read::Readable;
 pub(crate) use source::{SourceBytes, SourceChunks, SourceNames};
 pub(crate) use write::Origin;
@@ -71,6 +76,7 @@ pub(crate) struct Cache {
     writers: writers::Writers,
     take_posted_writes: OnceCell<Box<dyn Fn()>>,
     page_cache: OnceCell<Rc<dyn PageCache>>,
+    kernel_locks: OnceCell<Rc<dyn KernelLocks>>,
 }
 
 impl Node {
@@ -79,6 +85,7 @@ impl Node {
         self.cache.editions.add(u64::from(self.identity.incarnation) << 40);
         self.load_uncommitted()?;
         self.load_pins()?;
+        self.load_twins()?;
         for (stand_in, ino) in self.images.list()? {
             match stand_in {
                 StandIn::Image if self.images.is_locked(stand_in, ino, IN_USE_BYTE) => {

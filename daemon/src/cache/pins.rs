@@ -7,70 +7,26 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::{LocalBoxFuture, join_all};
+use futures::future::join_all;
 use futures::stream::{self, StreamExt, TryStreamExt};
-use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::limits::{BLOCK_BYTES, FILE_BYTES_MAX};
+use mayfly_protocol::message::PinUse;
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::file::File;
 use super::mapping::Mapping;
-use crate::blocks::{self, BlockSet};
+use crate::blocks::Ranges;
 use crate::error::{Result, ensure};
+use crate::home::Tenant;
 use crate::node::Node;
 use crate::peer::Call;
 use crate::store::{Batch, Record, Table};
 
 const FETCHES_IN_FLIGHT: usize = 8;
-/// The kernel may be waiting, with a page locked, for the very call that waits for it here.
-const INVALIDATION_PATIENCE: Duration = Duration::from_secs(1);
-
-/// The kernel's cache of the bytes that FUSE has served.
-pub(crate) trait PageCache {
-    /// Whether the kernel may show the file's bytes without asking.
-    fn holds(&self, ino: Ino) -> bool;
-    /// Starts at once, whether or not the result is awaited.
-    fn invalidate(&self, ino: Ino) -> LocalBoxFuture<'static, ()>;
-}
-
-/// Ranges of whole blocks, sorted and apart.
-#[derive(Archive, Serialize, Deserialize, Clone, Default, PartialEq, Eq)]
-pub(super) struct Ranges(pub(super) Vec<Range<u64>>);
-
-impl Ranges {
-    pub(super) fn add(&mut self, mut new: Range<u64>) {
-        for old in self
-            .0
-            .extract_if(.., |old| old.start <= new.end && new.start <= old.end)
-            .collect::<Vec<_>>()
-        {
-            new = new.start.min(old.start)..new.end.max(old.end);
-        }
-        self.0.insert(self.0.partition_point(|old| old.start < new.start), new);
-    }
-
-    pub(super) fn covers(&self, range: &Range<u64>) -> bool {
-        self.0.iter().any(|known| known.start <= range.start && range.end <= known.end)
-    }
-
-    pub(super) fn blocks_in(&self, chunk: u64) -> BlockSet {
-        let (start, end) = (chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES);
-        let overlapping = self.0[self.0.partition_point(|range| range.end <= start)..]
-            .iter()
-            .take_while(|range| range.start < end);
-        let blocks = overlapping.map(|range| {
-            BlockSet::of(blocks::locate(&(range.start.max(start)..range.end.min(end))).1)
-        });
-        blocks.fold(BlockSet::default(), BlockSet::with)
-    }
-
-    /// The ranges below `size`, in parts that lie within one chunk.
-    pub(super) fn parts(self, size: u64) -> impl Iterator<Item = Range<u64>> {
-        self.0
-            .into_iter()
-            .flat_map(move |range| blocks::split(range.start..range.end.min(size), CHUNK_BYTES))
-    }
-}
+/// Mappings are also scanned unasked, at about this rate: a small one a few times a second.
+const SCANNED_BYTES_PER_SECOND: u64 = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Pins {
@@ -78,6 +34,8 @@ pub(super) struct Pins {
     pub(super) mapping: Option<Mapping>,
     /// The edition and size at which all of the ranges were present.
     filled: Option<(u64, u64)>,
+    /// When the wait for the next unasked scan began.
+    scanned: Option<Instant>,
 }
 
 #[derive(Archive, Serialize, Deserialize)]
@@ -91,17 +49,13 @@ impl Record for SavedPins {
 }
 
 impl Node {
-    pub(crate) fn set_page_cache(&self, page_cache: Rc<dyn PageCache>) {
-        _ = self.cache.page_cache.set(page_cache);
-    }
-
     /// Keeps a range of the image present and current; see `Request::Pin`.
     pub(crate) async fn pin(
         &self,
         ino: Ino,
         offset: u64,
         length: u64,
-        writable: bool,
+        usage: PinUse,
     ) -> Result<()> {
         let file = self.current(ino).await?;
         ensure(file.attr().kind() == Kind::File, Errno::ENODEV)?;
@@ -124,12 +78,16 @@ impl Node {
             self.flush(&file, false).await?;
             file.state().check_not_lost(&range)?;
             self.fill_pins(&file, FETCHES_IN_FLIGHT).await?;
-            if writable {
-                self.begin_mapping(&file, range).await?;
+            if usage != PinUse::Read {
+                self.begin_mapping(&file, range, usage).await?;
             }
             if before == after { Ok(()) } else { self.save_pins(&file) }
         };
         pinned.await.inspect_err(|_| {
+            // What a twin has come to cover must stay in the image.
+            if self.images.twin(ino).is_some() {
+                return;
+            }
             if let Some(pins) = file.state_mut().pins.as_mut().filter(|pins| pins.ranges == after) {
                 pins.ranges = before.clone();
             }
@@ -155,7 +113,7 @@ impl Node {
             file.state_mut().pins = Some(Box::new(Pins {
                 ranges,
                 mapping: writable.map(Mapping::resume),
-                filled: None,
+                ..Pins::default()
             }));
             self.mark_busy(file.ino);
         }
@@ -216,6 +174,10 @@ impl Node {
     /// Ends pins that nobody uses, and refreshes those whose committer did not see to it.
     pub(super) async fn tend_pins(&self, file: &Rc<File>) -> Result<()> {
         self.check_mapping(file).await?;
+        self.check_twin(file).await?;
+        if self.is_mapped_for_writing(file.ino) && take_due_scan(file) {
+            self.scan_mapping(file).await?;
+        }
         if Rc::strong_count(file) <= 2 {
             self.drop_pins_if_closed(file);
         }
@@ -223,8 +185,7 @@ impl Node {
     }
 
     pub(super) fn drop_pins_if_closed(&self, file: &File) {
-        let read_only = file.state().pins.as_ref().is_some_and(|pins| pins.mapping.is_none());
-        if read_only && !self.is_open(file) {
+        if self.is_pinned(file) && !self.is_mapped_for_writing(file.ino) && !self.is_open(file) {
             self.drop_pins(file);
         }
     }
@@ -246,19 +207,20 @@ impl Node {
             self.invalidate_page_cache(file.ino).await;
         }
     }
+}
 
-    /// This node may not hear of the file's changes, so the kernel must not trust its pages.
-    pub(super) fn abandon_page_cache(&self, ino: Ino) {
-        if let Some(cache) = self.cache.page_cache.get().filter(|cache| cache.holds(ino)) {
-            drop(cache.invalidate(ino));
-        }
-    }
+/// How long changes to so many mapped bytes may wait for a commit before they are looked for.
+pub(crate) fn scan_interval(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / SCANNED_BYTES_PER_SECOND as f64)
+}
 
-    pub(crate) async fn invalidate_page_cache(&self, ino: Ino) {
-        if let Some(cache) = self.cache.page_cache.get().filter(|cache| cache.holds(ino)) {
-            _ = tokio::time::timeout(INVALIDATION_PATIENCE, cache.invalidate(ino)).await;
-        }
-    }
+fn take_due_scan(file: &File) -> bool {
+    let mut state = file.state_mut();
+    let size = state.shipped_size();
+    let Some(pins) = &mut state.pins else { return false };
+    let bytes = pins.ranges.within(0..size).iter().map(|part| part.end - part.start).sum();
+    let waited = pins.scanned.get_or_insert_with(Instant::now).elapsed();
+    pins.scanned.take_if(|_| waited >= scan_interval(bytes)).is_some()
 }
 
 /// From a committer to a node whose mappings or page cache still show the old bytes.

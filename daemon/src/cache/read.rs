@@ -79,6 +79,7 @@ impl Node {
         offset: u64,
         length: u64,
     ) -> Result<Readable> {
+        self.collect_pages(ino, offset..offset.saturating_add(length)).await?;
         self.read_uncut(ino, offset, length, async |file, range| {
             self.prepare_range(file, range, length).await
         })
@@ -145,7 +146,9 @@ impl Node {
         for part in blocks::split(range, CHUNK_BYTES) {
             parts.push(match self.obtain(file, &part, asked_bytes).await? {
                 Some(bytes) => bytes,
-                None if self.is_stored_here(ino, part.start / CHUNK_BYTES) => {
+                None if self.is_stored_here(ino, part.start / CHUNK_BYTES)
+                    && self.images.twin(ino).is_none() =>
+                {
                     self.fetch_part(ino, &part).await?
                 }
                 None => raw::read_padded(
@@ -202,6 +205,15 @@ impl Node {
             }
             self.count_fetched(file, part.start, part.end - part.start);
             return Ok(Some(slice_padded(&bytes?, chunk * CHUNK_BYTES, part)));
+        }
+        // Only the image has what a mapping here has changed.
+        if self.images.twin(ino).is_some_and(|twin| !twin.ranges().within(part.clone()).is_empty())
+        {
+            let lacking = || part.start..part.end.min(file.state().shipped_size());
+            while !lacking().is_empty() && !self.missing(file, &lacking()).is_empty() {
+                self.fill(file, lacking()).await?;
+            }
+            return Ok(None);
         }
         if !streamed {
             let touched = file.state().blocks.chunks.contains_key(&chunk);

@@ -156,11 +156,21 @@ impl Call for ProbeLock {
                     .into_iter()
                     .any(|stand_in| node.images.is_locked(stand_in, self.ino, token))
             }
-            LockOwner::Front { .. } => self.lock.incarnation == node.identity.incarnation,
+            LockOwner::Front { .. } => {
+                // A lock that a close has freed is then gone from the home, which looks again.
+                if let Some(locks) = node.kernel_locks() {
+                    locks.finish_closes(self.ino).await;
+                }
+                self.lock.incarnation == node.identity.incarnation
+            }
         };
         if !alive {
             node.take_posted_writes();
-            _ = node.commit(self.ino).await;
+            // A database's journal must show no later than the file whose lock guards both.
+            _ = match self.lock.owner {
+                LockOwner::Process { .. } => node.commit_all().await,
+                _ => node.commit(self.ino).await,
+            };
         }
         Ok(alive)
     }

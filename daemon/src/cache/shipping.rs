@@ -171,7 +171,12 @@ impl Node {
         let shipment = Shipment::take(&mut file.state_mut().writes, count);
         let (pieces, failed_before) = (&shipment.pieces, file.state().writes.error.is_some());
         let shipped =
-            if failed_before { Ok(None) } else { self.ship_pieces(file, pieces, commit).await };
+            match self.begin_twinned_writes(file, if failed_before { &[] } else { pieces }) {
+                Ok(()) if !failed_before => self.ship_pieces(file, pieces, commit).await,
+                begun => begun.map(|()| None),
+            };
+        let is_stored = !failed_before && shipped.is_ok();
+        let shipped = self.end_twinned_writes(file, pieces, is_stored).and(shipped);
         let exposed = shipped.unwrap_or_else(|error| {
             self.lose_writes(file, pieces, error);
             None
@@ -185,6 +190,9 @@ impl Node {
         let Shipment { pieces, origins, buffered_bytes } = shipment;
         if file.state().writes.error.is_some() {
             file.state_mut().writes.note_lost(pieces.iter().map(Piece::range));
+            if let Some(mapping) = file.state_mut().mapping_mut() {
+                mapping.note_lost(&pieces);
+            }
         }
         self.cache.buffered_bytes.subtract(buffered_bytes);
         // In order, so that a kill in between leaves only the latest ones to be repeated.
@@ -242,8 +250,9 @@ impl Node {
         file: &File,
         pieces: &[Piece],
         mut sum: Commit,
-        Stored { freed_bytes, committed }: Stored,
+        Stored { freed_bytes, committed, collided }: Stored,
     ) -> Result<Option<Vec<Rank>>> {
+        file.state_mut().writes.collided |= collided;
         sum.allocated -= freed_bytes as i64;
         if sum.end > file.state().shipped_size() {
             self.begin_edition(&mut file.state_mut());

@@ -33,6 +33,7 @@ impl Tenant for Node {
             mapping.cut(size);
         }
         drop(state);
+        self.cut_twin(ino, size);
         self.publish(&file);
         self.board().advance_stamp(ino);
     }
@@ -54,6 +55,10 @@ impl Tenant for Node {
     }
 
     fn is_mapped_for_writing(&self, ino: Ino) -> bool {
+        self.is_mapper(ino) || self.images.twin(ino).is_some()
+    }
+
+    fn is_mapper(&self, ino: Ino) -> bool {
         self.file(ino).is_some_and(|file| file.state().mapping().is_some())
     }
 

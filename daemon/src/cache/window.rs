@@ -37,7 +37,7 @@ impl Node {
     /// Ships a run of writes, if there is one, and returns how many. The first `owed` need not wait
     /// for a batch to fill. The caller holds the file's `shipping`.
     pub(super) async fn ship_run(&self, file: &File, owed: usize) -> usize {
-        if file.state().writes.queued_bytes < SHIP_BYTES {
+        if file.state().writes.queued_bytes < SHIP_BYTES || self.images.twin(file.ino).is_some() {
             return 0;
         }
         let _traffic = file.traffic.write().await;

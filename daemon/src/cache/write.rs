@@ -46,6 +46,10 @@ pub(super) struct Writes {
     scheduled: bool,
     /// The kernel's page cache for FUSE has not seen some of the writes.
     pub(super) behind_page_cache: bool,
+    /// A mapping here has changed the file; see [`Node::has_mapped_stores`].
+    pub(super) mapped_stores: bool,
+    /// A mapping has changed a byte that another node or front changed too, unknown to it.
+    pub(super) collided: bool,
     pub(super) quiesced_ticket: u64,
     /// When a program here last opened the file for writing, and last synced it.
     pub(super) opened: Stamp,
@@ -113,7 +117,10 @@ impl Node {
         queued.written_ns = now_ns();
         match origin {
             Origin::Daemon => self.cache.buffered_bytes.add(bytes),
-            Origin::Client(_) => writes.behind_page_cache = true,
+            Origin::Client(_) => {
+                writes.behind_page_cache = true;
+                self.note_unpaged_write(ino, piece.range());
+            }
         }
         writes.queue.push_back((piece, origin));
         writes.queued_bytes += bytes;
@@ -135,13 +142,23 @@ impl Node {
 
     /// Writes behind the caller, which waits only if too much is queued.
     pub(crate) async fn write(&self, ino: Ino, offset: u64, bytes: Bytes) -> Result<()> {
+        self.write_content(ino, offset, Content::Data(bytes)).await
+    }
+
+    /// As [`Node::write`], for what a mapping has changed in the kernel's page cache.
+    pub(crate) async fn write_mapped(&self, ino: Ino, offset: u64, content: Content) -> Result<()> {
+        self.file_or_new(ino).state_mut().writes.mapped_stores = true;
+        self.write_content(ino, offset, content).await
+    }
+
+    async fn write_content(&self, ino: Ino, offset: u64, content: Content) -> Result<()> {
+        let piece = Piece { offset, content };
         let end = offset
-            .checked_add(bytes.len() as u64)
+            .checked_add(piece.bytes().map_or(0, Bytes::len) as u64)
             .filter(|end| *end <= FILE_BYTES_MAX)
             .ok_or(Errno::EFBIG)?;
         let file = self.file_or_new(ino);
         self.check_writes(ino)?;
-        let piece = Piece { offset, content: Content::Data(bytes) };
         for part in crate::blocks::split(offset..end, SHIP_BYTES) {
             self.queue_write(ino, piece.part(&part), Origin::Daemon);
         }
@@ -162,17 +179,44 @@ impl Node {
         }
     }
 
+    /// Whether this node has writes to the file that are not committed.
+    pub(crate) fn has_writes(&self, ino: Ino) -> bool {
+        self.file(ino).is_some_and(|file| file.state().writes.is_dirty())
+    }
+
     /// Fails if one of this node's writes to the file was lost.
     pub(crate) fn check_writes(&self, ino: Ino) -> Result<()> {
         self.file(ino).and_then(|file| file.state().writes.error.clone()).map_or(Ok(()), Err)
     }
 
+    /// Fails if the file is being used as memory that is shared with another node or front. That
+    /// lasts until every program here has closed it.
+    pub(crate) fn check_no_collision(&self, ino: Ino) -> Result<()> {
+        if self.file(ino).is_some_and(|file| file.state().writes.collided) {
+            let cause = format!(
+                "mappings on two nodes or fronts have changed the same byte of inode {ino} with \
+                 no commit in between, and one of the changes is lost"
+            );
+            return Err(Error::new(Errno::EBUSY, cause));
+        }
+        Ok(())
+    }
+
+    /// Whether a mapping here has changed the file since [`Node::forget_mapped_stores`].
+    pub(crate) fn has_mapped_stores(&self, ino: Ino) -> bool {
+        self.file(ino).is_some_and(|file| file.state().writes.mapped_stores)
+    }
+
+    pub(crate) fn forget_mapped_stores(&self, ino: Ino) {
+        self.file(ino).inspect(|file| file.state_mut().writes.mapped_stores = false);
+    }
+
     /// Lets writing begin anew after a failure: on a truncation, or when every writer has gone.
     pub(crate) fn clear_write_error(&self, file: &File, even_if_open: bool) {
-        let failed = file.state().writes.error.is_some();
+        let failed = file.state().writes.error.is_some() || file.state().writes.collided;
         if failed && (even_if_open || !self.is_open(file)) {
             let writes = &mut file.state_mut().writes;
-            (writes.error, writes.lost) = (None, Vec::new());
+            (writes.error, writes.lost, writes.collided) = (None, Vec::new(), false);
         }
     }
 
@@ -183,8 +227,9 @@ impl Node {
         self.refresh_pins(file).await
     }
 
-    /// Reports a lost write, and settles the file if it is pinned.
+    /// Reports a lost write, and shows the shim's writes wherever programs read without asking.
     pub(crate) async fn settle_pinned(&self, ino: Ino) -> Result<()> {
+        self.drop_overwritten_pages(ino).await?;
         match self.file(ino).filter(|file| self.is_pinned(file)) {
             Some(file) => self.settle(&file).await,
             None => self.check_writes(ino),
@@ -212,7 +257,7 @@ impl Node {
         _ = self.cache.take_posted_writes.set(Box::new(take));
     }
 
-    pub(super) fn take_posted_writes(&self) {
+    pub(crate) fn take_posted_writes(&self) {
         self.cache.take_posted_writes.get().inspect(|take| take());
     }
 
@@ -263,13 +308,6 @@ impl Node {
             }
             (None, Some(mapper)) => self.append_via_mapper(op, ino, mapper, bytes).await,
             (None, None) => Err(Errno::EIO.into()),
-        }
-    }
-
-    /// Says that the next change of the file comes from the shim, behind FUSE's page cache.
-    pub(crate) fn bypass_page_cache(&self, ino: Ino) {
-        if self.cache.page_cache.get().is_some_and(|cache| cache.holds(ino)) {
-            self.file_or_new(ino).state_mut().writes.behind_page_cache = true;
         }
     }
 }

@@ -4,14 +4,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use mayfly_protocol::message::{At, LockHolder, Reply, Request, Span};
+use mayfly_protocol::limits::FILE_BYTES_MAX;
+use mayfly_protocol::message::{At, LockHolder, PinUse, Reply, Request, Span};
 use mayfly_protocol::session::SLOT_DATA_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, LockMode, LockRange};
 
 use super::Clients;
 use super::session::Call;
 use crate::activity::Operation;
-use crate::cache::Readable;
+use crate::cache::{PageUse, Readable};
 use crate::error::{Error, Result, ensure};
 use crate::fs::{Caller, Conflict, Listed, LockOwner, LockRequest, NewInode, Walk, WalkError};
 use crate::home::Tenant;
@@ -106,7 +107,7 @@ fn operation_of(request: &Request) -> Operation {
             Operation::Change
         }
         SetAttr { .. } | SetXattr { .. } | Allocate { .. } => Operation::Change,
-        Lock { .. } | TestLock { .. } => Operation::Lock,
+        Lock { .. } | LockDirectory { .. } | TestLock { .. } => Operation::Lock,
         _ => Operation::Other,
     }
 }
@@ -123,6 +124,7 @@ impl Serving<'_> {
             }
             Request::Commit { ino } | Request::Sync { ino } => {
                 self.call.client.written.borrow_mut().remove(&ino);
+                Box::pin(self.node.collect_pages(ino, 0..FILE_BYTES_MAX)).await?;
                 match self.call.request {
                     Request::Sync { .. } => Box::pin(self.node.sync(ino)).await?,
                     _ => Box::pin(self.node.commit(ino)).await?,
@@ -130,6 +132,7 @@ impl Serving<'_> {
                 if self.node.is_mapped_for_writing(ino) {
                     self.call.client.note_written(ino);
                 }
+                self.node.check_no_collision(ino)?;
                 Ok(Reply::Done)
             }
             _ => Box::pin(self.dispatch_by_path()).await,
@@ -175,8 +178,10 @@ impl Serving<'_> {
             Request::Rename { from, to, flags } => self.rename(from, to, flags).await?,
             Request::SetAttr { at, follow, change } => {
                 let ino = self.resolve(at, follow).await?.ino;
-                node.bypass_page_cache(ino);
                 node.set_attr(caller, ino, change).await?;
+                if let Some(size) = change.size {
+                    node.drop_pages(ino, size..FILE_BYTES_MAX).await?;
+                }
             }
             Request::GetXattr { at, follow, name } => {
                 return bytes(
@@ -219,13 +224,13 @@ impl Serving<'_> {
                     .arena_bytes(start as usize, length as usize)
                     .ok_or(Errno::EFAULT)?;
                 node.count_written(ino, length.into());
-                node.bypass_page_cache(ino);
                 let end = node.append_once(self.op, ino, bytes).await?;
                 call.client.note_activity(node);
+                node.drop_pages(ino, end - u64::from(length)..end).await?;
                 return Ok(Reply::Offset(end));
             }
             Request::CommitAll => {
-                let commits = call.client.written.take().into_iter().map(|ino| node.commit(ino));
+                let commits = call.client.written.take().into_iter().map(|ino| self.commit(ino));
                 futures::future::join_all(commits).await.into_iter().collect::<Result<()>>()?;
             }
             Request::MakeRoom { write } => {
@@ -234,22 +239,42 @@ impl Serving<'_> {
                 }
             }
             Request::Allocate { ino, mode, offset, length } => {
-                node.bypass_page_cache(ino);
                 node.allocate(ino, mode, offset, length).await?;
+                let zeroes = mode & !libc::FALLOC_FL_KEEP_SIZE != 0;
+                let end = offset + length;
+                node.drop_pages(ino, if zeroes { offset } else { end }..end).await?;
             }
             Request::Seek { ino, offset, hole } => {
                 return Ok(Reply::Offset(node.seek(ino, offset, hole).await?));
             }
-            Request::Pin { ino, offset, length, writable } => {
-                node.pin(ino, offset, length, writable).await?;
-                if writable {
+            Request::Pin { ino, offset, length, usage, or_fuse } => {
+                let shares_pages = match node.page_use(ino) {
+                    PageUse::Closed => false,
+                    PageUse::Read => usage == PinUse::Write,
+                    PageUse::Written => true,
+                };
+                if or_fuse && shares_pages && !node.is_mapped_for_writing(ino) {
+                    return Ok(Reply::UseFuse);
+                }
+                node.collect_pages(ino, offset..offset.saturating_add(length)).await?;
+                node.pin(ino, offset, length, usage).await?;
+                if usage != PinUse::Read {
                     call.client.note_written(ino);
                 }
                 return Ok(Reply::Attr(node.current(ino).await?.attr()));
             }
             Request::Lock { ino, holder, mode, range, wait } => {
+                if mode != LockMode::Exclusive {
+                    node.collect_pages(ino, 0..FILE_BYTES_MAX).await?;
+                }
                 node.lock(ino, self.lock_request(holder, mode, range), wait).await?
             }
+            Request::LockDirectory { ino, token, mode, wait } => {
+                let request =
+                    self.lock_request(LockHolder::Flock { token }, mode, LockRange::WHOLE);
+                node.lock_directory(ino, request, wait).await?
+            }
+            Request::DirectoryClosed => _ = node.kernel_locks().map(|locks| locks.release_closed()),
             Request::TestLock { ino, holder, mode, range } => {
                 if let Some(Conflict { mode, range, pid }) =
                     node.test_lock(ino, self.lock_request(holder, mode, range)).await?
@@ -260,6 +285,11 @@ impl Serving<'_> {
             _ => return Err(Errno::EINVAL.into()),
         }
         Ok(Reply::Done)
+    }
+
+    async fn commit(&self, ino: Ino) -> Result<()> {
+        self.node.collect_pages(ino, 0..FILE_BYTES_MAX).await?;
+        self.node.commit(ino).await
     }
 
     fn walk(&self, at: At) -> Result<Walk<'_>> {
@@ -317,7 +347,7 @@ impl Serving<'_> {
         }
         self.node.prepare_open(&open, reading).await;
         if flags & libc::O_TRUNC != 0 && !open.created {
-            self.node.invalidate_page_cache(attr.ino).await;
+            self.node.drop_pages(attr.ino, 0..FILE_BYTES_MAX).await?;
         }
         self.catch_up(attr.ino);
         open.keep_while(self.call.lasts());
@@ -464,9 +494,9 @@ impl Serving<'_> {
                 (LockOwner::Process { pid: process.pid, started: process.started }, process.pid)
             }
             LockHolder::Description { token } => {
-                (LockOwner::Description { token, flock: false }, 0)
+                (LockOwner::Description { token, flock: false }, -1)
             }
-            LockHolder::Flock { token } => (LockOwner::Description { token, flock: true }, 0),
+            LockHolder::Flock { token } => (LockOwner::Description { token, flock: true }, -1),
         };
         LockRequest { owner, mode, range, pid }
     }

@@ -1,10 +1,14 @@
 //! Locks, as a front asks for them. Giving one up commits, and taking one refreshes.
 
+use std::time::Duration;
+
 use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
 
 use crate::error::{Result, ensure};
 use crate::home::{Lock, LockOwner, SetLock, TestLock};
 use crate::node::Node;
+
+const KERNEL_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LockRequest {
@@ -30,8 +34,41 @@ impl Node {
         // The lock goes even if a write was lost; close and fsync report that.
         let committed =
             if lock.mode == LockMode::Exclusive { Ok(()) } else { self.commit(ino).await };
-        self.call(ino.home(), SetLock { ino, lock, wait, expiry: Default::default() }).await?;
+        let stored = self.has_mapped_stores(ino);
+        let is_first = self
+            .call(ino.home(), SetLock { ino, lock, wait, stored, expiry: Default::default() })
+            .await?;
+        if is_first {
+            self.forget_mapped_stores(ino);
+        }
         if lock.mode == LockMode::Unlocked { committed } else { self.refresh_view(ino).await }
+    }
+
+    /// As [`Node::lock`], for a `flock` on a directory on the shim. FUSE is never asked for those,
+    /// so the kernel has to agree too.
+    pub(crate) async fn lock_directory(
+        &self,
+        ino: Ino,
+        request: LockRequest,
+        wait: bool,
+    ) -> Result<()> {
+        let (Some(kernel), LockOwner::Description { token, .. }) =
+            (self.kernel_locks(), request.owner)
+        else {
+            return self.lock(ino, request, wait).await;
+        };
+        if let Err(error) = kernel.lock_directory(ino, token, request.mode).await {
+            self.lock(ino, LockRequest { mode: LockMode::Unlocked, ..request }, false).await?;
+            if wait {
+                tokio::time::sleep(KERNEL_RETRY).await;
+            }
+            return Err(error);
+        }
+        let locked = self.lock(ino, request, wait).await;
+        if locked.is_err() {
+            kernel.lock_directory(ino, token, LockMode::Unlocked).await?;
+        }
+        locked
     }
 
     pub(crate) async fn test_lock(
@@ -52,6 +89,6 @@ impl Node {
         ensure(range.first <= range.last, Errno::EINVAL)?;
         let incarnation =
             if let LockOwner::Front { .. } = owner { self.identity.incarnation } else { 0 };
-        Ok(Lock { rank: self.rank(), incarnation, owner, mode, range, pid })
+        Ok(Lock { rank: self.rank(), incarnation, owner, mode, range, pid, guards_memory: false })
     }
 }

@@ -3,18 +3,20 @@
 //! The kernel does not unlock for a process that closes a file or dies. It sends `flush` with the
 //! process, which ends its `fcntl` locks, and later `release` with the description, which ends
 //! whatever else was locked through that. It does not wait for `release`, so requests that come
-//! after one wait for it here.
+//! after one wait for it here, and so does a home that finds such a lock in the way.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use fuser::RequestId;
+use futures::future::{LocalBoxFuture, join_all};
 use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
 use rustc_hash::FxHashMap;
 
 use super::requests::Sender;
 use super::{Front, pages};
 use crate::error::{Result, ensure};
-use crate::fs::{Conflict, LockOwner, LockRequest};
+use crate::fs::{Conflict, KernelLocks, LockOwner, LockRequest};
 use crate::gate::Gates;
 
 #[derive(Default)]
@@ -67,6 +69,35 @@ impl Locks {
     }
 }
 
+impl KernelLocks for Rc<Front> {
+    fn finish_closes(&self, ino: Ino) -> LocalBoxFuture<'static, ()> {
+        let front = self.clone();
+        Box::pin(async move {
+            front.take_queued_requests().await;
+            let holders = front.locks.holders.borrow().get(&ino).cloned().unwrap_or_default();
+            let reads = holders.into_iter().map(|(_, handle)| front.files.finish_reads(handle));
+            if join_all(reads).await.contains(&true) {
+                front.take_queued_requests().await;
+            }
+            drop(front.locks.closing.enter(ino).await);
+        })
+    }
+
+    fn lock_directory(
+        &self,
+        ino: Ino,
+        token: i64,
+        mode: LockMode,
+    ) -> LocalBoxFuture<'static, Result<()>> {
+        let front = self.clone();
+        Box::pin(async move { Front::lock_directory(&front, ino, token, mode).await })
+    }
+
+    fn release_closed(&self) {
+        self.release_closed_directories();
+    }
+}
+
 impl Front {
     pub(super) async fn lock(
         &self,
@@ -77,7 +108,7 @@ impl Front {
         wait: bool,
     ) -> Result<()> {
         self.locks.waiting.borrow_mut().insert(sender.request, false);
-        let locked = self.keep_asking(sender.request, ino, wanted, wait).await;
+        let locked = self.keep_asking(sender, ino, wanted, wait).await;
         self.locks.waiting.borrow_mut().remove(&sender.request);
         // After any other failure, the home may have granted the lock all the same.
         let refused = |errno| errno == Errno::EAGAIN || errno == Errno::EINTR;
@@ -91,21 +122,25 @@ impl Front {
 
     async fn keep_asking(
         &self,
-        request: RequestId,
+        sender: Sender,
         ino: Ino,
         wanted: LockRequest,
         wait: bool,
     ) -> Result<()> {
         drop(self.locks.closing.enter(ino).await);
-        if wanted.mode == LockMode::Unlocked {
+        if wanted.mode != LockMode::Exclusive {
             self.collect_mapped(ino, pages::WHOLE).await?;
+        }
+        if wanted.mode == LockMode::Unlocked {
+            self.collect_mapped_by(sender.pid, ino).await;
+            self.commit_guarded().await;
         }
         loop {
             match self.node.lock(ino, wanted, wait).await {
                 Err(error) if wait && error.errno == Errno::EAGAIN => {}
                 locked => return locked,
             }
-            ensure(!self.locks.waiting.borrow()[&request], Errno::EINTR)?;
+            ensure(!self.locks.waiting.borrow()[&sender.request], Errno::EINTR)?;
         }
     }
 
@@ -132,6 +167,7 @@ impl Front {
             return Ok(());
         }
         let _gate = self.locks.closing.enter(ino).await;
+        self.commit_guarded().await;
         let mut unlocked = Ok(());
         for owner in owners {
             let all =

@@ -16,8 +16,10 @@ use tokio::sync::Notify;
 use tokio::task::{spawn_blocking, spawn_local};
 
 use super::Front;
+use super::bases::Bases;
+use crate::blocks::Ranges;
 use crate::error::{Error, Result};
-use crate::fs::PageCache;
+use crate::fs::{PageCache, PageUse};
 use crate::gate::Gates;
 
 pub(super) const WHOLE: Range<u64> = 0..FILE_BYTES_MAX;
@@ -29,6 +31,10 @@ pub(super) struct Pages {
     /// The descriptions that are open for reading, and those of them that can write too.
     readers: u32,
     mappers: u32,
+    /// The file's place in the list of those that are open for reading.
+    listed: Option<u64>,
+    pub(super) bases: Bases,
+    pub(super) writing_back: u32,
     /// Invalidations that are under way.
     emptying: u32,
     /// A request has a page locked and waits for other nodes, which may be waiting for this one.
@@ -56,13 +62,47 @@ impl PageCache for Rc<Front> {
         self.pages(ino, |pages| pages.content == Content::Current)
     }
 
+    fn usage(&self, ino: Ino) -> PageUse {
+        self.pages(ino, |pages| match (pages.readers, pages.mappers) {
+            (0, _) => PageUse::Closed,
+            (_, 0) => PageUse::Read,
+            _ => PageUse::Written,
+        })
+    }
+
+    fn note_overwritten(&self, ino: Ino, bytes: Range<u64>) {
+        if !self.outdate_if_unread(ino) {
+            self.bases(ino, |bases| bases.note_overwritten(bytes));
+        }
+    }
+
+    fn drop_overwritten(&self, ino: Ino) -> LocalBoxFuture<'static, Result<()>> {
+        let front = self.clone();
+        Box::pin(async move {
+            let mut ranges = Ranges::default();
+            front
+                .bases(ino, |bases| bases.overwritten())
+                .into_iter()
+                .for_each(|bytes| ranges.add(bytes));
+            for bytes in ranges.0 {
+                front.refresh(ino, bytes).await?;
+            }
+            Ok(())
+        })
+    }
+
+    fn collect(&self, ino: Ino, bytes: Range<u64>) -> LocalBoxFuture<'static, Result<()>> {
+        let front = self.clone();
+        Box::pin(async move { front.collect_mapped(ino, bytes).await })
+    }
+
     fn invalidate(&self, ino: Ino) -> LocalBoxFuture<'static, ()> {
         if self.outdate_if_unread(ino) {
             return Box::pin(async {});
         }
         let (front, waiter) = (self.clone(), self.clone());
         let refreshed = spawn_local(async move {
-            if let Err(error) = front.refresh(ino).await {
+            if let Err(error) = front.refresh(ino, WHOLE).await {
                 tracing::warn!("inode {ino} may show old bytes through FUSE: {error}");
             }
         });
@@ -76,7 +116,7 @@ impl PageCache for Rc<Front> {
 }
 
 impl Front {
-    fn pages<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Pages) -> T) -> T {
+    pub(super) fn pages<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Pages) -> T) -> T {
         self.inodes.with(ino, |known| visit(&mut known.pages)).unwrap_or_default()
     }
 
@@ -86,15 +126,30 @@ impl Front {
         }
     }
 
+    pub(super) fn may_be_mapped(&self, ino: Ino) -> bool {
+        self.pages(ino, |pages| pages.mappers) > 0
+    }
+
     /// Counts a description that is open for reading, once the pages are current.
-    pub(super) async fn add_reader(&self, ino: Ino, writes: bool) -> Result<()> {
+    pub(super) async fn add_reader(&self, attr: &Attr, writes: bool) -> Result<()> {
+        let ino = attr.ino;
         let _gate = self.page_waits.opens.enter(ino).await;
-        let before = self.pages(ino, |pages| {
+        let is_first = self.pages(ino, |pages| pages.readers == 0);
+        let listed = (is_first && !attr.immutable).then(|| self.open_files.add(ino)).transpose()?;
+        let must_empty = self.pages(ino, |pages| {
             pages.readers += 1;
             pages.mappers += u32::from(writes);
-            std::mem::replace(&mut pages.content, Content::Current)
+            pages.listed = pages.listed.or(listed);
+            match std::mem::replace(&mut pages.content, Content::Current) {
+                Content::Nothing => false,
+                // A mapping needs pages that have bases.
+                Content::Current => writes && pages.mappers == 1,
+                Content::Outdated => true,
+            }
         });
-        if before != Content::Outdated {
+        self.node.announce_page_use(ino);
+        let is_overwritten = is_first && !self.bases(ino, |bases| bases.overwritten()).is_empty();
+        if !must_empty && !is_overwritten {
             return Ok(());
         }
         self.empty(ino, WHOLE).await.inspect_err(|_| {
@@ -107,7 +162,14 @@ impl Front {
         self.pages(ino, |pages| {
             pages.readers -= 1;
             pages.mappers -= u32::from(writes);
+            pages.listed.take_if(|_| pages.readers == 0).inspect(|at| self.open_files.remove(*at));
         });
+        if !self.may_be_mapped(ino) {
+            self.bases(ino, |bases| {
+                let now = bases.tick();
+                bases.free(&WHOLE, now);
+            });
+        }
     }
 
     /// Marks the pages of a file that nobody has open for reading. Returns whether nobody has.
@@ -124,15 +186,6 @@ impl Front {
     /// Drops the pages of bytes that a write has changed without them.
     pub(super) async fn outdate(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
         if self.outdate_if_unread(ino) { Ok(()) } else { self.empty(ino, bytes).await }
-    }
-
-    /// Has the kernel hand over what mappings have changed, which it does as it drops the pages.
-    pub(super) async fn collect_mapped(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
-        if self.pages(ino, |pages| pages.mappers) > 0 {
-            self.empty(ino, bytes).await
-        } else {
-            Ok(())
-        }
     }
 
     /// Commits pages that the kernel is writing back, as `munmap` sends nothing else. If they are
@@ -154,21 +207,32 @@ impl Front {
         result
     }
 
-    async fn empty(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
-        let (offset, length) = (bytes.start as i64, (bytes.end - bytes.start) as i64);
+    pub(super) async fn empty(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
+        // The kernel takes a length of 0 for all the rest.
+        let (offset, length) = (bytes.start as i64, (bytes.end - bytes.start).max(1) as i64);
+        let asked = self.bases(ino, Bases::tick);
         self.pages(ino, |pages| pages.emptying += 1);
         self.page_waits.raised.notify_waiters();
         let emptied =
             self.notify(move |kernel| kernel.inval_inode(INodeNo(ino.0), offset, length)).await;
         self.pages(ino, |pages| pages.emptying = pages.emptying.saturating_sub(1));
-        emptied
+        emptied?;
+        self.bases(ino, |bases| bases.note_dropped(&bytes, asked));
+        // On older kernels a page can be dropped while a copy of it waits to be written back.
+        if self.bases(ino, |bases| bases.has_any(&bytes)) {
+            self.take_queued_requests().await;
+            if self.pages(ino, |pages| pages.writing_back) == 0 {
+                self.bases(ino, |bases| bases.free(&bytes, asked));
+            }
+        }
+        Ok(())
     }
 
     /// Drops the pages, and tells the kernel if the file has grown. It asks before a `read`, but
     /// `sendfile` would stop at the old end, and a mapping would get `SIGBUS` there. The one way to
     /// tell it is to store the last byte in its cache.
-    async fn refresh(&self, ino: Ino) -> Result<()> {
-        self.empty(ino, WHOLE).await?;
+    async fn refresh(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
+        self.empty(ino, bytes).await?;
         // If the home or an owner fails, so does the file's next use.
         let size = self.node.current(ino).await.map(|file| file.attr().size);
         let Some(size) = size.ok().filter(|size| self.lags(ino, *size)) else { return Ok(()) };

@@ -3,7 +3,7 @@
 //! Requests start there in the order of their arrival, which locks and interrupts rely on. What
 //! needs nothing of the daemon is answered here, to spare the trip.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -43,6 +43,9 @@ const WANTED: InitFlags = InitFlags::FUSE_ASYNC_DIO
     .union(InitFlags::FUSE_EXPLICIT_INVAL_DATA)
     .union(InitFlags::FUSE_PARALLEL_DIROPS);
 
+/// A request for this needs no other daemon, and is answered only after those before it have started.
+pub(super) const BARRIER_XATTR: &CStr = c"system.mayfly.barrier";
+
 pub(super) type Job = Box<dyn FnOnce(Rc<Front>) + Send>;
 
 /// The thread that a request comes from.
@@ -80,6 +83,7 @@ impl Requests {
         let sender = Sender { uid, gid, pid: request.pid(), request: request.request_id() };
         let arrived = Instant::now();
         self.send(move |front| {
+            front.node.take_posted_writes();
             task::start(async move {
                 match work(&front, sender).await {
                     Ok(value) => reply.succeed(value),
@@ -238,6 +242,9 @@ impl Filesystem for Requests {
     fn getxattr(
         &self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr,
     ) {
+        if name.as_bytes() == BARRIER_XATTR.to_bytes() {
+            return self.send(move |_| reply.error(Errno::EOPNOTSUPP));
+        }
         // The kernel asks for `security.capability` before every write.
         if !name.as_bytes().starts_with(b"user.") {
             return reply.error(Errno::EOPNOTSUPP);
@@ -274,6 +281,7 @@ impl Filesystem for Requests {
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         self.serve(Open, request, reply, async move |front, sender| {
+            front.release_closed_directories();
             front.open_listing(sender, Ino(ino.0)).await
         });
     }
@@ -325,13 +333,13 @@ impl Filesystem for Requests {
     }
 
     fn read(
-        &self, request: &Request, ino: INodeNo, _: FileHandle, offset: u64, length: u32,
-        _: OpenFlags, _: Option<LockOwner>, reply: ReplyData,
+        &self, request: &Request, ino: INodeNo, handle: FileHandle, offset: u64, length: u32,
+        _: OpenFlags, owner: Option<LockOwner>, reply: ReplyData,
     ) {
         self.serve(Read, request, reply, async move |front, _| {
-            let bytes = front.node.read(Ino(ino.0), offset, length.into()).await?;
-            front.node.count_read(Ino(ino.0), bytes.len() as u64);
-            Ok(bytes)
+            // Only a read that goes round the pages names its process.
+            let bytes = offset..offset + u64::from(length);
+            front.read(Ino(ino.0), handle.0, bytes, owner.is_none()).await
         });
     }
 
@@ -370,7 +378,8 @@ impl Filesystem for Requests {
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         self.serve(Commit, request, reply, async move |front, _| {
-            front.node.sync(Ino(ino.0)).await
+            front.node.sync(Ino(ino.0)).await?;
+            front.node.check_no_collision(Ino(ino.0))
         });
     }
 

@@ -19,10 +19,10 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::error::{Result, ensure};
+use crate::images;
 use crate::node::Node;
 use crate::peer::{Bulk, Call, Effect, Excerpt};
 use crate::store::{Batch, Record, Side, Table};
-use crate::{images, raw};
 
 /// Fewer bytes cost less to copy than to splice.
 const EXCERPT_BYTES_MIN: u64 = 64 << 10;
@@ -117,19 +117,17 @@ impl Node {
     pub(super) fn read_blocks(&self, side: Side, run: &Run) -> Result<Blocks> {
         run.check()?;
         let mut sums = self.sums(side, run.ino, run.chunk)?.of(&run.blocks);
-        // A writable mapping changes bytes at any moment; checksums catch up when it commits.
-        let mapped = side == Side::Own && self.is_mapped_for_writing(run.ino);
+        // A mapper's bytes change at any moment; checksums catch up when it commits.
+        let mapped = side == Side::Own && self.is_mapper(run.ino);
         if mapped {
             sums.resize(run.blocks.len(), HOLE);
         }
         if sums.is_empty() {
             return Ok(Blocks::default());
         }
-        let bytes = raw::read_padded(
-            &*self.images.open(side, run.ino)?,
-            run.bytes().start,
-            sums.len() * BLOCK,
-        )?;
+        let start = run.bytes().start;
+        let bytes =
+            self.images.read_stored(side, run.ino, start..start + (sums.len() * BLOCK) as u64)?;
         if mapped {
             for (sum, block) in sums.iter_mut().zip(bytes.chunks(BLOCK)) {
                 if !blocks::matches(block, *sum) {
@@ -251,8 +249,10 @@ impl Node {
 
     /// Makes a run's checksums fit whatever a write that did not finish has left.
     fn recompute_sums(&self, side: Side, run: &Run) -> Result<()> {
-        let Some(image) = self.images.find(side, run.ino)? else { return Ok(()) };
-        let bytes = raw::read_padded(&image, run.bytes().start, run.blocks.len() * BLOCK)?;
+        if self.images.find(side, run.ino)?.is_none() {
+            return Ok(());
+        }
+        let bytes = self.images.read_stored(side, run.ino, run.bytes())?;
         let old = self.sums(side, run.ino, run.chunk)?;
         let sum = |(index, block): (usize, &[u8])| match old.get(index) {
             sum if blocks::matches(block, sum) => sum,
@@ -261,6 +261,18 @@ impl Node {
         };
         let sums: Vec<u32> = run.blocks.clone().zip(bytes.chunks(BLOCK)).map(sum).collect();
         self.save_sums(Batch::default(), side, run, old, &sums).map(drop)
+    }
+
+    /// Makes a chunk sound whose mapper could not commit what had been stored to it. Those stores
+    /// stay, unless they are in a hole: the home does not know that this node has bytes there.
+    pub(crate) fn reconcile_chunk(&self, ino: Ino, chunk: u64) -> Result<()> {
+        let Some(image) = self.images.find(Side::Own, ino)? else { return Ok(()) };
+        let data = self.sums(Side::Own, ino, chunk)?.data();
+        for blocks in BlockSet::ALL.without(data).runs() {
+            images::punch(&image, &blocks::byte_range(chunk, &blocks))?;
+        }
+        data.runs()
+            .try_for_each(|blocks| self.recompute_sums(Side::Own, &Run { ino, chunk, blocks }))
     }
 
     /// After a kill: mends the one write that may have been under way. Its note stays until that

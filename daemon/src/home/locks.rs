@@ -3,6 +3,10 @@
 //! Nobody reports that a holder has died: when a lock is in the way, the home asks the holder's
 //! node, which asks its kernel. A lock on a silent node is never broken; whoever needs it gets
 //! `EIO`.
+//!
+//! A mapping is memory that only one front of one node shares. Programs that need more announce
+//! themselves with a read lock on one byte, which they hold while they store to the mapping, as
+//! SQLite and LMDB do. While such a lock is held, every other front gets `EBUSY` for its `fcntl` locks.
 
 use std::time::Duration;
 
@@ -12,7 +16,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::node::Node;
 use crate::peer::{Call, Expiry};
 use crate::store::{Batch, Record, Side, Table};
@@ -52,11 +56,29 @@ pub(crate) struct Lock {
     pub(crate) mode: LockMode,
     pub(crate) range: LockRange,
     pub(crate) pid: i32,
+    /// Set by the home: the holder's front uses the file as shared memory.
+    pub(crate) guards_memory: bool,
 }
 
 impl Lock {
     fn has_owner_of(&self, other: &Lock) -> bool {
         (self.rank, self.incarnation, self.owner) == (other.rank, other.incarnation, other.owner)
+    }
+
+    /// Whether both are `fcntl` or OFD locks of programs that see the same pages.
+    fn has_front_of(&self, other: &Lock) -> bool {
+        (self.rank, self.incarnation) == (other.rank, other.incarnation)
+            && matches!(self.owner, LockOwner::Front { .. })
+                == matches!(other.owner, LockOwner::Front { .. })
+            && !self.owner.is_flock()
+            && !other.owner.is_flock()
+    }
+
+    fn shuts_out(&self, wanted: &Lock) -> bool {
+        self.guards_memory
+            && wanted.mode != LockMode::Unlocked
+            && !wanted.owner.is_flock()
+            && !self.has_front_of(wanted)
     }
 
     fn blocks(&self, wanted: &Lock) -> bool {
@@ -76,6 +98,27 @@ impl Record for Locks {
 }
 
 impl Locks {
+    /// As [`Locks::set`], and keeps track of shared memory. `stored`: a mapping has changed the file
+    /// since the front's first lock. `is_memory` tells that from the name, before any store.
+    fn grant(&mut self, new: Lock, stored: bool, is_memory: impl FnOnce() -> bool) -> bool {
+        let is_first = !new.owner.is_flock() && !self.0.iter().any(|lock| lock.has_front_of(&new));
+        let guard = self.0.iter().find(|lock| lock.guards_memory).copied();
+        self.set(new);
+        let is_reader = |lock: &Lock| lock.has_front_of(&new) && lock.mode == LockMode::Shared;
+        let guards = match guard {
+            Some(guard) => guard.has_front_of(&new),
+            None => {
+                self.0.iter().any(|lock| is_reader(lock) && lock.range.first == lock.range.last)
+                    && (stored && !is_first || is_memory())
+            }
+        };
+        self.0
+            .iter_mut()
+            .filter(|lock| is_reader(lock))
+            .for_each(|lock| lock.guards_memory = guards);
+        is_first
+    }
+
     /// Replaces what the owner has in the range, splitting and merging as `fcntl` does.
     fn set(&mut self, mut new: Lock) {
         let LockRange { first, last } = new.range;
@@ -142,6 +185,13 @@ impl Node {
         Ok(locks.0.len())
     }
 
+    /// SQLite takes a refusal for a passing state once it has its first lock on its `-shm` file, and
+    /// then tries for ten seconds in each statement.
+    fn is_named_as_memory(&self, ino: Ino) -> bool {
+        let links = self.inode(Side::Own, ino).map(|inode| inode.links).unwrap_or_default();
+        links.iter().any(|link| link.name.bytes.ends_with(b"-shm"))
+    }
+
     /// Drops the locks of `lock`'s holder if it is dead. Returns whether it lives.
     async fn probe(&self, ino: Ino, lock: Lock) -> Result<bool> {
         let alive = self.call(lock.rank, ProbeLock { ino, lock }).await?;
@@ -153,8 +203,20 @@ impl Node {
 
     /// A living holder's lock that is in the way. `None` holds until the caller next awaits.
     async fn conflict(&self, ino: Ino, wanted: &Lock) -> Result<Option<Lock>> {
-        while let Some(lock) = self.locks(ino)?.0.into_iter().find(|lock| lock.blocks(wanted)) {
+        let find = |Locks(locks)| {
+            let guard = locks.iter().find(|lock| lock.shuts_out(wanted));
+            guard.or_else(|| locks.iter().find(|lock| lock.blocks(wanted))).copied()
+        };
+        while let Some(lock) = find(self.locks(ino)?) {
             if self.probe(ino, lock).await? && self.locks(ino)?.0.contains(&lock) {
+                if lock.shuts_out(wanted) {
+                    let cause = format!(
+                        "programs on node {} use inode {ino} as shared memory, which works only \
+                         on one node and through one front",
+                        lock.rank
+                    );
+                    return Err(Error::new(Errno::EBUSY, cause));
+                }
                 return Ok(Some(lock));
             }
         }
@@ -168,15 +230,18 @@ pub(crate) struct SetLock {
     pub(crate) ino: Ino,
     pub(crate) lock: Lock,
     pub(crate) wait: bool,
+    /// A mapping on the caller's node has changed the file since a reply last said "first".
+    pub(crate) stored: bool,
     #[rkyv(with = Skip)]
     pub(crate) expiry: Expiry,
 }
 
 impl Call for SetLock {
-    type Reply = ();
+    /// Whether it is an `fcntl` or OFD lock, and the first that the caller's front holds on the file.
+    type Reply = bool;
 
-    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        let SetLock { ino, lock, wait, expiry } = self;
+    async fn serve(self, node: &Node, _from: Rank) -> Result<bool> {
+        let SetLock { ino, lock, wait, stored, expiry } = self;
         let give_up = Instant::now() + WAIT;
         while node.conflict(ino, &lock).await?.is_some() {
             expiry.check()?;
@@ -192,14 +257,17 @@ impl Call for SetLock {
             )?;
         }
         expiry.check()?;
-        let count = node.change_locks(ino, |locks| locks.set(lock))?;
+        let mut is_first = false;
+        let count = node.change_locks(ino, |locks| {
+            is_first = locks.grant(lock, stored, || node.is_named_as_memory(ino))
+        })?;
         if count > 0 && count % PURGE_INTERVAL == 0 {
             futures::future::join_all(
                 node.locks(ino)?.0.into_iter().map(|lock| node.probe(ino, lock)),
             )
             .await;
         }
-        Ok(())
+        Ok(is_first)
     }
 
     fn expiry(&mut self) -> Option<&mut Expiry> {
@@ -239,7 +307,15 @@ mod tests {
         (0..2u16, mode, 0..BYTES, 0..BYTES).prop_map(|(rank, mode, one, other)| {
             let range = LockRange { first: one.min(other), last: one.max(other) };
             let owner = LockOwner::Process { pid: 1, started: 1 };
-            Lock { rank: Rank(rank), incarnation: 0, owner, mode, range, pid: 1 }
+            Lock {
+                rank: Rank(rank),
+                incarnation: 0,
+                owner,
+                mode,
+                range,
+                pid: 1,
+                guards_memory: false,
+            }
         })
     }
 

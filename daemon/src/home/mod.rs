@@ -18,6 +18,7 @@ mod inode;
 mod intents;
 mod locks;
 mod mirror;
+mod patches;
 mod paths;
 mod pieces;
 mod recovery;

@@ -18,12 +18,12 @@ use super::size::{Commit, Committed};
 use super::tenant::Tenant;
 use crate::blocks::{self, BLOCK, HOLE};
 use crate::error::{Error, Result, ensure};
-use crate::images::OpenPair;
+use crate::images;
+use crate::images::{OpenPair, Patch};
 use crate::node::Node;
 use crate::peer::Mirrored;
 use crate::peer::{Bulk, Call, Effect, Expiry};
 use crate::store::{Batch, Side};
-use crate::{images, raw};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Piece {
@@ -37,6 +37,7 @@ pub(crate) enum Content {
     Summed(Rc<Summed>),
     /// Bytes that a mapping has already put in the writer's image.
     Mapped(Bytes),
+    Patch(Patch),
     /// So many zeros, which become a hole.
     Zeros(u64),
 }
@@ -62,6 +63,7 @@ impl Piece {
         match &self.content {
             Content::Data(bytes) | Content::Mapped(bytes) => Some(bytes),
             Content::Summed(summed) => Some(&summed.bytes),
+            Content::Patch(patch) => Some(&patch.new),
             Content::Zeros(_) => None,
         }
     }
@@ -73,20 +75,23 @@ impl Piece {
             Content::Summed(_) if *part == self.range() => self.content.clone(),
             Content::Summed(summed) => Content::Data(summed.bytes.slice(within)),
             Content::Mapped(bytes) => Content::Mapped(bytes.slice(within)),
+            Content::Patch(patch) => Content::Patch(patch.part(within)),
             Content::Zeros(_) => Content::Zeros(part.end - part.start),
         };
         Piece { offset: part.start, content }
     }
 
-    /// Puts the piece into an image.
-    pub(crate) fn write_to(&self, image: &std::fs::File) -> Result<()> {
+    /// Puts the piece into an image. Returns whether it is a patch that met another writer's change.
+    pub(crate) fn write_to(&self, image: &std::fs::File) -> Result<bool> {
         match &self.content {
-            Content::Data(bytes) => Ok(image.write_all_at(bytes, self.offset)?),
-            Content::Summed(summed) => Ok(image.write_all_at(&summed.bytes, self.offset)?),
+            Content::Data(bytes) => image.write_all_at(bytes, self.offset)?,
+            Content::Summed(summed) => image.write_all_at(&summed.bytes, self.offset)?,
             // Writing them again would undo what the mapping has changed since.
-            Content::Mapped(_) => Ok(()),
-            Content::Zeros(_) => images::punch(image, &self.range()),
+            Content::Mapped(_) | Content::Patch(Patch { in_image: true, .. }) => {}
+            Content::Patch(patch) => return patch.write_to(image, self.offset),
+            Content::Zeros(_) => images::punch(image, &self.range())?,
         }
+        Ok(false)
     }
 
     /// A checksum for the piece's part of each block that it touches.
@@ -127,6 +132,10 @@ fn digest(fragment_sums: &[u32]) -> u64 {
     })
 }
 
+fn patch_digests(patch: &Patch) -> [u64; 2] {
+    [&patch.new, &patch.old].map(|bytes| xxhash_rust::xxh3::xxh3_64(bytes))
+}
+
 /// Pieces as they travel. Each lies within one chunk.
 #[derive(Archive, Serialize, Deserialize, Default)]
 pub(crate) struct Parcel {
@@ -144,10 +153,18 @@ struct Label {
 
 #[derive(Archive, Serialize, Deserialize)]
 enum Form {
-    Sent { digest: u64 },
+    Sent {
+        digest: u64,
+    },
     Local,
-    LocalSummed { fragment_sums: Vec<u32> },
+    LocalSummed {
+        fragment_sums: Vec<u32>,
+    },
     LocalMapped,
+    /// The new bytes, and then the old ones.
+    Patch {
+        digests: [u64; 2],
+    },
     Zeros,
 }
 
@@ -155,6 +172,7 @@ impl Parcel {
     pub(crate) fn add(&mut self, piece: Piece, remote: bool) {
         let form = match piece.content {
             Content::Zeros(_) => Form::Zeros,
+            Content::Patch(ref patch) => Form::Patch { digests: patch_digests(patch) },
             _ if remote => Form::Sent { digest: digest(&piece.fragment_sums()) },
             Content::Data(_) => Form::Local,
             Content::Summed(_) => Form::LocalSummed { fragment_sums: piece.fragment_sums() },
@@ -168,6 +186,9 @@ impl Parcel {
         if let Some(bytes) = piece.bytes() {
             self.bytes.push(bytes.clone());
         }
+        if let Content::Patch(patch) = piece.content {
+            self.bytes.push(patch.old);
+        }
     }
 
     /// The pieces; with their fragments' checksums if those are known.
@@ -179,6 +200,15 @@ impl Parcel {
             let content = match form {
                 Form::Zeros => Content::Zeros(length.into()),
                 Form::LocalMapped => Content::Mapped(self.bytes.take(length as usize)?),
+                Form::Patch { digests } => {
+                    let new = self.bytes.take(length as usize)?;
+                    let patch =
+                        Patch { new, old: self.bytes.take(length as usize)?, in_image: false };
+                    if patch_digests(&patch) != digests {
+                        return Err(Error::garbled("written bytes"));
+                    }
+                    Content::Patch(patch)
+                }
                 _ => Content::Data(self.bytes.take(length as usize)?),
             };
             let piece = Piece { offset, content };
@@ -211,6 +241,8 @@ pub(crate) struct StorePieces {
 pub(crate) struct Stored {
     pub(crate) freed_bytes: u64,
     pub(crate) committed: Option<Committed>,
+    /// A patch has changed a byte that another writer had changed too.
+    pub(crate) collided: bool,
 }
 
 impl Call for StorePieces {
@@ -227,7 +259,13 @@ impl Call for StorePieces {
             if let Some(pair) = filled_pair(once(&piece).chain(rest)) {
                 open = node.prepare_pair(ino, &pair)?;
             }
-            stored.freed_bytes += node.store_piece(ino, &piece, sums, &mut open, &expiry).await?;
+            if let Content::Patch(patch) = &piece.content {
+                open = None;
+                stored.collided |= node.store_patch(ino, piece.offset, patch, &expiry).await?;
+            } else {
+                stored.freed_bytes +=
+                    node.store_piece(ino, &piece, sums, &mut open, &expiry).await?;
+            }
         }
         drop(open);
         if let Some(mut commit) = commit {
@@ -278,8 +316,9 @@ impl Node {
         });
         let mut all = Stored::default();
         for stored in join_all(calls).await {
-            let Stored { freed_bytes, committed } = stored?;
-            all = Stored { freed_bytes: all.freed_bytes + freed_bytes, committed };
+            let Stored { freed_bytes, committed, collided } = stored?;
+            let (freed_bytes, collided) = (all.freed_bytes + freed_bytes, all.collided || collided);
+            all = Stored { freed_bytes, committed, collided };
         }
         Ok(all)
     }
@@ -325,7 +364,9 @@ impl Node {
         self.note_stored(ino, &piece.range());
         let write = |image: &std::fs::File| match (&piece.content, &open) {
             (Content::Data(bytes), Some(pair)) if pair.write(image, piece.offset, bytes) => Ok(()),
-            _ => piece.write_to(image),
+            (Content::Data(bytes), _) => self.images.write_stored(ino, piece.offset, bytes),
+            (Content::Zeros(_), _) => self.images.punch_stored(ino, piece.range()),
+            _ => piece.write_to(image).map(drop),
         };
         let freed = self.change_blocks(Side::Own, &run, old, &sums, write)?;
         if piece.bytes().is_none() {
@@ -340,7 +381,7 @@ impl Node {
     /// Returns false if what they held is rotten: a new checksum must not make it look sound.
     fn merge_edges(&self, run: &Run, piece: &Piece, old: &Sums, sums: &mut [u32]) -> Result<bool> {
         let range = piece.range();
-        let mapped = self.is_mapped_for_writing(run.ino);
+        let mapped = self.is_mapper(run.ino);
         let edges = [run.blocks.start, run.blocks.end - 1];
         for block in edges.into_iter().take(run.blocks.len()) {
             let whole = blocks::byte_range(run.chunk, &(block..block + 1));
@@ -355,7 +396,7 @@ impl Node {
             let mut bytes = if old.get(block) == HOLE && !mapped {
                 vec![0; BLOCK]
             } else {
-                raw::read_padded(&*self.images.open(Side::Own, run.ino)?, whole.start, BLOCK)?
+                self.images.read_stored(Side::Own, run.ino, whole.clone())?
             };
             if !mapped && !blocks::matches(&bytes, old.get(block)) {
                 return Ok(false);

@@ -11,7 +11,6 @@ use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK};
 use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 impl Node {
     /// Takes from the second copy each block that is rotten here and matches its checksum there.
@@ -31,10 +30,8 @@ impl Node {
                 let offset = run.bytes().start + (index * BLOCK) as u64;
                 // The image must not outgrow the file for the sake of a last block's padding.
                 let used = good.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
-                image.write_all_at(
-                    &good[..used.max(length.saturating_sub(offset).min(BLOCK_BYTES) as usize)],
-                    offset,
-                )?;
+                let kept = used.max(length.saturating_sub(offset).min(BLOCK_BYTES) as usize);
+                self.images.write_stored(run.ino, offset, &good[..kept])?;
                 tracing::warn!(
                     "repaired the block at {offset} of inode {} from its second copy",
                     run.ino

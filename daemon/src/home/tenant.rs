@@ -20,8 +20,11 @@ pub(crate) trait Tenant {
     /// Removes an image in which nothing is stored any more, and which no deletion would look for.
     fn drop_unused_image(&self, ino: Ino) -> Result<()>;
 
-    /// If so, the image changes at any moment, and its checksums lag.
+    /// If so, the image changes at any moment.
     fn is_mapped_for_writing(&self, ino: Ino) -> bool;
+
+    /// If so, no twin keeps the bytes that its checksums were made from, and those lag.
+    fn is_mapper(&self, ino: Ino) -> bool;
 
     /// Those of `home` that must outlive their last name.
     fn inodes_in_use(&self, home: Rank) -> Vec<Ino>;

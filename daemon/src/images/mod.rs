@@ -2,7 +2,9 @@
 //! bytes at their natural offsets. Second copies lie in a folder of their own.
 
 mod huge;
+mod patch;
 mod spare;
+mod twin;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -16,16 +18,19 @@ use std::rc::Rc;
 
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::StandIn;
-use mayfly_protocol::limits::SMALL_FILE_BYTES_MAX;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, SMALL_FILE_BYTES_MAX};
 use nix::fcntl::{AtFlags, FallocateFlags, OFlag, fallocate, openat};
 use nix::sys::stat::Mode;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
-use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
+use nix::unistd::{UnlinkatFlags, Whence, linkat, lseek, unlinkat};
 use rustc_hash::FxHashMap;
 
 use self::huge::HugePages;
 pub(crate) use self::huge::OpenPair;
+pub(crate) use self::patch::Patch;
 use self::spare::Spares;
+pub(crate) use self::twin::Twin;
+use self::twin::Twins;
 use crate::error::Result;
 use crate::raw;
 use crate::store::Side;
@@ -36,6 +41,7 @@ pub(crate) struct Images {
     mirror: File,
     open: RefCell<OpenImages>,
     open_max: usize,
+    twins: Twins,
     /// These two are for tmpfs. On a disk, setting blocks aside gives a write no pages.
     spares: Option<RefCell<Spares>>,
     huge_pages: Option<HugePages>,
@@ -64,6 +70,7 @@ impl Images {
             path,
             open: RefCell::default(),
             open_max,
+            twins: Twins::load(scratch.join("twins"))?,
             spares: in_memory.then(|| RefCell::new(Spares::new(unborn))),
             huge_pages: in_memory.then(HugePages::default),
         })
@@ -210,6 +217,12 @@ impl Images {
     fn folder(&self, side: Side) -> &File {
         if side == Side::Own { &self.own } else { &self.mirror }
     }
+}
+
+/// The first part of `range` that starts with a block of data, up to the end of its chunk.
+pub(crate) fn next_data(image: &File, range: Range<u64>) -> Option<Range<u64>> {
+    let data = lseek(image, range.start as i64, Whence::SeekData).ok()? as u64;
+    crate::blocks::split(data / BLOCK_BYTES * BLOCK_BYTES..range.end, CHUNK_BYTES).next()
 }
 
 /// Turns a range of an image into a hole.

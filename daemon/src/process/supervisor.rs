@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
+use crate::fuse::Standby;
 use crate::process_table;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
@@ -114,6 +115,9 @@ impl Watch {
         let mut has_served = false;
         let mut failed_starts = 0;
         loop {
+            let fuse = self.config.fuse.as_ref();
+            let standby = fuse.map(|fuse| Standby::listen(&fuse.path, &self.config.node_folder));
+            let standby = standby.transpose().context("cannot stand by for the FUSE mount")?;
             let Some(lifeline) = self.spawn()? else { return Ok(Change::Stopped) };
             let mut lines = BufReader::new(&lifeline).lines();
             let greeting = lines.next().and_then(|line| serde_json::from_str(&line.ok()?).ok());
@@ -128,8 +132,9 @@ impl Watch {
                 Some(Greeting::Failed(reason)) => failure = Some(reason),
                 None => {}
             }
-            self.wait_for_end(&lifeline)?;
+            self.wait_for_end(&lifeline, standby.as_ref())?;
             let status = self.reap()?;
+            standby.inspect(Standby::empty_cache);
             if status.success() || lock(&self.state).stopping {
                 return Ok(Change::Stopped);
             }
@@ -151,7 +156,7 @@ impl Watch {
     /// The kernel puts no deadline on a FUSE request, so a daemon that hangs is killed. One that was
     /// killed while it emptied the kernel's cache cannot even die until its mount is aborted: that
     /// thread waits for a page, and the page for the daemon's answer.
-    fn wait_for_end(&self, mut lifeline: &UnixStream) -> io::Result<()> {
+    fn wait_for_end(&self, mut lifeline: &UnixStream, standby: Option<&Standby>) -> io::Result<()> {
         lifeline.set_read_timeout(self.config.fuse.as_ref().map(|_| PULSE_INTERVAL))?;
         // Counted and not timed, so that a job that was suspended as a whole does not seem hung.
         let mut silence = Duration::ZERO;
@@ -170,6 +175,7 @@ impl Watch {
                 child.kill()?;
             }
             if !silence.is_zero() && process_table::is_zombie(child.id() as i32) {
+                standby.inspect(|standby| standby.empty_cache());
                 crate::fuse::withdraw(&fuse.path, &self.config.node_folder);
             }
         }

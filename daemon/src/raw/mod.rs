@@ -3,11 +3,14 @@
 mod code;
 mod huge;
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +18,8 @@ use bytes::Bytes;
 use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
 use mayfly_protocol::session::Session;
 use memmap2::{MmapOptions, MmapRaw};
+use nix::NixPath;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 pub(crate) use self::code::move_code_to_huge_pages;
 pub(crate) use self::huge::{HUGE_PAGE_BYTES, HugePage};
@@ -168,6 +173,42 @@ pub(crate) fn read_up_to(file: &File, offset: u64, length: usize) -> io::Result<
         }
     }
     Ok(bytes)
+}
+
+/// Stores the bytes of `new` that differ from `old` at `offset`, and touches no other byte.
+///
+/// The process gets `SIGBUS` if the file does not reach that far, or has no room for them.
+pub(crate) fn store_differences(
+    file: &File,
+    offset: u64,
+    old: &[u8],
+    new: &[u8],
+) -> io::Result<()> {
+    let mapping = MmapOptions::new().offset(offset).len(new.len()).map_raw(file)?;
+    for (place, (_, byte)) in old.iter().zip(new).enumerate().filter(|(_, (old, new))| old != new) {
+        // SAFETY: the place lies in the mapping, to which there is no reference.
+        unsafe { mapping.as_mut_ptr().add(place).write_volatile(*byte) };
+    }
+    Ok(())
+}
+
+/// Asks for the length of an extended attribute, and ignores the answer.
+pub(crate) fn ask_for_xattr(path: &Path, name: &CStr) {
+    // SAFETY: the kernel reads both strings, and stores nothing in a buffer of no length.
+    _ = path.with_nix_path(|path| unsafe {
+        libc::getxattr(path.as_ptr(), name.as_ptr(), null_mut(), 0)
+    });
+}
+
+/// Takes a descriptor that is waiting in a socket, with a message of one byte.
+pub(crate) fn receive_descriptor(socket: BorrowedFd) -> Option<OwnedFd> {
+    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [io::IoSliceMut::new(&mut byte)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), flags).ok()?;
+    let ControlMessageOwned::ScmRights(sent) = message.cmsgs().ok()?.next()? else { return None };
+    // SAFETY: the kernel has just made the descriptor for this call.
+    sent.first().map(|descriptor| unsafe { OwnedFd::from_raw_fd(*descriptor) })
 }
 
 /// Sleeps until `word` is woken, unless it differs from `expected`.

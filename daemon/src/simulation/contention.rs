@@ -26,7 +26,7 @@ const ROUNDS: u64 = 6;
 
 pub(super) type Workload = for<'a> fn(&'a Stage) -> LocalBoxFuture<'a, ()>;
 
-pub(super) const WORKLOADS: [Workload; 9] = [
+pub(super) const WORKLOADS: [Workload; 10] = [
     |stage| Box::pin(saved_bytes_stay(stage)),
     |stage| Box::pin(removals_spare_newer_files(stage)),
     |stage| Box::pin(appends_land_once(stage)),
@@ -36,6 +36,7 @@ pub(super) const WORKLOADS: [Workload; 9] = [
     |stage| Box::pin(stripes_do_not_clash(stage)),
     |stage| Box::pin(rewrites_show_no_zeros(stage)),
     |stage| Box::pin(churn(stage)),
+    |stage| Box::pin(super::mappers::mappers_keep_their_bytes(stage)),
 ];
 
 /// Has each rival do some rounds of `work`, each on any node.

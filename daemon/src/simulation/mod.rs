@@ -14,6 +14,7 @@ mod faults;
 mod late_calls;
 mod local;
 mod long_writes;
+mod mappers;
 mod network;
 mod overtaking;
 mod program;

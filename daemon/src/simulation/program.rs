@@ -11,6 +11,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_protocol::layout::{FIRST_TOKEN_BYTE, IN_USE_BYTE, StandIn, WRITER_BYTE};
+use mayfly_protocol::message::PinUse;
 use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, LockMode, LockRange, Rank};
 use nix::fcntl::{F_OFD_SETLK, fcntl};
 use tokio::time::{Instant, timeout};
@@ -289,10 +290,11 @@ impl Descriptor {
 
     /// Pins a range, which may then be used in `image` as a mapping of it would be.
     pub(super) async fn map(&self, offset: u64, length: u64, writable: bool) -> Result<()> {
+        let usage = if writable { PinUse::Write } else { PinUse::Read };
         if writable {
             lock_byte(&self.image, WRITER_BYTE, libc::F_RDLCK);
         }
-        self.call(async move |node, ino| node.pin(ino, offset, length, writable).await).await
+        self.call(async move |node, ino| node.pin(ino, offset, length, usage).await).await
     }
 
     /// As `flock`, which waits. The lock ends with the descriptor.

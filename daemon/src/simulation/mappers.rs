@@ -1,0 +1,111 @@
+//! Several nodes map one file for writing, and each changes bytes of its own in the same blocks.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures::future::join_all;
+use libc::{O_CREAT, O_RDONLY, O_RDWR};
+use mayfly_protocol::AttrChange;
+use mayfly_protocol::limits::{BLOCK_BYTES, PAIR_BYTES};
+use tokio::time::sleep;
+
+use super::agreement::assert_same;
+use super::program::Descriptor;
+use super::weather::Stage;
+use crate::error::Result;
+
+const RIVALS: u64 = 3;
+const ROUNDS: u64 = 5;
+/// The array lies in chunks of two owners, and ends inside a block.
+const START: u64 = PAIR_BYTES - BLOCK_BYTES;
+const BYTES: u64 = 2 * BLOCK_BYTES + 300;
+/// So few that a byte often gets an earlier value back.
+const VALUES: u8 = 3;
+
+/// The bytes of the array that one rival writes: every third cell.
+struct Column {
+    rival: u64,
+    cell_bytes: u64,
+    /// What it has written, or `None` once a storm has left that in doubt.
+    values: Option<Vec<u8>>,
+}
+
+impl Column {
+    fn places(&self) -> impl Iterator<Item = u64> + use<> {
+        let Column { rival, cell_bytes, .. } = *self;
+        (0..BYTES).filter(move |at| at / cell_bytes % RIVALS == rival)
+    }
+
+    #[track_caller]
+    fn check(&self, array: &[u8], what: &str) {
+        let found: Vec<u8> = self.places().map(|at| array[at as usize]).collect();
+        self.values.as_ref().inspect(|values| assert_same(&found, values, what));
+    }
+
+    async fn change(&mut self, file: &Descriptor, random: &mut Rng) -> Result<()> {
+        let (mut places, first) = (self.places().enumerate(), random.usize(..2000));
+        for (index, at) in places.by_ref().skip(first).take(random.usize(1..1500)) {
+            let value = random.u8(..VALUES);
+            if random.u16(..500) == 0 {
+                file.write(START + at, vec![value].into()).await?;
+            } else {
+                file.write_image(START + at, &[value]);
+            }
+            if let Some(values) = &mut self.values {
+                values[index] = value;
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps the array on some node, changes and commits it a few times, and unmaps it.
+    async fn visit(&mut self, stage: &Stage, random: &mut Rng) -> Result<()> {
+        let file = stage.anyone().open("array", O_RDWR).await?;
+        stage.cluster.note(format!("rival {} maps on node {}", self.rival, file.program.rank));
+        file.map(START, BYTES, true).await?;
+        for _ in 0..random.u8(1..4) {
+            for _ in 0..2 {
+                self.change(&file, random).await?;
+                // Long enough, at times, for the daemon to find the changes by itself.
+                let pause_ms = random.choice([1, 30, 1000]).unwrap();
+                sleep(Duration::from_millis(random.u64(..pause_ms))).await;
+                if !stage.is_stormy() {
+                    self.check(&file.read_image(START, BYTES), "a rival's own mapping");
+                }
+            }
+            file.commit().await?;
+            if !stage.is_stormy() {
+                file.call(async |node, ino| node.check_no_collision(ino)).await?;
+                let elsewhere = stage.anyone().open("array", O_RDONLY).await?;
+                self.check(&elsewhere.read(START, BYTES).await?, "what a rival has committed");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn mappers_keep_their_bytes(stage: &Stage) {
+    let file = stage.anyone().open("array", O_CREAT | O_RDWR).await.unwrap();
+    file.change(AttrChange { size: Some(START + BYTES), ..AttrChange::default() }).await.unwrap();
+    drop(file);
+    let cell_bytes = stage.cluster.random().choice([1, 7, 1000]).unwrap();
+    let rival = async |rival| {
+        let (mut column, mut random) =
+            (Column { rival, cell_bytes, values: None }, stage.cluster.random());
+        column.values = Some(vec![0; column.places().count()]);
+        for _ in 0..ROUNDS {
+            if stage.weathered(column.visit(stage, &mut random).await).is_none() {
+                column.values = None;
+                break;
+            }
+        }
+        column
+    };
+    stage.begin().await;
+    let columns = join_all((0..RIVALS).map(rival)).await;
+    stage.end().await;
+    let file = stage.anyone().open("array", O_RDONLY).await.unwrap();
+    let array = file.read(START, 2 * BYTES).await.unwrap();
+    assert_eq!(array.len() as u64, BYTES);
+    columns.iter().for_each(|column| column.check(&array, "a rival's bytes in the end"));
+}

@@ -1,0 +1,397 @@
+"""The shim and FUSE side by side on one node, and files that nodes or fronts use together."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import signal
+import sqlite3
+import struct
+
+import pytest
+
+from harness import Agent, Instance, wait_until
+from harness.faults import check, daemon_pid, private_bytes
+from harness.files import AT_FDCWD, CHUNK, PAGE, error_of, libc, noise, read, write
+from harness.fronts import NEEDS_FUSE, Place
+
+pytestmark = NEEDS_FUSE
+FRONTS = ["shim", "fuse"]
+either_way = pytest.mark.parametrize(("first", "second"), [FRONTS, FRONTS[::-1]])
+
+
+@pytest.fixture(scope="module")
+def both(mayfly):
+    with Instance("--capacity", "1G", access="both", nodes=3) as instance:
+        yield instance
+
+
+@pytest.fixture
+def on(both, tmp_path):
+    """Starts a process on a front and a node, in the test's own folder."""
+    agents = []
+    both.shell(f"mkdir {tmp_path.name}")
+
+    def start(front, node=0):
+        place = Place(front, both.prefix(node) * (front == "shim"), both.mount_on(node))
+        agents.append(place.new_agent(tmp_path.name))
+        return agents[-1]
+
+    yield start
+    for agent in agents:
+        agent.kill()
+
+
+def together(agents, function):
+    calls = [agent.start(function, index) for index, agent in enumerate(agents)]
+    return [call.result() for call in calls]
+
+
+def map_file(path):
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
+
+
+def store(view, offset, data):
+    view[offset : offset + len(data)] = data
+
+
+@either_way
+@pytest.mark.parametrize("access", [os.O_RDONLY, os.O_RDWR], ids=["read-only", "read-write"])
+def test_each_change_is_seen_at_once_through_the_other_front(on, first, second, access):
+    writer, reader = on(first), on(second)
+    writer(write, "file", b"000")
+    written, watched = writer(os.open, "file", os.O_RDWR), reader(os.open, "file", access)
+    view = reader.keep(mmap.mmap, watched, 3, access=mmap.ACCESS_READ)
+    for number in range(100, 150):
+        writer(os.pwrite, written, b"%d" % number, 0)
+        assert reader(lambda: (os.pread(watched, 9, 0), view[:])) == (b"%d" % number,) * 2
+    appended = writer(os.open, "file", os.O_WRONLY | os.O_APPEND)
+    for change, expected in [
+        (lambda: os.pwrite(written, b"x", PAGE), b"149".ljust(PAGE, b"\0") + b"x"),
+        (lambda: os.ftruncate(written, 2), b"14"),
+        (lambda: os.write(appended, b"ab"), b"14ab"),
+        (lambda: libc("fallocate", written, 3, 1, 2), b"1\0\0b"),
+        (lambda: write("file", b"new"), b"new"),
+    ]:
+        writer(change)
+        assert reader(os.pread, watched, 2 * PAGE, 0) == expected
+        assert reader(os.fstat, watched).st_size == len(expected)
+
+
+def test_a_write_that_is_not_committed_is_seen_by_a_new_open_through_fuse(on):
+    writer, reader = on("shim"), on("fuse")
+    written = writer(os.open, "file", os.O_CREAT | os.O_WRONLY)
+    for number in range(100, 130):
+        writer(os.pwrite, written, b"%d" % number, 0)
+        assert reader(read, "file") == b"%d" % number
+
+
+@either_way
+@pytest.mark.parametrize("opened", ["before", "after"])
+def test_a_mapping_and_a_descriptor_on_the_other_front_are_coherent(on, first, second, opened):
+    mapper, other = on(first), on(second)
+    mapper(write, "file", bytes(2 * PAGE))
+    if opened == "before":
+        descriptor = other(os.open, "file", os.O_RDWR)
+        other(os.pread, descriptor, PAGE, 0)
+    view = mapper.keep(map_file, "file")
+    if opened == "after":
+        descriptor = other(os.open, "file", os.O_RDWR)
+    for number in range(10, 40):
+        mapper(store, view, 0, b"%d" % number)
+        assert other(os.pread, descriptor, 2, 0) == b"%d" % number
+        mapper(store, view, 2, b"mapped")
+        other(os.pwrite, descriptor, b"%d" % number, 4)
+        assert mapper(lambda: view[:8]) == b"%dma%ded" % (number, number)
+
+
+@pytest.mark.parametrize("fronts", [["shim"] * 3, ["fuse"] * 3, ["shim", "fuse", "shim"]], ids=str)
+@pytest.mark.parametrize("cell", [1, 1000, CHUNK + 5])
+def test_nodes_fill_their_own_cells_of_a_mapping(on, both, fronts, cell):
+    size = max(3 * cell, 30_000)
+    agents = [on(front, node) for node, front in enumerate(fronts)]
+    agents[0](write, "array", noise(size))
+    views = [agent.keep(map_file, "array") for agent in agents]
+    for seed in (1, 2, 0):
+
+        def fill(view, index, seed=seed):
+            data = noise(size, seed)
+            for start in range(index * cell, size, 3 * cell):
+                store(view, start, data[start : start + cell])
+
+        for step in (fill, lambda view, _: view.flush()):
+            calls = [it.start(step, views[index], index) for index, it in enumerate(agents)]
+            for call in calls:
+                call.result()
+        for agent, view in zip(agents, views, strict=True):
+            assert agent(bytes, view) == agent(read, "array") == noise(size, seed)
+    assert check(both)["damaged"] == []
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_store_reaches_another_nodes_mapping_with_no_call(on, front):
+    agents = [on(front, node) for node in range(2)]
+    agents[0](write, "flag", bytes(PAGE))
+    views = [agent.keep(map_file, "flag") for agent in agents]
+    for turn in range(3):
+        agents[turn % 2](store, views[turn % 2], 0, b"%d" % turn)
+        other, view = agents[1 - turn % 2], views[1 - turn % 2]
+        wait_until(lambda: other(bytes, view)[:1] == b"%d" % turn, "the store")  # noqa: B023
+
+
+@pytest.mark.parametrize("places", [("shim", 0, "shim", 1), ("fuse", 0, "fuse", 1)], ids=str)
+def test_unordered_stores_to_one_byte_give_an_errno(on, places):
+    agents = [on(*places[:2]), on(*places[2:])]
+    agents[0](write, "counter", bytes(PAGE))
+    views = [agent.keep(map_file, "counter") for agent in agents]
+
+    def collide():
+        values = [agent(bytes, view)[0] for agent, view in zip(agents, views, strict=True)]
+        for index, agent in enumerate(agents):
+            agent(store, views[index], 0, bytes([(values[index] + 1 + index) % 256]))
+        flush = mmap.mmap.flush
+        return {agent(error_of, flush, view) for agent, view in zip(agents, views, strict=True)}
+
+    wait_until(lambda: "EBUSY" in collide(), "an error")
+
+
+PAIRS = [("shim", 0, "fuse", 0), ("fuse", 0, "fuse", 1), ("shim", 0, "shim", 1)]
+PAIRS += [("fuse", 0, "shim", 1)]
+
+
+@pytest.mark.parametrize("places", PAIRS, ids=str)
+def test_a_counter_in_a_mapping_counts_under_a_lock_on_another_file(on, places):
+    def count(_):
+        view = map_file("counter")
+        with open("lock", "w") as lock:
+            for _ in range(30):
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+                view[:3] = b"%d" % (int(view[:3]) + 1)
+                fcntl.lockf(lock, fcntl.LOCK_UN)
+        view.flush()
+
+    agents = [on(*places[:2]), on(*places[2:])]
+    agents[0](write, "counter", b"100")
+    together(agents, count)
+    assert agents[0](read, "counter") == b"160"
+
+
+def ask(query):
+    with contextlib.closing(sqlite3.connect("db", timeout=30, isolation_level=None)) as database:
+        return database.execute(query).fetchall()
+
+
+@pytest.mark.parametrize("places", PAIRS, ids=str)
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_sqlite_keeps_every_row_that_it_has_taken(on, places, journal):
+    def insert(index):
+        taken, database = 0, sqlite3.connect("db", timeout=30, isolation_level=None)
+        for _ in range(40):
+            with contextlib.suppress(sqlite3.OperationalError):
+                database.execute("pragma synchronous=off")
+                database.execute("insert into t values (?, randomblob(2000))", (index,))
+                taken += 1
+        database.close()
+        return taken
+
+    agents = [on(*places[:2]), on(*places[2:])]
+    agents[0](ask, f"pragma journal_mode={journal}")
+    agents[0](ask, "create table t(who, padding)")
+    taken = together(agents, insert)
+    assert min(taken) == 40 if journal == "delete" else max(taken) > 0
+    for index, agent in enumerate(agents):
+        assert agent(ask, f"select count(*) from t where who = {index}") == [(taken[index],)]
+        assert agent(ask, "pragma integrity_check") == [("ok",)]
+
+
+@pytest.mark.parametrize("places", PAIRS, ids=str)
+def test_sqlite_in_wal_mode_passes_to_another_front_when_its_user_is_killed(on, places):
+    user, neighbour, other = on(*places[:2]), on(*places[:2]), on(*places[2:])
+    database = user.keep(sqlite3.connect, "db", isolation_level=None)
+    for statement in ("pragma journal_mode=wal", "create table t(x)", "insert into t values (1)"):
+        user(lambda statement=statement: database.execute(statement).fetchall())
+    neighbour(ask, "insert into t values (2)")
+    with pytest.raises(sqlite3.OperationalError, match="disk I/O error"):
+        other(ask, "insert into t values (3)")
+    user.kill()
+    assert other(ask, "select x from t") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("places", PAIRS, ids=str)
+def test_memory_that_its_first_user_has_set_up_as_lmdb_does_is_refused_elsewhere(on, places):
+    def join():
+        file = os.open("lock.mdb", os.O_CREAT | os.O_RDWR)
+        if is_first := error_of(fcntl.lockf, file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1) is None:
+            os.ftruncate(file, PAGE)
+            store(view := mmap.mmap(file, PAGE), 0, b"mutex")
+        fcntl.lockf(file, fcntl.LOCK_SH, 1)
+        return view if is_first else mmap.mmap(file, PAGE)
+
+    first, neighbour, other = on(*places[:2]), on(*places[:2]), on(*places[2:])
+    for agent in (first, neighbour):
+        agent.keep(join)
+    assert other(error_of, join) == "EBUSY"
+    first.kill()
+    assert other(error_of, join) == "EBUSY"
+    neighbour.kill()
+    assert other(lambda: join()[:5]) == b"mutex"
+
+
+def try_flock(descriptor, mode):
+    return error_of(fcntl.flock, descriptor, mode | fcntl.LOCK_NB)
+
+
+@either_way
+@pytest.mark.parametrize("ending", ["unlock", "close", "kill"])
+def test_a_directorys_lock_holds_between_the_fronts(on, first, second, ending):
+    holder, other = on(first), on(second)
+    held, wanted = (agent(os.open, ".", os.O_RDONLY) for agent in (holder, other))
+    assert holder(try_flock, held, fcntl.LOCK_SH) is other(try_flock, wanted, fcntl.LOCK_SH) is None
+    assert other(try_flock, wanted, fcntl.LOCK_EX) == "EAGAIN"
+    assert holder(try_flock, held, fcntl.LOCK_EX) is None
+    assert other(try_flock, wanted, fcntl.LOCK_SH) == "EAGAIN"
+    if ending == "kill":
+        waiter = other.start(fcntl.flock, wanted, fcntl.LOCK_EX)
+        assert not waiter.is_done(within=0.2)
+        holder.kill()
+        waiter.result()
+    else:
+        holder(os.close, held) if ending == "close" else holder(fcntl.flock, held, fcntl.LOCK_UN)
+        assert other(try_flock, wanted, fcntl.LOCK_EX) is None
+
+
+def test_a_lock_that_close_has_freed_through_fuse_is_free_on_another_node(both, on):
+    def hand_back_and_forth(paths):
+        for turn in range(400):
+            descriptor = os.open(paths[turn % 2], os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.close(descriptor)
+
+    agent = on("fuse")
+    agent(write, "lock", b"x")
+    name = f"{os.path.basename(agent(os.getcwd))}/lock"
+    agent(hand_back_and_forth, [both.mount_on(node) / name for node in range(2)])
+
+
+@pytest.mark.parametrize("holding", FRONTS)
+@pytest.mark.parametrize("asking", FRONTS)
+def test_getlk_names_the_holder_only_on_its_own_node(on, holding, asking):
+    def holder_of(path):
+        request = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)
+        answer = fcntl.fcntl(os.open(path, os.O_RDWR), fcntl.F_GETLK, request)
+        return struct.unpack("hhqqi4x", answer)[::4]
+
+    holder = on(holding)
+    holder(lambda: fcntl.lockf(os.open("lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX))
+    assert on(asking)(holder_of, "lock") == (fcntl.F_WRLCK, holder(os.getpid))
+    assert on(asking, 1)(holder_of, "lock") == (fcntl.F_WRLCK, 0)
+
+
+def test_inotify_is_left_to_fuse(on):
+    watcher, in_create = on("shim"), 0x100
+    queue = watcher(libc, "inotify_init")
+    assert watcher(error_of, libc, "inotify_add_watch", queue, b"missing", in_create) == "ENOENT"
+    watcher(libc, "inotify_add_watch", queue, b".", in_create)
+    on("fuse")(write, "made")
+    assert watcher(os.read, queue, 100)[16:].rstrip(b"\0") == b"made"
+
+
+def test_the_rules_of_openat2_are_left_to_fuse(on):
+    no_symlinks, beneath, in_root, openat2 = 4, 8, 16, 437
+
+    def read_by(start, path, rules):
+        start = os.open(start, os.O_PATH) if start else AT_FDCWD
+        how = ctypes.create_string_buffer(struct.pack("QQQ", os.O_RDONLY, 0, rules))
+        with contextlib.suppress(OSError):
+            return os.read(libc("syscall", openat2, start, path.encode(), how, 24), 9)
+        return error_of(libc, "syscall", openat2, start, path.encode(), how, 24)
+
+    agent = on("shim")
+    agent(lambda: (os.mkdir("root"), write("root/file", b"in"), write("file", b"out")))
+    agent(os.symlink, "/file", "root/link")
+    for start, path, rules, expected in [
+        (None, "root/file", beneath, b"in"),
+        (None, f"{agent(os.getcwd)}/file", no_symlinks, b"out"),
+        ("root", "../file", beneath, "EXDEV"),
+        ("root", "../file", in_root, b"in"),
+        ("root", "/link", in_root, b"in"),
+        ("root", "link", no_symlinks, "ELOOP"),
+    ]:
+        assert agent(read_by, start, path, rules) == expected, (start, path, rules)
+
+
+@pytest.fixture
+def plain():
+    agent = Agent()
+    yield agent
+    agent.kill()
+
+
+def restart(instance, node, agent):
+    before = daemon_pid(instance, node)
+    os.kill(before, signal.SIGKILL)
+    wait_until(lambda: daemon_pid(instance, node) != before, "a new daemon")
+    mount = instance.mount_on(node)
+    wait_until(lambda: agent(os.path.ismount, mount), "the new mount")
+
+
+def test_open_files_give_no_old_bytes_after_their_daemon_is_killed(up, plain):
+    def loads(view):
+        if (child := os.fork()) == 0:
+            os._exit(view[0])
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    instance = up(access="fuse")
+    here, there = (instance.mount_on(node) / "file" for node in range(2))
+    plain(write, there, b"old" * PAGE)
+    descriptor = plain(os.open, here, os.O_RDONLY)
+    view = plain.keep(mmap.mmap, descriptor, 0, access=mmap.ACCESS_READ)
+    assert plain(lambda: (view[:3], os.pread(descriptor, 3, 0))) == (b"old", b"old")
+    restart(instance, 0, plain)
+    plain(write, there, b"new" * PAGE)
+    assert plain(error_of, os.pread, descriptor, 3, 0) == "ENOTCONN"
+    assert plain(lambda: error_of(os.sendfile, os.pipe()[1], descriptor, 0, 3)) is not None
+    assert plain(loads, view) == -signal.SIGBUS
+    assert plain(read, here) == b"new" * PAGE
+
+
+def test_mappings_and_directory_locks_on_the_shim_outlast_their_daemon(up, plain):
+    instance = up(access="both")
+    agents = [instance.agent(node) for node in range(2)]
+    agents[0](write, "array", b"-" * 3 * CHUNK)
+    views = [agent.keep(map_file, "array") for agent in agents]
+    agents[1](lambda: fcntl.flock(os.open(".", os.O_RDONLY), fcntl.LOCK_EX))
+    places = range(0, 3 * CHUNK, CHUNK)
+    for index, agent in enumerate(agents):
+        agent(lambda at: [store(views[at], place + at, b"%d" % at) for place in places], index)
+    restart(instance, 1, plain)
+    for agent, view in zip(agents, views, strict=True):
+        agent(mmap.mmap.flush, view)
+    assert agents[0](read, "array") == b"01".ljust(CHUNK, b"-") * 3
+
+    def is_locked(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        error = try_flock(descriptor, fcntl.LOCK_SH)
+        os.close(descriptor)
+        return error == "EAGAIN"
+
+    assert plain(is_locked, instance.mount_on(1))
+
+
+def test_a_mapping_through_fuse_may_be_larger_than_the_daemons_memory(up, plain):
+    def fill(path):
+        with open(path, "w+b") as file:
+            file.truncate(48 * CHUNK)
+            with mmap.mmap(file.fileno(), 0) as view:
+                for place in range(0, 48 * CHUNK, PAGE):
+                    view[place] = 1
+                view.flush()
+                return sum(view[::PAGE])
+
+    instance = up("--memory", "16M", access="fuse", nodes=1)
+    before = private_bytes(daemon_pid(instance, 0))
+    assert plain(fill, instance.mount / "array") == 48 * CHUNK // PAGE
+    assert private_bytes(daemon_pid(instance, 0)) - before < 40 * CHUNK
+    assert plain(lambda: read(instance.mount / "array").count(1)) == 48 * CHUNK // PAGE
