@@ -18,6 +18,8 @@ from harness.trees import (
     make_files,
 )
 
+WAITING = ".mayfly-incomplete"
+
 
 def inodes(top):
     return {path: path.lstat().st_ino for path in top.rglob("*")}
@@ -138,24 +140,26 @@ def test_the_manifest_passes_sha256sum(up, tmp_path):
 
 
 @pytest.mark.needs_root
-def test_a_full_destination_keeps_its_files_and_a_retry_completes(instance, tmp_path):
-    files = {"small": b"fits", "medium": noise(6 * CHUNK), "large": noise(20 * CHUNK)}
+def test_a_full_destination_stays_as_it_was_and_a_retry_uses_what_arrived(up, tmp_path):
+    files = {"small": b"", "medium": noise(6 * CHUNK), "large": noise(20 * CHUNK)}
+    instance = up("--deadline", "2s")
     node = instance.agent()
     node(os.mkdir, "results")
     for name, data in files.items():
         node(write, f"results/{name}", data)
-    run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path)
+    run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", tmp_path)
     try:
         write(tmp_path / "large", b"the previous one")
         refusal = instance.mayfly("stage-out", "results", tmp_path, status=1).stderr
-        assert "results/medium" in refusal and "results/large" in refusal
-        assert "No space left" in refusal
-        # The others may have filled the disk just when the small one needed it.
-        assert ("results/small" in refusal) != (tmp_path / "small").exists()
-        assert contents(tmp_path) | {"small": b""} == {"large": b"the previous one", "small": b""}
+        assert "results/large: No space left" in refusal
+        assert names(tmp_path) == [WAITING, "large"]
+        assert read(tmp_path / "large") == b"the previous one"
+        assert contents(tmp_path / WAITING) == {name: files[name] for name in ("small", "medium")}
+        waiting = (tmp_path / WAITING / "medium").stat().st_ino
         run("mount", "-o", "remount,size=40m", tmp_path)
         instance.mayfly("stage-out", "results", tmp_path)
-        assert contents(tmp_path) == files
+        assert names(tmp_path) == sorted(files) and contents(tmp_path) == files
+        assert (tmp_path / "medium").stat().st_ino == waiting
     finally:
         run("umount", "--lazy", tmp_path)
 
@@ -169,7 +173,7 @@ def test_a_rotten_block_is_never_staged_out(up, tmp_path):
         file.seek(50_000)
         file.write(b"rot")
     assert "results/0/1" in instance.mayfly("stage-out", "results", tmp_path, status=1).stderr
-    assert contents(tmp_path) == {"0/0": noise(100_000, seed=0)}
+    assert contents(tmp_path) == {f"{WAITING}/0/0": noise(100_000, seed=0)}
 
 
 def test_an_interrupted_stage_in_stops_and_can_be_repeated(up, mayfly, tmp_path):
@@ -208,10 +212,11 @@ def test_stage_out_saves_what_a_lost_node_has_left(up, tmp_path, copies, lost):
     instance = up(*options, nodes=3)
     lose_node(instance, lost)
     result = instance.mayfly("stage-out", ".", tmp_path / "out", status=2 - copies)
-    saved = contents(tmp_path / "out")
     if copies == 2:
-        assert saved == files
+        assert contents(tmp_path / "out") == files
     else:
+        assert names(tmp_path / "out") == [WAITING]
+        saved = contents(tmp_path / "out" / WAITING)
         assert saved.items() < files.items()
         assert len(saved) > 30 and "large" not in saved
         assert "could not be listed in full" in result.stderr

@@ -135,12 +135,14 @@ fn notes(overview: &Overview) -> Vec<String> {
 }
 
 pub(crate) fn drain_line(drain: &DrainStatus) -> String {
-    let DrainStatus { path, destination, drained, pending, error } = drain;
+    let DrainStatus { path, destination, drained, pending, error, unfinished } = drain;
     let [drained, pending] = [drained, pending]
         .map(|it| format!("{}, {}", units::count(it.files, "file"), units::size(it.bytes)));
     let error = error.as_ref().map(|error| format!("; failing: {error}")).unwrap_or_default();
     let title = transfers::title(Verb::StartDrain, path, destination);
-    format!("{title}: {drained} copied; {pending} to go{error}")
+    let unfinished =
+        unfinished.first().map(|it| format!("; unfinished {}: {}", it.path, it.reason));
+    format!("{title}: {drained} copied; {pending} to go{error}{}", unfinished.unwrap_or_default())
 }
 
 pub(super) fn title(TransferStatus { kind, path, location, .. }: &TransferStatus) -> String {

@@ -32,7 +32,7 @@ pub(crate) use pins::{Refresh, scan_interval};
 pub(crate) use read::Readable;
 pub(crate) use source::{SourceBytes, SourceChunks, SourceNames};
 pub(crate) use write::Origin;
-pub(crate) use writers::{FindOwnWriters, FindWriters};
+pub(crate) use writers::{FindOwnWriters, FindWriters, Writer};
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeSet, VecDeque};

@@ -39,16 +39,6 @@ impl OpenFile {
         drop(alive);
         file.claim(writes, lasts);
     }
-
-    /// Fails if a write to the file, on any node, returned and was then lost.
-    pub(crate) fn check_intact(&self) -> Result<()> {
-        match self.file.inode(|inode| inode.failed) {
-            Some(errno) => {
-                Err(Error::new(errno, format!("a write to it failed: {}", Error::from(errno))))
-            }
-            None => Ok(()),
-        }
-    }
 }
 
 fn held(sighting: Sighting) -> Result<Rc<File>> {

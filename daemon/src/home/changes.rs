@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use mayfly_protocol::{Attr, Ino, Rank};
+use mayfly_protocol::{Attr, Ino, Kind, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
@@ -37,6 +37,17 @@ pub(crate) struct Binding {
     pub(crate) renamed: bool,
     /// When it got this name.
     pub(crate) stamp: Stamp,
+}
+
+impl Binding {
+    /// For what has been there from the start: the top of the mount, or a part of a dataset.
+    pub(crate) fn fixed(ino: Ino, mode: u32) -> Binding {
+        Binding { ino, mode, link: OpId::default(), renamed: false, stamp: 0 }
+    }
+
+    pub(crate) fn is_directory(&self) -> bool {
+        Kind::of(self.mode) == Kind::Directory
+    }
 }
 
 impl Entry {
@@ -107,8 +118,13 @@ impl Node {
     }
 
     /// Tells this daemon's readers to look at their watches.
-    pub(super) fn signal_changes(&self) {
+    pub(crate) fn signal_changes(&self) {
         self.home.changes.signal.send_replace(());
+    }
+
+    /// Moves whenever a watch that this daemon reads may have changes, or may have been lost.
+    pub(crate) fn change_signal(&self) -> watch::Receiver<()> {
+        self.home.changes.signal.subscribe()
     }
 }
 
@@ -199,7 +215,7 @@ impl Call for SignalChanges {
     }
 }
 
-/// Asks for a page of a member's share of a directory, or with `limit` 1 for one name's hash.
+/// Asks for a page of a member's share of a directory.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct ListBindings {
     pub(crate) directory: Ino,

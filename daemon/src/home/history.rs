@@ -52,7 +52,6 @@ impl History {
     }
 
     /// When its writer was killed, unless another has taken the file up since.
-    #[cfg(test)]
     pub(crate) fn abandoned(&self) -> Option<Stamp> {
         Some(self.abandoned).filter(|at| *at > self.began.max(self.opened))
     }

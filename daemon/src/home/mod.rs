@@ -31,14 +31,16 @@ mod tenant;
 
 pub(crate) use attributes::{GetXattrs, SetAttr, SetXattr};
 pub(crate) use audit::{Audit, Fingerprints, Part, Position};
-pub(crate) use changes::{GetTime, ListBindings, ReadChanges, SetWatch, SignalChanges};
+pub(crate) use changes::{
+    Binding, Change, GetTime, ListBindings, ReadChanges, SetWatch, SignalChanges,
+};
 pub(crate) use chunks::{Blocks, Fetch, FindBlock, GetSpace, Run};
 pub(crate) use directory::{Enlist, ListShare, Listed, Members, PollShare};
 pub(crate) use enlisting::EnlistThrough;
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
 pub use findings::{Finding, Report};
 pub(crate) use freeing::{Cut, CutCached, Discard};
-pub(crate) use history::{Abandon, GetFacts};
+pub(crate) use history::{Abandon, Facts, GetFacts, History};
 pub(crate) use holders::{Outdated, Quiesce, Recall, Release, Use};
 pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode, InodeLink};
 pub(crate) use locks::{Lock, LockOwner, ProbeLock, SetLock, TestLock};

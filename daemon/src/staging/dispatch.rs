@@ -1,11 +1,11 @@
 //! Serves the calls of a [`walk`](super::walk): each goes to the work of its job's direction.
 
-use mayfly_protocol::Rank;
+use mayfly_protocol::{Errno, Rank};
 
 use super::job::{Direction, Job};
 use super::outside::join;
 use super::walk::{Batch, Pass, Preloader, Walk, fail_all, failure};
-use super::{Outcome, inward, outward};
+use super::{Outcome, inward};
 use crate::error::Result;
 use crate::node::Node;
 use crate::peer::Call;
@@ -19,7 +19,7 @@ impl Call for Walk {
         let top = job.top().await?;
         let walked = match job.plan.direction {
             Direction::In => inward::walk(&job, pass, &top, &parent, &name).await,
-            Direction::Out => outward::walk(&job, pass, &top, &parent, &name).await,
+            Direction::Out => Err(Errno::EINVAL.into()),
             Direction::Load(dataset) => {
                 node.preload_directory(&job, dataset, &join(&parent.path, &name)).await
             }
@@ -46,10 +46,7 @@ impl Call for Batch {
                 (Direction::In, Pass::Copy) => {
                     inward::copy(&job, &folder.await?, &branch, &leaves).await
                 }
-                (Direction::Out, Pass::Survey) => outward::survey(&job, &branch, &leaves).await,
-                (Direction::Out, Pass::Copy) => {
-                    outward::copy(&job, &folder.await?, &branch, &leaves).await
-                }
+                (Direction::Out, _) => return Err(std::io::ErrorKind::InvalidInput.into()),
                 (Direction::Load(dataset), _) => {
                     node.preload_files(&job, dataset, &branch, &leaves).await
                 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use futures::future::try_join_all;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
-use rkyv::{Archive, Deserialize, Serialize};
 
 use super::link_export::real_path;
 use super::outside::{Extent, Listed, components};
@@ -15,7 +14,6 @@ use crate::error::{Error, Result, ensure};
 use crate::fs::{Caller, NewInode};
 use crate::home::{Found, Hold, Inode, ListShare, Lookup, Members, Name};
 use crate::node::Node;
-use crate::peer::Call;
 use crate::placement::in_dataset;
 
 const PAGE_NAMES: u32 = 1024;
@@ -141,36 +139,6 @@ pub(super) async fn has_data(node: &Node, ino: Ino, range: &Range<u64>) -> Resul
     match node.seek(ino, range.start, false).await {
         Err(error) if error.errno == Errno::ENXIO => Ok(false),
         found => Ok(found? < range.end),
-    }
-}
-
-/// Whether a program on any node has the file open for writing.
-pub(super) async fn is_being_written(node: &Node, attr: &Attr) -> Result<bool> {
-    if attr.immutable || attr.kind() != Kind::File {
-        return Ok(false);
-    }
-    node.call(attr.ino.home(), FindWriter { ino: attr.ino, ask_holders: true }).await
-}
-
-#[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct FindWriter {
-    ino: Ino,
-    /// Set on the way to the file's home, which knows the nodes that may have it open.
-    ask_holders: bool,
-}
-
-impl Call for FindWriter {
-    type Reply = bool;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<bool> {
-        if !self.ask_holders {
-            return Ok(node.has_writer(self.ino));
-        }
-        let holders = node.holder_ranks(self.ino);
-        Ok(node
-            .call_each(holders, FindWriter { ask_holders: false, ..self })
-            .await?
-            .contains(&true))
     }
 }
 

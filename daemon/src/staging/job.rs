@@ -17,14 +17,13 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use super::manifest::Manifest;
 use super::outside::{Folder, Place, blocking, join};
 use super::{Outcome, Progress, Totals};
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::peer::{Call, Numbered};
 
-const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+pub(super) const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 /// Polling slows down with the number of nodes, so that it never loads the coordinator.
 const POLL_TIME_PER_NODE: Duration = Duration::from_millis(1);
 /// A job is given up after this many deadlines without a poll.
@@ -48,9 +47,8 @@ pub(crate) struct Plan {
     pub place: Place,
     /// If the job is one file, its name outside, which need not be its name inside.
     pub file: Option<Vec<u8>>,
+    /// Each file that goes out is hashed for a manifest.
     pub manifest: bool,
-    /// A file that is open for writing counts as changed.
-    pub finished_only: bool,
 }
 
 impl Plan {
@@ -70,7 +68,6 @@ impl Plan {
             place,
             file,
             manifest: false,
-            finished_only: false,
         })
     }
 
@@ -103,8 +100,6 @@ pub(super) type Jobs = RefCell<FxHashMap<u64, Rc<Job>>>;
 pub(crate) struct Job {
     pub node: Node,
     pub plan: Plan,
-    /// On the coordinator, if one is wanted.
-    pub(super) manifest: Mutex<Option<Manifest>>,
     /// From its first use until the end.
     top: Mutex<Option<Result<Folder>>>,
     tally: Cell<Tally>,
@@ -120,7 +115,6 @@ impl Job {
             let job = Rc::new(Job {
                 node: node.clone(),
                 plan,
-                manifest: Mutex::default(),
                 top: Mutex::default(),
                 tally: Cell::default(),
                 polled: Cell::default(),
@@ -149,7 +143,6 @@ impl Job {
             top.trouble().inspect(|why| tracing::warn!("a transfer ends without S3: {why}"));
             top.cancel();
         }
-        self.manifest.lock().await.take();
         let notes = self.notes();
         // Most jobs have none.
         _ = blocking(move || std::fs::remove_dir_all(notes)).await;
@@ -325,24 +318,5 @@ impl Call for EndJob {
             job.end().await;
         }
         Ok(())
-    }
-}
-
-/// Adds lines to the coordinator's manifest. A line that comes twice is only checked twice.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct AddToManifest {
-    pub job: u64,
-    pub lines: Vec<u8>,
-}
-
-impl Call for AddToManifest {
-    type Reply = ();
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
-        let gone = || Error::io("the transfer was cancelled");
-        let job = find(node, self.job).ok_or_else(gone)?;
-        let mut manifest = job.manifest.lock().await;
-        let appended = manifest.as_mut().ok_or_else(gone)?.append(self.lines).await;
-        appended.map_err(|error| Error::io(format!("copied, but not in the manifest: {error}")))
     }
 }

@@ -1,6 +1,4 @@
 //! The manifest of a stage-out: what `sha256sum --check` reads, with each size in a comment.
-//!
-//! The daemons that copy send their lines to the coordinator, which alone writes the file.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -29,6 +27,8 @@ impl Manifest {
             std::fs::create_dir_all(parent)?;
             let (folder, hidden) = (Directory::open(parent)?, hidden_name()?);
             let file = File::options().append(true).create_new(true).open(parent.join(&hidden))?;
+            // The lock tells other jobs that it is no dead one's.
+            _ = file.try_lock();
             let manifest =
                 Manifest { folder, name: name.as_bytes().into(), hidden, file: Arc::new(file) };
             (&*manifest.file).write_all(HEADER)?;
@@ -37,7 +37,6 @@ impl Manifest {
         .await
     }
 
-    /// Callers take turns, so that a short write cannot split a line.
     pub(super) async fn append(&mut self, lines: Vec<u8>) -> io::Result<()> {
         let file = self.file.clone();
         blocking(move || (&*file).write_all(&lines)).await

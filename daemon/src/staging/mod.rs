@@ -3,7 +3,6 @@
 //! The `pub` items need no daemon, so the command can refuse a mistake before it starts one.
 
 mod credentials;
-mod destination;
 mod dispatch;
 mod drain;
 pub(crate) mod inside;
@@ -17,12 +16,12 @@ mod links;
 mod location;
 mod manifest;
 pub(crate) mod outside;
-mod outward;
 mod preflight;
 pub(crate) mod report;
 pub(crate) mod saved;
 mod transfer;
 pub(crate) mod walk;
+mod writeback;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -31,23 +30,23 @@ use std::sync::Arc;
 use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
 
 pub(crate) use self::drain::{
-    StartDrain, StopDrain, WaitForDrains, finish_drain, resume, start_drain, wait_for_drains,
+    FinishDrain, PollDrain, StartDrain, WaitForDrains, finish_drain, resume, start_drain,
+    wait_for_drains,
 };
-pub(crate) use self::inside::FindWriter;
 pub use self::instance_paths::InstancePaths;
 pub(crate) use self::instance_paths::is_own_directory;
 pub(crate) use self::inward::{FillChunks, ImportLinked};
-pub(crate) use self::job::{AddToManifest, EndJob, PollJob};
+pub(crate) use self::job::{EndJob, PollJob};
 pub(crate) use self::landing::check_landing;
 pub(crate) use self::link_import::{Import, import, open_origin};
 pub use self::location::{Location, Options};
-pub(crate) use self::outward::{ExportFile, WriteRange};
 pub use self::preflight::{Unreachable, check_destination, check_source};
 pub use self::report::{
     DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes, printable,
 };
 pub(crate) use self::transfer::{stage_in, stage_out};
 pub(crate) use self::walk::{Batch, Walk};
+pub(crate) use self::writeback::{ExportFile, WriteRange};
 use crate::error::Result;
 use crate::gate::Gates;
 use crate::node::{Node, Settings};
@@ -71,6 +70,8 @@ pub(crate) struct Staging {
     spare_walks: [Semaphore; 2],
     spare_batches: [Semaphore; 2],
     linked_files: Gates<(u64, u128)>,
+    /// By [`writeback::Route::tag`]. A stage-out that was cancelled may still be clearing up.
+    stage_outs: Gates<u64>,
     paths: RefCell<Arc<InstancePaths>>,
 }
 
@@ -85,6 +86,7 @@ impl Staging {
             spare_walks: [SPARE_WALKS; 2].map(Semaphore::new),
             spare_batches: [SPARE_BATCHES + usize::from(settings.nodes); 2].map(Semaphore::new),
             linked_files: Gates::default(),
+            stage_outs: Gates::default(),
             paths: RefCell::default(),
         }
     }

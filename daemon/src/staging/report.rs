@@ -40,7 +40,19 @@ impl std::ops::AddAssign for Totals {
 }
 
 /// How far a transfer has come, over all nodes.
-#[derive(Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+    Serialize,
+    Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
 pub struct Progress {
     /// Copied, or found to be there already.
     pub done: Totals,
@@ -171,6 +183,9 @@ pub struct DrainStatus {
     pub pending: Totals,
     /// What went wrong in the latest round. The next one tries again.
     pub error: Option<String>,
+    /// The first few files that were saved as a killed or failed writer left them.
+    #[serde(default)]
+    pub unfinished: Vec<Failure>,
 }
 
 /// A size for people: `1.5 GiB`.

@@ -1,22 +1,25 @@
 //! A whole stage-in or stage-out, as its coordinator runs it: the top, the survey and the end.
 
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures::future::FutureExt;
 use mayfly_protocol::Ino;
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::destination::Destination;
-use super::inside::{self, Shares};
+use super::inside;
 use super::inward::POOL_FULL;
-use super::job::{Coordinator, Direction, Plan};
+use super::job::{Coordinator, Direction, Plan, REPORT_INTERVAL};
 use super::manifest::Manifest;
 use super::outside::{Folder, Place, Source, split};
 use super::report::printable;
-use super::walk::{Branch, Pass, send_batch, walk_pages};
-use super::{Location, Options, Outcome, Progress, human_bytes, inward, outward};
+use super::walk::{Branch, Pass, send_batch};
+use super::writeback::{Gauges, Mode, Route, WriteBack};
+use super::{Location, Options, Outcome, Progress, human_bytes, inward};
 use crate::node::Node;
 
 /// The copy waits this long for the survey, so that most sources that cannot fit are refused
@@ -153,63 +156,48 @@ async fn export(
     options: &Options,
     progress: impl Fn(&Progress),
 ) -> anyhow::Result<Outcome> {
-    let (path, attr) = inside::follow(node, path)
+    inside::follow(node, path)
         .await
         .with_context(|| format!("cannot find {} in the mount", printable(path)))?;
-    let path = &path[..];
-    let destination = async {
-        let place = Place::of(location, options, &node.settings.secret).await?;
-        Destination::open(node, path, attr.kind(), place, |plan| {
-            plan.manifest = options.manifest.is_some()
-        })
+    let place = Place::of(location, options, &node.settings.secret)
         .await
+        .with_context(|| format!("cannot write to the destination {location}"))?;
+    let route = Route {
+        path: path.into(),
+        place,
+        label: location.to_string(),
+        deletes: false,
+        is_drain: false,
     };
-    let destination =
-        destination.await.with_context(|| format!("cannot write to the destination {location}"))?;
-    let Destination { coordinator, top, .. } = &destination;
-    let job = &*coordinator.job;
+    let turn = node.staging.stage_outs.enter(route.tag(node)).await;
+    let mut manifest = None;
     if let Some(path) = options.manifest.as_ref().map(Path::new) {
-        let manifest = Manifest::begin(path)
-            .await
-            .with_context(|| format!("cannot write the manifest {}", path.display()))?;
-        *job.manifest.lock().await = Some(manifest);
+        let begun = Manifest::begin(path).await;
+        manifest =
+            Some(begun.with_context(|| format!("cannot write the manifest {}", path.display()))?);
     }
-    let (parent, name) = split(path);
-    let ino =
-        if job.plan.file.is_some() { inside::resolve(node, parent).await?.ino } else { attr.ino };
-    let branch = Branch { path: Vec::new(), ino };
-    let run = async |pass: Pass| match job.plan.file {
-        Some(_) => {
-            send_batch(
-                job,
-                pass,
-                node.placement.name(ino, name),
-                &branch,
-                vec![(name.to_vec(), None)],
-            )
-            .await
+    let gauges = Rc::<Gauges>::default();
+    let mut write_back = Box::new(WriteBack::new(node, route, gauges.clone()));
+    write_back.manifest = manifest;
+    let ((_wanted, cancelled), patience) = (oneshot::channel::<()>(), options.patience);
+    // In a task of its own, so that it can clear up after its caller has gone.
+    let work = spawn_local(async move {
+        let outcome = tokio::select! {
+            outcome = Box::pin(write_back.settle(Mode::Last, patience)) => Some(outcome),
+            _ = cancelled => None,
+        };
+        if outcome.is_none() {
+            Box::pin(write_back.give_up(false)).await;
         }
-        None => walk_pages(job, pass, &branch, Shares::new(node, attr)).await,
+        write_back.close();
+        drop(turn);
+        outcome.unwrap_or_default()
+    });
+    let report = async {
+        loop {
+            sleep(REPORT_INTERVAL).await;
+            progress(&gauges.progress.get());
+        }
     };
-    let mut outcome =
-        coordinator.supervise(beside(run(Pass::Copy), survey(coordinator, &run)), progress).await;
-    let finished = async {
-        destination.remove_witness().await?;
-        if let Some(manifest) = job.manifest.lock().await.take() {
-            manifest.publish().await.context("cannot write the manifest")?;
-        }
-        match top {
-            // The mount's own mode is not one that the job chose.
-            _ if job.plan.file.is_none() && attr.ino != Ino::ROOT => {
-                outward::finish_directory(top, attr).await?
-            }
-            Folder::Posix(top) => top.with(b"", |top, _| top.sync()).await?,
-            Folder::S3(..) => {}
-        }
-        anyhow::Ok(())
-    };
-    if let Err(error) = finished.await {
-        outcome.merge(Outcome::refused(error.context(format!("cannot finish {location}"))));
-    }
-    Ok(outcome)
+    Ok(beside(work, report).await?)
 }

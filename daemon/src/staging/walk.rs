@@ -1,4 +1,4 @@
-//! The walk of a tree, in either direction, spread over all daemons.
+//! The walk of a source, spread over all daemons.
 //!
 //! A directory is read by the daemon that holds its name. That one sends each file's name to its
 //! own holder, in batches, and each subdirectory likewise; outcomes merge on the way back.

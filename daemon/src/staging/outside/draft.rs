@@ -75,8 +75,8 @@ fn seal(file: &File, attr: &Attr) -> io::Result<()> {
     }
 }
 
-/// A large file that several nodes are writing. Unless it is published, it is removed.
-pub(crate) struct Draft {
+/// A large file that several nodes are writing. Unless it is finished, it is removed.
+pub(crate) struct LargeFile {
     folder: Folder,
     name: Vec<u8>,
     attr: Attr,
@@ -85,10 +85,10 @@ pub(crate) struct Draft {
     settled: bool,
 }
 
-impl Draft {
-    pub(crate) async fn begin(folder: &Folder, name: &[u8], attr: Attr) -> io::Result<Draft> {
+impl LargeFile {
+    pub(crate) async fn begin(folder: &Folder, name: &[u8], attr: Attr) -> io::Result<LargeFile> {
         let draft =
-            |id| Draft { folder: folder.clone(), name: name.into(), attr, id, settled: false };
+            |id| LargeFile { folder: folder.clone(), name: name.into(), attr, id, settled: false };
         match folder {
             Folder::Posix(folder) => {
                 let draft = draft(hidden_name()?);
@@ -109,26 +109,23 @@ impl Draft {
         }
     }
 
-    /// Gives the file its final name. `receipts` are those of an upload's parts, in order.
-    pub(crate) async fn publish(mut self, receipts: Vec<String>) -> io::Result<()> {
-        let published = match &self.folder {
-            Folder::Posix(folder) => {
-                let (attr, name) = (self.attr, self.name.clone());
-                let publish = move |folder: &Directory, hidden: &[u8]| {
-                    seal(&folder.open_file(hidden, nix::fcntl::OFlag::O_WRONLY)?, &attr)?;
-                    folder.rename(hidden, folder, &name)
-                };
-                folder.with(self.id.as_bytes(), publish).await
-            }
-            Folder::S3(bucket, path) => {
-                bucket.complete(&join(path, &self.name), &self.id, receipts).await
-            }
+    /// Gives the file its name. In S3 that is left to the caller, who gets the upload's id.
+    pub(crate) async fn finish(mut self) -> io::Result<Option<String>> {
+        let Folder::Posix(folder) = &self.folder else {
+            self.settled = true;
+            return Ok(Some(self.id.clone()));
         };
-        match published {
+        let (attr, name) = (self.attr, self.name.clone());
+        let finish = move |folder: &Directory, hidden: &[u8]| {
+            seal(&folder.open_file(hidden, nix::fcntl::OFlag::O_WRONLY)?, &attr)?;
+            folder.rename(hidden, folder, &name)
+        };
+        let finished = folder.with(self.id.as_bytes(), finish).await;
+        match finished {
             Ok(()) => self.settled = true,
             Err(_) => self.discard().await,
         }
-        published
+        finished.map(|()| None)
     }
 
     pub(crate) async fn discard(mut self) {
@@ -152,7 +149,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for LargeFile {
     fn drop(&mut self) {
         if !self.settled {
             detach(self.removal());

@@ -16,7 +16,7 @@ mod s3_transport;
 mod threads;
 mod transient;
 
-pub(crate) use draft::{Draft, hidden_name, put, replace, write_extents};
+pub(crate) use draft::{LargeFile, hidden_name, put, replace, write_extents};
 pub(crate) use file::{Extent, Fetched, Found, Listed, Stat, changed, copied_mode, flatten};
 pub(crate) use folder::{Folder, Leaf, Listing};
 pub(crate) use paths::{below, components, join, relative, split};

@@ -163,6 +163,37 @@ impl Directory {
         Ok(fcntl::renameat(&self.0, name, &to.0, new_name)?)
     }
 
+    /// Swaps two names in one step, where the file system can.
+    pub(crate) fn exchange(
+        &self,
+        name: &[u8],
+        other: &Directory,
+        other_name: &[u8],
+    ) -> io::Result<()> {
+        Ok(fcntl::renameat2(
+            &self.0,
+            name,
+            &other.0,
+            other_name,
+            fcntl::RenameFlags::RENAME_EXCHANGE,
+        )?)
+    }
+
+    pub(crate) fn leads_to_directory(&self, link: &[u8]) -> bool {
+        let found = stat::fstatat(&self.0, link, AtFlags::empty());
+        found.is_ok_and(|found| Kind::of(found.st_mode) == Kind::Directory)
+    }
+
+    /// Fails if names cannot be added, unless the directory is this user's and only read-only.
+    pub(crate) fn check_writable(&self) -> io::Result<()> {
+        match unistd::faccessat(&self.0, ".", unistd::AccessFlags::W_OK, AtFlags::empty()) {
+            Err(Errno::EACCES) if stat::fstat(&self.0)?.st_uid == unistd::geteuid().as_raw() => {
+                Ok(())
+            }
+            checked => Ok(checked?),
+        }
+    }
+
     /// Removes a file or an empty directory, if it is there.
     pub(crate) fn remove(&self, name: &[u8], directory: bool) -> io::Result<()> {
         let flag = if directory { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };

@@ -260,6 +260,16 @@ impl Bucket {
         .await
     }
 
+    /// Has the server copy an object of up to 5 GiB, with its metadata.
+    pub(crate) async fn copy(&self, from: &[u8], to: &[u8]) -> io::Result<()> {
+        let from = self.key(from)?;
+        self.request(to, move |store, key| {
+            let from = from.clone();
+            async move { store.copy(&from, &key).await.map_err(explain) }
+        })
+        .await
+    }
+
     /// Starts a multipart upload, and returns its id.
     pub(crate) async fn begin(&self, path: &[u8], mode: u32, mtime_ns: i64) -> io::Result<String> {
         self.request(path, move |store, key| async move {

@@ -1,0 +1,267 @@
+//! Examines what has changed: which files are finished and have to be copied, which are still
+//! being written, and which were left unfinished.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use mayfly_protocol::{Ino, Kind, Rank};
+use tokio::time::Instant;
+
+use super::cut::Cut;
+use super::export::{Order, State, version_of};
+use super::ledger::{DIRTY, FOLDERS, Have, ORDERS, Row, STEPS, Step, Want};
+use super::tables::Cursor;
+use super::{Mode, WriteBack};
+use crate::cache::{FindWriters, SourceNames, Writer};
+use crate::clock::Stamp;
+use crate::error::Result;
+use crate::home::{Facts, GetFacts, History};
+use crate::node::Node;
+use crate::placement::in_dataset;
+use crate::staging::outside::components;
+use crate::staging::{Outcome, Totals};
+
+/// An open log is copied this often, and less often as it gets large.
+const LOG_INTERVAL: Duration = Duration::from_secs(4);
+const LOG_INTERVAL_MAX: Duration = Duration::from_secs(20);
+const LOG_BYTES_PER_SECOND: u64 = 16 << 20;
+/// A file that has been open for this long, and has grown more slowly than this, is no checkpoint
+/// that is about to be finished.
+const LINGERING_TIME: Duration = Duration::from_secs(20);
+const LINGERING_BYTES_PER_SECOND: u64 = 1 << 20;
+/// Such a file is a log if it has been written over at least this long.
+const LOG_SPAN: Duration = Duration::from_secs(5);
+const DIRECTORY_MODE: u32 = libc::S_IFDIR | 0o755;
+
+#[derive(Default)]
+pub(super) struct Findings {
+    /// The files in [`ORDERS`].
+    pub ordered: Totals,
+    pub open: Vec<OpenFile>,
+    /// The sizes of files that were gone before they could be copied.
+    pub vanished: Vec<(Vec<u8>, u64)>,
+    pub failed: Outcome,
+    /// One of those failures will not pass by itself.
+    pub is_hopeless: bool,
+}
+
+/// A file that was being written at the time of the cut.
+pub(super) struct OpenFile {
+    pub path: Vec<u8>,
+    pub row: Row,
+    pub facts: Facts,
+    pub lingers: bool,
+    is_log: bool,
+}
+
+/// When a file was first found open, and when it was last copied as a log.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting {
+    first: Instant,
+    copied: Instant,
+}
+
+impl WriteBack {
+    pub(super) async fn examine(&mut self, cut: &Cut, mode: Mode) -> Result<Findings> {
+        let mut stale = Cursor::all(&ORDERS);
+        while let Some(page) = self.ledger.tables.page(&mut stale).await? {
+            for (path, order) in page {
+                order.spare.inspect(|draft| self.ledger.spare(draft));
+                self.ledger.tables.set(&ORDERS, &path, None);
+            }
+        }
+        let (mut findings, mut dirty) = (Findings::default(), Cursor::all(&DIRTY));
+        while let Some(page) = self.ledger.tables.page(&mut dirty).await? {
+            let mut wanted = Vec::new();
+            for (path, ()) in page {
+                let row = self.ledger.row(&path)?;
+                match row.want {
+                    Some(want) => wanted.push((path, want, row)),
+                    None => self.plan_removal(&path, &row, cut.time)?,
+                }
+            }
+            let inos = wanted.iter().map(|(_, want, _)| want.binding.ino);
+            let answers = inspect(&self.node, inos.collect()).await;
+            for (path, want, row) in wanted {
+                match (&answers[&want.binding.ino], want.binding.is_directory()) {
+                    (answer, true) => {
+                        let facts = answer.as_ref().ok().and_then(Option::as_ref);
+                        let bits = facts.map_or(DIRECTORY_MODE, |(facts, _)| facts.attr.mode);
+                        self.plan_directory(&path, &want, bits, mode)?
+                    }
+                    (Ok(Some((facts, writer))), _) => {
+                        let file = OpenFile {
+                            path,
+                            row,
+                            facts: facts.clone(),
+                            lingers: false,
+                            is_log: false,
+                        };
+                        self.examine_file(file, *writer, cut, mode, &mut findings)?
+                    }
+                    (Ok(None), _) => findings.vanished.push((path, want.size.unwrap_or(0))),
+                    (Err(error), _) => {
+                        findings.failed.merge(self.failure(&path, error));
+                        findings.is_hopeless = true;
+                    }
+                }
+            }
+        }
+        self.order_logs(mode, &mut findings)?;
+        Ok(findings)
+    }
+
+    fn plan_removal(&mut self, path: &[u8], row: &Row, now: Stamp) -> Result<()> {
+        let vacated = row.pending.as_ref().and_then(|pending| pending.vacated);
+        // Of what goes at once, the newest goes first, so that no marker outlasts its shards.
+        let place = match &row.have {
+            Some(have) if have.binding.is_directory() => u64::MAX - components(path).count() as u64,
+            have => (u64::MAX / 2).saturating_sub(have.as_ref().map_or(0, |have| have.finished)),
+        };
+        let position = (vacated.map_or(now, |(at, _)| at), place);
+        self.ledger.update(path, |row| row.set_step(position, Step::Remove))
+    }
+
+    fn plan_directory(&mut self, path: &[u8], want: &Want, bits: u32, mode: Mode) -> Result<()> {
+        if mode == Mode::Last {
+            let height = u32::MAX - components(path).count() as u32;
+            let key = [&height.to_be_bytes(), path].concat();
+            self.ledger.tables.set(&FOLDERS, &key, Some(&want.binding.ino));
+        }
+        self.ledger.update(path, |row| {
+            if mode != Mode::Last && row.have.as_ref().is_some_and(|it| it.binding == want.binding)
+            {
+                row.pending = None;
+            }
+            row.set_step((want.placed, 0), Step::Directory { mode: bits });
+        })
+    }
+
+    fn examine_file(
+        &mut self,
+        mut file: OpenFile,
+        writer: Writer,
+        cut: &Cut,
+        mode: Mode,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let Facts { attr, history, failed } = &mut file.facts;
+        if attr.kind() == Kind::Special {
+            self.outcome.skipped_count += 1;
+            return self.ledger.update(&file.path, |row| row.pending = None);
+        }
+        let is_later = history.changed > cut.time;
+        let has_only_grown = history.appended && history.began <= cut.time;
+        if is_later && has_only_grown {
+            // The lines after the cut may tell of files that are not in it.
+            attr.size = attr.size.min(file.row.want.and_then(|it| it.size).unwrap_or(attr.size));
+        }
+        let state = match (*failed, history.abandoned(), writer) {
+            (Some(errno), ..) => State::Damaged(errno),
+            (_, Some(at), Writer::None) => State::Abandoned(at),
+            (.., Writer::None) if !is_later || has_only_grown => State::Whole,
+            // It was closed after the cut. The next one has it, if there is a next one.
+            (.., Writer::None) if mode == Mode::Last && history.began <= self.began => {
+                findings.vanished.push((file.path, attr.size));
+                return Ok(());
+            }
+            _ => {
+                file.is_log = history.appended || writer == Writer::Synced;
+                if writer != Writer::None || mode != Mode::Last {
+                    findings.open.push(file);
+                }
+                return Ok(());
+            }
+        };
+        self.order(&file, state, mode, findings)
+    }
+
+    /// Orders the open files that are to be copied as they are.
+    fn order_logs(&mut self, mode: Mode, findings: &mut Findings) -> Result<()> {
+        let has_others = findings.ordered.files > 0 || self.ledger.has_any(&STEPS)?;
+        let (now, earlier) = (Instant::now(), std::mem::take(&mut self.sightings));
+        let mut open = std::mem::take(&mut findings.open);
+        for file in &mut open {
+            let Facts { attr, history, .. } = &file.facts;
+            let mut seen =
+                *earlier.get(&file.path).unwrap_or(&Sighting { first: now, copied: now });
+            let age = now - seen.first;
+            file.lingers =
+                age >= LINGERING_TIME && attr.size < LINGERING_BYTES_PER_SECOND * age.as_secs();
+            let span = Duration::from_nanos(history.changed.saturating_sub(history.began));
+            let is_log = file.is_log || file.lingers && span >= LOG_SPAN && history.rewrites < 2;
+            let interval = LOG_INTERVAL + Duration::from_secs(attr.size / LOG_BYTES_PER_SECOND);
+            let is_due = mode == Mode::Awaited
+                || now - seen.copied >= interval.min(LOG_INTERVAL_MAX)
+                // Its earlier lines may have been finished before those others.
+                || has_others && history.appended;
+            if mode == Mode::Last || is_log && is_due {
+                seen.copied = now;
+                self.order(file, State::Open, mode, findings)?;
+            }
+            self.sightings.insert(file.path.clone(), seen);
+        }
+        findings.open = open;
+        Ok(())
+    }
+
+    fn order(
+        &mut self,
+        file: &OpenFile,
+        state: State,
+        mode: Mode,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let OpenFile { path, row, facts, .. } = file;
+        let (version, whole) = (version_of(facts), state == State::Whole);
+        let is_saved = |have: &Option<Have>| have.as_ref().is_some_and(|it| it.version == version);
+        if mode != Mode::Last
+            && state == State::Open
+            && (is_saved(&row.have) || is_saved(&row.beside))
+        {
+            return Ok(());
+        }
+        if mode != Mode::Last && whole && is_saved(&row.have) {
+            return self.ledger.update(path, |row| {
+                row.pending = None;
+                if let (Some(have), Some(want)) = (&mut row.have, row.want) {
+                    (have.whole, have.binding) = (true, want.binding);
+                }
+            });
+        }
+        let replaceable = row.have.as_ref().filter(|have| !have.whole || have.is_start_of(facts));
+        let mut order = Order::new(facts.clone(), state, replaceable.map(|have| have.mark));
+        order.spare = self.take_spare(path, version)?;
+        self.ledger.tables.set(&ORDERS, path, Some(&order));
+        findings.ordered += Totals::file(facts.attr.size);
+        Ok(())
+    }
+}
+
+/// The facts of each inode, and who is writing it; `None` for one that is gone.
+async fn inspect(node: &Node, inos: Vec<Ino>) -> BTreeMap<Ino, Result<Option<(Facts, Writer)>>> {
+    let (mut answers, mut by_home) = (BTreeMap::new(), BTreeMap::<Rank, Vec<Ino>>::new());
+    for ino in inos {
+        if in_dataset(ino) {
+            let facts = |attr| Facts { attr, history: History::default(), failed: None };
+            let described = node.describe_in_dataset(ino);
+            answers.insert(ino, described.map(|it| Some((facts(it.inode.attr), Writer::None))));
+        } else {
+            by_home.entry(ino.home()).or_default().push(ino);
+        }
+    }
+    let ask = async |(home, inos): (Rank, Vec<Ino>)| {
+        // In this order: a file that is found closed has all its writes in the facts that follow.
+        let writers = node.call(home, FindWriters(inos.clone())).await.unwrap_or_default();
+        let facts = node.call(home, GetFacts(inos.clone())).await;
+        let answer = |(index, ino): (usize, Ino)| {
+            let writer = writers.get(index).copied().flatten().unwrap_or(Writer::None);
+            let facts = facts.as_ref().map(|facts| facts.get(index).cloned().flatten());
+            (ino, facts.map(|facts| facts.map(|facts| (facts, writer))).map_err(Clone::clone))
+        };
+        inos.into_iter().enumerate().map(answer).collect::<Vec<_>>()
+    };
+    answers.extend(join_all(by_home.into_iter().map(ask)).await.into_iter().flatten());
+    answers
+}
