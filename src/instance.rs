@@ -286,32 +286,41 @@ impl Instance {
     pub(crate) fn end_here(&self, wish: Wish, patience: Duration) -> Result<String> {
         let folder = &self.plan().folder;
         let since = Instant::now();
-        let mut answer = String::new();
         if wish == Wish::Discard {
             self.mark_saved();
         }
-        if let Ok(mut keeper) = UnixStream::connect(folder.join(WISH_SOCKET)) {
-            // If it has been stopped, it would hear nothing.
-            let pid = getsockopt(&keeper, sockopt::PeerCredentials)?.pid();
-            if pid > 0 {
-                let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+        let mut answer = None;
+        loop {
+            // A keeper that is putting its folder back cannot be reached at the first try.
+            if answer.is_none() {
+                answer = self.tell_keeper(wish, patience)?;
             }
-            keeper.set_read_timeout(Some(patience))?;
-            if keeper.write_all((serde_json::to_string(&wish)? + "\n").as_bytes()).is_ok() {
-                answer
-                    .extend(BufReader::new(keeper).lines().map_while(Result::ok).map(|l| l + "\n"));
-            }
-        }
-        while !footprint::remove_if_dead(folder)? || self.is_alive() {
             if !self.has_keeper() {
                 self.stop_orphans();
+            }
+            if !self.is_alive() && footprint::remove_if_dead(folder)? {
+                return Ok(answer.unwrap_or_default());
             }
             if since.elapsed() > patience {
                 bail!("{} is still there after {} s", folder.display(), patience.as_secs());
             }
             std::thread::sleep(RETRY_PAUSE);
         }
-        Ok(answer)
+    }
+
+    /// Returns what the keeper says before it ends, or nothing if it does not listen.
+    fn tell_keeper(&self, wish: Wish, patience: Duration) -> Result<Option<String>> {
+        let Ok(mut keeper) = UnixStream::connect(self.plan().folder.join(WISH_SOCKET)) else {
+            return Ok(None);
+        };
+        // If it has been stopped, it would hear nothing.
+        let pid = getsockopt(&keeper, sockopt::PeerCredentials)?.pid();
+        if pid > 0 {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+        }
+        keeper.set_read_timeout(Some(patience))?;
+        let _ = keeper.write_all((serde_json::to_string(&wish)? + "\n").as_bytes());
+        Ok(Some(BufReader::new(keeper).lines().map_while(Result::ok).map(|it| it + "\n").collect()))
     }
 
     /// Ends the daemons that have outlived their keeper, by force if they do not listen.

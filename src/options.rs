@@ -205,3 +205,18 @@ pub(crate) fn parse_report(text: &str) -> Result<PathBuf, String> {
 pub(crate) fn has_extension(path: &Path, wanted: &str) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_may_be_kept_for_no_time() {
+        let seconds = |text| parse_keep_for(text).ok().map(|time| time.as_secs_f64());
+        for text in ["0", "0s", " 0 h", "0d", "00", "0.0"] {
+            assert_eq!(seconds(text), Some(0.0), "{text}");
+        }
+        assert_eq!(["0.5", "05m", "2d"].map(seconds), [0.5, 300.0, 172_800.0].map(Some));
+        assert_eq!(["", "-1", "0 weeks", "never"].map(seconds), [None; 4]);
+    }
+}

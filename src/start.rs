@@ -60,6 +60,10 @@ impl Start {
             );
             Ok((Layout::Local, nodes))
         };
+        ensure!(
+            slurm::environment::task_among_several().is_none(),
+            "each task would start a file system of its own; turn it round: mayfly run ... -- srun COMMAND"
+        );
         let Some(allocated) = slurm::environment::allocated_nodes()? else {
             return local(self.nodes.unwrap_or(1));
         };

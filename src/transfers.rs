@@ -255,6 +255,18 @@ mod tests {
     }
 
     #[test]
+    fn a_rescuers_s3_settings_win_over_the_jobs() {
+        let pairs = |all: &[(&str, &str)]| -> Vec<(String, String)> {
+            all.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+        };
+        let mut transfers = Transfers::default();
+        transfers.options.environment = pairs(&[("AWS_ENDPOINT_URL", "mine")]);
+        transfers.default_to(&pairs(&[("AWS_ENDPOINT_URL_S3", "job"), ("AWS_REGION", "mars")]));
+        let expected = pairs(&[("AWS_ENDPOINT_URL", "mine"), ("AWS_REGION", "mars")]);
+        assert_eq!(transfers.options.environment, expected);
+    }
+
+    #[test]
     fn a_path_is_relative_to_the_mount_or_absolute_inside_it() {
         for text in ["a/b", "./a//b/", "a/c/../b", "/no/mount/a/b", "/no/../no/mount/./a/b/."] {
             assert_eq!(path(text).as_deref(), Some("a/b"), "{text}");

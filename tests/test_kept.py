@@ -97,6 +97,24 @@ def test_down_stages_out_what_a_killed_instance_has_left(box):
     assert_whole(box.work / "out")
 
 
+def test_down_also_ends_results_that_have_been_set_aside(box):
+    for name in ("wanted", "unwanted"):
+        crash(box, name, "--stage-out", "ckpt", name)
+    assert len(listed(box)) == 2
+    box("down", "--name", "wanted")
+    box("down", "--name", "unwanted", "--discard")
+    assert_whole(box.work / "wanted")
+    assert not (box.work / "unwanted").exists()
+
+
+def test_a_share_that_has_lost_its_journal_is_no_success(box):
+    crash(box, "job", "--nodes", 2, *SAVE)
+    run("sh", "-c", f"rm {box.temporary}/*+node1/journal*")
+    assert "journal" in box("rescue", "job", status=1).stderr
+    assert listed(box)[0]["ranks"] == [0, 1]
+    box("rescue", "job", "--discard")
+
+
 def test_a_job_goes_on_after_its_runtime_folder_is_cleared(box):
     # One process is there from before, and others start once the folder is back.
     job = f"""
@@ -131,7 +149,7 @@ def test_kept_results_outlive_a_reboot_and_a_new_instance_of_their_name(box):
     assert undocumented(kept, "rescue.md") == set()
     assert re.search(r"\njob +\w+ +- +kept +3/3 .* in 2\d h", box("list").stdout)
     assert box.processes() == []
-    assert "mayfly rescue" in box("down", "--name", "job", status=1).stderr
+    assert "mayfly rescue" in box("status", "--name", "job", status=1).stderr
 
     box(*shlex.split(kept["rescue"])[1:])
     assert_whole(box.work / "out")

@@ -125,28 +125,59 @@ def test_results_go_when_the_site_says_or_when_another_user_needs_the_room(clust
         cluster.run("umount", "--lazy", "/mnt", host="n1")
 
 
-def test_a_slow_peer_and_a_killed_keeper_cost_a_job_nothing(cluster):
+def hook_on_n2_while_the_others_are_stopped(job):
+    def signal_others(name):
+        for host in ("n1", "n3"):
+            job.cluster.run("kill", name, daemons(job)[host], host=host)
+
+    signal_others("-STOP")
+    try:
+        job.cluster.submit("true", "-N1", "-wn2").wait()
+    finally:
+        signal_others("-CONT")
+
+
+def test_slow_peers_are_no_evidence_that_a_job_is_over(cluster):
+    job = cluster.submit(f"{WRITE}; {STATUS}; {UNTIL_TOLD}", f"{SAVE} --access preload")
+    job.await_output("written")
+    hook_on_n2_while_the_others_are_stopped(job)
+    status = ["env", f"SLURM_JOB_ID={job.id}", "mayfly", "status"]
+
+    def all_have_met():
+        seen = [cluster.run(*status, user="ada", host=host).stdout for host in NODES]
+        return not any(" down " in table for table in seen)
+
+    wait_until(all_have_met, "the nodes to meet again", 30)
+
+    # After an hour of this, n2 stops its daemon, and still keeps the data.
+    cluster.run("touch", "--date=-2hours", f"/run/mayfly/{job.id}/alone", host="n2")
+    hook_on_n2_while_the_others_are_stopped(job)
+    assert [it["state"] for it in listed(cluster, "n2")] == ["kept"]
+    (job.folder / "told").touch()
+    assert job.wait().result()["state"] == "failed"
+    cluster.run("srun", "-N3", "mayfly", "rescue", job.id, user="ada")
+    assert_saved(job)
+
+
+def test_a_job_of_the_hooks_goes_on_without_its_keepers(cluster):
     job = cluster.submit(f"{STATUS}; {UNTIL_TOLD}; {WRITE}", SAVE)
     job.await_output("written")
-    # Without their keepers, nothing restarts the two daemons while they are stopped.
     for host in ("n1", "n3"):
         kill_keeper(job, host)
-        cluster.run("kill", "-STOP", daemons(job)[host], host=host)
-    cluster.submit("true", "-N1", "-wn2").wait()
-    for host in ("n1", "n3"):
-        cluster.run("kill", "-CONT", daemons(job)[host], host=host)
-    status = ["env", f"SLURM_JOB_ID={job.id}", "mayfly", "status"]
-    wait_until(
-        lambda: all(
-            cluster.run(*status, user="ada", host=host).stdout.count(" down ") == 0
-            for host in NODES
-        ),
-        "the nodes to meet again",
-        30,
-    )
+    cluster.submit("true").wait()
     (job.folder / "told").touch()
     assert_saved(job.wait())
     assert job.result()["state"] == "complete"
+
+
+def test_an_allocation_whose_epilog_is_missed_on_one_node_leaves_nothing(cluster):
+    folder = cluster.new_folder()
+    (cluster.switches / "no-epilog-n2").touch()
+    cluster.run("salloc", "-N3", SAVE, "sh", "-c", WRITE, user="ada", cwd=folder)
+    cluster.await_idle()
+    assert sorted(path.name for path in folder.glob("out/*")) == list(NODES)
+    assert cluster.leftovers(["n1", "n3"]) == [] and processes(cluster) != []
+    cluster.submit("true").wait()
 
 
 def test_a_requeue_keeps_the_earlier_result_and_its_data(cluster):
@@ -198,6 +229,8 @@ def test_a_long_stage_in_survives_the_registration_of_its_node(cluster):
         comment = f"--comment=mayfly --stage-in {slow}/file a"
         job = cluster.submit('cat "$MAYFLY_MOUNT/a"', comment, "--no-requeue")
         wait_until(lambda: (job.folder / f"mayfly-{job.id}.json").exists(), "the prolog", 30)
+        step = f"srun -N3 '{comment}' sh -c 'cat $MAYFLY_MOUNT/a' > by-srun 2>&1 < /dev/null"
+        cluster.run("setsid", "--fork", "sh", "-c", f"exec {step}", user="ada", cwd=job.folder)
         time.sleep(23)
         for _ in range(2):
             cluster.run("scontrol", "reconfigure")
@@ -207,6 +240,8 @@ def test_a_long_stage_in_survives_the_registration_of_its_node(cluster):
         cluster.run("kill", "-CONT", pid, host="n1")
         try:
             job.wait()
+            cluster.await_idle()
         finally:
             cluster.run("umount", "--lazy", slow, host="n1")
     assert job.output() == "staged\n"
+    assert (job.folder / "by-srun").read_text().count("staged\n") == len(NODES)

@@ -34,7 +34,18 @@ pub(crate) struct Down {
 
 impl Down {
     pub(crate) fn run(self) -> Result<()> {
-        let instance = Instance::find_dead_or_alive(self.selection.name.as_deref())?;
+        let name = self.selection.name.as_deref();
+        let instance = match Instance::find_dead_or_alive(name) {
+            Ok(instance) => instance,
+            // Its daemons have ended since the failure that told the user to run this.
+            Err(error) => {
+                let found = name.and_then(|name| survey::find(name, None).ok()).ok_or(error)?;
+                return match self.discard {
+                    true => found.discard(),
+                    false => rescue::rescue(&found, &Default::default(), &Signals::take_over()?),
+                };
+            }
+        };
         let plan = instance.plan();
         let place = |file| output::place(&std::path::absolute(file)?, &plan.mount);
         let reports = self.report.iter().map(place).collect::<Result<Vec<_>>>()?;

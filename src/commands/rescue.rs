@@ -7,6 +7,7 @@ use clap::Args;
 
 use crate::rescue::{self, Choices, survey};
 use crate::signals::Signals;
+use crate::slurm::environment::task_among_several;
 
 /// Stage out what a failed job has left in scratch, and then remove it
 ///
@@ -36,6 +37,10 @@ pub(crate) struct Rescue {
 
 impl Rescue {
     pub(crate) fn run(self) -> Result<()> {
+        // Under `srun`, the first task does it for all nodes.
+        if task_among_several().is_some_and(|task| task > 0) {
+            return Ok(());
+        }
         let found = survey::find(&self.word, self.scratch.map(std::path::absolute).transpose()?)?;
         if self.discard {
             return found.discard();

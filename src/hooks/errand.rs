@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::mpsc::channel;
@@ -17,6 +17,7 @@ use mayfly_daemon::control::{NodeState, NodeStatus, Note, Request};
 use nix::unistd::{self, Uid};
 use serde::{Deserialize, Serialize};
 
+use super::job::Job;
 use super::start::Start;
 use super::user::User;
 use crate::folders::remove_tree;
@@ -107,9 +108,9 @@ pub(crate) fn serve() -> Result<u8> {
 
 /// For root: what each other user who has something on this machine would list.
 pub(crate) fn others_inventories(search: &Search) -> Vec<Entry> {
-    let folders = job_ids().into_iter().map(instance_folder).chain(search.entries());
-    let owners = folders.filter_map(|folder| folder.symlink_metadata().ok());
-    let owners: BTreeMap<_, _> = owners.map(|facts| (facts.uid(), facts.gid())).collect();
+    let jobs = job_ids().into_iter().filter_map(Job::load);
+    let mut owners: BTreeMap<_, _> = search.owners().into_iter().collect();
+    owners.extend(jobs.map(|job| (job.user.uid, job.user.gid)));
     let list = |(uid, gid)| {
         let user = User { uid, gid, name: None }.with_groups();
         let answer = Errand::List(search.clone()).run_as(&user, STOP_PATIENCE);
@@ -198,7 +199,7 @@ fn clear(folder: &Path, removal: Option<&str>) -> Result<String> {
     for (share, why) in removed {
         let message = format!("its kept results on this node have been removed: {why}");
         alarm::raise(share.job_id.unwrap_or(0), None, &message);
-        job_result::write_removal(&share, why);
+        job_result::write_removal(&share, &format!("on {}, {why}", share.host));
     }
     let bytes = |path: PathBuf| Share::open(&path).map_or(0, |share| share.end().bytes);
     Ok(entries()

@@ -70,10 +70,6 @@ impl Leftover {
         Some((file.metadata().ok()?.modified().ok()?, bytes))
     }
 
-    fn link(&self) -> PathBuf {
-        kept_folder().join(self.folder.file_name().unwrap_or_default())
-    }
-
     /// Removes it, but for results that are unsaved and have not expired.
     pub(super) fn settle(&self, site: Option<&Site>, patience: Duration) -> Result<()> {
         let age = self.kept().and_then(|(since, _)| since.elapsed().ok()).unwrap_or_default();
@@ -88,17 +84,26 @@ impl Leftover {
         let answer = self.user().map(|user| errand.run_as(&user, patience)).transpose();
         let answer = answer.with_context(|| format!("what job {} has left", self.job_id))?;
         let Some(bytes) = answer.and_then(|answer| answer.parse::<u64>().ok()) else {
-            let _ = fs::remove_file(self.link());
-            let _ = fs::remove_dir(kept_folder());
-            return remove_roots(&self.folder);
+            return remove_roots(&self.folder).inspect(|()| prune_links());
         };
         if self.kept().is_none() {
             fs::write(self.folder.join(KEPT_FILE), bytes.to_string())?;
         }
         DirBuilder::new().recursive(true).create(kept_folder())?;
-        let _ = symlink(&self.folder, self.link());
+        let _ =
+            symlink(&self.folder, kept_folder().join(self.folder.file_name().unwrap_or_default()));
         Ok(())
     }
+}
+
+/// Removes the links to folders that have gone, as when an admin has emptied the scratch.
+pub(super) fn prune_links() {
+    for link in fs::read_dir(kept_folder()).into_iter().flatten().flatten() {
+        if matches!(link.path().try_exists(), Ok(false)) {
+            let _ = fs::remove_file(link.path());
+        }
+    }
+    let _ = fs::remove_dir(kept_folder());
 }
 
 /// Gives each of this node's jobs a process that removes kept results when the job needs their room.

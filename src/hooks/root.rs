@@ -188,6 +188,7 @@ fn sweep(site: Option<&Site>, time: Duration) {
         }
     }
     settle_leftovers(&settled);
+    leftovers::prune_links();
     log(leftovers::offer_room());
 }
 

@@ -1,7 +1,8 @@
 //! Finding this user's shares on this machine, with no process and no record to ask.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -26,24 +27,39 @@ impl Search {
         Search { runtime: storage::runtime_folder(), scratches }
     }
 
-    /// All that is in these places, with links followed, and a job's folders of the hooks entered.
-    pub(crate) fn entries(&self) -> BTreeSet<PathBuf> {
-        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    /// What Mayfly has put in these places, of any user.
+    fn entries(&self) -> Vec<(PathBuf, Metadata)> {
         let kept_by_hooks = kept_folder();
-        let mut found = BTreeSet::new();
-        for entry in
-            self.scratches.iter().chain([&self.runtime, &kept_by_hooks]).flat_map(|it| list(it))
-        {
-            let name = entry.file_name().to_string_lossy().into_owned();
+        let places = self.scratches.iter().chain([&self.runtime, &kept_by_hooks]);
+        let entries = places.flat_map(|place| list(place)).filter(|path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
             // A mount point may hang whoever looks at it.
-            if !name.starts_with("mayfly-") || name.contains("+mount") {
-                continue;
-            }
-            let path = fs::read_link(entry.path()).unwrap_or_else(|_| entry.path());
-            if name.starts_with(SCRATCH_PREFIX) {
-                found.extend(list(&user_folder(&path)).map(|entry| entry.path()));
+            name.starts_with("mayfly-") && !name.contains("+mount")
+        });
+        entries.filter_map(|path| Some((path.clone(), path.symlink_metadata().ok()?))).collect()
+    }
+
+    /// The users and groups that own something in these places.
+    pub(crate) fn owners(&self) -> Vec<(u32, u32)> {
+        let facts = self.entries().into_iter().filter_map(|(path, facts)| {
+            if is_of_hooks(&path, &facts) {
+                user_folder(&path).metadata().ok()
             } else {
-                found.insert(path);
+                Some(facts)
+            }
+        });
+        facts.map(|facts| (facts.uid(), facts.gid())).collect()
+    }
+
+    /// The folders that may be shares of this user's. No other user's link is followed.
+    fn candidates(&self) -> BTreeSet<PathBuf> {
+        let mut found = BTreeSet::new();
+        for (path, facts) in self.entries() {
+            let target = fs::read_link(&path).unwrap_or_else(|_| path.clone());
+            if is_of_hooks(&path, &facts) {
+                found.extend(list(&user_folder(&target)));
+            } else if facts.uid() == nix::unistd::geteuid().as_raw() {
+                found.insert(target);
             }
         }
         found
@@ -51,10 +67,20 @@ impl Search {
 
     /// This user's shares, those in use too. `more` are scratches that records name.
     pub(crate) fn shares(&self, more: impl IntoIterator<Item = PathBuf>) -> Vec<Share> {
-        let mut folders = self.entries();
+        let mut folders = self.candidates();
         folders.extend(more);
         folders.iter().filter_map(|folder| Share::open(folder)).collect()
     }
+}
+
+fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Whether this is one of root's folders in scratch, or root's link to one.
+fn is_of_hooks(path: &Path, facts: &Metadata) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    facts.uid() == 0 && name.to_string_lossy().starts_with(SCRATCH_PREFIX)
 }
 
 pub(super) fn leave_pointer(share: &Path) {

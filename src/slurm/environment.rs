@@ -2,7 +2,7 @@
 
 use std::env;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::host_list;
 use crate::network;
@@ -39,11 +39,13 @@ pub(crate) fn node_list() -> Option<String> {
 /// The number of nodes of the job that this process is in, if it is in one.
 pub(crate) fn allocated_nodes() -> Result<Option<u16>> {
     let Some(list) = job_id().and(node_list()) else { return Ok(None) };
-    ensure!(
-        number::<u32>("SLURM_STEP_NUM_TASKS").is_none_or(|tasks| tasks == 1),
-        "each task would start a file system of its own; turn it round: mayfly run ... -- srun COMMAND"
-    );
     Ok(Some(host_list::expand(&list)?.len() as u16))
+}
+
+/// Which task of its step this process belongs to, if that has several.
+pub(crate) fn task_among_several() -> Option<u32> {
+    let tasks: u32 = job_id().and(node_list()).and(number("SLURM_STEP_NUM_TASKS"))?;
+    (tasks != 1).then(|| number("SLURM_PROCID").unwrap_or(0))
 }
 
 /// The job, if this machine is not one of its nodes, as in the shell of `salloc`.

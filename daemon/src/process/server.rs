@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use mayfly_protocol::Rank;
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -23,6 +23,7 @@ use super::lifeline::{Config, Greeting, PULSE_INTERVAL, RELEASED_MARK, SCRATCH_M
 use super::reclaim::KeptResults;
 use crate::node::{Node, Settings};
 use crate::peer::Tcp;
+use crate::store::Store;
 use crate::{control, fuse, process_table};
 
 const OPEN_IMAGES_MAX: usize = 128;
@@ -152,6 +153,9 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         deadline: config.deadline,
     };
     let transport = Tcp::new(listener, config.peers.clone(), &config.secret)?;
+    // An empty store would pass for a job that has written nothing.
+    let is_lost = config.is_rescue && !Store::exists(&config.scratch);
+    ensure!(!is_lost, "the journal in {} is gone", config.scratch.display());
     let start = if config.is_rescue { Node::start_without_drains } else { Node::start };
     let node = start(settings, Rc::new(transport))?;
     node.staging.set_paths(config.paths.clone());
