@@ -2,13 +2,16 @@
 //! told is saved stays so.
 
 use std::cell::RefCell;
+use std::time::Duration;
 
 use bytes::Bytes;
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
 use mayfly_protocol::Errno;
 use mayfly_protocol::limits::PAIR_BYTES;
+use tokio::time::{Instant, sleep};
 
 use super::agreement::assert_same;
+use super::cluster::DEADLINE;
 use super::contention::{RIVALS, Turn, compete, unless_raced};
 use super::program::Program;
 use super::script::noise;
@@ -40,15 +43,20 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
             readers.push(stage.anyone().open(&path(rival), O_RDONLY).await.unwrap());
         }
     }
-    let saved = Saved::default();
+    // A rival often stops once a fault has touched it, so that no later save covers the damage.
+    let (saved, stopped) = (Saved::default(), RefCell::new(Vec::new()));
     compete(stage, "save", async |Turn { program, rival, round, mut random }| {
         let earlier = saved.borrow()[rival as usize];
         if let Some(earlier) = earlier {
             verify(stage.anyone(), rival, earlier).await?;
         }
+        if stopped.borrow().contains(&rival) {
+            return Ok(());
+        }
         saved.borrow_mut()[rival as usize] = None;
-        let (version, parts) = (round * RIVALS + rival, random.choice([1, 5]).unwrap());
-        let flags = O_RDWR | if random.u8(..3) == 0 { 0 } else { O_TRUNC };
+        let began = Instant::now();
+        let (version, parts) = (round * RIVALS + rival, [5, 1][(round + rival) as usize % 2]);
+        let flags = O_RDWR | if random.u8(..4) == 0 { 0 } else { O_TRUNC };
         let file = program.open(&path(rival), flags).await?;
         let mut written = Ok(());
         for index in 0..parts {
@@ -56,6 +64,10 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
         }
         file.commit().await.and(written)?;
         saved.borrow_mut()[rival as usize] = Some((version, parts));
+        let follows_failure = round > 0 && earlier.is_none();
+        if (follows_failure || began.elapsed() > DEADLINE / 10) && random.u8(..4) > 0 {
+            stopped.borrow_mut().push(rival);
+        }
         Ok(())
     })
     .await;
@@ -123,7 +135,7 @@ async fn put_back(
             Err(error) if error.errno == Errno::EEXIST => {}
             created => return created.map(|()| saved.borrow_mut()[rival as usize] = Some(bytes)),
         }
-        tokio::time::sleep(std::time::Duration::from_millis(pause_ms)).await;
+        sleep(Duration::from_millis(pause_ms)).await;
     }
     Ok(())
 }

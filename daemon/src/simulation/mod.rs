@@ -130,7 +130,8 @@ fn run_seed(seed: u64) -> Vec<String> {
         cluster.note(format!("{weather:?}"));
         let script = script::draw_script(&mut random);
         let mut workloads = contention::WORKLOADS;
-        random.shuffle(&mut workloads);
+        // Every squall gets the first, which it is the most likely to harm.
+        random.shuffle(&mut workloads[usize::from(weather == Weather::Squall)..]);
         let stage = Stage::new(cluster, weather, 1 + WORKLOADS_PER_SEED);
         let contention = workloads.iter().take(WORKLOADS_PER_SEED).map(|work| work(&stage));
         tokio::join!(stage.direct(), agree(&stage, "script", &script), join_all(contention));

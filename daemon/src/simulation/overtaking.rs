@@ -12,6 +12,7 @@ use super::cluster::{DEADLINE, Setup, simulate};
 use super::faults::Fault;
 use super::scenes::{NODES, chunk_on, name_after, name_on};
 use super::script::noise;
+use crate::home::{Content, Piece};
 
 const MOMENT: Duration = Duration::from_millis(200);
 const HOME: Rank = Rank(0);
@@ -36,7 +37,8 @@ fn a_size_that_a_truncation_has_overtaken_shows_no_zeros() {
             sleep(MOMENT).await;
             writer.change(resize(0)).await.unwrap();
         };
-        assert_eq!(tokio::join!(file.read(0, 10), truncate).0.unwrap(), [0u8; 0]);
+        let read = file.call(async |node, ino| node.read(ino, 0, 10).await);
+        assert_eq!(tokio::join!(read, truncate).0.unwrap(), [0u8; 0][..]);
     });
 }
 
@@ -96,16 +98,14 @@ fn a_recall_that_crosses_a_release_leaves_no_image() {
 fn a_write_past_the_end_of_a_mappers_image_does_not_pass_for_a_truncation() {
     simulate(Setup::roomy(NODES, 1), async |cluster| {
         let name = name_on(HOME);
-        let open = async |rank| cluster.program(rank).open(&name, O_CREAT | O_RDWR).await.unwrap();
-        let (mapped, writer) = (open(Rank(1)).await, open(Rank(2)).await);
+        let mapped = cluster.program(Rank(1)).open(&name, O_CREAT | O_RDWR).await.unwrap();
         mapped.write(0, noise(0, 10)).await.unwrap();
         mapped.map(0, 10, true).await.unwrap();
         let offset = chunk_on(mapped.ino, Rank(3)) * CHUNK_BYTES;
-        for file in [&writer, &mapped] {
-            file.write(offset, noise(1, 10)).await.unwrap();
-            file.commit().await.unwrap();
-            mapped.commit().await.unwrap();
-            assert_eq!(open(HOME).await.read(offset, 20).await.unwrap(), noise(1, 10));
-        }
+        // The commit ships it and looks at the image's length, before anything has extended that.
+        cluster.post(Rank(1), mapped.ino, Piece { offset, content: Content::Data(noise(1, 10)) });
+        mapped.commit().await.unwrap();
+        let reader = cluster.program(HOME).open(&name, O_RDONLY).await.unwrap();
+        assert_eq!(reader.read(offset, 20).await.unwrap(), noise(1, 10));
     });
 }
