@@ -47,7 +47,10 @@ impl Credentials {
         }
         credentials.overlay(variables.clone(), None);
         if let Some(path) = &options.credentials_file {
-            credentials.overlay(read_profile(Path::new(path), profile)?, Some(options));
+            let named = read_profile(Path::new(path), profile)?;
+            // Or the job would act under whatever other keys there are.
+            ensure!(!named.is_empty(), "{} has no S3 settings for [{profile}]", path.display());
+            credentials.overlay(named, Some(options));
         }
         credentials.settings.retain(|name, _| name.starts_with("aws_"));
         credentials.check(options.instance_credentials)?;
@@ -181,13 +184,20 @@ fn parse_profile(bytes: &[u8], profile: &str) -> anyhow::Result<BTreeMap<String,
             let (name, value) = (line.trim_start_matches("export ").split_once('='))
                 .with_context(|| format!("line {} is not NAME = VALUE", index + 1))?;
             let name = name.trim().to_ascii_lowercase();
-            let value = value.trim().trim_matches(['"', '\'']);
+            let value = bare_value(value.trim());
             if !value.is_empty() {
                 settings.insert(format!("aws_{}", name.trim_start_matches("aws_")), value.into());
             }
         }
     }
     Ok(settings)
+}
+
+/// A value without its quotes, and without a comment after it.
+fn bare_value(text: &str) -> &str {
+    let quoted = |quote| Some(text.strip_prefix(quote)?.split_once(quote)?.0);
+    let comment = [" #", " ;", "\t#", "\t;"].iter().filter_map(|mark| text.find(mark)).min();
+    quoted('"').or(quoted('\'')).unwrap_or(text[..comment.unwrap_or(text.len())].trim_end())
 }
 
 #[cfg(test)]
@@ -211,13 +221,22 @@ mod tests {
     #[test]
     fn a_file_replaces_the_whole_identity_of_the_variables() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let text = "\u{feff}[other]\r\nregion = mars\r\n[default]\r\naws_access_key_id = id\r\n\
+        let text = "\u{feff}[other]\r\nregion = mars\r\n[default]\r\naws_access_key_id = id # mine\r\n\
                     # note\r\nexport AWS_SECRET_ACCESS_KEY='a=b'\r\n";
         std::fs::write(&file, text).unwrap();
         let mut options = options(&[("AWS_ACCESS_KEY_ID", "old"), ("AWS_SESSION_TOKEN", "old")]);
         options.credentials_file = Some(file.path().into());
         let expected = [(KEY_ID.into(), "id".into()), (SECRET_KEY.into(), "a=b".into())];
         assert_eq!(Credentials::gather(&options).unwrap().settings, expected.into());
+    }
+
+    #[test]
+    fn an_empty_file_does_not_leave_the_job_with_other_keys() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut options = options(&[("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")]);
+        options.credentials_file = Some(file.path().into());
+        let refusal = Credentials::gather(&options).err().unwrap();
+        assert!(refusal.to_string().contains("no S3 settings for [default]"));
     }
 
     #[test]
