@@ -96,8 +96,8 @@ impl Transfers {
         mounts: &[&Path],
     ) -> Result<()> {
         let (path, location) = if goes_out(verb) { (from, to) } else { (to, from) };
-        let transfer =
-            Transfer { path: path_in(mounts, path)?, location: Location::parse(location, base)? };
+        let path = path_in(mounts, path)?;
+        let transfer = Transfer { path, location: for_daemons(Location::parse(location, base)?) };
         self.list.push((verb, transfer));
         Ok(())
     }
@@ -189,6 +189,16 @@ impl Transfers {
                 false => as_path(&source.path).starts_with(as_path(path)),
             })
     }
+}
+
+/// Resolves a path that leads elsewhere in a daemon: through this process, or out of the mount.
+fn for_daemons(location: Location) -> Location {
+    let is_personal = |path: &&Path| {
+        ["/proc", "/dev/fd"].iter().any(|top| path.starts_with(top))
+            || path.components().any(|component| component == Component::ParentDir)
+    };
+    let resolved = location.path().filter(is_personal).map(storage::resolve);
+    resolved.map_or(location, |path| Location::Path(path.into()))
 }
 
 fn pair((_, transfer): &(Verb, Transfer)) -> (Vec<u8>, Location) {

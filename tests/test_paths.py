@@ -98,6 +98,12 @@ def test_a_destination_beside_the_scratch_folders_lasts(job, tmp_path):
     assert contents(tmp_path / "scratch") == {"saved/result": b"1\n"}
 
 
+def test_a_destination_is_where_its_path_leads_for_the_user(job, mayfly, tmp_path):
+    script = f"mkdir bb/out; cd bb/out; echo 1 >x; {mayfly} stage-out out ../../first"
+    job("--stage-out", "out", "/proc/self/cwd/second", "--", "sh", "-ec", script)
+    assert contents(tmp_path) == {"first/x": b"1\n", "second/x": b"1\n"}
+
+
 @pytest.mark.parametrize("access", FRONTS)
 def test_a_stage_out_on_request_stays_out_of_the_instance(up, tmp_path, access):
     instance = up(access=access)
