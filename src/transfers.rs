@@ -197,7 +197,9 @@ fn for_daemons(location: Location) -> Location {
         ["/proc", "/dev/fd"].iter().any(|top| path.starts_with(top))
             || path.components().any(|component| component == Component::ParentDir)
     };
-    let resolved = location.path().filter(is_personal).map(storage::resolve);
+    // A link that dangles now may lead into the instance, and is left for the checks to follow.
+    let is_whole = |path: &&Path| path.ancestors().all(|it| it.exists() || !it.is_symlink());
+    let resolved = location.path().filter(is_personal).filter(is_whole).map(storage::resolve);
     resolved.map_or(location, |path| Location::Path(path.into()))
 }
 
