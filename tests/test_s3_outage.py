@@ -5,6 +5,8 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from harness import clean_environment, run, wait_until
 from harness.files import CHUNK, names, noise, read, write
 
@@ -48,6 +50,24 @@ def test_a_cancelled_copy_stops_asking(mayfly, instance, relayed, relay):
         return len(relay.requests) == before
 
     wait_until(is_quiet, "the requests to end")
+
+
+@pytest.mark.parametrize("access", ["preload", pytest.param("fuse", marks=pytest.mark.needs_root)])
+def test_a_program_that_waits_for_the_server_can_be_killed(up, distant, line, access):
+    distant.put("huge", noise(24 * CHUNK))
+    ways = ["--capacity", "8M", "--dataset", f"{distant.url}/huge", "huge"]
+    instance = up(*ways, "--dataset", distant.url, "in", access=access, env=distant.environment)
+    nodes = [instance.agent(), instance.agent()]
+    line.state = "down"
+    try:
+        calls = [nodes[0].start(os.stat, "in/sample"), nodes[1].start(read, "huge")]
+        assert not any(call.is_done(within=1) for call in calls)
+        for node in nodes:
+            node.process.kill()
+            node.process.wait(20)
+    finally:
+        line.state = "up"
+    assert instance.agent()(read, "huge") == noise(24 * CHUNK)
 
 
 def test_keys_that_are_renewed_during_the_job_are_used(up, minio, bucket, tmp_path):

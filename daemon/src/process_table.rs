@@ -29,3 +29,9 @@ pub(crate) fn is_dying_of_a_signal(thread: i32) -> bool {
     let (flags, exit_code) = (field(6).unwrap_or(0), field(49).unwrap_or(0));
     flags & libc::PF_EXITING as u64 != 0 && exit_code & 0x7f != 0
 }
+
+/// Whether a signal that ends the thread is waiting for it. The kernel turns each into `SIGKILL`.
+pub(crate) fn is_being_killed(pid: i32) -> bool {
+    let pending = || status(pid)?.split_whitespace().nth(28)?.parse::<u64>().ok();
+    pending().is_some_and(|signals| signals & 1 << (libc::SIGKILL - 1) != 0)
+}

@@ -5,6 +5,7 @@
 //! a name takes its directory's lock, and two nodes would deadlock on that. It does keep pages,
 //! until the core says that they are out of date ([`pages`]).
 
+mod abandoned;
 mod bases;
 mod directory_locks;
 mod files;

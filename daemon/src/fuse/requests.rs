@@ -7,6 +7,7 @@ use std::ffi::{CStr, OsStr};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +26,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::files::{self, Write};
 use super::replies::{Reply, set_time};
-use super::{Front, locks};
+use super::{Front, abandoned, locks};
 use crate::activity::Operation::{self, Change, Commit, List, Lock, Open, Other, Read, Stat};
 use crate::error::Result;
 use crate::fs::NewInode;
@@ -85,9 +86,17 @@ impl Requests {
         self.send(move |front| {
             front.node.take_posted_writes();
             task::start(async move {
-                match work(&front, sender).await {
-                    Ok(value) => reply.succeed(value),
-                    Err(error) => reply.fail(front.report(sender, error)),
+                let mut work = pin!(work(&front, sender));
+                tokio::select! {
+                    biased;
+                    result = &mut work => match result {
+                        Ok(value) => reply.succeed(value),
+                        Err(error) => reply.fail(front.report(sender, error)),
+                    },
+                    () = abandoned::wait(operation, sender.pid) => {
+                        reply.fail(Errno::EINTR);
+                        _ = work.await;
+                    }
                 }
                 front.node.recorder.count_fuse(operation, arrived.elapsed());
             })
@@ -129,7 +138,7 @@ impl Filesystem for Requests {
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
-        // Only the wait for a lock has no deadline. Any other request is left to finish.
+        // Programs expect `EINTR` only of the wait for a lock. For the killed, see `abandoned`.
         self.send(move |front| front.locks.interrupt(request));
         Ok(())
     }
