@@ -130,3 +130,22 @@ def test_a_snapshot_that_cannot_fit_is_refused_with_its_size(up, tmp_path):
     link(tmp_path / "snapshot/model", "../blob")
     instance = up("--capacity", "8M")
     assert "20.0 MiB" in instance.mayfly("stage-in", tmp_path / "snapshot", "in", status=1).stderr
+
+
+def test_a_drained_link_keeps_up_with_the_job(up, tmp_path):
+    out = tmp_path / "out"
+    instance = up("--drain", "out", out)
+    instance.shell("""
+        mkdir -p out/new blobs; echo 1 >blobs/model; echo base >out/base
+        ln -s ../blobs/model out/model; ln -s ../blobs/later out/early
+        ln -s "$PWD/out/base" out/new/base; ln -s "$PWD/out/base" out/moved""")
+    instance.mayfly("drain", "--wait")
+    assert reached(out, ["model", "new/base"]) == {"model": b"1\n", "new/base": b"base\n"}
+    instance.shell("""
+        echo 22 >blobs/model; echo 3 >blobs/later
+        mkdir out/steps; mv out/new out/steps/1; mv out/moved out/steps/moved""")
+    instance.mayfly("drain", "--wait")
+    moved = {"steps/1/base": b"base\n", "steps/moved": b"base\n"}
+    assert reached(out, moved) == moved
+    instance.down()
+    assert reached(out, ["model", "early"]) == {"model": b"22\n", "early": b"3\n"}
