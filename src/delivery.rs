@@ -136,7 +136,8 @@ pub(crate) fn amount(totals: Totals) -> String {
 /// Stages in, attaches datasets and starts drains. It stops at the first that fails.
 pub(crate) fn bring_in(instance: &Instance, transfers: &Transfers, check: Check) -> Result<()> {
     for (verb, transfer) in transfers.at_start() {
-        let outcome = run(instance, transfers, *verb, transfer, check)?;
+        let outcome = run(instance, transfers, *verb, transfer, check)
+            .with_context(|| title(*verb, transfer))?;
         if !outcome.is_complete() {
             bail!(complaint(*verb, transfer, &outcome));
         }
@@ -197,7 +198,7 @@ fn run(
     let request = Request::Transfer { verb, transfer: transfer.clone(), options };
     let title = title(verb, transfer);
     let mut meter = Meter::new(&title, check);
-    let outcome: Outcome = instance.follow(&request, &mut meter).with_context(|| title.clone())?;
+    let outcome: Outcome = instance.follow(&request, &mut meter)?;
     let elapsed = units::duration(meter.finish());
     if outcome.is_complete() && matches!(verb, Verb::StageIn | Verb::StageOut) {
         program::say(format_args!("{title}: {} in {elapsed}", summary(&outcome)));

@@ -71,7 +71,9 @@ pub(crate) fn take(search: &Search) -> Vec<Entry> {
     for share in footprint::shares(search).into_iter().filter(|share| !share.in_use) {
         results.entry(share.id.clone()).or_default().push(share);
     }
-    entries.extend(results.values().map(|shares| kept(shares)));
+    let mut results: Vec<_> = results.into_values().collect();
+    results.sort_by_key(|shares| shares[0].description().map(|it| it.began).ok());
+    entries.extend(results.iter().map(|shares| kept(shares)));
     entries
 }
 

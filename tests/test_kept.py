@@ -310,3 +310,41 @@ def test_daemon_keeps_its_data_after_sigterm_and_each_machine_rescues_its_own(bo
     assert_whole(box.work / "out")
     for scratch in scratches:
         scratch.rmdir()
+
+
+def test_a_drain_that_never_existed_fails_only_if_output_is_left_behind(box):
+    (box.work / "input").write_text("staged in")
+    drain = ["--name", "job", "--nodes", 2, "--stage-in", "input", "a", "--drain", "ckpt", "out"]
+    box("run", *drain, "--", "true")
+    mistyped = 'cd "$MAYFLY_MOUNT"; mkdir checkpoints; echo 1 > checkpoints/model'
+    box("run", *drain, *script(f"{mistyped}; exit 3"), status=3)
+    assert box.leftovers() == []
+    said = box("run", *drain, *script(mistyped), status=OWN_FAILURE).stderr
+    assert "drain ckpt" in said and "2 B in 1 file elsewhere, such as checkpoints/model" in said
+    box("down", "--name", "job", "--discard")
+    removed = f"{mistyped}; cp -r checkpoints ckpt; {box.words[-1]} drain --wait; rm -r ckpt"
+    box("run", *drain, *script(removed))
+
+
+def test_the_summary_says_what_was_drained_and_what_was_not_saved(box):
+    run("sh", "-c", "mkdir data; echo 1 > data/same; echo 1 > data/changed", cwd=box.work)
+    job = f"""
+        cd "$MAYFLY_MOUNT"; mkdir ckpt real; ln -s real logs; echo 1234 > ckpt/a
+        {box.words[-1]} drain --wait; echo 12 > ckpt/b; ln ckpt/b linked; echo 1 > logs/log
+        echo 2 >> data/changed; echo 123456 > ckpt2; echo 1 > gone; rm gone
+        echo 1 > asked; {box.words[-1]} stage-out asked {box.work}/asked"""
+    options = [
+        "--stage-in",
+        "data",
+        "data",
+        "--drain",
+        "ckpt",
+        "out",
+        "--stage-out",
+        "logs",
+        "logs",
+    ]
+    said = box("run", "--nodes", 3, *options, *script(job)).stderr
+    assert re.search(r"drain ckpt -> \S+: 2 files, 8 B in all\n", said), said
+    assert "drained 8 B in 2 files; staged out 4 B in 2 files\n" in said
+    assert "written and not saved: 11 B in 2 files, such as ckpt2, data/changed\n" in said

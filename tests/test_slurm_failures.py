@@ -218,6 +218,30 @@ def test_without_an_admin_a_failure_outlives_the_job(cluster):
     assert_saved(job)
 
 
+def test_a_full_destination_costs_neither_route_its_results(cluster):
+    """The hooks wait for room until the site's deadline, and `run` until Slurm kills it."""
+    cluster.configure('stage_out_deadline = "3s"\n')
+    full = cluster.new_folder()
+    for node in NODES:
+        cluster.run("mount", "-t", "tmpfs", "-o", "size=64k", "full", full, host=node)
+    write = 'head -c 1M /dev/urandom | tee copy > "$MAYFLY_MOUNT/ckpt"'
+    options = f"--stage-out ckpt {full}/ckpt"
+    run = f"exec mayfly run --scratch /mnt {options} -- sh -c '{write}; echo written; sleep 300'"
+    try:
+        hooks, alone = cluster.submit(write, f"--comment=mayfly {options}"), cluster.submit(run)
+        alone.await_output("written")
+        alone.cancel()
+        assert "No space left" in hooks.wait().output()
+        assert "mayfly rescue run-" in alone.wait("CANCELLED").output()
+    finally:
+        for node in NODES:
+            cluster.run("umount", "--lazy", full, host=node)
+    wait_until(lambda: processes(cluster) == [], "Slurm to kill the daemons", 30)
+    for job in (hooks, alone):
+        rescue(job, "--scratch /mnt --to saved").wait()
+        assert (job.folder / "saved").read_bytes() == (job.folder / "copy").read_bytes()
+
+
 def test_a_long_stage_in_survives_the_registration_of_its_node(cluster):
     """Slurm fails a job that has no step on its node after BatchStartTimeout and 10 s."""
     data, slow = cluster.new_folder(), cluster.new_folder()

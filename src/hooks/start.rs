@@ -20,6 +20,8 @@ use crate::signals::Signals;
 use crate::slurm::folders::{instance_folder, room_socket};
 use crate::{instance, job_result, storage};
 
+/// What is left of the site's deadline, at the least, for the last try of a stage-out.
+const LAST_TRY_MIN: Duration = Duration::from_secs(2);
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
@@ -119,7 +121,8 @@ impl Start {
         plan.keeping.route = Route::Slurm { node_list, interface };
         plan.keeping.job_id = Some(self.job_id);
         // A copy that gives up by itself says why, and one that is cut off cannot.
-        plan.transfers.set_patience(self.site.stage_out_deadline * 9 / 10);
+        let deadline = self.site.stage_out_deadline;
+        plan.transfers.set_patience(deadline.saturating_sub(LAST_TRY_MIN.max(deadline / 10)));
         // Slurm's default, until the batch script shows where its output really goes.
         let output = base.join(format!("slurm-{}.out", self.job_id));
         plan.keeping.output = output.to_str().map(Into::into);

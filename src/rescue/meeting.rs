@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use mayfly_daemon::control::{NodeState, Request};
+use sha2::{Digest, Sha256};
 
 use super::survey::Found;
 use super::{Choices, check_missing, conclude};
 use crate::instance::Instance;
 use crate::launch::{Launch, Membership};
 use crate::network::{self, Reach};
-use crate::plan::{Layout, Plan, Route};
+use crate::plan::{Keeping, Layout, Plan, Route};
 use crate::program;
 use crate::signals::{Received, Signals};
 
@@ -38,10 +39,14 @@ pub(super) fn rescue(
     let interface = choices.interface.as_ref().or(interface.as_ref());
     let reach = Reach::of_peer(&peers[usize::from(rank)].0, interface.map(String::as_str))?;
     let layout = Layout::Member { rank, host: network::host_name(), reach, ports: Vec::new() };
-    let keeping = crate::plan::Keeping { route: description.route.clone(), ..plan.keeping };
+    let keeping = Keeping { route: description.route.clone(), ..plan.keeping };
     let plan = Plan { layout, keeping, ..plan };
     let secret_file = choices.secret_file.as_deref().unwrap_or(Path::new(secret_file));
-    let launch = Launch::start(&plan, Membership::of_peers(peers, secret_file)?, signals)?;
+    let mut membership = Membership::of_peers(peers, secret_file)?;
+    // Daemons tell by the secret that a file's writer belonged to an earlier run, and is dead.
+    membership.secret =
+        Sha256::new().chain_update(membership.secret).chain_update(&plan.name).finalize().into();
+    let launch = Launch::start(&plan, membership, signals)?;
 
     program::say(format_args!(
         "waiting for `mayfly rescue {}` on the other machines",
