@@ -171,3 +171,18 @@ def test_folders_share_a_destination_unless_a_file_is_in_both(up, tmp_path):
     instance.shell("mv c/x c/z")
     instance.down()
     assert contents(out) == {"sub/x": b"a\n", "sub/y": b"b\n", "sub/z": b"c\n"}
+
+
+@pytest.mark.needs_root
+def test_the_hooks_keep_the_same_edges(cluster):
+    inside = "--comment=mayfly --stage-out . /run/mayfly/$SLURM_JOB_ID/user/out"
+    assert "is inside" in cluster.submit("true", inside).wait("FAILED").output()
+
+    source = "#include <fcntl.h>\nint main(int n, char **it) { return creat(it[1], 0600) < 0; }"
+    program = compile_c(source, cluster.bin / "static", "-static")
+    script = f"""srun -N1 -wn2 sh -c '{program} "$MAYFLY_MOUNT/result"'"""
+    comment = "--comment=mayfly --access preload --stage-out . out"
+    refused = cluster.submit(script, comment).wait("FAILED").result()
+    assert any(str(program) in line for line in refused["summary"])
+    stray = cluster.submit(script, comment, user="root").wait().result()
+    assert stray["state"] == "failed" and "beneath the mount point" in stray["error"]
