@@ -90,10 +90,11 @@ fn work(totals: Totals) -> u64 {
 }
 
 fn describe(progress: &Progress, elapsed: Duration) -> String {
-    let Progress { done, found, surveyed } = *progress;
+    let Progress { done, found, surveyed, waits_for_s3 } = *progress;
     let rate = units::size((done.bytes as f64 / elapsed.as_secs_f64().max(0.001)) as u64);
     let to_go = work(found).saturating_sub(work(done)) as f64 / work(done) as f64;
     let left = match Duration::try_from_secs_f64(elapsed.as_secs_f64() * to_go) {
+        _ if waits_for_s3 => "waiting for S3 to answer".to_owned(),
         Ok(left) if surveyed => format!("{} left", units::duration(left)),
         _ => "counting".to_owned(),
     };
@@ -109,8 +110,12 @@ mod tests {
     fn the_time_left_waits_for_the_survey() {
         let (done, found) =
             (Totals { files: 1, bytes: 1 << 30 }, Totals { files: 4, bytes: 4 << 30 });
-        let line =
-            |surveyed| describe(&Progress { done, found, surveyed }, Duration::from_secs(10));
+        let line = |surveyed| {
+            describe(
+                &Progress { done, found, surveyed, waits_for_s3: false },
+                Duration::from_secs(10),
+            )
+        };
         assert_eq!(line(true), "1.0 GiB/4.0 GiB, 102.4 MiB/s, 30 s left, 1/4 files");
         assert!(line(false).contains("counting"));
         assert!(describe(&Progress::default(), Duration::ZERO).contains("counting"));

@@ -29,6 +29,15 @@ def test_reads_and_copies_wait_for_a_server_that_is_down(up, distant, line):
     assert (reading.result(), looking.result(), distant.get("out")) == (huge, False, b"result")
 
 
+def test_a_copy_that_waits_says_why(instance, relayed, relay):
+    instance.agent()(write, "result", b"result")
+    until = time.monotonic() + 12
+    relay.refuse = lambda request: request.method == "PUT" and time.monotonic() < until
+    copy = instance.mayfly("stage-out", "result", f"{relayed.url}/out", env=relayed.environment)
+    assert "waiting for S3" in copy.stderr
+    assert relayed.get("out") == b"result"
+
+
 def test_a_server_that_is_down_at_the_start_is_named(mayfly, distant, line):
     line.state = "down"
     words = ["run", "--stage-out", ".", distant.url, "--", "true"]

@@ -107,7 +107,7 @@ impl Watch<'_> {
         let mut done = outcome.copied;
         done += outcome.unchanged;
         let found = if outcome.is_complete() { done } else { self.status.borrow().found };
-        self.advance(&Progress { done, found, surveyed: true });
+        self.advance(&Progress { done, found, surveyed: true, waits_for_s3: false });
 
         let (transfers, mut status) = (self.transfers, self.status.borrow_mut());
         let (sum, more) = match status.kind {

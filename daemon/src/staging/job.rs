@@ -93,6 +93,7 @@ pub(crate) struct Tally {
     pub found: Totals,
     /// The least room that what was found takes up.
     pub needed_bytes: u64,
+    pub waits_for_s3: bool,
 }
 
 pub(super) type Jobs = RefCell<FxHashMap<u64, Rc<Job>>>;
@@ -237,12 +238,12 @@ impl Coordinator {
         let tell = async {
             loop {
                 sleep(REPORT_INTERVAL).await;
-                let Tally { done, found, .. } = self.tally();
+                let Tally { done, found, waits_for_s3, .. } = self.tally();
                 let found = Totals {
                     files: found.files.max(done.files),
                     bytes: found.bytes.max(done.bytes),
                 };
-                report(&Progress { done, found, surveyed: self.surveyed.get() });
+                report(&Progress { done, found, surveyed: self.surveyed.get(), waits_for_s3 });
             }
         };
         tokio::select! {
@@ -268,6 +269,7 @@ impl Coordinator {
             sum.done += tally.done;
             sum.found += tally.found;
             sum.needed_bytes += tally.needed_bytes;
+            sum.waits_for_s3 |= tally.waits_for_s3;
             sum
         })
     }
@@ -302,7 +304,9 @@ impl Call for PollJob {
     async fn serve(self, node: &Node, _from: Rank) -> Result<Option<Tally>> {
         Ok(find(node, self.0).map(|job| {
             job.polled.set(true);
-            job.tally.get()
+            let top = job.top.try_lock().ok().and_then(|top| top.clone()?.ok());
+            let waits_for_s3 = top.is_some_and(|top| top.trouble().is_some());
+            Tally { waits_for_s3, ..job.tally.get() }
         }))
     }
 }

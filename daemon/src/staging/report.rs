@@ -60,6 +60,8 @@ pub struct Progress {
     pub found: Totals,
     /// The survey is over: `found` is the whole, and the time left can be estimated.
     pub surveyed: bool,
+    /// Requests to S3 are failing, and are being repeated.
+    pub waits_for_s3: bool,
 }
 
 /// Something that did not arrive.
