@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import select
 import signal
 import sqlite3
 import struct
@@ -289,13 +290,38 @@ def test_getlk_names_the_holder_only_on_its_own_node(on, holding, asking):
     assert on(asking, 1)(holder_of, "lock") == (fcntl.F_WRLCK, 0)
 
 
-def test_inotify_is_left_to_fuse(on):
-    watcher, in_create = on("shim"), 0x100
+EVENTS = {2: "modify", 4: "attrib", 8: "close", 0x40: "from", 0x80: "to"}
+EVENTS |= {0x100: "create", 0x200: "delete"}
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_inotify_reports_the_changes_of_either_front(on, front):
+    def next_events(count):
+        events = []
+        while len(events) < count and select.select([queue], [], [], 20)[0]:
+            _, mask, _, _, name = struct.unpack("iIII16s", os.read(queue, 32))
+            events.append(f"{EVENTS[mask & 0xFFF]} {name.rstrip(bytes(1)).decode()}")
+        return events
+
+    watcher, changer = on("shim"), on(front)
+    log = changer(os.open, "log", os.O_CREAT | os.O_WRONLY)
     queue = watcher(libc, "inotify_init")
-    assert watcher(error_of, libc, "inotify_add_watch", queue, b"missing", in_create) == "ENOENT"
-    watcher(libc, "inotify_add_watch", queue, b".", in_create)
-    on("fuse")(write, "made")
-    assert watcher(os.read, queue, 100)[16:].rstrip(b"\0") == b"made"
+    assert watcher(error_of, libc, "inotify_add_watch", queue, b"missing", 2) == "ENOENT"
+    watcher(libc, "inotify_add_watch", queue, b".", sum(EVENTS))
+    for change, expected in [
+        (lambda: os.write(log, b"line"), ["modify log"]),
+        (lambda: os.close(log), ["close log"]),
+        (lambda: write("new", b"bytes"), ["create new", "modify new", "close new"]),
+        (lambda: os.chmod("new", 0o400), ["attrib new"]),
+        (lambda: os.replace("new", "log"), ["from new", "to log"]),
+        (lambda: os.mkdir("folder"), ["create folder"]),
+        (lambda: (write("folder/deep"), os.symlink("log", "link")), ["create link"]),
+        (lambda: (os.remove("folder/deep"), os.rmdir("folder")), ["delete folder"]),
+        (lambda: os.remove("link"), ["delete link"]),
+    ]:
+        changer(change)
+        assert watcher(next_events, len(expected)) == expected
+    assert on("fuse")(lambda: (os.listdir(), read("log"))) == (["log"], b"bytes")
 
 
 def test_the_rules_of_openat2_are_left_to_fuse(on):

@@ -1,6 +1,7 @@
 //! Leaves to FUSE, where it is mounted, what only the kernel can do with a file in the mount.
 
 use mayfly_patcher::Call;
+use mayfly_protocol::message::Request;
 use mayfly_protocol::{Errno, Ino};
 
 use super::{names, status};
@@ -30,8 +31,11 @@ pub(crate) fn on_path(call: &Call, operand: Operand) -> Outcome {
         return names::refuse(call, operand, libc::EOPNOTSUPP);
     }
     route::look_first(call, operand, |target| {
-        // The path may leave the mount again, or end at a stand-in outside.
-        status::attr_at(target, operand.follows())?;
+        // This also finds a path that leaves the mount again.
+        let ino = status::attr_at(target, operand.follows())?.ino;
+        if call.number == libc::SYS_inotify_add_watch {
+            client::ask(Request::Watch { ino })?;
+        }
         let (path, mut call) = (absolute(target)?, *call);
         call.args[1] = path.c_str().as_ptr() as usize;
         Ok(kernel::run(&call)?)

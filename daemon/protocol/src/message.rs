@@ -137,6 +137,11 @@ pub enum Request {
         cursor: u64,
         capacity: u32,
     },
+    /// An inotify watch is about to be set on the inode, through FUSE. While this session lasts,
+    /// changes on the shim raise its events too.
+    Watch {
+        ino: Ino,
+    },
     /// Replies `Space`.
     StatFs,
     /// Makes bytes readable. Replies `Present` or `Streamed`, possibly for fewer than asked.

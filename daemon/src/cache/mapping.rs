@@ -13,19 +13,18 @@ use bytes::Bytes;
 use mayfly_protocol::layout::{StandIn, WRITER_BYTE};
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::message::PinUse;
-use mayfly_protocol::{AttrChange, Errno, Ino, Rank};
+use mayfly_protocol::{AttrChange, Errno, Ino};
 use nix::fcntl::{FallocateFlags, fallocate};
-use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::file::{File, State};
+use super::via_mapper::CheckMapping;
 use super::write::Origin;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE, Ranges};
 use crate::error::{Error, Result};
-use crate::home::{Content, Parcel, Piece, SetAttr, SetMapper, Tenant};
+use crate::home::{Content, Piece, SetAttr, SetMapper, Tenant};
 use crate::node::Node;
-use crate::peer::{Bulk, Call};
-use crate::store::{Batch, Op, Side};
+use crate::store::Side;
 use crate::{images, raw};
 
 /// Stand for the hash of a block of zeros, and of one that has to go out whatever it holds.
@@ -245,7 +244,7 @@ impl Node {
         self.follow_length(file).await
     }
 
-    async fn follow_length(&self, file: &Rc<File>) -> Result<()> {
+    pub(super) async fn follow_length(&self, file: &Rc<File>) -> Result<()> {
         let ino = file.ino;
         self.flush(file, false).await?;
         let (known, length) = {
@@ -339,7 +338,7 @@ impl Node {
         self.end_mapping(file).await.map(|()| false)
     }
 
-    async fn end_mapping(&self, file: &File) -> Result<()> {
+    pub(super) async fn end_mapping(&self, file: &File) -> Result<()> {
         let lost = file.state().mapping().map(|mapping| mapping.lost.clone()).unwrap_or_default();
         for chunk in lost {
             self.outdate_blocks(&mut file.state_mut());
@@ -356,125 +355,5 @@ impl Node {
             _ => file.state_mut().inode.mapper = None,
         }
         Ok(())
-    }
-
-    /// Has a file's mapper commit what is finished. Returns whether to look at the file again.
-    pub(super) async fn consult_mapper(&self, file: &File) -> bool {
-        let mapper = file.state().inode.mapper;
-        match mapper {
-            Some(mapper) => self.ask_mapper(file.ino, mapper).await,
-            None => false,
-        }
-    }
-
-    pub(super) async fn ask_mapper(&self, ino: Ino, mapper: Rank) -> bool {
-        self.call(mapper, CheckMapping { ino }).await.is_ok()
-    }
-
-    pub(super) async fn write_via_mapper(
-        &self,
-        ino: Ino,
-        mapper: Rank,
-        pieces: Vec<Piece>,
-    ) -> Result<()> {
-        let mut parcel = Parcel::default();
-        let end = pieces.iter().map(|piece| piece.range().end).max().unwrap_or(0);
-        let is_scanned =
-            |piece: &Piece| matches!(&piece.content, Content::Patch(patch) if patch.in_image);
-        let commit = !pieces.iter().all(is_scanned);
-        for piece in pieces {
-            blocks::split(piece.range(), CHUNK_BYTES)
-                .for_each(|part| parcel.add(piece.part(&part), true));
-        }
-        self.call(mapper, WriteMapped { ino, parcel, end, commit, append: None }).await.map(drop)
-    }
-
-    pub(super) async fn append_via_mapper(
-        &self,
-        op: Op,
-        ino: Ino,
-        mapper: Rank,
-        bytes: Bytes,
-    ) -> Result<u64> {
-        let mut parcel = Parcel::default();
-        let piece = Piece { offset: 0, content: Content::Data(bytes) };
-        blocks::split(piece.range(), CHUNK_BYTES)
-            .for_each(|part| parcel.add(piece.part(&part), true));
-        Box::pin(self.call(
-            mapper,
-            WriteMapped { ino, parcel, end: piece.range().end, commit: true, append: Some(op) },
-        ))
-        .await
-    }
-}
-
-/// Asks a mapper to commit the file's length, and to end the mapping if no writer is left.
-/// The reply says whether the mapping goes on.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct CheckMapping {
-    ino: Ino,
-}
-
-impl Call for CheckMapping {
-    type Reply = bool;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<bool> {
-        let file = node.current(self.ino).await?;
-        let mapped = node.check_mapping(&file).await?;
-        node.flush(&file, true).await?;
-        Ok(mapped)
-    }
-}
-
-/// Has the mapper write for another node. The reply is the end of the bytes.
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct WriteMapped {
-    ino: Ino,
-    parcel: Parcel,
-    end: u64,
-    /// Not for the patches of a scan, which ends with a commit for all of them.
-    commit: bool,
-    /// The offsets count from the end of the file.
-    append: Option<Op>,
-}
-
-impl Call for WriteMapped {
-    type Reply = u64;
-
-    async fn serve(self, node: &Node, _from: Rank) -> Result<u64> {
-        let WriteMapped { ino, parcel, end, commit, append } = self;
-        let pieces: Vec<Piece> = parcel.unpack()?.into_iter().map(|(piece, _)| piece).collect();
-        let file = node.current(ino).await?;
-        let gate = node.cache.mappings.enter(ino).await;
-        let mut base = 0;
-        if let Some(op) = append {
-            if file.state().mapping().is_none() {
-                node.end_mapping(&file).await?;
-                drop(gate);
-                let bytes: Vec<Bytes> = pieces.iter().filter_map(Piece::bytes).cloned().collect();
-                return node.append_once(op, ino, bytes.concat().into()).await;
-            }
-            if let Some(end) = node.store.receipt(op)? {
-                return Ok(end);
-            }
-            node.follow_length(&file).await?;
-            base = file.attr().size;
-        }
-        file.state_mut().writes.behind_page_cache = true;
-        for piece in pieces.into_iter().chain([Piece { offset: end, content: Content::Zeros(0) }]) {
-            node.queue_write(ino, Piece { offset: base + piece.offset, ..piece }, Origin::Daemon);
-        }
-        // A mapping that has just ended may send these on to the next mapper.
-        let _gate = append.map(|_| gate);
-        node.flush(&file, commit).await?;
-        node.check_writes(ino)?;
-        if let Some(op) = append {
-            node.store.commit(Batch::default().receipt(op, base + end))?;
-        }
-        Ok(base + end)
-    }
-
-    fn bulk(&mut self) -> Option<&mut Bulk> {
-        Some(&mut self.parcel.bytes)
     }
 }

@@ -19,18 +19,21 @@ mod shipping;
 mod source;
 mod stream;
 mod tenant;
+mod via_mapper;
+mod watchers;
 mod window;
 mod write;
 mod writers;
 
 pub(crate) use file::File;
 pub(crate) use kernel_locks::KernelLocks;
-pub(crate) use mapping::{CheckMapping, WriteMapped};
 pub(crate) use names::Sighting;
 pub(crate) use page_cache::{PageCache, PageUse};
 pub(crate) use pins::{Refresh, scan_interval};
 pub(crate) use read::Readable;
 pub(crate) use source::{SourceBytes, SourceChunks, SourceNames};
+pub(crate) use via_mapper::{CheckMapping, WriteMapped};
+pub(crate) use watchers::{Change, Watchers};
 pub(crate) use write::Origin;
 pub(crate) use writers::{FindOwnWriters, FindWriters, Writer};
 
@@ -76,6 +79,7 @@ pub(crate) struct Cache {
     writers: writers::Writers,
     take_posted_writes: OnceCell<Box<dyn Fn()>>,
     page_cache: OnceCell<Rc<dyn PageCache>>,
+    watchers: OnceCell<Rc<dyn Watchers>>,
     kernel_locks: OnceCell<Rc<dyn KernelLocks>>,
 }
 

@@ -63,6 +63,7 @@ impl Node {
     }
 
     pub(super) fn note_unpaged_write(&self, ino: Ino, bytes: Range<u64>) {
+        self.watchers().inspect(|watchers| watchers.note_writer(ino, true));
         self.page_cache_of(ino).inspect(|cache| cache.note_overwritten(ino, bytes));
     }
 

@@ -20,6 +20,6 @@ pub(crate) use names::NewInode;
 pub(crate) use series::Series;
 pub(crate) use walk::{Walk, WalkError};
 
-pub(crate) use crate::cache::{KernelLocks, PageCache, PageUse, scan_interval};
+pub(crate) use crate::cache::{Change, KernelLocks, PageCache, PageUse, Watchers, scan_interval};
 pub(crate) use crate::home::{Content, Listed, LockOwner};
 pub(crate) use crate::images::Patch;

@@ -7,9 +7,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -76,11 +74,11 @@ impl Front {
     async fn open_directory(&self, ino: Ino) -> Result<Option<File>> {
         let mut tried = None;
         loop {
-            let path = match self.node.path_of(ino).await {
+            let path = match self.path_on_mount(ino).await {
                 Err(error) if matches!(error.errno, Errno::ENOENT | Errno::ESTALE) => {
                     return Ok(None);
                 }
-                path => self.path.join(OsStr::from_bytes(&path?)),
+                path => path?,
             };
             // Only a rename is a reason to try again.
             if tried.replace(path.clone()).as_ref() == Some(&path) {

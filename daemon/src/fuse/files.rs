@@ -79,6 +79,10 @@ pub(super) fn can_write(handle: u64) -> bool {
 
 impl Front {
     pub(super) async fn open(&self, sender: Sender, ino: Ino, flags: i32) -> Result<Opened> {
+        if self.is_repeating(sender) {
+            // No description has this handle, which can neither read nor write.
+            return Ok(Opened { handle: 0, flags: FopenFlags::FOPEN_KEEP_CACHE });
+        }
         let caller = self.caller(sender);
         let file = if flags & FMODE_EXEC == 0 {
             self.node.open(&caller, ino, flags).await?

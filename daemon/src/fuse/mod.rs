@@ -8,6 +8,7 @@
 mod abandoned;
 mod bases;
 mod directory_locks;
+mod events;
 mod files;
 mod inodes;
 mod kills;
@@ -55,6 +56,7 @@ struct Front {
     descriptions: kills::Descriptions,
     listings: listing::Listings,
     locks: locks::Locks,
+    events: events::Events,
     directory_locks: directory_locks::DirectoryLocks,
     retries: names::Retries,
 }
@@ -118,10 +120,12 @@ pub(crate) fn mount(node: &Node, path: &Path, allow_other: bool) -> anyhow::Resu
         descriptions: Default::default(),
         listings: Default::default(),
         locks: Default::default(),
+        events: Default::default(),
         directory_locks: Default::default(),
         retries: Default::default(),
     });
     node.set_page_cache(Rc::new(front.clone()));
+    node.set_watchers(Rc::new(front.clone()));
     node.set_kernel_locks(Rc::new(front.clone()));
     tokio::task::spawn_local(front.clone().resume_directory_locks());
     let minor = mount_point::connection(path).unwrap_or(UNLISTED_MINOR);

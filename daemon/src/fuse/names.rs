@@ -69,6 +69,11 @@ impl Front {
     }
 
     pub(super) async fn lookup(self: &Rc<Self>, sender: Sender, at: Name) -> Result<Attr> {
+        if self.is_repeating(sender)
+            && let Some(found) = self.look_up_past(&at).await
+        {
+            return found;
+        }
         let caller = self.caller(sender);
         if !self.retries.0.borrow().contains_key(&sender.pid) {
             let attr = self.node.lookup(&caller, at.directory, &at.name).await?;
@@ -93,6 +98,9 @@ impl Front {
         at: Name,
         new: NewInode,
     ) -> Result<Attr> {
+        if self.is_repeating(sender) {
+            return self.make_again().await;
+        }
         let attr = self.node.make(&self.caller(sender), at.directory, &at.name, new).await?;
         Ok(self.introduce(attr).await)
     }
@@ -100,6 +108,27 @@ impl Front {
     pub(super) async fn link(self: &Rc<Self>, sender: Sender, ino: Ino, at: Name) -> Result<Attr> {
         let attr = self.node.link(&self.caller(sender), ino, at.directory, &at.name).await?;
         Ok(self.introduce(attr).await)
+    }
+
+    pub(super) async fn remove(&self, sender: Sender, at: Name, directory: bool) -> Result<()> {
+        if self.is_repeating(sender) {
+            return Ok(());
+        }
+        self.node.remove(&self.caller(sender), at.directory, &at.name, directory).await
+    }
+
+    pub(super) async fn rename(
+        &self,
+        sender: Sender,
+        from: Name,
+        to: Name,
+        flags: u32,
+    ) -> Result<()> {
+        if self.is_repeating(sender) {
+            return Ok(());
+        }
+        let (from, to) = ((from.directory, &from.name[..]), (to.directory, &to.name[..]));
+        self.node.rename(&self.caller(sender), from, to, flags).await
     }
 
     pub(super) async fn get_attr(self: &Rc<Self>, ino: Ino) -> Result<Attr> {
@@ -117,11 +146,14 @@ impl Front {
     }
 
     pub(super) async fn set_attr(
-        &self,
+        self: &Rc<Self>,
         sender: Sender,
         ino: Ino,
         change: AttrChange,
     ) -> Result<Attr> {
+        if self.is_repeating(sender) {
+            return self.get_attr(ino).await;
+        }
         let attr = self.node.set_attr(&self.caller(sender), ino, change).await?;
         // The kernel drops its pages itself if this reply has another size.
         Ok(self.inodes.describe(attr))

@@ -111,7 +111,7 @@ impl Requests {
 
     fn remove(&self, request: &Request, at: Name, directory: bool, reply: ReplyEmpty) {
         self.serve(Change, request, reply, async move |front, sender| {
-            front.node.remove(&front.caller(sender), at.directory, &at.name, directory).await
+            front.remove(sender, at, directory).await
         });
     }
 }
@@ -239,8 +239,7 @@ impl Filesystem for Requests {
     ) {
         let (from, to) = (name_in(parent, name), name_in(new_parent, new_name));
         self.serve(Change, request, reply, async move |front, sender| {
-            let (from, to) = ((from.directory, &from.name[..]), (to.directory, &to.name[..]));
-            front.node.rename(&front.caller(sender), from, to, flags.bits()).await
+            front.rename(sender, from, to, flags.bits()).await
         });
     }
 

@@ -1,12 +1,14 @@
 //! Turns a client's request into calls of the file-system API.
 
+mod listing;
+mod names;
+
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::message::{At, LockHolder, PinUse, Reply, Request, Span};
-use mayfly_protocol::session::SLOT_DATA_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, LockMode, LockRange};
 
 use super::Clients;
@@ -14,18 +16,11 @@ use super::session::Call;
 use crate::activity::Operation;
 use crate::cache::{PageUse, Readable};
 use crate::error::{Error, Result, ensure};
-use crate::fs::{Caller, Conflict, Listed, LockOwner, LockRequest, NewInode, Walk, WalkError};
+use crate::fs::{Caller, Change, Conflict, LockOwner, LockRequest, NewInode, Walk, WalkError};
 use crate::home::Tenant;
 use crate::node::Node;
-use crate::placement::FIRST_NAME_HASH;
 use crate::store::Op;
 
-/// The fixed part of a `linux_dirent64`.
-const DIRENT_HEADER_BYTES: usize = 19;
-/// About the size of one with a short name.
-const DIRENT_BYTES_TYPICAL: usize = 32;
-/// The cursor after a listing's last name: one that no hash reaches.
-const LISTING_END: u64 = i64::MAX as u64 - 1;
 const BUFFER_RETRY: Duration = Duration::from_millis(1);
 
 /// Why a request has no ordinary reply.
@@ -170,17 +165,14 @@ impl Serving<'_> {
                 ensure(attr.kind() == Kind::Symlink, Errno::EINVAL)?;
                 return bytes(node.read_link(attr.ino).await?);
             }
-            Request::Link { from, follow, to } => {
-                let ino = self.resolve(from, follow).await?.ino;
-                let walk = self.reach_new(to, false, true).await?;
-                node.link(caller, ino, walk.last().0, walk.last().1).await?;
-            }
+            Request::Link { from, follow, to } => self.link(from, follow, to).await?,
             Request::Rename { from, to, flags } => self.rename(from, to, flags).await?,
             Request::SetAttr { at, follow, change } => {
                 let ino = self.resolve(at, follow).await?.ino;
                 node.set_attr(caller, ino, change).await?;
-                if let Some(size) = change.size {
-                    node.drop_pages(ino, size..FILE_BYTES_MAX).await?;
+                match change.size {
+                    Some(size) => node.drop_pages(ino, size..FILE_BYTES_MAX).await?,
+                    None => node.raise(|| Change::Attributes(ino)).await,
                 }
             }
             Request::GetXattr { at, follow, name } => {
@@ -210,6 +202,10 @@ impl Serving<'_> {
         match call.request {
             Request::List { directory, cursor, capacity } => {
                 return self.list(directory, cursor, capacity as usize).await;
+            }
+            Request::Watch { ino } => {
+                let client = Rc::downgrade(&call.client);
+                node.add_watch(ino, move || client.strong_count() > 0);
             }
             Request::StatFs => return Ok(Reply::Space(node.space().await?)),
             Request::Settle { ino } => {
@@ -300,33 +296,6 @@ impl Serving<'_> {
         self.walk(at)?.resolve(follow).await.map_err(stop(false))
     }
 
-    /// Walks up to a path's last name.
-    async fn reach(&self, at: At, second: bool) -> Result<Walk<'_>, Stop> {
-        let mut walk = self.walk(at)?;
-        walk.reach_last().await.map_err(stop(second))?;
-        Ok(walk)
-    }
-
-    /// As [`Serving::reach`], for a name that is to be made.
-    async fn reach_new(&self, at: At, directory: bool, second: bool) -> Result<Walk<'_>, Stop> {
-        let walk = self.reach(at, second).await?;
-        ensure(walk.ends_in_name(), Errno::EEXIST)?;
-        if walk.ends_in_slash() && !directory {
-            self.node.lookup(&self.caller, walk.last().0, walk.last().1).await?;
-            return Err(Errno::EEXIST.into());
-        }
-        Ok(walk)
-    }
-
-    /// A trailing slash demands that the last name is a directory.
-    async fn check_directory(&self, walk: &Walk<'_>) -> Result<()> {
-        match self.node.lookup(&self.caller, walk.last().0, walk.last().1).await {
-            // The change itself says so, unless it was made before this daemon restarted.
-            Err(error) if error.errno == Errno::ENOENT => Ok(()),
-            attr => ensure(attr?.kind() == Kind::Directory, Errno::ENOTDIR),
-        }
-    }
-
     /// Lets clients trust the file's view again, now that its posted writes are taken.
     fn catch_up(&self, ino: Ino) {
         self.node.board().catch_up(ino, || self.clients.take_writes());
@@ -349,6 +318,12 @@ impl Serving<'_> {
         if flags & libc::O_TRUNC != 0 && !open.created {
             self.node.drop_pages(attr.ino, 0..FILE_BYTES_MAX).await?;
         }
+        if open.created && flags & libc::O_TMPFILE != libc::O_TMPFILE {
+            self.node.raise(|| Change::Made(names::last_name(&walk), attr)).await;
+        }
+        if !reading && flags & libc::O_PATH == 0 {
+            self.node.watchers().inspect(|watchers| watchers.note_writer(attr.ino, false));
+        }
         self.catch_up(attr.ino);
         open.keep_while(self.call.lasts());
         Ok(Reply::Attr(attr))
@@ -368,38 +343,6 @@ impl Serving<'_> {
             Err(error) if error.errno == Errno::ESTALE => Ok(Reply::Attr(attr)),
             attr => Ok(Reply::Attr(attr?)),
         }
-    }
-
-    async fn make(&self, at: At, new: NewInode) -> Result<Attr, Stop> {
-        let walk = self.reach_new(at, Kind::of(new.mode) == Kind::Directory, false).await?;
-        Ok(self.node.make(&self.caller, walk.last().0, walk.last().1, new).await?)
-    }
-
-    async fn remove(&self, at: At, directory: bool) -> Result<Reply, Stop> {
-        let walk = self.reach(at, false).await?;
-        let errno = match walk.last().1 {
-            _ if !directory => Errno::EISDIR,
-            b"." => Errno::EINVAL,
-            b".." => Errno::ENOTEMPTY,
-            _ => Errno::EBUSY,
-        };
-        ensure(walk.ends_in_name(), errno)?;
-        if walk.ends_in_slash() && !directory {
-            self.check_directory(&walk).await?;
-        }
-        self.node.remove(&self.caller, walk.last().0, walk.last().1, directory).await?;
-        Ok(Reply::Done)
-    }
-
-    async fn rename(&self, from: At, to: At, flags: u32) -> Result<(), Stop> {
-        let (from, to) = (self.reach(from, false).await?, self.reach(to, true).await?);
-        ensure(from.ends_in_name(), Errno::EBUSY)?;
-        let keeps_old = flags & libc::RENAME_NOREPLACE != 0;
-        ensure(to.ends_in_name(), if keeps_old { Errno::EEXIST } else { Errno::EBUSY })?;
-        if from.ends_in_slash() || to.ends_in_slash() {
-            self.check_directory(&from).await?;
-        }
-        Ok(self.node.rename(&self.caller, from.last(), to.last(), flags).await?)
     }
 
     async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Reply> {
@@ -440,51 +383,6 @@ impl Serving<'_> {
                 None => return Err(Error::io("stalled clients hold every stream buffer")),
             }
         }
-    }
-
-    async fn list(&self, directory: Ino, mut cursor: u64, capacity: usize) -> Result<Reply> {
-        let capacity = capacity.min(SLOT_DATA_BYTES);
-        let mut entries = Vec::new();
-        let mut ended = true;
-        if cursor < LISTING_END {
-            let page = self
-                .node
-                .list_some(directory, cursor, (capacity / DIRENT_BYTES_TYPICAL) as u32)
-                .await?;
-            if cursor < FIRST_NAME_HASH {
-                let dots = [(&b"."[..], directory), (b"..", self.node.parent_of(directory).await?)];
-                let dots = (1..).zip(dots).map(|(cursor, (name, ino))| Listed {
-                    name: name.to_vec(),
-                    ino,
-                    mode: libc::S_IFDIR,
-                    cursor,
-                });
-                entries.extend(dots.skip(cursor as usize));
-            }
-            entries.extend(page.entries);
-            ended = page.next.is_none();
-        }
-        let mut records = Vec::new();
-        for entry in &entries {
-            let (start, length) =
-                (records.len(), (DIRENT_HEADER_BYTES + entry.name.len() + 1).next_multiple_of(8));
-            if start + length > capacity {
-                ensure(start > 0, Errno::EINVAL)?;
-                ended = false;
-                break;
-            }
-            records.extend(entry.ino.0.to_ne_bytes());
-            records.extend(entry.cursor.to_ne_bytes());
-            records.extend((length as u16).to_ne_bytes());
-            records.push((entry.mode >> 12) as u8);
-            records.extend(&entry.name);
-            records.resize(start + length, 0);
-            cursor = entry.cursor;
-        }
-        Ok(Reply::Listed {
-            records: self.call.span(&records)?,
-            cursor: if ended { LISTING_END } else { cursor },
-        })
     }
 
     fn lock_request(&self, holder: LockHolder, mode: LockMode, range: LockRange) -> LockRequest {
