@@ -1,4 +1,4 @@
-"""Measures stage-in and datasets against `cp -a` and direct reading, side by side in one run.
+"""Measures stage-in and datasets against `cp -a` and direct reading, and drains beside old files.
 
     cargo build --release && python benches/staging.py
 
@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ MEBIBYTE = 1 << 20
 LARGE_FILE_MEBIBYTES = 4096
 # One `cp -a` of the slow source would take five minutes, and its rate is constant.
 SLOW_COPY_FILES_MAX = 5000
+MEMORY_MEBIBYTES = 256
+IDLE_SECONDS = 30
 
 Word = str | int | Path
 Environment = dict[str, str]
@@ -61,6 +64,17 @@ def timed(*command: Word, env: Environment | None = None) -> tuple[float, str]:
 def touch_memory(size: int) -> None:
     """A virtual machine gives idle pages to its host, and their next user would pay for that."""
     _ = b"\1" * size
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
+    return sum(int(it[11]) + int(it[12]) for it in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def private_mebibytes(pid: int) -> int:
+    """A daemon's own memory, without the files and the clients' memory that it maps."""
+    found = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[0]) >> 10
 
 
 def make_files(top: Path, count: int, size: int, per_folder: int = FILES_PER_FOLDER) -> Path:
@@ -175,6 +189,58 @@ class Bench:
         for number, (our_epoch, their_epoch) in enumerate(zip(*epochs, strict=True), 1):
             yield Figure(f"  epoch {number}", float(our_epoch), float(their_epoch), "")
 
+    def drain(self) -> Iterator[Figure]:
+        count, folders = self.scaled(1_000_000), self.scaled(8000)
+        name = ["--name", f"bench-{os.getpid()}"]
+
+        def job(script: str) -> list[Word]:
+            python: list[Word] = [
+                sys.executable,
+                "-c",
+                f"import os, sys; os.chdir(sys.argv[1])\n{script}",
+            ]
+            return [self.mayfly, "exec", *name, "--node", 1, "--", *python, self.mount / "out"]
+
+        with self.source() as out, ThreadPoolExecutor() as background:
+            make_files(out, count, 0)
+            options: list[Word] = ["--stage-in", out, "out", "--drain", "out", out]
+            run(self.mayfly, "up", *name, *self.start, "--memory", f"{MEMORY_MEBIBYTES}M", *options)
+            try:
+                nodes = json.loads(run(self.mayfly, "status", *name, "--json"))["nodes"]
+                pids, peak = [node["pid"] for node in nodes], 0
+                first = background.submit(timed, self.mayfly, "drain", *name, "--wait")
+                while wait([first], timeout=0.1).not_done:
+                    peak = max(peak, *map(private_mebibytes, pids))
+                yield Figure(
+                    f"drain: first look at {count:,} old files", first.result()[0], None, ""
+                )
+
+                delays = []
+                for number in range(self.repeats):
+                    run(*job(f"open('0/new-{number}', 'x').close()"))
+                    started = time.monotonic()
+                    while not (out / f"0/new-{number}").exists():
+                        time.sleep(0.005)
+                    delays.append(time.monotonic() - started)
+                yield Figure("  a new file arrives", statistics.median(delays), None, "under 2 s")
+
+                before = cpu_seconds(pids)
+                run(*job(f"for n in range({folders}): os.mkdir(f'new-{{n}}')"))
+                run(self.mayfly, "drain", *name, "--wait")
+                yield Figure(
+                    f"  CPU for {folders:,} new folders", cpu_seconds(pids) - before, None, ""
+                )
+
+                time.sleep(self.scale * IDLE_SECONDS)
+                before = cpu_seconds(pids)
+                time.sleep(self.scale * IDLE_SECONDS)
+                peak = max(peak, *map(private_mebibytes, pids))
+                goal = f"none; the largest daemon took {peak} of {MEMORY_MEBIBYTES} MiB"
+                work = f"  CPU in {self.scale * IDLE_SECONDS:g} idle seconds"
+                yield Figure(work, cpu_seconds(pids) - before, None, goal)
+            finally:
+                run(self.mayfly, "down", *name, "--discard")
+
 
 def show(figure: Figure) -> None:
     baseline = " " * 17
@@ -185,6 +251,7 @@ def show(figure: Figure) -> None:
 
 def main() -> None:
     parts = {"small": Bench.small, "large": Bench.large, "first": Bench.first, "train": Bench.train}
+    parts["drain"] = Bench.drain
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

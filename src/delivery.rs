@@ -222,7 +222,7 @@ fn summary(outcome: &Outcome) -> String {
     text
 }
 
-fn unfinished(outcome: &Outcome) -> Vec<String> {
+pub(crate) fn unfinished(outcome: &Outcome) -> Vec<String> {
     const SHOWN_MAX: usize = 5;
     let files = outcome.unfinished.iter().take(SHOWN_MAX);
     let more = outcome.unfinished.len().saturating_sub(SHOWN_MAX);

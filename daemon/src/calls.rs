@@ -70,6 +70,7 @@ calls! {
     home::FindRot,
     home::Fingerprints,
     home::Abandon,
+    home::AnnounceWriter,
     home::GetFacts,
     home::SetWatch,
     home::GetTime,

@@ -102,6 +102,7 @@ impl Drain {
         let instance = Instance::find(self.selection.name.as_deref())?;
         if self.wait {
             let outcome: Outcome = instance.ask(&Request::WaitForDrains)?;
+            delivery::unfinished(&outcome).iter().for_each(program::say);
             ensure!(outcome.is_complete(), "the drain failed: {}", delivery::shortfall(&outcome));
             return Ok(());
         }

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import http.client
 import http.server
+import re
 import secrets
 import socket
 import socketserver
@@ -83,6 +84,10 @@ class Bucket:
 
     def put(self, key, data):
         self._minio.request("PUT", f"{self.name}/{key}", data)
+
+    def keys(self):
+        listing = self._minio.request("GET", f"{self.name}?list-type=2").stdout.decode()
+        return re.findall("<Key>(.*?)</Key>", listing)
 
     def get(self, key):
         answer = self._minio.request("GET", f"{self.name}/{key}", status=None)

@@ -125,7 +125,7 @@ impl Node {
         }
         self.cache.newborns.take();
         self.release_closed(unwanted);
-        self.expire_streams() | self.retry_kill_reports() | !busy.is_empty()
+        self.expire_streams() | self.report_writers() | !busy.is_empty()
     }
 
     fn tend(&self, file: Rc<File>) {

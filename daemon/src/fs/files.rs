@@ -62,6 +62,7 @@ impl Node {
         mode: u32,
     ) -> Result<OpenFile> {
         let creates = flags & libc::O_CREAT != 0 && flags & libc::O_PATH == 0;
+        let _creating = creates.then(|| self.begin_creating());
         let (sighting, created) = if creates && name != b"." && name != b".." {
             let (name, parent) = self.name(caller, directory, name).await?;
             match caller.check(&parent, WRITE) {

@@ -25,6 +25,8 @@ pub(crate) struct History {
     opened: Stamp,
     /// The latest moment at which a writer was at work that was then killed, or whose append failed.
     abandoned: Stamp,
+    /// The latest [`AnnounceWriter`]: its time, and its run unless it told of a close.
+    announced: (Stamp, Option<u32>),
 }
 
 impl History {
@@ -53,7 +55,19 @@ impl History {
 
     /// When its writer was killed, unless another has taken the file up since.
     pub(crate) fn abandoned(&self) -> Option<Stamp> {
-        Some(self.abandoned).filter(|at| *at > self.began.max(self.opened))
+        self.of_latest_writer(self.abandoned)
+    }
+
+    /// When the file was last known to be open, if its writer's node can no longer tell of a kill:
+    /// it is silent, or all daemons have ended since. `run` is `None` for a silent one.
+    pub(crate) fn left_open(&self, run: Option<u32>) -> Option<Stamp> {
+        let (at, announced_in) = self.announced;
+        let is_lost = announced_in.is_some() && announced_in != run;
+        self.of_latest_writer(at).filter(|_| is_lost).map(|at| at.max(self.changed))
+    }
+
+    fn of_latest_writer(&self, at: Stamp) -> Option<Stamp> {
+        Some(at).filter(|at| *at > self.began.max(self.opened))
     }
 }
 
@@ -77,6 +91,28 @@ impl Call for Abandon {
         node.save_inode(&inode)?;
         node.log_content(&inode.attr);
         Ok(())
+    }
+}
+
+/// A file has stayed open for writing on the caller's node, or with no `run` is closed again.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct AnnounceWriter {
+    pub(crate) ino: Ino,
+    pub(crate) at: Stamp,
+    pub(crate) run: Option<u32>,
+}
+
+impl Call for AnnounceWriter {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<()> {
+        let inode = node.store.get::<Inode>(Side::Own, self.ino.0, 0)?;
+        let Some(mut inode) = inode.filter(|inode| inode.history.announced.0 < self.at) else {
+            return Ok(());
+        };
+        inode.history.announced = (self.at, self.run);
+        node.save_inode(&inode)
     }
 }
 
@@ -131,6 +167,17 @@ mod tests {
         resumed.commit(&Commit { opened: 5, ..Commit::default() }, 0, 6);
         resumed.abandon(2);
         assert_eq!(resumed.abandoned(), None);
+    }
+
+    #[test]
+    fn an_open_file_is_unfinished_only_if_its_node_cannot_tell() {
+        let mut history = History { announced: (2, Some(7)), ..History::begin(1) };
+        assert_eq!(
+            [Some(7), Some(8), None].map(|run| history.left_open(run)),
+            [None, Some(2), Some(2)]
+        );
+        history.announced = (3, None);
+        assert_eq!([Some(8), None].map(|run| history.left_open(run)), [None, None]);
     }
 
     #[test]

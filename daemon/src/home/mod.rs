@@ -40,7 +40,7 @@ pub(crate) use enlisting::EnlistThrough;
 pub(crate) use entries::{Create, Found, Link, Lookup, Name, Unlink};
 pub use findings::{Finding, Report};
 pub(crate) use freeing::{Cut, CutCached, Discard};
-pub(crate) use history::{Abandon, Facts, GetFacts, History};
+pub(crate) use history::{Abandon, AnnounceWriter, Facts, GetFacts, History};
 pub(crate) use holders::{Outdated, Quiesce, Recall, Release, Use};
 pub(crate) use inode::{ChangeLink, Describe, Described, Hold, Inode, InodeLink};
 pub(crate) use locks::{Lock, LockOwner, ProbeLock, SetLock, TestLock};

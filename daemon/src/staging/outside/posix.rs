@@ -184,14 +184,8 @@ impl Directory {
         found.is_ok_and(|found| Kind::of(found.st_mode) == Kind::Directory)
     }
 
-    /// Fails if names cannot be added, unless the directory is this user's and only read-only.
     pub(crate) fn check_writable(&self) -> io::Result<()> {
-        match unistd::faccessat(&self.0, ".", unistd::AccessFlags::W_OK, AtFlags::empty()) {
-            Err(Errno::EACCES) if stat::fstat(&self.0)?.st_uid == unistd::geteuid().as_raw() => {
-                Ok(())
-            }
-            checked => Ok(checked?),
-        }
+        Ok(unistd::faccessat(&self.0, ".", unistd::AccessFlags::W_OK, AtFlags::empty())?)
     }
 
     /// Removes a file or an empty directory, if it is there.

@@ -49,6 +49,8 @@ impl WriteBack {
                 }
                 let Some((path, mut order)) = queue.pop_front() else { break };
                 order.clears = self.has_own_obstacle(&path)?;
+                let folder = self.ledger.row(split(&path).0)?;
+                order.reopens = matches!(folder.step(), Some(Step::Directory { mode }) if mode & libc::S_IWUSR == 0);
                 let saved = self.saved_elsewhere(&path, &order)?;
                 running.push(async move {
                     let target = destination.target(&path);
@@ -86,8 +88,8 @@ impl WriteBack {
     }
 
     fn has_own_obstacle(&self, mut path: &[u8]) -> Result<bool> {
-        // What this job has saved under the very name, it may replace with anything.
-        let mut found = self.ledger.row(path)?.have.is_some();
+        let have = self.ledger.row(path)?.have;
+        let mut found = have.is_some_and(|have| Kind::of(have.binding.mode) != Kind::File);
         while !found && !path.is_empty() {
             path = split(path).0;
             found = self.ledger.row(path)?.changes_kind();

@@ -9,7 +9,7 @@ use mayfly_protocol::Ino;
 use super::area::{self, WAITING, area_name, unfinished_name};
 use super::destination::Destination;
 use super::export::{Arrival, State};
-use super::ledger::{FOLDERS, ROWS, Ready, STEPS};
+use super::ledger::{FOLDERS, ROWS, Ready, STEPS, Step};
 use super::publish::place;
 use super::tables::Cursor;
 use super::{Setback, WriteBack, copy, posix};
@@ -127,10 +127,14 @@ impl WriteBack {
             let Some(ready) = row.ready() else { continue };
             let target = join(WAITING, &destination.target(&path));
             let placed = match (&ready.draft.upload, &trouble) {
+                _ if ready.draft.follows.is_some() => Ok(0),
                 // The drafts stay in the area, but no upload outlasts its transfer.
                 (None, Some(_)) => continue,
                 (None, None) => {
-                    place(&destination.top, ready, &target).await.map(|_| 1).map_err(failure)
+                    place(&destination.top, Step::File(Box::new(ready.clone())), &target)
+                        .await
+                        .map(|_| 1)
+                        .map_err(failure)
                 }
                 (Some(_), None) if works => upload_again(destination, &path, ready, target).await,
                 (Some(_), _) => Ok(0),
@@ -169,9 +173,13 @@ async fn upload_again(
     order.state = if ready.exported.beside { State::Accompanying } else { order.state };
     match copy::export(destination, path, target.clone(), &mut order, None).await? {
         Arrival::Drafted(draft, exported) => {
-            place(&destination.top, &Ready { order, draft, exported }, &target)
-                .await
-                .map_err(failure)?;
+            place(
+                &destination.top,
+                Step::File(Box::new(Ready { order, draft, exported })),
+                &target,
+            )
+            .await
+            .map_err(failure)?;
             Ok(1)
         }
         Arrival::Present(..) => Ok(1),

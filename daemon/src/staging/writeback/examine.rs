@@ -26,11 +26,12 @@ use crate::staging::{Outcome, Totals};
 const LOG_INTERVAL: Duration = Duration::from_secs(4);
 const LOG_INTERVAL_MAX: Duration = Duration::from_secs(20);
 const LOG_BYTES_PER_SECOND: u64 = 16 << 20;
-/// A file that has been open for this long, and has grown more slowly than this, is no checkpoint
-/// that is about to be finished.
+/// An open file that has not grown by this much in this time is no checkpoint that is about to be
+/// finished. Nor is one that has been open for the longer time.
+const LINGERING_BYTES: u64 = 16 << 20;
 const LINGERING_TIME: Duration = Duration::from_secs(20);
-const LINGERING_BYTES_PER_SECOND: u64 = 1 << 20;
-/// Such a file is a log if it has been written over at least this long.
+const WRITING_TIME_MAX: Duration = Duration::from_secs(900);
+/// A lingering file is a log if it has been written over at least this long, and only ever slowly.
 const LOG_SPAN: Duration = Duration::from_secs(5);
 const DIRECTORY_MODE: u32 = libc::S_IFDIR | 0o755;
 
@@ -60,6 +61,8 @@ pub(super) struct OpenFile {
 pub(super) struct Sighting {
     first: Instant,
     copied: Instant,
+    /// When it last made headway, and to which size.
+    grown: (Instant, u64),
 }
 
 impl WriteBack {
@@ -141,7 +144,7 @@ impl WriteBack {
     fn examine_file(
         &mut self,
         mut file: OpenFile,
-        writer: Writer,
+        writer: Option<Writer>,
         cut: &Cut,
         mode: Mode,
         findings: &mut Findings,
@@ -151,15 +154,25 @@ impl WriteBack {
             self.outcome.skipped_count += 1;
             return self.ledger.update(&file.path, |row| row.pending = None);
         }
-        let is_later = history.changed > cut.time;
+        let started =
+            self.node.clock.now().saturating_sub(self.node.started.elapsed().as_nanos() as u64);
+        let is_bare =
+            attr.kind() == Kind::File && !attr.immutable && history.changed == history.began;
+        let is_in_doubt =
+            writer.is_none() || self.node.identity.is_restart() && history.began < started;
+        let left_open = history.left_open(writer.map(|_| self.node.run_id()));
+        let (abandoned, writer) =
+            (history.abandoned().or(left_open), writer.unwrap_or(Writer::None));
+        let is_later = history.changed.max(abandoned.unwrap_or(0)) > cut.time;
         let has_only_grown = history.appended && history.began <= cut.time;
         if is_later && has_only_grown {
             // The lines after the cut may tell of files that are not in it.
             attr.size = attr.size.min(file.row.want.and_then(|it| it.size).unwrap_or(attr.size));
         }
-        let state = match (*failed, history.abandoned(), writer) {
+        let state = match (*failed, abandoned, writer) {
             (Some(errno), ..) => State::Damaged(errno),
-            (_, Some(at), Writer::None) => State::Abandoned(at),
+            (_, Some(at), Writer::None) if !is_later => State::Abandoned(at),
+            (.., Writer::None) if is_bare && is_in_doubt && !is_later => State::Empty,
             (.., Writer::None) if !is_later || has_only_grown => State::Whole,
             // It was closed after the cut. The next one has it, if there is a next one.
             (.., Writer::None) if mode == Mode::Last && history.began <= self.began => {
@@ -184,13 +197,18 @@ impl WriteBack {
         let mut open = std::mem::take(&mut findings.open);
         for file in &mut open {
             let Facts { attr, history, .. } = &file.facts;
-            let mut seen =
-                *earlier.get(&file.path).unwrap_or(&Sighting { first: now, copied: now });
+            let new = Sighting { first: now, copied: now, grown: (now, attr.size) };
+            let mut seen = *earlier.get(&file.path).unwrap_or(&new);
+            seen.grown.1 = seen.grown.1.min(attr.size);
+            if attr.size - seen.grown.1 >= LINGERING_BYTES {
+                seen.grown = new.grown;
+            }
             let age = now - seen.first;
-            file.lingers =
-                age >= LINGERING_TIME && attr.size < LINGERING_BYTES_PER_SECOND * age.as_secs();
+            file.lingers = now - seen.grown.0 >= LINGERING_TIME || age >= WRITING_TIME_MAX;
+            let is_slow = attr.size < LINGERING_BYTES * age.as_secs() / LINGERING_TIME.as_secs();
             let span = Duration::from_nanos(history.changed.saturating_sub(history.began));
-            let is_log = file.is_log || file.lingers && span >= LOG_SPAN && history.rewrites < 2;
+            let is_log =
+                file.is_log || file.lingers && is_slow && span >= LOG_SPAN && history.rewrites < 2;
             let interval = LOG_INTERVAL + Duration::from_secs(attr.size / LOG_BYTES_PER_SECOND);
             let is_due = mode == Mode::Awaited
                 || now - seen.copied >= interval.min(LOG_INTERVAL_MAX)
@@ -232,6 +250,11 @@ impl WriteBack {
         }
         let replaceable = row.have.as_ref().filter(|have| !have.whole || have.is_start_of(facts));
         let mut order = Order::new(facts.clone(), state, replaceable.map(|have| have.mark));
+        // A crash can cut an append short, which only a log can bear.
+        let is_log = facts.history.appended || state == State::Open;
+        let has_stayed = row.pending.as_ref().is_some_and(|pending| pending.vacated.is_none());
+        order.extends =
+            is_log && has_stayed && row.have.as_ref().is_some_and(|it| it.is_start_of(facts));
         order.spare = self.take_spare(path, version)?;
         self.ledger.tables.set(&ORDERS, path, Some(&order));
         findings.ordered += Totals::file(facts.attr.size);
@@ -239,14 +262,18 @@ impl WriteBack {
     }
 }
 
-/// The facts of each inode, and who is writing it; `None` for one that is gone.
-async fn inspect(node: &Node, inos: Vec<Ino>) -> BTreeMap<Ino, Result<Option<(Facts, Writer)>>> {
+/// The facts of each inode, and who is writing it if that can be told; `None` for one that is gone.
+async fn inspect(
+    node: &Node,
+    inos: Vec<Ino>,
+) -> BTreeMap<Ino, Result<Option<(Facts, Option<Writer>)>>> {
     let (mut answers, mut by_home) = (BTreeMap::new(), BTreeMap::<Rank, Vec<Ino>>::new());
     for ino in inos {
         if in_dataset(ino) {
             let facts = |attr| Facts { attr, history: History::default(), failed: None };
             let described = node.describe_in_dataset(ino);
-            answers.insert(ino, described.map(|it| Some((facts(it.inode.attr), Writer::None))));
+            answers
+                .insert(ino, described.map(|it| Some((facts(it.inode.attr), Some(Writer::None)))));
         } else {
             by_home.entry(ino.home()).or_default().push(ino);
         }
@@ -256,7 +283,7 @@ async fn inspect(node: &Node, inos: Vec<Ino>) -> BTreeMap<Ino, Result<Option<(Fa
         let writers = node.call(home, FindWriters(inos.clone())).await.unwrap_or_default();
         let facts = node.call(home, GetFacts(inos.clone())).await;
         let answer = |(index, ino): (usize, Ino)| {
-            let writer = writers.get(index).copied().flatten().unwrap_or(Writer::None);
+            let writer = writers.get(index).copied().flatten();
             let facts = facts.as_ref().map(|facts| facts.get(index).cloned().flatten());
             (ino, facts.map(|facts| facts.map(|facts| (facts, writer))).map_err(Clone::clone))
         };

@@ -26,6 +26,8 @@ use crate::staging::{Totals, printable};
 
 /// How much of a file's name the key of its draft in S3 shows.
 const NAME_CHARS_SHOWN: usize = 40;
+/// A shorter log is copied whole each time.
+const EXTENDED_BYTES_MIN: u64 = 256 << 10;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum State {
@@ -34,6 +36,8 @@ pub(crate) enum State {
     Open,
     /// Its writer was killed, or told that an append had failed, after this time.
     Abandoned(Stamp),
+    /// It was made or emptied, and then the daemons that could tell of a kill were lost.
+    Empty,
     /// A write that had returned was lost.
     Damaged(Errno),
     /// It is whole, but was saved together with a file that is not.
@@ -47,17 +51,30 @@ pub(crate) struct Order {
     pub state: State,
     /// The file at the destination that even an unfinished one may replace.
     pub replaceable: Option<Mark>,
+    /// That file is the start of this log, so it may be appended to.
+    pub extends: bool,
     /// An earlier draft of this version.
     pub spare: Option<Draft>,
     /// The destination has this version under the name that it had before a rename.
     pub is_renamed: bool,
     /// Something of this job's own is in the way, and will be removed.
     pub clears: bool,
+    /// Its folder is read-only, so a copy of that will be made writable for the time being.
+    pub reopens: bool,
 }
 
 impl Order {
     pub(super) fn new(facts: Facts, state: State, replaceable: Option<Mark>) -> Order {
-        Order { facts, state, replaceable, spare: None, is_renamed: false, clears: false }
+        Order {
+            facts,
+            state,
+            replaceable,
+            extends: false,
+            spare: None,
+            is_renamed: false,
+            clears: false,
+            reopens: false,
+        }
     }
 }
 
@@ -80,6 +97,8 @@ pub(crate) struct Draft {
     pub upload: Option<(String, Vec<String>)>,
     /// The file has several names.
     pub shared: bool,
+    /// It holds only what follows this file, and is to be appended to it.
+    pub follows: Option<Mark>,
 }
 
 /// A draft in S3 serves only the path for which it was made.
@@ -178,6 +197,15 @@ impl ExportFile {
                 job.count(|tally| tally.done += Totals::file(size));
                 return Ok(Arrival::Present(Mark::of(stat), exported));
             }
+            if let Folder::Posix(top) = top {
+                let reopens = self.order.reopens;
+                let check = move |top: &_, path: &[u8]| posix::check_writable(top, path, reopens);
+                top.with(&self.target, check).await.map_err(failure)?;
+            }
+            if let Some(draft) = self.draft_tail(job, top, &content, there.as_ref()).await? {
+                job.count(|tally| tally.done += Totals::file(size));
+                return Ok(Arrival::Drafted(draft, exported));
+            }
             let beside = match (state, &there) {
                 (State::Whole, _) => false,
                 (State::Accompanying, _) | (State::Damaged(_), None) => true,
@@ -216,6 +244,42 @@ impl ExportFile {
         }
     }
 
+    /// Copies only the end of a log, if the destination has the rest.
+    async fn draft_tail(
+        &self,
+        job: &Job,
+        top: &Folder,
+        content: &Content<'_>,
+        there: Option<&Stat>,
+    ) -> Result<Option<Draft>> {
+        let (Folder::Posix(folder), Some(there), true) = (top, there, self.order.extends) else {
+            return Ok(None);
+        };
+        let (attr, mark) = (content.facts.attr, Mark::of(there));
+        let tail = there.size..attr.size;
+        if self.order.replaceable != Some(mark)
+            || (there.mode, there.links, attr.links) != (attr.mode, 1, 1)
+            || attr.mode & libc::S_IWUSR == 0
+            || tail.start < EXTENDED_BYTES_MIN
+            || tail.is_empty()
+            || tail.end - tail.start > WHOLE_BYTES_MAX
+        {
+            return Ok(None);
+        }
+        let version = version_of(&content.facts);
+        let path = draft_path(&self.area.clone()?, &attr, version ^ tail.start);
+        folder.with(&path, posix::prepare_draft).await.map_err(failure)?;
+        let _lanes = job.node.staging.lanes.take(tail.end - tail.start).await;
+        let extents = content.read(tail.clone()).await?;
+        content.confirm().await?;
+        let extents = extents.into_iter().map(|(offset, bytes)| (offset - tail.start, bytes));
+        let area = top.descend(split(&path).0).await.map_err(failure)?;
+        let attr = Attr { size: tail.end - tail.start, ..attr };
+        outside::put(&area, split(&path).1, attr, extents.collect()).await.map_err(failure)?;
+        let key = draft_key(version, None);
+        Ok(Some(Draft { key, path, upload: None, shared: false, follows: Some(mark) }))
+    }
+
     /// Returns the draft, and how many of its bytes the job's tally lacks.
     async fn draft(
         &self,
@@ -233,8 +297,13 @@ impl ExportFile {
             version = xxh3_64(&[&version.to_le_bytes(), target].concat());
         }
         let shared = !in_s3 && self.order.facts.attr.kind() == Kind::File && attr.links > 1;
-        let mut draft =
-            Draft { key, path: draft_path(&area, &attr, version), upload: None, shared };
+        let mut draft = Draft {
+            key,
+            path: draft_path(&area, &attr, version),
+            upload: None,
+            shared,
+            follows: None,
+        };
         // The server copies only small objects quickly, and only what this user may read.
         if in_s3 && (attr.size > WHOLE_BYTES_MAX || is_blind) {
             if let Some(spare) = self.order.spare.clone().filter(|spare| spare.path == target) {

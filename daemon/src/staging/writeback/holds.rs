@@ -52,7 +52,7 @@ impl Holds {
         }
         let ended = match ready.order.state {
             State::Abandoned(at) => at,
-            State::Damaged(_) => history.changed,
+            State::Damaged(_) | State::Empty => history.changed,
             State::Open if mode == Mode::Last => Stamp::MAX,
             _ => return,
         };

@@ -6,6 +6,7 @@
 use mayfly_protocol::Ino;
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::area::unfinished_name;
 use super::export::{Draft, Exported, Order};
 use super::tables::{Cursor, Table, Tables};
 use crate::clock::Stamp;
@@ -190,6 +191,11 @@ impl Row {
 }
 
 impl Ready {
+    /// The name that it gets if its own is `target`.
+    pub(super) fn name(&self, target: &[u8]) -> Vec<u8> {
+        if self.exported.beside { unfinished_name(target) } else { target.into() }
+    }
+
     /// Whether it takes the place of other content. A log that has grown does not.
     pub(super) fn replaces(&self) -> bool {
         self.exported.replaces && !self.exported.beside && !self.order.facts.history.appended

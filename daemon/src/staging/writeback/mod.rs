@@ -11,6 +11,7 @@
 //! Drafts outlast an attempt, so the next one only has to copy what has changed since.
 
 mod area;
+mod arrivals;
 mod content;
 mod copy;
 mod cut;
@@ -56,11 +57,11 @@ use crate::node::Node;
 /// A ledger gets one part in this many of the daemon's memory for changes, and as much for a cache.
 const MEMORY_SHARE: u64 = 32;
 /// Unless a transfer has a deadline of its own, it gives up after so many of the instance's.
-const PATIENCE_IN_DEADLINES: u32 = 4;
+const PATIENCE_IN_DEADLINES: u32 = 3;
 const PAUSE_AFTER_CHANGE: Duration = Duration::from_millis(10);
 const PAUSE_WHILE_HELD: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE_MIN: Duration = Duration::from_millis(500);
-const PAUSE_AFTER_FAILURE_MAX: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_FAILURE_MAX: Duration = Duration::from_secs(5);
 
 /// What goes where.
 #[derive(Archive, Serialize, Deserialize, Clone)]
@@ -185,7 +186,7 @@ impl WriteBack {
             self.tracker.forget();
             (self.is_swept, self.began) = (false, self.node.clock.tick());
         }
-        let mut troubled_since = None;
+        let (mut troubled_since, mut looks_twice) = (None, mode == Mode::Awaited);
         let mut pause = PAUSE_AFTER_FAILURE_MIN;
         let mut reconsidered = self.reconsider_refusals().await;
         let (failure, is_transient) = loop {
@@ -199,6 +200,8 @@ impl WriteBack {
                 troubled_since.get_or_insert(since).elapsed() >= patience
             };
             match attempt {
+                // What a killed writer has left is committed by the first look at it.
+                Ok(true) if std::mem::take(&mut looks_twice) => {}
                 Ok(_) => return self.report(mode).await,
                 Err(Setback::Held) => sleep(PAUSE_WHILE_HELD).await,
                 Err(Setback::Changed(paths)) if is_over() => {
@@ -250,11 +253,25 @@ impl WriteBack {
         }
         let destination = self.open_destination(false).await?;
         let gauges = self.gauges.clone();
+        let found = Totals { files: pending.files - open.files, bytes: pending.bytes - open.bytes };
+        gauges.progress.set(Progress {
+            done: self.ledger.drafted,
+            found,
+            surveyed: true,
+            waits_for_s3: false,
+        });
         gauges.top.replace(Some(destination.top.clone()));
-        destination.coordinator.job.count(|tally| tally.found += findings.ordered);
+        destination
+            .coordinator
+            .job
+            .count(|tally| (tally.done, tally.found) = (self.ledger.drafted, found));
         destination.coordinator.surveyed.set(true);
         let work = Box::pin(self.deliver(&destination, &cut, findings, mode));
-        let result = destination.coordinator.supervise(work, |it| gauges.progress.set(*it)).await;
+        // The daemons' first answers come after the first report.
+        let report = |it: &Progress| {
+            gauges.progress.update(|old| if it.found.files > 0 { *it } else { old })
+        };
+        let result = destination.coordinator.supervise(work, report).await;
         gauges.top.take();
         if self.route.is_drain {
             self.ledger.tables.save().await;

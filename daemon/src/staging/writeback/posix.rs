@@ -2,7 +2,8 @@
 //! paths from the destination's top.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 
 use mayfly_protocol::Kind;
 use nix::fcntl::OFlag;
@@ -38,7 +39,7 @@ fn has_mark(top: &Directory, path: &[u8], mark: Mark) -> io::Result<bool> {
     Ok(stat(top, path)?.is_some_and(|stat| Mark::of(&stat) == mark))
 }
 
-/// What a file would replace at `path`. It fails now if giving it that name would fail later.
+/// What a file would replace at `path`. It fails if the file can never have that name.
 pub(super) fn look(top: &Directory, path: &[u8], is_link: bool) -> io::Result<Option<Stat>> {
     let (above, name) = split(path);
     let mut folder = top.clone();
@@ -46,7 +47,7 @@ pub(super) fn look(top: &Directory, path: &[u8], is_link: bool) -> io::Result<Op
         match folder.descend(step) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 components(path).try_for_each(|name| folder.stat(name).map(drop))?;
-                return folder.check_writable().map(|()| None);
+                return Ok(None);
             }
             below => folder = below?,
         }
@@ -60,7 +61,20 @@ pub(super) fn look(top: &Directory, path: &[u8], is_link: bool) -> io::Result<Op
         }
         _ => {}
     }
-    folder.check_writable().map(|()| found)
+    Ok(found)
+}
+
+/// Fails now if `path` could not be made later. `reopens`: its folder may be read-only until then.
+pub(super) fn check_writable(top: &Directory, path: &[u8], reopens: bool) -> io::Result<()> {
+    let mut folder = top.clone();
+    for name in components(split(path).0) {
+        let Ok(below) = folder.descend(name) else { break };
+        folder = below;
+    }
+    match folder.check_writable() {
+        Err(error) if reopens && error.kind() == ErrorKind::PermissionDenied => Ok(()),
+        checked => checked,
+    }
 }
 
 pub(super) fn make_folders(top: &Directory, path: &[u8]) -> io::Result<Directory> {
@@ -147,6 +161,23 @@ pub(super) fn place(top: &Directory, draft: &[u8], shared: bool, path: &[u8]) ->
         Ok(())
     })?;
     Ok(mark)
+}
+
+/// Appends a draft to the file that has `mark`. `NotFound` if either is gone.
+pub(super) fn append(top: &Directory, draft: &[u8], path: &[u8], mark: Mark) -> io::Result<Mark> {
+    let open = |path: &[u8], flags| top.descend(split(path).0)?.open_file(split(path).1, flags);
+    let (mut tail, mut file) = (open(draft, OFlag::O_RDONLY)?, open(path, OFlag::O_WRONLY)?);
+    let (found, new) = (file.metadata()?, stat(top, draft)?.ok_or(ErrorKind::NotFound)?);
+    if (found.len(), found.ino(), found.nlink()) != (mark.size, mark.inode, 1) {
+        return Err(ErrorKind::NotFound.into());
+    }
+    file.seek(SeekFrom::Start(mark.size))?;
+    if let Err(error) = io::copy(&mut tail, &mut file).and_then(|_| file.sync_data()) {
+        _ = file.set_len(mark.size).and_then(|()| Directory::stamp(&file, new.mode, mark.mtime_ns));
+        return Err(error);
+    }
+    Directory::stamp(&file, new.mode, new.mtime_ns)?;
+    Ok(Mark::of(&stat(top, path)?.ok_or(ErrorKind::NotFound)?))
 }
 
 /// Removes a file if it still has `mark`, or with no mark a folder if it is empty.

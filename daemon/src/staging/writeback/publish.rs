@@ -8,18 +8,19 @@ use std::io::{self, ErrorKind};
 
 use mayfly_protocol::Kind;
 
-use super::area::{WAITING, unfinished_name};
 use super::destination::Destination;
-use super::export::{Draft, Exported, Order, State, version_of};
-use super::ledger::{Have, Mark, Note, PLACED, Ready, Row, STEPS, Step, path_of_step};
+use super::export::Draft;
+use super::ledger::{Mark, Note, PLACED, Ready, Row, STEPS, Step, path_of_step};
 use super::tables::Cursor;
 use super::{Mode, Setback, WriteBack, posix};
 use crate::clock::Stamp;
 use crate::error::{Error, Result};
 use crate::staging::inside::is_within;
-use crate::staging::outside::{Directory, Folder, below, hidden_name, is_transient, join, split};
-use crate::staging::{Totals, printable};
+use crate::staging::outside::{
+    Bucket, Directory, Folder, below, hidden_name, is_transient, join, split,
+};
 
+const BATCH_STEPS: usize = 128;
 const TOUCHED_MAX: usize = 1024;
 /// A file up to this size that the job has deleted and made again is taken for a marker.
 const MARKER_BYTES_MAX: u64 = 1 << 20;
@@ -64,36 +65,42 @@ impl WriteBack {
         let (mut steps, mut touched) = (Cursor::all(&STEPS), Touched::default());
         let mut markers = Markers::new();
         while let Some((path, row)) = self.next_step(&mut steps)? {
-            let target = destination.target(&path);
             if row.changes_kind() {
                 self.clear_the_way(destination, &path).await?;
             }
-            match row.step() {
-                Some(Step::File(ready)) => {
-                    if ready.replaces() {
-                        self.withdraw_markers(destination, &path, &row, &mut markers).await?;
-                    }
-                    let placed = place(&destination.top, ready, &target).await;
-                    if let Some(mark) = self.check_placed(&path, placed)? {
-                        self.arrive(destination, &path, ready, mark, mode).await?;
-                    }
-                }
-                Some(&Step::Directory { mode: bits }) => {
-                    if let (Folder::Posix(top), Ok(area)) = (&destination.top, &destination.area)
-                        && self.goes_whole(top, &path, &row, steps.clone()).await?
-                    {
-                        self.publish_whole(destination, (top, area), &path, bits, &mut steps, mode)
-                            .await?;
-                    } else {
-                        let made = make_directory(&destination.top, &path, bits).await;
-                        if self.check_placed(&path, made)?.is_some() {
-                            self.record_directory(&path)?;
-                        }
-                    }
-                }
-                Some(Step::Remove) | None => {}
+            if row.ready().is_some_and(Ready::replaces) {
+                self.withdraw_markers(destination, &path, &row, &mut markers).await?;
             }
-            touched.add(&destination.top, &target).await.map_err(|it| self.setback(&path, it))?;
+            touched.add(&destination.top, &path).await.map_err(|it| self.setback(&path, it))?;
+            if let Some(&Step::Directory { mode: bits }) = row.step()
+                && let (Folder::Posix(top), Ok(area)) = (&destination.top, &destination.area)
+                && self.goes_whole(top, &path, &row, steps.clone()).await?
+            {
+                self.publish_whole(destination, (top, area), &path, bits, &mut steps, mode).await?;
+                continue;
+            }
+            // Files go with this step unless a marker may have to be withdrawn before them.
+            let (folder, mut batch) = (split(&path).0.to_vec(), vec![(path, row)]);
+            let is_unguarded = |path: &[u8]| {
+                split(path).0 == folder && markers.get(&folder).is_some_and(Vec::is_empty)
+            };
+            let follows = |path: &[u8], row: &Row| {
+                !row.changes_kind()
+                    && row.ready().is_some_and(|it| !it.replaces() || is_unguarded(path))
+            };
+            batch.extend(self.next_steps(&mut steps, follows)?);
+            let results =
+                take_steps(&destination.top, steps_of(&batch, |it| destination.target(it))).await;
+            for ((path, row), placed) in batch.iter().zip(results) {
+                match (self.check_placed(path, placed)?, row.ready()) {
+                    (Some(mark), Some(ready)) => {
+                        self.arrive(destination, path, ready, mark, mode).await?
+                    }
+                    (Some(_), None) => self.record_directory(path)?,
+                    (None, _) => {}
+                }
+                touched.add(&destination.top, path).await.map_err(|it| self.setback(path, it))?;
+            }
             self.ledger.tables.pause().await;
         }
         touched.sync(&destination.top).await.map_err(|error| self.setback(b"", error))
@@ -110,18 +117,20 @@ impl WriteBack {
         Ok(None)
     }
 
-    /// The next step, if it lies within `folder`. Otherwise `steps` stays where it is.
-    fn next_step_in(
+    /// A batch of the next steps, as far as they are `wanted`.
+    fn next_steps(
         &self,
-        folder: &[u8],
         steps: &mut Cursor<()>,
-    ) -> Result<Option<(Vec<u8>, Row)>> {
-        let mut ahead = steps.clone();
-        let step = self.next_step(&mut ahead)?.filter(|(path, _)| is_within(path, folder));
-        if step.is_some() {
-            *steps = ahead;
+        wanted: impl Fn(&[u8], &Row) -> bool,
+    ) -> Result<Vec<(Vec<u8>, Row)>> {
+        let (mut ahead, mut batch) = (steps.clone(), Vec::new());
+        while batch.len() < BATCH_STEPS
+            && let Some(step) = self.next_step(&mut ahead)?.filter(|(path, row)| wanted(path, row))
+        {
+            batch.push(step);
+            steps.clone_from(&ahead);
         }
-        Ok(step)
+        Ok(batch)
     }
 
     /// `None` if the destination can never hold the name, which holds nothing back.
@@ -137,14 +146,19 @@ impl WriteBack {
                 self.note(path, Note::Refused(error.to_string()))?;
                 Ok(None)
             }
-            // Somebody has cleared the draft away.
+            // Somebody has cleared the draft away, or changed the log that it follows.
             Err(error)
                 if matches!(
                     error.kind(),
                     ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
                 ) =>
             {
-                self.ledger.update(path, |row| row.pending.as_mut()?.step.take())?;
+                self.ledger.update(path, |row| {
+                    if row.ready().is_some_and(|ready| ready.draft.follows.is_some()) {
+                        row.have = None;
+                    }
+                    row.pending.as_mut()?.step.take()
+                })?;
                 Err(Setback::failed(self.failure(path, error), true))
             }
             Err(error) => Err(self.setback(path, error)),
@@ -158,10 +172,8 @@ impl WriteBack {
         row: &Row,
         mut steps: Cursor<()>,
     ) -> Result<bool, Setback> {
-        if path.is_empty()
-            || !self.swaps_folders
-            || self.next_step_in(path, &mut steps.clone())?.is_none()
-        {
+        let next = self.next_step(&mut steps.clone())?.filter(|(next, _)| is_within(next, path));
+        if path.is_empty() || !self.swaps_folders || next.is_none() {
             return Ok(false);
         }
         let Ok(there) = top.with(path, posix::stat).await else { return Ok(false) };
@@ -174,7 +186,9 @@ impl WriteBack {
             Some(Kind::Directory) if is_swapped => {}
             Some(_) => return Ok(false),
         }
-        while let Some((_, row)) = self.next_step_in(path, &mut steps)? {
+        while let Some((_, row)) =
+            self.next_step(&mut steps)?.filter(|(next, _)| is_within(next, path))
+        {
             if row.ready().is_some() {
                 return Ok(true);
             }
@@ -195,23 +209,19 @@ impl WriteBack {
         let built = &join(area, hidden_name().map_err(Error::io)?.as_bytes());
         let (mut again, mut count) = (steps.clone(), 0);
         let swapped = async {
-            make_directory(&destination.top, built, bits)
-                .await
-                .map_err(|it| self.setback(folder, it))?;
-            while let Some((path, row)) = self.next_step_in(folder, steps)? {
-                let target = join(built, below(&path, folder));
-                let placed = match row.step() {
-                    Some(Step::File(ready)) => place(&destination.top, ready, &target).await,
-                    Some(&Step::Directory { mode }) => {
-                        make_directory(&destination.top, &target, mode)
-                            .await
-                            .map(|()| Mark::default())
+            let made = place(&destination.top, Step::Directory { mode: bits }, built).await;
+            made.map_err(|error| self.setback(folder, error))?;
+            while let batch @ [_, ..] =
+                &self.next_steps(steps, |path, _| is_within(path, folder))?[..]
+            {
+                let targets = steps_of(batch, |path| join(built, below(path, folder)));
+                for ((path, _), placed) in
+                    batch.iter().zip(take_steps(&destination.top, targets).await)
+                {
+                    if let Some(mark) = self.check_placed(path, placed)? {
+                        self.ledger.tables.set(&PLACED, path, Some(&mark));
+                        count += 1;
                     }
-                    _ => continue,
-                };
-                if let Some(mark) = self.check_placed(&path, placed)? {
-                    self.ledger.tables.set(&PLACED, &path, Some(&mark));
-                    count += 1;
                 }
                 self.ledger.tables.pause().await;
             }
@@ -230,7 +240,7 @@ impl WriteBack {
             self.record_directory(folder)?;
             dropped.keys().try_for_each(|path| self.forget_saved(path))?;
         }
-        for _ in 0..count {
+        for taken in 0..count {
             let Some((path, row)) = self.next_step(&mut again)? else { break };
             let mark = self.ledger.tables.get(&PLACED, &path)?.unwrap_or_default();
             self.ledger.tables.set(&PLACED, &path, None);
@@ -239,7 +249,9 @@ impl WriteBack {
                 Some(ready) => self.arrive(destination, &path, ready, mark, mode).await?,
                 None => self.record_directory(&path)?,
             }
-            self.ledger.tables.pause().await;
+            if taken % BATCH_STEPS == 0 {
+                self.ledger.tables.pause().await;
+            }
         }
         if swapped.is_err() {
             _ = top
@@ -286,131 +298,69 @@ impl WriteBack {
         }
         Ok(())
     }
+}
 
-    /// Enters a file that has got its name, and removes what that makes useless.
-    async fn arrive(
-        &mut self,
-        destination: &Destination,
-        path: &[u8],
-        Ready { order, draft, exported }: &Ready,
-        mark: Mark,
-        mode: Mode,
-    ) -> Result<()> {
-        let (row, target) = (self.ledger.row(path)?, destination.target(path));
-        let earlier = if exported.beside { &row.beside } else { &row.have };
-        if !order.is_renamed || order.facts.attr.links > 1 {
-            self.outcome.copied += Totals::file(exported.size);
-            let mut published = self.gauges.published.get();
-            published += match earlier.as_ref().filter(|have| have.is_start_of(&order.facts)) {
-                Some(have) => {
-                    Totals { files: 0, bytes: exported.size.saturating_sub(have.mark.size) }
+/// Takes the steps in turn, each at its target, up to the first that fails and may be tried again.
+/// One thread does them all, so that they follow each other closely.
+async fn take_steps(top: &Folder, steps: Vec<(Step, Vec<u8>)>) -> Vec<io::Result<Mark>> {
+    let mut results = Vec::new();
+    let has_failed = |results: &[io::Result<Mark>]| matches!(results.last(), Some(Err(it)) if !posix::is_refusal(it));
+    match top {
+        Folder::Posix(top) => {
+            let take = move |top: &Directory, _: &[u8]| {
+                for (step, target) in steps {
+                    if !has_failed(&results) {
+                        results.push(take_step(top, step, &target));
+                    }
                 }
-                None => Totals::file(exported.size),
+                results
             };
-            self.gauges.published.set(published);
+            top.with(b"", take).await
         }
-        self.record(path, order, exported, mark, mode)?;
-        if let Some(beside) = row.beside.filter(|_| !exported.beside) {
-            let name = unfinished_name(&target);
-            if super::removals::remove(&destination.top, &name, Some(beside.mark)).await.is_ok() {
-                self.ledger.update(path, |row| row.beside = None)?;
+        Folder::S3(bucket, _) => {
+            for (step, target) in steps {
+                if !has_failed(&results) {
+                    results.push(take_step_in_s3(bucket, step, &target).await);
+                }
             }
+            results
         }
-        if matches!(destination.top, Folder::S3(..)) && draft.upload.is_none() {
-            self.ledger.spare(draft);
-        }
-        if destination.has_waiting {
-            let name = if exported.beside { unfinished_name(&target) } else { target };
-            let waiting = join(WAITING, &name);
-            _ = match &destination.top {
-                Folder::Posix(top) => top.with(&waiting, posix::remove_with_folders).await,
-                Folder::S3(bucket, _) => bucket.remove(&waiting).await,
-            };
-        }
-        Ok(())
-    }
-
-    /// Enters that the destination has a file, under its own name or beside that.
-    pub(super) fn record(
-        &mut self,
-        path: &[u8],
-        Order { facts, state, .. }: &Order,
-        exported: &Exported,
-        mark: Mark,
-        mode: Mode,
-    ) -> Result<()> {
-        self.ledger.update(path, |row| {
-            let Some(want) = row.want else { return };
-            let have = Have {
-                binding: want.binding,
-                version: version_of(facts),
-                rewrites: facts.history.rewrites,
-                finished: facts.history.changed,
-                whole: *state == State::Whole,
-                mark,
-                digest: exported.digest,
-            };
-            *if exported.beside { &mut row.beside } else { &mut row.have } = Some(have);
-            // An open file is looked at until it is closed.
-            row.pending = row.pending.take().filter(|_| *state == State::Open);
-            row.pending
-                .iter_mut()
-                .for_each(|pending| (pending.step, pending.since) = (None, Stamp::MAX));
-        })?;
-        let name = if path.is_empty() { self.route.label.as_bytes() } else { path };
-        let place = match exported.beside {
-            true => format!("; it is saved as {}", printable(split(&unfinished_name(name)).1)),
-            false => "; it is saved as it was left".into(),
-        };
-        let note = match state {
-            State::Whole => return Ok(()),
-            State::Open if mode != Mode::Last => return Ok(()),
-            State::Open => Note::Unfinished(format!("it was still open for writing{place}")),
-            State::Abandoned(_) => {
-                Note::Unfinished(format!("its writer was killed, or could not append to it{place}"))
-            }
-            State::Accompanying => {
-                Note::Unfinished(format!("it was saved together with an unfinished file{place}"))
-            }
-            State::Damaged(errno) => {
-                Note::Damaged(format!("a write to it failed: {}{place}", Error::from(*errno)))
-            }
-        };
-        self.note(path, note)
-    }
-
-    fn record_directory(&mut self, path: &[u8]) -> Result<()> {
-        self.ledger.update(path, |row| {
-            row.pending = None;
-            row.have = row.want.map(|want| Have::of_directory(want.binding));
-        })
     }
 }
 
-async fn make_directory(top: &Folder, path: &[u8], mode: u32) -> io::Result<()> {
-    let (Folder::Posix(top), false) = (top, path.is_empty()) else { return Ok(()) };
-    let make = move |top: &Directory, path: &[u8]| {
-        let (parent, name) = split(path);
-        posix::make_folders(top, parent)?.make_directory(name, mode).map(drop)
-    };
-    top.with(path, make).await
+fn take_step(top: &Directory, step: Step, target: &[u8]) -> io::Result<Mark> {
+    match step {
+        Step::File(ready) => match (&ready.draft, ready.name(target)) {
+            (Draft { path, follows: Some(mark), .. }, name) => {
+                posix::append(top, path, &name, *mark)
+            }
+            (Draft { path, shared, .. }, name) => posix::place(top, path, *shared, &name),
+        },
+        Step::Directory { mode } if !target.is_empty() => {
+            let (parent, name) = split(target);
+            posix::make_folders(top, parent)?.make_directory(name, mode).map(|_| Mark::default())
+        }
+        _ => Ok(Mark::default()),
+    }
 }
 
-/// Gives a draft the name `target`, or the one beside that.
-pub(super) async fn place(top: &Folder, ready: &Ready, target: &[u8]) -> io::Result<Mark> {
-    let Ready { draft: Draft { path, upload, shared, .. }, exported, .. } = ready;
-    let target = if exported.beside { unfinished_name(target) } else { target.into() };
-    match (top, upload.clone(), *shared) {
-        (Folder::Posix(top), _, shared) => {
-            return top
-                .with(path, move |top, draft| posix::place(top, draft, shared, &target))
-                .await;
-        }
-        (Folder::S3(bucket, _), Some((upload, receipts)), _) => {
-            bucket.complete(path, &upload, receipts).await?
-        }
-        (Folder::S3(bucket, _), None, _) if *path != target => bucket.copy(path, &target).await?,
-        (Folder::S3(..), None, _) => {}
+async fn take_step_in_s3(bucket: &Bucket, step: Step, target: &[u8]) -> io::Result<Mark> {
+    let Step::File(ready) = step else { return Ok(Mark::default()) };
+    let (name, Ready { draft, exported, .. }) = (ready.name(target), *ready);
+    match draft.upload {
+        Some((upload, receipts)) => bucket.complete(&name, &upload, receipts).await?,
+        None if draft.path != name => bucket.copy(&draft.path, &name).await?,
+        None => {}
     }
     Ok(Mark { size: exported.size, mtime_ns: exported.mtime_ns, inode: 0 })
+}
+
+/// Takes one step at `target`.
+pub(super) async fn place(top: &Folder, step: Step, target: &[u8]) -> io::Result<Mark> {
+    take_steps(top, vec![(step, target.into())]).await.remove(0)
+}
+
+/// The step of each row, with its target.
+fn steps_of(rows: &[(Vec<u8>, Row)], target: impl Fn(&[u8]) -> Vec<u8>) -> Vec<(Step, Vec<u8>)> {
+    rows.iter().filter_map(|(path, row)| Some((row.step()?.clone(), target(path)))).collect()
 }
