@@ -39,8 +39,8 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
     let mut readers = Vec::new();
     for rival in 0..RIVALS {
         stage.anyone().write_file(&path(rival), noise(0, 10)).await.unwrap();
-        for _ in 0..2 {
-            readers.push(stage.anyone().open(&path(rival), O_RDONLY).await.unwrap());
+        for rank in stage.cluster.ranks().filter(|rank| u64::from(rank.0) != rival) {
+            readers.push(stage.cluster.program(rank).open(&path(rival), O_RDONLY).await.unwrap());
         }
     }
     // A rival often stops once a fault has touched it, so that no later save covers the damage.

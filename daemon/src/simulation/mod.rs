@@ -120,7 +120,9 @@ fn run_seed(seed: u64) -> Vec<String> {
     let weather = WEATHERS[seed as usize % WEATHERS.len()];
     let copies = if weather == Weather::Loss { 2 } else { random.u8(1..=2) };
     let delay_ms_max = random.choice([1, 8, 8, 30]).unwrap();
-    let setup = Setup { seed, delay_ms_max, ..Setup::roomy(random.u16(2..=5), copies) };
+    // It takes a third node to overtake what is held up between two.
+    let nodes = random.u16(2 + u16::from(weather == Weather::Squall)..=5);
+    let setup = Setup { seed, delay_ms_max, ..Setup::roomy(nodes, copies) };
     let setup = match random.u8(..8) {
         0 => cramped(setup),
         1 => tiny(setup),
