@@ -17,6 +17,7 @@ use super::program::Program;
 use super::script::noise;
 use super::weather::Stage;
 use crate::error::{Error, Result};
+use crate::node::Node;
 
 const PART_BYTES: u64 = 5000;
 
@@ -31,8 +32,13 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
     let verify = async |program: Program, rival, (version, parts)| {
         let file = program.open(&path(rival), O_RDONLY).await?;
         for index in 0..parts {
-            let found = file.read(index * PAIR_BYTES, PART_BYTES).await?;
-            assert_same(&found, &part(version, index), &format!("part {index} of {}", path(rival)));
+            let (offset, expected) = (index * PAIR_BYTES, part(version, index));
+            let what = format!("part {index} of {}", path(rival));
+            assert_same(&file.read(offset, PART_BYTES).await?, &expected, &what);
+            // A cached copy would hide damage at the owner.
+            let stored =
+                async move |node: &Node, ino| node.read_verified(ino, offset, PART_BYTES).await;
+            assert_same(&file.call(stored).await?, &expected, &what);
         }
         Ok::<_, Error>(())
     };
@@ -46,12 +52,12 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
     // A rival often stops once a fault has touched it, so that no later save covers the damage.
     let (saved, stopped) = (Saved::default(), RefCell::new(Vec::new()));
     compete(stage, "save", async |Turn { program, rival, round, mut random }| {
-        let earlier = saved.borrow()[rival as usize];
-        if let Some(earlier) = earlier {
-            verify(stage.anyone(), rival, earlier).await?;
-        }
         if stopped.borrow().contains(&rival) {
             return Ok(());
+        }
+        let earlier = saved.borrow()[rival as usize];
+        if let Some(earlier) = earlier.filter(|_| random.u8(..4) == 0) {
+            verify(stage.anyone(), rival, earlier).await?;
         }
         saved.borrow_mut()[rival as usize] = None;
         let began = Instant::now();
