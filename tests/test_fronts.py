@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import random
 import select
 import signal
 import sqlite3
@@ -129,6 +130,32 @@ def test_nodes_fill_their_own_cells_of_a_mapping(on, both, fronts, cell):
         for agent, view in zip(agents, views, strict=True):
             assert agent(bytes, view) == agent(read, "array") == noise(size, seed)
     assert check(both)["damaged"] == []
+
+
+@pytest.mark.parametrize("fronts", [["fuse"] * 4, ["shim", "shim", "fuse", "fuse"]], ids=str)
+def test_stores_writes_and_commits_in_any_order_keep_each_writers_bytes(on, fronts):
+    size = 3 * PAGE
+
+    def churn(index):
+        choices, own = random.Random(index), bytearray(size // 4)
+        with open("array", "r+b") as file, mmap.mmap(file.fileno(), 0) as view:
+            for _ in range(150):
+                cell = choices.randrange(len(own))
+                own[cell] = choices.randrange(3)
+                os.pwrite(file.fileno(), own[cell : cell + 1], 4 * cell + index)
+                for cell in choices.sample(range(len(own)), 50):
+                    own[cell] = view[4 * cell + index] = choices.randrange(3)
+                if choices.random() < 0.3:
+                    view.flush()
+                assert view[index::4] == own
+        return own
+
+    agents = [on(front, index % 3) for index, front in enumerate(fronts)]
+    agents[0](write, "array", bytes(size))
+    columns = together(agents, churn)
+    for agent in agents:
+        array = agent(read, "array")
+        assert [array[index::4] for index in range(4)] == columns
 
 
 @pytest.mark.parametrize("front", FRONTS)

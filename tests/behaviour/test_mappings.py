@@ -10,7 +10,16 @@ import subprocess
 import pytest
 
 from harness import compile_c
-from harness.files import CHUNK, PAGE, libc, noise, read, write
+from harness.files import (
+    CHUNK,
+    FALLOC_FL_KEEP_SIZE,
+    FALLOC_FL_PUNCH_HOLE,
+    PAGE,
+    libc,
+    noise,
+    read,
+    write,
+)
 
 
 def map_file(path, access):
@@ -83,6 +92,21 @@ def test_a_writable_mapping_commits(beside_a, b, commit):
         "exit": beside_a.exit,
     }[commit]()
     assert b(os.pread, reader, 2 * size, 0) == noise(size)[:CHUNK] + new
+
+
+@pytest.mark.parametrize("zeroing", ["punch", "truncate"])
+def test_a_mapping_puts_back_bytes_that_were_zeroed(a, b, zeroing):
+    a(write, "file", b"x" * PAGE)
+    descriptor = a(os.open, "file", os.O_RDWR)
+    view = a.keep(mmap.mmap, descriptor, 0)
+    assert a(bytes, view) == b"x" * PAGE
+    if zeroing == "punch":
+        a(libc, "fallocate", descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 10, PAGE)
+    else:
+        a(lambda: [os.ftruncate(descriptor, size) for size in (10, PAGE)])
+    a(store, view, 20, b"xy")
+    a(mmap.mmap.flush, view)
+    assert b(read, "file") == (b"x" * 10 + bytes(10) + b"xy").ljust(PAGE, b"\0")
 
 
 def test_a_mapping_is_written_after_its_descriptor_is_closed(a, b):

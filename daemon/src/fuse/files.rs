@@ -227,6 +227,21 @@ impl Front {
         Ok(())
     }
 
+    pub(super) async fn allocate(
+        &self,
+        ino: Ino,
+        mode: i32,
+        offset: u64,
+        length: u64,
+    ) -> Result<()> {
+        self.node.allocate(ino, mode, offset, length).await?;
+        if mode & !libc::FALLOC_FL_KEEP_SIZE != 0 {
+            // The kernel would zero parts of pages, whose bases would then be wrong.
+            self.collect_mapped(ino, offset..offset + length).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn commit(&self, ino: Ino) -> Result<()> {
         self.node.commit(ino).await?;
         self.node.check_no_collision(ino)

@@ -370,7 +370,7 @@ impl Filesystem for Requests {
         reply: ReplyEmpty,
     ) {
         self.serve(Change, request, reply, async move |front, _| {
-            front.node.allocate(Ino(ino.0), mode, offset, length).await
+            front.allocate(Ino(ino.0), mode, offset, length).await
         });
     }
 
