@@ -63,3 +63,23 @@ impl LogicalClock {
         self.ahead.update(|ahead| ahead.max(time.saturating_sub(running)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn one_message_aligns_a_clock_that_is_behind_for_good() {
+        let (ahead, behind) = (LogicalClock::new(), LogicalClock::new());
+        ahead.observe(Duration::from_secs(3600).as_nanos() as u64);
+        let cause = ahead.tick();
+        behind.observe(ahead.now());
+        assert!(behind.tick() > cause);
+        for _ in 0..3 {
+            tokio::time::advance(Duration::from_secs(60)).await;
+            let shard = ahead.tick();
+            tokio::time::advance(Duration::from_micros(1)).await;
+            assert!(behind.tick() > shard);
+        }
+    }
+}

@@ -25,7 +25,13 @@ impl WriteBack {
         self.remove_spare_drafts(destination).await?;
         match self.area.take() {
             Some(area) => area.remove().await.map_err(|error| self.setback(b"", error)),
-            None => Ok(()),
+            None => {
+                // A full destination may have let only a part of it be made.
+                if let Folder::Posix(top) = &destination.top {
+                    _ = top.with(&area_name(self.route.tag(&self.node)), posix::remove_tree).await;
+                }
+                Ok(())
+            }
         }
     }
 

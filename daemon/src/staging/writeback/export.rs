@@ -173,8 +173,6 @@ impl ExportFile {
         if in_dataset(facts.attr.ino) {
             inside::resolve(node, &join(&job.plan.top, &self.path)).await?;
         }
-        // While it is open, the job can delete the file without spoiling the copy.
-        let _open = node.open(&caller(node), facts.attr.ino, libc::O_PATH).await?;
         let content = Content::of(job, &self.path, facts.clone(), *state).await?;
         let there = self.look(top, &content).await;
         // A policy may allow writing but not looking.
@@ -197,6 +195,8 @@ impl ExportFile {
                 job.count(|tally| tally.done += Totals::file(size));
                 return Ok(Arrival::Present(Mark::of(stat), exported));
             }
+            // While it is open, the job can delete the file without spoiling the copy.
+            let _open = node.open(&caller(node), facts.attr.ino, libc::O_PATH).await?;
             if let Folder::Posix(top) = top {
                 let reopens = self.order.reopens;
                 let check = move |top: &_, path: &[u8]| posix::check_writable(top, path, reopens);

@@ -299,7 +299,9 @@ pub(super) fn remove_tree(folder: &Directory, name: &[u8]) -> io::Result<()> {
     if stat.kind() != Kind::Directory {
         return folder.remove(name, false);
     }
-    let inner = folder.make_directory(name, stat.mode)?;
+    let is_open = stat.mode & libc::S_IRWXU == libc::S_IRWXU;
+    let inner =
+        if is_open { folder.descend(name)? } else { folder.make_directory(name, stat.mode)? };
     each_name(&inner, |listed| match Kind::of(listed.mode) {
         Kind::Directory => remove_tree(&inner, &listed.name),
         _ => inner.remove(&listed.name, false),
