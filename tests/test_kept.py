@@ -238,14 +238,17 @@ def small_disk(box):
 
 
 @pytest.mark.needs_root
-def test_the_oldest_results_give_way_only_when_a_job_needs_the_room(box, small_disk):
+@pytest.mark.parametrize("need", ["writes", "stage-in"])
+def test_the_oldest_results_give_way_only_when_a_job_needs_the_room(box, small_disk, need):
     scratch = ["--scratch", small_disk]
     for name in ("old", "new"):
         crash(box, name, *scratch, *SAVE, weights=WEIGHTS * 2)
     fill = 'head -c {}M /dev/urandom > "$MAYFLY_MOUNT/a"; sync "$MAYFLY_MOUNT/a"'
     box("run", *scratch, *script(fill.format(8)))
     assert [it["name"] for it in listed(box)] == ["old", "new"]
-    box("run", *scratch, *script(fill.format(30)))
+    (box.work / "input").write_bytes(WEIGHTS * 3)
+    stage_in = ["--stage-in", "input", "a", "--", "true"]
+    box("run", *scratch, *(script(fill.format(30)) if need == "writes" else stage_in))
     assert [it["name"] for it in listed(box)] == ["new"]
     box("rescue", "new")
     assert_whole(box.work / "out", WEIGHTS * 2)

@@ -206,6 +206,13 @@ def test_without_an_admin_a_job_stages_out_after_its_keeper_is_killed(cluster, h
     assert_saved(job.wait())
 
 
+def test_without_an_admin_a_job_stages_out_after_its_users_logout(cluster):
+    """That is when systemd clears /dev/shm."""
+    assert_saved(
+        cluster.submit(run_without_admin(f"{WRITE}; srun sh -c 'rm -rf /dev/shm/*'")).wait()
+    )
+
+
 def test_without_an_admin_a_failure_outlives_the_job(cluster):
     up = 'mayfly up --scratch /mnt --stage-out cpkt out; eval "$(mayfly env)"'
     job = cluster.submit(f"{up}; {WRITE_AND_WAIT}")
