@@ -351,3 +351,16 @@ def test_the_summary_says_what_was_drained_and_what_was_not_saved(box):
     assert re.search(r"drain ckpt -> \S+: 2 files, 8 B in all\n", said), said
     assert "drained 8 B in 2 files; staged out 4 B in 2 files\n" in said
     assert "written and not saved: 11 B in 2 files, such as ckpt2, data/changed\n" in said
+
+
+def test_a_rescue_puts_no_torn_file_over_a_whole_one(box):
+    box("up", "--name", "job", "--nodes", 2, "--drain", "ckpt", "out")
+    write_checkpoint(box, "job")
+    box("drain", "--name", "job", "--wait")
+    tear = 'open F, ">", "$ENV{MAYFLY_MOUNT}/ckpt/weights"; syswrite F, "x" x 4e6'
+    wait = 'syswrite STDOUT, "\\n"; sleep 300'
+    writer = box.start("exec", "--name", "job", "--", "perl", "-e", f"{tear}; {wait}")
+    writer.stdout.readline()
+    kill(box.processes())
+    assert "unfinished: ckpt/weights" in box("rescue", "job").stderr
+    assert (box.work / "out/weights").read_bytes() == WEIGHTS

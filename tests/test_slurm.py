@@ -201,14 +201,14 @@ def test_a_job_loses_a_node(cluster, copies, lost):
         cluster.boot(lost)
     # The node shows as idle just before it runs the lost job's epilog. Another job outlasts that.
     cluster.submit("true").wait()
-    saved = {path.name: path.read_bytes() for path in folder.glob("out/*")}
+    saved = {path.name: path.read_bytes() for path in folder.glob("out/[!.]*")}
     whole = {str(n): b"%d\n" % n for n in range(1, 21)} | {"weights": weights}
     if copies == 2:
         assert job.result()["state"] == "complete", job.result()
         assert saved == whole
     else:
         assert job.result()["state"] == "failed"
-        assert saved.items() < whole.items()
+        assert saved == {}
         cluster.submit(f"mayfly rescue {job.id} --discard").wait()
     assert any("down" in line for line in job.result()["summary"])
     assert (folder / f"mayfly-{job.id}.log").read_text().count(" serving") == len(NODES) - 1

@@ -180,6 +180,16 @@ def test_an_allocation_whose_epilog_is_missed_on_one_node_leaves_nothing(cluster
     cluster.submit("true").wait()
 
 
+def test_roots_process_for_room_ends_with_its_job_though_the_epilog_is_missed(cluster):
+    failed = cluster.submit('echo 1 > "$MAYFLY_MOUNT/a"', MISTYPED, "-N1", "-wn1").wait()
+    (cluster.switches / "no-epilog-n1").touch()
+    look = "grep -ls ^mayfly-room /proc/[0-9]*/comm; mayfly down"
+    cluster.submit(look, "-Cmayfly", "-N1", "-wn1").wait()
+    wait_until(lambda: processes(cluster) == [], "the process to end", 30)
+    (cluster.switches / "no-epilog-n1").unlink()
+    rescue(failed, "--discard", "-N1", "-wn1").wait()
+
+
 def test_a_requeue_keeps_the_earlier_result_and_its_data(cluster):
     first = f'[ -n "$SLURM_RESTART_COUNT" ] || {{ {WRITE_AND_WAIT}; }}'
     job = cluster.submit(first, MISTYPED, "--requeue")

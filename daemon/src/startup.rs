@@ -1,6 +1,7 @@
 //! How a node starts, or picks up after a kill, and the chores that it does from then on.
 
 use crate::calls;
+use crate::home::Commit;
 use crate::node::{Node, Settings};
 use crate::peer::{self, Transport};
 use crate::raw::Shared;
@@ -8,7 +9,7 @@ use crate::staging::{self};
 use crate::store::Store;
 use anyhow::{Context, bail};
 use mayfly_protocol::board::Board;
-use mayfly_protocol::{VERSION, layout};
+use mayfly_protocol::{Ino, VERSION, layout};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
@@ -32,7 +33,19 @@ impl Node {
     }
 
     /// For a rescue, in which nothing may reach a destination that has not been asked for again.
-    pub(crate) fn start_without_drains(
+    pub(crate) fn start_for_rescue(
+        settings: Settings,
+        transport: Rc<dyn Transport>,
+    ) -> anyhow::Result<Node> {
+        let node = Node::start_without_drains(settings, transport)?;
+        // A close would have committed these writes, so their writers died with the file open.
+        for (key, _) in node.store.all::<Commit>()? {
+            node.abandon(Ino(key.major), node.clock.tick());
+        }
+        Ok(node)
+    }
+
+    fn start_without_drains(
         settings: Settings,
         transport: Rc<dyn Transport>,
     ) -> anyhow::Result<Node> {

@@ -14,19 +14,21 @@ use std::process::Stdio;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::errand::Errand;
-use super::job::{Job, remove_roots};
+use super::job::{Job, lock_file, remove_roots};
 use super::site::Site;
 use super::user::User;
 use crate::instance::REMOVAL_PATIENCE;
 use crate::kept::room;
 use crate::slurm::folders::{
-    SCRATCH_PREFIX, job_ids, kept_folder, room_socket, state_folder, user_folder,
+    SCRATCH_PREFIX, instance_folder, job_ids, kept_folder, room_socket, state_folder, user_folder,
 };
 use crate::{alarm, program, units};
 
 const KEPT_FILE: &str = "kept";
+const JOB_CHECK_INTERVAL_MS: u16 = 5000;
 const DISMISSAL_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(PartialEq, Eq)]
@@ -139,12 +141,28 @@ pub(super) fn withdraw_room(job_id: u32) {
     let _ = stream.write_all(b"0\n").and_then(|()| stream.read(&mut [0]));
 }
 
+/// Nothing once the job's instance has gone, though its epilog has not come.
+fn next_request(listener: &UnixListener, job_id: u32) -> Option<UnixStream> {
+    loop {
+        let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+        if poll(&mut waiting, JOB_CHECK_INTERVAL_MS) == Ok(1) {
+            return listener.accept().ok().map(|(stream, _)| stream);
+        }
+        // A prolog that has yet to start the instance holds the lock.
+        let is_unattended = || lock_file(job_id).map_or(true, |lock| lock.try_lock().is_ok());
+        if instance_folder(job_id).symlink_metadata().is_err() && is_unattended() {
+            let _ = fs::remove_file(room_socket(job_id));
+            return None;
+        }
+    }
+}
+
 /// The process that [`offer_room`] starts. `scratch` is the job's own.
 pub(crate) fn serve_room(job_id: u32, scratch: &Path) -> Result<()> {
     program::become_background(c"mayfly-room");
     let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let device = |path: &Path| path.metadata().map(|facts| facts.dev()).ok();
-    for stream in listener.incoming().flatten() {
+    while let Some(stream) = next_request(&listener, job_id) {
         let request = room::read_request(&stream);
         if !room_socket(job_id).exists() {
             // Its end tells the epilog that this process has gone.

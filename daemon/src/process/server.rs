@@ -156,7 +156,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     // An empty store would pass for a job that has written nothing.
     let is_lost = config.is_rescue && !Store::exists(&config.scratch);
     ensure!(!is_lost, "the journal in {} is gone", config.scratch.display());
-    let start = if config.is_rescue { Node::start_without_drains } else { Node::start };
+    let start = if config.is_rescue { Node::start_for_rescue } else { Node::start };
     let node = start(settings, Rc::new(transport))?;
     node.staging.set_paths(config.paths.clone());
     // The wait stalls this daemon, so it must end well before peers take that for a fault.
