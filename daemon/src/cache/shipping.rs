@@ -158,6 +158,13 @@ impl Node {
                 exposed = node.commit_shipped(&file).await?;
             }
             drop(turn);
+            if commit {
+                let writes = &mut file.state_mut().writes;
+                if let Some(exposed) = exposed.take() {
+                    writes.note_unrefreshed(exposed);
+                }
+                exposed = writes.unrefreshed.take();
+            }
             if let Some(exposed) = exposed {
                 node.refresh_exposed(&file, exposed).await;
             }
@@ -230,7 +237,7 @@ impl Node {
             let (mapper, pieces) = (file.state().inode.mapper, file.state().clip_mapped(pieces));
             if let Some(mapper) = mapper.filter(|mapper| *mapper != self.rank()) {
                 drop(traffic);
-                return self.write_via_mapper(file.ino, mapper, pieces).await.map(|()| None);
+                return self.write_via_mapper(file, mapper, pieces).await.map(|()| None);
             }
             let sum = file.state().sum_with(&pieces);
             match self.scatter(file.ino, sum.epoch, pieces.clone(), commit.then_some(sum)).await {
@@ -319,6 +326,7 @@ impl Node {
         }
         let mut state = file.state_mut();
         state.writes.shipped = None;
+        state.writes.last_exposed.clone_from(&exposed);
         if inode.version > state.inode.version {
             let alone = inode.version == state.inode.version + 1;
             state.inode = inode;

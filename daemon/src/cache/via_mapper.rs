@@ -30,7 +30,7 @@ impl Node {
 
     pub(super) async fn write_via_mapper(
         &self,
-        ino: Ino,
+        file: &File,
         mapper: Rank,
         pieces: Vec<Piece>,
     ) -> Result<()> {
@@ -43,7 +43,22 @@ impl Node {
             blocks::split(piece.range(), CHUNK_BYTES)
                 .for_each(|part| parcel.add(piece.part(&part), true));
         }
-        self.call(mapper, WriteMapped { ino, parcel, end, commit, append: None }).await.map(drop)
+        let write = WriteMapped { ino: file.ino, parcel, end, commit, append: None };
+        let (_, exposed) = self.call(mapper, write).await?;
+        if commit {
+            file.state_mut().writes.note_unrefreshed(exposed.into_iter().chain([mapper]));
+        }
+        Ok(())
+    }
+
+    async fn commit_without_refresh(&self, file: &File) -> Result<()> {
+        let _turn = file.shipping.lock().await;
+        let _traffic = file.traffic.write().await;
+        // Writes of this node's own may be among them.
+        if let Some(exposed) = self.commit_shipped(file).await? {
+            file.state_mut().writes.note_unrefreshed(exposed);
+        }
+        Ok(())
     }
 
     pub(super) async fn append_via_mapper(
@@ -62,6 +77,7 @@ impl Node {
             WriteMapped { ino, parcel, end: piece.range().end, commit: true, append: Some(op) },
         ))
         .await
+        .map(|(end, _)| end)
     }
 }
 
@@ -83,7 +99,8 @@ impl Call for CheckMapping {
     }
 }
 
-/// Has the mapper write for another node. The reply is the end of the bytes.
+/// Has the mapper write for another node. The reply is the end of the bytes, and the nodes that the
+/// caller has to refresh: one of them may have a page locked for a read that waits for this call.
 #[derive(Archive, Serialize, Deserialize)]
 pub(crate) struct WriteMapped {
     ino: Ino,
@@ -96,9 +113,9 @@ pub(crate) struct WriteMapped {
 }
 
 impl Call for WriteMapped {
-    type Reply = u64;
+    type Reply = (u64, Vec<Rank>);
 
-    async fn serve(self, node: &Node, _from: Rank) -> Result<u64> {
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Self::Reply> {
         let WriteMapped { ino, parcel, end, commit, append } = self;
         let pieces: Vec<Piece> = parcel.unpack()?.into_iter().map(|(piece, _)| piece).collect();
         let file = node.current(ino).await?;
@@ -109,10 +126,10 @@ impl Call for WriteMapped {
                 node.end_mapping(&file).await?;
                 drop(gate);
                 let bytes: Vec<Bytes> = pieces.iter().filter_map(Piece::bytes).cloned().collect();
-                return node.append_once(op, ino, bytes.concat().into()).await;
+                return Ok((node.append_once(op, ino, bytes.concat().into()).await?, Vec::new()));
             }
             if let Some(end) = node.store.receipt(op)? {
-                return Ok(end);
+                return Ok((end, Vec::new()));
             }
             node.follow_length(&file).await?;
             base = file.attr().size;
@@ -123,12 +140,18 @@ impl Call for WriteMapped {
         }
         // A mapping that has just ended may send these on to the next mapper.
         let _gate = append.map(|_| gate);
-        node.flush(&file, commit).await?;
+        node.flush(&file, append.is_some()).await?;
+        if commit && append.is_none() {
+            node.commit_without_refresh(&file).await?;
+        }
         node.check_writes(ino)?;
         if let Some(op) = append {
             node.store.commit(Batch::default().receipt(op, base + end))?;
         }
-        Ok(base + end)
+        // Another commit may have taken the bytes, or they may have gone on to the next mapper.
+        let writes = &file.state().writes;
+        let exposed = writes.last_exposed.iter().chain(writes.unrefreshed.iter().flatten());
+        Ok((base + end, exposed.copied().collect()))
     }
 
     fn bulk(&mut self) -> Option<&mut Bulk> {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_protocol::limits::{BLOCK_BYTES, FILE_BYTES_MAX, PAIR_BYTES};
-use mayfly_protocol::{Attr, Errno, Ino};
+use mayfly_protocol::{Attr, Errno, Ino, Rank};
 
 use super::file::{File, State};
 use crate::clock::{Stamp, now_ns};
@@ -42,6 +42,10 @@ pub(super) struct Writes {
     /// The sum of what is queued or in flight.
     pub(super) queued: Option<Commit>,
     pub(super) shipped: Option<Commit>,
+    /// Writes are committed at the home, and these nodes may still show the old bytes.
+    pub(super) unrefreshed: Option<Vec<Rank>>,
+    /// The nodes that the latest commit had to refresh.
+    pub(super) last_exposed: Vec<Rank>,
     /// A task that ships the queue is on its way.
     scheduled: bool,
     /// The kernel's page cache for FUSE has not seen some of the writes.
@@ -65,7 +69,15 @@ impl Writes {
     }
 
     pub(super) fn is_dirty(&self) -> bool {
-        self.queued.is_some() || self.shipped.is_some()
+        self.queued.is_some() || self.shipped.is_some() || self.unrefreshed.is_some()
+    }
+
+    /// Leaves it to the next commit to refresh these nodes.
+    pub(super) fn note_unrefreshed(&mut self, ranks: impl IntoIterator<Item = Rank>) {
+        let unrefreshed = self.unrefreshed.get_or_insert_default();
+        unrefreshed.extend(ranks);
+        unrefreshed.sort_unstable();
+        unrefreshed.dedup();
     }
 
     pub(super) fn overlay(&self, mut attr: Attr) -> Attr {
