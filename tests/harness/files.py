@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import random
 import struct
@@ -64,3 +65,12 @@ def range_lock(descriptor, command, kind, start=0, length=0):
     answer = fcntl.fcntl(descriptor, command, struct.pack(layout, kind, 0, start, length, 0))
     kind, _, start, length, _ = struct.unpack(layout, answer)
     return kind, start, length
+
+
+def map_file(path):
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
+
+
+def store(view, offset, data):
+    view[offset : offset + len(data)] = data

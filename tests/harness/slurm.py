@@ -12,6 +12,7 @@ from harness import commands
 from harness.commands import REPOSITORY, run
 
 NODES = ("n1", "n2", "n3")
+EXAMPLES = REPOSITORY / "slurm/examples"
 SETTINGS = 'deadline = "3s"\nbarrier_deadline = "8s"\ncapacity = "1G"\n'
 SAVE = "--comment=mayfly --stage-out ckpt out"
 # Each node writes a file into ckpt.

@@ -1,5 +1,5 @@
 //! The back end's tests work on files: the machine's libc, and libraries assembled for the purpose.
-//! `tests/test_patcher.py` runs the patched code.
+//! `tests/shim/test_patcher.py` runs the patched code.
 
 mod decoding;
 mod planning;

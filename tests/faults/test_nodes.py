@@ -1,4 +1,4 @@
-"""Nodes that are slow, silent or lost. test_staging.py and test_slurm.py lose nodes too."""
+"""Nodes that are slow, silent or lost. The tests of staging and Slurm lose nodes too."""
 
 import os
 import signal

@@ -3,15 +3,14 @@
 import json
 import os
 import random
-import secrets
 import shutil
-import stat
 import sys
 
 import pytest
 
 from harness import REPOSITORY, run, undocumented
 from harness.slurm import (
+    EXAMPLES,
     NODES,
     SAVE,
     WRITE,
@@ -22,8 +21,6 @@ from harness.slurm import (
 )
 
 pytestmark = pytest.mark.needs_root
-
-EXAMPLES = REPOSITORY / "slurm/examples"
 
 
 @pytest.mark.parametrize("example", ["torchrun.sbatch", "torchrun-no-admin.sbatch"])
@@ -97,29 +94,6 @@ def test_mistakes_fail_the_job_with_the_reason_and_drain_nothing(cluster):
         assert "ran\n" not in job.output()
         assert named in job.result()["error"]
     cluster.run("rm", "/dev/shm/in-the-way", host="n2")
-
-
-def test_an_admins_mistake_fails_only_the_jobs_that_ask(cluster):
-    cluster.configure('capacty = "1G"\n')
-    asking, other = cluster.submit("true", "-C", "mayfly"), cluster.submit("true")
-    assert "capacty: unknown key" in asking.wait("FAILED").output()
-    other.wait()
-
-    site = cluster.site / "site.toml"
-    cluster.configure()
-    site.write_text(site.read_text().replace('"/mnt"', '"/mnt/made/on-demand"'))
-    assert "/mnt/made" in cluster.submit("true", "-N1", "-C", "mayfly").wait("FAILED").output()
-    cluster.run("mkdir", "/mnt/made", host="n1")
-    cluster.submit("true", "-N1", "-wn1", "-C", "mayfly").wait()
-    cluster.run("rmdir", "/mnt/made/on-demand", "/mnt/made", host="n1")
-
-    cluster.configure()
-    settings = cluster.slurm_conf.read_text()
-    try:
-        cluster.slurm_conf.write_text(settings.replace("DeferBatch", "DeferBatch,Serial"))
-        assert "has Serial" in cluster.submit("true", "-C", "mayfly").wait().output()
-    finally:
-        cluster.slurm_conf.write_text(settings)
 
 
 def test_the_epilog_waits_for_the_last_node_after_a_cancel(cluster):
@@ -266,76 +240,6 @@ def test_a_prolog_sweeps_up_after_a_missed_epilog_and_a_reboot(cluster):
     assert_saved(job)
 
 
-def test_two_users_on_the_same_nodes_cannot_reach_each_other(cluster):
-    cluster.configure('ports = "27000-27001"\n')
-    ada = cluster.submit(WRITE_AND_WAIT, SAVE)
-    ada.await_output("written")
-    # With a job between them, both try the same port first.
-    cluster.submit("true")
-    look = f"""
-        srun sh -c 'ls -A "$MAYFLY_MOUNT"; cd /run/mayfly/{ada.id}/user
-            ls mount instance /mnt/mayfly-job-{ada.id}-*/user 2>&1
-            SLURM_JOB_ID={ada.id} mayfly status --name job-{ada.id} 2>&1; true'; {WRITE}"""
-    bob = cluster.submit(look, SAVE, user="bob").wait()
-    assert bob.output().count("Permission denied") == 3 * len(NODES), bob.output()
-    assert bob.output().count("you have no instance") == len(NODES)
-    assert "ckpt" not in bob.output()
-    ada.cancel()
-    assert_saved(ada.wait("CANCELLED"))
-    assert_saved(bob)
-
-
-def test_root_follows_no_link_that_a_user_plants(cluster):
-    precious = cluster.folder / "precious"
-    precious.mkdir()
-    (precious / "file").touch()
-    script = f"""
-        for folder in /run/mayfly/$SLURM_JOB_ID /mnt/mayfly-job-$SLURM_JOB_ID-*; do
-            mv $folder/user $folder/moved 2>/dev/null && echo moved
-            ln -s {precious} $folder/user/link; mkdir -p $folder/user/a/b; chmod 0 $folder/user/a
-        done
-        ln -sf {precious}/file mayfly-$SLURM_JOB_ID.json"""
-    job = cluster.submit(script, "-N1", "-C", "mayfly").wait()
-    assert job.output() == ""
-    assert (precious / "file").read_text() == ""
-
-
-def test_s3_keys_come_from_a_file_of_the_users(cluster):
-    folder, keys = cluster.new_folder(), ("tests", secrets.token_hex(16))
-    server = [f"MINIO_ROOT_USER={keys[0]}", f"MINIO_ROOT_PASSWORD={keys[1]}", "MINIO_BROWSER=off"]
-    server += ["MINIO_UPDATE=off", "minio", "server", "--address", "login:9000", "/dev/shm/s3"]
-    # It ends with the cluster, whose network leads nowhere else.
-    cluster.run("sh", "-c", 'setsid --fork env "$@" >/dev/null 2>&1', "sh", *server)
-    curl = [
-        "curl",
-        "--silent",
-        "--fail",
-        "--aws-sigv4",
-        "aws:amz:us-east-1:s3",
-        "--user",
-        ":".join(keys),
-    ]
-    curl += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-    bucket = "http://login:9000/runs"
-    wait_until(
-        lambda: cluster.run(*curl, "-XPUT", bucket, status=None).returncode == 0, "MinIO", 60
-    )
-    cluster.run(*curl, "-XPUT", "--data-binary", "pixels", f"{bucket}/in/a")
-    (folder / "keys").write_text(
-        f"[default]\naws_access_key_id = {keys[0]}\naws_secret_access_key = {keys[1]}\n"
-        "endpoint_url = http://login:9000\n"
-    )
-    (folder / "keys").chmod(0o600)
-
-    comment = "--comment=mayfly --s3-credentials keys --stage-in s3://runs/in data"
-    refused = cluster.submit("true", comment, cwd=folder).wait("FAILED")
-    assert "keys" in refused.result()["error"] and "Permission denied" in refused.result()["error"]
-    os.chown(folder / "keys", 5001, 5001)
-    cluster.submit(WRITE, f"{comment} --stage-out . s3://runs/out", cwd=folder).wait()
-    saved = [cluster.run(*curl, f"{bucket}/out/{key}").stdout for key in ("data/a", "ckpt/n3")]
-    assert saved == ["pixels", "n3\n"]
-
-
 def test_a_job_may_end_its_file_system_early(cluster):
     saving = cluster.submit(f"{WRITE}; mayfly down; srun true", SAVE)
     discarding = cluster.submit(f"{WRITE}; mayfly down --discard", SAVE)
@@ -357,14 +261,6 @@ def test_a_job_array(cluster):
     job = cluster.submit(EXAMPLES / "array.sbatch").wait()
     results = [(job.folder / f"results/{n}/numbers").read_text() for n in (1, 2, 3)]
     assert results == ["1\n", "1\n2\n", "1\n2\n3\n"]
-
-
-def test_the_daemons_keep_to_the_sites_interface_and_ports(cluster):
-    cluster.configure('interface = "eth0"\nports = "28000-28009"\n')
-    job = cluster.submit(f"{WRITE}; srun ss -Hltn '( sport >= 28000 and sport <= 28009 )'", SAVE)
-    listening = sorted(line.split()[3] for line in job.wait().output().splitlines())
-    assert listening == [f"10.77.0.{n}:{28000 + job.id % 10}" for n in (1, 2, 3)]
-    assert_saved(job)
 
 
 def test_salloc_is_served_by_both_routes(cluster):
@@ -408,46 +304,6 @@ def test_both_routes_report_on_every_node(cluster):
     assert "  wrote 9 B in 3 files" in jobs[1].output()
 
 
-def test_up_and_down_without_an_admin(cluster):
-    job = cluster.submit(EXAMPLES / "steps-no-admin.sbatch").wait()
-    assert (job.folder / "hosts.txt").read_text() == "n1\nn2\nn3\n"
-
-
-def test_a_step_holds_up_no_task_and_shows_no_secret(cluster):
-    script = """
-        srun hostname | wc -l
-        tr '\\0' ' ' < $(dirname $(grep -ls ^mayfly-keeper /proc/[0-9]*/comm))/cmdline; echo
-        tr '\\0' ' ' < $(dirname $(grep -ls ^mayfly-daemon /proc/[0-9]*/comm))/cmdline; echo
-        mayfly status | awk '$2 == "up" { print $3 }'; mkdir "$MAYFLY_MOUNT/ckpt" """
-    job = cluster.submit(run_without_admin(script, "--interface eth0"), "-n24").wait()
-    assert job.output().splitlines()[:6] == [
-        "24",
-        f"{cluster.bin}/mayfly keep ",
-        "mayfly serve ",
-        *NODES,
-    ]
-
-
-def test_without_an_admin_a_warning_and_a_cancel_stage_out(cluster):
-    heedless = cluster.submit(run_without_admin(f"trap : USR1; {WRITE_AND_WAIT}"))
-    heedless.await_output("written")
-    heedless.cancel("--batch", "--signal=USR1")
-    heedless.await_output("stage-out ckpt")
-    assert_saved(heedless)
-
-    up = 'mayfly up --scratch /mnt --stage-out ckpt out; eval "$(mayfly env)"'
-    no_exec = run_without_admin(WRITE_AND_WAIT).removeprefix("exec ") + "\necho after"
-    stubborn = run_without_admin(f"{WRITE}; trap '' TERM; echo written; sleep 300")
-    scripts = [f"{up}; {WRITE_AND_WAIT}", no_exec, stubborn]
-    jobs = [heedless, *map(cluster.submit, scripts)]
-    for job in jobs:
-        job.await_output("written")
-    for job in jobs:
-        job.cancel()
-    for job in jobs:
-        assert_saved(job.wait("CANCELLED"))
-
-
 def test_host_lists_are_read_as_slurm_reads_them(cluster):
     """`mayfly daemon` names the peers that never came, in the order of their ranks."""
     folder = cluster.new_folder()
@@ -477,26 +333,3 @@ def test_host_lists_are_read_as_slurm_reads_them(cluster):
         *words, "--barrier-deadline", "0.1", "--access=preload", user="ada", cwd=folder, status=1
     )
     assert f" on {', '.join(f'{host}:7700' for host in expected)} within" in failed.stderr
-
-
-def test_init_keeps_the_key_and_the_admins_edits(mayfly, tmp_path):
-    site = tmp_path / "site"
-    printed = run(mayfly, "slurm", "init", site, "--scratch", "/nvme", umask=0o077).stdout
-    assert f"\nProlog={site}/prolog\n" in printed
-    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in site.iterdir()}
-    hooks = dict.fromkeys(["prolog", "epilog", "task-prolog"], 0o755)
-    assert modes == {"site.key": 0o600, "site.toml": 0o644} | hooks
-
-    with open(site / "site.toml", "a") as settings, open(site / "prolog", "a") as prolog:
-        settings.write('feature = "bb"\r\n')
-        prolog.write("# ours\n")
-    before = {path: path.read_bytes() for path in site.iterdir()}
-    again = run(mayfly, "slurm", "init", site, "--scratch", "/other")
-    assert {path: path.read_bytes() for path in site.iterdir()} == before
-    assert "scratch stays /nvme" in again.stderr
-    assert "sbatch -C bb" in again.stdout
-
-    moved = shutil.copy(mayfly, tmp_path / "mayfly")
-    run(moved, "slurm", "init", site)
-    assert f"\nmayfly={moved}\n" in (site / "prolog").read_text()
-    assert (site / "prolog").read_text().endswith("# ours\n")
