@@ -41,8 +41,6 @@ fn main() {
     // Clippy makes no program, and lints the shim as a member of the workspace.
     let shim = if supported && !cfg!(clippy) { build_shim(&out) } else { empty_shim(&out) };
     println!("cargo::rustc-env=MAYFLY_SHIM={}", shim.display());
-    // Leaves gaps around the code, so that all of it can go in huge pages; see the daemon's `raw`.
-    println!("cargo::rustc-link-arg-bins=-Wl,-z,max-page-size=0x200000");
     for source in ["build.rs", "Cargo.lock", "client-preload", "daemon/protocol"] {
         println!("cargo::rerun-if-changed={source}");
     }

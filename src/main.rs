@@ -13,11 +13,10 @@
 //! | [`hooks`], [`rescue`], [`start`], [`launch`], [`keeper`], [`lifecycle`] | Starting and ending an instance |
 //! | [`inventory`], [`job_result`], [`monitor`], [`job_watch`], [`delivery`], [`instance`] | Using a running one |
 //! | [`orders`], [`footprint`], [`kept`], [`plan`], [`transfers`], [`options`] | Describing one |
-//! | [`alarm`], [`slurm`], [`shim`], [`progress`], [`program`], [`logging`], [`signals`], [`allocator`] | This process |
+//! | [`alarm`], [`slurm`], [`shim`], [`progress`], [`program`], [`logging`], [`signals`] | This process |
 //! | [`anchors`], [`folders`], [`json`], [`output`], [`storage`], [`network`], [`units`] | This machine, and text |
 
 mod alarm;
-mod allocator;
 mod anchors;
 mod cli;
 mod commands;
@@ -58,8 +57,6 @@ mod units;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    allocator::favour_this_thread();
-    allocator::restore_huge_pages();
     let command = cli::Cli::read().command;
     let failure = command.failure_status();
     ExitCode::from(command.run().unwrap_or_else(|error| {

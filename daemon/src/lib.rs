@@ -23,7 +23,7 @@ mod node;
 mod peer;
 mod placement;
 pub mod process;
-mod process_table;
+pub mod process_table;
 mod raw;
 mod room;
 #[cfg(test)]

@@ -1,37 +1,76 @@
-//! What the kernel says of a process.
+//! What the kernel says of a process or thread, in `/proc/PID/stat`.
 
-/// The fields of `/proc/PID/stat`, from the state on.
-fn status(pid: i32) -> Option<String> {
-    let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The command's name may hold anything, so fields are counted from its closing bracket.
-    String::from_utf8(status.rsplit(|byte| *byte == b')').next()?.to_vec()).ok()
+use std::fmt::Display;
+
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
+
+fn stat(pid: impl Display) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
+}
+
+fn has_signal(mask: u64, signal: i32) -> bool {
+    mask & 1 << (signal - 1) != 0
 }
 
 /// Whether the process's first thread has ended, whatever its others do.
-pub(crate) fn is_zombie(pid: i32) -> bool {
-    status(pid).is_some_and(|status| status.starts_with(" Z"))
+pub fn is_zombie(pid: i32) -> bool {
+    stat(pid).is_some_and(|stat| stat.state == 'Z')
 }
 
 /// When the process started, in clock ticks since boot; `None` once it has ended.
-pub(crate) fn start_time(pid: i32) -> Option<u64> {
-    let status = status(pid)?;
-    let fields: Vec<&str> = status.split_whitespace().collect();
-    let (state, threads, started) = (*fields.first()?, *fields.get(17)?, fields.get(19)?);
+pub fn start_time(pid: i32) -> Option<u64> {
+    let stat = stat(pid)?;
     // A zombie with other threads is a process whose first thread has left.
-    let ended = matches!(state, "Z" | "X") && matches!(threads, "0" | "1");
-    if ended { None } else { started.parse().ok() }
+    let ended = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
+    (!ended).then_some(stat.starttime)
 }
 
 /// Whether the thread is on its way out because a signal has ended its process.
-pub(crate) fn is_dying_of_a_signal(thread: i32) -> bool {
-    let Some(status) = status(thread) else { return false };
-    let field = |index| status.split_whitespace().nth(index)?.parse::<u64>().ok();
-    let (flags, exit_code) = (field(6).unwrap_or(0), field(49).unwrap_or(0));
-    flags & libc::PF_EXITING as u64 != 0 && exit_code & 0x7f != 0
+pub fn is_dying_of_a_signal(thread: i32) -> bool {
+    stat(thread).is_some_and(|stat| {
+        stat.flags & libc::PF_EXITING as u32 != 0 && stat.exit_code.unwrap_or(0) & 0x7f != 0
+    })
 }
 
 /// Whether a signal that ends the thread is waiting for it. The kernel turns each into `SIGKILL`.
-pub(crate) fn is_being_killed(pid: i32) -> bool {
-    let pending = || status(pid)?.split_whitespace().nth(28)?.parse::<u64>().ok();
-    pending().is_some_and(|signals| signals & 1 << (libc::SIGKILL - 1) != 0)
+pub fn is_being_killed(pid: i32) -> bool {
+    stat(pid).is_some_and(|stat| has_signal(stat.signal, libc::SIGKILL))
+}
+
+/// Whether this process ignores a signal. Real-time signals are not shown.
+pub fn is_ignored(signal: i32) -> bool {
+    stat("self").is_some_and(|stat| has_signal(stat.sigignore, signal))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_process_with_an_awkward_name_is_followed_to_its_end() {
+        let script = r"printf 'a) Z (\377' > /proc/$$/comm; echo; read line";
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = shell.spawn().unwrap();
+        child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        let pid = child.id() as i32;
+        assert!(start_time(pid) >= start_time(std::process::id() as i32));
+        assert!(start_time(pid).is_some() && !is_zombie(pid) && !is_being_killed(pid));
+
+        child.kill().unwrap();
+        let flags = nix::sys::wait::WaitPidFlag::WEXITED | nix::sys::wait::WaitPidFlag::WNOWAIT;
+        nix::sys::wait::waitid(nix::sys::wait::Id::Pid(nix::unistd::Pid::from_raw(pid)), flags)
+            .unwrap();
+        assert!(is_zombie(pid) && is_dying_of_a_signal(pid) && start_time(pid).is_none());
+        child.wait().unwrap();
+    }
+
+    #[test]
+    fn rust_ignores_a_broken_pipe_and_nobody_can_ignore_a_kill() {
+        assert!(is_ignored(libc::SIGPIPE) && !is_ignored(libc::SIGKILL));
+    }
 }

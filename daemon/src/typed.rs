@@ -1,20 +1,11 @@
 //! Files that people type: they read the same however an editor has saved them.
 
-/// The text in UTF-8 or UTF-16, with no byte-order mark, plain spaces and Unix line ends.
+/// Decodes UTF-8, or what a byte-order mark names, into text with plain spaces and Unix line ends.
 ///
 /// A stray byte becomes U+FFFD, so a comment in another encoding does no harm.
 pub fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    text.replace('\u{a0}', " ")
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
 #[cfg(test)]
