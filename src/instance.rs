@@ -12,7 +12,7 @@ use mayfly_daemon::control::{
     Client, NodeStatus, Note, Request, Watcher, remove_unsaved_mark, unsaved_mark,
 };
 use mayfly_daemon::process::is_served;
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
@@ -186,7 +186,7 @@ impl Instance {
             None => (plan.mount.clone(), plan.node_folder(0)),
         };
         let mut variables =
-            vec![(MOUNT_VARIABLE, mount.into()), (NODE_FOLDER_VARIABLE, folder.into())];
+            vec![(MOUNT_VARIABLE, mount.into()), (NODE_DIR_VARIABLE, folder.into())];
         if plan.shim.is_some() || env::var_os(PRELOAD_VARIABLE).is_some() {
             variables.push((PRELOAD_VARIABLE, preload_with(plan.shim.as_deref())));
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use mayfly_daemon::control::{Barrier, NodeState, NodeStatus, Note, Passage, Request};
-use mayfly_protocol::layout::SESSION_FOLDER;
+use mayfly_protocol::layout::SESSION_DIR;
 
 use crate::delivery::{self, Delivered, Delivery};
 use crate::footprint::LocalNode;
@@ -315,8 +315,7 @@ fn conclude(instance: &Instance, check: Check) -> (bool, Result<()>) {
 fn await_programs(instance: &Instance, grace: Duration) {
     let since = Instant::now();
     let in_use = |node: &LocalNode| {
-        std::fs::read_dir(node.folder.join(SESSION_FOLDER))
-            .is_ok_and(|mut all| all.next().is_some())
+        std::fs::read_dir(node.folder.join(SESSION_DIR)).is_ok_and(|mut all| all.next().is_some())
     };
     while since.elapsed() < grace && instance.local_nodes().iter().any(in_use) {
         sleep(POLL_INTERVAL);

@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE, is_shim};
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE, is_shim};
 
 /// The shim, as `build.rs` has built it. It is empty where there is none.
 pub(crate) const LIBRARY: &[u8] = include_bytes!(env!("MAYFLY_SHIM"));
@@ -14,7 +14,7 @@ pub(crate) const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 
 /// The folder of the node that this process is attached to.
 pub(crate) fn surrounding_node() -> Option<PathBuf> {
-    env::var_os(NODE_FOLDER_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from)
+    env::var_os(NODE_DIR_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from)
 }
 
 /// This process's `LD_PRELOAD`, with `shim` in place of any other instance's.
@@ -33,5 +33,5 @@ pub(crate) fn preload_with(shim: Option<&Path>) -> OsString {
 pub(crate) fn detach(command: &mut Command) -> &mut Command {
     command.env(PRELOAD_VARIABLE, preload_with(None));
     // The shim would put back a variable that is missing.
-    command.env_remove(MOUNT_VARIABLE).env(NODE_FOLDER_VARIABLE, "")
+    command.env_remove(MOUNT_VARIABLE).env(NODE_DIR_VARIABLE, "")
 }

@@ -90,7 +90,7 @@ impl<'a> Piece<'a> {
             match client.session.writes[oldest].state.load(Relaxed) {
                 write_state::FREE => {}
                 write_state::POSTED => {
-                    _ = client.ask(Request::MakeRoom { write: oldest as u16 })?
+                    _ = client.ask(Request::FreeArenaSpace { write: oldest as u16 })?
                 }
                 // Another thread is filling the oldest piece, or appending it.
                 _ => client.pause(&mut patience)?,
@@ -149,7 +149,7 @@ impl<'a> Piece<'a> {
         self.fill(offset, buffers, skip)?;
         let piece = ManuallyDrop::new(self);
         piece.record().offset.store(offset, Relaxed);
-        if piece.client.session.post(piece.client.board, piece.index, ino) {
+        if piece.client.session.post(piece.client.shared_cache, piece.index, ino) {
             piece.client.wake_daemon();
         }
         Ok(())

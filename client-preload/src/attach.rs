@@ -8,9 +8,9 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use core::sync::atomic::{AtomicPtr, AtomicU32};
 use core::time::Duration;
 
-use mayfly_protocol::board::Board;
-use mayfly_protocol::layout::{ATTACH_SOCKET, BOARD_FILE, IN_USE_BYTE, SESSION_FOLDER};
+use mayfly_protocol::layout::{ATTACH_SOCKET, IN_USE_BYTE, SESSION_DIR, SHARED_CACHE_FILE};
 use mayfly_protocol::session::Session;
+use mayfly_protocol::shared_cache::SharedCache;
 use mayfly_protocol::{Errno, VERSION};
 
 use crate::kernel::{self, Fd, Result, sys};
@@ -20,7 +20,7 @@ use crate::{process, settings};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-static BOARD: AtomicPtr<Board> = AtomicPtr::new(null_mut());
+static BOARD: AtomicPtr<SharedCache> = AtomicPtr::new(null_mut());
 pub(crate) static FUSE_MINOR: AtomicPtr<AtomicU32> = AtomicPtr::new(null_mut());
 
 pub(crate) fn in_node_folder(name: &str) -> Result<Text> {
@@ -28,20 +28,20 @@ pub(crate) fn in_node_folder(name: &str) -> Result<Text> {
 }
 
 /// The board, if this process has needed it before.
-pub(crate) fn mapped_board() -> Option<&'static Board> {
+pub(crate) fn mapped_shared_cache() -> Option<&'static SharedCache> {
     // SAFETY: a published board is never unmapped.
     unsafe { BOARD.load(Acquire).as_ref() }
 }
 
 #[inline]
-pub(crate) fn board() -> Result<&'static Board> {
-    mapped_board().map_or_else(map_board, Ok)
+pub(crate) fn shared_cache() -> Result<&'static SharedCache> {
+    mapped_shared_cache().map_or_else(map_shared_cache, Ok)
 }
 
 #[cold]
-fn map_board() -> Result<&'static Board> {
-    let file = open_shared::<Board>(&in_node_folder(BOARD_FILE)?)?;
-    let mapping = kernel::map(Some(&file), size_of::<Board>())?.cast::<Board>();
+fn map_shared_cache() -> Result<&'static SharedCache> {
+    let file = open_shared::<SharedCache>(&in_node_folder(SHARED_CACHE_FILE)?)?;
+    let mapping = kernel::map(Some(&file), size_of::<SharedCache>())?.cast::<SharedCache>();
     // SAFETY: the file is as long as a board, and any bytes are a valid one.
     if unsafe { &*mapping }.version.load(Acquire) != VERSION {
         unmap(mapping);
@@ -126,7 +126,7 @@ fn ask_for_session(go_on: &mut impl FnMut() -> Result<()>) -> Result<Option<(Fd,
 }
 
 fn map_session(id: u64) -> Result<*mut Session> {
-    let mut path = in_node_folder(SESSION_FOLDER)?;
+    let mut path = in_node_folder(SESSION_DIR)?;
     path.push(b"/")?;
     path.push_number(id, 16, 16)?;
     let file = open_shared::<Session>(&path)?;
@@ -154,8 +154,8 @@ pub(crate) fn fuse_minor() -> u32 {
 /// limits on address space, and `mlockall` would fill it.
 #[cold]
 fn map_fuse_minor() -> Option<&'static AtomicU32> {
-    const PLACE: usize = offset_of!(Board, fuse_minor);
-    let file = open_shared::<Board>(&in_node_folder(BOARD_FILE).ok()?).ok()?;
+    const PLACE: usize = offset_of!(SharedCache, fuse_minor);
+    let file = open_shared::<SharedCache>(&in_node_folder(SHARED_CACHE_FILE).ok()?).ok()?;
     let start = kernel::map(Some(&file), PLACE + size_of::<AtomicU32>()).ok()?;
     let word = start.wrapping_add(PLACE).cast();
     FUSE_MINOR.store(word, Release);

@@ -81,7 +81,7 @@ pub(crate) fn below_origin(path: &[u8]) -> Option<(Ino, usize)> {
     if !settings::get().is_auditor {
         return None;
     }
-    let folder = stand_in::image_folder().ok()?;
+    let folder = stand_in::backing_dir().ok()?;
     let rest = path.strip_prefix(&*folder).filter(|rest| matches!(rest, [] | [b'/', ..]))?;
     if stand_in::parse(rest).is_some() { None } else { Some((origin()?, folder.len())) }
 }

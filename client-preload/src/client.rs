@@ -8,9 +8,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU64};
 use core::time::Duration;
 
-use mayfly_protocol::board::{Board, set_bits};
 use mayfly_protocol::message::{At, Message, Reply, Request, Span};
 use mayfly_protocol::session::{SLOTS, Session, SharedBytes, Slot, slot_state, write_state};
+use mayfly_protocol::shared_cache::{SharedCache, set_bits};
 use mayfly_protocol::{Attr, Errno, Ino};
 
 use crate::arena::Arena;
@@ -95,7 +95,7 @@ impl Target<'_> {
 
 /// The use of a session by one thread, whose signals wait meanwhile.
 pub(crate) struct Client {
-    pub(crate) board: &'static Board,
+    pub(crate) shared_cache: &'static SharedCache,
     pub(crate) session: &'static Session,
     pub(crate) link: &'static Link,
     pub(crate) signals: HeldSignals,
@@ -103,27 +103,29 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) fn begin() -> Result<Client> {
-        let (board, link) = (attach::board()?, Link::current());
+        let (shared_cache, link) = (attach::shared_cache()?, Link::current());
         let silent = SILENT_AT.load(Relaxed);
-        if board.closed.load(Relaxed) != 0 || silent != 0 && silent == pulse(board) + 1 {
+        if shared_cache.closed.load(Relaxed) != 0
+            || silent != 0 && silent == pulse(shared_cache) + 1
+        {
             return Err(Errno::EIO);
         }
         let signals = HeldSignals::hold();
         let session = match link.session() {
             Some(session) => session,
             None => {
-                let mut patience = Patience::new(board);
-                attach::session(&link.session, || patience.check(board, &signals, 0))?
+                let mut patience = Patience::new(shared_cache);
+                attach::session(&link.session, || patience.check(shared_cache, &signals, 0))?
             }
         };
         if session.ended.load(Relaxed) != 0 {
             return Err(Errno::EIO);
         }
-        Ok(Client { board, session, link, signals })
+        Ok(Client { shared_cache, session, link, signals })
     }
 
     pub(crate) fn wake_daemon(&self) {
-        kernel::futex_wake(&self.board.doorbell.asleep);
+        kernel::futex_wake(&self.shared_cache.doorbell.asleep);
     }
 
     /// Makes a call that has no bytes beside it.
@@ -153,7 +155,7 @@ impl Client {
 
     /// Waits a moment for another thread to give back a slot or a part of the arena.
     pub(crate) fn pause(&self, patience: &mut Option<Patience>) -> Result<()> {
-        let patience = patience.get_or_insert_with(|| Patience::new(self.board));
+        let patience = patience.get_or_insert_with(|| Patience::new(self.shared_cache));
         if kernel::now() - patience.rung < POLL_TIME {
             kernel::yield_processor();
         } else {
@@ -184,12 +186,12 @@ impl Client {
         if self.session.ended.load(Relaxed) != 0 {
             return Err(Errno::EIO);
         }
-        patience.check(self.board, &self.signals, self.session.index.load(Relaxed) as usize)
+        patience.check(self.shared_cache, &self.signals, self.session.index.load(Relaxed) as usize)
     }
 }
 
-fn pulse(board: &Board) -> u64 {
-    board.doorbell.pulse.load(Relaxed).into()
+fn pulse(shared_cache: &SharedCache) -> u64 {
+    shared_cache.doorbell.pulse.load(Relaxed).into()
 }
 
 /// Watches the daemon's pulse during one wait.
@@ -200,32 +202,37 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
-    fn new(board: &Board) -> Patience {
+    fn new(shared_cache: &SharedCache) -> Patience {
         let now = kernel::now();
-        Patience { pulse: pulse(board), moved: now, rung: now }
+        Patience { pulse: pulse(shared_cache), moved: now, rung: now }
     }
 
     /// Rings now and then, and fails once waiting is of no more use.
-    fn check(&mut self, board: &Board, signals: &HeldSignals, session_index: usize) -> Result<()> {
+    fn check(
+        &mut self,
+        shared_cache: &SharedCache,
+        signals: &HeldSignals,
+        session_index: usize,
+    ) -> Result<()> {
         let now = kernel::now();
-        if board.closed.load(Relaxed) != 0 {
+        if shared_cache.closed.load(Relaxed) != 0 {
             return Err(Errno::EIO);
         }
         if now - self.rung < NAP_TIME {
             return Ok(());
         }
-        let deadline = Duration::from_millis(board.deadline_ms.load(Relaxed).into());
+        let deadline = Duration::from_millis(shared_cache.deadline_ms.load(Relaxed).into());
         // A long gap means that this process was stopped, and did not ring meanwhile.
-        if pulse(board) != self.pulse || now - self.rung > deadline.max(10 * NAP_TIME) {
-            (self.pulse, self.moved) = (pulse(board), now);
+        if pulse(shared_cache) != self.pulse || now - self.rung > deadline.max(10 * NAP_TIME) {
+            (self.pulse, self.moved) = (pulse(shared_cache), now);
         } else if now - self.moved >= deadline {
             SILENT_AT.store(self.pulse + 1, Relaxed);
             return Err(Errno::EIO);
         }
         self.rung = now;
         // A daemon that was killed may have left any value in the word that says it sleeps.
-        let _ = board.doorbell.ring(session_index);
-        kernel::futex_wake(&board.doorbell.asleep);
+        let _ = shared_cache.doorbell.ring(session_index);
+        kernel::futex_wake(&shared_cache.doorbell.asleep);
         signals.admit_unhandled();
         Ok(())
     }
@@ -268,12 +275,12 @@ impl Exchange<'_> {
     }
 
     pub(crate) fn ask(&mut self, request: Request) -> Result<Reply, Stop> {
-        let Client { board, session, .. } = *self.client;
+        let Client { shared_cache, session, .. } = *self.client;
         request.write_to(&self.slot().request).ok_or(Errno::EIO)?;
         let started = kernel::now();
         let crowded_on = (!PROCESS.polling.pays(started)).then(kernel::processor).flatten();
         self.slot().crowded_on.store(crowded_on.map_or(0, |processor| processor + 1), Relaxed);
-        if session.submit(board, self.index) {
+        if session.submit(shared_cache, self.index) {
             self.client.wake_daemon();
         }
         let waited = self.wait(started);
@@ -319,7 +326,7 @@ impl Exchange<'_> {
             PROCESS.polling.note_yield(before, now);
         }
         let _ = state.compare_exchange(slot_state::REQUESTED, slot_state::SLEEPING, SeqCst, SeqCst);
-        let (mut patience, mut listens) = (Patience::new(self.client.board), self.listens);
+        let (mut patience, mut listens) = (Patience::new(self.client.shared_cache), self.listens);
         while !replied() {
             if listens {
                 let nap = ((kernel::now() - started) / 4).min(LISTEN_TIME_MAX);

@@ -9,7 +9,7 @@ use core::ops::RangeInclusive;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Attr, Ino};
 
 use crate::scratch::Text;
@@ -120,7 +120,7 @@ impl Row {
 
 impl Descriptor {
     /// `flags` are the ones that the program opened it with.
-    pub(crate) fn new(fd: i32, kind: StandIn, ino: Ino, flags: i32) -> Descriptor {
+    pub(crate) fn new(fd: i32, kind: Placeholder, ino: Ino, flags: i32) -> Descriptor {
         let when = |flag: i32, fact: u64| if flags & flag != 0 { fact } else { 0 };
         let access = match flags & libc::O_ACCMODE {
             libc::O_RDONLY => fact::READS,
@@ -129,10 +129,10 @@ impl Descriptor {
         };
         let facts = match kind {
             _ if flags & libc::O_PATH != 0 => fact::PATH_ONLY,
-            StandIn::Image => fact::IMAGE | access,
-            StandIn::Whole | StandIn::Executable => fact::WHOLE | access,
-            StandIn::Directory => fact::DIRECTORY | access,
-            StandIn::Special => fact::FIFO | access,
+            Placeholder::BackingFile => fact::IMAGE | access,
+            Placeholder::WholeFile | Placeholder::Executable => fact::WHOLE | access,
+            Placeholder::Directory => fact::DIRECTORY | access,
+            Placeholder::Special => fact::FIFO | access,
         };
         let facts = facts | when(libc::O_APPEND, fact::APPENDS) | when(libc::O_DSYNC, fact::SYNCS);
         Descriptor { fd, ino, facts }
@@ -235,7 +235,7 @@ fn identify(fd: i32, mut flags: i32) -> Option<Descriptor> {
     }
     let link = Text::numbered(b"/proc/thread-self/fd/", fd as u64).ok()?;
     let (kind, ino) = stand_in::behind_link(link.c_str())?;
-    if kind == StandIn::Image && flags & stand_in::WRITE_ONLY_MARK != 0 {
+    if kind == Placeholder::BackingFile && flags & stand_in::WRITE_ONLY_MARK != 0 {
         flags = flags & !libc::O_ACCMODE | libc::O_WRONLY;
     }
     Some(Descriptor::new(fd, kind, ino, flags))

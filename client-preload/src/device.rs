@@ -17,7 +17,9 @@ pub(crate) static SHOWN_MINOR: AtomicU32 = AtomicU32::new(0);
 /// The major number is zero.
 pub(crate) fn minor() -> u32 {
     if SHOWN_MINOR.load(Relaxed) == 0 {
-        let minor = match attach::board().map(|board| board.fuse_minor.load(Relaxed)) {
+        let minor = match attach::shared_cache()
+            .map(|shared_cache| shared_cache.fuse_minor.load(Relaxed))
+        {
             Ok(minor @ 1..MINOR_WITHOUT_FUSE) => minor,
             _ => MINOR_WITHOUT_FUSE,
         };
@@ -31,8 +33,8 @@ pub(crate) fn minor() -> u32 {
 pub(crate) fn is_renumbered(device: u64) -> bool {
     let shown = SHOWN_MINOR.load(Relaxed);
     shown != 0
-        && attach::mapped_board().is_some_and(|board| {
-            let minor = board.fuse_minor.load(Relaxed);
+        && attach::mapped_shared_cache().is_some_and(|shared_cache| {
+            let minor = shared_cache.fuse_minor.load(Relaxed);
             minor != shown && device == libc::makedev(0, minor)
         })
 }

@@ -5,7 +5,7 @@
 //! is meant to leave this instance and is left alone.
 
 use mayfly_protocol::Errno;
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE};
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE};
 
 use crate::attach;
 use crate::auditor::{self, AUDIT_VARIABLE, TUNABLE, TUNABLES_VARIABLE};
@@ -59,7 +59,7 @@ pub(crate) struct Environment {
 impl Environment {
     pub(crate) fn for_child(given: Strings, service: Option<&Service>) -> Result<Environment> {
         let own = settings::get();
-        let (node, mount) = (given.value(NODE_FOLDER_VARIABLE), given.value(MOUNT_VARIABLE));
+        let (node, mount) = (given.value(NODE_DIR_VARIABLE), given.value(MOUNT_VARIABLE));
         let leaves_node = node.is_some_and(|node| node != own.node_folder);
         let leaves_mount = node == Some(b"") || leaves_node && mount != Some(own.mount.to_bytes());
         let mut child =
@@ -77,7 +77,7 @@ impl Environment {
         }
         child.list_library(PRELOAD_VARIABLE, |library| library == own.shim, Some(own.shim))?;
         if node.is_none() {
-            child.add(NODE_FOLDER_VARIABLE, own.node_folder)?;
+            child.add(NODE_DIR_VARIABLE, own.node_folder)?;
         }
         if mount.is_none() {
             child.add(MOUNT_VARIABLE, own.mount.to_bytes())?;

@@ -43,7 +43,7 @@ use core::ffi::{c_char, c_int};
 
 use mayfly_patcher::Hooks;
 use mayfly_protocol::Errno;
-use mayfly_protocol::layout::{BOARD_FILE, PLAN_FOLDER};
+use mayfly_protocol::layout::{PLAN_DIR, SHARED_CACHE_FILE};
 
 use settings::{LOCKER_VARIABLE, Settings, Startup};
 
@@ -70,8 +70,8 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     if !settings.is_auditor && settings::libraries(auditors).any(auditor::is_shim) {
         return;
     }
-    let board = attach::in_node_folder(BOARD_FILE);
-    match board.and_then(|path| kernel::stat_at(libc::AT_FDCWD, path.c_str())) {
+    let shared_cache = attach::in_node_folder(SHARED_CACHE_FILE);
+    match shared_cache.and_then(|path| kernel::stat_at(libc::AT_FDCWD, path.c_str())) {
         Ok(_) => {}
         Err(Errno::EACCES) => {
             settings.serves_paths = !kernel::is_on_fuse(settings.mount);
@@ -87,7 +87,7 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     {
         process::PROCESS.locked_files.insert_every_file();
     }
-    let plans = attach::in_node_folder(PLAN_FOLDER).ok();
+    let plans = attach::in_node_folder(PLAN_DIR).ok();
     // SAFETY: this is the constructor, and it runs once.
     unsafe { mayfly_patcher::install(&HOOKS, plans.as_ref().map(|plans| plans.c_str())) };
 }

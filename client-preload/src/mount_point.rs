@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use mayfly_protocol::Ino;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 
 use crate::descriptors::{self, Descriptor};
 use crate::kernel::{self, Result, sys};
@@ -107,5 +107,5 @@ fn put_on_stand_in(fd: i32) -> Result<Descriptor> {
         let closes_on_exec = sys!(SYS_fcntl, fd, libc::F_GETFD)? as i32 & libc::FD_CLOEXEC != 0;
         sys!(SYS_dup3, top.0, fd, if closes_on_exec { libc::O_CLOEXEC } else { 0 })?;
     }
-    Ok(Descriptor::new(fd, StandIn::Directory, Ino::ROOT, flags).remember())
+    Ok(Descriptor::new(fd, Placeholder::Directory, Ino::ROOT, flags).remember())
 }

@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use mayfly_protocol::Polling;
-use mayfly_protocol::board::set_bits;
+use mayfly_protocol::shared_cache::set_bits;
 
 use crate::client::Link;
 use crate::kernel::{self, sys};

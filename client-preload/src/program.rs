@@ -2,7 +2,7 @@
 
 use core::ffi::CStr;
 
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno, Kind};
 
@@ -150,13 +150,13 @@ impl Program {
             client::ask(Request::Commit { ino: attr.ino })?;
             return Ok(Some(path));
         }
-        let path = stand_in::path(StandIn::Executable, attr.ino)?;
+        let path = stand_in::path(Placeholder::Executable, attr.ino)?;
         let is_current = kernel::stat_at(libc::AT_FDCWD, path.c_str()).is_ok_and(|copy| {
             (copy.st_size as u64, copy.st_mtime, copy.st_mtime_nsec)
                 == (attr.size, version(&attr).tv_sec, version(&attr).tv_nsec)
         });
         if !is_current {
-            let draft = stand_in::private_path(StandIn::Executable, attr.ino)?;
+            let draft = stand_in::private_path(Placeholder::Executable, attr.ino)?;
             self.copy_to(&draft, &attr, &path).inspect_err(|_| {
                 let _ = kernel::on_path(libc::SYS_unlink, draft.c_str(), 0);
             })?;

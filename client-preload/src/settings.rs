@@ -5,7 +5,7 @@
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_char, c_int, c_void};
 
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_FOLDER_VARIABLE, is_shim};
+use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE, is_shim};
 
 use crate::kernel;
 use crate::scratch::Text;
@@ -108,7 +108,7 @@ impl Settings {
         Some(Settings {
             mount,
             mount_name: mount.to_bytes().rsplit(|&byte| byte == b'/').next()?,
-            node_folder: keep(absolute(NODE_FOLDER_VARIABLE)?)?.to_bytes(),
+            node_folder: keep(absolute(NODE_DIR_VARIABLE)?)?.to_bytes(),
             shim: shim.to_bytes(),
             is_auditor: !saw_program,
             trace: keep(environment.get(TRACE_VARIABLE).filter(|&on| on != b"0").unwrap_or(b""))?,

@@ -122,7 +122,7 @@ mod tests {
     use std::sync::{Mutex, MutexGuard, PoisonError};
 
     use mayfly_protocol::Ino;
-    use mayfly_protocol::layout::StandIn;
+    use mayfly_protocol::layout::Placeholder;
     use proptest::prelude::*;
 
     use super::*;
@@ -304,7 +304,7 @@ mod tests {
         descriptors::remember_foreign(FOLDER, false);
         assert!(!passes(SYS_fchmodat, FOLDER, [checked(&page_with(b"name").0), 0, 0, 0]));
         assert_eq!(seen(FOLDER), [true, false]);
-        Descriptor::new(FOLDER, StandIn::Directory, Ino::ROOT, O_RDONLY).remember();
+        Descriptor::new(FOLDER, Placeholder::Directory, Ino::ROOT, O_RDONLY).remember();
         for fd in [FOLDER, FOLDER + 1, AT_FDCWD, -1, descriptors::ROWS as i32, i32::MAX] {
             assert_eq!(seen(fd), [false, false], "{fd}");
             assert!(!passes(SYS_utimensat, fd, [0; 4]) && !passes(SYS_splice, fd, [0, 1, 0, 0]));
@@ -321,7 +321,7 @@ mod tests {
         descriptors::remember_foreign(FOLDER, false);
         descriptors::note_if_elsewhere(FOLDER, close);
         assert!(!descriptors::is_elsewhere(FOLDER));
-        Descriptor::new(FOLDER, StandIn::Image, Ino::ROOT, O_RDWR).remember();
+        Descriptor::new(FOLDER, Placeholder::BackingFile, Ino::ROOT, O_RDWR).remember();
         assert!(!close() && descriptors::get_if_used(FOLDER).is_some());
     }
 

@@ -7,7 +7,7 @@ use core::mem::zeroed;
 use core::ptr::null;
 use core::time::Duration;
 
-use mayfly_protocol::board::set_bits;
+use mayfly_protocol::shared_cache::set_bits;
 
 use crate::kernel::{self, sys};
 

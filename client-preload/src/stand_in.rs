@@ -5,7 +5,7 @@
 
 use core::ffi::CStr;
 
-use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
+use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder, WRITER_BYTE};
 use mayfly_protocol::{Errno, Ino};
 
 use crate::kernel::{self, Fd, Result};
@@ -20,21 +20,21 @@ pub(crate) const WRITE_ONLY_MARK: i32 = libc::O_NOFOLLOW;
 const KEPT_FLAGS: i32 = libc::O_CLOEXEC | libc::O_APPEND | libc::O_NONBLOCK | libc::O_SYNC;
 const NAME_BYTES: usize = 17;
 
-pub(crate) fn image_folder() -> Result<Text> {
-    let board = attach::board()?;
-    Text::filled(|room| board.image_folder.get(room).map(<[u8]>::len).ok_or(Errno::EIO))
+pub(crate) fn backing_dir() -> Result<Text> {
+    let shared_cache = attach::shared_cache()?;
+    Text::filled(|room| shared_cache.backing_dir.get(room).map(<[u8]>::len).ok_or(Errno::EIO))
 }
 
-pub(crate) fn path(kind: StandIn, ino: Ino) -> Result<Text> {
-    let mut path = image_folder()?;
+pub(crate) fn path(kind: Placeholder, ino: Ino) -> Result<Text> {
+    let mut path = backing_dir()?;
     path.push(b"/")?;
     path.push(&kind.name(ino))?;
     Ok(path)
 }
 
 /// A name in the image folder that only this thread uses, and that [`identify`] still knows.
-pub(crate) fn private_path(kind: StandIn, ino: Ino) -> Result<Text> {
-    let mut path = image_folder()?;
+pub(crate) fn private_path(kind: Placeholder, ino: Ino) -> Result<Text> {
+    let mut path = backing_dir()?;
     path.push(b"/")?;
     path.push_number(kernel::query(libc::SYS_gettid).into(), 10, 1)?;
     path.push(b".")?;
@@ -51,23 +51,23 @@ pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
 }
 
 /// What a name in the image folder stands for.
-pub(crate) fn parse(name: &[u8]) -> Option<(StandIn, Ino)> {
-    StandIn::parse(&name[name.len().checked_sub(NAME_BYTES)?..])
+pub(crate) fn parse(name: &[u8]) -> Option<(Placeholder, Ino)> {
+    Placeholder::parse(&name[name.len().checked_sub(NAME_BYTES)?..])
 }
 
 /// What a path that the kernel reports stands for, if anything.
-pub(crate) fn identify(path: &[u8]) -> Option<(StandIn, Ino)> {
+pub(crate) fn identify(path: &[u8]) -> Option<(Placeholder, Ino)> {
     let (folder, name) = split(path.strip_suffix(b" (deleted)").unwrap_or(path));
     let (kind, ino) = parse(name)?;
     // Without the board nothing can be served, and an errno is better than an image's raw bytes.
-    let Ok(own) = image_folder() else { return Some((kind, ino)) };
+    let Ok(own) = backing_dir() else { return Some((kind, ino)) };
     // A folder holds no state, so one from another daemon on this machine serves as well.
-    let neighbour = kind == StandIn::Directory && split(folder).1 == split(&own).1;
+    let neighbour = kind == Placeholder::Directory && split(folder).1 == split(&own).1;
     (folder == &*own || neighbour).then_some((kind, ino))
 }
 
 /// What a link in `/proc` leads to, if that is a stand-in.
-pub(crate) fn behind_link(link: &CStr) -> Option<(StandIn, Ino)> {
+pub(crate) fn behind_link(link: &CStr) -> Option<(Placeholder, Ino)> {
     identify(&Text::filled(|room| kernel::read_link_at(libc::AT_FDCWD, link, room)).ok()?)
 }
 
@@ -79,9 +79,9 @@ fn undo_umask(path: &Text, mode: u32) {
 }
 
 /// Makes a folder that nobody should write in, or a FIFO, unless it is there.
-pub(crate) fn make(path: &Text, kind: StandIn) -> Result<()> {
+pub(crate) fn make(path: &Text, kind: Placeholder) -> Result<()> {
     let (number, mode) = match kind {
-        StandIn::Directory => (libc::SYS_mkdir, 0o500),
+        Placeholder::Directory => (libc::SYS_mkdir, 0o500),
         _ => (libc::SYS_mknod, libc::S_IFIFO | 0o600),
     };
     match kernel::on_path(number, path.c_str(), mode) {
@@ -94,10 +94,10 @@ pub(crate) fn make(path: &Text, kind: StandIn) -> Result<()> {
 
 /// Runs `use_it` on a directory's stand-in, which is made if it is missing.
 pub(crate) fn with_directory<T>(ino: Ino, use_it: impl Fn(&CStr) -> Result<T>) -> Result<T> {
-    let path = path(StandIn::Directory, ino)?;
+    let path = path(Placeholder::Directory, ino)?;
     loop {
         match use_it(path.c_str()) {
-            Err(Errno::ENOENT) => make(&path, StandIn::Directory)?,
+            Err(Errno::ENOENT) => make(&path, Placeholder::Directory)?,
             result => return result,
         }
     }
@@ -111,12 +111,12 @@ pub(crate) fn open_directory(ino: Ino, flags: i32) -> Result<Fd> {
 /// Opens anything but a directory with `O_PATH`. A removed folder serves, and leaves nothing behind.
 pub(crate) fn open_path(ino: Ino, flags: i32) -> Result<Fd> {
     let folder = open_directory(ino, flags)?;
-    let _ = kernel::on_path(libc::SYS_rmdir, path(StandIn::Directory, ino)?.c_str(), 0);
+    let _ = kernel::on_path(libc::SYS_rmdir, path(Placeholder::Directory, ino)?.c_str(), 0);
     Ok(folder)
 }
 
 pub(crate) fn open_whole(ino: Ino, flags: i32) -> Result<Fd> {
-    let path = path(StandIn::Whole, ino)?;
+    let path = path(Placeholder::WholeFile, ino)?;
     kernel::open_at(libc::AT_FDCWD, path.c_str(), flags & KEPT_FLAGS | MARK, 0)
 }
 
@@ -127,7 +127,7 @@ pub(crate) fn open_image(ino: Ino, flags: i32, create: bool) -> Result<Fd> {
         libc::O_WRONLY => (libc::O_RDWR | WRITE_ONLY_MARK, WRITER_BYTE),
         _ => (libc::O_RDWR, WRITER_BYTE),
     };
-    let path = path(StandIn::Image, ino)?;
+    let path = path(Placeholder::BackingFile, ino)?;
     let flags = flags & KEPT_FLAGS | access | MARK | if create { libc::O_CREAT } else { 0 };
     let image = kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0o600)
         .map_err(attach::as_seen_by_program)?;

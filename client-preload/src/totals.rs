@@ -46,18 +46,18 @@ impl Totals {
     }
 
     fn end_run(&self) {
-        if let (bytes @ 1.., Some(board)) =
-            (self.run_bytes.swap(0, Relaxed), attach::mapped_board())
+        if let (bytes @ 1.., Some(shared_cache)) =
+            (self.run_bytes.swap(0, Relaxed), attach::mapped_shared_cache())
         {
-            board.busy_files.add_read(Ino(self.run_ino.load(Relaxed)), bytes);
+            shared_cache.busy_files.add_read(Ino(self.run_ino.load(Relaxed)), bytes);
         }
     }
 
     pub(crate) fn flush(&self) {
-        let Some(board) = attach::mapped_board() else { return };
-        board.totals.native_read_bytes.fetch_add(self.read_bytes.swap(0, Relaxed), Relaxed);
-        board.totals.native_opens.fetch_add(self.opens.swap(0, Relaxed), Relaxed);
-        board.totals.waited_ns.fetch_add(self.waited_ns.swap(0, Relaxed), Relaxed);
+        let Some(shared_cache) = attach::mapped_shared_cache() else { return };
+        shared_cache.totals.native_read_bytes.fetch_add(self.read_bytes.swap(0, Relaxed), Relaxed);
+        shared_cache.totals.native_opens.fetch_add(self.opens.swap(0, Relaxed), Relaxed);
+        shared_cache.totals.waited_ns.fetch_add(self.waited_ns.swap(0, Relaxed), Relaxed);
         self.end_run();
     }
 }

@@ -4,7 +4,7 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Errno, Ino};
 
@@ -55,7 +55,7 @@ fn find() -> Option<Ino> {
         Err(Errno::ENOENT) => stand_in::behind_link(c"/proc/thread-self/cwd"),
         Err(_) => None,
     };
-    found.filter(|(kind, _)| *kind == StandIn::Directory).map(|(_, ino)| ino)
+    found.filter(|(kind, _)| *kind == Placeholder::Directory).map(|(_, ino)| ino)
 }
 
 /// The kernel's working directory is the mount's own folder, or one that FUSE serves.
@@ -85,8 +85,8 @@ pub(crate) fn prepare_for_stranger() -> Result<()> {
     {
         return kernel::on_path(libc::SYS_chdir, path.c_str(), 0);
     }
-    let path = stand_in::private_path(StandIn::Directory, ino)?;
-    stand_in::make(&path, StandIn::Directory)?;
+    let path = stand_in::private_path(Placeholder::Directory, ino)?;
+    stand_in::make(&path, Placeholder::Directory)?;
     kernel::on_path(libc::SYS_chdir, path.c_str(), 0)?;
     kernel::on_path(libc::SYS_rmdir, path.c_str(), 0)
 }

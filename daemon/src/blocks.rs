@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use mayfly_protocol::board::BlockMask;
 pub(crate) use mayfly_protocol::checksum::HOLE;
 use mayfly_protocol::checksum::of_block;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use mayfly_protocol::shared_cache::BlockMask;
 use rkyv::{Archive, Deserialize, Serialize};
 
 pub(crate) const BLOCK: usize = BLOCK_BYTES as usize;

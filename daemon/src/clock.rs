@@ -13,7 +13,7 @@ pub(crate) fn now_ns() -> i64 {
 }
 
 /// The clock against which clients check leases.
-pub(crate) fn board_ms() -> u64 {
+pub(crate) fn shared_cache_ms() -> u64 {
     clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)
         .map_or(0, |now| now.tv_sec() as u64 * 1000 + now.tv_nsec() as u64 / 1_000_000)
 }

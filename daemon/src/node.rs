@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mayfly_protocol::Rank;
-use mayfly_protocol::board::Board;
+use mayfly_protocol::shared_cache::SharedCache;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
@@ -70,7 +70,7 @@ pub(crate) struct Parts {
     pub(crate) recorder: Recorder,
     pub(crate) control: Control,
     pub(crate) stream_pool: StreamPool,
-    board: Shared<Board>,
+    shared_cache: Shared<SharedCache>,
     /// Set once a restarted daemon knows again who has cached or opened what.
     pub(crate) recovered: SetOnce<()>,
     pub(crate) chores: Notify,
@@ -88,7 +88,7 @@ impl Node {
     pub(crate) fn assemble(
         settings: Settings,
         transport: Rc<dyn Transport>,
-        board: Shared<Board>,
+        shared_cache: Shared<SharedCache>,
     ) -> anyhow::Result<Node> {
         let store = Store::open(&settings.scratch, settings.memory_bytes)?;
         let identity = Identity::renew(&store)?;
@@ -109,8 +109,8 @@ impl Node {
             counters: Counters::default(),
             recorder: Recorder::default(),
             control: Control::default(),
-            stream_pool: StreamPool::new(board.clone()),
-            board,
+            stream_pool: StreamPool::new(shared_cache.clone()),
+            shared_cache,
             recovered: SetOnce::new(),
             chores: Notify::new(),
             settings,
@@ -132,13 +132,13 @@ impl Node {
         self.settings.rank
     }
 
-    pub(crate) fn board(&self) -> &Shared<Board> {
-        &self.board
+    pub(crate) fn shared_cache(&self) -> &Shared<SharedCache> {
+        &self.shared_cache
     }
 
     /// Tells clients that the instance is gone for good.
     pub(crate) fn close(&self) {
-        self.board.closed.store(1, SeqCst);
-        self.board.withdraw_all();
+        self.shared_cache.closed.store(1, SeqCst);
+        self.shared_cache.withdraw_all();
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn in_dataset(ino: Ino) -> bool {
 
 /// The id that a path of a dataset gets if another has taken `ino`.
 pub(crate) fn next_dataset_id(ino: Ino) -> Ino {
-    Ino::new(ino.home(), DATASET_MARK | ((ino.0 + 1) % DATASET_MARK))
+    Ino::new(ino.owner(), DATASET_MARK | ((ino.0 + 1) % DATASET_MARK))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +65,7 @@ impl Placement {
     /// and full. Where a round starts is hashed, so that no stride keeps meeting the same node.
     pub(crate) fn chunk(self, ino: Ino, index: u64) -> Rank {
         if index == 0 {
-            return ino.home();
+            return ino.owner();
         }
         let (pair, nodes) = (index / (PAIR_BYTES / CHUNK_BYTES), u64::from(self.nodes));
         let first = xxh3_64_with_seed(&(pair / nodes).to_le_bytes(), ino.0) % nodes;

@@ -8,7 +8,7 @@ use crate::raw::Shared;
 use crate::staging::{self};
 use crate::store::Store;
 use anyhow::{Context, bail};
-use mayfly_protocol::board::Board;
+use mayfly_protocol::shared_cache::SharedCache;
 use mayfly_protocol::{Ino, VERSION, layout};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -49,19 +49,19 @@ impl Node {
         settings: Settings,
         transport: Rc<dyn Transport>,
     ) -> anyhow::Result<Node> {
-        let board = open_board(&settings)
+        let shared_cache = open_shared_cache(&settings)
             .with_context(|| format!("cannot use {}", settings.node_folder.display()))?;
         let scratch = settings.scratch.display().to_string();
-        if board.version.load(SeqCst) != 0 && !Store::exists(&settings.scratch) {
+        if shared_cache.version.load(SeqCst) != 0 && !Store::exists(&settings.scratch) {
             bail!(
                 "node {} has lost its data in {scratch}, and does not rejoin without it",
                 settings.rank
             );
         }
-        let node = Node::assemble(settings, transport, board)
+        let node = Node::assemble(settings, transport, shared_cache)
             .and_then(|node| node.load().map(|()| node))
             .with_context(|| format!("cannot use {scratch}"))?;
-        node.board().version.store(VERSION, SeqCst);
+        node.shared_cache().version.store(VERSION, SeqCst);
         spawn_local(peer::serve(node.clone(), calls::dispatch));
         spawn_local(node.clone().run());
         spawn_local(node.clone().follow_activity());
@@ -86,15 +86,15 @@ impl Node {
     }
 
     fn load(&self) -> anyhow::Result<()> {
-        let board = self.board();
-        board.image_folder.set(self.images.path().as_os_str().as_bytes());
-        board
+        let shared_cache = self.shared_cache();
+        shared_cache.backing_dir.set(self.images.path().as_os_str().as_bytes());
+        shared_cache
             .deadline_ms
             .store(self.settings.deadline.as_millis().try_into().unwrap_or(u32::MAX), SeqCst);
-        board.set_lease(self.rank(), u64::MAX);
+        shared_cache.set_lease(self.rank(), u64::MAX);
         self.load_home()?;
         if self.identity.is_restart() {
-            board.withdraw_all();
+            shared_cache.withdraw_all();
             self.load_cache()?;
             self.load_datasets()?;
         }
@@ -102,8 +102,8 @@ impl Node {
     }
 }
 
-fn open_board(settings: &Settings) -> std::io::Result<Shared<Board>> {
-    let path = settings.node_folder.join(layout::BOARD_FILE);
+fn open_shared_cache(settings: &Settings) -> std::io::Result<Shared<SharedCache>> {
+    let path = settings.node_folder.join(layout::SHARED_CACHE_FILE);
     Shared::map(
         &File::options()
             .read(true)

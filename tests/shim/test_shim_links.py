@@ -317,6 +317,6 @@ def test_calls_outside_take_no_others_with_them(either, tmp_path):
 def test_a_program_that_stays_outside_maps_no_more_than_a_page_of_the_instance(either, tmp_path):
     program = f"import os; os.mkdir('{tmp_path}/made'); print(open('/proc/self/maps').read())"
     maps = either.exec("/usr/bin/python3", "-I", "-c", program, cwd="/").stdout
-    spans = re.findall(r"^(\w+)-(\w+) .*/board$", maps, re.MULTILINE)
+    spans = re.findall(r"^(\w+)-(\w+) .*/shared-cache$", maps, re.MULTILINE)
     sizes = [int(end, 16) - int(start, 16) for start, end in spans]
     assert sizes == [PAGE] * (either.access == "both")

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
-use mayfly_protocol::layout::UNSERVED_FOLDER;
+use mayfly_protocol::layout::UNSERVED_DIR;
 
 use super::{locks, mapping, spawning};
 use crate::descriptors::{self, fact};
@@ -149,7 +149,7 @@ fn record_unserved(program: &[u8]) -> Result<()> {
     if attach::has_fuse() {
         return Ok(());
     }
-    let mut link = attach::in_node_folder(UNSERVED_FOLDER)?;
+    let mut link = attach::in_node_folder(UNSERVED_DIR)?;
     let hash = program.iter().fold(0u64, |hash, &byte| hash.wrapping_mul(257) ^ u64::from(byte));
     link.push(b"/")?;
     link.push_number(hash, 16, 1)?;

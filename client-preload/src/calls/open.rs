@@ -6,9 +6,9 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC};
 use mayfly_patcher::Call;
-use mayfly_protocol::board::View;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::message::Request;
+use mayfly_protocol::shared_cache::View;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 
 use super::{through_fuse, unclosed, uring};
@@ -195,21 +195,21 @@ pub(crate) struct Opened {
 }
 
 impl Opened {
-    fn new(fd: Fd, kind: StandIn, attr: Attr, flags: i32) -> Opened {
+    fn new(fd: Fd, kind: Placeholder, attr: Attr, flags: i32) -> Opened {
         Opened { descriptor: Descriptor::new(fd.0, kind, attr.ino, flags), fd, attr }
     }
 }
 
 /// The attributes of a dataset's file that this node holds in full.
 pub(super) fn whole_file(target: Target) -> Option<Attr> {
-    let board = attach::board().ok().filter(|_| target.start == Ino::ROOT)?;
-    board.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
+    let shared_cache = attach::shared_cache().ok().filter(|_| target.start == Ino::ROOT)?;
+    shared_cache.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
 }
 
 /// Any other file whose path this node holds.
 pub(super) fn held_file(target: Target) -> Option<View> {
-    let (board, now_ms) = (attach::board().ok()?, kernel::coarse_now_ms());
-    board.find(target.start, target.path, |home| board.has_lease(home, now_ms))
+    let (shared_cache, now_ms) = (attach::shared_cache().ok()?, kernel::coarse_now_ms());
+    shared_cache.find(target.start, target.path, |home| shared_cache.has_lease(home, now_ms))
 }
 
 /// Opens a file for reading with no message, if this node has all of it.
@@ -217,13 +217,13 @@ fn open_natively(target: Target, flags: i32) -> Option<Opened> {
     if let Some(attr) = whole_file(target)
         && let Ok(fd) = stand_in::open_whole(attr.ino, flags)
     {
-        return Some(Opened::new(fd, StandIn::Whole, attr, flags));
+        return Some(Opened::new(fd, Placeholder::WholeFile, attr, flags));
     }
-    let View { attr, edition, .. } = held_file(target).filter(|view| view.complete)?;
+    let View { attr, generation, .. } = held_file(target).filter(|view| view.complete)?;
     let fd = stand_in::open_image(attr.ino, flags, false).ok()?;
     // Unless the view has outlasted the lock, the daemon may have removed that image.
-    let view = held_file(target).filter(|view| view.edition == edition)?;
-    Some(Opened::new(fd, StandIn::Image, view.attr, flags))
+    let view = held_file(target).filter(|view| view.generation == generation)?;
+    Some(Opened::new(fd, Placeholder::BackingFile, view.attr, flags))
 }
 
 pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opened, Stop> {
@@ -239,8 +239,8 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
     let at = exchange.at(target)?;
     let attr = client::attr_in(exchange.ask(Request::Open { at, flags, mode })?)?;
     let (fd, kind) = match attr.kind() {
-        Kind::Directory => (stand_in::open_directory(attr.ino, flags)?, StandIn::Directory),
-        _ if flags & O_PATH != 0 => (stand_in::open_path(attr.ino, flags)?, StandIn::Directory),
+        Kind::Directory => (stand_in::open_directory(attr.ino, flags)?, Placeholder::Directory),
+        _ if flags & O_PATH != 0 => (stand_in::open_path(attr.ino, flags)?, Placeholder::Directory),
         Kind::File => {
             let image = stand_in::open_image(attr.ino, flags, true)?;
             if flags & O_ACCMODE != libc::O_RDONLY
@@ -249,13 +249,13 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
             {
                 unclosed::mark(&client, image.0, attr.ino);
             }
-            (image, StandIn::Image)
+            (image, Placeholder::BackingFile)
         }
         Kind::Special => {
             // Opening a FIFO waits for its other end.
             drop(exchange);
             drop(client);
-            (open_special(&attr, flags)?, StandIn::Special)
+            (open_special(&attr, flags)?, Placeholder::Special)
         }
         Kind::Symlink => return Err(Errno::ELOOP.into()),
     };
@@ -269,8 +269,8 @@ fn open_special(attr: &Attr, flags: i32) -> Result<Fd> {
         // As on any mount with `nodev`.
         _ => return Err(Errno::EACCES),
     }
-    let path = stand_in::path(StandIn::Special, attr.ino)?;
-    stand_in::make(&path, StandIn::Special)?;
+    let path = stand_in::path(Placeholder::Special, attr.ino)?;
+    stand_in::make(&path, Placeholder::Special)?;
     let flags = flags & !(O_CREAT | O_EXCL);
     kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0)
 }

@@ -6,8 +6,8 @@
 use libc::{SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET};
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
-use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
 use mayfly_protocol::message::{Reply, Request};
+use mayfly_protocol::shared_cache::{STREAM_BUFFER_BYTES, STREAM_BUFFERS, SharedCache};
 
 use super::{directories, status};
 use crate::attach;
@@ -71,11 +71,11 @@ fn count(file: Descriptor, bytes: usize) {
 
 /// Makes the program's own call, if the image has the whole file.
 fn read_complete(call: &Call, file: Descriptor, position: Position) -> Option<Result<usize>> {
-    let board = attach::board().ok().filter(|_| file.is(fact::READS))?;
-    let stamp = board.stamp(file.ino);
-    board.view(file.ino, kernel::coarse_now_ms()).filter(|view| view.complete)?;
+    let shared_cache = attach::shared_cache().ok().filter(|_| file.is(fact::READS))?;
+    let stamp = shared_cache.stamp(file.ino);
+    shared_cache.view(file.ino, kernel::coarse_now_ms()).filter(|view| view.complete)?;
     let result = kernel::run(call);
-    if board.stamp(file.ino) == stamp {
+    if shared_cache.stamp(file.ino) == stamp {
         return Some(result.inspect(|bytes| count(file, *bytes)));
     }
     if let (Ok(length), Position::Shared) = (result, position) {
@@ -116,7 +116,7 @@ fn read_at(file: Descriptor, buffers: Buffers, length: usize, offset: u64) -> Re
     if !file.is(fact::READS) {
         return Err(Errno::EBADF);
     }
-    let reading = Reading { board: attach::board()?, file, buffers, length, offset };
+    let reading = Reading { shared_cache: attach::shared_cache()?, file, buffers, length, offset };
     if file.is(fact::WHOLE) {
         return reading.copy_from_image(0, length).inspect(|bytes| count(file, *bytes));
     }
@@ -136,7 +136,7 @@ fn read_at(file: Descriptor, buffers: Buffers, length: usize, offset: u64) -> Re
 }
 
 struct Reading {
-    board: &'static Board,
+    shared_cache: &'static SharedCache,
     file: Descriptor,
     buffers: Buffers,
     length: usize,
@@ -147,12 +147,12 @@ impl Reading {
     /// Reads some of what follows the first `done` bytes. `None` means that it must be done again.
     fn step(&self, done: usize) -> Result<Option<usize>> {
         let (ino, offset, wanted) = (self.file.ino, self.offset + done as u64, self.length - done);
-        let stamp = self.board.stamp(ino);
-        let undisturbed = || self.board.stamp(ino) == stamp;
-        if let Some(view) = self.board.view(ino, kernel::coarse_now_ms()) {
+        let stamp = self.shared_cache.stamp(ino);
+        let undisturbed = || self.shared_cache.stamp(ino) == stamp;
+        if let Some(view) = self.shared_cache.view(ino, kernel::coarse_now_ms()) {
             let length = view.attr.size.saturating_sub(offset).min(wanted as u64) as usize;
             if length == 0
-                || self.board.has_range(&view, offset, length as u64)
+                || self.shared_cache.has_range(&view, offset, length as u64)
                     && self.copy_from_image(done, length)? == length
                     && undisturbed()
             {
@@ -162,7 +162,7 @@ impl Reading {
         }
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
-        let stamp = self.board.stamp(ino);
+        let stamp = self.shared_cache.stamp(ino);
         let (length, copied) =
             match exchange.ask(Request::Read { ino, offset, length: wanted as u64 })? {
                 Reply::Present { length } => {
@@ -176,7 +176,8 @@ impl Reading {
                 }
                 _ => return Err(Errno::EIO),
             };
-        Ok((length == 0 || copied == length && self.board.stamp(ino) == stamp).then_some(length))
+        Ok((length == 0 || copied == length && self.shared_cache.stamp(ino) == stamp)
+            .then_some(length))
     }
 
     fn streamed(&self, start: usize, length: usize) -> Result<&[u8]> {
@@ -184,7 +185,9 @@ impl Reading {
             return Err(Errno::EIO);
         }
         // SAFETY: the range is in bounds, and is kept for this call until its slot is freed.
-        Ok(unsafe { core::slice::from_raw_parts(self.board.stream_buffers().add(start), length) })
+        Ok(unsafe {
+            core::slice::from_raw_parts(self.shared_cache.stream_buffers().add(start), length)
+        })
     }
 
     fn copy_from_image(&self, done: usize, length: usize) -> Result<usize> {

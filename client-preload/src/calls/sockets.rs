@@ -4,7 +4,7 @@
 //! reached from its own node only.
 
 use mayfly_patcher::Call;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Errno, Ino};
 
@@ -51,7 +51,7 @@ fn route_address(
 }
 
 fn stand_in_address(ino: Ino) -> Result<UnixAddress> {
-    UnixAddress::of(&stand_in::path(StandIn::Special, ino)?)
+    UnixAddress::of(&stand_in::path(Placeholder::Special, ino)?)
 }
 
 /// Makes a call with `address` in place of the pointer at `index` and the length after it.

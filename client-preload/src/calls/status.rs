@@ -30,7 +30,8 @@ const ENTRY_BYTES: u64 = 256;
 static EXPECTS_MISSES: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn attr_of(file: Descriptor) -> Result<Attr> {
-    let viewed = || Some(attach::board().ok()?.view(file.ino, kernel::coarse_now_ms())?.attr);
+    let viewed =
+        || Some(attach::shared_cache().ok()?.view(file.ino, kernel::coarse_now_ms())?.attr);
     match file.fixed_attr().or_else(viewed) {
         Some(attr) => Ok(attr),
         None => Ok(attr_at(Target::inode(file.ino), false)?),

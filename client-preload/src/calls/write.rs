@@ -63,7 +63,7 @@ pub(crate) fn write_to(
     file.set(fact::DIRTY, true);
     if file.is(fact::SYNCS) || flags & syncing != 0 {
         client.ask(Request::Sync { ino: file.ino })?;
-    } else if !appends && !client.board.may_write_behind(file.ino) {
+    } else if !appends && !client.shared_cache.may_write_behind(file.ino) {
         client.ask(Request::Settle { ino: file.ino })?;
     }
     Ok(written)

@@ -108,7 +108,7 @@ pub struct AttrChange {
     pub through_descriptor: bool,
 }
 
-/// The room in the whole pool, or on one node.
+/// The space in the whole pool, or on one node.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Space {
     pub total_bytes: u64,

@@ -21,7 +21,7 @@ impl core::fmt::Display for Rank {
     }
 }
 
-/// An inode's id and number. The top 16 bits name its home; ids are never reused.
+/// An inode's id and number. The top 16 bits name its owner; ids are never reused.
 #[derive(
     Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord,
 )]
@@ -31,13 +31,13 @@ impl Ino {
     /// The top directory of the mount.
     pub const ROOT: Ino = Ino(1);
 
-    /// The id of the `serial`th inode born on `home`.
-    pub fn new(home: Rank, serial: u64) -> Ino {
-        Ino(u64::from(home.0) << 48 | serial)
+    /// The id of the `serial`th inode made on `owner`.
+    pub fn new(owner: Rank, serial: u64) -> Ino {
+        Ino(u64::from(owner.0) << 48 | serial)
     }
 
     /// The daemon that holds this inode.
-    pub fn home(self) -> Rank {
+    pub fn owner(self) -> Rank {
         Rank((self.0 >> 48) as u16)
     }
 }

@@ -6,7 +6,6 @@
 #![cfg_attr(not(test), no_std)]
 
 mod attr;
-pub mod board;
 pub mod busy_files;
 pub mod checksum;
 mod ids;
@@ -17,6 +16,7 @@ pub mod message;
 mod polling;
 mod seqlock;
 pub mod session;
+pub mod shared_cache;
 
 pub use attr::{Attr, AttrChange, Kind, SetTime, Space};
 pub use ids::{Errno, Ino, Rank};

@@ -13,7 +13,7 @@ pub const SMALL_FILE_BYTES_MAX: u64 = 256 << 10;
 pub const NAME_BYTES_MAX: usize = 255;
 /// The longest path or symbolic link target, without its terminating zero.
 pub const PATH_BYTES_MAX: usize = 4095;
-/// The largest file: what an image can be on ext4.
+/// The largest file: what a backing file can be on ext4.
 pub const FILE_BYTES_MAX: u64 = (1 << 44) - CHUNK_BYTES;
 pub const XATTR_BYTES_MAX: usize = 1 << 16;
 pub const SYMLINK_DEPTH_MAX: usize = 40;

@@ -37,27 +37,27 @@ pub enum LockHolder {
     /// An `fcntl` lock of the calling process. It survives exec and ends with the process; the
     /// client unlocks when the process closes a descriptor of the file.
     Process,
-    /// An OFD lock. It ends when the kernel's lock on byte `token` of the stand-in does.
+    /// An OFD lock. It ends when the kernel's lock on byte `token` of the placeholder does.
     Description { token: i64 },
     /// A `flock` lock, which ends likewise and never conflicts with the other two.
     Flock { token: i64 },
 }
 
-/// What may be done to a pinned range of an image.
+/// What may be done to a pinned range of a backing file.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PinUse {
     Read,
     /// A mapping may change it. The daemon looks for changes at each commit, until no description
     /// locks `WRITER_BYTE`.
     Write,
-    /// As `Write`, and the image's length may change too. `EBUSY` if another node was first.
+    /// As `Write`, and the backing file's length may change too. `EBUSY` if another node was first.
     Expose,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
     /// Finds, creates or truncates as `open` with these flags would, `O_TMPFILE` and `O_PATH`
-    /// included. Replies `Attr`. The client opens or creates the stand-in and locks it before
+    /// included. Replies `Attr`. The client opens or creates the placeholder and locks it before
     /// it frees the slot.
     Open {
         at: At,
@@ -150,7 +150,7 @@ pub enum Request {
         offset: u64,
         length: u64,
     },
-    /// Shows this node's posted writes in the image where they are mapped, reports a failed
+    /// Shows this node's posted writes in the backing file where they are mapped, reports a failed
     /// write-back, and publishes the file's view. Replies `Attr`.
     Settle {
         ino: Ino,
@@ -171,7 +171,7 @@ pub enum Request {
     /// Commits every file that this session has written or mapped for writing.
     CommitAll,
     /// Returns once this posted write is free, or others of its file have become so.
-    MakeRoom {
+    FreeArenaSpace {
         write: u16,
     },
     /// As `fallocate`.
@@ -187,8 +187,8 @@ pub enum Request {
         offset: u64,
         hole: bool,
     },
-    /// Keeps a range of the image present and current, and the image at the file's size, for as
-    /// long as the image is in use: for a mapping, or for whatever reads behind the shim's back.
+    /// Keeps a range of the backing file present and current, and the backing file at the file's size, for as
+    /// long as the backing file is in use: for a mapping, or for whatever reads behind the shim's back.
     /// The range may reach past the end of the file. Replies `Attr`, or with `or_fuse`
     /// possibly `UseFuse`.
     Pin {
@@ -244,11 +244,11 @@ pub enum Reply {
         cursor: u64,
     },
     Space(Space),
-    /// The image holds `length` bytes from the offset. Zero means the end of the file.
+    /// The backing file holds `length` bytes from the offset. Zero means the end of the file.
     Present {
         length: u64,
     },
-    /// The bytes are in the board's stream buffers. The file's stamp guards them too.
+    /// The bytes are in the shared cache's stream buffers. The file's stamp guards them too.
     Streamed {
         start: u32,
         length: u32,

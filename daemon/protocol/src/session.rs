@@ -11,20 +11,20 @@ use core::cell::UnsafeCell;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use crate::Ino;
-use crate::board::Board;
 use crate::limits::BLOCK_BYTES;
+use crate::shared_cache::SharedCache;
 
 /// Calls that one process can have in flight.
 pub const SLOTS: usize = 64;
-/// Room in a slot for an encoded request or reply.
+/// Space in a slot for an encoded request or reply.
 pub const MESSAGE_BYTES: usize = 192;
-/// Room in a slot for the paths, names and values of a request, and then of its reply.
+/// Space in a slot for the paths, names and values of a request, and then of its reply.
 pub const SLOT_DATA_BYTES: usize = 72 << 10;
 /// Writes that one process can have posted.
 pub const POSTED_WRITES: usize = 1024;
 /// Descriptors whose numbers differ by a multiple of this share a mark in [`Session::unclosed`].
 pub const UNCLOSED_FILES: usize = 1024;
-/// Room for the bytes of posted writes and of appends. The client decides what goes where.
+/// Space for the bytes of posted writes and of appends. The client decides what goes where.
 pub const ARENA_BYTES: usize = 8 << 20;
 /// A posted write of this size comes with the checksums of its whole blocks. The writer has the
 /// bytes in its cache, and a node has many writers but one daemon.
@@ -38,7 +38,7 @@ pub mod slot_state {
     pub const REQUESTED: u32 = 2;
     /// As `REQUESTED`, and the client needs a `FUTEX_WAKE`. It gets here by compare-and-swap.
     pub const SLEEPING: u32 = 3;
-    /// The client may read the reply. What a reply names (an image to open, a stream buffer) is
+    /// The client may read the reply. What a reply names (a backing file to open, a stream buffer) is
     /// kept for the client until it sets the slot `FREE`.
     pub const REPLIED: u32 = 4;
 }
@@ -155,33 +155,33 @@ impl Session {
 
     /// Submits the request in a claimed slot. Returns whether to wake the daemon.
     #[must_use]
-    pub fn submit(&self, board: &Board, slot: usize) -> bool {
+    pub fn submit(&self, shared_cache: &SharedCache, slot: usize) -> bool {
         let slot = slot % SLOTS;
         self.slots[slot].serial.fetch_add(1, Relaxed);
         self.slots[slot].state.store(slot_state::REQUESTED, SeqCst);
         self.new_requests.fetch_or(1 << slot, SeqCst);
-        self.ring(board)
+        self.ring(shared_cache)
     }
 
     /// Posts a claimed write whose other fields are filled. Returns whether to wake the daemon.
     ///
-    /// Afterwards the client checks [`Board::may_write_behind`].
+    /// Afterwards the client checks [`SharedCache::may_write_behind`].
     #[must_use]
-    pub fn post(&self, board: &Board, write: usize, ino: Ino) -> bool {
+    pub fn post(&self, shared_cache: &SharedCache, write: usize, ino: Ino) -> bool {
         let index = write % POSTED_WRITES;
         let write = &self.writes[index];
         write.ino.store(ino.0, Relaxed);
-        write.sequence.store(board.doorbell.write_sequence.fetch_add(1, SeqCst), Relaxed);
+        write.sequence.store(shared_cache.doorbell.write_sequence.fetch_add(1, SeqCst), Relaxed);
         write.state.store(write_state::POSTED, SeqCst);
         self.new_writes[index / 64].fetch_or(1 << (index % 64), SeqCst);
-        let wake = self.ring(board);
-        board.count_posted(ino);
+        let wake = self.ring(shared_cache);
+        shared_cache.count_posted(ino);
         wake
     }
 
     /// Flags this session on the doorbell. Returns whether to wake the daemon.
     #[must_use]
-    pub fn ring(&self, board: &Board) -> bool {
-        board.doorbell.ring(self.index.load(Relaxed) as usize)
+    pub fn ring(&self, shared_cache: &SharedCache) -> bool {
+        shared_cache.doorbell.ring(self.index.load(Relaxed) as usize)
     }
 }

@@ -171,17 +171,17 @@ impl Node {
     /// Counts bytes that the daemon has handed to a program.
     pub(crate) fn count_read(&self, ino: Ino, bytes: u64) {
         self.recorder.read_bytes.add(bytes);
-        self.board().busy_files.add_read(ino, bytes);
+        self.shared_cache().busy_files.add_read(ino, bytes);
     }
 
     /// Counts bytes that a program has written.
     pub(crate) fn count_written(&self, ino: Ino, bytes: u64) {
         self.recorder.written_bytes.add(bytes);
-        self.board().busy_files.add_written(ino, bytes);
+        self.shared_cache().busy_files.add_written(ino, bytes);
     }
 
     pub(crate) fn activity(&self) -> Activity {
-        let (recorder, native) = (&self.recorder, &self.board().totals);
+        let (recorder, native) = (&self.recorder, &self.shared_cache().totals);
         let native_opens = native.native_opens.load(Relaxed);
         let operations = Operation::ALL.into_iter().zip(&recorder.operations).map(
             |(operation, (count, histogram))| {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Kind, Rank};
 
@@ -111,7 +111,7 @@ impl Node {
     fn tell_homes(&self) {
         let mut by_home = BTreeMap::<Rank, Vec<_>>::new();
         for (ino, ticket) in self.cache.ended.take() {
-            by_home.entry(ino.home()).or_default().push((ino, ticket));
+            by_home.entry(ino.owner()).or_default().push((ino, ticket));
         }
         for (home, tickets) in by_home {
             let node = self.clone();
@@ -124,7 +124,7 @@ impl Node {
         let ino = file.ino;
         self.drop_pins(file);
         self.cache.files.borrow_mut().remove(&ino);
-        self.board().withdraw(ino);
+        self.shared_cache().withdraw(ino);
         self.drop_streams(ino);
         self.drop_names(&mut file.state_mut());
         let (kind, mode, unlinked) = {
@@ -133,11 +133,11 @@ impl Node {
         };
         match kind {
             // A directory that lives may be somebody's working directory, which takes no lock.
-            Kind::Directory if unlinked => self.images.remove_stand_in(StandIn::Directory, ino),
+            Kind::Directory if unlinked => self.images.remove_stand_in(Placeholder::Directory, ino),
             Kind::Directory => return,
-            Kind::Special if unlinked => self.images.remove_stand_in(StandIn::Special, ino),
+            Kind::Special if unlinked => self.images.remove_stand_in(Placeholder::Special, ino),
             Kind::File if mode & 0o111 != 0 => {
-                self.images.remove_stand_in(StandIn::Executable, ino)
+                self.images.remove_stand_in(Placeholder::Executable, ino)
             }
             _ => {}
         }
@@ -189,8 +189,8 @@ impl Node {
         }
         self.shrink_edition(&mut state);
         drop(state);
-        self.board().withdraw(file.ino);
-        self.board().advance_stamp(file.ino);
+        self.shared_cache().withdraw(file.ino);
+        self.shared_cache().advance_stamp(file.ino);
         if let Err(error) = self.punch_chunks(file.ino, victims) {
             tracing::warn!("cannot free cached blocks of inode {}: {error}", file.ino);
         }
@@ -211,8 +211,8 @@ impl Node {
         let cached = state.blocks.chunks.remove(&chunk);
         self.room.cached.subtract(cached.map_or(0, |chunk| chunk.occupied.bytes()));
         self.shrink_edition(&mut state);
-        self.board().withdraw(ino);
-        self.board().advance_stamp(ino);
+        self.shared_cache().withdraw(ino);
+        self.shared_cache().advance_stamp(ino);
         true
     }
 

@@ -3,8 +3,8 @@
 use std::cell::{Ref, RefCell, RefMut};
 use std::rc::Rc;
 
-use mayfly_protocol::board::View;
-use mayfly_protocol::layout::{IN_USE_BYTE, StandIn, WRITER_BYTE};
+use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder, WRITER_BYTE};
+use mayfly_protocol::shared_cache::View;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 use tokio::sync::{Mutex, Notify, RwLock};
 
@@ -152,9 +152,9 @@ impl Node {
     pub(crate) async fn current(&self, ino: Ino) -> Result<Rc<File>> {
         if let Some(file) = self.file(ino).filter(|file| file.state().fresh) {
             let immutable = file.state().inode.attr.immutable;
-            if (immutable || self.keep_lease(ino.home()).await.is_ok()) && file.state().fresh {
+            if (immutable || self.keep_lease(ino.owner()).await.is_ok()) && file.state().fresh {
                 file.state_mut().used = true;
-                if !self.board().is_published(ino) {
+                if !self.shared_cache().is_published(ino) {
                     self.publish(&file);
                 }
                 return Ok(file);
@@ -180,7 +180,7 @@ impl Node {
         if in_dataset(ino) {
             return self.describe_in_dataset(ino);
         }
-        let described = self.call(ino.home(), call).await;
+        let described = self.call(ino.owner(), call).await;
         described.or_else(|error| self.dataset_ancestor(|inode| inode.attr.ino == ino).ok_or(error))
     }
 
@@ -236,12 +236,12 @@ impl Node {
         };
         let paged = self.page_use(file.ino);
         if !state.fresh || mapped || paged == PageUse::Written || state.writes.error.is_some() {
-            return self.board().withdraw(file.ino);
+            return self.shared_cache().withdraw(file.ino);
         }
         let (attr, settled) = (state.attr(), !state.writes.is_queued());
-        self.board().publish(&View {
+        self.shared_cache().publish(&View {
             attr,
-            edition: if settled { state.blocks.edition } else { UNREADABLE },
+            generation: if settled { state.blocks.edition } else { UNREADABLE },
             complete: settled && state.blocks.complete_size == Some(attr.size),
             write_behind: state.pins.is_none() && paged == PageUse::Closed,
             // Nobody else can see the board.
@@ -255,7 +255,7 @@ impl Node {
     /// open or a task or a write needs it. Returns whether it did. The caller has one `Rc`.
     pub(super) fn withdraw_if_idle(&self, file: &Rc<File>) -> bool {
         // First, or a program could open the file just after it was found closed.
-        self.board().withdraw(file.ino);
+        self.shared_cache().withdraw(file.ino);
         let used = Rc::strong_count(file) > 2
             || file.state().writes.is_dirty()
             || self.is_mapped_for_writing(file.ino)
@@ -271,9 +271,9 @@ impl Node {
         // Claims first: a client takes its lock before it lets go of its claim.
         state.claims.retain(|claim| (claim.lasts)());
         let stand_in = if state.inode.attr.kind() == Kind::Directory {
-            StandIn::Directory
+            Placeholder::Directory
         } else {
-            StandIn::Image
+            Placeholder::BackingFile
         };
         !state.claims.is_empty() || self.images.is_locked(stand_in, file.ino, IN_USE_BYTE)
     }
@@ -282,7 +282,7 @@ impl Node {
     pub(crate) fn has_writer(&self, ino: Ino) -> bool {
         let Some(file) = self.file(ino) else { return false };
         let claimed = file.state().claims.iter().any(|claim| claim.writes && (claim.lasts)());
-        if claimed || self.images.is_locked(StandIn::Image, ino, WRITER_BYTE) {
+        if claimed || self.images.is_locked(Placeholder::BackingFile, ino, WRITER_BYTE) {
             return true;
         }
         self.take_posted_writes();

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_protocol::layout::{StandIn, WRITER_BYTE};
+use mayfly_protocol::layout::{Placeholder, WRITER_BYTE};
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::message::PinUse;
 use mayfly_protocol::{AttrChange, Errno, Ino};
@@ -173,7 +173,7 @@ impl Node {
 
     /// Returns false if another node is the mapper, and still has a writer.
     async fn become_mapper(&self, ino: Ino) -> Result<bool> {
-        while let Some(other) = self.call(ino.home(), SetMapper { ino, mapped: true }).await? {
+        while let Some(other) = self.call(ino.owner(), SetMapper { ino, mapped: true }).await? {
             if self.call(other, CheckMapping { ino }).await? {
                 return Ok(false);
             }
@@ -265,7 +265,7 @@ impl Node {
         } else if length < known {
             let change = AttrChange { size: Some(length), ..AttrChange::default() };
             let op = self.begin_op();
-            let committed = self.call(ino.home(), SetAttr { op: *op, ino, change }).await?;
+            let committed = self.call(ino.owner(), SetAttr { op: *op, ino, change }).await?;
             self.refresh_exposed(file, committed.exposed).await;
         }
         Ok(())
@@ -328,7 +328,7 @@ impl Node {
         }
         let _gate = self.cache.mappings.enter(ino).await;
         if file.state().mapping().is_some()
-            && self.images.is_locked(StandIn::Image, ino, WRITER_BYTE)
+            && self.images.is_locked(Placeholder::BackingFile, ino, WRITER_BYTE)
         {
             self.follow_length(file).await?;
             return Ok(true);
@@ -350,7 +350,7 @@ impl Node {
             self.shrink_edition(&mut file.state_mut());
             self.save_pins(file)?;
         }
-        match self.call(file.ino.home(), SetMapper { ino: file.ino, mapped: false }).await {
+        match self.call(file.ino.owner(), SetMapper { ino: file.ino, mapped: false }).await {
             Err(error) if error.errno != Errno::ESTALE => return Err(error),
             _ => file.state_mut().inode.mapper = None,
         }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-use mayfly_protocol::layout::{StandIn, WRITER_BYTE};
+use mayfly_protocol::layout::{Placeholder, WRITER_BYTE};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino};
 
@@ -142,7 +142,7 @@ impl Node {
     /// Commits and removes the twin if its last writer has gone.
     pub(super) async fn check_twin(&self, file: &Rc<File>) -> Result<()> {
         let ino = file.ino;
-        let is_unused = || !self.images.is_locked(StandIn::Image, ino, WRITER_BYTE);
+        let is_unused = || !self.images.is_locked(Placeholder::BackingFile, ino, WRITER_BYTE);
         let Some(twin) = self.images.twin(ino) else { return Ok(()) };
         self.recount_twin(&twin)?;
         let _gate = self.cache.mappings.enter(ino).await;

@@ -42,7 +42,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use mayfly_protocol::Ino;
-use mayfly_protocol::layout::{IN_USE_BYTE, StandIn};
+use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
 use rustc_hash::FxHashMap;
 
 use crate::counters::Counter;
@@ -92,10 +92,12 @@ impl Node {
         self.load_twins()?;
         for (stand_in, ino) in self.images.list()? {
             match stand_in {
-                StandIn::Image if self.images.is_locked(stand_in, ino, IN_USE_BYTE) => {
+                Placeholder::BackingFile if self.images.is_locked(stand_in, ino, IN_USE_BYTE) => {
                     _ = self.file_or_new(ino)
                 }
-                StandIn::Image if self.file(ino).is_none() => self.drop_unknown_blocks(ino)?,
+                Placeholder::BackingFile if self.file(ino).is_none() => {
+                    self.drop_unknown_blocks(ino)?
+                }
                 _ => {}
             }
         }

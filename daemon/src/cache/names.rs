@@ -98,7 +98,7 @@ impl Node {
     /// Drops a name that a dataset has taken over.
     pub(crate) fn forget_name(&self, name: &Name) {
         self.cache.names.borrow_mut().remove(&name.key());
-        self.board().withdraw_name(name.directory, &name.bytes);
+        self.shared_cache().withdraw_name(name.directory, &name.bytes);
     }
 
     /// What a name led to when it was last seen.
@@ -109,14 +109,14 @@ impl Node {
     fn cached_name(&self, name: &Name) -> Option<Rc<File>> {
         let file = self.file(self.cached_ino(name)?)?;
         let mut state = file.state_mut();
-        let trusted = state.inode.attr.immutable || self.has_lease(file.ino.home());
+        let trusted = state.inode.attr.immutable || self.has_lease(file.ino.owner());
         state.used = true;
         let valid =
             state.fresh && trusted && state.inode.mapper.is_none() && state.names.contains(name);
         drop(state);
         if valid {
             // Another name may have taken its row.
-            self.board().publish_name(name.directory, &name.bytes, file.ino);
+            self.shared_cache().publish_name(name.directory, &name.bytes, file.ino);
         }
         valid.then_some(file)
     }
@@ -140,7 +140,7 @@ impl Node {
                 Some(described) => described,
                 None => {
                     (request, blocks) = (self.begin_request(), None);
-                    match self.call(ino.home(), Describe { ino, hold, poll: false }).await {
+                    match self.call(ino.owner(), Describe { ino, hold, poll: false }).await {
                         Ok(described) if name.is_some() && described.inode.is_orphan() => {
                             // The home keeps the inode until this hold is released.
                             if described.ticket.is_some() {
@@ -194,7 +194,7 @@ impl Node {
             state.names.reserve_exact(1);
             state.names.push(name.clone());
             self.cache.names.borrow_mut().insert(name.key(), file.ino);
-            self.board().publish_name(name.directory, &name.bytes, file.ino);
+            self.shared_cache().publish_name(name.directory, &name.bytes, file.ino);
         }
         drop(state);
         Some(Sighting::of(file))
@@ -204,7 +204,7 @@ impl Node {
         let mut names = self.cache.names.borrow_mut();
         for name in std::mem::take(&mut state.names) {
             let key = name.key();
-            self.board().withdraw_name(name.directory, &name.bytes);
+            self.shared_cache().withdraw_name(name.directory, &name.bytes);
             if names.get(&key) == Some(&state.inode.attr.ino) {
                 names.remove(&key);
             }

@@ -106,7 +106,11 @@ impl Node {
             blocks::split(range, CHUNK_BYTES).take_while(|part| self.missing(file, part).is_empty())
         {
             let (state, chunk) = (file.state(), part.start / CHUNK_BYTES);
-            self.board().publish_extent(state.blocks.edition, chunk, self.present(&state, chunk).0);
+            self.shared_cache().publish_block_mask(
+                state.blocks.edition,
+                chunk,
+                self.present(&state, chunk).0,
+            );
             end = part.end;
         }
         self.publish(file);

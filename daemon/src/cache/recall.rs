@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Ino, Rank};
 
 use super::file::File;
@@ -50,7 +50,7 @@ impl Leaseholder for Node {
             if !state.inode.attr.immutable {
                 (state.fresh, state.may_write) = (false, false);
                 self.drop_names(&mut state);
-                self.board().withdraw(file.ino);
+                self.shared_cache().withdraw(file.ino);
                 self.abandon_page_cache(file.ino);
                 state.forgotten = true;
                 state.blocks.cuts += 1;
@@ -71,7 +71,13 @@ impl Node {
     }
 
     pub(super) fn files_of(&self, home: Rank) -> Vec<Rc<File>> {
-        self.cache.files.borrow().values().filter(|file| file.ino.home() == home).cloned().collect()
+        self.cache
+            .files
+            .borrow()
+            .values()
+            .filter(|file| file.ino.owner() == home)
+            .cloned()
+            .collect()
     }
 
     /// Marks a registration as recalled, also if its reply has yet to arrive.
@@ -94,7 +100,7 @@ impl Node {
         let mut state = file.state_mut();
         state.recalled_ticket = state.recalled_ticket.max(ticket);
         state.fresh = false;
-        self.board().withdraw(ino);
+        self.shared_cache().withdraw(ino);
         drop(state);
         file
     }
@@ -152,7 +158,7 @@ impl Call for ProbeLock {
                 crate::process_table::start_time(pid) == Some(started)
             }
             LockOwner::Description { token, .. } => {
-                [StandIn::Image, StandIn::Whole, StandIn::Directory]
+                [Placeholder::BackingFile, Placeholder::WholeFile, Placeholder::Directory]
                     .into_iter()
                     .any(|stand_in| node.images.is_locked(stand_in, self.ino, token))
             }

@@ -227,7 +227,7 @@ impl Node {
         loop {
             if !file.state().may_write {
                 self.revalidate(file.ino).await?;
-                self.peers.check(file.ino.home())?;
+                self.peers.check(file.ino.owner())?;
             }
             let traffic = file.traffic.write().await;
             if !file.state().may_write {
@@ -291,7 +291,7 @@ impl Node {
     /// Commits what has been shipped. The caller holds the file's traffic lock.
     pub(super) async fn commit_shipped(&self, file: &File) -> Result<Option<Vec<Rank>>> {
         let Some(shipped) = file.state().writes.shipped else { return Ok(None) };
-        let error = match self.call(file.ino.home(), shipped).await {
+        let error = match self.call(file.ino.owner(), shipped).await {
             Ok(committed) => return self.note_committed(file, committed).map(Some),
             Err(error) => error,
         };

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::{FutureExt, LocalBoxFuture, Shared};
 use mayfly_protocol::Ino;
-use mayfly_protocol::board::STREAM_BUFFERS;
 use mayfly_protocol::limits::BLOCKS_PER_CHUNK;
+use mayfly_protocol::shared_cache::STREAM_BUFFERS;
 use tokio::time::Instant;
 
 use crate::error::Result;

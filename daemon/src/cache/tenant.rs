@@ -16,7 +16,7 @@ impl Tenant for Node {
         // A plain `read` would run past the size, through holes where other bytes are yet to come.
         if file.state_mut().blocks.complete_size.take_if(|size| range.end > *size).is_some() {
             self.publish(&file);
-            self.board().advance_stamp(ino);
+            self.shared_cache().advance_stamp(ino);
         }
     }
 
@@ -35,7 +35,7 @@ impl Tenant for Node {
         drop(state);
         self.cut_twin(ino, size);
         self.publish(&file);
-        self.board().advance_stamp(ino);
+        self.shared_cache().advance_stamp(ino);
     }
 
     fn forget_deleted(&self, ino: Ino) {
@@ -43,7 +43,7 @@ impl Tenant for Node {
         let mut state = file.state_mut();
         (state.fresh, state.may_write, state.unlinked) = (false, false, true);
         self.drop_names(&mut state);
-        self.board().withdraw(ino);
+        self.shared_cache().withdraw(ino);
         self.mark_busy(ino);
     }
 

@@ -311,7 +311,7 @@ impl Node {
         self.check_writes(ino)?;
         let digest = xxhash_rust::xxh3::xxh3_64(&bytes);
         let (Committed { inode, exposed }, end) = self
-            .call(ino.home(), Append { op, ino, digest, bytes: Bulk::of(bytes.clone()) })
+            .call(ino.owner(), Append { op, ino, digest, bytes: Bulk::of(bytes.clone()) })
             .await?;
         match (end, inode.mapper) {
             (Some(end), _) => {

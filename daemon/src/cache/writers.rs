@@ -128,7 +128,7 @@ impl Node {
     async fn report_kills(&self) {
         let kills = self.cache.writers.unreported.borrow().clone();
         let report = async |(ino, at): (Ino, Stamp)| {
-            if self.call(ino.home(), Abandon { ino, at }).await.is_ok() {
+            if self.call(ino.owner(), Abandon { ino, at }).await.is_ok() {
                 let mut unreported = self.cache.writers.unreported.borrow_mut();
                 unreported.retain(|known, latest| (*known, *latest) != (ino, at));
             }
@@ -150,7 +150,7 @@ impl Node {
         }
         let announce = async |(ino, at, run): (Ino, Stamp, Option<u32>)| {
             // A home that is down keeps what it knows, which errs on the side of the old copy.
-            _ = self.call(ino.home(), AnnounceWriter { ino, at, run }).await;
+            _ = self.call(ino.owner(), AnnounceWriter { ino, at, run }).await;
         };
         join_all(news.into_iter().map(announce)).await;
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use mayfly_protocol::layout::{ATTACH_SOCKET, IN_USE_BYTE, SESSION_FOLDER};
+use mayfly_protocol::layout::{ATTACH_SOCKET, IN_USE_BYTE, SESSION_DIR};
 use mayfly_protocol::limits::SESSIONS_MAX;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -22,7 +22,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 impl Clients {
     fn session_folder(&self) -> PathBuf {
-        self.node.settings.node_folder.join(SESSION_FOLDER)
+        self.node.settings.node_folder.join(SESSION_DIR)
     }
 
     fn session_path(&self, id: u64) -> PathBuf {
@@ -136,7 +136,7 @@ impl Clients {
             }
             client.attached.set(true);
             client.flag_everything();
-            _ = self.node.board().doorbell.ring(index);
+            _ = self.node.shared_cache().doorbell.ring(index);
             self.seat(index, Rc::new(client));
         }
         Ok(())
@@ -155,7 +155,7 @@ impl Clients {
                 client.flag_everything();
                 client.memory.new_requests.store(0, SeqCst);
                 client.collect_writes(
-                    self.node.board().doorbell.write_sequence.load(SeqCst),
+                    self.node.shared_cache().doorbell.write_sequence.load(SeqCst),
                     &mut self.held_back.borrow_mut(),
                 );
                 ended.push((index, client));

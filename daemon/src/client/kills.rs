@@ -42,7 +42,7 @@ impl Client {
         let killed = self.memory.exited.load(SeqCst) == 0;
         mapped.retain(|ino| killed && node.is_mapped_for_writing(*ino));
         for ino in self.unclosed().into_iter().chain(mapped) {
-            if ino.home().0 < node.settings.nodes {
+            if ino.owner().0 < node.settings.nodes {
                 node.abandon(ino, at);
             }
         }

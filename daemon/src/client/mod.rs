@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use mayfly_protocol::board::set_bits;
+use mayfly_protocol::shared_cache::set_bits;
 use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
 
@@ -82,12 +82,12 @@ impl Node {
 impl Clients {
     /// A thread that turns a wake of the doorbell's futex into one of the runtime.
     fn spawn_bell(&self) -> io::Result<std::thread::Thread> {
-        let (board, wake) = (self.node.board().clone(), self.wake.clone());
+        let (shared_cache, wake) = (self.node.shared_cache().clone(), self.wake.clone());
         let listen = move || {
             loop {
                 std::thread::park();
-                while board.doorbell.asleep.load(SeqCst) == 1 {
-                    raw::futex_wait(&board.doorbell.asleep, 1);
+                while shared_cache.doorbell.asleep.load(SeqCst) == 1 {
+                    raw::futex_wait(&shared_cache.doorbell.asleep, 1);
                 }
                 wake.notify_one();
             }
@@ -101,7 +101,7 @@ impl Clients {
     }
 
     async fn answer(self: Rc<Self>, bell: std::thread::Thread) {
-        let doorbell = &self.node.board().doorbell;
+        let doorbell = &self.node.shared_cache().doorbell;
         let yielding = Yielding::new();
         let (mut last_work, mut calls_seen, mut skipped_peers) = (Duration::ZERO, 0, false);
         loop {
@@ -154,13 +154,13 @@ impl Clients {
     /// Goes back to polling after a reply, which may have taken longer than a poll lasts.
     fn expect_request(&self) {
         self.replied.set(true);
-        if self.node.board().doorbell.asleep.load(SeqCst) != 0 {
+        if self.node.shared_cache().doorbell.asleep.load(SeqCst) != 0 {
             self.wake.notify_one();
         }
     }
 
     fn has_work(&self) -> bool {
-        self.node.board().doorbell.is_ringing()
+        self.node.shared_cache().doorbell.is_ringing()
             || !self.flagged.borrow().is_empty()
             || !self.held_back.borrow().is_empty()
     }
@@ -181,7 +181,7 @@ impl Clients {
 
     /// Queues every write that has been posted on this node, in the order of posting.
     fn take_writes(&self) {
-        let doorbell = &self.node.board().doorbell;
+        let doorbell = &self.node.shared_cache().doorbell;
         // Of two writes that came one after the other, a pass can see the second and miss the
         // first, but not if both were numbered before it began.
         let numbered = doorbell.write_sequence.load(SeqCst);

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bytes::Bytes;
-use mayfly_protocol::board::set_bits;
 use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::message::{Message, Reply, Request, Span};
 use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_state, write_state};
+use mayfly_protocol::shared_cache::set_bits;
 use mayfly_protocol::{Errno, Ino};
 
 use super::arena::ArenaPages;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use mayfly_protocol::layout::UNSERVED_FOLDER;
+use mayfly_protocol::layout::UNSERVED_DIR;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -31,7 +31,7 @@ pub struct Bypass {
 pub(crate) fn watch_mount_point(node: &Node, mount: &Path) {
     let watched = Directory::open(mount).and_then(|directory| {
         node.control.mount_point.get_or_init(|| directory);
-        fs::create_dir_all(node.settings.node_folder.join(UNSERVED_FOLDER))
+        fs::create_dir_all(node.settings.node_folder.join(UNSERVED_DIR))
     });
     if let Err(error) = watched {
         tracing::warn!("cannot watch for writes beneath {}: {error}", mount.display());
@@ -42,7 +42,7 @@ pub(super) async fn find(node: &Node) -> Bypass {
     let Some(mount_point) = node.control.mount_point.get().cloned() else {
         return Bypass::default();
     };
-    let unserved = node.settings.node_folder.join(UNSERVED_FOLDER);
+    let unserved = node.settings.node_folder.join(UNSERVED_DIR);
     let look = blocking(move || Bypass {
         unserved_programs: link_targets(&unserved).unwrap_or_default(),
         beneath_mount: names(&mount_point).unwrap_or_default(),

@@ -62,7 +62,7 @@ impl Call for Recollect {
     type Reply = Vec<u8>;
 
     async fn serve(self, node: &Node, _: Rank) -> Result<Vec<u8>> {
-        let files = busiest(node.board().busy_files.iter(), FILES_PER_NODE);
+        let files = busiest(node.shared_cache().busy_files.iter(), FILES_PER_NODE);
         let span = Duration::from_millis(self.span_ms);
         as_json(&Recollection {
             samples: node.timeline(span, self.steps.clamp(1, STEPS_MAX)),

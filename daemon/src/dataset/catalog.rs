@@ -81,11 +81,11 @@ impl Node {
         };
         ensure(!self.datasets.misses.is_missing(dataset, path), Errno::ENOENT)?;
         let call = DescribeItem { dataset, path: path.into(), listed };
-        match Box::pin(self.ask_owner(ino.home(), call)).await? {
+        match Box::pin(self.ask_owner(ino.owner(), call)).await? {
             Some(item) => self.adopt_item(item),
             None => {
                 // An owner has entered it, if it asked the source.
-                if ino.home() != self.rank() {
+                if ino.owner() != self.rank() {
                     self.datasets.misses.enter(dataset, path);
                 }
                 Err(Errno::ENOENT.into())

@@ -10,7 +10,7 @@
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::{Ino, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -40,7 +40,7 @@ const EVICTION_ROUNDS_MAX: usize = 64;
 #[derive(Archive, Serialize, Deserialize)]
 pub(super) struct Kept {
     sums: Vec<u32>,
-    /// The chunk is the whole file, and the image is also its [`StandIn::Whole`].
+    /// The chunk is the whole file, and the image is also its [`Placeholder::WholeFile`].
     whole: bool,
 }
 
@@ -163,7 +163,7 @@ impl Node {
         if kept.whole {
             self.images.link_whole(ino)?;
             let path = join(&self.dataset(item.dataset)?.spec.path, &item.path);
-            self.board().publish_whole_file(&path, &self.attr_of(ino, item));
+            self.shared_cache().publish_whole_file(&path, &self.attr_of(ino, item));
         }
         Ok(())
     }
@@ -193,7 +193,7 @@ impl Node {
     }
 
     fn discard_kept(&self, side: Side, ino: Ino, chunk: u64, kept: &Kept) -> Result<()> {
-        self.images.remove_stand_in(StandIn::Whole, ino);
+        self.images.remove_stand_in(Placeholder::WholeFile, ino);
         self.store.commit(Batch::default().set::<Kept>(side, ino.0, chunk, None))?;
         self.datasets.chunks.kept_bytes[side as usize].subtract(kept.bytes());
         self.room.cached.subtract(kept.bytes());

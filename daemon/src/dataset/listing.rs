@@ -78,8 +78,8 @@ impl Node {
             return Ok(page);
         }
         let page =
-            self.ask_owner(directory.home(), ListSource { item: item.clone(), number }).await?;
-        if directory.home() != self.rank() && !page.names.is_empty() {
+            self.ask_owner(directory.owner(), ListSource { item: item.clone(), number }).await?;
+        if directory.owner() != self.rank() && !page.names.is_empty() {
             self.store.commit(Batch::default().put(directory.0, number, &page))?;
         }
         Ok(page)

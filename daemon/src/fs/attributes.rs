@@ -73,7 +73,7 @@ impl Node {
         // Earlier writes must not move the time or the size afterwards. Close reports a lost one.
         _ = self.commit(ino).await;
         let op = self.op_of(caller);
-        let committed = self.call(ino.home(), SetAttr { op: *op, ino, change }).await?;
+        let committed = self.call(ino.owner(), SetAttr { op: *op, ino, change }).await?;
         if change.size.is_some() {
             self.clear_write_error(&file, true);
             self.refresh_exposed(&file, committed.exposed).await;
@@ -90,7 +90,7 @@ impl Node {
         check_xattr_name(name)?;
         self.access(caller, ino, READ).await?;
         ensure(!in_dataset(ino), Errno::ENODATA)?;
-        self.call(ino.home(), GetXattrs { ino, name: Some(name.to_vec()) }).await
+        self.call(ino.owner(), GetXattrs { ino, name: Some(name.to_vec()) }).await
     }
 
     /// The names, each followed by a zero.
@@ -98,7 +98,7 @@ impl Node {
         if in_dataset(ino) {
             return Ok(Vec::new());
         }
-        self.call(ino.home(), GetXattrs { ino, name: None }).await
+        self.call(ino.owner(), GetXattrs { ino, name: None }).await
     }
 
     /// Sets an attribute, with `setxattr`'s flags, or removes it if there is no value.
@@ -117,6 +117,6 @@ impl Node {
         ensure(matches!(attr.kind(), Kind::File | Kind::Directory), Errno::EPERM)?;
         caller.check(&attr, WRITE)?;
         let (op, name, value) = (self.op_of(caller), name.to_vec(), value.map(<[u8]>::to_vec));
-        self.call(ino.home(), SetXattr { op: *op, ino, name, value, flags }).await
+        self.call(ino.owner(), SetXattr { op: *op, ino, name, value, flags }).await
     }
 }

@@ -43,7 +43,7 @@ impl Node {
         let mut first = self.placement.name_by_hash(cursor);
         loop {
             let members = self
-                .call(directory.home(), Members { directory, first, limit: MEMBERS_PER_PAGE })
+                .call(directory.owner(), Members { directory, first, limit: MEMBERS_PER_PAGE })
                 .await?;
             // A large share fills the page alone, so the first member is asked before the others.
             for group in [&members[..members.len().min(1)], members.get(1..).unwrap_or_default()] {

@@ -36,7 +36,7 @@ impl Node {
             if lock.mode == LockMode::Exclusive { Ok(()) } else { self.commit(ino).await };
         let stored = self.has_mapped_stores(ino);
         let is_first = self
-            .call(ino.home(), SetLock { ino, lock, wait, stored, expiry: Default::default() })
+            .call(ino.owner(), SetLock { ino, lock, wait, stored, expiry: Default::default() })
             .await?;
         if is_first {
             self.forget_mapped_stores(ino);
@@ -77,7 +77,7 @@ impl Node {
         request: LockRequest,
     ) -> Result<Option<Conflict>> {
         let conflict =
-            self.call(ino.home(), TestLock { ino, lock: self.lock_here(request)? }).await?;
+            self.call(ino.owner(), TestLock { ino, lock: self.lock_here(request)? }).await?;
         Ok(conflict.map(|Lock { rank, mode, range, pid, .. }| Conflict {
             mode,
             range,

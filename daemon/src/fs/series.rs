@@ -110,7 +110,7 @@ impl Node {
             tokio::task::spawn_local(async move {
                 let found = node.sight_name(&caller, directory, &name, Hold::ForReading).await;
                 if index == 0 {
-                    node.board().withdraw_name(directory, &name);
+                    node.shared_cache().withdraw_name(directory, &name);
                 }
                 if let Some(file) = found.ok().and_then(|sighting| sighting.file)
                     && Run::of_small_file(&file.attr()).is_some()
@@ -134,13 +134,13 @@ mod tests {
     /// fetched for nothing.
     fn read(names: impl Iterator<Item = String>) -> (u64, BTreeSet<Vec<u8>>) {
         let (mut series, mut misses) = (Series::default(), 0);
-        let (mut fetched, mut off_board) = (BTreeSet::new(), BTreeSet::new());
+        let (mut fetched, mut off_shared_cache) = (BTreeSet::new(), BTreeSet::new());
         for name in names.map(String::into_bytes) {
             let present = fetched.remove(&name);
             misses += u64::from(!present);
-            if !present || off_board.remove(&name) {
+            if !present || off_shared_cache.remove(&name) {
                 let window = series.note(Ino::ROOT, &name);
-                off_board.extend(window.first().cloned());
+                off_shared_cache.extend(window.first().cloned());
                 fetched.extend(window);
             }
         }

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Errno, Ino, LockMode};
 use tokio::task::{spawn_blocking, spawn_local};
 
@@ -95,7 +95,7 @@ impl Front {
 
     pub(super) fn release_closed_directories(&self) {
         self.directory_locks.held.borrow_mut().retain(|&(ino, token), _| {
-            let is_open = self.node.images.is_locked(StandIn::Directory, ino, token);
+            let is_open = self.node.images.is_locked(Placeholder::Directory, ino, token);
             if !is_open {
                 _ = fs::remove_file(self.record_of(ino, token));
             }

@@ -129,13 +129,13 @@ pub(crate) fn mount(node: &Node, path: &Path, allow_other: bool) -> anyhow::Resu
     node.set_kernel_locks(Rc::new(front.clone()));
     tokio::task::spawn_local(front.clone().resume_directory_locks());
     let minor = mount_point::connection(path).unwrap_or(UNLISTED_MINOR);
-    node.board().fuse_minor.store(minor, SeqCst);
+    node.shared_cache().fuse_minor.store(minor, SeqCst);
     tokio::task::spawn_local(async move {
         while let Some(job) = queue.recv().await {
             job(front.clone());
         }
         // Somebody has unmounted it.
-        front.node.board().fuse_minor.store(0, SeqCst);
+        front.node.shared_cache().fuse_minor.store(0, SeqCst);
     });
     Ok(Mount { path: path.to_owned(), _session: session })
 }

@@ -9,8 +9,8 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use mayfly_protocol::board::Board;
-use mayfly_protocol::layout::BOARD_FILE;
+use mayfly_protocol::layout::SHARED_CACHE_FILE;
+use mayfly_protocol::shared_cache::SharedCache;
 use nix::mount::{MntFlags, umount2};
 use nix::unistd::geteuid;
 
@@ -46,9 +46,9 @@ pub(super) fn connection(path: &Path) -> Option<u32> {
 /// As [`clear_stale`], for a mount that the node's programs have been told of. They stop relying on
 /// it first, or a link would lead them to the empty folder beneath.
 pub(crate) fn withdraw(path: &Path, node_folder: &Path) {
-    let board = File::options().write(true).open(node_folder.join(BOARD_FILE));
-    let place = offset_of!(Board, fuse_minor) as u64;
-    _ = board.and_then(|board| board.write_all_at(&0u32.to_ne_bytes(), place));
+    let shared_cache = File::options().write(true).open(node_folder.join(SHARED_CACHE_FILE));
+    let place = offset_of!(SharedCache, fuse_minor) as u64;
+    _ = shared_cache.and_then(|shared_cache| shared_cache.write_all_at(&0u32.to_ne_bytes(), place));
     clear_stale(path);
 }
 

@@ -180,11 +180,11 @@ impl Node {
         let _gate = self.home.names.enter(name.key()).await;
         let Some(entry) = self.entry(Side::Own, name)? else { return Ok(None) };
         let counted = CountMoves { ino: entry.ino, link: entry.link };
-        if self.call(entry.ino.home(), counted).await? != Some(entry.moves) {
+        if self.call(entry.ino.owner(), counted).await? != Some(entry.moves) {
             return Ok(Some("the name leads to an inode that is gone, or does not know it"));
         }
         let members = Members { directory: name.directory, first: self.rank(), limit: 1 };
-        match self.call(name.directory.home(), members).await {
+        match self.call(name.directory.owner(), members).await {
             Ok(members) if members == [self.rank()] => Ok(None),
             Ok(_) => Ok(Some("the name is missing from its folder's listing")),
             Err(error) if error.errno == Errno::ENOENT => Ok(Some("the name's folder is gone")),

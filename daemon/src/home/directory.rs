@@ -115,7 +115,7 @@ impl Node {
     async fn enlist(&self, directory: Ino) -> Result<()> {
         let before = self.with_share(directory, |share| *share);
         if before.enlisted || !self.enlist_through_relay(directory).await {
-            self.call(directory.home(), Enlist { directory, members: vec![self.rank()] }).await?;
+            self.call(directory.owner(), Enlist { directory, members: vec![self.rank()] }).await?;
         }
         self.with_share(directory, |share| {
             share.enlisted |= share.dismissed_stamp == before.dismissed_stamp;

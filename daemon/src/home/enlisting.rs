@@ -38,7 +38,7 @@ impl Node {
     /// Tries to become a member by way of a relay, and says whether that is done.
     pub(super) async fn enlist_through_relay(&self, directory: Ino) -> bool {
         let last_join = self.home.enlisting.last_join.replace(Some(Instant::now()));
-        let home = directory.home();
+        let home = directory.owner();
         self.relay_for(home) != home
             && last_join.is_none_or(|last| last.elapsed() >= JOIN_GAP_MIN)
             && self.ask_relay(home, EnlistThrough { directory }).await.is_some()
@@ -50,7 +50,8 @@ impl Node {
             let waiters = waiting.borrow_mut().get_mut(&directory).map(std::mem::take);
             let Some(waiters) = waiters.filter(|waiters| !waiters.is_empty()) else { break };
             let members = waiters.iter().map(|(member, _)| *member).collect();
-            let enlisted = self.call(directory.home(), Enlist { directory, members }).await.is_ok();
+            let enlisted =
+                self.call(directory.owner(), Enlist { directory, members }).await.is_ok();
             waiters.into_iter().for_each(|(_, waiter)| _ = waiter.send(enlisted));
             sleep(GATHERING).await;
         }

@@ -110,7 +110,7 @@ impl Node {
         bucket.0.extend(entry);
         let bucket = Some(&bucket).filter(|bucket| !bucket.0.is_empty());
         let saved = move || {
-            if let Some(ino) = added.map(|added| added.ino).filter(|ino| ino.home() == self.rank())
+            if let Some(ino) = added.map(|added| added.ino).filter(|ino| ino.owner() == self.rank())
             {
                 self.store.leads.note((directory, hash), ino);
             }
@@ -132,12 +132,12 @@ impl Node {
         entry: &Entry,
         removal: Option<Op>,
     ) -> Result<Batch> {
-        self.peers.check(entry.ino.home())?;
+        self.peers.check(entry.ino.owner())?;
         let op = self.new_op();
         let sweep = Intent::Sweep { name: name.clone(), op: removal };
         self.store.commit(Batch::default().put(op.0, op.1, &sweep))?;
         let call = ChangeLink { ino: entry.ino, change: LinkChange::Retire(entry.link) };
-        let answer = self.call(entry.ino.home(), call).await.inspect_err(|_| self.defer(op))?;
+        let answer = self.call(entry.ino.owner(), call).await.inspect_err(|_| self.defer(op))?;
         let settled = Batch::default().delete::<Intent>(op.0, op.1);
         match answer {
             Ok(()) => Ok(settled),
@@ -196,7 +196,7 @@ impl Node {
     }
 
     async fn found(&self, ino: Ino, hold: Hold, from: Rank) -> Result<Found> {
-        if ino.home() != self.rank() {
+        if ino.owner() != self.rank() {
             return Ok(Found::Elsewhere(ino));
         }
         let Some(inode) = self.store.get::<Inode>(Side::Own, ino.0, 0)? else {
@@ -326,7 +326,7 @@ impl Call for Link {
             return Ok(());
         }
         ensure(node.entry(Side::Own, &name)?.is_none(), Errno::EEXIST)?;
-        node.peers.check(ino.home())?;
+        node.peers.check(ino.owner())?;
         // An attempt that a kill has interrupted may have left a link that would count twice.
         let is_undo =
             |it: &Intent| matches!(it, Intent::Links(all) if all.iter().any(|it| it.ino == ino));
@@ -347,7 +347,7 @@ impl Call for Link {
         node.save_intent(Batch::default(), link, &undo)?;
         let linked = async {
             node.call(
-                ino.home(),
+                ino.owner(),
                 ChangeLink { ino, change: LinkChange::Add(entry.as_link(name.directory)) },
             )
             .await??;
@@ -392,7 +392,7 @@ impl Call for Unlink {
         if directory {
             let batch = node.retire(&name, &entry, Some(op)).await?;
             node.save_entry(batch.receipt(op, 0), &name, None)?;
-        } else if entry.ino.home() == node.rank() && !node.has_mirror() {
+        } else if entry.ino.owner() == node.rank() && !node.has_mirror() {
             // The usual case needs no intent: the entry and the inode change in one batch.
             let (batch, saved) = node.stage_entry(Batch::default().receipt(op, 0), &name, None)?;
             let dropped = node.change_link(entry.ino, LinkChange::Drop(entry.link), batch).await;
@@ -401,7 +401,7 @@ impl Call for Unlink {
             }
             dropped?;
         } else {
-            node.peers.check(entry.ino.home())?;
+            node.peers.check(entry.ino.owner())?;
             let drop_link = ChangeLink { ino: entry.ino, change: LinkChange::Drop(entry.link) };
             let intent = Intent::Links(vec![drop_link]);
             let id = op.id();

@@ -106,7 +106,7 @@ impl Node {
                 // An inode must not go while the second copy still has the entry that names it.
                 self.mirror_changes().await?;
                 for change in changes {
-                    self.call(change.ino.home(), change).await??;
+                    self.call(change.ino.owner(), change).await??;
                 }
                 Ok(())
             }
@@ -134,7 +134,7 @@ impl Node {
 
     /// An inode as its home has it now, or `None` if it is gone.
     pub(super) async fn fetch_inode(&self, ino: Ino) -> Result<Option<Inode>> {
-        match self.call(ino.home(), Describe { ino, hold: Hold::Never, poll: false }).await {
+        match self.call(ino.owner(), Describe { ino, hold: Hold::Never, poll: false }).await {
             Err(error) if error.errno == mayfly_protocol::Errno::ESTALE => Ok(None),
             described => Ok(Some(described?.inode)),
         }

@@ -305,7 +305,7 @@ impl Node {
                 parcels.entry(owner).or_default().add(piece.part(&part), owner != self.rank());
             }
         }
-        let commit = commit.filter(|_| parcels.keys().all(|owner| *owner == ino.home()));
+        let commit = commit.filter(|_| parcels.keys().all(|owner| *owner == ino.owner()));
         let calls = parcels.into_iter().map(|(owner, parcel)| async move {
             if owner == self.rank() && parcel.bytes.len() as u64 >= CHUNK_BYTES / 2 {
                 // The other owners get their bytes first, and work while this one does.

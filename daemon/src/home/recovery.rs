@@ -47,7 +47,7 @@ impl Node {
 
     /// Makes the top directory, and its second copy, which must be there even if nothing changes.
     fn plant_root(&self) -> Result<()> {
-        let home = Ino::ROOT.home();
+        let home = Ino::ROOT.owner();
         let mirrors = self.has_mirror() && self.placement.mirror(home) == self.rank();
         let Some(side) =
             (self.rank() == home).then_some(Side::Own).or(mirrors.then_some(Side::Mirror))

@@ -70,7 +70,7 @@ impl Call for Rename {
                 return Ok(Some(entry.ino));
             }
             node.peers.check(node.home_of(&self.to))?;
-            node.peers.check(entry.ino.home())?;
+            node.peers.check(entry.ino.owner())?;
             let slot = node.begin_op();
             let install = Install {
                 op: self.op,
@@ -277,7 +277,7 @@ impl Node {
 
     /// See [`CountMoves`].
     pub(super) async fn moves_of(&self, entry: &Entry) -> Result<Option<u32>> {
-        self.call(entry.ino.home(), CountMoves { ino: entry.ino, link: entry.link }).await
+        self.call(entry.ino.owner(), CountMoves { ino: entry.ino, link: entry.link }).await
     }
 
     /// Whether the inode already knows of this move of its link.
@@ -306,7 +306,7 @@ impl Node {
                 (false, true) => return Err(Errno::EISDIR.into()),
                 (true, true) => batch = self.retire(name, &old, None).await?,
                 (false, false) => {
-                    self.peers.check(old.ino.home())?;
+                    self.peers.check(old.ino.owner())?;
                     // First, so that nobody finds the old file after the old name has gone.
                     changes
                         .insert(0, ChangeLink { ino: old.ino, change: LinkChange::Drop(old.link) });

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mayfly_protocol::Ino;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, SMALL_FILE_BYTES_MAX};
 use nix::fcntl::{AtFlags, FallocateFlags, OFlag, fallocate, openat};
 use nix::sys::stat::Mode;
@@ -151,7 +151,12 @@ impl Images {
             return Ok(image.clone());
         }
         let flags = flags | OFlag::O_RDWR | OFlag::O_CLOEXEC;
-        let image = openat(self.folder(side), &StandIn::Image.name(ino)[..], flags, Mode::S_IRWXU)?;
+        let image = openat(
+            self.folder(side),
+            &Placeholder::BackingFile.name(ino)[..],
+            flags,
+            Mode::S_IRWXU,
+        )?;
         Ok(self.keep_open(side, ino, Rc::new(image.into())))
     }
 
@@ -168,8 +173,8 @@ impl Images {
     }
 
     /// Whether a client has locked `byte` of a stand-in. In doubt, one has.
-    pub(crate) fn is_locked(&self, stand_in: StandIn, ino: Ino, byte: i64) -> bool {
-        if stand_in == StandIn::Image
+    pub(crate) fn is_locked(&self, stand_in: Placeholder, ino: Ino, byte: i64) -> bool {
+        if stand_in == Placeholder::BackingFile
             && let Some(image) = self.open.borrow().files.get(&(Side::Own, ino))
         {
             return raw::is_locked(image, byte);
@@ -188,19 +193,23 @@ impl Images {
     /// Removes an image. Its blocks are freed when the descriptor that this may return is dropped.
     pub(crate) fn remove(&self, side: Side, ino: Ino) -> Option<Rc<File>> {
         self.end_loan(ino);
-        _ = unlinkat(self.folder(side), &StandIn::Image.name(ino)[..], UnlinkatFlags::NoRemoveDir);
+        _ = unlinkat(
+            self.folder(side),
+            &Placeholder::BackingFile.name(ino)[..],
+            UnlinkatFlags::NoRemoveDir,
+        );
         self.open.borrow_mut().files.remove(&(side, ino))
     }
 
-    /// Gives an image that will never change its second name, as a [`StandIn::Whole`].
+    /// Gives an image that will never change its second name, as a [`Placeholder::WholeFile`].
     pub(crate) fn link_whole(&self, ino: Ino) -> Result<()> {
-        let (image, whole) = (StandIn::Image.name(ino), StandIn::Whole.name(ino));
+        let (image, whole) = (Placeholder::BackingFile.name(ino), Placeholder::WholeFile.name(ino));
         Ok(linkat(&self.own, &image[..], &self.own, &whole[..], AtFlags::empty())?)
     }
 
     /// Removes a stand-in that is no image, if it exists.
-    pub(crate) fn remove_stand_in(&self, stand_in: StandIn, ino: Ino) {
-        let flags = if stand_in == StandIn::Directory {
+    pub(crate) fn remove_stand_in(&self, stand_in: Placeholder, ino: Ino) {
+        let flags = if stand_in == Placeholder::Directory {
             UnlinkatFlags::RemoveDir
         } else {
             UnlinkatFlags::NoRemoveDir
@@ -209,9 +218,9 @@ impl Images {
     }
 
     /// Every stand-in in the folder.
-    pub(crate) fn list(&self) -> io::Result<impl Iterator<Item = (StandIn, Ino)>> {
+    pub(crate) fn list(&self) -> io::Result<impl Iterator<Item = (Placeholder, Ino)>> {
         Ok(fs::read_dir(&self.path)?
-            .filter_map(|entry| StandIn::parse(entry.ok()?.file_name().as_bytes())))
+            .filter_map(|entry| Placeholder::parse(entry.ok()?.file_name().as_bytes())))
     }
 
     fn folder(&self, side: Side) -> &File {

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::rc::Rc;
 
 use mayfly_protocol::Ino;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::BLOCK_BYTES;
 use nix::fcntl::{FallocateFlags, OFlag, RenameFlags, fallocate, openat, renameat2};
 use nix::sys::stat::Mode;
@@ -91,7 +91,7 @@ impl Spares {
             (place, ino) = (place + 1, Ino(ino.0 + 1));
         }
         let flags = OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_RDWR | OFlag::O_CLOEXEC;
-        let file = openat(folder, &StandIn::Image.name(ino)[..], flags, Mode::S_IRWXU)?;
+        let file = openat(folder, &Placeholder::BackingFile.name(ino)[..], flags, Mode::S_IRWXU)?;
         self.stock.insert(place, Spare { ino, file: Rc::new(file.into()), allocated_bytes: 0 });
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Spares {
         let place = free.max_by_key(|place| self.stock[*place].allocated_bytes)?;
         let spare = &mut self.stock[place];
         spare.trim(bytes).ok()?;
-        let [old, new] = [spare.ino, ino].map(|ino| StandIn::Image.name(ino));
+        let [old, new] = [spare.ino, ino].map(|ino| Placeholder::BackingFile.name(ino));
         renameat2(folder, &old[..], folder, &new[..], RenameFlags::RENAME_NOREPLACE).ok()?;
         Some(self.stock.remove(place).file)
     }
@@ -154,7 +154,7 @@ mod tests {
 
     /// What an empty image takes, or `None` if there is none. It does not end a loan.
     fn kib_of(images: &Images, ino: u64) -> Option<u64> {
-        let path = images.path().join(OsStr::from_bytes(&StandIn::Image.name(Ino(ino))));
+        let path = images.path().join(OsStr::from_bytes(&Placeholder::BackingFile.name(Ino(ino))));
         let image = path.metadata().ok()?;
         assert_eq!(image.len(), 0);
         Some(image.blocks() / 2)

@@ -17,7 +17,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_protocol::Ino;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use rustc_hash::FxHashMap;
 
 use super::patch::{Patch, changed_runs, store_changes};
@@ -78,7 +78,7 @@ impl Twins {
         let mut by_inode = FxHashMap::default();
         for entry in fs::read_dir(&folder)? {
             let entry = entry?;
-            if let Some((_, ino)) = StandIn::parse(entry.file_name().as_bytes()) {
+            if let Some((_, ino)) = Placeholder::parse(entry.file_name().as_bytes()) {
                 by_inode.insert(ino, Rc::new(Twin::open(&entry.path())?));
             }
         }
@@ -86,7 +86,7 @@ impl Twins {
     }
 
     fn path(&self, ino: Ino) -> PathBuf {
-        self.folder.join(std::ffi::OsStr::from_bytes(&StandIn::Image.name(ino)))
+        self.folder.join(std::ffi::OsStr::from_bytes(&Placeholder::BackingFile.name(ino)))
     }
 }
 

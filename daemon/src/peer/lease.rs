@@ -54,9 +54,9 @@ impl Node {
         let until = asked + self.lease_term() * 9 / 10;
         if lease.until.get().is_none_or(|known| known < until) {
             lease.until.set(Some(until));
-            let board_ms = clock::board_ms();
+            let shared_cache_ms = clock::shared_cache_ms();
             let left = until.saturating_duration_since(Instant::now());
-            self.board().set_lease(home, board_ms + left.as_millis() as u64);
+            self.shared_cache().set_lease(home, shared_cache_ms + left.as_millis() as u64);
         }
     }
 

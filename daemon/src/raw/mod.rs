@@ -15,8 +15,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use mayfly_protocol::board::{Board, STREAM_BUFFER_BYTES, STREAM_BUFFERS};
 use mayfly_protocol::session::Session;
+use mayfly_protocol::shared_cache::{STREAM_BUFFER_BYTES, STREAM_BUFFERS, SharedCache};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::NixPath;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
@@ -30,7 +30,7 @@ pub(crate) use self::huge::{HUGE_PAGE_BYTES, HugePage};
 /// Every bit pattern must be a valid value, and every field an atomic or in an `UnsafeCell`.
 pub(crate) unsafe trait Layout: Sync + 'static {}
 // SAFETY: the board consists of atomics and shared bytes.
-unsafe impl Layout for Board {}
+unsafe impl Layout for SharedCache {}
 // SAFETY: so does a session.
 unsafe impl Layout for Session {}
 
@@ -84,7 +84,7 @@ impl Shared<Session> {
 /// Hands out the board's stream buffers, most recently used first, while they are still in cache.
 #[derive(Clone)]
 pub(crate) struct StreamPool {
-    board: Shared<Board>,
+    shared_cache: Shared<SharedCache>,
     free: Arc<Mutex<Vec<usize>>>,
 }
 
@@ -96,8 +96,8 @@ pub(crate) struct StreamBuffer {
 }
 
 impl StreamPool {
-    pub(crate) fn new(board: Shared<Board>) -> StreamPool {
-        StreamPool { board, free: Arc::new(Mutex::new((0..STREAM_BUFFERS).rev().collect())) }
+    pub(crate) fn new(shared_cache: Shared<SharedCache>) -> StreamPool {
+        StreamPool { shared_cache, free: Arc::new(Mutex::new((0..STREAM_BUFFERS).rev().collect())) }
     }
 
     pub(crate) fn take(&self, length: usize) -> Option<StreamBuffer> {
@@ -107,14 +107,15 @@ impl StreamPool {
 
     /// Where `bytes` lie in the stream buffers, if they do.
     pub(crate) fn position(&self, bytes: &[u8]) -> Option<usize> {
-        let position = bytes.as_ptr().addr().checked_sub(self.board.stream_buffers().addr())?;
+        let position =
+            bytes.as_ptr().addr().checked_sub(self.shared_cache.stream_buffers().addr())?;
         (position < STREAM_BUFFERS * STREAM_BUFFER_BYTES).then_some(position)
     }
 }
 
 impl StreamBuffer {
     fn address(&self) -> *mut u8 {
-        self.pool.board.stream_buffers().wrapping_add(self.index * STREAM_BUFFER_BYTES)
+        self.pool.shared_cache.stream_buffers().wrapping_add(self.index * STREAM_BUFFER_BYTES)
     }
 }
 

@@ -60,7 +60,7 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_cut() {
         let file = cluster.program(writer).open("long", flags).await.unwrap();
         let owner = |pair| Placement::new(NODES).chunk(file.ino, 2 * pair);
         let is_gap = |pair: &u64| {
-            ![writer, file.ino.home(), owner(pair - 1), owner(pair + 1)].contains(&owner(*pair))
+            ![writer, file.ino.owner(), owner(pair - 1), owner(pair + 1)].contains(&owner(*pair))
         };
         let gap = (2..).find(is_gap).unwrap();
         let write = async |pair| file.write(pair * PAIR_BYTES, noise(pair, PAIR_BYTES)).await;

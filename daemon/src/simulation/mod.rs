@@ -26,7 +26,7 @@ mod weather;
 use std::rc::Rc;
 
 use futures::future::join_all;
-use mayfly_protocol::layout::StandIn;
+use mayfly_protocol::layout::Placeholder;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -91,7 +91,7 @@ async fn assert_nothing_leaks(cluster: &Rc<Cluster>) {
         let room = &node.room;
         let taken = [&room.entries, &room.stored, &room.mirrored, &room.cached].map(|it| it.get());
         assert_eq!(taken, [0; 4], "entries, stored, mirrored and cached bytes on node {rank}");
-        let images: Vec<(StandIn, _)> = node.images.list().unwrap().collect();
+        let images: Vec<(Placeholder, _)> = node.images.list().unwrap().collect();
         assert_eq!(images, [], "images on node {rank}");
     }
 }

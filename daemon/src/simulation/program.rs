@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_protocol::layout::{FIRST_TOKEN_BYTE, IN_USE_BYTE, StandIn, WRITER_BYTE};
+use mayfly_protocol::layout::{FIRST_TOKEN_BYTE, IN_USE_BYTE, Placeholder, WRITER_BYTE};
 use mayfly_protocol::message::PinUse;
 use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, LockMode, LockRange, Rank};
 use nix::fcntl::{F_OFD_SETLK, fcntl};
@@ -109,8 +109,10 @@ impl Program {
             let open = walk.open(flags, 0o600).await.map_err(within_mount)?;
             ensure(open.attr.kind() == Kind::File, Errno::EISDIR)?;
             node.prepare_open(&open, flags == libc::O_RDONLY).await;
-            let path =
-                node.images.path().join(OsStr::from_bytes(&StandIn::Image.name(open.attr.ino)));
+            let path = node
+                .images
+                .path()
+                .join(OsStr::from_bytes(&Placeholder::BackingFile.name(open.attr.ino)));
             let image =
                 File::options().read(true).write(true).create(true).truncate(false).open(path)?;
             lock_byte(&image, IN_USE_BYTE, libc::F_RDLCK);
@@ -123,7 +125,7 @@ impl Program {
     pub(super) async fn stat(&self, path: &str) -> Result<Attr> {
         if let Some(node) = self.cluster.node(self.rank)
             && let Some(view) =
-                node.board().find(Ino::ROOT, path.as_bytes(), |home| node.has_lease(home))
+                node.shared_cache().find(Ino::ROOT, path.as_bytes(), |home| node.has_lease(home))
         {
             return Ok(view.attr);
         }
@@ -262,7 +264,7 @@ impl Descriptor {
     pub(super) async fn write(&self, offset: u64, bytes: Bytes) -> Result<()> {
         let piece = Piece { offset, content: Content::Data(bytes) };
         self.program.cluster.post(self.program.rank, self.ino, piece);
-        if self.node().is_some_and(|node| node.board().may_write_behind(self.ino)) {
+        if self.node().is_some_and(|node| node.shared_cache().may_write_behind(self.ino)) {
             return Ok(());
         }
         self.call(async |node, ino| node.settle_pinned(ino).await).await
@@ -346,21 +348,23 @@ impl Descriptor {
 
     fn read_natively(&self, offset: u64, length: u64) -> Option<Vec<u8>> {
         // The board's leases are on the real clock, so the daemon's own count here.
-        let node = self.node().filter(|node| node.has_lease(self.ino.home()))?;
-        let view = node.board().view(self.ino, 0)?;
+        let node = self.node().filter(|node| node.has_lease(self.ino.owner()))?;
+        let view = node.shared_cache().view(self.ino, 0)?;
         let within = length.min(view.attr.size.saturating_sub(offset));
         let length = if view.complete { length.min(within + 1) } else { within };
-        node.board().has_range(&view, offset, within).then(|| self.read_image(offset, length))
+        node.shared_cache()
+            .has_range(&view, offset, within)
+            .then(|| self.read_image(offset, length))
     }
 
     async fn ask_for(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         let descriptor = Rc::new(self.image.try_clone()?);
         self.call(async move |node, ino| {
             loop {
-                let stamp = node.board().stamp(ino);
+                let stamp = node.shared_cache().stamp(ino);
                 match node.prepare_read(ino, offset, length).await? {
                     Readable::Fetched(bytes) => return Ok(bytes.to_vec()),
-                    Readable::InImage(_) if node.board().stamp(ino) != stamp => {}
+                    Readable::InImage(_) if node.shared_cache().stamp(ino) != stamp => {}
                     Readable::InImage(length) => {
                         let mut bytes = vec![0; length as usize];
                         descriptor.read_exact_at(&mut bytes, offset).expect("the image is short");

@@ -163,7 +163,7 @@ fn readers_do_without_a_relay_that_is_lost() {
             let (writer, content) = (cluster.program(Rank(0)), noise(0, SHARED_FILE_BYTES));
             writer.write_file("one", content.clone()).await.unwrap();
             attach_sample(cluster, &content).await;
-            let owner = writer.stat(path).await.unwrap().ino.home();
+            let owner = writer.stat(path).await.unwrap().ino.owner();
             let relays = cluster.ranks().map(|rank| cluster.node(rank).unwrap().relay_for(owner));
             let lost: Vec<_> = relays.filter(|relay| ![owner, Rank(0)].contains(relay)).collect();
             cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
@@ -183,8 +183,8 @@ fn members_enlist_through_a_relay_or_without_one_that_is_lost() {
             program.make_directory("new").await.unwrap();
             let folder = program.stat("new").await.unwrap().ino;
             let node = |rank| cluster.node(rank).unwrap();
-            let relays = cluster.ranks().map(|rank| node(rank).relay_for(folder.home()));
-            let spared = [folder.home(), Rank(0)];
+            let relays = cluster.ranks().map(|rank| node(rank).relay_for(folder.owner()));
+            let spared = [folder.owner(), Rank(0)];
             let lost: Vec<_> =
                 relays.filter(|rank| relays_lost && !spared.contains(rank)).collect();
             let home_of = |name: &String| node(Rank(0)).placement.name(folder, name.as_bytes());

@@ -93,10 +93,10 @@ fn a_spare_moment_lets_go_of_new_files_unless_they_are_open_or_the_latest() {
         maker.write_file(&name_on(Rank(3)), noise(0, 10)).await.unwrap();
         let closed = maker.stat(&name_on(Rank(3))).await.unwrap().ino;
         let latest = move_on(cluster, Rank(1), 0..16).await;
-        let holds = |ino| cluster.node(Rank(1)).unwrap().board().is_published(ino);
+        let holds = |ino| cluster.node(Rank(1)).unwrap().shared_cache().is_published(ino);
         assert!(!holds(closed) && holds(open.ino) && latest.into_iter().all(holds));
         sleep(Duration::from_secs(1)).await;
-        let holders = |ino: Ino| cluster.node(ino.home()).unwrap().holder_ranks(ino);
+        let holders = |ino: Ino| cluster.node(ino.owner()).unwrap().holder_ranks(ino);
         assert_eq!((holders(closed), holders(open.ino)), (vec![], vec![Rank(1)]));
         assert_eq!(maker.read_file(&name_on(Rank(3))).await.unwrap(), noise(0, 10));
     });

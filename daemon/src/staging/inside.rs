@@ -160,7 +160,7 @@ impl Shares<'_> {
     async fn members(&self) -> Result<Vec<Rank>> {
         let Shares { node, directory, .. } = *self;
         match node
-            .call(directory.home(), Members { directory, first: Rank(0), limit: u16::MAX })
+            .call(directory.owner(), Members { directory, first: Rank(0), limit: u16::MAX })
             .await
         {
             Err(Error { errno: Errno::EIO, .. }) => Ok(node.placement.ranks().collect()),

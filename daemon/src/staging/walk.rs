@@ -224,7 +224,7 @@ impl Branch {
     fn holder(&self, job: &Job, name: &[u8]) -> Rank {
         match job.plan.direction {
             Direction::Load(dataset) => {
-                job.node.placement.dataset_id(dataset, &join(&self.path, name)).home()
+                job.node.placement.dataset_id(dataset, &join(&self.path, name)).owner()
             }
             Direction::In | Direction::Out => job.node.placement.name(self.ino, name),
         }

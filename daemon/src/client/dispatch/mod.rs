@@ -81,7 +81,7 @@ impl Clients {
             }
         };
         // A stream's bytes are copied by both sides at once, which takes two processors.
-        let streams = matches!(call.request, Request::MakeRoom { .. } | Request::Read { .. });
+        let streams = matches!(call.request, Request::FreeArenaSpace { .. } | Request::Read { .. });
         self.following.note_reply(call.crowded_on().filter(|_| !streams));
         call.reply(reply);
         self.expect_request();
@@ -95,7 +95,7 @@ fn operation_of(request: &Request) -> Operation {
         Open { .. } => Operation::Open,
         Stat { .. } | Access { .. } | ReadLink { .. } => Operation::Stat,
         Read { .. } => Operation::Read,
-        Append { .. } | MakeRoom { .. } | Settle { .. } => Operation::Write,
+        Append { .. } | FreeArenaSpace { .. } | Settle { .. } => Operation::Write,
         Commit { .. } | Sync { .. } | CommitAll => Operation::Commit,
         List { .. } => Operation::List,
         Make { .. } | Symlink { .. } | Link { .. } | Remove { .. } | Rename { .. } => {
@@ -229,7 +229,7 @@ impl Serving<'_> {
                 let commits = call.client.written.take().into_iter().map(|ino| self.commit(ino));
                 futures::future::join_all(commits).await.into_iter().collect::<Result<()>>()?;
             }
-            Request::MakeRoom { write } => {
+            Request::FreeArenaSpace { write } => {
                 if let Some(ino) = call.client.file_of_write(write.into()) {
                     node.ship_oldest(ino).await?;
                 }
@@ -298,7 +298,7 @@ impl Serving<'_> {
 
     /// Lets clients trust the file's view again, now that its posted writes are taken.
     fn catch_up(&self, ino: Ino) {
-        self.node.board().catch_up(ino, || self.clients.take_writes());
+        self.node.shared_cache().catch_up(ino, || self.clients.take_writes());
     }
 
     async fn open(&self, at: At, flags: i32, mode: u32) -> Result<Reply, Stop> {

@@ -70,7 +70,13 @@ impl Content<'_> {
 
     async fn current_facts(&self) -> Result<Facts> {
         let ino = self.facts.attr.ino;
-        self.job.node.call(ino.home(), GetFacts(vec![ino])).await?.pop().flatten().ok_or_else(stale)
+        self.job
+            .node
+            .call(ino.owner(), GetFacts(vec![ino]))
+            .await?
+            .pop()
+            .flatten()
+            .ok_or_else(stale)
     }
 
     /// Fails with `ESTALE` if what has been read may not be this version's.
@@ -82,7 +88,7 @@ impl Content<'_> {
         let is_settled = self.state != State::Open && !history.appended;
         if is_settled && !matches!(self.state, State::Damaged(_)) {
             // A writer's bytes can arrive before the commit that tells of them.
-            let writers = self.job.node.call(attr.ino.home(), FindWriters(vec![attr.ino])).await;
+            let writers = self.job.node.call(attr.ino.owner(), FindWriters(vec![attr.ino])).await;
             if writers.is_ok_and(|writers| writers[0] > Some(Writer::None)) {
                 return Err(stale());
             }

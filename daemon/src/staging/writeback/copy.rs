@@ -174,7 +174,7 @@ pub(super) async fn export(
         let link = move |top: &_, from: &[u8]| posix::link_draft(top, from, mark, &draft);
         order.is_renamed = top.with(&from, link).await;
     }
-    let (job, home) = (&coordinator.job, order.facts.attr.ino.home());
+    let (job, home) = (&coordinator.job, order.facts.attr.ino.owner());
     let call = ExportFile {
         plan: job.plan.clone(),
         area: area.clone(),

@@ -275,7 +275,7 @@ async fn inspect(
             answers
                 .insert(ino, described.map(|it| Some((facts(it.inode.attr), Some(Writer::None)))));
         } else {
-            by_home.entry(ino.home()).or_default().push(ino);
+            by_home.entry(ino.owner()).or_default().push(ino);
         }
     }
     let ask = async |(home, inos): (Rank, Vec<Ino>)| {

@@ -108,7 +108,7 @@ pub(super) fn draft_key(version: u64, path_in_s3: Option<&[u8]>) -> Vec<u8> {
 
 /// Where a file's draft lies in a POSIX file system. Each daemon fills a folder of its own.
 pub(super) fn draft_path(area: &[u8], attr: &Attr, version: u64) -> Vec<u8> {
-    join(area, format!("{}/{version:016x}", attr.ino.home()).as_bytes())
+    join(area, format!("{}/{version:016x}", attr.ino.owner()).as_bytes())
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Default)]

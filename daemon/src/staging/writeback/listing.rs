@@ -98,7 +98,7 @@ async fn read(node: &Node, directory: Ino, part: Part) -> Result<Page> {
     match part {
         Part::Members => {
             let members = Members { directory, first: Rank(0), limit: u16::MAX };
-            let ranks = match node.call(directory.home(), members).await {
+            let ranks = match node.call(directory.owner(), members).await {
                 Err(error) if error.errno == Errno::EIO => node.placement.ranks().collect(),
                 ranks => ranks?,
             };

@@ -71,7 +71,7 @@ async fn deal(
             return Ok(None);
         }
         let index = range.start / unit;
-        let rank = Rank(((u64::from(attr.ino.home().0) + index) % nodes) as u16);
+        let rank = Rank(((u64::from(attr.ino.owner().0) + index) % nodes) as u16);
         let (plan, path, name) = (job.plan.clone(), path.into(), name.into());
         let call = WriteRange { plan, path, name, attr: *attr, draft: draft.into(), index, range };
         Ok::<_, Error>(job.delegate(rank, call).await??.map(|receipt| (index, receipt)))

@@ -1,17 +1,17 @@
-//! The board: memory that a daemon shares with every client on its node.
+//! The shared cache: memory that a daemon shares with every client on its node.
 //!
-//! It carries the doorbell, and tables that let a client read an image without asking. The tables
+//! It carries the doorbell, and tables that let a client read a backing file without asking. The tables
 //! are a lossy copy of what the daemon knows: a miss only means "ask". The daemon trusts nothing
-//! that it reads here, and a restarted daemon keeps the same board.
+//! that it reads here, and a restarted daemon keeps the same shared cache.
 //!
 //! A native read is right if it is bracketed so:
 //!
-//! 1. take [`Board::stamp`];
-//! 2. find the range with [`Board::view`] and [`Board::has_range`], or ask the daemon for it;
-//! 3. read the image;
+//! 1. take [`SharedCache::stamp`];
+//! 2. find the range with [`SharedCache::view`] and [`SharedCache::has_range`], or ask the daemon for it;
+//! 3. read the backing file;
 //! 4. if the stamp has moved, bytes may have been evicted meanwhile: read again.
 //!
-//! A file that [`Board::find`] gives may be opened without asking: open its image, lock it, and
+//! A file that [`SharedCache::find`] gives may be opened without asking: open its backing file, lock it, and
 //! find it again. The daemon withdraws a view before it looks for locks, so one of the two notices.
 
 use core::cell::UnsafeCell;
@@ -28,8 +28,8 @@ use crate::{Attr, Ino, Kind, Rank};
 
 const BUCKETS: usize = 1 << 10;
 const VIEWS: usize = 1 << 15;
-const NAMES: usize = 1 << 16;
-const EXTENTS: usize = 1 << 16;
+const DENTRIES: usize = 1 << 16;
+const BLOCK_MASKS: usize = 1 << 16;
 const WHOLE_SETS: usize = 1 << 18;
 const WHOLE_WAYS: usize = 4;
 
@@ -47,12 +47,12 @@ pub struct View {
     /// The attributes, with this node's own writes.
     pub attr: Attr,
     /// Names the set of present ranges; never zero, and never used twice.
-    pub edition: u64,
-    /// Every byte is present and the image has the file's size: a plain `read` is right.
+    pub generation: u64,
+    /// Every byte is present and the backing file has the file's size: a plain `read` is right.
     pub complete: bool,
     /// A write may return once it is posted. Otherwise it must be followed by `Request::Settle`.
     pub write_behind: bool,
-    /// [`Board::find`] may give this file, or pass through this directory.
+    /// [`SharedCache::find`] may give this file, or pass through this directory.
     pub findable: bool,
 }
 
@@ -104,7 +104,7 @@ pub struct Doorbell {
     /// A futex word: 1 while the daemon needs a `FUTEX_WAKE` to notice new work.
     pub asleep: AtomicU32,
     /// Moves whenever the daemon answers the doorbell. A client that has rung every second for
-    /// [`Board::deadline_ms`] without seeing it move gives up with `EIO`.
+    /// [`SharedCache::deadline_ms`] without seeing it move gives up with `EIO`.
     pub pulse: AtomicU32,
     /// Orders the posted writes of all sessions.
     pub write_sequence: AtomicU64,
@@ -143,10 +143,10 @@ pub fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The layout of the board file. All zeros is a valid, empty board.
+/// The layout of the shared cache file. All zeros is a valid, empty shared cache.
 #[repr(C)]
-pub struct Board {
-    /// [`VERSION`](crate::VERSION), once the board is ready.
+pub struct SharedCache {
+    /// [`VERSION`](crate::VERSION), once the shared cache is ready.
     pub version: AtomicU32,
     /// Not zero once the instance is gone for good: calls fail at once.
     pub closed: AtomicU32,
@@ -158,12 +158,12 @@ pub struct Board {
     pub doorbell: Doorbell,
     pub totals: ClientTotals,
     pub busy_files: BusyFiles,
-    pub image_folder: SharedPath,
+    pub backing_dir: SharedPath,
     leases_ms: [AtomicU64; NODES_MAX],
     buckets: [Bucket; BUCKETS],
     views: [Seqlock<{ Attr::WORDS + 2 }>; VIEWS],
-    names: [Seqlock<3>; NAMES],
-    extents: [Seqlock<6>; EXTENTS],
+    dentries: [Seqlock<3>; DENTRIES],
+    block_masks: [Seqlock<6>; BLOCK_MASKS],
     whole_files: [[Seqlock<{ Attr::WORDS + 2 }>; WHOLE_WAYS]; WHOLE_SETS],
     stream_buffers: StreamBuffers,
 }
@@ -179,7 +179,7 @@ struct StreamBuffers {
 // SAFETY: the bytes are only reached through raw pointers, whose users follow the protocol.
 unsafe impl Sync for StreamBuffers {}
 
-/// The row for `key`, by the top bits of a product: only those depend on an id's home.
+/// The row for `key`, by the top bits of a product: only those depend on an id's owner.
 pub(crate) fn spread(key: u64, rows: usize) -> usize {
     ((u128::from(key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * rows as u128) >> 64) as usize
 }
@@ -190,8 +190,8 @@ fn row_key(hash: u128) -> [u64; 2] {
 }
 
 /// What clients use.
-impl Board {
-    /// A number that moves before any byte is taken out of the file's image.
+impl SharedCache {
+    /// A number that moves before any byte is taken out of the file's backing file.
     pub fn stamp(&self, ino: Ino) -> u64 {
         self.bucket(ino).stamp.load(SeqCst)
     }
@@ -200,12 +200,12 @@ impl Board {
     ///
     /// `now_ms` is `CLOCK_MONOTONIC_COARSE`.
     pub fn view(&self, ino: Ino, now_ms: u64) -> Option<View> {
-        let view = self.current(ino, |home| self.has_lease(home, now_ms))?;
+        let view = self.current(ino, |owner| self.has_lease(owner, now_ms))?;
         (view.attr.kind() == Kind::File).then_some(view)
     }
 
-    pub fn has_lease(&self, home: Rank, now_ms: u64) -> bool {
-        self.leases_ms.get(home.index()).is_some_and(|lease| now_ms < lease.load(SeqCst))
+    pub fn has_lease(&self, owner: Rank, now_ms: u64) -> bool {
+        self.leases_ms.get(owner.index()).is_some_and(|lease| now_ms < lease.load(SeqCst))
     }
 
     /// The readable file at a relative path, if this node holds every name on the way.
@@ -230,20 +230,21 @@ impl Board {
         self.published(ino).is_some_and(|view| view.write_behind)
     }
 
-    /// Whether the image holds `length` bytes from `offset`, which lie within the view's size.
+    /// Whether the backing file holds `length` bytes from `offset`, which lie within the view's size.
     pub fn has_range(&self, view: &View, offset: u64, length: u64) -> bool {
         let end = offset.saturating_add(length);
         let mut block = offset / BLOCK_BYTES;
         while !view.complete && block * BLOCK_BYTES < end {
             let chunk = block / BLOCKS_PER_CHUNK as u64;
-            let Some([edition, row_chunk, mask @ ..]) = self.extent(view.edition, chunk).read()
+            let Some([generation, row_chunk, mask @ ..]) =
+                self.block_mask(view.generation, chunk).read()
             else {
                 return false;
             };
             let stop = end.div_ceil(BLOCK_BYTES).min((chunk + 1) * BLOCKS_PER_CHUNK as u64);
             let present =
                 |block: u64| mask[block as usize % BLOCKS_PER_CHUNK / 64] >> (block % 64) & 1 != 0;
-            if (edition, row_chunk) != (view.edition, chunk) || !(block..stop).all(present) {
+            if (generation, row_chunk) != (view.generation, chunk) || !(block..stop).all(present) {
                 return false;
             }
             block = stop;
@@ -251,7 +252,7 @@ impl Board {
         true
     }
 
-    /// The immutable file at `path`, if this node may have a `StandIn::Whole` for it.
+    /// The immutable file at `path`, if this node may have a `Placeholder::WholeFile` for it.
     ///
     /// `path` is relative to the mount, with single slashes and no `.` or `..`.
     pub fn whole_file(&self, path: &[u8]) -> Option<Attr> {
@@ -276,26 +277,26 @@ impl Board {
         let bucket = self.bucket(ino);
         let settled = bucket.posted.load(SeqCst) == bucket.taken.load(SeqCst);
         let view = self.published(ino).filter(|view| settled || view.attr.kind() != Kind::File)?;
-        (view.attr.immutable || has_lease(ino.home())).then_some(view)
+        (view.attr.immutable || has_lease(ino.owner())).then_some(view)
     }
 
     fn named(&self, directory: Ino, name: &[u8]) -> Option<Ino> {
-        let (key, row) = self.name_row(directory, name);
+        let (key, row) = self.dentry(directory, name);
         let [low, high, ino] = row.read()?;
         ([low, high] == key).then_some(Ino(ino))
     }
 
-    fn name_row(&self, directory: Ino, name: &[u8]) -> ([u64; 2], &Seqlock<3>) {
+    fn dentry(&self, directory: Ino, name: &[u8]) -> ([u64; 2], &Seqlock<3>) {
         let key = row_key(xxh3_128_with_seed(name, directory.0));
-        (key, &self.names[key[1] as usize % NAMES])
+        (key, &self.dentries[key[1] as usize % DENTRIES])
     }
 
     fn published(&self, ino: Ino) -> Option<View> {
-        let [attr @ .., edition, flags] = self.views[spread(ino.0, VIEWS)].read()?;
+        let [attr @ .., generation, flags] = self.views[spread(ino.0, VIEWS)].read()?;
         let attr = Attr::from_words(attr);
         (attr.ino == ino).then_some(View {
             attr,
-            edition,
+            generation,
             complete: flags & 1 != 0,
             write_behind: flags & 2 != 0,
             findable: flags & 4 != 0,
@@ -306,8 +307,8 @@ impl Board {
         &self.buckets[spread(ino.0, BUCKETS)]
     }
 
-    fn extent(&self, edition: u64, chunk: u64) -> &Seqlock<6> {
-        &self.extents[(spread(edition, EXTENTS) + chunk as usize) % EXTENTS]
+    fn block_mask(&self, generation: u64, chunk: u64) -> &Seqlock<6> {
+        &self.block_masks[(spread(generation, BLOCK_MASKS) + chunk as usize) % BLOCK_MASKS]
     }
 
     fn whole_set(&self, path: &[u8]) -> ([u64; 2], &[Seqlock<{ Attr::WORDS + 2 }>; WHOLE_WAYS]) {
@@ -317,11 +318,11 @@ impl Board {
 }
 
 /// What only the daemon uses.
-impl Board {
+impl SharedCache {
     pub fn publish(&self, view: &View) {
         let mut words = [0; Attr::WORDS + 2];
         words[..Attr::WORDS].copy_from_slice(&view.attr.to_words());
-        words[Attr::WORDS] = view.edition;
+        words[Attr::WORDS] = view.generation;
         words[Attr::WORDS + 1] = u64::from(view.complete)
             | u64::from(view.write_behind) << 1
             | u64::from(view.findable) << 2;
@@ -339,14 +340,14 @@ impl Board {
     }
 
     pub fn publish_name(&self, directory: Ino, name: &[u8], ino: Ino) {
-        let ([low, high], row) = self.name_row(directory, name);
+        let ([low, high], row) = self.dentry(directory, name);
         if row.read() != Some([low, high, ino.0]) {
             row.write([low, high, ino.0]);
         }
     }
 
     pub fn withdraw_name(&self, directory: Ino, name: &[u8]) {
-        let (key, row) = self.name_row(directory, name);
+        let (key, row) = self.dentry(directory, name);
         if row.key() == key[0] {
             row.write([0; _]);
         }
@@ -355,15 +356,15 @@ impl Board {
     /// Withdraws every view and name, and voids every read in flight, as a restarted daemon must.
     pub fn withdraw_all(&self) {
         self.views.iter().filter(|row| row.key() != 0).for_each(|row| row.write([0; _]));
-        self.names.iter().filter(|row| row.key() != 0).for_each(|row| row.write([0; _]));
+        self.dentries.iter().filter(|row| row.key() != 0).for_each(|row| row.write([0; _]));
         for bucket in &self.buckets {
             bucket.stamp.fetch_add(1, SeqCst);
         }
     }
 
-    pub fn publish_extent(&self, edition: u64, chunk: u64, present: BlockMask) {
+    pub fn publish_block_mask(&self, generation: u64, chunk: u64, present: BlockMask) {
         let [a, b, c, d] = present;
-        self.extent(edition, chunk).write([edition, chunk, a, b, c, d]);
+        self.block_mask(generation, chunk).write([generation, chunk, a, b, c, d]);
     }
 
     pub fn publish_whole_file(&self, path: &[u8], attr: &Attr) {
@@ -376,14 +377,14 @@ impl Board {
         free.unwrap_or(&set[(key[0] >> 1) as usize % WHOLE_WAYS]).write(words);
     }
 
-    /// Call after withdrawing a range and before taking its bytes out of the image.
+    /// Call after withdrawing a range and before taking its bytes out of the backing file.
     pub fn advance_stamp(&self, ino: Ino) {
         self.bucket(ino).stamp.fetch_add(1, SeqCst);
     }
 
-    /// Lets clients use the views of `home`'s files until `until_ms`.
-    pub fn set_lease(&self, home: Rank, until_ms: u64) {
-        self.leases_ms[home.index()].store(until_ms, SeqCst);
+    /// Lets clients use the views of `owner`'s files until `until_ms`.
+    pub fn set_lease(&self, owner: Rank, until_ms: u64) {
+        self.leases_ms[owner.index()].store(until_ms, SeqCst);
     }
 
     /// Runs `take`, which takes every posted write, and lets clients trust the file's view again.
@@ -400,13 +401,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_files_of_many_homes_seldom_share_a_row() {
-        for homes in [1, 2, 16, 128, 1250] {
+    fn the_files_of_many_owners_seldom_share_a_row() {
+        for owners in [1, 2, 16, 128, 1250] {
             let (mut taken, files) = ([false; VIEWS], VIEWS / 8);
-            let ino = |file: usize| Ino::new(Rank((file % homes) as u16), (file / homes) as u64);
+            let ino = |file: usize| Ino::new(Rank((file % owners) as u16), (file / owners) as u64);
             let mut take = |file| core::mem::replace(&mut taken[spread(ino(file).0, VIEWS)], true);
             let shared = (0..files).filter(|file| take(*file)).count();
-            assert!(shared < files / 8, "{shared} with {homes} homes");
+            assert!(shared < files / 8, "{shared} with {owners} owners");
         }
     }
 }
