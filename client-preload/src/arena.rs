@@ -6,16 +6,16 @@
 use core::mem::ManuallyDrop;
 use core::slice;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use mayfly_protocol::checksum::{self, Block};
+use mayfly_protocol::checksum;
 use mayfly_protocol::message::{Request, Span};
 use mayfly_protocol::session::{ARENA_BYTES, POSTED_WRITES, PostedWrite, Session, write_state};
 use mayfly_protocol::{Errno, Ino};
 
 use crate::client::{self, Client};
 use crate::kernel::{self, Result};
-use crate::memory::{self, Buffers};
+use crate::memory::Buffers;
 
 /// Pieces start on a cache line, so that the daemon's reading does not slow the next copy.
 const ALIGNMENT_BYTES: usize = 64;
@@ -129,13 +129,13 @@ impl<'a> Piece<'a> {
     fn fill(&mut self, offset: u64, buffers: &Buffers, skip: usize) -> Result<()> {
         let (session, start) = (self.client.session, self.span().start as usize);
         let bytes = self.bytes()?;
-        let Some((first_block, sums)) = session.sums(start, bytes.len(), offset) else {
-            return buffers.copy_out(skip, bytes);
-        };
-        buffers.each_piece(skip, bytes.len(), |place, address, length| {
-            copy_and_sum(memory::bytes(address, length)?, bytes, place, first_block, sums);
-            Ok(())
-        })
+        buffers.copy_out(skip, bytes)?;
+        if let Some((first_block, sums)) = session.sums(start, bytes.len(), offset) {
+            for (block, sum) in bytes[first_block..].as_chunks().0.iter().zip(sums) {
+                sum.store(checksum::of_block(block), Relaxed);
+            }
+        }
+        Ok(())
     }
 
     /// Gives the daemon a write to `ino` at `offset`, of the bytes of `buffers` from `skip` on.
@@ -162,56 +162,9 @@ impl Drop for Piece<'_> {
     }
 }
 
-/// Copies `from` to `place` in `into`, which is filled up to there, and sums each block that this
-/// completes. The blocks start at `first_block`.
-fn copy_and_sum(
-    mut from: &[u8],
-    into: &mut [u8],
-    mut place: usize,
-    first_block: usize,
-    sums: &[AtomicU32],
-) {
-    const BLOCK: usize = size_of::<Block>();
-    while !from.is_empty() {
-        let to_block_end = BLOCK - (place + BLOCK - first_block) % BLOCK;
-        let (part, rest) = from.split_at(to_block_end.min(from.len()));
-        let filled = &mut into[..place + part.len()];
-        let sum = match (part.first_chunk(), filled.last_chunk_mut()) {
-            (Some(block), Some(copy)) => Some(checksum::copy_block(block, copy)),
-            _ => {
-                filled[place..].copy_from_slice(part);
-                filled.last_chunk().filter(|_| part.len() == to_block_end).map(checksum::of_block)
-            }
-        };
-        (from, place) = (rest, filled.len());
-        if let Some(sum) = sum {
-            sums[(place - first_block) / BLOCK - 1].store(sum, Relaxed);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_copy_has_the_same_bytes_and_sums_however_it_is_cut() {
-        const LENGTH: usize = 5 * size_of::<Block>();
-        let from: [u8; LENGTH] = core::array::from_fn(|place| (place * place / 7) as u8);
-        for first_block in [0, 1, 100, 4095] {
-            for cut in [1, 99, 100, 4095, 4096, 4097, 9000, LENGTH] {
-                let (mut into, sums) = ([0; LENGTH], [const { AtomicU32::new(0) }; 5]);
-                let blocks = from[first_block..].as_chunks().0;
-                for (index, part) in from.chunks(cut).enumerate() {
-                    copy_and_sum(part, &mut into, index * cut, first_block, &sums[..blocks.len()]);
-                }
-                assert!(into == from);
-                for (block, sum) in blocks.iter().zip(&sums) {
-                    assert_eq!(sum.load(Relaxed), checksum::of_block(block), "{first_block} {cut}");
-                }
-            }
-        }
-    }
 
     #[test]
     fn room_follows_the_newest_piece_and_then_wraps() {

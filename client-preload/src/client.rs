@@ -278,8 +278,6 @@ impl Exchange<'_> {
         let Client { shared_cache, session, .. } = *self.client;
         request.write_to(&self.slot().request).ok_or(Errno::EIO)?;
         let started = kernel::now();
-        let crowded_on = (!PROCESS.polling.pays(started)).then(kernel::processor).flatten();
-        self.slot().crowded_on.store(crowded_on.map_or(0, |processor| processor + 1), Relaxed);
         if session.submit(shared_cache, self.index) {
             self.client.wake_daemon();
         }

@@ -208,12 +208,6 @@ pub(crate) fn coarse_now_ms() -> u64 {
     clock(libc::CLOCK_MONOTONIC_COARSE).as_millis() as u64
 }
 
-/// The processor that this thread is on.
-pub(crate) fn processor() -> Option<u32> {
-    // SAFETY: libc only reads a word of the thread, or jumps to the vDSO.
-    unsafe { libc::sched_getcpu() }.try_into().ok()
-}
-
 /// Sleeps until `fd` is readable or the time is up. A negative `fd` just sleeps.
 pub(crate) fn wait_readable(fd: i32, limit: Duration) {
     let mut request = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };

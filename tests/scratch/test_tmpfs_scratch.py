@@ -108,7 +108,7 @@ def write_from_threads(names, data, call_bytes):
         list(threads.map(write_in_calls, names, itertools.repeat(data), call_bytes))
 
 
-def test_threads_write_on_while_their_shared_memory_moves_to_huge_pages(up):
+def test_threads_write_long_files_at_once_in_calls_of_different_sizes(up):
     instance = up()
     names, data = ["a", "b", "c"], noise(40 * CHUNK + 5)
     instance.agent(0)(write_from_threads, names, data, [5000, 70_001, CHUNK])

@@ -87,8 +87,6 @@ pub struct Slot {
     pub state: AtomicU32,
     /// Counts the slot's calls, so that a restarted daemon applies each once.
     pub serial: AtomicU32,
-    /// The caller's processor plus one, if it shares that and so sleeps at once; otherwise zero.
-    pub crowded_on: AtomicU32,
     pub request: SharedBytes<MESSAGE_BYTES>,
     pub reply: SharedBytes<MESSAGE_BYTES>,
     /// The daemon's id for the call with the serial number `op_of`, noted for its own restart.
@@ -110,7 +108,6 @@ pub struct PostedWrite {
 /// The layout of a session file. All zeros is a valid, idle session.
 #[repr(C)]
 pub struct Session {
-    /// First, so that it can lie in huge pages.
     pub arena: Arena,
     /// This session's flag on the doorbell; set by the daemon.
     pub index: AtomicU32,

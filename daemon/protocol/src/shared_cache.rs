@@ -168,11 +168,8 @@ pub struct SharedCache {
     stream_buffers: StreamBuffers,
 }
 
-/// They start in the middle of a page. AMD's Zen 3 and 4 copy several times slower to a place that
-/// is 1 to 31 bytes further into its page, and a large buffer from `malloc` starts 16 bytes in.
 #[repr(C, align(4096))]
 struct StreamBuffers {
-    _gap: [u8; 2048],
     bytes: UnsafeCell<[u8; STREAM_BUFFERS * STREAM_BUFFER_BYTES]>,
 }
 

@@ -3,10 +3,8 @@
 //! Sessions are files in the node folder, so a restarted daemon finds them, repeats their posted
 //! writes, and answers the calls that were waiting. Garbage in a session ends that session only.
 
-mod arena;
 mod attach;
 mod dispatch;
-mod following;
 mod kills;
 mod session;
 
@@ -21,7 +19,6 @@ use mayfly_protocol::shared_cache::set_bits;
 use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
 
-use self::following::Following;
 use self::session::{Client, Posted};
 use crate::fs::Caller;
 use crate::home::Tenant;
@@ -46,7 +43,6 @@ struct Clients {
     flagged: RefCell<Vec<Rc<Client>>>,
     /// A client has had a reply, so its next request is likely to follow.
     replied: Cell<bool>,
-    following: Following,
     wake: Arc<Notify>,
     attached: Notify,
 }
@@ -61,7 +57,6 @@ impl Node {
             held_back: RefCell::default(),
             flagged: RefCell::default(),
             replied: Cell::new(false),
-            following: Following::default(),
             wake: Arc::default(),
             attached: Notify::new(),
         });

@@ -13,7 +13,6 @@ use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_sta
 use mayfly_protocol::shared_cache::set_bits;
 use mayfly_protocol::{Errno, Ino};
 
-use super::arena::ArenaPages;
 use super::kills::Activity;
 use crate::activity::Operation;
 use crate::blocks::HOLE;
@@ -40,7 +39,7 @@ pub(super) struct Client {
     pub(super) process: Process,
     pub(super) memory: Shared<Session>,
     /// Shows whether the process still has the session mapped.
-    pub(super) file: Rc<File>,
+    pub(super) file: File,
     /// It has had the time to lock that file.
     pub(super) attached: Cell<bool>,
     /// The slots that are being served, and the writes that have been taken and not yet freed.
@@ -50,7 +49,6 @@ pub(super) struct Client {
     pub(super) written: RefCell<BTreeSet<Ino>>,
     pub(super) activity: Activity,
     pub(super) series: RefCell<Series>,
-    arena_pages: ArenaPages,
     /// Stream buffers that it may still be reading.
     lent: RefCell<Vec<(SlotUse, Bytes)>>,
 }
@@ -93,14 +91,13 @@ impl Client {
             id,
             process,
             memory: Shared::map(&file)?,
-            file: Rc::new(file),
+            file,
             attached: Cell::new(false),
             serving: Cell::new(0),
             taken: RefCell::default(),
             written: RefCell::default(),
             activity: Activity::default(),
             series: RefCell::default(),
-            arena_pages: ArenaPages::default(),
             lent: RefCell::default(),
         })
     }
@@ -217,7 +214,6 @@ impl Posted {
         node.count_written(ino, bytes);
         let free = move || {
             let write = &client.memory.writes[index];
-            client.arena_pages.note_shipped(&client.file, write.arena_start.load(SeqCst), bytes);
             client.taken.borrow_mut()[index / 64] &= !(1 << (index % 64));
             write.state.store(write_state::FREE, SeqCst);
         };
@@ -259,11 +255,6 @@ impl Call {
     pub(super) fn lasts(&self) -> impl Fn() -> bool + 'static {
         let (client, place) = (Rc::downgrade(&self.client), self.place);
         move || client.upgrade().is_some_and(|client| place.lasts(&client.memory))
-    }
-
-    /// The caller's processor, if other threads want that too.
-    pub(super) fn crowded_on(&self) -> Option<usize> {
-        (self.client.memory.slots[self.place.slot].crowded_on.load(Relaxed) as usize).checked_sub(1)
     }
 
     /// Keeps a stream buffer until then.

@@ -80,9 +80,6 @@ impl Clients {
                 Reply::Failed(errno)
             }
         };
-        // A stream's bytes are copied by both sides at once, which takes two processors.
-        let streams = matches!(call.request, Request::FreeArenaSpace { .. } | Request::Read { .. });
-        self.following.note_reply(call.crowded_on().filter(|_| !streams));
         call.reply(reply);
         self.expect_request();
         node.recorder.end(timer);
