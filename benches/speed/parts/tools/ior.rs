@@ -3,10 +3,10 @@
 
 use anyhow::Result;
 
-use crate::Options;
+use super::turn::{Launch, number_after, take_turns, words};
+use crate::client::STRIDE_BYTES;
+use crate::options::Options;
 use crate::report::{Report, Sample, Unit};
-use crate::tool::{Launch, number_after, take_turns, words};
-use crate::worker::STRIDE_BYTES;
 
 /// Each rank's part of the work.
 const EASY_TRANSFERS: u64 = 256;
@@ -26,8 +26,8 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
             // Reading checks the bytes, as in IO500.
             for (phase, flags) in [("write", "-w -e"), ("read", "-r -R")] {
                 let fixed = format!("-a POSIX -C -k -G 27 {flags} {sizes} -o");
-                let file = format!("{}/{shape}", turn.folder.display());
-                let (printed, sample) = turn.run(|_| words(&fixed, [file.clone()]))?;
+                let file = |node| format!("{}/{shape}", turn.dir(node));
+                let (printed, sample) = turn.run(|node| words(&fixed, [file(node)]))?;
                 let sample = Sample { value: number_after(phase, &printed[0])?, ..sample };
                 let work = format!("IOR {shape}: {phase}");
                 report.add(&work, &turn.target.name, Unit::MibPerSecond, sample);
@@ -56,8 +56,8 @@ pub(crate) fn measure_mdtest(options: &Options, report: &mut Report) -> Result<(
                 phases.iter().filter(|it| (*shape, it.0) != ("easy", "read"))
             {
                 let fixed = format!("-a POSIX -F -N 1 -G 27 {flags} {sizes} -d");
-                let folder = format!("{}/{shape}", turn.folder.display());
-                let (printed, sample) = turn.run(|_| words(&fixed, [folder.clone()]))?;
+                let dir = |node| format!("{}/{shape}", turn.dir(node));
+                let (printed, sample) = turn.run(|node| words(&fixed, [dir(node)]))?;
                 let sample = Sample { value: number_after(label, &printed[0])?, ..sample };
                 let work = format!("mdtest {shape}: {phase}");
                 report.add(&work, &turn.target.name, Unit::PerSecond, sample);

@@ -4,17 +4,17 @@
 //! says so. A failure on Mayfly fails the part.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
+use nix::sys::resource::UsageWho;
 
-use crate::Options;
-use crate::files::{Team, touch_memory};
+use crate::client::cpu_seconds;
+use crate::options::{Options, slurm_nodes};
 use crate::report::{Report, Sample};
-use crate::target::{Target, folder_name, slurm_nodes};
+use crate::rig::host::{dir_name, require, touch_memory};
+use crate::rig::target::Target;
+use crate::rig::team::Team;
 
 /// For one run of a tool, at full size.
 const DEADLINE_S: u64 = 900;
@@ -25,39 +25,25 @@ const TURN_BYTES: u64 = 2 << 30;
 const FAILURE_LINES: usize = 24;
 const MPI_LAUNCHER: &str = "mpiexec";
 
-pub(crate) fn is_installed(program: &str) -> bool {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
-}
-
-/// Whether all `programs` are installed; if not, the report says that `what` is left out.
-pub(crate) fn require(programs: &[&str], what: &str, report: &mut Report) -> bool {
-    let missing = programs.iter().find(|program| !is_installed(program));
-    if let Some(program) = missing {
-        report.note(format!("{what} is left out: {program} is not on PATH"));
-    }
-    missing.is_none()
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Launch {
+pub(super) enum Launch {
     /// A process on each node, all at once.
     EachNode,
     /// One MPI job with a rank on each node.
     Mpi,
 }
 
-/// One file system's turn with a tool, in a new folder.
-pub(crate) struct Turn<'a> {
-    pub(crate) target: &'a Target,
-    pub(crate) folder: PathBuf,
-    pub(crate) nodes: u16,
+/// One file system's turn with a tool, in a new directory.
+pub(super) struct Turn<'a> {
+    pub(super) target: &'a Target,
+    pub(super) nodes: u16,
+    dir_name: &'a str,
     program: &'a str,
     launch: Launch,
     deadline_s: u64,
 }
 
-pub(crate) fn take_turns(
+pub(super) fn take_turns(
     options: &Options,
     (program, launch): (&str, Launch),
     rounds: u16,
@@ -73,16 +59,15 @@ pub(crate) fn take_turns(
     let (nodes, deadline_s) = (options.clients(), options.scaled(DEADLINE_S).max(DEADLINE_MIN_S));
     let mut failed = Vec::new();
     for round in 0..rounds {
-        let name = folder_name(&format!("{program}-{round}"));
+        let name = dir_name(&format!("{program}-{round}"));
         for target in &targets {
             if failed.contains(&&target.name) {
                 continue;
             }
-            let folder = target.root()?.join(&name);
-            let turn = Turn { target, folder, nodes, program, launch, deadline_s };
-            let keepers = if target.shared { 1 } else { nodes };
+            let turn = Turn { target, nodes, dir_name: &name, program, launch, deadline_s };
+            let makers = if target.shared { 1 } else { nodes };
             touch_memory(options.scaled(TURN_BYTES) * u64::from(nodes))?;
-            let outcome = Team::start(target, keepers)?.in_folder(&name, |_| work(&turn, report));
+            let outcome = Team::start(target, makers)?.in_dir(&name, |_| work(&turn, report));
             match outcome.with_context(|| format!("{program} has failed on {}", target.name)) {
                 Err(error) if !target.is_mayfly() => {
                     report.note(format!("{error:#}"));
@@ -96,15 +81,20 @@ pub(crate) fn take_turns(
 }
 
 impl Turn<'_> {
+    /// The turn's directory, as a node sees it.
+    pub(super) fn dir(&self, node: u16) -> String {
+        format!("{}/{}", self.target.root(node), self.dir_name)
+    }
+
     /// The file that a node has written, or with a shift of 1 its neighbour.
-    pub(crate) fn file(&self, node: u16, shift: u16) -> String {
+    pub(super) fn file(&self, node: u16, shift: u16) -> String {
         let owner = if self.target.shared { (node + shift) % self.nodes } else { node };
-        format!("{}/file.{owner}", self.folder.display())
+        format!("{}/file.{owner}", self.dir(node))
     }
 
     /// Runs the tool with each node's arguments. Returns what each process or the MPI job has
     /// printed, on both outputs, and a sample that lacks only its value.
-    pub(crate) fn run(
+    pub(super) fn run(
         &self,
         arguments: impl Fn(u16) -> Vec<String>,
     ) -> Result<(Vec<String>, Sample)> {
@@ -125,17 +115,15 @@ impl Turn<'_> {
                 vec![[mpi_launcher()?, ranks].concat()]
             }
         };
-        let daemons_before = self.target.daemon_usage()?;
-        let clients_before = children_seconds()?;
+        let daemons_before = self.target.usage()?;
+        let clients_before = cpu_seconds(UsageWho::RUSAGE_CHILDREN)?;
         let printed = self.run_together(&commands)?;
-        let client_seconds = children_seconds()? - clients_before;
-        let daemons = self.target.daemon_usage()?;
-        let daemon_seconds =
-            daemons.zip(daemons_before).map_or(0.0, |(after, before)| after.0 - before.0);
+        let client_seconds = cpu_seconds(UsageWho::RUSAGE_CHILDREN)? - clients_before;
+        let daemons = self.target.usage()?.since(&daemons_before);
         let sample = Sample {
             // Slurm's tasks are not this process's children.
-            cpu_seconds: slurm_nodes().is_none().then_some(client_seconds + daemon_seconds),
-            daemon_bytes: daemons.map(|(_, bytes)| bytes),
+            cpu_seconds: slurm_nodes().is_none().then_some(client_seconds + daemons.cpu_seconds),
+            daemon_bytes: daemons.peak_bytes,
             ..Sample::default()
         };
         Ok((printed, sample))
@@ -186,18 +174,13 @@ fn mpi_launcher() -> Result<Vec<OsString>> {
     Ok([MPI_LAUNCHER].into_iter().chain(options.split(' ')).map(OsString::from).collect())
 }
 
-fn children_seconds() -> Result<f64> {
-    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
-}
-
 /// Splits options at spaces, and adds words that may hold some.
-pub(crate) fn words<const N: usize>(options: &str, more: [String; N]) -> Vec<String> {
+pub(super) fn words<const N: usize>(options: &str, more: [String; N]) -> Vec<String> {
     options.split_whitespace().map(String::from).chain(more).collect()
 }
 
 /// The first number after `label`, on the last line that starts with it.
-pub(crate) fn number_after(label: &str, printed: &str) -> Result<f64> {
+pub(super) fn number_after(label: &str, printed: &str) -> Result<f64> {
     let number = printed.lines().rev().find_map(|line| {
         line.trim().strip_prefix(label)?.split_whitespace().find_map(|word| word.parse().ok())
     });

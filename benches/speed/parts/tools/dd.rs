@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use crate::Options;
+use super::turn::{Launch, take_turns, words};
+use crate::options::Options;
 use crate::report::{Report, Sample, Unit};
-use crate::tool::{Launch, take_turns, words};
 
 const FILE_MIB: u64 = 512;
 

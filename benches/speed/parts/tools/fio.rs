@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::Options;
+use super::turn::{Launch, Turn, take_turns, words};
+use crate::options::Options;
 use crate::report::{Report, Sample, Unit};
-use crate::tool::{Launch, Turn, take_turns, words};
 
 const FILE_MIB: u64 = 512;
 const RANDOM_READS: u64 = 40_000;

@@ -6,12 +6,10 @@
 use std::env;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
+use anyhow::{Result, ensure};
 
+use crate::options::{Options, slurm_nodes};
 use crate::report::Report;
-use crate::target::slurm_nodes;
-use crate::{Options, Part};
 
 const PART_VARIABLE: &str = "BENCH_PART";
 /// Set where the benchmark has made a network namespace.
@@ -24,6 +22,8 @@ pub(crate) enum Setting {
     OneMachine,
     /// MPI's launchers listen on every interface, so on one machine they get only loopback.
     Mpi,
+    /// A network and mounts of its own, so that the scale model vanishes with the process.
+    Private,
 }
 
 impl Setting {
@@ -33,19 +33,23 @@ impl Setting {
         let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         let job = names.filter(|name| name.starts_with("SLURM_"));
         words.extend(job.map(|name| format!("--unset={name}")));
+        let is_root = nix::unistd::geteuid().is_root();
         match self {
-            Setting::OneMachine if slurm_nodes().is_some() => Some(words),
+            Setting::OneMachine if slurm_nodes().is_some() => {}
             Setting::Mpi if slurm_nodes().is_none() && !has_only_loopback() => {
                 words.extend([format!("{CUT_OFF_VARIABLE}=1"), "unshare".into(), "--net".into()]);
-                if !nix::unistd::geteuid().is_root() {
+                if !is_root {
                     words.extend(["--map-current-user", "--keep-caps"].map(String::from));
                 }
                 let script = r#"PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@""#;
                 words.extend(["sh", "-c", script, "sh"].map(String::from));
-                Some(words)
             }
-            _ => None,
+            Setting::Private if is_root => {
+                words.extend(["unshare", "--net", "--mount"].map(String::from));
+            }
+            _ => return None,
         }
+        Some(words)
     }
 }
 
@@ -59,40 +63,41 @@ fn has_only_loopback() -> bool {
     })
 }
 
-pub(crate) fn measure(part: Part, wrapper: &[String], report: &mut Report) -> Result<()> {
+pub(crate) fn measure(part: &str, wrapper: &[String], report: &mut Report) -> Result<()> {
     let output = Command::new(&wrapper[0])
         .args(&wrapper[1..])
         .arg(env::current_exe()?)
         .args(env::args_os().skip(1))
-        .env(PART_VARIABLE, part.name())
+        .env(PART_VARIABLE, part)
         .stderr(Stdio::inherit())
         .output()?;
     if let Ok(measured) = serde_json::from_slice(&output.stdout) {
-        report.append(measured);
+        *report = measured;
     }
     ensure!(output.status.success(), "see the message above");
     Ok(())
 }
 
 /// The part that this process is a copy for.
-pub(crate) fn assigned_part() -> Option<Part> {
-    Part::from_str(&env::var(PART_VARIABLE).ok()?, false).ok()
+pub(crate) fn assigned_part() -> Option<String> {
+    env::var(PART_VARIABLE).ok()
 }
 
-pub(crate) fn serve(part: Part, mut options: Options) -> Result<()> {
+pub(crate) fn serve(
+    mut options: Options,
+    measure: fn(&Options, &mut Report) -> Result<()>,
+) -> Result<()> {
     let mut report = Report::default();
     if env::var_os(CUT_OFF_VARIABLE).is_some() {
         // A client in user space, unlike a mount, cannot reach its servers from here.
         for (name, _) in std::mem::take(&mut options.prefix) {
             options.baseline.retain(|baseline| baseline.0 != name);
             report.note(format!(
-                "{} leaves out {name}: start its servers and the benchmark in one network \
-                 namespace that has only loopback",
-                part.name()
+                "MPI tools leave out {name}: start its servers and the benchmark in one network \
+                 namespace that has only loopback"
             ));
         }
     }
-    let (measure, _) = part.plan().context("not a single part")?;
     let measured = measure(&options, &mut report);
     serde_json::to_writer(std::io::stdout().lock(), &report)?;
     measured

@@ -10,10 +10,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::Options;
-use crate::report::{Report, Sample, Unit};
-use crate::target::folder_name;
-use crate::tool::{Launch, Turn, take_turns};
+use super::turn::{Launch, Turn, take_turns};
+use crate::options::Options;
+use crate::report::{Report, Unit};
+use crate::rig::host::dir_name;
 
 struct Shape {
     name: &'static str,
@@ -48,11 +48,11 @@ const SHAPES: [Shape; 2] = [
 const STEPS_MIN: u64 = 3;
 
 pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
-    let logs = std::path::absolute(options.out.join(folder_name("dlio")))?;
+    let logs = std::path::absolute(options.out.join(dir_name("dlio")))?;
     take_turns(options, ("dlio_benchmark", Launch::Mpi), 1, report, |turn, report| {
         SHAPES.iter().try_for_each(|shape| {
             let measured = turn
-                .run(|_| shape.arguments(options, turn, &logs))
+                .run(|node| shape.arguments(options, turn, node, &logs))
                 .and_then(|_| shape.collect(options, &turn.target.name, &logs, report));
             _ = fs::remove_dir_all(&logs);
             measured
@@ -61,13 +61,13 @@ pub(crate) fn measure(options: &Options, report: &mut Report) -> Result<()> {
 }
 
 impl Shape {
-    fn arguments(&self, options: &Options, turn: &Turn, logs: &Path) -> Vec<String> {
-        let folder = turn.folder.join(self.batch.to_string());
+    fn arguments(&self, options: &Options, turn: &Turn, node: u16, logs: &Path) -> Vec<String> {
+        let dir = format!("{}/{}", turn.dir(node), self.batch);
         let files = options.scaled(self.steps).max(STEPS_MIN) * self.batch * u64::from(turn.nodes);
         let settings = [
             "workflow.generate_data=True".to_owned(),
             format!("workflow.checkpoint={}", self.checkpoint_bytes.is_some()),
-            format!("dataset.data_folder='{}/data'", folder.display()),
+            format!("dataset.data_folder='{dir}/data'"),
             format!("dataset.num_files_train={files}"),
             format!("dataset.record_length={}", self.sample_bytes),
             "dataset.record_length_stdev=0".to_owned(),
@@ -76,7 +76,7 @@ impl Shape {
             "reader.read_threads=1".to_owned(),
             format!("train.epochs={}", options.rounds),
             format!("train.computation_time={}", self.step_seconds),
-            format!("checkpoint.checkpoint_folder='{}/checkpoints'", folder.display()),
+            format!("checkpoint.checkpoint_folder='{dir}/checkpoints'"),
             "checkpoint.checkpoint_after_epoch=1".to_owned(),
             "checkpoint.epochs_between_checkpoints=1".to_owned(),
             format!("checkpoint.model_size={}", options.scaled(self.checkpoint_bytes.unwrap_or(0))),
@@ -100,7 +100,7 @@ impl Shape {
         };
         let mut add = |what: &str, unit, value: f64| {
             let work = format!("DLIO {}, scaled down: {what}", self.name);
-            report.add(&work, target, unit, Sample::from(value));
+            report.add(&work, target, unit, value);
         };
         let (summary, epochs) = (read("summary.json")?, read("per_epoch_stats.json")?);
         for epoch in 0..usize::from(options.rounds) {

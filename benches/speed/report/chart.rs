@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use crate::report::{Row, figure};
-use crate::target::is_reference;
+use super::names::{FUSE, SHIM, is_reference};
+use super::results::Row;
 
-const WIDTH: usize = 900;
-const LABEL_WIDTH: usize = 350;
+const WIDTH: usize = 960;
+const LABEL_WIDTH: usize = 450;
 const BAR_WIDTH_MAX: f64 = 330.0;
 const BAR_HEIGHT: usize = 15;
 const GAP: usize = 10;
@@ -18,16 +18,17 @@ fn escape(text: &str) -> String {
 fn colour(file_system: &str) -> &'static str {
     match file_system {
         name if is_reference(name) => "#c4c9cf",
-        name if name.starts_with("mayfly") => "#0b7285",
+        SHIM => "#0b7285",
+        FUSE => "#66bcc9",
         _ => "#e8890c",
     }
 }
 
-pub(crate) fn draw(rows: &[Row<'_>]) -> String {
+pub(super) fn draw<'a>(works: impl Iterator<Item = &'a [Row]>) -> String {
     let (mut body, mut top) = (String::new(), GAP);
-    for work in rows.chunk_by(|a, b| a.work == b.work) {
+    for work in works {
         let longest = work.iter().map(|row| row.median).fold(f64::MIN_POSITIVE, f64::max);
-        let (right, label) = (LABEL_WIDTH - GAP, escape(work[0].work));
+        let (right, label) = (LABEL_WIDTH - GAP, escape(&work[0].work));
         _ = writeln!(
             body,
             r#"<text x="{right}" y="{}" text-anchor="end" font-weight="bold">{label}</text>"#,
@@ -35,13 +36,12 @@ pub(crate) fn draw(rows: &[Row<'_>]) -> String {
         );
         for row in work {
             let width = (row.median / longest * BAR_WIDTH_MAX).max(1.0);
-            let (fill, height) = (colour(row.file_system), BAR_HEIGHT - 2);
+            let (fill, height) = (colour(&row.file_system), BAR_HEIGHT - 2);
             _ = writeln!(
                 body,
                 r#"<rect x="{LABEL_WIDTH}" y="{top}" width="{width:.1}" height="{height}" fill="{fill}"/>"#
             );
-            let caption =
-                format!("{} {} {}", escape(row.file_system), figure(row.median), row.unit.symbol());
+            let caption = format!("{} {}", escape(&row.file_system), row.amount());
             _ = writeln!(
                 body,
                 r#"<text x="{:.1}" y="{}">{caption}</text>"#,
