@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -24,10 +25,14 @@ def pytest_configure():
     # `python` and the other tools of the tests' environment are found without activating it.
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     os.umask(0o022)
+    # nohup and a shell's `&` ignore these, and the commands that tests send them to would too.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_state_folder(tmp_path_factory):
+def own_state_dir(tmp_path_factory):
     """Keeps the logs of the jobs that tests make fail out of the user's home."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
@@ -72,9 +77,9 @@ def speed():
 @pytest.fixture(scope="session")
 def public_mayfly(mayfly):
     """A copy of the command that every user can run, wherever the checkout is."""
-    with tempfile.TemporaryDirectory(prefix="mayfly-test-") as folder:
-        os.chmod(folder, 0o755)
-        yield Path(shutil.copy(mayfly, folder))
+    with tempfile.TemporaryDirectory(prefix="mayfly-test-") as directory:
+        os.chmod(directory, 0o755)
+        yield Path(shutil.copy(mayfly, directory))
 
 
 @pytest.fixture(scope="session")
@@ -86,9 +91,9 @@ def ordinary_mayfly(public_mayfly):
 @pytest.fixture
 def public_path():
     """Like `tmp_path`, but open to every user."""
-    with tempfile.TemporaryDirectory(prefix="mayfly-test-") as folder:
-        os.chmod(folder, 0o1777)
-        yield Path(folder).resolve()
+    with tempfile.TemporaryDirectory(prefix="mayfly-test-") as directory:
+        os.chmod(directory, 0o1777)
+        yield Path(directory).resolve()
 
 
 @pytest.fixture
@@ -154,8 +159,8 @@ def cluster(lab):
 
 @pytest.fixture
 def slow_source(cluster):
-    """A folder that every node reads at a crawl."""
-    data, slow = cluster.new_folder(), cluster.new_folder()
+    """A directory that every node reads at a crawl."""
+    data, slow = cluster.new_dir(), cluster.new_dir()
     (data / "big").write_bytes(os.urandom(64 << 20))
     for node in NODES:
         cluster.run("bindfs", "--read-rate=100k", data, slow, host=node)

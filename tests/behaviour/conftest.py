@@ -1,6 +1,6 @@
 """The behaviour suite: every test here runs on every arrangement of two nodes and two fronts.
 
-`a` and `b` are processes in the two places. Both start in the same new folder.
+`a` and `b` are processes in the two places. Both start in the same new directory.
 """
 
 import secrets
@@ -22,25 +22,25 @@ def places(arrangement):
 
 
 @pytest.fixture
-def folder():
+def directory():
     return secrets.token_hex(4)
 
 
 @pytest.fixture
-def a(places, folder):
-    with places[0].agent_in(folder) as agent:
+def a(places, directory):
+    with places[0].agent_in(directory) as agent:
         yield agent
 
 
 @pytest.fixture
-def b(places, folder):
-    with places[1].agent_in(folder) as agent:
+def b(places, directory):
+    with places[1].agent_in(directory) as agent:
         yield agent
 
 
 @pytest.fixture
-def beside_a(places, folder, a):
+def beside_a(places, directory, a):
     """A second process in the place of `a`, which a test may kill."""
-    agent = places[0].new_agent(folder)
+    agent = places[0].new_agent(directory)
     yield agent
     agent.kill()

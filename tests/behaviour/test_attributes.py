@@ -16,7 +16,7 @@ def permissions(path):
     return stat.S_IMODE(os.stat(path).st_mode)
 
 
-def test_the_umask_applies_to_new_files_and_folders(a, b):
+def test_the_umask_applies_to_new_files_and_directories(a, b):
     a(os.umask, 0o027)
     a(write, "file")
     a(os.mkdir, "folder")
@@ -44,7 +44,7 @@ def test_a_file_created_read_only_can_be_written_through_its_descriptor(a, b):
 
 
 @pytest.mark.needs_root
-def test_owners_and_the_setgid_bit_of_a_folder(a, b):
+def test_owners_and_the_setgid_bit_of_a_directory(a, b):
     a(os.mkdir, "project")
     a(os.chown, "project", 1234, 5678)
     a(os.chmod, "project", 0o2775)

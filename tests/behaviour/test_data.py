@@ -245,7 +245,7 @@ def test_an_open_file_outlives_its_name(a, b, how, remover):
     assert b(lambda: {name: read(name) for name in names()}) == left[how]
 
 
-def test_holes_take_no_room_and_can_be_found(a, b):
+def test_holes_take_no_space_and_can_be_found(a, b):
     far = 1 << 33
     descriptor = a(os.open, "sparse", os.O_CREAT | os.O_WRONLY)
     a(os.pwrite, descriptor, noise(PAGE), 0)

@@ -14,7 +14,7 @@ assert EXAMPLES
 
 
 @contextlib.contextmanager
-def shell(place, folder):
+def shell(place, directory):
     """Yields a function that runs one line and returns all that it printed."""
 
     def type_in(line):
@@ -29,15 +29,15 @@ def shell(place, folder):
     environment = clean_environment(LC_ALL="C")
     with subprocess.Popen([*place.prefix, "bash"], **pipes, text=True, env=environment) as bash:
         try:
-            assert type_in(f"mkdir -p {place.mount / folder} && cd $_") == ""
+            assert type_in(f"mkdir -p {place.mount / directory} && cd $_") == ""
             yield type_in
         finally:
             bash.kill()
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(1, len(EXAMPLES) + 1))
-def test_an_example_prints_what_the_page_shows(places, folder, example):
-    with shell(places[0], folder) as node0, shell(places[1], folder) as node1:
+def test_an_example_prints_what_the_page_shows(places, directory, example):
+    with shell(places[0], directory) as node0, shell(places[1], directory) as node1:
         transcript = ""
         for prompt, node, line in re.findall(r"^(node([01])\$ )(.*)", example, re.MULTILINE):
             transcript += f"{prompt}{line}\n{[node0, node1][int(node)](line)}"

@@ -157,6 +157,6 @@ def test_flock_is_apart_from_the_other_two_kinds(a, b):
     assert a(error_of, ofd_lock, first, F_WRLCK) == "EAGAIN"
 
 
-def test_a_folder_can_be_locked_on_its_own_node(a, beside_a):
+def test_a_directory_can_be_locked_on_its_own_node(a, beside_a):
     a(flock, a(os.open, ".", os.O_RDONLY), F_WRLCK)
     assert beside_a(lambda: error_of(flock, os.open(".", os.O_RDONLY), F_WRLCK)) == "EAGAIN"

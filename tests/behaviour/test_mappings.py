@@ -16,26 +16,18 @@ from harness.files import (
     FALLOC_FL_PUNCH_HOLE,
     PAGE,
     libc,
+    map_file,
     noise,
     read,
+    store,
     write,
 )
-
-
-def map_file(path, access):
-    """Maps a whole file. The mapping keeps a descriptor of its own."""
-    with open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=access)
 
 
 def map_bytes(descriptor, length, protection):
     """Maps any length, keeps no descriptor, and returns the address."""
     arguments = (None, length, protection, mmap.MAP_SHARED, descriptor, 0)
     return libc("mmap", *arguments, returns=ctypes.c_long)
-
-
-def store(view, offset, data):
-    view[offset : offset + len(data)] = data
 
 
 def test_a_private_mapping_reads_the_file_and_keeps_its_changes(a, b):

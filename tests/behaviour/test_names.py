@@ -50,7 +50,7 @@ def test_a_name_changes_its_kind(a, b):
     assert b(read, "x") == b"inner"
 
 
-def test_a_checkpoint_folder_is_renamed_while_another_node_has_it_cached(a, b):
+def test_a_checkpoint_directory_is_renamed_while_another_node_has_it_cached(a, b):
     for step in range(5):
         a(os.makedirs, "partial/shards")
         b(write, "partial/shards/1", b"step %d" % step)
@@ -104,7 +104,7 @@ def test_a_reader_never_misses_a_symlink_that_is_being_replaced(a, b):
     reader.result()
 
 
-def test_two_nodes_cannot_each_move_a_folder_into_the_other(a, b):
+def test_two_nodes_cannot_each_move_a_directory_into_the_other(a, b):
     for attempt in range(30):
         x, y = f"{attempt}/x", f"{attempt}/y"
         a(os.makedirs, x)
@@ -283,7 +283,7 @@ def test_seekdir_and_rewinddir(a, b):
     b(libc, "closedir", stream)
 
 
-def test_a_folders_mtime_moves_with_its_names(a, b):
+def test_a_directories_mtime_moves_with_its_names(a, b):
     changes = [(write, "x"), (os.rename, "x", "y"), (os.unlink, "y")]
     for change in changes * 3:
         before = b(os.stat, ".").st_mtime_ns
@@ -292,7 +292,7 @@ def test_a_folders_mtime_moves_with_its_names(a, b):
         assert b(os.stat, ".").st_mtime_ns > before, change
 
 
-def test_a_folders_descriptor_follows_it(a, b):
+def test_a_directories_descriptor_follows_it(a, b):
     a(os.mkdir, "before")
     descriptor = b(os.open, "before", os.O_RDONLY | os.O_DIRECTORY)
     a(os.rename, "before", "after")
@@ -308,9 +308,9 @@ def test_o_path(a, b):
     a(os.mkdir, "folder")
     a(write, "folder/file", b"12345")
     a(os.symlink, "file", "folder/link")
-    folder = b(os.open, "folder", os.O_PATH)
-    file = b(os.open, "file", os.O_PATH, dir_fd=folder)
-    link = b(os.open, "link", os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    directory = b(os.open, "folder", os.O_PATH)
+    file = b(os.open, "file", os.O_PATH, dir_fd=directory)
+    link = b(os.open, "link", os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
     assert b(os.fstat, file).st_size == 5
     assert b(error_of, os.read, file, 1) == "EBADF"
     assert b(read, f"/proc/self/fd/{file}") == b"12345"

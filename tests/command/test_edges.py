@@ -44,7 +44,7 @@ def test_a_write_beneath_fuse_fails_the_job(mayfly, tmp_path):
     assert "result" in run(mayfly, *words, cwd=tmp_path / "bb", status=125).stderr
 
 
-def test_a_mount_folder_that_existed_takes_no_writes(ordinary_mayfly, public_path):
+def test_a_mount_directory_that_existed_takes_no_writes(ordinary_mayfly, public_path):
     mount = public_path / "bb"
     run(*as_ordinary_user(), "mkdir", "--mode=750", mount)
     words = ["run", "--access", "preload", "--mount", mount, "--", *WITHOUT_SHIM, "touch"]
@@ -93,7 +93,7 @@ def test_a_destination_that_would_vanish_is_refused_at_the_start(job, tmp_path, 
     assert names(tmp_path) == ["own", "to-mount", "to-own"]
 
 
-def test_a_destination_beside_the_scratch_folders_lasts(job, tmp_path):
+def test_a_destination_beside_the_scratch_directories_lasts(job, tmp_path):
     job("--stage-out", ".", "scratch/saved", "--", "sh", "-c", "echo 1 >bb/result")
     assert contents(tmp_path / "scratch") == {"saved/result": b"1\n"}
 
@@ -108,9 +108,9 @@ def test_a_destination_is_where_its_path_leads_for_the_user(job, mayfly, tmp_pat
 def test_a_stage_out_on_request_stays_out_of_the_instance(up, tmp_path, access):
     instance = up(access=access)
     instance.shell("echo 1 >result")
-    folder = os.path.dirname(instance.exec("printenv", "MAYFLY_NODE_DIR").stdout)
+    directory = os.path.dirname(instance.exec("printenv", "MAYFLY_NODE_DIR").stdout)
     scratches = [node["scratch"] for node in instance.status()["nodes"]]
-    for number, place in enumerate([instance.mount, instance.mount_on(1), folder, *scratches]):
+    for number, place in enumerate([instance.mount, instance.mount_on(1), directory, *scratches]):
         (tmp_path / str(number)).symlink_to(place)
         for words in (
             ["stage-out", "result", f"{place}/copy"],
@@ -120,7 +120,7 @@ def test_a_stage_out_on_request_stays_out_of_the_instance(up, tmp_path, access):
         ):
             assert "is inside" in instance.mayfly(*words, status=1).stderr, words
     instance.shell("mkdir mount; echo 2 >mount/inner")
-    assert "would land in" in instance.mayfly("stage-out", ".", instance.folder, status=1).stderr
+    assert "would land in" in instance.mayfly("stage-out", ".", instance.directory, status=1).stderr
 
 
 def test_a_destination_that_has_become_a_link_into_the_mount_fails(up, tmp_path):
@@ -161,7 +161,7 @@ def test_a_transfer_that_cannot_work_is_refused_at_the_start(job, tmp_path, word
     assert names(tmp_path) == ["file", "here"]
 
 
-def test_folders_share_a_destination_unless_a_file_is_in_both(up, tmp_path):
+def test_directories_share_a_destination_unless_a_file_is_in_both(up, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
     shared = ["--stage-out", "a", out, "--stage-out", "b", out, "--stage-out", "c", out / "sub"]

@@ -62,13 +62,13 @@ def listening_addresses(pid):
 
 def test_only_the_owner_and_only_loopback_can_reach_an_instance(box):
     box("up", "--nodes", 2, "--access", "preload")
-    (folder,) = box.runtime.iterdir()
+    (directory,) = box.runtime.iterdir()
     for node in box.status()["nodes"]:
         (address,) = listening_addresses(node["pid"])
         assert address.startswith("0100007F:")
-        for private in (folder, folder / str(node["rank"]), Path(node["scratch"])):
+        for private in (directory, directory / str(node["rank"]), Path(node["scratch"])):
             assert stat.S_IMODE(private.stat().st_mode) == 0o700
-        assert stat.S_IMODE((folder / str(node["rank"]) / "control").stat().st_mode) == 0o600
+        assert stat.S_IMODE((directory / str(node["rank"]) / "control").stat().st_mode) == 0o600
     box("down")
 
 

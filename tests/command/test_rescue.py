@@ -1,4 +1,4 @@
-"""Only evidence ends a job's data: kills, cleared folders, kept results, `list` and `rescue`."""
+"""Only evidence ends a job's data: kills, cleared dirs, kept results, `list` and `rescue`."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import as_ordinary_user, is_running, run, undocumented, wait_until
+from harness.commands import small_tmpfs
 from harness.s3 import Minio
 from harness.sandbox import OWN_FAILURE, free_ports, script, waiting_script
 
@@ -53,8 +54,8 @@ def crash(box, name, *options, weights=WEIGHTS, env=None):
     kill(box.processes())
 
 
-def assert_whole(folder, weights=WEIGHTS):
-    found = {path.name: path.read_bytes() for path in folder.iterdir()}
+def assert_whole(directory, weights=WEIGHTS):
+    found = {path.name: path.read_bytes() for path in directory.iterdir()}
     assert found == {str(n): b"%d\n" % n for n in range(1, 21)} | {"weights": weights}
 
 
@@ -115,8 +116,8 @@ def test_a_share_that_has_lost_its_journal_is_no_success(box):
     box("rescue", "job", "--discard")
 
 
-def test_a_job_goes_on_after_its_runtime_folder_is_cleared(box):
-    # One process is there from before, and others start once the folder is back.
+def test_a_job_goes_on_after_its_runtime_directory_is_cleared(box):
+    # One process is there from before, and others start once the directory is back.
     job = f"""
         cd "$MAYFLY_MOUNT"; mkdir ckpt; exec 3> ckpt/old; echo 1 >&3
         rm -rf {box.runtime}/*
@@ -230,16 +231,13 @@ def test_what_this_release_cannot_open_is_refused_and_never_expires(box, change)
 
 @pytest.fixture
 def small_disk(box):
-    disk = box.work / "disk"
-    disk.mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=64m,mode=1777", "small", disk)
-    yield disk
-    run("umount", "--lazy", disk)
+    with small_tmpfs(box.work / "disk", "64m") as disk:
+        yield disk
 
 
 @pytest.mark.needs_root
 @pytest.mark.parametrize("need", ["writes", "stage-in"])
-def test_the_oldest_results_give_way_only_when_a_job_needs_the_room(box, small_disk, need):
+def test_the_oldest_results_give_way_only_when_a_job_needs_the_space(box, small_disk, need):
     scratch = ["--scratch", small_disk]
     for name in ("old", "new"):
         crash(box, name, *scratch, *SAVE, weights=WEIGHTS * 2)
@@ -303,7 +301,7 @@ def test_daemon_keeps_its_data_after_sigterm_and_each_machine_rescues_its_own(bo
     said = [re.search("each machine: mayfly (.*)", it.stderr.read())[1] for it in daemons]
     assert box.processes() == []
 
-    # Each has a runtime folder of its own, and finds only its own share, as on two machines.
+    # Each has a runtime directory of its own, and finds only its own share, as on two machines.
     run("sh", "-c", f"rm {box.runtime}/*")
     rescues = []
     for command, scratch in zip(said[::-1], scratches[::-1], strict=True):

@@ -20,16 +20,16 @@ from harness.files import CHUNK, error_of, noise, read, write
 @pytest.mark.needs_root
 def test_a_process_of_another_user_gets_no_session(up, ordinary_mayfly):
     instance = up(nodes=1, mayfly=ordinary_mayfly)
-    folder = Path(instance.exec("printenv", "MAYFLY_NODE_DIR").stdout.strip())
-    assert folder.stat().st_mode & 0o077 == 0
+    directory = Path(instance.exec("printenv", "MAYFLY_NODE_DIR").stdout.strip())
+    assert directory.stat().st_mode & 0o077 == 0
     with socket.socket(socket.AF_UNIX) as attach:
         attach.settimeout(20)
-        attach.connect(str(folder / "attach"))
+        attach.connect(str(directory / "attach"))
         assert struct.unpack("<q", attach.recv(8)) == (-errno.EACCES,)
 
 
 def scribble_on_the_session(seed):
-    """Fills this process's slots and posted writes with noise, and keeps its place on the board."""
+    """Fills this process's slots and posted writes with noise, and spares the header."""
     os.stat(".")
     (line,) = (line for line in open("/proc/self/maps") if "/sessions/" in line)
     arena_bytes = 8 << 20

@@ -24,10 +24,10 @@ def test_a_silent_node_fails_only_the_calls_that_need_it_until_it_is_back(up):
     instance = up("--deadline", f"{DEADLINE_S}s", nodes=3)
     program, stranded = instance.agent(1), instance.agent(2)
     instance.shell("for name in $(seq 30); do echo $name > $name; done")
-    # An inode's number starts with the rank of its home.
-    homes = {str(name): program(os.stat, str(name)).st_ino >> 48 for name in range(1, 31)}
-    needy = [name for name, home in homes.items() if home == 2]
-    others = [name for name, home in homes.items() if home != 2]
+    # An inode's number starts with the rank of its owner.
+    owners = {str(name): program(os.stat, str(name)).st_ino >> 48 for name in range(1, 31)}
+    needy = [name for name, owner in owners.items() if owner == 2]
+    others = [name for name, owner in owners.items() if owner != 2]
 
     with stopped(daemon_pid(instance, 2)):
         waiting = stranded.start(error_of, read, others[0])
@@ -68,7 +68,7 @@ def test_a_slow_node_is_flagged_and_fails_nothing(up):
 
 
 def fill():
-    files = make_files(".", 40, 3000, folders=4) | {"large": noise(9 * CHUNK + 1)}
+    files = make_files(".", 40, 3000, directories=4) | {"large": noise(9 * CHUNK + 1)}
     write("draft", files["large"])
     os.rename("draft", "large")
     os.rename("0/0", "1/moved")

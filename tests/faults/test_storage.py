@@ -1,4 +1,4 @@
-"""Scratch that rots or fills up, and `mayfly check`."""
+"""Scratch that is corrupted or fills up, and `mayfly check`."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import run, undocumented, wait_until
-from harness.faults import check, daemon_log, rot
+from harness.faults import check, corrupt, daemon_log
 from harness.files import CHUNK, PAGE, error_of, noise, read, write
 from harness.trees import contents, make_files
 
@@ -20,12 +20,12 @@ def paths(findings):
 
 
 def plant(instance):
-    """Writes a file that no node has cached. Returns its home, and the other of two nodes."""
+    """Writes a file that no node has cached. Returns its owner, and the other of two nodes."""
     writer = instance.agent()
     writer(os.mkdir, "folder")
     writer(write, "folder/file", DATA)
-    home = writer(os.stat, "folder/file").st_ino >> 48
-    return home, 1 - home
+    owner = writer(os.stat, "folder/file").st_ino >> 48
+    return owner, 1 - owner
 
 
 def scratch(instance, rank):
@@ -34,7 +34,7 @@ def scratch(instance, rank):
 
 def test_check_counts_a_sound_instance(up):
     instance = up("--copies", 2)
-    instance.agent()(make_files, ".", 540, 10, folders=3)
+    instance.agent()(make_files, ".", 540, 10, directories=3)
     report = check(instance)
     assert (report["entries"], report["inodes"], report["bytes"]) == (543, 544, 540 * PAGE)
     assert report["damaged"] == report["repaired"] == report["unchecked"] == []
@@ -43,9 +43,9 @@ def test_check_counts_a_sound_instance(up):
     assert "543 names" in instance.mayfly("check").stdout
 
 
-def test_with_one_copy_rot_gives_eio_and_names_the_path(instance):
-    home, other = plant(instance)
-    assert rot(instance.scratch, MARKER) == 1
+def test_with_one_copy_corruption_gives_eio_and_names_the_path(instance):
+    owner, other = plant(instance)
+    assert corrupt(instance.scratch, MARKER) == 1
     reader = instance.agent(other)
     descriptor = reader(os.open, "folder/file", os.O_RDWR)
     assert reader(error_of, os.pread, descriptor, PAGE, 20 * PAGE) == "EIO"
@@ -53,11 +53,11 @@ def test_with_one_copy_rot_gives_eio_and_names_the_path(instance):
     assert '"folder/file"' in daemon_log(instance).read_text()
 
     (finding,) = check(instance, status=1)["damaged"]
-    assert (finding["path"], finding["rank"]) == ("folder/file", home)
+    assert (finding["path"], finding["rank"]) == ("folder/file", owner)
     assert str(20 * PAGE) in finding["reason"]
     assert 'damaged: "folder/file"' in instance.mayfly("check", status=1).stdout
 
-    # A write beside the rot must not give the block a checksum that fits it.
+    # A write beside the corruption must not give the block a checksum that fits it.
     assert (
         reader(error_of, lambda: (os.pwrite(descriptor, b"x", 20 * PAGE), os.fsync(descriptor)))
         == "EIO"
@@ -66,33 +66,33 @@ def test_with_one_copy_rot_gives_eio_and_names_the_path(instance):
     assert check(instance)["damaged"] == []
 
 
-def test_with_two_copies_a_read_repairs_rot(up):
+def test_with_two_copies_a_read_repairs_corruption(up):
     instance = up("--copies", 2)
-    home, other = plant(instance)
-    assert rot(scratch(instance, home), MARKER) == 1
+    owner, other = plant(instance)
+    assert corrupt(scratch(instance, owner), MARKER) == 1
     assert instance.agent(other)(read, "folder/file") == DATA
-    (image,) = (scratch(instance, home) / "images").glob("*i")
-    wait_until(lambda: image.read_bytes() == DATA, "the repair")
+    (backing_file,) = (scratch(instance, owner) / "images").glob("*i")
+    wait_until(lambda: backing_file.read_bytes() == DATA, "the repair")
 
 
 def test_check_repairs_either_copy_from_the_other(up):
     instance = up("--copies", 2)
-    home, other = plant(instance)
-    for rank in (home, other):
-        assert rot(scratch(instance, rank), MARKER) == 1
+    owner, other = plant(instance)
+    for rank in (owner, other):
+        assert corrupt(scratch(instance, rank), MARKER) == 1
         (finding,) = check(instance)["repaired"]
         assert (finding["path"], finding["rank"]) == ("folder/file", rank)
     assert check(instance)["repaired"] == []
-    assert rot(instance.scratch, MARKER) == 2
+    assert corrupt(instance.scratch, MARKER) == 2
     assert paths(check(instance, status=1)["damaged"]) == ["folder/file"]
 
 
-def test_check_loads_a_rotten_dataset_again(up, tmp_path):
+def test_check_loads_a_corrupt_dataset_again(up, tmp_path):
     write(tmp_path / "file", DATA)
     instance = up("--dataset", tmp_path, "data", nodes=1)
     reader = instance.agent()
     assert reader(read, "data/file") == DATA
-    assert rot(instance.scratch, MARKER) == 1
+    assert corrupt(instance.scratch, MARKER) == 1
     assert paths(check(instance)["repaired"]) == ["data/file"]
     assert reader(read, "data/file") == DATA
 

@@ -23,7 +23,7 @@ def cluster(mayfly, tmp_path):
 
 
 def names_on(agent, rank, count):
-    """Makes files at the top until `count` have their home on `rank`."""
+    """Makes files at the top until `count` have their owner on `rank`."""
     found, number = [], 0
     while len(found) < count:
         agent(write, name := f"on-{rank}-{(number := number + 1)}")
@@ -117,9 +117,9 @@ def test_a_truncation_that_was_given_up_spares_newer_bytes(cluster):
         relay.release()
     # The reply to this comes after the late truncation has had its turn.
     (probe,) = names_on(writer, 1, 1)
-    home = nodes.agent(0)
-    wait_until(lambda: home(os.path.exists, probe), "node 1 to be reached again")
-    assert home(read, name) == writer(read, name) == b"x" * 8 * CHUNK
+    owner = nodes.agent(0)
+    wait_until(lambda: owner(os.path.exists, probe), "node 1 to be reached again")
+    assert owner(read, name) == writer(read, name) == b"x" * 8 * CHUNK
 
 
 def test_changes_that_are_sent_again_after_many_others_apply_once(cluster):

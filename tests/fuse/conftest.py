@@ -14,7 +14,7 @@ def both(mayfly):
 
 @pytest.fixture
 def on(both, tmp_path):
-    """Starts a process on a front and a node, in the test's own folder."""
+    """Starts a process on a front and a node, in the test's own directory."""
     agents = []
     both.shell(f"mkdir {tmp_path.name}")
 
@@ -30,6 +30,7 @@ def on(both, tmp_path):
 
 @pytest.fixture
 def plain():
+    """A process that uses mounts with no help from `mayfly exec`."""
     agent = Agent()
     yield agent
     agent.kill()

@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from harness import Agent, as_ordinary_user, compile_c, mounts_under, run, wait_until
-from harness.faults import private_bytes
+from harness import as_ordinary_user, compile_c, mounts_under, run, wait_until
+from harness.faults import daemon_pid, private_bytes
 from harness.files import CHUNK, error_of, noise, read, write
 from harness.fronts import NEEDS_FUSE
 
@@ -43,18 +43,6 @@ def site(public_path):
     yield make
     for holder in holders:
         holder.communicate(timeout=10)
-
-
-@pytest.fixture
-def plain():
-    """A process that uses mounts with no help from `mayfly exec`."""
-    agent = Agent()
-    yield agent
-    agent.kill()
-
-
-def daemon_pid(instance, node):
-    return instance.status()["nodes"][node]["pid"]
 
 
 def test_a_mount_keeps_only_the_used_part_of_its_request_buffer(up):
@@ -233,7 +221,7 @@ def test_a_hung_daemon_is_replaced(up, plain):
     assert plain(read, path) == b"kept"
 
 
-def test_pages_are_not_trusted_once_the_files_home_has_restarted(up, plain):
+def test_pages_are_not_trusted_once_the_files_owner_has_restarted(up, plain):
     instance = up(access="fuse", nodes=3)
     here, there = instance.mount, instance.mount_on(1)
     names = [str(number) for number in range(20)]

@@ -96,10 +96,21 @@ def is_running(pid):
         return False
 
 
-def mounts_under(folder):
-    """The mount points at or below a folder."""
+@contextlib.contextmanager
+def small_tmpfs(path, size):
+    """A new directory that holds only `size`, such as "4m". It needs root."""
+    path.mkdir()
+    run("mount", "-t", "tmpfs", "-o", f"size={size},mode=1777", "small", path)
+    try:
+        yield path
+    finally:
+        run("umount", "--lazy", path)
+
+
+def mounts_under(directory):
+    """The mount points at or below a directory."""
     points = (line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines())
-    return [point for point in points if Path(point).is_relative_to(folder)]
+    return [point for point in points if Path(point).is_relative_to(directory)]
 
 
 def undocumented(document, page):

@@ -14,8 +14,8 @@ def daemon_pid(instance, rank):
 
 
 def daemon_log(instance):
-    folder = instance.exec("printenv", "MAYFLY_NODE_DIR").stdout.removesuffix("\n")
-    return Path(folder).parent / "log"
+    directory = instance.exec("printenv", "MAYFLY_NODE_DIR").stdout.removesuffix("\n")
+    return Path(directory).parent / "log"
 
 
 @contextlib.contextmanager
@@ -28,10 +28,10 @@ def stopped(pid):
             os.kill(pid, signal.SIGCONT)
 
 
-def rot(folder, marker):
-    """Flips a bit in every file below `folder` that holds `marker`. Returns how many did."""
+def corrupt(directory, marker):
+    """Flips a bit in every file below `directory` that holds `marker`. Returns how many did."""
     count = 0
-    for path in filter(Path.is_file, Path(folder).rglob("*i")):
+    for path in filter(Path.is_file, Path(directory).rglob("*i")):
         if (offset := path.read_bytes().find(marker)) >= 0:
             with open(path, "r+b") as file:
                 file.seek(offset)

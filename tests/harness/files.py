@@ -67,9 +67,10 @@ def range_lock(descriptor, command, kind, start=0, length=0):
     return kind, start, length
 
 
-def map_file(path):
-    with open(path, "r+b") as file:
-        return mmap.mmap(file.fileno(), 0)
+def map_file(path, access=mmap.ACCESS_WRITE):
+    """Maps a whole file. The mapping keeps a descriptor of its own."""
+    with open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=access)
 
 
 def store(view, offset, data):

@@ -1,4 +1,4 @@
-"""Two places to run programs that share one folder, for each way of reaching Mayfly."""
+"""Two places to run programs that share one directory, for each way of reaching Mayfly."""
 
 import contextlib
 import os
@@ -38,19 +38,19 @@ class Place:
         self.mount = mount
         self._agent = None
 
-    def new_agent(self, folder):
+    def new_agent(self, directory):
         agent = Agent(self.prefix)
-        agent(os.chdir, self.mount / folder)
+        agent(os.chdir, self.mount / directory)
         return agent
 
     @contextlib.contextmanager
-    def agent_in(self, folder):
-        """The lasting agent, in a folder of the mount. It closes everything afterwards."""
+    def agent_in(self, directory):
+        """The lasting agent, in a directory of the mount. It closes everything afterwards."""
         if self._agent is None:
             self._agent = Agent(self.prefix)
         agent = self._agent
-        agent(os.makedirs, self.mount / folder, exist_ok=True)
-        agent(os.chdir, self.mount / folder)
+        agent(os.makedirs, self.mount / directory, exist_ok=True)
+        agent(os.chdir, self.mount / directory)
         yield agent
         if agent.is_idle():
             agent.reset()
@@ -69,8 +69,8 @@ def arrange(name):
     access, *seats = ARRANGEMENTS[name]
     with contextlib.ExitStack() as stack:
         if access is None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
-            places = [Place(front, [], folder) for front, _ in seats]
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
+            places = [Place(front, [], directory) for front, _ in seats]
         else:
             instance = stack.enter_context(Instance("--capacity", "1G", access=access))
             # A FUSE mount needs no `mayfly exec`, which with `both` would add the shim.

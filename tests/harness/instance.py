@@ -25,17 +25,17 @@ class Instance:
         self._agents = []
         self._is_up = False
 
-        self.folder = Path(tempfile.mkdtemp(prefix="mayfly-test-")).resolve()
-        self.mount = self.folder / "mount"
-        self.scratch = self.folder / "scratch"
+        self.directory = Path(tempfile.mkdtemp(prefix="mayfly-test-")).resolve()
+        self.mount = self.directory / "mount"
+        self.scratch = self.directory / "scratch"
         self.scratch.mkdir()
-        for shared_with_the_user in (self.folder, self.scratch):
+        for shared_with_the_user in (self.directory, self.scratch):
             shared_with_the_user.chmod(0o1777)
         start = ["--nodes", nodes, "--access", access, "--mount", self.mount]
         try:
             self.started = self.mayfly("up", *start, "--scratch", self.scratch, *options, env=env)
         except BaseException:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.directory, ignore_errors=True)
             raise
         self._is_up = True
 
@@ -71,6 +71,10 @@ class Instance:
     def status(self):
         return json.loads(self.mayfly("status", "--json").stdout)
 
+    def drain(self, **options):
+        """Waits until every finished file is safe, with the options of `run`."""
+        return self.mayfly("drain", "--wait", **options)
+
     def down(self, *arguments, **options):
         """Runs `mayfly down`. If that succeeds, nothing of the instance may be left."""
         for agent in self._agents:
@@ -80,8 +84,8 @@ class Instance:
         if result.returncode == 0:
             self._is_up = False
             wait_until(lambda: not any(map(is_running, pids)), f"the daemons {pids} to end", 5)
-            assert mounts_under(self.folder) == []
-            assert [path for path in self.folder.rglob("*") if path != self.scratch] == []
+            assert mounts_under(self.directory) == []
+            assert [path for path in self.directory.rglob("*") if path != self.scratch] == []
         return result
 
     def __enter__(self):
@@ -90,4 +94,4 @@ class Instance:
     def __exit__(self, *_):
         if self._is_up:
             self.down()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)

@@ -18,10 +18,10 @@ Request = collections.namedtuple("Request", "method target range")
 
 
 class Minio:
-    def __init__(self, folder):
+    def __init__(self, directory):
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             self.port = placeholder.getsockname()[1]
-        self._folder = folder
+        self._dir = directory
         self._start()
 
     def change_keys(self):
@@ -30,10 +30,10 @@ class Minio:
         self._start()
 
     def _start(self):
-        folder = self._folder
+        directory = self._dir
         self.key_id, self.secret = f"tests-{secrets.token_hex(4)}", secrets.token_hex(16)
         settings = clean_environment(
-            HOME=folder,
+            HOME=directory,
             MINIO_ROOT_USER=self.key_id,
             MINIO_ROOT_PASSWORD=self.secret,
             MINIO_BROWSER="off",
@@ -41,7 +41,7 @@ class Minio:
             MINIO_CALLHOME_ENABLE="off",
         )
         command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}"]
-        self._process = subprocess.Popen([*command, folder / "data"], env=settings)
+        self._process = subprocess.Popen([*command, directory / "data"], env=settings)
         try:
             wait_until(lambda: self.request("GET", "", status=None).returncode == 0, "MinIO", 60)
         except BaseException:

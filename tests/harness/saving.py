@@ -53,26 +53,26 @@ def content(step, name):
     return f"{step} {name};".encode() * 500
 
 
-def steps_in(state, folder):
-    """The step of each shard in a folder, or None for one that is missing."""
-    found = (state.get(f"{folder}/{name}") for name in SHARDS)
+def steps_in(state, directory):
+    """The step of each shard in a directory, or None for one that is missing."""
+    found = (state.get(f"{directory}/{name}") for name in SHARDS)
     return {shard and int(shard.split()[0]) for shard in found}
 
 
-def is_whole(state, folder):
-    steps = steps_in(state, folder)
+def is_whole(state, directory):
+    steps = steps_in(state, directory)
     return len(steps) == 1 and None not in steps
 
 
-def fill(folder, step, random):
+def fill(directory, step, random):
     for name in random.sample(SHARDS, len(SHARDS)):
-        yield "write", f"{folder}/{name}", content(step, name)
+        yield "write", f"{directory}/{name}", content(step, name)
 
 
-def clear(folder, *first):
+def clear(directory, *first):
     for name in [*first, *SHARDS]:
-        yield "remove", f"{folder}/{name}"
-    yield "rmdir", folder
+        yield "remove", f"{directory}/{name}"
+    yield "rmdir", directory
 
 
 def in_place(step, random):
@@ -86,13 +86,13 @@ def temporary_name(step, random):
     yield "rename", "model.tmp", "model"
 
 
-def folder_rename(step, random):
+def dir_rename(step, random):
     yield "mkdir", "tmp"
     yield from fill("tmp", step, random)
     yield "rename", "tmp", f"whole-{step}"
 
 
-def folder_swap(step, random):
+def dir_swap(step, random):
     yield "mkdir", "tmp"
     yield from fill("tmp", step, random)
     if step > 0:
@@ -126,8 +126,8 @@ def keep_the_last_n(step, random):
 WAYS = [
     in_place,
     temporary_name,
-    folder_rename,
-    folder_swap,
+    dir_rename,
+    dir_swap,
     marker_last,
     latest_link,
     keep_the_last_n,
@@ -136,10 +136,10 @@ WAYS = [
 
 def check_resumable(state):
     """Whatever vouches for a checkpoint in this state tells the truth."""
-    folders = {os.path.dirname(path) for path in state}
-    vouched = {it for it in folders if it.startswith("whole-") or f"{it}/_SUCCESS" in state}
-    for folder in vouched | {state[path] for path in state if path == "latest"}:
-        assert is_whole(state, folder), f"{folder} has the steps {steps_in(state, folder)}"
+    directories = {os.path.dirname(path) for path in state}
+    vouched = {it for it in directories if it.startswith("whole-") or f"{it}/_SUCCESS" in state}
+    for directory in vouched | {state[path] for path in state if path == "latest"}:
+        assert is_whole(state, directory), f"{directory} has the steps {steps_in(state, directory)}"
 
 
 def check_order(history, before, state):

@@ -40,7 +40,7 @@ def run_without_admin(script, options=""):
 
 
 def assert_saved(job):
-    saved = {path.name: path.read_text() for path in job.folder.glob("out/*")}
+    saved = {path.name: path.read_text() for path in job.directory.glob("out/*")}
     assert saved == {node: f"{node}\n" for node in NODES}, job.output()
 
 
@@ -48,17 +48,17 @@ class Cluster:
     """The site's own hooks call Mayfly's, unless a file in `switches` says otherwise."""
 
     def __init__(self, mayfly):
-        self.folder = Path(tempfile.mkdtemp(prefix="slurm-lab-")).resolve()
-        self.folder.chmod(0o755)
+        self.directory = Path(tempfile.mkdtemp(prefix="slurm-lab-")).resolve()
+        self.directory.chmod(0o755)
         self.home, self.site, self.switches, self.bin, self.tmp = (
-            self.folder / name for name in ("home", "site", "switches", "bin", "tmp")
+            self.directory / name for name in ("home", "site", "switches", "bin", "tmp")
         )
-        self.slurm_conf = self.folder / "state/slurm.conf"
-        for folder in (self.switches, self.bin, self.tmp):
-            folder.mkdir()
+        self.slurm_conf = self.directory / "state/slurm.conf"
+        for directory in (self.switches, self.bin, self.tmp):
+            directory.mkdir()
         self.tmp.chmod(0o1777)
-        (self.folder / "tools").symlink_to(sys.prefix)
-        self.tools = self.folder / "state/tools/bin"
+        (self.directory / "tools").symlink_to(sys.prefix)
+        self.tools = self.directory / "state/tools/bin"
         self._script("torchrun", f'exec {self.tools}/python -m torch.distributed.run "$@"')
         shutil.copy(mayfly, self.bin / "mayfly")
 
@@ -78,29 +78,29 @@ class Cluster:
         if key not in ("Prolog", "Epilog"):
             return line
         skip = f"[ -e {self.switches}/no-{key.lower()}-$SLURMD_NODENAME ] && exit 0"
-        log = f"{self.folder}/state/log/hooks"
+        log = f"{self.directory}/state/log/hooks"
         return f"{key}={self._script(key, f'{skip}; {hook} 2>>{log}')}"
 
     def configure(self, more=""):
         (self.site / "site.toml").write_text(self._settings + more)
 
     def lab(self, *arguments, **options):
-        return run(REPOSITORY / "scripts/slurm-lab", self.folder, *arguments, **options)
+        return run(REPOSITORY / "scripts/slurm-lab", self.directory, *arguments, **options)
 
     def run(self, *command, user="root", host="login", cwd=None, **options):
         path = f"PATH={self.bin}:/usr/bin:/usr/sbin:/bin:{self.tools}"
         setting = ["env", f"--chdir={cwd or self.home}", path, f"TMPDIR={self.tmp}"]
         return self.lab("exec", user, host, *setting, *command, **options)
 
-    def new_folder(self, user="ada"):
-        folder = Path(tempfile.mkdtemp(dir=self.home))
-        self.run("chown", f"{user}:", folder)
-        folder.chmod(0o755)
-        return folder
+    def new_dir(self, user="ada"):
+        directory = Path(tempfile.mkdtemp(dir=self.home))
+        self.run("chown", f"{user}:", directory)
+        directory.chmod(0o755)
+        return directory
 
     def submit(self, script, *options, user="ada", cwd=None):
         """Submits a script, given as text or as a `Path`. Text gets three nodes by default."""
-        cwd = cwd or self.new_folder(user)
+        cwd = cwd or self.new_dir(user)
         text = (
             script.read_text()
             if isinstance(script, Path)
@@ -115,7 +115,7 @@ class Cluster:
 
     def system_log(self):
         """What all hosts have sent to /dev/log."""
-        return (self.folder / "state/log/system").read_text()
+        return (self.directory / "state/log/system").read_text()
 
     def states(self):
         return self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.split()
@@ -141,18 +141,18 @@ class Cluster:
 
     def close(self):
         self.lab("down")
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
 
 
 class Job:
-    def __init__(self, cluster, job_id, folder):
-        self.cluster, self.id, self.folder = cluster, job_id, folder
+    def __init__(self, cluster, job_id, directory):
+        self.cluster, self.id, self.directory = cluster, job_id, directory
 
     def output(self):
-        return "".join(path.read_text() for path in sorted(self.folder.glob("slurm-*.out")))
+        return "".join(path.read_text() for path in sorted(self.directory.glob("slurm-*.out")))
 
     def result(self):
-        return json.loads((self.folder / f"mayfly-{self.id}.json").read_text())
+        return json.loads((self.directory / f"mayfly-{self.id}.json").read_text())
 
     def states(self):
         """The state of the job, or of each element of an array."""

@@ -16,8 +16,8 @@ Operation = namedtuple("Operation", "pid kind bytes path")
 def make_awkward_tree(top):
     """A bit of everything that a copy can get wrong."""
     top = os.fsencode(top)
-    for folder in (b"empty", b"a/b/c", b"read-only", b"new\nline"):
-        os.makedirs(top + b"/" + folder)
+    for directory in (b"empty", b"a/b/c", b"read-only", b"new\nline"):
+        os.makedirs(top + b"/" + directory)
     files = {
         b"nothing": b"",
         b"-": b"dash",
@@ -47,11 +47,11 @@ def make_awkward_tree(top):
         os.utime(path, ns=(time_ns, time_ns), follow_symlinks=False)
 
 
-def make_files(top, count, size, folders=1):
+def make_files(top, count, size, directories=1):
     """Returns the contents, by relative path."""
-    files = {f"{n % folders}/{n}": noise(size, seed=n) for n in range(count)}
-    for folder in range(folders):
-        os.makedirs(f"{top}/{folder}")
+    files = {f"{n % directories}/{n}": noise(size, seed=n) for n in range(count)}
+    for directory in range(directories):
+        os.makedirs(f"{top}/{directory}")
     for name, data in files.items():
         write(f"{top}/{name}", data)
     return files
@@ -83,9 +83,9 @@ def describe(top, hard_links=True):
 def contents(top):
     """The bytes of each file, by relative path."""
     found = {}
-    for folder, _, names in os.walk(top):
+    for directory, _, names in os.walk(top):
         for name in names:
-            with open(os.path.join(folder, name), "rb") as file:
+            with open(os.path.join(directory, name), "rb") as file:
                 found[os.path.relpath(file.name, top)] = file.read()
     return found
 
@@ -98,16 +98,16 @@ def lose_node(instance, rank):
 
 
 class WatchedSource:
-    """A folder whose every use by a process with `environment` is logged, and may be slowed."""
+    """A directory whose every use by a process with `environment` is logged, and may be slowed."""
 
-    def __init__(self, folder, microseconds=0):
-        self.path = folder / "source"
+    def __init__(self, directory, microseconds=0):
+        self.path = directory / "source"
         self.path.mkdir()
-        self._log = folder / "operations"
+        self._log = directory / "operations"
         self._log.touch()
         layer = REPOSITORY / "benches/slow_source.c"
         self.environment = {
-            "LD_PRELOAD": compile_c(layer, folder / "slow_source.so", "-shared", "-fPIC"),
+            "LD_PRELOAD": compile_c(layer, directory / "slow_source.so", "-shared", "-fPIC"),
             "SLOW_SOURCE": self.path,
             "SLOW_SOURCE_MICROSECONDS": microseconds,
             "SLOW_SOURCE_LOG": self._log,

@@ -10,6 +10,7 @@ import threading
 
 from harness.agent import Agent
 from harness.commands import BINARY, clean_environment, run
+from harness.sandbox import free_ports
 
 REQUESTS, REPLIES = 0, 1
 
@@ -78,18 +79,12 @@ class Relay:
             sink.shutdown(socket.SHUT_RDWR)
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in taken]
-
-
 class RelayedCluster(contextlib.ExitStack):
     """One `mayfly daemon` for each node. `relays[caller, server]` carries the calls of a pair."""
 
-    def __init__(self, folder, nodes, *options):
+    def __init__(self, directory, nodes, *options):
         super().__init__()
-        self.folder, self.options, self.ports = folder, options, free_ports(nodes)
+        self.directory, self.options, self.ports = directory, options, free_ports(nodes)
         self.names = [f"test-{secrets.token_hex(4)}" for _ in range(nodes)]
         pairs = [(one, other) for one in range(nodes) for other in range(nodes) if one != other]
         self.relays = {pair: Relay(self.ports[pair[1]]) for pair in pairs}
@@ -97,8 +92,8 @@ class RelayedCluster(contextlib.ExitStack):
             self.callback(relay.close)
 
     def __enter__(self):
-        (self.folder / "secret").touch(0o600)
-        (self.folder / "secret").write_text(secrets.token_hex(32))
+        (self.directory / "secret").touch(0o600)
+        (self.directory / "secret").write_text(secrets.token_hex(32))
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             daemons = [self._start(rank) for rank in range(len(self.names))]
@@ -113,10 +108,10 @@ class RelayedCluster(contextlib.ExitStack):
             port if other == rank else self.relays[rank, other].port
             for other, port in enumerate(self.ports)
         ]
-        (scratch := self.folder / f"scratch-{rank}").mkdir()
+        (scratch := self.directory / f"scratch-{rank}").mkdir()
         words = [BINARY, "daemon", "--name", self.names[rank], "--rank", str(rank), "--peers"]
         words += [",".join(f"127.0.0.1:{port}" for port in ports), "--scratch", scratch]
-        words += ["--secret-file", self.folder / "secret", "--access", "preload", *self.options]
+        words += ["--secret-file", self.directory / "secret", "--access", "preload", *self.options]
         daemon = subprocess.Popen(words, stdout=subprocess.PIPE, env=clean_environment())
         self.enter_context(daemon)
         self.callback(daemon.terminate)

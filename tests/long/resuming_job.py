@@ -23,14 +23,14 @@ def note(event, step, digest="-"):
         journal.write(f"{ATTEMPT} {event} {step} {digest}\n")
 
 
-def steps(folder):
-    found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in os.listdir(folder))
+def steps(directory):
+    found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in os.listdir(directory))
     return sorted(int(match[1]) for match in found if match)
 
 
-def newest(folder, marker, tell=True):
-    for step in reversed(steps(folder)):
-        path = folder / f"checkpoint-{step}" / marker
+def newest(directory, marker, tell=True):
+    for step in reversed(steps(directory)):
+        path = directory / f"checkpoint-{step}" / marker
         # The Trainer writes its marker in place, so a kill can leave it empty.
         if path.exists() and path.stat().st_size:
             return step
@@ -39,17 +39,17 @@ def newest(folder, marker, tell=True):
     return 0
 
 
-def distributed_checkpoint(folder):
+def distributed_checkpoint(directory):
     from torch import distributed
     from torch.distributed import checkpoint
 
     rank, ranks = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     meeting = f"tcp://{os.environ['FIRST_NODE']}:{23000 + ATTEMPT}"
     distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
-    step = newest(folder, ".metadata", tell=rank == 0)
+    step = newest(directory, ".metadata", tell=rank == 0)
     state = {f"shard-{rank}": torch.zeros(1 << 19)}
     if step:
-        checkpoint.load(state, checkpoint_id=folder / f"checkpoint-{step}")
+        checkpoint.load(state, checkpoint_id=directory / f"checkpoint-{step}")
     assert torch.all(state[f"shard-{rank}"] == step), f"step {step} has another step's shard"
     distributed.barrier()
     if rank == 0:
@@ -61,14 +61,14 @@ def distributed_checkpoint(folder):
         if rank == 0:
             note("saving", step)
         distributed.barrier()
-        checkpoint.save(state, checkpoint_id=folder / f"checkpoint-{step}")
+        checkpoint.save(state, checkpoint_id=directory / f"checkpoint-{step}")
         if rank == 0:
             note("saved", step)
-            for old in [it for it in steps(folder) if it < step - 1]:
-                shutil.rmtree(folder / f"checkpoint-{old}")
+            for old in [it for it in steps(directory) if it < step - 1]:
+                shutil.rmtree(directory / f"checkpoint-{old}")
 
 
-def trainer(folder):
+def trainer(directory):
     from transformers import (
         GPT2Config,
         GPT2LMHeadModel,
@@ -96,11 +96,16 @@ def trainer(folder):
     model = GPT2LMHeadModel(GPT2Config(**size, bos_token_id=0, eos_token_id=0))
     data = [{"input_ids": [n, 1, 2, 3], "labels": [n, 1, 2, 3]} for n in range(8)]
     arguments = TrainingArguments(
-        folder, max_steps=10**6, save_steps=1, save_total_limit=2, use_cpu=True, disable_tqdm=True
+        directory,
+        max_steps=10**6,
+        save_steps=1,
+        save_total_limit=2,
+        use_cpu=True,
+        disable_tqdm=True,
     )
-    step = newest(folder, "trainer_state.json")
+    step = newest(directory, "trainer_state.json")
     Trainer(model, arguments, train_dataset=data, callbacks=[Journal]).train(
-        resume_from_checkpoint=str(folder / f"checkpoint-{step}") if step else None
+        resume_from_checkpoint=str(directory / f"checkpoint-{step}") if step else None
     )
 
 

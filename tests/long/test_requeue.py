@@ -40,7 +40,7 @@ def cluster(mayfly):
 
 
 def journal(job):
-    lines = (line.split() for line in (job.folder / "journal").read_text().splitlines())
+    lines = (line.split() for line in (job.directory / "journal").read_text().splitlines())
     return [Entry(int(attempt), event, int(step), digest) for attempt, event, step, digest in lines]
 
 
@@ -88,13 +88,15 @@ def requeue(job, crashed_node):
 def test_a_job_resumes_after_every_requeue(cluster, framework):
     tasks, imports = FRAMEWORKS[framework]
     run(sys.executable, "-c", imports, env={"PYTHONDONTWRITEBYTECODE": ""}, timeout=START_S)
-    folder = cluster.new_folder()
-    shutil.copy(PROGRAM, folder)
-    cluster.run("sh", "-c", "mkdir out; touch journal", user="ada", cwd=folder)
+    directory = cluster.new_dir()
+    shutil.copy(PROGRAM, directory)
+    cluster.run("sh", "-c", "mkdir out; touch journal", user="ada", cwd=directory)
     script = f"""export FIRST_NODE=$(hostname) HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1
         srun -N{tasks} -n{tasks} python {PROGRAM.name} {framework} "$MAYFLY_MOUNT/ckpt" """
     options = [COMMENT, "--requeue", "--open-mode=append", "--nodes=2", "--nodelist=n1,n2"]
-    job = cluster.submit(script.replace("python", f"{cluster.tools}/python"), *options, cwd=folder)
+    job = cluster.submit(
+        script.replace("python", f"{cluster.tools}/python"), *options, cwd=directory
+    )
 
     chance = random.Random(framework)
     crashes = chance.sample(range(REQUEUES), CRASHES)

@@ -29,9 +29,9 @@ def packages(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unpacked(packages, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("opt")
-    run("tar", "xzf", packages[".gz"], "--strip-components=1", "-C", folder)
-    return folder
+    directory = tmp_path_factory.mktemp("opt")
+    run("tar", "xzf", packages[".gz"], "--strip-components=1", "-C", directory)
+    return directory
 
 
 def test_the_deb_installs_and_runs_the_training_job(packages, tmp_path):
@@ -57,8 +57,8 @@ def test_the_deb_installs_and_runs_the_training_job(packages, tmp_path):
 @pytest.mark.needs_root
 def test_the_rpm_runs_a_job_on_a_machine_with_only_glibc_2_28(packages, tmp_path):
     root = tmp_path / "root"
-    for folder in ["lib64", "proc", "dev/shm", "tmp", "images"]:
-        (root / folder).mkdir(parents=True)
+    for directory in ["lib64", "proc", "dev/shm", "tmp", "images"]:
+        (root / directory).mkdir(parents=True)
     for library in [*SYSROOT.glob("lib64/*.so.[0-9]"), Path(sys.prefix) / "lib/libgcc_s.so.1"]:
         shutil.copy(library, root / "lib64")
     run("rpm", "--root", root, "--install", "--nodeps", packages[".rpm"])

@@ -13,12 +13,12 @@ PROGRAMS = REPOSITORY / "tests/programs"
 # scripts/test puts these beside the tests' Python.
 GLIBCS = Path(sys.prefix) / "glibc"
 CONDA_SYSROOT = "x86_64-conda-linux-gnu/sysroot"
-GLIBC_FOLDERS = {
+GLIBC_DIRS = {
     "2.28": GLIBCS / "2.28" / CONDA_SYSROOT / "lib64",
     "2.34": GLIBCS / "2.34" / CONDA_SYSROOT / "lib64",
     "2.41": GLIBCS / "2.41/usr/lib/x86_64-linux-gnu",
 }
-each_glibc = pytest.mark.parametrize("glibc", ["system", *GLIBC_FOLDERS])
+each_glibc = pytest.mark.parametrize("glibc", ["system", *GLIBC_DIRS])
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,8 @@ def build(tmp_path):
 
     def build(name, *flags, glibc="system"):
         if glibc != "system":
-            oldest, folder = GLIBCS / "2.28" / CONDA_SYSROOT, GLIBC_FOLDERS[glibc]
-            assert folder.is_dir(), f"{folder} is missing: run `scripts/test install`"
+            oldest, directory = GLIBCS / "2.28" / CONDA_SYSROOT, GLIBC_DIRS[glibc]
+            assert directory.is_dir(), f"{directory} is missing: run `scripts/test install`"
             # The system's unwinder needs the system's glibc; conda's runs on all.
             unwinder = tmp_path / "libgcc_s.so.1"
             if not unwinder.exists():
@@ -50,8 +50,8 @@ def build(tmp_path):
                 f"--sysroot={oldest}",
                 f"-B{oldest}/usr/lib64",
                 *(f"-L{path}" for path in (oldest / "usr/lib64", oldest / "lib64", tmp_path)),
-                f"-Wl,--dynamic-linker={folder}/ld-linux-x86-64.so.2",
-                f"-Wl,--disable-new-dtags,-rpath={folder}:{tmp_path}",
+                f"-Wl,--dynamic-linker={directory}/ld-linux-x86-64.so.2",
+                f"-Wl,--disable-new-dtags,-rpath={directory}:{tmp_path}",
             )
         # Lazy binding would need more of a signal stack than anything under test.
         common = [f"-I{PROGRAMS}", "-s", "-Wl,-z,now", "-ldl"]

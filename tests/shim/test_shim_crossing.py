@@ -12,7 +12,7 @@ from harness.fronts import NEEDS_FUSE
 
 pytestmark = NEEDS_FUSE
 
-# From a folder `side`, whose links `to-…` lead to the other side of the edge.
+# From a directory `side`, whose links `to-…` lead to the other side of the edge.
 WAYS = ["file", "file/", "folder", "folder/", "folder/.", "folder/..", "new", "new/"]
 WAYS += ["missing/new", "file/new", "to-folder", "to-folder/", "to-folder/new", "to-file"]
 WAYS += ["to-file/", "to-new", "to-new/", "to-new/new", "to-top", "to-top/", "to-top/new"]
@@ -20,7 +20,7 @@ WAYS += ["to-top/side", "to-top/side/file", "to-top/side/new"]
 PAIR_CALLS = {
     "rename": os.rename,
     "link": lambda old, new: os.link(old, new, follow_symlinks=False),
-    # Python uses `linkat`, which can follow, only if it is given a folder.
+    # Python uses `linkat`, which can follow, only if it is given a directory.
     "link, following": lambda old, new: os.link(old, new, src_dir_fd=-100, follow_symlinks=True),
 }
 LONE_CALLS = {
@@ -114,7 +114,7 @@ def test_the_mount_point_is_neither_moved_nor_replaced(either, outsider, tmp_pat
     assert (outsider(tree, either.mount), tree(tmp_path)) == before
 
 
-def test_a_folder_entered_by_a_link_is_on_the_mounts_side(either, outsider, tmp_path):
+def test_a_directory_entered_by_a_link_is_on_the_mounts_side(either, outsider, tmp_path):
     outsider(lay_out, either.mount, tmp_path)
     outsider(os.chdir, tmp_path / "side/to-top/side")
     outsider(write, "draft", b"bytes")

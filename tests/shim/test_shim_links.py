@@ -30,18 +30,18 @@ def restart_daemon(instance):
 
 def random_calls(seed, top, outside):
     """Uses `top` and `outside` through links to both, and returns all that can be seen of that."""
-    folder = f"folder{seed}"
-    os.makedirs(f"{top}/{folder}")
+    directory = f"folder{seed}"
+    os.makedirs(f"{top}/{directory}")
     os.makedirs(f"{outside}/real")
-    links = {"top": top, "below": f"{top}/{folder}", "chain": "below", "near": "real"}
-    links |= {"to-a": f"{top}/{folder}/a", "to-b": "real/b"}
+    links = {"top": top, "below": f"{top}/{directory}", "chain": "below", "near": "real"}
+    links |= {"to-a": f"{top}/{directory}/a", "to-b": "real/b"}
     for name, target in links.items():
         os.symlink(target, f"{outside}/{name}")
     os.chdir(outside)
     opened = os.open(outside, os.O_DIRECTORY)
     copy = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC)
-    ways = [f"top/{folder}", "below", "chain", "near", "real", f"{top}/{folder}"]
-    ways += [os.path.relpath(f"{top}/{folder}", outside)]
+    ways = [f"top/{directory}", "below", "chain", "near", "real", f"{top}/{directory}"]
+    ways += [os.path.relpath(f"{top}/{directory}", outside)]
     choose = random.Random(seed).choice
 
     def kind_and_mode(path, at, follow):
@@ -79,7 +79,7 @@ def random_calls(seed, top, outside):
     os.close(opened)
     os.close(copy)
     os.chdir("/")
-    return seen, names(f"{top}/{folder}"), names(f"{outside}/real")
+    return seen, names(f"{top}/{directory}"), names(f"{outside}/real")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -92,7 +92,7 @@ def test_random_calls_through_links_do_as_on_a_local_disk(
     assert either.agent(1)(names, f"folder{seed}") == expected[1]
 
 
-def test_one_name_in_a_folder_outside_can_be_the_mount(either, outsider):
+def test_one_name_in_a_directory_outside_can_be_the_mount(either, outsider):
     def seen_from_parent():
         parent = os.open(mount.parent, os.O_DIRECTORY)
         os.chdir(mount.parent)
@@ -117,13 +117,13 @@ def test_no_shortcut_misses_the_mount(either, tmp_path):
 
 def is_one_file(path, other):
     """Compares what each form of `stat` says of two paths, twice, as the first teaches the shim."""
-    folder, name = os.path.split(path)
+    directory, name = os.path.split(path)
     opened = os.open(path, os.O_RDONLY)
     expected = os.stat(other)
     found = []
     for _ in range(2):
         found += [os.stat(path), os.fstat(opened), os.stat(os.path.relpath(path))]
-        assert error_of(os.stat, f"{folder}/no-{name}") == "ENOENT"
+        assert error_of(os.stat, f"{directory}/no-{name}") == "ENOENT"
     os.close(opened)
     return all(os.path.samestat(status, expected) for status in found)
 
@@ -271,7 +271,7 @@ def test_links_work_once_the_fuse_mount_has_gone(up, tmp_path, access, loss):
         restart_daemon(instance)
     else:
         run("fusermount3", "-u", instance.mount)
-        assert str(instance.mount) not in mounts_under(instance.folder)
+        assert str(instance.mount) not in mounts_under(instance.directory)
     wait_until(lambda: agent(os.path.exists, tmp_path / "top/file"), "the link to work", 5)
     agent(os.mkdir, tmp_path / "top/after")
     assert instance.shell("ls", node=1).split() == ["after", "before", "file"]

@@ -14,7 +14,7 @@ from harness.files import error_of, libc, names, read, write
 
 @pytest.fixture
 def node(shared, request):
-    """An agent in a folder of its own."""
+    """An agent in a directory of its own."""
     agent = shared.agent()
     agent(os.mkdir, request.node.name)
     agent(os.chdir, request.node.name)
@@ -24,7 +24,7 @@ def node(shared, request):
 
 @pytest.fixture
 def here(shared, request):
-    """The path of that folder."""
+    """The path of that directory."""
     return shared.mount / request.node.name
 
 
@@ -58,14 +58,14 @@ def test_chdir_refuses_what_is_no_directory(node, here):
 
 def test_dot_dot_leaves_the_mount_and_comes_back(shared, node, here):
     node(write, "../../beside", b"outside")
-    assert (shared.folder / "beside").read_bytes() == b"outside"
+    assert (shared.directory / "beside").read_bytes() == b"outside"
     node(os.rename, "../../beside", "../../renamed")
-    node(os.unlink, shared.folder / "renamed")
+    node(os.unlink, shared.directory / "renamed")
 
     node(write, f"../../mount/{here.name}/file", b"inside")
     assert node(read, "file") == b"inside"
     node(os.chdir, "../..")
-    assert node(os.getcwd) == str(shared.folder)
+    assert node(os.getcwd) == str(shared.directory)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +74,13 @@ def test_dot_dot_leaves_the_mount_and_comes_back(shared, node, here):
 def test_every_way_in_from_outside(shared, node, here, tmp_path, way):
     (tmp_path / "top").symlink_to(shared.mount)
     (tmp_path / "below").symlink_to(os.path.relpath(here, tmp_path))
-    (tmp_path / "parent").symlink_to(shared.folder)
-    folder = node(os.open, shared.folder, os.O_RDONLY)
-    node(os.chdir, shared.folder)
+    (tmp_path / "parent").symlink_to(shared.directory)
+    directory = node(os.open, shared.directory, os.O_RDONLY)
+    node(os.chdir, shared.directory)
     path = {
         "relative": f"mount/{here.name}",
-        "dotted": f"/{shared.folder}/scratch/../mount/./{here.name}",
-        "descriptor": f"/proc/self/fd/{folder}/mount/{here.name}",
+        "dotted": f"/{shared.directory}/scratch/../mount/./{here.name}",
+        "descriptor": f"/proc/self/fd/{directory}/mount/{here.name}",
         "link_to_top": f"{tmp_path}/top/{here.name}",
         "link_below": f"{tmp_path}/below",
         "linked_parent": f"{tmp_path}/parent/mount/{here.name}",
@@ -111,8 +111,8 @@ def test_a_roundabout_path_to_the_top_shows_and_spares_the_mount(shared, node, e
 
 def roundabout_ways_to_the_top(shared, tmp_path):
     (tmp_path / "top").symlink_to(shared.mount)
-    (tmp_path / "parent").symlink_to(shared.folder)
-    direct = [f"{shared.folder}//mount", f"{shared.folder}/./mount", f"/usr/..{shared.mount}"]
+    (tmp_path / "parent").symlink_to(shared.directory)
+    direct = [f"{shared.directory}//mount", f"{shared.directory}/./mount", f"/usr/..{shared.mount}"]
     linked = [f"{tmp_path}/top", f"{tmp_path}/parent/mount"]
     return [way + end for way in direct + linked for end in ["", "/", "/.", "/.//./"]]
 
@@ -129,25 +129,28 @@ def test_a_file_made_at_the_top_by_a_roundabout_path_is_in_the_mount(shared, nod
 def test_the_top_opened_by_a_roundabout_path_is_the_mounts(shared, node, here, tmp_path, flags):
     def use(top):
         def with_top(first_use):
-            folder = os.open(top, flags)
+            directory = os.open(top, flags)
             try:
-                return first_use(folder), os.get_inheritable(folder)
+                return first_use(directory), os.get_inheritable(directory)
             finally:
-                os.close(folder)
+                os.close(directory)
 
-        def create(folder):
-            os.close(os.open("through-a-descriptor", os.O_CREAT | os.O_EXCL, dir_fd=folder))
+        def create(directory):
+            os.close(os.open("through-a-descriptor", os.O_CREAT | os.O_EXCL, dir_fd=directory))
             os.unlink(here.parent / "through-a-descriptor")
             return True
 
-        def list_it(folder):
+        def list_it(directory):
             # `listdir` would begin with `fstat`.
             records = ctypes.create_string_buffer(1 << 16)
-            return libc("getdents64", folder, records, 1 << 16) and name.encode() in records.raw
+            return libc("getdents64", directory, records, 1 << 16) and name.encode() in records.raw
 
         name = here.name
-        uses = [lambda folder: os.path.samestat(os.fstat(folder), os.stat(here.parent)), create]
-        uses += [lambda folder: os.path.samestat(os.stat(name, dir_fd=folder), os.stat(here))]
+        uses = [
+            lambda directory: os.path.samestat(os.fstat(directory), os.stat(here.parent)),
+            create,
+        ]
+        uses += [lambda directory: os.path.samestat(os.stat(name, dir_fd=directory), os.stat(here))]
         return {with_top(each) for each in uses + [list_it] * (flags != os.O_PATH)}
 
     for top in roundabout_ways_to_the_top(shared, tmp_path):
@@ -158,11 +161,11 @@ def test_the_top_opened_by_a_roundabout_path_is_the_mounts(shared, node, here, t
 
 def on_descriptor(function):
     def call(top, *arguments):
-        folder = os.open(top, os.O_RDONLY)
+        directory = os.open(top, os.O_RDONLY)
         try:
-            return function(folder, *arguments)
+            return function(directory, *arguments)
         finally:
-            os.close(folder)
+            os.close(directory)
 
     return call
 
@@ -178,8 +181,8 @@ def test_the_tops_attributes_and_locks_are_the_mounts_by_any_path(shared, node, 
         assert wrap(os.statvfs)(top).f_flag == os.statvfs(mount).f_flag
         os.removexattr(mount, "user.way")
 
-    def is_locked_by(folder):
-        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def is_locked_by(directory):
+        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return error_of(on_descriptor(fcntl.flock), mount, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     mount = shared.mount
@@ -192,7 +195,7 @@ def test_the_tops_attributes_and_locks_are_the_mounts_by_any_path(shared, node, 
     assert mount.stat().st_ctime_ns == real.st_ctime_ns
 
 
-def test_a_link_to_the_top_never_reaches_the_real_folder(shared, node, tmp_path):
+def test_a_link_to_the_top_never_reaches_the_real_directory(shared, node, tmp_path):
     (tmp_path / "top").symlink_to(shared.mount)
     (tmp_path / "dangling").symlink_to(shared.mount / "through-a-link")
     node(write, tmp_path / "dangling")
@@ -211,9 +214,9 @@ def test_chmod_changes_what_a_link_leads_to_on_either_side(node, here, tmp_path)
         os.chmod(way, 0o640)
         assert os.path.samestat(os.lstat(way), os.stat(target)) or os.lstat(way).st_mode == before
         first = os.stat(target).st_mode
-        folder = os.open(way.parent, os.O_DIRECTORY)
-        os.chmod(way.name, 0o604, dir_fd=folder)
-        os.close(folder)
+        directory = os.open(way.parent, os.O_DIRECTORY)
+        os.chmod(way.name, 0o604, dir_fd=directory)
+        os.close(directory)
         return first & 0o777, os.stat(target).st_mode & 0o777
 
     for side, target in {"in": here / "file", "out": tmp_path / "file"}.items():
@@ -242,18 +245,18 @@ def test_a_descriptor_seen_to_be_outside_is_forgotten_with_its_number(shared, no
 
 
 def test_a_slash_after_a_link_leads_in_as_on_a_local_disk(node, here, tmp_path):
-    def results(folder, link):
-        os.mkdir(folder)
-        os.symlink(folder, link)
-        write(folder / "file")
+    def results(directory, link):
+        os.mkdir(directory)
+        os.symlink(directory, link)
+        write(directory / "file")
         path = f"{link}/"
         os.utime(path, (5, 5), follow_symlinks=False)
-        seen = [os.stat(folder).st_atime, os.path.samestat(os.lstat(path), os.stat(folder))]
+        seen = [os.stat(directory).st_atime, os.path.samestat(os.lstat(path), os.stat(directory))]
         seen += [os.listdir(os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW))]
-        os.unlink(folder / "file")
+        os.unlink(directory / "file")
         seen += [error_of(call, path) for call in (os.readlink, os.rmdir, os.unlink, os.mkdir)]
-        seen += [error_of(os.rename, path, f"{link}-moved"), os.path.isdir(folder)]
-        os.rmdir(folder)
+        seen += [error_of(os.rename, path, f"{link}-moved"), os.path.isdir(directory)]
+        os.rmdir(directory)
         return [*seen, error_of(os.mkdir, path), error_of(os.lstat, path)]
 
     expected = results(tmp_path / "folder", tmp_path / "local")
@@ -279,9 +282,9 @@ def test_names_cannot_cross_the_mount(node, tmp_path):
 def test_proc_shows_and_reopens_the_mounts_files(shared, node, here):
     node(write, "file", b"a long first version")
     file = node(os.open, "file", os.O_RDONLY)
-    folder = node(os.open, ".", os.O_RDONLY)
+    directory = node(os.open, ".", os.O_RDONLY)
     assert node(os.readlink, f"/proc/self/fd/{file}") == f"{here}/file"
-    assert node(read, f"/proc/self/fd/{folder}/file") == b"a long first version"
+    assert node(read, f"/proc/self/fd/{directory}/file") == b"a long first version"
 
     node(write, f"/dev/fd/{file}", b"second")
     assert shared.exec("cat", here / "file", node=1).stdout == "second"

@@ -35,7 +35,7 @@ def test_a_child_with_an_empty_environment_sees_the_mount(shared):
     assert shared.shell("echo text > bare; env -i /bin/sh -c '/bin/cat bare'") == "text\n"
 
 
-def test_an_empty_node_folder_keeps_a_child_outside(shared):
+def test_an_empty_node_directory_keeps_a_child_outside(shared):
     assert shared.shell("touch hidden; MAYFLY_NODE_DIR= ls $MAYFLY_MOUNT") == ""
 
 

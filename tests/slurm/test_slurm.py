@@ -25,18 +25,20 @@ pytestmark = pytest.mark.needs_root
 
 @pytest.mark.parametrize("example", ["torchrun.sbatch", "torchrun-no-admin.sbatch"])
 def test_three_nodes_train_and_the_checkpoint_arrives(cluster, example):
-    folder = cluster.new_folder()
-    run(sys.executable, REPOSITORY / "examples/make_images.py", folder / "images", "--count", 300)
-    shutil.copy(EXAMPLES / "train_ddp.py", folder)
-    job = cluster.submit(EXAMPLES / example, cwd=folder).wait()
+    directory = cluster.new_dir()
+    run(
+        sys.executable, REPOSITORY / "examples/make_images.py", directory / "images", "--count", 300
+    )
+    shutil.copy(EXAMPLES / "train_ddp.py", directory)
+    job = cluster.submit(EXAMPLES / example, cwd=directory).wait()
     assert job.output().count("of 3 trained on 100 images") == 3
-    assert os.listdir(folder / "results") == ["last.pt"]
-    run(sys.executable, "-m", "zipfile", "--test", folder / "results/last.pt")
+    assert os.listdir(directory / "results") == ["last.pt"]
+    run(sys.executable, "-m", "zipfile", "--test", directory / "results/last.pt")
 
 
 def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
-    folder = cluster.new_folder()
-    source = folder / "for the project"
+    directory = cluster.new_dir()
+    source = directory / "for the project"
     source.write_text("shared\n")
     os.chown(source, 0, 5100)
     source.chmod(0o640)
@@ -47,11 +49,11 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
         mayfly status --json > status.json; mayfly status | grep -c ' up .* 1.0G$'
         srun sh -c 'stat -c %U $(dirname $(grep -ls ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
     comment = "--comment=mayfly --stage-in 'for the project' a --stage-out ckpt out-$SLURM_JOB_ID"
-    job = cluster.submit(script, comment, "--export=PATH=/usr/bin:/bin", cwd=folder).wait()
+    job = cluster.submit(script, comment, "--export=PATH=/usr/bin:/bin", cwd=directory).wait()
     lines = [line for line in job.output().splitlines() if not line.startswith("mayfly: stage")]
     assert lines == ["shared", "3", "3", "ada"]
-    assert (folder / "copy").read_text() == "shared\n"
-    assert (folder / f"out-{job.id}/n3").stat().st_uid == 5001
+    assert (directory / "copy").read_text() == "shared\n"
+    assert (directory / f"out-{job.id}/n3").stat().st_uid == 5001
     assert job.result()["state"] == "complete"
     assert job.result()["stage_out"][0]["copied"] == {"files": 3, "bytes": 9}
     assert job.result()["version"] == 1
@@ -62,7 +64,7 @@ def test_the_benchmark_runs_across_the_nodes_of_a_job(cluster, speed):
     shutil.copy(speed, cluster.bin / "speed")
     size = "--quick=1000 --rounds=1"
     job = cluster.submit(f"speed files {size} --mayfly mayfly --scratch /mnt --out .").wait()
-    report = json.loads((job.folder / "speed.json").read_text())
+    report = json.loads((job.directory / "speed.json").read_text())
     rates = [row["median"] for row in report["results"] if row["file_system"] == "mayfly"]
     assert report["nodes"] == len(NODES) and len(rates) == 11 and min(rates) > 0, job.output()
 
@@ -72,11 +74,11 @@ def test_a_job_that_did_not_ask_is_not_touched(cluster):
         grep -E '^(MAYFLY|LD_PRELOAD|mayfly|[0-9]+$)' || :"""
     job = cluster.submit(script, "--comment=mayfly paper, baseline").wait()
     assert job.output() == ""
-    assert os.listdir(job.folder) == [f"slurm-{job.id}.out"]
+    assert os.listdir(job.directory) == [f"slurm-{job.id}.out"]
 
 
 def test_mistakes_fail_the_job_with_the_reason_and_drain_nothing(cluster):
-    secret = cluster.folder / "only-root"
+    secret = cluster.directory / "only-root"
     secret.write_text("secret")
     secret.chmod(0o600)
     cluster.run("touch", "/dev/shm/in-the-way", host="n2")
@@ -104,7 +106,7 @@ def test_the_epilog_waits_for_the_last_node_after_a_cancel(cluster):
     job = cluster.submit(script, SAVE)
     job.await_output("waiting\n" * 3)
     job.cancel()
-    (job.folder / "cancelled").touch()
+    (job.directory / "cancelled").touch()
     assert_saved(job.wait("CANCELLED"))
     assert job.result()["state"] == "complete"
 
@@ -121,7 +123,7 @@ def test_stage_in_ends_at_a_cancel_or_at_its_deadline(cluster, slow_source):
     job.cancel()
     job.wait("CANCELLED", timeout=30)
     assert "ended during stage-in" in job.result()["error"]
-    assert not (job.folder / "out").exists()
+    assert not (job.directory / "out").exists()
 
     cluster.configure('stage_in_deadline = "1s"\n')
     assert "limit of 1.0 s" in cluster.submit("echo ran", comment).wait("FAILED").output()
@@ -140,12 +142,12 @@ def test_both_routes_stage_out_at_the_time_limit(cluster):
 
 
 def test_a_requeued_job_starts_afresh_from_what_it_saved(cluster):
-    folder = cluster.new_folder()
-    cluster.run("mkdir", "out", user="ada", cwd=folder)
+    directory = cluster.new_dir()
+    cluster.run("mkdir", "out", user="ada", cwd=directory)
     script = f"""
         cd "$MAYFLY_MOUNT"; echo found: * ckpt/*; touch unsaved; cd "$OLDPWD"
         [ -n "$SLURM_RESTART_COUNT" ] || {{ {WRITE_AND_WAIT}; }}"""
-    job = cluster.submit(script, f"{SAVE} --stage-in out ckpt", "--requeue", cwd=folder)
+    job = cluster.submit(script, f"{SAVE} --stage-in out ckpt", "--requeue", cwd=directory)
     job.await_output("written")
     cluster.run("scontrol", "requeue", job.id)
     wait_until(lambda: job.states() == {"PENDING"}, "the requeue", 30)
@@ -157,13 +159,13 @@ def test_a_requeued_job_starts_afresh_from_what_it_saved(cluster):
 
 @pytest.mark.parametrize(("copies", "lost"), [(1, "n2"), (2, "n2"), (2, "n1")])
 def test_a_job_loses_a_node(cluster, copies, lost):
-    folder = cluster.new_folder()
+    directory = cluster.new_dir()
     weights = random.Random(1).randbytes(24 << 20)
-    (folder / "weights").write_bytes(weights)
+    (directory / "weights").write_bytes(weights)
     script = """mkdir "$MAYFLY_MOUNT/ckpt"
         for n in $(seq 20); do echo $n > "$MAYFLY_MOUNT/ckpt/$n"; done
         cp weights "$MAYFLY_MOUNT/ckpt/"; echo written; sleep 300"""
-    job = cluster.submit(script, f"{SAVE} --copies {copies}", "--no-requeue", cwd=folder)
+    job = cluster.submit(script, f"{SAVE} --copies {copies}", "--no-requeue", cwd=directory)
     job.await_output("written")
     cluster.crash(lost)
     try:
@@ -175,7 +177,7 @@ def test_a_job_loses_a_node(cluster, copies, lost):
         cluster.boot(lost)
     # The node shows as idle just before it runs the lost job's epilog. Another job outlasts that.
     cluster.submit("true").wait()
-    saved = {path.name: path.read_bytes() for path in folder.glob("out/[!.]*")}
+    saved = {path.name: path.read_bytes() for path in directory.glob("out/[!.]*")}
     whole = {str(n): b"%d\n" % n for n in range(1, 21)} | {"weights": weights}
     if copies == 2:
         assert job.result()["state"] == "complete", job.result()
@@ -185,7 +187,7 @@ def test_a_job_loses_a_node(cluster, copies, lost):
         assert saved == {}
         cluster.submit(f"mayfly rescue {job.id} --discard").wait()
     assert any("down" in line for line in job.result()["summary"])
-    assert (folder / f"mayfly-{job.id}.log").read_text().count(" serving") == len(NODES) - 1
+    assert (directory / f"mayfly-{job.id}.log").read_text().count(" serving") == len(NODES) - 1
 
 
 def test_a_hung_daemon_is_replaced_before_it_can_hold_up_its_node(cluster):
@@ -224,7 +226,7 @@ def test_a_prolog_sweeps_up_after_a_missed_epilog_and_a_reboot(cluster):
     job = cluster.submit(f"mayfly status --json > status.json; {WRITE_AND_WAIT}", SAVE)
     job.await_output("written")
     kill_with_keeper = 'kill -STOP "$1"; kill -KILL "$(cut -d" " -f4 "/proc/$1/stat")" "$1"'
-    for node in json.loads((job.folder / "status.json").read_text())["nodes"]:
+    for node in json.loads((job.directory / "status.json").read_text())["nodes"]:
         cluster.run("sh", "-ec", kill_with_keeper, "sh", node["pid"], host=node["host"])
     job.cancel()
     job.wait("CANCELLED")
@@ -246,7 +248,7 @@ def test_a_job_may_end_its_file_system_early(cluster):
     assert_saved(saving.wait())
     assert saving.result()["state"] == "complete"
     assert "--discard" in discarding.wait().result()["error"]
-    assert not (discarding.folder / "out").exists()
+    assert not (discarding.directory / "out").exists()
 
 
 def test_a_task_may_start_while_its_node_removes_the_file_system(cluster):
@@ -259,27 +261,27 @@ def test_a_task_may_start_while_its_node_removes_the_file_system(cluster):
 
 def test_a_job_array(cluster):
     job = cluster.submit(EXAMPLES / "array.sbatch").wait()
-    results = [(job.folder / f"results/{n}/numbers").read_text() for n in (1, 2, 3)]
+    results = [(job.directory / f"results/{n}/numbers").read_text() for n in (1, 2, 3)]
     assert results == ["1\n", "1\n2\n", "1\n2\n3\n"]
 
 
 def test_salloc_is_served_by_both_routes(cluster):
-    folder = cluster.new_folder()
+    directory = cluster.new_dir()
     attach = "srun --task-prolog=/bin/true sh -c 'unset MAYFLY_MOUNT MAYFLY_NODE_DIR; mayfly env'"
     exports = cluster.run(
-        "salloc", "-N2", "-C", "mayfly", "sh", "-c", attach, user="ada", cwd=folder
+        "salloc", "-N2", "-C", "mayfly", "sh", "-c", attach, user="ada", cwd=directory
     )
     assert exports.stdout.count("export MAYFLY_MOUNT=/run/mayfly/") == 2
 
     inside = ["sh", "-ec", f"{WRITE}; mayfly status"]
     words = ["salloc", "-N3", "mayfly", "run", "--scratch", "/mnt", "--stage-out", "ckpt", "out"]
-    assert cluster.run(*words, "--", *inside, user="ada", cwd=folder).stdout.count("  up  ") == 3
-    assert sorted(os.listdir(folder / "out")) == list(NODES)
+    assert cluster.run(*words, "--", *inside, user="ada", cwd=directory).stdout.count("  up  ") == 3
+    assert sorted(os.listdir(directory / "out")) == list(NODES)
     assert not [it for it in cluster.leftovers(["login"]) if "mayfly" in it or "/proc" in it]
 
 
 def test_a_process_is_a_leftover_of_its_own_host_alone(cluster):
-    waiting = cluster.new_folder() / "mayfly-wait"
+    waiting = cluster.new_dir() / "mayfly-wait"
     shutil.copy("/bin/sleep", waiting)
     for host in ("login", "n2"):
         start = f"{waiting} 60 >/dev/null 2>&1 & until grep -q mayfly /proc/$!/comm; do :; done"
@@ -298,7 +300,7 @@ def test_both_routes_report_on_every_node(cluster):
     jobs = [cluster.submit(WRITE, f"{SAVE} {report}").wait()]
     jobs.append(cluster.submit(run_without_admin(WRITE, report)).wait())
     for job in jobs:
-        nodes = json.loads((job.folder / "report.json").read_text())["nodes"]
+        nodes = json.loads((job.directory / "report.json").read_text())["nodes"]
         assert [node["activity"]["written"]["bytes"] for node in nodes] == [3] * len(NODES)
     assert "  wrote 9 B in 3 files" in jobs[0].result()["summary"]
     assert "  wrote 9 B in 3 files" in jobs[1].output()
@@ -306,8 +308,10 @@ def test_both_routes_report_on_every_node(cluster):
 
 def test_host_lists_are_read_as_slurm_reads_them(cluster):
     """`mayfly daemon` names the peers that never came, in the order of their ranks."""
-    folder = cluster.new_folder()
-    cluster.run("sh", "-c", "umask 077; head -c 32 /dev/urandom > secret", user="ada", cwd=folder)
+    directory = cluster.new_dir()
+    cluster.run(
+        "sh", "-c", "umask 077; head -c 32 /dev/urandom > secret", user="ada", cwd=directory
+    )
     generator = random.Random(1)
 
     def ranges():
@@ -330,6 +334,6 @@ def test_host_lists_are_read_as_slurm_reads_them(cluster):
     peers = ",".join(f"{hosts}:7700" for hosts in ["localhost", *lists])
     words = ["mayfly", "daemon", "--rank", 0, "--peers", peers, "--secret-file", "secret"]
     failed = cluster.run(
-        *words, "--barrier-deadline", "0.1", "--access=preload", user="ada", cwd=folder, status=1
+        *words, "--barrier-deadline", "0.1", "--access=preload", user="ada", cwd=directory, status=1
     )
     assert f" on {', '.join(f'{host}:7700' for host in expected)} within" in failed.stderr

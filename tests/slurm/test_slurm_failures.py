@@ -35,7 +35,7 @@ def processes(cluster):
 
 
 def daemons(job):
-    nodes = json.loads((job.folder / "status.json").read_text())["nodes"]
+    nodes = json.loads((job.directory / "status.json").read_text())["nodes"]
     return {node["host"]: node["pid"] for node in nodes}
 
 
@@ -46,7 +46,7 @@ def kill_keeper(job, host):
 
 def rescue(job, words="", *options):
     script = f"mayfly rescue {job.id} {words}"
-    return job.cluster.submit(script, *options, cwd=job.folder)
+    return job.cluster.submit(script, *options, cwd=job.directory)
 
 
 def test_a_failed_epilog_is_seen_and_a_new_allocation_rescues_its_results(cluster):
@@ -70,8 +70,8 @@ def test_a_failed_epilog_is_seen_and_a_new_allocation_rescues_its_results(cluste
     )
     assert "allocation of n[1-3]" in rescue(job, "", "-N2").wait("FAILED").output()
 
-    (job.folder / "out").chmod(0o755)
-    cluster.run("sh", "-c", result["rescue"], user="ada", cwd=job.folder)
+    (job.directory / "out").chmod(0o755)
+    cluster.run("sh", "-c", result["rescue"], user="ada", cwd=job.directory)
     wait_until(lambda: job.result()["state"] == "complete", "the rescue", 60)
     assert_saved(job)
     cluster.await_idle()
@@ -88,7 +88,7 @@ def test_a_rescue_finds_its_nodes_among_others_and_does_without_one(cluster):
 
     copied = cluster.submit(write, f"{MISTYPED} --copies 2").wait()
     words = ["salloc", "-wn2,n3", "mayfly", "rescue", copied.id, "--stage-out", "ckpt", "out"]
-    cluster.run(*words, user="ada", cwd=copied.folder)
+    cluster.run(*words, user="ada", cwd=copied.directory)
     assert_saved(copied)
     # The result file tells the node that was left out that its part is of no more use.
     cluster.submit("true").wait()
@@ -103,7 +103,7 @@ def test_a_job_with_nothing_unsaved_or_a_site_that_keeps_nothing_leaves_nothing(
     assert "limit of 0" in cluster.submit("true", f"{SAVE} --keep-for 1h").wait("FAILED").output()
 
 
-def test_results_go_when_the_site_says_or_when_another_user_needs_the_room(cluster):
+def test_results_go_when_the_site_says_or_when_another_user_needs_the_space(cluster):
     fill = 'head -c {}M /dev/urandom > "$MAYFLY_MOUNT/a"; sync "$MAYFLY_MOUNT/a"'
     on_n1 = ["-N1", "-wn1"]
     cluster.run("mount", "-t", "tmpfs", "-o", "size=64m", "small", "/mnt", host="n1")
@@ -153,7 +153,7 @@ def test_slow_peers_are_no_evidence_that_a_job_is_over(cluster):
     cluster.run("touch", "--date=-2hours", f"/run/mayfly/{job.id}/alone", host="n2")
     hook_on_n2_while_the_others_are_stopped(job)
     assert [it["state"] for it in listed(cluster, "n2")] == ["kept"]
-    (job.folder / "told").touch()
+    (job.directory / "told").touch()
     assert job.wait().result()["state"] == "failed"
     cluster.run("srun", "-N3", "mayfly", "rescue", job.id, user="ada")
     assert_saved(job)
@@ -165,22 +165,22 @@ def test_a_job_of_the_hooks_goes_on_without_its_keepers(cluster):
     for host in ("n1", "n3"):
         kill_keeper(job, host)
     cluster.submit("true").wait()
-    (job.folder / "told").touch()
+    (job.directory / "told").touch()
     assert_saved(job.wait())
     assert job.result()["state"] == "complete"
 
 
 def test_an_allocation_whose_epilog_is_missed_on_one_node_leaves_nothing(cluster):
-    folder = cluster.new_folder()
+    directory = cluster.new_dir()
     (cluster.switches / "no-epilog-n2").touch()
-    cluster.run("salloc", "-N3", SAVE, "sh", "-c", WRITE, user="ada", cwd=folder)
+    cluster.run("salloc", "-N3", SAVE, "sh", "-c", WRITE, user="ada", cwd=directory)
     cluster.await_idle()
-    assert sorted(path.name for path in folder.glob("out/*")) == list(NODES)
+    assert sorted(path.name for path in directory.glob("out/*")) == list(NODES)
     assert cluster.leftovers(["n1", "n3"]) == [] and processes(cluster) != []
     cluster.submit("true").wait()
 
 
-def test_roots_process_for_room_ends_with_its_job_though_the_epilog_is_missed(cluster):
+def test_roots_process_for_space_ends_with_its_job_though_the_epilog_is_missed(cluster):
     failed = cluster.submit('echo 1 > "$MAYFLY_MOUNT/a"', MISTYPED, "-N1", "-wn1").wait()
     (cluster.switches / "no-epilog-n1").touch()
     look = "grep -ls ^mayfly-room /proc/[0-9]*/comm; mayfly down"
@@ -198,7 +198,7 @@ def test_a_requeue_keeps_the_earlier_result_and_its_data(cluster):
     wait_until(lambda: job.states() == {"PENDING"}, "the requeue", 30)
     cluster.run("scontrol", "update", f"JobId={job.id}", "StartTime=now+2")
     assert "the attempt before this one has failed" in job.wait().output()
-    earlier = job.folder / f"mayfly-{job.id}.attempt-0.json"
+    earlier = job.directory / f"mayfly-{job.id}.attempt-0.json"
     assert "cpkt" in json.loads(earlier.read_text())["error"]
     assert earlier.with_suffix(".log").exists()
     assert (job.result()["attempt"], job.result()["state"]) == (1, "complete")
@@ -212,7 +212,7 @@ def test_without_an_admin_a_job_stages_out_after_its_keeper_is_killed(cluster, h
     job = cluster.submit(run_without_admin(f"{WRITE}; {STATUS}; {UNTIL_TOLD}", "--deadline 3s"))
     job.await_output("written")
     kill_keeper(job, host)
-    (job.folder / "told").touch()
+    (job.directory / "told").touch()
     assert_saved(job.wait())
 
 
@@ -231,14 +231,14 @@ def test_without_an_admin_a_failure_outlives_the_job(cluster):
     command = re.search("To stage it out: (.*)'", job.wait("CANCELLED").output())[1]
     assert processes(cluster) == [] and f"job {job.id} of user" in cluster.system_log()
     words = f"{command} --stage-out ckpt out' --wait"
-    cluster.run("sh", "-c", words, user="ada", cwd=job.folder)
+    cluster.run("sh", "-c", words, user="ada", cwd=job.directory)
     assert_saved(job)
 
 
 def test_a_full_destination_costs_neither_route_its_results(cluster):
-    """The hooks wait for room until the site's deadline, and `run` until Slurm kills it."""
+    """The hooks wait for space until the site's deadline, and `run` until Slurm kills it."""
     cluster.configure('stage_out_deadline = "3s"\n')
-    full = cluster.new_folder()
+    full = cluster.new_dir()
     for node in NODES:
         cluster.run("mount", "-t", "tmpfs", "-o", "size=64k", "full", full, host=node)
     write = 'head -c 1M /dev/urandom | tee copy > "$MAYFLY_MOUNT/ckpt"'
@@ -256,12 +256,12 @@ def test_a_full_destination_costs_neither_route_its_results(cluster):
     wait_until(lambda: processes(cluster) == [], "Slurm to kill the daemons", 30)
     for job in (hooks, alone):
         rescue(job, "--scratch /mnt --to saved").wait()
-        assert (job.folder / "saved").read_bytes() == (job.folder / "copy").read_bytes()
+        assert (job.directory / "saved").read_bytes() == (job.directory / "copy").read_bytes()
 
 
 def test_a_long_stage_in_survives_the_registration_of_its_node(cluster):
     """Slurm fails a job that has no step on its node after BatchStartTimeout and 10 s."""
-    data, slow = cluster.new_folder(), cluster.new_folder()
+    data, slow = cluster.new_dir(), cluster.new_dir()
     (data / "file").write_text("staged\n")
     # The source hangs for as long as its file system is stopped.
     start = f"bindfs -f {data} {slow} >/dev/null 2>&1 & until [ -e {slow}/file ]; do :; done"
@@ -269,9 +269,9 @@ def test_a_long_stage_in_survives_the_registration_of_its_node(cluster):
     try:
         comment = f"--comment=mayfly --stage-in {slow}/file a"
         job = cluster.submit('cat "$MAYFLY_MOUNT/a"', comment, "--no-requeue")
-        wait_until(lambda: (job.folder / f"mayfly-{job.id}.json").exists(), "the prolog", 30)
+        wait_until(lambda: (job.directory / f"mayfly-{job.id}.json").exists(), "the prolog", 30)
         step = f"srun -N3 '{comment}' sh -c 'cat $MAYFLY_MOUNT/a' > by-srun 2>&1 < /dev/null"
-        cluster.run("setsid", "--fork", "sh", "-c", f"exec {step}", user="ada", cwd=job.folder)
+        cluster.run("setsid", "--fork", "sh", "-c", f"exec {step}", user="ada", cwd=job.directory)
         time.sleep(23)
         for _ in range(2):
             cluster.run("scontrol", "reconfigure")
@@ -285,4 +285,4 @@ def test_a_long_stage_in_survives_the_registration_of_its_node(cluster):
         finally:
             cluster.run("umount", "--lazy", slow, host="n1")
     assert job.output() == "staged\n"
-    assert (job.folder / "by-srun").read_text().count("staged\n") == len(NODES)
+    assert (job.directory / "by-srun").read_text().count("staged\n") == len(NODES)

@@ -37,7 +37,7 @@ def test_two_users_on_the_same_nodes_cannot_reach_each_other(cluster):
 
 
 def test_root_follows_no_link_that_a_user_plants(cluster):
-    precious = cluster.folder / "precious"
+    precious = cluster.directory / "precious"
     precious.mkdir()
     (precious / "file").touch()
     script = f"""
@@ -52,7 +52,7 @@ def test_root_follows_no_link_that_a_user_plants(cluster):
 
 
 def test_s3_keys_come_from_a_file_of_the_users(cluster):
-    folder, keys = cluster.new_folder(), ("tests", secrets.token_hex(16))
+    directory, keys = cluster.new_dir(), ("tests", secrets.token_hex(16))
     server = [f"MINIO_ROOT_USER={keys[0]}", f"MINIO_ROOT_PASSWORD={keys[1]}", "MINIO_BROWSER=off"]
     server += ["MINIO_UPDATE=off", "minio", "server", "--address", "login:9000", "/dev/shm/s3"]
     # It ends with the cluster, whose network leads nowhere else.
@@ -72,16 +72,16 @@ def test_s3_keys_come_from_a_file_of_the_users(cluster):
         lambda: cluster.run(*curl, "-XPUT", bucket, status=None).returncode == 0, "MinIO", 60
     )
     cluster.run(*curl, "-XPUT", "--data-binary", "pixels", f"{bucket}/in/a")
-    (folder / "keys").write_text(
+    (directory / "keys").write_text(
         f"[default]\naws_access_key_id = {keys[0]}\naws_secret_access_key = {keys[1]}\n"
         "endpoint_url = http://login:9000\n"
     )
-    (folder / "keys").chmod(0o600)
+    (directory / "keys").chmod(0o600)
 
     comment = "--comment=mayfly --s3-credentials keys --stage-in s3://runs/in data"
-    refused = cluster.submit("true", comment, cwd=folder).wait("FAILED")
+    refused = cluster.submit("true", comment, cwd=directory).wait("FAILED")
     assert "keys" in refused.result()["error"] and "Permission denied" in refused.result()["error"]
-    os.chown(folder / "keys", 5001, 5001)
-    cluster.submit(WRITE, f"{comment} --stage-out . s3://runs/out", cwd=folder).wait()
+    os.chown(directory / "keys", 5001, 5001)
+    cluster.submit(WRITE, f"{comment} --stage-out . s3://runs/out", cwd=directory).wait()
     saved = [cluster.run(*curl, f"{bucket}/out/{key}").stdout for key in ("data/a", "ckpt/n3")]
     assert saved == ["pixels", "n3\n"]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.needs_root
 
 def test_up_and_down_without_an_admin(cluster):
     job = cluster.submit(EXAMPLES / "steps-no-admin.sbatch").wait()
-    assert (job.folder / "hosts.txt").read_text() == "n1\nn2\nn3\n"
+    assert (job.directory / "hosts.txt").read_text() == "n1\nn2\nn3\n"
 
 
 def test_a_step_holds_up_no_task_and_shows_no_secret(cluster):

@@ -42,8 +42,10 @@ def read_all(files, seed=0):
     return [path for path in order if read(f"data/{path}") != noise(*files[path])]
 
 
-def make_samples(top, count, size, folders=1):
-    return {name: (size, int(name.split("/")[1])) for name in make_files(top, count, size, folders)}
+def make_samples(top, count, size, directories=1):
+    return {
+        name: (size, int(name.split("/")[1])) for name in make_files(top, count, size, directories)
+    }
 
 
 @pytest.mark.parametrize("access", FRONTS)
@@ -112,8 +114,8 @@ def test_each_byte_is_read_once_and_later_epochs_leave_the_source_alone(attach, 
         assert len(node(contents, "data")) == len(files)
 
 
-def test_it_loads_unasked_while_there_is_room(attach, source):
-    make_files(source.path, 200, 1000, folders=5)
+def test_it_loads_unasked_while_there_is_space(attach, source):
+    make_files(source.path, 200, 1000, directories=5)
     write(source.path / "large", noise(5 * CHUNK))
     attach()
     wait_until(lambda: source.bytes_read() == 200_000 + 5 * CHUNK, "the background load")
@@ -139,11 +141,11 @@ def test_a_dataset_twice_the_pool_still_gives_hits(attach, source):
     # Evicting the least recently used would miss 85% of the time.
     assert source.bytes_read() - before < 0.7 * 32 * CHUNK
 
-    make_room = {f"written-{number}": noise(CHUNK // 4, number) for number in range(32)}
-    for name, data in make_room.items():
+    make_space = {f"written-{number}": noise(CHUNK // 4, number) for number in range(32)}
+    for name, data in make_space.items():
         nodes[1](write, name, data)
     assert nodes[1](read_all, files) == []
-    assert nodes[0](lambda: {name: read(name) for name in make_room}) == make_room
+    assert nodes[0](lambda: {name: read(name) for name in make_space}) == make_space
     assert nodes[1](read, "precious") == noise(CHUNK)
     on_disk = sum(path.stat().st_blocks for path in instance.scratch.rglob("*i")) * 512
     assert on_disk <= 16 * CHUNK
@@ -171,21 +173,21 @@ def test_a_source_that_changed_gives_an_error_and_no_mixture(attach, source):
     assert node(os.pread, file, 100, 0) == noise(100)
 
 
-def test_a_rotten_block_is_loaded_again(attach, source, tmp_path):
+def test_a_corrupt_block_is_loaded_again(attach, source, tmp_path):
     files = make_files(source.path, 10, 10_000)
     instance = attach()
     wait_until(lambda: source.bytes_read() == 100_000, "the background load")
-    wait_until(lambda: len(list(instance.scratch.rglob("*i"))) == 10, "the images")
-    for image in instance.scratch.rglob("*i"):
-        with open(image, "r+b") as file:
-            file.write(b"rot")
+    wait_until(lambda: len(list(instance.scratch.rglob("*i"))) == 10, "the backing files")
+    for backing_file in instance.scratch.rglob("*i"):
+        with open(backing_file, "r+b") as file:
+            file.write(b"bad")
     instance.mayfly("stage-out", "data", tmp_path / "out")
     assert contents(tmp_path / "out") == files
 
 
 @pytest.mark.parametrize("lost", [0, 2])
 def test_it_stays_readable_without_a_node(attach, source, lost):
-    files = make_samples(source.path, 60, 5000, folders=6) | {"large": (12 * CHUNK, 0)}
+    files = make_samples(source.path, 60, 5000, directories=6) | {"large": (12 * CHUNK, 0)}
     write(source.path / "large", noise(*files["large"]))
     instance = attach("--deadline", "2s", nodes=3)
     node = instance.agent(1)
@@ -195,7 +197,7 @@ def test_it_stays_readable_without_a_node(attach, source, lost):
 
 
 def test_it_outlives_a_killed_daemon(attach, source):
-    files = make_samples(source.path, 60, 5000, folders=3)
+    files = make_samples(source.path, 60, 5000, directories=3)
     instance = attach()
     node = instance.agent(0)
     assert node(read_all, files) == []

@@ -25,10 +25,6 @@ def draining(up, tmp_path):
     return start
 
 
-def drain(instance, **options):
-    return instance.mayfly("drain", "--wait", **options)
-
-
 def test_a_file_leaves_once_its_last_writer_has_closed_it(draining, tmp_path):
     instance, node = draining()
     other = instance.agent(0)
@@ -38,21 +34,21 @@ def test_a_file_leaves_once_its_last_writer_has_closed_it(draining, tmp_path):
     node(os.close, first)
     node(write, "done", noise(9 * CHUNK))
     wait_until((tmp_path / "done").exists, "the closed file to leave unasked")
-    drain(instance)
+    instance.drain()
     assert names(tmp_path) == ["done"]
 
     other(os.pwrite, second, b" and half", 4)
     other(os.close, second)
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path) == {"done": noise(9 * CHUNK), "model": b"half and half"}
 
 
 def test_renames_are_followed_without_a_second_copy(draining, tmp_path):
     instance, node = draining()
-    files = node(make_files, "tmp", 6, 1000, folders=2)
+    files = node(make_files, "tmp", 6, 1000, directories=2)
     node(write, "model.tmp", b"new")
     node(write, "model", b"old")
-    drain(instance)
+    instance.drain()
     before = [(tmp_path / name).stat().st_ino for name in ("tmp/0/0", "model.tmp", "model")]
 
     node(write, "tmp/last", b"last")
@@ -60,7 +56,7 @@ def test_renames_are_followed_without_a_second_copy(draining, tmp_path):
     node(os.mkdir, "tmp")
     node(os.rename, "model", "model.bak")
     node(os.rename, "model.tmp", "model")
-    drain(instance)
+    instance.drain()
     assert names(tmp_path) == ["model", "model.bak", "step-1", "tmp"]
     assert contents(tmp_path / "step-1") == files | {"last": b"last"}
     assert names(tmp_path / "tmp") == []
@@ -71,9 +67,9 @@ def test_renames_are_followed_without_a_second_copy(draining, tmp_path):
 def test_swapped_names_and_a_replaced_directory_end_up_right(draining, tmp_path):
     instance, _ = draining()
     instance.shell("cd ckpt; mkdir latest tmp; for n in a b latest/w tmp/w; do echo $n >$n; done")
-    drain(instance)
+    instance.drain()
     instance.shell("cd ckpt; mv a c; mv b a; mv c b; rm -r latest; mv tmp latest")
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path) == {"a": b"b\n", "b": b"a\n", "latest/w": b"tmp/w\n"}
     assert names(tmp_path) == ["a", "b", "latest"]
 
@@ -92,10 +88,10 @@ def test_deletions_are_followed_only_on_request(draining, tmp_path, deletes):
     write(tmp_path / "theirs", b"kept")
     instance, node = draining(*["--drain-deletes"] * deletes)
     node(make_files, "step-1", 3, 10)
-    drain(instance)
+    instance.drain()
     node(make_files, "step-2", 3, 10)
     node(shutil.rmtree, "step-1")
-    drain(instance)
+    instance.drain()
     assert names(tmp_path) == ["step-1"] * (not deletes) + ["step-2", "theirs"]
 
 
@@ -105,7 +101,7 @@ def test_the_end_takes_unclosed_files_and_the_last_rename_too(draining, tmp_path
     node(os.write, log, b"still open")
     node(os.fsync, log)
     node(write, "tmp", b"model")
-    drain(instance)
+    instance.drain()
     node(os.rename, "tmp", "model")
     instance.down()
     assert contents(tmp_path) == {"log": b"still open", "model": b"model"}
@@ -115,9 +111,9 @@ def test_a_failure_is_reported_and_tried_again(draining, tmp_path):
     instance, node = draining()
     (tmp_path / "model/in the way").mkdir(parents=True)
     node(write, "model", b"weights")
-    assert "ckpt/model" in drain(instance, status=1).stderr
+    assert "ckpt/model" in instance.drain(status=1).stderr
     shutil.rmtree(tmp_path / "model")
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path) == {"model": b"weights"}
 
 
@@ -134,7 +130,7 @@ def test_a_failure_at_the_end_names_the_drain_and_keeps_the_data(draining, tmp_p
 def test_a_drain_outlives_its_daemon(draining, tmp_path):
     instance, node = draining()
     node(write, "before", b"1")
-    drain(instance)
+    instance.drain()
     os.kill(instance.status()["nodes"][0]["pid"], signal.SIGKILL)
     node(write, "after", b"2")
     wait_until((tmp_path / "after").exists, "the restarted daemon to drain")
@@ -145,5 +141,5 @@ def test_one_file_can_be_drained(up, tmp_path):
     instance = up("--drain", "model", tmp_path / "saved")
     for version in (b"1", b"22"):
         instance.agent()(write, "model", version)
-        drain(instance)
+        instance.drain()
         assert contents(tmp_path) == {"saved": version}

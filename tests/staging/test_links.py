@@ -19,7 +19,7 @@ def link(path, target):
 
 
 def reached(top, paths):
-    """What each path leads to: a file's bytes, a folder's names, or nothing."""
+    """What each path leads to: a file's bytes, a directory's names, or nothing."""
 
     def content(path):
         if os.path.isdir(path):
@@ -48,26 +48,26 @@ def test_a_snapshot_brings_its_blobs(up, tmp_path, way, access):
 def make_tangle(top, seed):
     """Random links in, out of and back into `top/tree`. Returns their paths from there."""
     chance = random.Random(seed)
-    folders = ["tree", "tree/a", "tree/a/b", "beside", "beside/c"]
-    places = [*folders, "missing"]
-    for folder in folders:
-        os.makedirs(f"{top}/{folder}", exist_ok=True)
-        write(f"{top}/{folder}/file", folder.encode())
-        places += [f"{folder}/file"] * 2
+    directories = ["tree", "tree/a", "tree/a/b", "beside", "beside/c"]
+    places = [*directories, "missing"]
+    for directory in directories:
+        os.makedirs(f"{top}/{directory}", exist_ok=True)
+        write(f"{top}/{directory}/file", directory.encode())
+        places += [f"{directory}/file"] * 2
     links = []
     for number in range(80):
-        folder, place = chance.choice(folders), chance.choice(places)
+        directory, place = chance.choice(directories), chance.choice(places)
         if chance.random() < 0.2:
             target = f"{top}/{place}"
         else:
             detour = chance.choice([it for it in places if os.path.isdir(f"{top}/{it}")])
-            detour = chance.choice([folder, detour])
+            detour = chance.choice([directory, detour])
             rest = os.path.relpath(f"{top}/{place}", os.path.realpath(f"{top}/{detour}"))
-            target = os.path.relpath(f"{top}/{detour}", f"{top}/{folder}") + "/" + rest
-        os.symlink(target.removeprefix("./"), f"{top}/{folder}/{number}")
-        places.append(f"{folder}/{number}")
-        if folder.startswith("tree"):
-            links.append(f"{folder}/{number}".removeprefix("tree/"))
+            target = os.path.relpath(f"{top}/{detour}", f"{top}/{directory}") + "/" + rest
+        os.symlink(target.removeprefix("./"), f"{top}/{directory}/{number}")
+        places.append(f"{directory}/{number}")
+        if directory.startswith("tree"):
+            links.append(f"{directory}/{number}".removeprefix("tree/"))
     return links
 
 

@@ -60,7 +60,7 @@ class Observer(socketserver.UnixStreamServer):
 
     def check(self, at_rest):
         state, history = look(self.destination), list(self.history)
-        # Where two renames stand in for an exchange, the old folder is briefly in sight.
+        # Where two renames stand in for an exchange, the old directory is briefly visible.
         state = {path: content for path, content in state.items() if ".replaced/" not in path}
         try:
             check_resumable(state)

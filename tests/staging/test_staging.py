@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from harness import clean_environment, run, wait_until
+from harness.faults import corrupt
 from harness.files import CHUNK, names, noise, read, write
 from harness.trees import (
     WatchedSource,
@@ -56,7 +57,7 @@ def test_one_file_takes_the_name_that_it_is_given(instance, tmp_path, size):
 
 def test_all_daemons_share_the_work_and_read_each_byte_once(up, tmp_path):
     source = WatchedSource(tmp_path)
-    make_files(source.path, 300, 100, folders=30)
+    make_files(source.path, 300, 100, directories=30)
     write(source.path / "large", noise(40 * CHUNK))
     instance = up("--stage-in", source.path, "data", nodes=3, env=source.environment)
     daemons = {node["pid"] for node in instance.status()["nodes"]}
@@ -76,7 +77,7 @@ def test_a_source_that_cannot_fit_is_refused_with_both_sizes(up, tmp_path):
 
 
 def test_what_cannot_be_read_is_named_and_the_rest_arrives(up, ordinary_mayfly, public_path):
-    files = make_files(public_path / "source", 6, 10, folders=3)
+    files = make_files(public_path / "source", 6, 10, directories=3)
     os.mkfifo(public_path / "source/pipe")
     (public_path / "source/0/0").chmod(0)
     (public_path / "source/1").chmod(0)
@@ -164,14 +165,11 @@ def test_a_full_destination_stays_as_it_was_and_a_retry_uses_what_arrived(up, tm
         run("umount", "--lazy", tmp_path)
 
 
-def test_a_rotten_block_is_never_staged_out(up, tmp_path):
+def test_a_corrupt_block_is_never_staged_out(up, tmp_path):
     instance = up(nodes=1)
     instance.agent()(make_files, "results", 2, 100_000)
     marker = noise(100_000, seed=1)[50_000:50_032]
-    (image,) = (path for path in instance.scratch.rglob("*i") if marker in read(path))
-    with open(image, "r+b") as file:
-        file.seek(50_000)
-        file.write(b"rot")
+    assert corrupt(instance.scratch, marker) == 1
     assert "results/0/1" in instance.mayfly("stage-out", "results", tmp_path, status=1).stderr
     assert contents(tmp_path) == {f"{WAITING}/0/0": noise(100_000, seed=0)}
 
@@ -191,7 +189,7 @@ def test_an_interrupted_stage_in_stops_and_can_be_repeated(up, mayfly, tmp_path)
 
 def test_a_stage_in_outlasts_a_killed_daemon(up, mayfly, tmp_path):
     source = WatchedSource(tmp_path, microseconds=100_000)
-    files = make_files(source.path, 600, 10, folders=3) | {"large": noise(12 * CHUNK)}
+    files = make_files(source.path, 600, 10, directories=3) | {"large": noise(12 * CHUNK)}
     write(source.path / "large", files["large"])
     instance = up(nodes=3, env=source.environment)
     victim = instance.status()["nodes"][2]["pid"]
@@ -206,7 +204,7 @@ def test_a_stage_in_outlasts_a_killed_daemon(up, mayfly, tmp_path):
 @pytest.mark.parametrize("lost", [0, 2])
 @pytest.mark.parametrize("copies", [1, 2])
 def test_stage_out_saves_what_a_lost_node_has_left(up, tmp_path, copies, lost):
-    files = make_files(tmp_path / "source", 200, 100, folders=20) | {"large": noise(30 * CHUNK)}
+    files = make_files(tmp_path / "source", 200, 100, directories=20) | {"large": noise(30 * CHUNK)}
     write(tmp_path / "source/large", files["large"])
     options = ["--copies", copies, "--deadline", "2s", "--stage-in", tmp_path / "source", "."]
     instance = up(*options, nodes=3)

@@ -10,7 +10,8 @@ import time
 import pytest
 
 from harness import clean_environment, run, wait_until
-from harness.faults import daemon_log, daemon_pid, private_bytes, rot
+from harness.commands import small_tmpfs
+from harness.faults import corrupt, daemon_log, daemon_pid, private_bytes
 from harness.files import CHUNK, error_of, names, noise, read, write
 from harness.fronts import NEEDS_FUSE
 from harness.trees import contents, lose_node, make_files
@@ -20,10 +21,6 @@ WAITING = ".mayfly-incomplete"
 REWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
-def drain(instance, **options):
-    return instance.mayfly("drain", "--wait", **options)
-
-
 def start_writing(node, path, data, flags=REWRITE):
     file = node(os.open, path, flags)
     if data:
@@ -31,10 +28,10 @@ def start_writing(node, path, data, flags=REWRITE):
     return file
 
 
-def save(folder, step, files=("model", "optimizer")):
-    os.makedirs(folder, exist_ok=True)
+def save(directory, step, files=("model", "optimizer")):
+    os.makedirs(directory, exist_ok=True)
     for name in files:
-        write(f"{folder}/{name}", f"{name} {step}".encode())
+        write(f"{directory}/{name}", f"{name} {step}".encode())
 
 
 def saved(step, files=("model", "optimizer")):
@@ -47,10 +44,8 @@ def cpu_ticks(pid):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk)
-    yield disk
-    run("umount", "--lazy", disk)
+    with small_tmpfs(tmp_path / "disk", "4m") as disk:
+        yield disk
 
 
 @pytest.mark.parametrize("written", [b"", b"half"])
@@ -59,18 +54,18 @@ def test_a_killed_save_goes_beside_the_whole_one(up, tmp_path, access, written):
     instance = up("--drain", ".", tmp_path, access=access)
     node, other = instance.agent(0), instance.agent(1)
     node(write, "last.pt", b"the good one")
-    drain(instance)
+    instance.drain()
     start_writing(node, "last.pt", written)
     node.kill()
     other(write, "later.pt", b"later")
-    assert "unfinished: last.pt: its writer was killed" in drain(instance).stderr
+    assert "unfinished: last.pt: its writer was killed" in instance.drain().stderr
     expected = {"last.pt": b"the good one", "last.pt.unfinished": written, "later.pt": b"later"}
     assert contents(tmp_path) == expected
     (status,) = instance.status()["nodes"][0]["staging"]["drains"]
     assert [file["path"] for file in status["unfinished"]] == ["last.pt"]
 
     other(write, "last.pt", b"the next one")
-    assert drain(instance).stderr == ""
+    assert instance.drain().stderr == ""
     assert contents(tmp_path) == {"last.pt": b"the next one", "later.pt": b"later"}
 
 
@@ -137,14 +132,14 @@ def test_a_failed_write_replaces_nothing_and_holds_nothing_back(up, tmp_path):
     instance = up("--capacity", "8M", "--drain", ".", tmp_path)
     node = instance.agent(1)
     node(write, "last.pt", b"the good one")
-    drain(instance)
+    instance.drain()
     assert node(error_of, write, "last.pt", bytes(40 * CHUNK)) == "ENOSPC"
-    assert "last.pt: a write to it failed" in drain(instance).stderr
+    assert "last.pt: a write to it failed" in instance.drain().stderr
     assert read(tmp_path / "last.pt") == b"the good one"
     node(os.rename, "last.pt", "spoilt")
     node(os.remove, "spoilt")
     node(save, "next", 2)
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path / "next") == saved(2)
 
 
@@ -152,7 +147,7 @@ def test_files_that_are_rewritten_in_place_go_together(up, tmp_path):
     instance = up("--drain", ".", tmp_path)
     first, second = instance.agent(0), instance.agent(1)
     first(save, "last", 1)
-    drain(instance)
+    instance.drain()
     file = start_writing(second, "last/optimizer", b"optim")
     first(save, "last", 2, ["model"])
     wait_until(lambda: b"model 2" in contents(tmp_path).values(), "the draft of the model")
@@ -162,7 +157,7 @@ def test_files_that_are_rewritten_in_place_go_together(up, tmp_path):
     assert contents(tmp_path / "last") == saved(1) and not (tmp_path / "later").exists()
     second(os.write, file, b"izer 2")
     second(os.close, file)
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path / "last") == saved(2) and names(tmp_path) == ["last", "later"]
 
 
@@ -174,56 +169,56 @@ def test_open_logs_arrive_as_they_grow(up, tmp_path, access):
     synced = start_writing(node, "synced", b"one\n")
     start_writing(node, "checkpoint", b"half")
     node(os.fsync, synced)
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path) == {"appended": head, "synced": b"one\n"}
     with open(tmp_path / "appended", "rb") as follower:
         node(os.write, appended, b"two\n")
         node(os.write, synced, b"two\n")
         wait_until(lambda: read(tmp_path / "synced") == b"one\ntwo\n", "the synced log", 30)
         wait_until(lambda: read(tmp_path / "appended") != head, "the appended log", 30)
-        drain(instance)
+        instance.drain()
         assert follower.read() == head + b"two\n"
 
 
-def test_a_swapped_folder_keeps_other_peoples_files_and_drops_the_jobs(up, tmp_path):
+def test_a_swapped_directory_keeps_other_peoples_files_and_drops_the_jobs(up, tmp_path):
     instance = up("--drain", ".", tmp_path)
     node = instance.agent(1)
     node(save, "last", 1, ["model", "step-1"])
-    drain(instance)
+    instance.drain()
     save(tmp_path / "last/theirs", 0, ["notes"])
     node(save, "tmp", 2, ["model", "step-2"])
     instance.shell("mv last old; mv tmp last; rm -r old")
-    drain(instance)
+    instance.drain()
     assert names(tmp_path) == ["last"]
     assert contents(tmp_path / "last") == saved(2, ["model", "step-2"]) | {
         "theirs/notes": b"notes 0"
     }
 
 
-def test_a_file_and_a_folder_can_take_each_others_names(up, tmp_path):
+def test_a_file_and_a_directory_can_take_each_others_names(up, tmp_path):
     instance = up("--drain", ".", tmp_path, "--drain-deletes")
     instance.shell("mkdir a; echo 1 >a/f; echo 2 >b")
-    drain(instance)
+    instance.drain()
     instance.shell("rm -r a b; mkdir b; echo 3 >b/f; echo 4 >a")
-    drain(instance)
+    instance.drain()
     assert contents(tmp_path) == {"a": b"4\n", "b/f": b"3\n"}
 
 
-def test_two_jobs_in_one_folder_keep_their_own_bytes(up, tmp_path):
+def test_two_jobs_in_one_directory_keep_their_own_bytes(up, tmp_path):
     jobs = [up("--drain", ".", tmp_path, "--drain-deletes", nodes=1) for _ in range(2)]
     steps = ["mkdir dir; echo {0} | tee tmp doomed >dir/f", "mv tmp file{0}; mv dir dir{0}"]
     for step in steps:
         for number, job in enumerate(jobs):
             job.shell(step.format(number))
-            drain(job)
+            job.drain()
     jobs[0].shell("rm doomed")
-    drain(jobs[0])
+    jobs.drain([0])
     zero, one = b"0\n", b"1\n"
     expected = {"file0": zero, "dir0/f": zero, "file1": one, "dir1/f": one, "doomed": one}
     assert contents(tmp_path) == expected
 
 
-def test_a_link_to_a_folder_is_replaced_only_by_a_link(instance, tmp_path):
+def test_a_link_to_a_directory_is_replaced_only_by_a_link(instance, tmp_path):
     (tmp_path / "step-1").mkdir()
     for name in ("latest", "best"):
         (tmp_path / name).symlink_to("step-1")
@@ -237,13 +232,13 @@ def test_the_drafts_of_dead_jobs_are_cleared_and_those_of_living_ones_are_not(up
     def hidden():
         return {name for name in names(tmp_path) if name.endswith(".part")}
 
-    def hold_a_drain(folder):
+    def hold_a_drain(directory):
         instance = up("--drain", ".", tmp_path, nodes=1)
         node, before = instance.agent(), hidden()
-        node(save, folder, 1)
-        drain(instance)
-        file = start_writing(node, f"{folder}/optimizer", b"")
-        node(save, folder, 2, ["model"])
+        node(save, directory, 1)
+        instance.drain()
+        file = start_writing(node, f"{directory}/optimizer", b"")
+        node(save, directory, 2, ["model"])
         wait_until(lambda: hidden() - before, "a draft")
         return instance, node, file, hidden() - before
 
@@ -258,7 +253,7 @@ def test_the_drafts_of_dead_jobs_are_cleared_and_those_of_living_ones_are_not(up
     later.mayfly("stage-out", ".", tmp_path)
     assert hidden() == kept and contents(tmp_path / "dead") == saved(1)
     node(os.close, file)
-    drain(living)
+    living.drain()
     assert read(tmp_path / "living/model") == b"model 2"
 
 
@@ -280,7 +275,7 @@ def test_a_full_destination_is_waited_for(small_disk, up, mayfly, verb):
     assert contents(small_disk) == {"model": b"model 2", "optimizer": noise(6 * CHUNK)}
 
 
-def test_a_folder_that_cannot_be_written_matters_only_to_what_changes_in_it(
+def test_a_directory_that_cannot_be_written_matters_only_to_what_changes_in_it(
     up, ordinary_mayfly, public_path
 ):
     out = public_path / "out"
@@ -319,22 +314,22 @@ def test_a_restart_forgets_no_rename_or_deletion(up, tmp_path):
     instance = up("--drain", ".", tmp_path, "--drain-deletes")
     instance.agent()(save, "1", 1)
     instance.agent()(save, "tmp", 2)
-    drain(instance)
+    instance.drain()
     for rank in (0, 1):
         os.kill(daemon_pid(instance, rank), signal.SIGKILL)
     instance.shell("mv tmp 2; rm -r 1")
-    drain(instance)
+    instance.drain()
     assert names(tmp_path) == ["2"] and contents(tmp_path / "2") == saved(2)
 
 
 def test_a_tree_larger_than_the_ledgers_memory(up, tmp_path):
     instance = up("--memory", "16M", "--drain", "out", tmp_path, "--drain-deletes")
     node, keeper = instance.agent(1), daemon_pid(instance, 0)
-    files = node(make_files, "out/tmp", 1200, 1, folders=20)
-    drain(instance)
+    files = node(make_files, "out/tmp", 1200, 1, directories=20)
+    instance.drain()
     node(os.rename, "out/tmp", "out/done")
     node(shutil.rmtree, "out/done/0")
-    drain(instance)
+    instance.drain()
     assert names(tmp_path) == ["done"]
     assert contents(tmp_path / "done") == {n: it for n, it in files.items() if n[:2] != "0/"}
     assert private_bytes(keeper) < 48 << 20
@@ -351,7 +346,7 @@ def test_in_s3_nothing_shows_until_all_has_arrived(relayed, relay, up):
     instance = up("--drain", ".", relayed.url, env=relayed.environment)
     node = instance.agent(1)
     node(save, "last", 1)
-    drain(instance)
+    instance.drain()
     relay.refuse = lambda request: request.method == "PUT" and "optimizer" in request.target
     relay.requests.clear()
     node(write, "last/optimizer", noise(9 * CHUNK))
@@ -360,7 +355,7 @@ def test_in_s3_nothing_shows_until_all_has_arrived(relayed, relay, up):
     wait_until(lambda: sum(map(relay.refuse, relay.requests)) > 3, "refused uploads")
     assert [relayed.get(f"last/{name}") for name in ("model", "_SUCCESS")] == [b"model 1", None]
     relay.refuse = lambda request: False
-    drain(instance)
+    instance.drain()
     named = [it.target.split("?")[0] for it in relay.requests if it.method in ("PUT", "POST")]
     assert [path.split("/")[-1] for path in named if "/last/" in path][-3:] == [
         "optimizer",
@@ -376,7 +371,7 @@ def test_in_s3_the_salvage_waits_beside_the_old_state(bucket, up):
     for name, data in files.items():
         bucket.put(name, b"old")
         instance.agent()(write, name, data)
-    assert rot(instance.scratch, files["rotten"][50_000:50_032]) == 1
+    assert corrupt(instance.scratch, files["rotten"][50_000:50_032]) == 1
     refusal = instance.mayfly("stage-out", ".", bucket.url, env=bucket.environment, status=1)
     assert f"{bucket.url}/{WAITING}" in refusal.stderr
     assert [bucket.get(name) for name in files] == [b"old"] * 3

@@ -21,8 +21,8 @@ SHIM, FUSE = "mayfly", "mayfly, FUSE"
 @pytest.mark.timeout(1200)
 def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
     scratch, disk, other, out = (tmp_path / name for name in ("scratch", "disk", "other", "out"))
-    for folder in (scratch, disk, other):
-        folder.mkdir()
+    for directory in (scratch, disk, other):
+        directory.mkdir()
     for node in (0, 1):
         (tmp_path / f"other{node}").symlink_to(other)
     options = ["--mayfly", mayfly, "--scratch", scratch, "--disk", disk, "--out", out]
@@ -66,7 +66,7 @@ def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
     # Four links of 50 MB/s, and four disks of 40 MB/s, each with its allowance for bursts.
     assert rows["model: shards below a drain, 2 copies", "plain TCP"]["median"] < 200
     assert rows["model: cold reads", "disk"]["median"] < 400
-    assert [path for folder in (scratch, disk, other) for path in folder.iterdir()] == []
+    assert [path for directory in (scratch, disk, other) for path in directory.iterdir()] == []
     assert mounts_under(tmp_path) == []
     assert set(Path("/sys/fs/cgroup").glob("**/mayfly-bench-*")) <= cgroups
 

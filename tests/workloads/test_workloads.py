@@ -28,15 +28,15 @@ OFFLINE = {
 
 
 class Job:
-    """Runs commands in one new folder of the mount, with temporary files and caches there too."""
+    """Runs commands in one new dir of the mount, with temporary files and caches there too."""
 
     def __init__(self, instance):
         self.instance = instance
-        self.folder = secrets.token_hex(4)
-        instance.shell(f"mkdir {self.folder}")
+        self.directory = secrets.token_hex(4)
+        instance.shell(f"mkdir {self.directory}")
 
     def prefix(self, node):
-        enter = f'cd "$MAYFLY_MOUNT/{self.folder}" && TMPDIR=$PWD HF_HOME=$PWD/hf exec "$@"'
+        enter = f'cd "$MAYFLY_MOUNT/{self.directory}" && TMPDIR=$PWD HF_HOME=$PWD/hf exec "$@"'
         return [*self.instance.prefix(node), "sh", "-c", enter, "sh"]
 
     def run(self, *command, node=0):
@@ -107,11 +107,11 @@ def test_mpi_io_with_a_rank_on_each_node(job, tmp_path):
 
 @pytest.fixture(scope="module")
 def local_training(tmp_path_factory):
-    """A folder with images, trained on where it is, and the digest of the weights."""
-    folder = tmp_path_factory.mktemp("training")
-    run(sys.executable, EXAMPLES / "make_images.py", folder / "data", "--count", 2000)
-    printed = run(sys.executable, EXAMPLES / "train.py", folder, env=OFFLINE, timeout=TIMEOUT_S)
-    return folder, printed.stdout.splitlines()[-1]
+    """A directory with images, trained on where it is, and the digest of the weights."""
+    directory = tmp_path_factory.mktemp("training")
+    run(sys.executable, EXAMPLES / "make_images.py", directory / "data", "--count", 2000)
+    printed = run(sys.executable, EXAMPLES / "train.py", directory, env=OFFLINE, timeout=TIMEOUT_S)
+    return directory, printed.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
