@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use configparser::ini::Ini;
 use object_store::aws::AwsCredential;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::Options;
 
@@ -158,9 +159,9 @@ impl Credentials {
 }
 
 fn sealing_key(secret: &[u8; 32]) -> LessSafeKey {
-    let key = Sha256::new().chain_update(b"mayfly s3 credentials").chain_update(secret).finalize();
+    let key = digest(&SHA256, &[b"mayfly s3 credentials", &secret[..]].concat());
     LessSafeKey::new(
-        UnboundKey::new(&CHACHA20_POLY1305, &key).expect("a digest has a key's length"),
+        UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).expect("a digest has a key's length"),
     )
 }
 
@@ -173,21 +174,22 @@ fn read_profile(path: &Path, profile: &str) -> anyhow::Result<BTreeMap<String, S
 
 /// Takes one profile of an AWS settings file, and any `NAME=value` lines above the first profile.
 fn parse_profile(bytes: &[u8], profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
+    let (text, mut syntax) = (crate::typed::decode(bytes), Ini::new_cs().defaults());
+    syntax.default_section = profile.into();
+    // A secret may hold `:`, `#` and `;`.
+    (syntax.delimiters, syntax.enable_inline_comments) = (vec!['='], false);
+    let sections = Ini::new_from_defaults(syntax).read(text.clone()).map_err(anyhow::Error::msg)?;
+    let is_wanted = |section: &str| section.trim_start_matches("profile ").trim() == profile;
     let mut settings = BTreeMap::new();
-    let mut wanted = true;
-    for (index, line) in crate::typed::decode(bytes).lines().enumerate() {
-        let line = line.trim();
-        if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            wanted = section.trim_start_matches("profile ").trim() == profile;
-        } else if wanted && !line.is_empty() && !line.starts_with(['#', ';']) {
+    for (name, value) in sections.iter().filter(|it| is_wanted(it.0)).flat_map(|it| it.1) {
+        let Some(value) = value.as_deref().map(bare_value) else {
             // The line itself stays out of the message: it may be a secret.
-            let (name, value) = (line.trim_start_matches("export ").split_once('='))
-                .with_context(|| format!("line {} is not NAME = VALUE", index + 1))?;
-            let name = name.trim().to_ascii_lowercase();
-            let value = bare_value(value.trim());
-            if !value.is_empty() {
-                settings.insert(format!("aws_{}", name.trim_start_matches("aws_")), value.into());
-            }
+            let line = 1 + text.lines().take_while(|line| line.trim() != name).count();
+            bail!("line {line} is not NAME = VALUE");
+        };
+        let name = name.trim_start_matches("export ").trim().to_ascii_lowercase();
+        if !value.is_empty() {
+            settings.insert(format!("aws_{}", name.trim_start_matches("aws_")), value.into());
         }
     }
     Ok(settings)
@@ -228,6 +230,18 @@ mod tests {
         options.credentials_file = Some(file.path().into());
         let expected = [(KEY_ID.into(), "id".into()), (SECRET_KEY.into(), "a=b".into())];
         assert_eq!(Credentials::gather(&options).unwrap().settings, expected.into());
+    }
+
+    #[test]
+    fn a_profile_is_read_with_the_lines_above_the_first_one() {
+        let text = "region = mars\n[prod]\nregion = venus\nnonsense\n[profile Prod] ; live\n\
+                    s3 =\n  # nested\n  endpoint_url = http://a:9\naws_session_token = a#b;c\n";
+        let settings = parse_profile(text.as_bytes(), "Prod").unwrap();
+        let expected =
+            [("aws_endpoint_url", "http://a:9"), ("aws_region", "mars"), (SESSION_TOKEN, "a#b;c")];
+        assert_eq!(settings, expected.map(|(name, value)| (name.into(), value.into())).into());
+        let refusal = parse_profile(text.as_bytes(), "prod").unwrap_err();
+        assert_eq!(refusal.to_string(), "line 4 is not NAME = VALUE");
     }
 
     #[test]

@@ -11,8 +11,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use mayfly_protocol::Kind;
-use object_store::aws::{AmazonS3, AmazonS3Builder};
-use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path as Key;
 use object_store::{
@@ -21,8 +20,9 @@ use object_store::{
 };
 
 use super::s3_keys::Keys;
-use super::s3_listing::{Capture, CapturingConnector, Page, object_stat};
+use super::s3_listing::{Lister, Page, object_stat};
 use super::s3_retry::{Retries, explain};
+use super::s3_transport::{Connector, client};
 use super::threads::networked;
 use super::{Fetched, Found, Stat, changed, join};
 use crate::staging::credentials::Credentials;
@@ -39,6 +39,7 @@ const MTIME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime")
 #[derive(Clone)]
 pub(crate) struct Bucket {
     store: AmazonS3,
+    lister: Arc<Lister>,
     prefix: String,
     retries: Retries,
 }
@@ -51,15 +52,15 @@ impl Bucket {
         prefix: &str,
         credentials: &Credentials,
     ) -> anyhow::Result<Bucket> {
-        // This fails only if a provider is installed already.
-        #[allow(deprecated, reason = "the successor, aws-lc, takes minutes to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let plain = credentials.endpoint().is_some_and(|url| url.starts_with("http://"));
-        let client = ClientOptions::new().with_allow_http(plain).with_no_system_certificates(plain);
-        let mut builder = AmazonS3Builder::new().with_client_options(client);
+        let mut http =
+            ClientOptions::new().with_allow_http(plain).with_no_system_certificates(plain);
+        let mut builder = AmazonS3Builder::new();
         for (name, value) in credentials.settings() {
-            if let Ok(setting) = name.parse() {
-                builder = builder.with_config(setting, value);
+            match name.parse() {
+                Ok(AmazonS3ConfigKey::Client(setting)) => http = http.with_config(setting, value),
+                Ok(setting) => builder = builder.with_config(setting, value),
+                Err(_) => {}
             }
         }
         let keys = Keys::renewable(credentials).map(Arc::new);
@@ -68,14 +69,10 @@ impl Bucket {
         }
         // Its own retries would repeat a signature that expires.
         let builder = builder.with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() });
-        Ok(Bucket {
-            store: builder
-                .with_bucket_name(bucket)
-                .with_http_connector(CapturingConnector)
-                .build()?,
-            prefix: prefix.into(),
-            retries: Retries::new(keys),
-        })
+        let builder = builder.with_bucket_name(bucket).with_client_options(http.clone());
+        let store = builder.clone().with_http_connector(Connector).build()?;
+        let lister = Arc::new(Lister::new(bucket, &builder, store.credentials(), client(&http)?)?);
+        Ok(Bucket { store, lister, prefix: prefix.into(), retries: Retries::new(keys) })
     }
 
     /// The same prefix, for requests that wait only seconds for a server that is down.
@@ -160,20 +157,11 @@ impl Bucket {
     }
 
     async fn page(&self, path: &[u8], token: Option<String>, keys: usize) -> io::Result<Page> {
-        self.request(path, move |store, key| {
+        let lister = self.lister.clone();
+        self.request(path, move |_, key| {
             let prefix = if key.is_root() { String::new() } else { format!("{key}/") };
-            let capture = Capture::default();
-            let mut options = PaginatedListOptions {
-                delimiter: Some("/".into()),
-                max_keys: Some(keys),
-                page_token: token.clone(),
-                ..PaginatedListOptions::default()
-            };
-            options.extensions.insert(capture.clone());
-            async move {
-                store.list_paginated(Some(&prefix), options).await.map_err(explain)?;
-                capture.page(&prefix)
-            }
+            let (lister, token) = (lister.clone(), token.clone());
+            async move { lister.page(&prefix, token.as_deref(), keys).await }
         })
         .await
     }

@@ -1,51 +1,81 @@
 //! Listings of S3, with keys exactly as the server sent them.
 //!
-//! object_store fails a whole page over one key that is no path, and drops the slash that marks a
-//! folder. So it signs and sends the request, and the answer is taken from under it here.
+//! object_store's own listing fails a whole page over one key that is no path, and drops the slash
+//! that marks a directory. So `ListObjectsV2` is sent and parsed here, with object_store's signer.
 
 use std::io;
-use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use object_store::ClientOptions;
-use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService,
-};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsAuthorizer, AwsCredentialProvider};
+use object_store::client::{HttpClient, HttpRequestBody};
+use reqwest::Url;
 use serde::Deserialize;
 
-use super::s3_transport::Connector;
+use super::s3_retry::{explain, explain_status, explain_transport};
 use super::{Found, Listed, Stat};
 use crate::staging::location::is_key_segment;
 
-/// As an extension of a request, receives the body of its answer.
-#[derive(Clone, Default)]
-pub(super) struct Capture(Arc<OnceLock<Bytes>>);
-
-#[derive(Debug)]
-pub(super) struct CapturingConnector;
-
-impl HttpConnector for CapturingConnector {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(CapturingClient(Connector.connect(options)?)))
-    }
+/// Sends the listing requests for one bucket.
+pub(super) struct Lister {
+    client: HttpClient,
+    bucket_url: Url,
+    region: String,
+    /// `None` for a public bucket.
+    keys: Option<AwsCredentialProvider>,
+    requester_pays: bool,
 }
 
-#[derive(Debug)]
-struct CapturingClient(HttpClient);
-
-#[async_trait::async_trait]
-impl HttpService for CapturingClient {
-    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let capture = request.extensions().get::<Capture>().cloned();
-        let response = self.0.execute(request).await?;
-        let Some(capture) = capture.filter(|_| response.status().is_success()) else {
-            return Ok(response);
+impl Lister {
+    /// Addresses the bucket as the store that is built from `settings` does.
+    pub(super) fn new(
+        bucket: &str,
+        settings: &AmazonS3Builder,
+        keys: &AwsCredentialProvider,
+        client: HttpClient,
+    ) -> anyhow::Result<Lister> {
+        use AmazonS3ConfigKey::*;
+        let get = |key| settings.get_config_value(&key);
+        let is_set = |key| {
+            let value = get(key).unwrap_or_default().to_ascii_lowercase();
+            ["1", "true", "on", "yes", "y", "requester"].contains(&&value[..])
         };
-        let (head, body) = response.into_parts();
-        let body = body.bytes().await?;
-        capture.0.get_or_init(|| body);
-        Ok(HttpResponse::from_parts(head, Bytes::from_static(b"<ListBucketResult/>").into()))
+        let region = get(Region).unwrap_or("us-east-1".into());
+        let url = match (get(S3Endpoint).or(get(Endpoint)), is_set(VirtualHostedStyleRequest)) {
+            (Some(endpoint), true) => endpoint,
+            (Some(endpoint), false) => format!("{}/{bucket}", endpoint.trim_end_matches('/')),
+            (None, true) => format!("https://{bucket}.s3.{region}.amazonaws.com"),
+            (None, false) => format!("https://s3.{region}.amazonaws.com/{bucket}"),
+        };
+        let keys = (!is_set(SkipSignature)).then(|| keys.clone());
+        let requester_pays = is_set(RequestPayer);
+        Ok(Lister { client, bucket_url: url.parse()?, region, keys, requester_pays })
+    }
+
+    /// Up to `keys_max` names directly below `prefix`, which is empty or ends in a slash.
+    pub(super) async fn page(
+        &self,
+        prefix: &str,
+        token: Option<&str>,
+        keys_max: usize,
+    ) -> io::Result<Page> {
+        let mut url = self.bucket_url.clone();
+        url.query_pairs_mut()
+            .extend_pairs(token.map(|token| ("continuation-token", token)))
+            .extend_pairs([("delimiter", "/"), ("list-type", "2"), ("prefix", prefix)])
+            .append_pair("max-keys", &keys_max.to_string());
+        let request = http::Request::get(url.as_str()).body(HttpRequestBody::empty());
+        let mut request = request.map_err(io::Error::other)?;
+        if let Some(keys) = &self.keys {
+            let keys = keys.get_credential().await.map_err(explain)?;
+            AwsAuthorizer::new(&keys, "s3", &self.region)
+                .with_request_payer(self.requester_pays)
+                .try_authorize(&mut request, None)
+                .map_err(explain)?;
+        }
+        let response = self.client.execute(request).await.map_err(|it| explain_transport(&it))?;
+        let status = response.status();
+        let body = response.into_body().bytes().await.map_err(|it| explain_transport(&it))?;
+        if status.is_success() { parse(&body, prefix) } else { Err(explain_status(status, &body)) }
     }
 }
 
@@ -82,12 +112,6 @@ pub(crate) struct Page {
     /// There is a key with this prefix, if only the folder's own marker.
     pub exists: bool,
     pub next: Option<String>,
-}
-
-impl Capture {
-    pub(super) fn page(&self, prefix: &str) -> io::Result<Page> {
-        parse(self.0.get().map_or(&[], |body| body), prefix)
-    }
 }
 
 fn parse(body: &[u8], prefix: &str) -> io::Result<Page> {
@@ -138,6 +162,12 @@ fn classify(name: Option<&str>, key: &str, found: Found) -> Listed {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use object_store::aws::AwsCredential;
+    use object_store::{ClientOptions, StaticCredentialProvider};
+
+    use super::super::s3_transport::client;
     use super::*;
 
     #[test]
@@ -166,6 +196,25 @@ mod tests {
         let usable: Vec<_> = usable.iter().map(|listed| listed.name.as_slice()).collect();
         assert_eq!(usable, [b" a&b ".as_slice(), b"sub"]);
         assert_eq!(unusable.len(), 4);
+    }
+
+    #[test]
+    fn the_bucket_is_addressed_as_the_settings_say() {
+        let keys = AwsCredential { key_id: "id".into(), secret_key: "key".into(), token: None };
+        let keys: AwsCredentialProvider = Arc::new(StaticCredentialProvider::new(keys));
+        let lister = |settings: AmazonS3Builder| {
+            let client = client(&ClientOptions::new().with_no_system_certificates(true)).unwrap();
+            Lister::new("b", &settings, &keys, client).unwrap()
+        };
+        let url = |settings| lister(settings).bucket_url.to_string();
+        let new = || AmazonS3Builder::new().with_region("mars");
+        let hosted = || new().with_virtual_hosted_style_request(true);
+        assert_eq!(url(new()), "https://s3.mars.amazonaws.com/b");
+        assert_eq!(url(hosted()), "https://b.s3.mars.amazonaws.com/");
+        assert_eq!(url(new().with_endpoint("http://minio:9000/")), "http://minio:9000/b");
+        assert_eq!(url(hosted().with_endpoint("http://b.minio")), "http://b.minio/");
+        assert!(lister(new()).keys.is_some());
+        assert!(lister(new().with_skip_signature(true)).keys.is_none());
     }
 
     #[test]

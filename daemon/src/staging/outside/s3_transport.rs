@@ -42,13 +42,16 @@ pub(super) struct Connector;
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let client = client(options)
-            .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
-        Ok(HttpClient::new(Transport(client)))
+        client(options)
+            .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })
     }
 }
 
-fn client(options: &ClientOptions) -> reqwest::Result<Client> {
+/// Blocks while it loads the system's certificates.
+pub(super) fn client(options: &ClientOptions) -> reqwest::Result<HttpClient> {
+    // This fails only if a provider is installed already.
+    #[allow(deprecated, reason = "the successor, aws-lc, takes minutes to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let is_set = |key| options.get_config_value(&key).is_some_and(|value| value == "true");
     let mut builder = Client::builder()
         .user_agent(concat!("mayfly/", env!("CARGO_PKG_VERSION")))
@@ -69,7 +72,7 @@ fn client(options: &ClientOptions) -> reqwest::Result<Client> {
     if let Some(pem) = options.get_config_value(&ClientConfigKey::ProxyCaCertificate) {
         builder = builder.tls_certs_merge([reqwest::Certificate::from_pem(pem.as_bytes())?]);
     }
-    builder.build()
+    Ok(HttpClient::new(Transport(builder.build()?)))
 }
 
 #[derive(Debug)]

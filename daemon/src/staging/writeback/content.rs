@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use mayfly_protocol::{Attr, Kind};
-use sha2::{Digest, Sha256};
+use ring::digest::{Context, SHA256};
 
 use super::export::State;
 use crate::blocks;
@@ -149,17 +149,18 @@ impl Content<'_> {
         if !self.job.plan.manifest || self.facts.attr.kind() != Kind::File {
             return Ok(None);
         }
-        let mut hasher = Sha256::new();
+        let mut hasher = Context::new(&SHA256);
         for step in blocks::split(0..self.facts.attr.size, STEP_BYTES) {
             let _lanes = self.job.node.staging.lanes.take(step.end - step.start).await;
             self.job.check()?;
             let extents = self.read(step).await?;
             let update = move || {
-                extents.iter().fold(hasher, |hasher, (_, bytes)| hasher.chain_update(bytes))
+                extents.iter().for_each(|(_, bytes)| hasher.update(bytes));
+                hasher
             };
             hasher = blocking(update).await;
         }
         self.confirm().await?;
-        Ok(Some(hasher.finalize().into()))
+        Ok(Some(hasher.finish().as_ref().try_into().expect("a SHA-256 has 32 bytes")))
     }
 }
