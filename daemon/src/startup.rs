@@ -27,7 +27,7 @@ impl Node {
     pub(crate) fn start(settings: Settings, transport: Rc<dyn Transport>) -> anyhow::Result<Node> {
         let node = Node::start_without_drains(settings, transport)?;
         if node.identity.is_restart() {
-            staging::resume(&node).context("cannot resume the drains")?;
+            staging::of(&node).drains.resume().context("cannot resume the drains")?;
         }
         Ok(node)
     }
@@ -61,6 +61,7 @@ impl Node {
         let node = Node::assemble(settings, transport, shared_cache)
             .and_then(|node| node.load().map(|()| node))
             .with_context(|| format!("cannot use {scratch}"))?;
+        staging::start(&node);
         node.shared_cache().version.store(VERSION, SeqCst);
         spawn_local(peer::serve(node.clone(), calls::dispatch));
         spawn_local(node.clone().run());

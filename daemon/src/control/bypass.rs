@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use crate::node::Node;
-use crate::staging::outside::{Directory, blocking};
+use crate::staging::external::{PosixDir, blocking};
 use crate::staging::printable;
 
 const NAMES_MAX: usize = 64;
@@ -29,7 +29,7 @@ pub struct Bypass {
 
 /// Opens the real directory at `mount`, which FUSE may be about to cover.
 pub(crate) fn watch_mount_point(node: &Node, mount: &Path) {
-    let watched = Directory::open(mount).and_then(|directory| {
+    let watched = PosixDir::open(mount).and_then(|directory| {
         node.control.mount_point.get_or_init(|| directory);
         fs::create_dir_all(node.settings.node_folder.join(UNSERVED_DIR))
     });
@@ -55,7 +55,7 @@ fn link_targets(directory: &Path) -> io::Result<Vec<String>> {
     links.map(|link| Ok(printable(link?.path().read_link()?.as_os_str().as_bytes()))).collect()
 }
 
-fn names(directory: &Directory) -> io::Result<Vec<String>> {
+fn names(directory: &PosixDir) -> io::Result<Vec<String>> {
     let page = directory.names()?.next_page(NAMES_MAX)?;
     Ok(page.iter().map(|listed| printable(&listed.name)).collect())
 }

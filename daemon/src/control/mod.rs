@@ -43,13 +43,13 @@ pub(crate) use unsaved::CountUnsaved;
 pub use unsaved::{Unsaved, remove_unsaved_mark, unsaved_mark};
 
 pub use crate::home::{Finding, Report};
-use crate::staging::outside::Directory;
+use crate::staging::external::PosixDir;
 
 /// The control plane's part of a node.
 #[derive(Default)]
 pub(crate) struct Control {
     host: OnceCell<String>,
-    mount_point: OnceCell<Directory>,
+    mount_point: OnceCell<PosixDir>,
     barriers: barrier::Barriers,
     stop: Notify,
     /// A signal can make the launcher and the keeper stage out the same files at the same moment.

@@ -95,7 +95,7 @@ async fn perform(node: &Node, request: Request, latest: &Cell<Option<Progress>>)
             let progress = |progress: &Progress| latest.set(Some(*progress));
             to_value(transfer::perform(node, verb, &transfer, &options, progress).await)
         }
-        Request::WaitForDrains => to_value(staging::wait_for_drains(node).await),
+        Request::WaitForDrains => to_value(staging::of(node).drains.wait().await),
         Request::IsAbsent { path } => {
             let found = node.resolve(&node.owner(), Ino::ROOT, &path, false).await;
             to_value(!path.is_empty() && found.is_err_and(|error| error.errno == Errno::ENOENT))

@@ -36,10 +36,12 @@ pub(super) async fn perform(
     options: &Options,
     progress: impl Fn(&Progress),
 ) -> Outcome {
+    let staging = staging::of(node);
     let begun = |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
     if !matches!(verb, Verb::StageIn | Verb::AttachDataset)
         && let Err(error) =
-            staging::check_landing(node, path, location, options.manifest.as_deref()).await
+            staging::check_conflicts(&staging.mount, path, location, options.manifest.as_deref())
+                .await
     {
         return Outcome::refused(error);
     }
@@ -48,7 +50,7 @@ pub(super) async fn perform(
             return begun(attach_dataset(node, location, path, options).await);
         }
         Verb::StartDrain => {
-            return begun(staging::start_drain(node, path, location, options).await);
+            return begun(staging.drains.start(path, location, options).await);
         }
         Verb::StageIn => TransferKind::StageIn,
         Verb::StageOut => TransferKind::StageOut,
@@ -59,17 +61,23 @@ pub(super) async fn perform(
         watch.advance(latest);
         progress(latest);
     };
-    let outcome = if verb == Verb::StageIn {
-        staging::stage_in(node, location, path, options, progress).await
+    let mut outcome = if verb == Verb::StageIn {
+        staging
+            .stage_in
+            .run(location, path, options, progress)
+            .await
+            .unwrap_or_else(Outcome::refused)
     } else {
         let _turn = node.control.staging_out.lock().await;
         let mut outcome = commit_everywhere(node).await;
-        outcome.merge(match verb {
-            Verb::StageOut => staging::stage_out(node, path, location, options, progress).await,
-            _ => staging::finish_drain(node, path, location, options, progress).await,
-        });
+        let copied = match verb {
+            Verb::StageOut => staging.stage_out.run(path, location, options, progress).await,
+            _ => staging.drains.finish(path, location, options, progress).await,
+        };
+        outcome.merge(copied.unwrap_or_else(Outcome::refused));
         outcome
     };
+    outcome.failed.sort();
     watch.finish(&outcome);
     outcome
 }

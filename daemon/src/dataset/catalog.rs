@@ -17,9 +17,9 @@ use crate::home::{Described, Inode, InodeLink, Name};
 use crate::node::Node;
 use crate::peer::Call;
 use crate::placement::{in_dataset, next_dataset_id};
-use crate::staging::outside::{Directory, Folder, Stat, is_key_segment, join, split};
-use crate::staging::report::printable;
-use crate::staging::{Import, import};
+use crate::staging::external::{Dir, Import, PosixDir, Stat, import_symlink};
+use crate::staging::paths::{join, split};
+use crate::staging::{is_key_segment, printable};
 use crate::store::{Batch, OpId, Record, Side, Table};
 use crate::user::USER;
 
@@ -241,11 +241,11 @@ pub(super) async fn describe(
 ) -> io::Result<Option<Item>> {
     let (folder, name) = dataset.locate(node, path).await?;
     let stat = match (&folder, listed) {
-        (Folder::S3(bucket, above), Some(listed)) if may_be_link(&listed) => {
+        (Dir::S3(bucket, above), Some(listed)) if may_be_link(&listed) => {
             bucket.head(&join(above, name)).await?
         }
         (_, Some(listed)) => Some(listed),
-        (Folder::S3(..), _) if !str::from_utf8(name).is_ok_and(is_key_segment) => None,
+        (Dir::S3(..), _) if !str::from_utf8(name).is_ok_and(is_key_segment) => None,
         _ => folder.stat(name).await?,
     };
     let Some(stat) = stat.map(normalized) else { return Ok(None) };
@@ -258,12 +258,19 @@ pub(super) async fn describe(
     };
     if item.stat.kind() == Kind::Symlink {
         let target = match &folder {
-            Folder::Posix(folder) => folder.with(name, Directory::read_link).await?,
-            Folder::S3(bucket, above) => {
+            Dir::Posix(folder) => folder.with(name, PosixDir::read_link).await?,
+            Dir::S3(bucket, above) => {
                 bucket.read(&join(above, name), &item.stat, 0..item.stat.size).await?.into()
             }
         };
-        match import(node, (&dataset.spec.place, &folder), path, target).await? {
+        match import_symlink(
+            crate::staging::of(node).mount.paths(),
+            (&dataset.spec.place, &folder),
+            path,
+            target,
+        )
+        .await?
+        {
             Import::Link(target) => (item.stat.size, item.target) = (target.len() as u64, target),
             Import::File { origin, stat } => {
                 (item.stat, item.origin) = (normalized(stat), Some(origin))

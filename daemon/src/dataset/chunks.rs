@@ -25,7 +25,7 @@ use crate::home::{Blocks, Run};
 use crate::home::{Finding, Position, Report};
 use crate::node::Node;
 use crate::peer::{Bulk, Call};
-use crate::staging::outside::join;
+use crate::staging::paths::join;
 use crate::store::{Batch, Key, Record, Side, Table};
 use crate::{images, raw};
 

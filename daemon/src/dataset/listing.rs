@@ -19,8 +19,9 @@ use crate::home::Listed;
 use crate::node::Node;
 use crate::peer::Call;
 use crate::placement::FIRST_NAME_HASH;
-use crate::staging::outside::{self, Found, Stat, join};
-use crate::staging::report::printable;
+use crate::staging::external::{DirEntry, EntryKind, Stat};
+use crate::staging::paths::join;
+use crate::staging::printable;
 use crate::store::{Batch, Record, Side, Table};
 
 /// A cursor is a page's number, and in this many bits a place in that page.
@@ -116,7 +117,7 @@ impl Node {
         while let Some(mut page) = listing.next_page().await.map_err(failure)? {
             // A link that leaves the source may stand for a file.
             let links = page.iter_mut().filter(|listed| Kind::of(listed.mode) == Kind::Symlink);
-            let settle = async |listed: &mut outside::Listed| {
+            let settle = async |listed: &mut DirEntry| {
                 let path = join(&item.path, &listed.name);
                 if let Ok(Some(found)) = describe(self, &dataset, &path, None).await {
                     listed.mode = found.stat.mode & libc::S_IFMT;
@@ -124,19 +125,19 @@ impl Node {
             };
             stream::iter(links).for_each_concurrent(LINKS_AT_ONCE, settle).await;
             for listed in page {
-                let stat = match listed.found {
-                    Found::Unusable(reason) => {
+                let stat = match listed.kind {
+                    EntryKind::Unusable(reason) => {
                         let path = join(&dataset.spec.path, &join(&item.path, &listed.name));
                         tracing::warn!("{} is left out of its dataset: {reason}", printable(&path));
                         continue;
                     }
-                    Found::Leaf(stat) => stat,
-                    Found::Directory
+                    EntryKind::File(stat) => stat,
+                    EntryKind::Directory
                         if dataset.is_own(self, &join(&item.path, &listed.name)).await =>
                     {
                         continue;
                     }
-                    Found::Directory => None,
+                    EntryKind::Directory => None,
                 };
                 if names.len() == PAGE_NAMES_MAX {
                     save(std::mem::take(&mut names), false)?;

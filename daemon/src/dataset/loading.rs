@@ -10,7 +10,6 @@ use crate::home::Offer;
 use crate::home::{Blocks, Run};
 use crate::node::Node;
 use crate::peer::{Bulk, Call};
-use crate::staging::outside::{Stat, changed};
 use crate::store::Side;
 use bytes::Bytes;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
@@ -20,6 +19,8 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+
+use crate::staging::external::{Stat, changed};
 
 /// Chunks that found no room stay in memory for a moment, for the reads that follow at once.
 const PASSING_CHUNKS_MAX: usize = 8;

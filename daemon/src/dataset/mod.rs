@@ -25,6 +25,7 @@ pub(crate) use self::catalog::{DescribeItem, Item};
 pub(crate) use self::chunks::AuditKept;
 pub(crate) use self::listing::ListSource;
 pub(crate) use self::loading::{FetchFromSource, PassOnFromSource};
+pub(crate) use self::preload::{PreloadDir, PreloadFiles};
 pub(crate) use self::source::CompareSeen;
 use crate::error::{Error, Result};
 use crate::fs::NewInode;
@@ -32,10 +33,9 @@ use crate::gate::Gates;
 use crate::home::{Inode, Name};
 use crate::node::Node;
 use crate::peer::{Call, Numbered};
-use crate::staging::inside::{self, caller};
-use crate::staging::outside::{Folder, Place, Source, Stat, components, join, split};
-use crate::staging::report::printable;
-use crate::staging::{Location, Options, is_own_directory, saved};
+use crate::staging::external::{Dir, DirAddress, Source, Stat};
+use crate::staging::paths::{components, join, split};
+use crate::staging::{Location, Options, printable, saved};
 
 const SAVED_AS: &str = "datasets";
 /// Directories of a source that a daemon keeps open.
@@ -51,7 +51,7 @@ pub(crate) struct AttachDataset {
     ancestors: Vec<Inode>,
     /// From the top of the mount.
     path: Vec<u8>,
-    place: Place,
+    place: DirAddress,
     /// The name in `place`, if the dataset is one file.
     file: Option<Vec<u8>>,
     stat: Stat,
@@ -59,8 +59,8 @@ pub(crate) struct AttachDataset {
 
 struct Dataset {
     spec: AttachDataset,
-    top: RefCell<Option<Folder>>,
-    folders: RefCell<HashMap<Vec<u8>, Folder>>,
+    top: RefCell<Option<Dir>>,
+    folders: RefCell<HashMap<Vec<u8>, Dir>>,
 }
 
 /// What one daemon knows of all datasets, beside its records.
@@ -86,7 +86,7 @@ pub(crate) async fn attach_dataset(
 ) -> anyhow::Result<()> {
     let attached = async {
         ensure!(!path.is_empty(), "a dataset needs a name in the mount");
-        let Source { place, file, stat, .. } =
+        let Source { address: place, file, stat, .. } =
             Source::find(source, options, &node.settings.secret).await?;
         ensure!(
             matches!(stat.kind(), Kind::Directory | Kind::File),
@@ -107,15 +107,17 @@ async fn make_cover(
     path: &[u8],
     kind: Kind,
 ) -> anyhow::Result<(Ino, Name, Vec<Inode>)> {
-    let (above, name) = split(path);
+    let (mount, (above, name)) = (crate::staging::of(node).mount.clone(), split(path));
     let mut directory = Ino::ROOT;
     let mut ancestors = vec![node.current(directory).await?.inode(Inode::clone)];
     for name in components(above) {
-        directory = inside::make_directory(node, directory, name).await?;
+        directory = mount.make_directory(directory, name).await?;
         ancestors.push(node.current(directory).await?.inode(Inode::clone));
     }
     let mode = if kind == Kind::Directory { libc::S_IFDIR } else { libc::S_IFREG };
-    match node.make(&caller(node), directory, name, NewInode { mode, ..NewInode::default() }).await
+    match node
+        .make(&mount.caller(), directory, name, NewInode { mode, ..NewInode::default() })
+        .await
     {
         Err(error) if error.errno == Errno::EEXIST => {
             bail!("that path is in use; give the dataset one of its own")
@@ -134,7 +136,7 @@ impl Call for AttachDataset {
                 node.rank()
             ))
         })?;
-        self.place.set_witness(None);
+        self.place.set_sentinel(None);
         node.forget_name(&self.name);
         let mut attached = node.datasets.attached.borrow_mut();
         if attached.iter().all(|dataset| dataset.spec.id != self.id) {
@@ -145,7 +147,7 @@ impl Call for AttachDataset {
             }));
         }
         saved::store(
-            node,
+            &node.settings.scratch,
             SAVED_AS,
             &Vec::from_iter(attached.iter().map(|dataset| dataset.spec.clone())),
         )
@@ -158,7 +160,7 @@ impl Node {
         let open =
             |spec| Rc::new(Dataset { spec, top: RefCell::default(), folders: RefCell::default() });
         *self.datasets.attached.borrow_mut() =
-            saved::load(self, SAVED_AS)?.into_iter().map(open).collect();
+            saved::load(&self.settings.scratch, SAVED_AS)?.into_iter().map(open).collect();
         self.count_kept_chunks()
     }
 
@@ -184,16 +186,12 @@ impl Node {
 
 impl Dataset {
     /// The source's folder that holds `path`, and its name there.
-    async fn locate<'a>(
-        &'a self,
-        node: &Node,
-        path: &'a [u8],
-    ) -> std::io::Result<(Folder, &'a [u8])> {
+    async fn locate<'a>(&'a self, node: &Node, path: &'a [u8]) -> std::io::Result<(Dir, &'a [u8])> {
         let (folder, name) = split(path);
         Ok((self.folder(node, folder).await?, self.spec.file.as_deref().unwrap_or(name)))
     }
 
-    async fn folder(&self, node: &Node, path: &[u8]) -> std::io::Result<Folder> {
+    async fn folder(&self, node: &Node, path: &[u8]) -> std::io::Result<Dir> {
         if let Some(folder) = self.folders.borrow().get(path) {
             return Ok(folder.clone());
         }
@@ -218,10 +216,10 @@ impl Dataset {
     /// the source mounted again, and says whether it was.
     async fn close_if_gone(&self, node: &Node, path: &[u8]) -> bool {
         let is_gone = async |path| match self.folder(node, path).await {
-            Ok(folder @ Folder::Posix(_)) => {
+            Ok(folder @ Dir::Posix(_)) => {
                 !matches!(folder.stat(b"").await, Ok(Some(Stat { links: 1.., .. })))
             }
-            Ok(Folder::S3(..)) => false,
+            Ok(Dir::S3(..)) => false,
             Err(_) => true,
         };
         if !is_gone(path).await {
@@ -236,7 +234,8 @@ impl Dataset {
 
     /// Whether `path` is the mount or scratch, which a source may hold but a dataset leaves out.
     async fn is_own(&self, node: &Node, path: &[u8]) -> bool {
-        self.spec.file.is_none() && is_own_directory(node, &self.spec.place, path).await
+        self.spec.file.is_none()
+            && self.spec.place.is_own_directory(crate::staging::of(node).mount.paths(), path).await
     }
 
     /// What a program and the log are told of a failure at the source.

@@ -7,19 +7,21 @@ use std::rc::Rc;
 use futures::future::join_all;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use mayfly_protocol::limits::CHUNK_BYTES;
-use mayfly_protocol::{Errno, Ino, Kind};
+use mayfly_protocol::{Errno, Ino, Kind, Rank};
+use rkyv::{Archive, Deserialize, Serialize};
+
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::{spawn_local, yield_now};
 
+use super::Dataset;
 use super::loading::{FetchFromSource, Purpose};
-use super::{Dataset, Item};
 use crate::error::{Error, Result};
 use crate::node::Node;
-use crate::staging::Outcome;
-use crate::staging::job::{Coordinator, Direction, Job, Plan};
-use crate::staging::outside::{Found, Leaf, Listed, Stat, join};
-use crate::staging::report::printable;
-use crate::staging::walk::{Branch, Pages, Pass, Preloader, walk_pages};
+use crate::peer::Call;
+use crate::staging::external::{DirEntry, EntryKind, FileEntry, Stat};
+use crate::staging::job::{Coordinator, Job, JobSpec, Visitor, Walker};
+use crate::staging::paths::join;
+use crate::staging::{Outcome, printable};
 
 /// Leaves most of the threads that wait on sources to the job.
 const FILES_AT_ONCE: usize = 16;
@@ -32,6 +34,7 @@ pub(super) struct Turns {
     files: Semaphore,
     pub(super) source_reads: Semaphore,
     turnstile: Mutex<()>,
+    walker: std::cell::OnceCell<Walker>,
 }
 
 impl Default for Turns {
@@ -40,6 +43,7 @@ impl Default for Turns {
             files: Semaphore::new(FILES_AT_ONCE),
             source_reads: Semaphore::new(SOURCE_READS_AT_ONCE),
             turnstile: Mutex::default(),
+            walker: Default::default(),
         }
     }
 }
@@ -58,16 +62,16 @@ pub(super) fn start(node: &Node, dataset: Rc<Dataset>) {
     spawn_local(async move {
         let spec = &dataset.spec;
         let loaded = async {
-            let plan =
-                Plan::new(&node, Direction::Load(spec.id), &spec.path, spec.place.clone(), None)?;
+            let jobs = crate::staging::of(&node).jobs.clone();
             // Not the dataset's own, whose requests must outlast the job.
             let top = spec.place.open(&node.settings.secret).await.map_err(Error::io)?;
-            let coordinator = Coordinator::new(&node, plan, top);
+            let coordinator =
+                Coordinator::start(&jobs, &spec.path, (spec.place.clone(), top), None)?;
             let job = &*coordinator.job;
             let work = async {
                 match spec.file {
                     Some(_) => Ok(conclude(load_file(job, spec.id, b"", None).await)),
-                    None => node.preload_directory(job, spec.id, b"").await,
+                    None => preload_dir(job, spec.id, b"").await,
                 }
             };
             coordinator.supervise(work, |_| ()).await
@@ -81,53 +85,101 @@ pub(super) fn start(node: &Node, dataset: Rc<Dataset>) {
     });
 }
 
-struct SourcePages<'a> {
-    node: &'a Node,
-    directory: (Ino, Item),
-    next: Option<u64>,
+/// Loads a directory of a dataset, and all below it.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct PreloadDir {
+    spec: JobSpec,
+    dataset: Ino,
+    path: Vec<u8>,
 }
 
-impl Pages for SourcePages<'_> {
-    async fn next_page(&mut self) -> Option<Result<Vec<Listed>>> {
-        let number = self.next.take()?;
-        let page = self.node.source_page(self.directory.0, &self.directory.1, number).await;
-        self.node.datasets.preloads.give_way().await;
-        Some(page.map(|page| {
-            self.next = (!page.last).then_some(number + 1);
-            let convert = |(name, mode, stat)| match stat {
-                Some(stat) => Listed { name, mode, found: Found::Leaf(Some(stat)) },
-                None => Listed::new(name, mode),
-            };
-            page.names.into_iter().map(convert).collect()
-        }))
+/// Loads some files of one directory.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct PreloadFiles {
+    dir: PreloadDir,
+    files: Vec<FileEntry>,
+}
+
+impl Call for PreloadDir {
+    type Reply = Outcome;
+
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
+        let job = crate::staging::of(node).jobs.join(self.spec);
+        let walked = preload_dir(&job, self.dataset, &self.path).await;
+        Ok(walked.unwrap_or_else(|error| job.failure(&self.path, b"", error)))
     }
 }
 
-impl Preloader for Node {
-    async fn preload_directory(&self, job: &Job, dataset: Ino, path: &[u8]) -> Result<Outcome> {
-        self.datasets.preloads.give_way().await;
-        let directory = self.find_item(dataset, path, None).await?;
-        let branch = Branch { path: path.into(), ino: directory.0 };
-        Ok(walk_pages(
-            job,
-            Pass::Copy,
-            &branch,
-            SourcePages { node: self, directory, next: Some(0) },
-        )
-        .await)
-    }
+impl Call for PreloadFiles {
+    type Reply = Outcome;
 
-    async fn preload_files(
-        &self,
-        job: &Job,
-        dataset: Ino,
-        branch: &Branch,
-        leaves: &[Leaf],
-    ) -> Outcome {
-        let load = async |(name, listed): Leaf| {
-            conclude(load_file(job, dataset, &join(&branch.path, &name), listed).await)
+    async fn serve(self, node: &Node, _from: Rank) -> Result<Outcome> {
+        let PreloadDir { spec, dataset, path } = self.dir;
+        let job = crate::staging::of(node).jobs.join(spec);
+        let load = async |(name, listed): FileEntry| {
+            conclude(load_file(&job, dataset, &join(&path, &name), listed).await)
         };
-        join_all(leaves.iter().cloned().map(load)).await.into_iter().collect()
+        Ok(join_all(self.files.into_iter().map(load)).await.into_iter().collect())
+    }
+}
+
+async fn preload_dir(job: &Job, dataset: Ino, path: &[u8]) -> Result<Outcome> {
+    let (node, turns) = (&job.rpc, &job.rpc.datasets.preloads);
+    turns.give_way().await;
+    job.check()?;
+    let (ino, item) = node.find_item(dataset, path, None).await?;
+    let pages = stream::try_unfold(Some(0), async |number| {
+        let Some(number) = number else { return Ok(None) };
+        let page = node.source_page(ino, &item, number).await?;
+        turns.give_way().await;
+        let convert = |(name, mode, stat)| match stat {
+            Some(stat) => DirEntry { name, mode, kind: EntryKind::File(Some(stat)) },
+            None => DirEntry::new(name, mode),
+        };
+        let next = (!page.last).then_some(number + 1);
+        Ok(Some((page.names.into_iter().map(convert).collect(), next)))
+    });
+    let walker = turns.walker.get_or_init(|| Walker::new(node.settings.nodes));
+    Ok(walker.walk(&DirVisit { job, dataset, path }, pages).await)
+}
+
+struct DirVisit<'a> {
+    job: &'a Job,
+    dataset: Ino,
+    path: &'a [u8],
+}
+
+impl DirVisit<'_> {
+    fn call(&self, name: &[u8]) -> PreloadDir {
+        PreloadDir {
+            spec: self.job.spec.clone(),
+            dataset: self.dataset,
+            path: join(self.path, name),
+        }
+    }
+}
+
+impl Visitor for DirVisit<'_> {
+    fn owner(&self, name: &[u8]) -> Rank {
+        self.job.rpc.placement.dataset_id(self.dataset, &join(self.path, name)).owner()
+    }
+
+    async fn visit_files(&self, owner: Rank, files: Vec<FileEntry>) -> Outcome {
+        let loaded = self.job.delegate(owner, PreloadFiles { dir: self.call(b""), files }).await;
+        loaded.unwrap_or_else(|error| self.failure(b"", &error.to_string()))
+    }
+
+    async fn visit_dir(&self, owner: Rank, name: Vec<u8>) -> Outcome {
+        let loaded = self.job.delegate(owner, self.call(&name)).await;
+        loaded.unwrap_or_else(|error| self.failure(&name, &error.to_string()))
+    }
+
+    fn failure(&self, name: &[u8], reason: &str) -> Outcome {
+        self.job.failure(self.path, name, reason)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.job.check()
     }
 }
 
@@ -140,7 +192,7 @@ fn conclude(loaded: Result<()>) -> Outcome {
 }
 
 async fn load_file(job: &Job, dataset: Ino, path: &[u8], listed: Option<Stat>) -> Result<()> {
-    let node = &job.node;
+    let node = &job.rpc;
     let _turn = node.datasets.preloads.files.acquire().await;
     node.datasets.preloads.give_way().await;
     job.check()?;

@@ -22,8 +22,8 @@ use crate::error::Result;
 use crate::gate::Gates;
 use crate::node::Node;
 use crate::peer::Call;
-use crate::staging::open_origin;
-use crate::staging::outside::{Folder, Stat, changed, flatten, split};
+use crate::staging::external::{Dir, Stat, changed, flatten, open_origin};
+use crate::staging::paths::split;
 use crate::store::{Batch, Record, Side, Table};
 
 /// How often a read follows a ctime that keeps moving.
@@ -106,7 +106,7 @@ impl Node {
         &self,
         dataset: &'a Dataset,
         item: &'a Item,
-    ) -> io::Result<(Folder, &'a [u8])> {
+    ) -> io::Result<(Dir, &'a [u8])> {
         match &item.origin {
             Some(origin) => open_origin(&dataset.folder(self, b"").await?, origin).await,
             None => dataset.locate(self, &item.path).await,

@@ -158,7 +158,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     ensure!(!is_lost, "the journal in {} is gone", config.scratch.display());
     let start = if config.is_rescue { Node::start_for_rescue } else { Node::start };
     let node = start(settings, Rc::new(transport))?;
-    node.staging.set_paths(config.paths.clone());
+    crate::staging::of(&node).mount.set_paths(config.paths.clone());
     // The wait stalls this daemon, so it must end well before peers take that for a fault.
     let (socket, patience) = (config.room_socket.clone(), config.deadline / 4);
     let kept = KeptResults::new(socket, config.reclaimable_bytes, patience);

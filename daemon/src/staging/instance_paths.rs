@@ -13,9 +13,8 @@ use anyhow::{Context, bail};
 use mayfly_protocol::limits::SYMLINK_DEPTH_MAX;
 use serde::{Deserialize, Serialize};
 
-use super::Location;
-use super::outside::{Place, blocking, components, join};
-use crate::node::Node;
+use crate::staging::location::Location;
+use crate::staging::paths::{components, join};
 
 /// All paths are absolute, and those of the instance's own directories have no links in them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -58,11 +57,11 @@ impl InstancePaths {
     }
 
     /// Whether `path`, which has no links in it, is a mount or a private directory. It blocks.
-    fn is_own(&self, path: &Path) -> bool {
+    pub(crate) fn is_own(&self, path: &Path) -> bool {
         self.own_directories().any(|own| is_same(own, path))
     }
 
-    pub(super) fn own_directories(&self) -> impl Iterator<Item = &PathBuf> {
+    pub(crate) fn own_directories(&self) -> impl Iterator<Item = &PathBuf> {
         self.mounts.iter().chain(&self.private)
     }
 
@@ -72,7 +71,7 @@ impl InstancePaths {
     }
 
     /// Follows `path` from the directory `start`, and shows `visit` each place on the way.
-    pub(super) fn walk(
+    pub(crate) fn walk(
         &self,
         start: &Path,
         path: &[u8],
@@ -126,16 +125,6 @@ fn is_same(own: &Path, path: &Path) -> bool {
     let parent = |path: &Path| path.parent()?.metadata().map(|it| (it.dev(), it.ino())).ok();
     own.file_name() == path.file_name()
         && (own == path || parent(own).is_some_and(|identity| Some(identity) == parent(path)))
-}
-
-/// Whether `path`, from the top of the source `place`, is a mount or a private directory.
-pub(crate) async fn is_own_directory(node: &Node, place: &Place, path: &[u8]) -> bool {
-    let (Place::Posix { path: top, .. }, paths) = (place, node.staging.paths()) else {
-        return false;
-    };
-    let path = PathBuf::from(OsStr::from_bytes(&join(top, path)));
-    let is_candidate = paths.own_directories().any(|own| own.file_name() == path.file_name());
-    is_candidate && blocking(move || paths.is_own(&path)).await
 }
 
 #[cfg(test)]

@@ -10,7 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::outside::components;
+use crate::staging::paths::components;
+use crate::staging::report::printable;
 
 const KEY_BYTES_MAX: usize = 1024;
 
@@ -69,7 +70,7 @@ impl Location {
     }
 
     /// The way from `top` to this location, if it lies there. Links are not followed.
-    pub(super) fn below(&self, top: &Location) -> Option<Vec<u8>> {
+    pub(crate) fn below(&self, top: &Location) -> Option<Vec<u8>> {
         let (path, top) = match (self, top) {
             (Location::Path(path), Location::Path(top)) => (Path::new(path), Path::new(top)),
             (Location::S3 { bucket, key }, Location::S3 { bucket: top_bucket, key: top })
@@ -99,7 +100,7 @@ pub(crate) fn is_key_segment(name: &str) -> bool {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Location::Path(path) => super::printable(path.as_os_str().as_encoded_bytes()).fmt(f),
+            Location::Path(path) => printable(path.as_os_str().as_encoded_bytes()).fmt(f),
             Location::S3 { bucket, key } if key.is_empty() => write!(f, "s3://{bucket}"),
             Location::S3 { bucket, key } => write!(f, "s3://{bucket}/{key}"),
         }

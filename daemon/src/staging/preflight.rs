@@ -9,9 +9,8 @@ use anyhow::{Context, bail, ensure};
 use mayfly_protocol::limits::NAME_BYTES_MAX;
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use super::credentials::Credentials;
-use super::outside::{Bucket, block_on, hidden_name, is_transient};
-use super::{Location, Options};
+use crate::staging::external::{Bucket, Credentials, block_on, hidden_name, is_transient};
+use crate::staging::location::{Location, Options};
 
 /// Marks the error of a check that found S3 down or busy, so that nothing could be told.
 #[derive(Debug)]
@@ -34,7 +33,7 @@ pub fn check_source(source: &Location, options: &Options) -> anyhow::Result<()> 
     checked.with_context(|| format!("cannot read the source {source}"))
 }
 
-/// Refuses a destination, or a manifest, that could not be written. Missing folders are fine.
+/// Refuses a destination, or a manifest, that could not be written. Missing directories are fine.
 pub fn check_destination(destination: &Location, options: &Options) -> anyhow::Result<()> {
     if let Some(manifest) = options.manifest.as_ref().map(Path::new) {
         let shown = manifest.display();
@@ -81,8 +80,8 @@ fn check_writable(path: &Path) -> anyhow::Result<()> {
         "a name in it is longer than {NAME_BYTES_MAX} bytes"
     );
     let mut replaced_owner = None;
-    for folder in path.ancestors() {
-        match folder.metadata() {
+    for dir in path.ancestors() {
+        match dir.metadata() {
             Ok(found) if found.is_dir() => {
                 let user = geteuid().as_raw();
                 let is_protected = |owner| ![0, owner, found.uid()].contains(&user);
@@ -90,13 +89,13 @@ fn check_writable(path: &Path) -> anyhow::Result<()> {
                     found.mode() & libc::S_ISVTX == 0 || !replaced_owner.is_some_and(is_protected),
                     "it is another user's file in a sticky folder, and cannot be replaced"
                 );
-                return try_writing(folder).with_context(|| folder.display().to_string());
+                return try_writing(dir).with_context(|| dir.display().to_string());
             }
-            // A file is replaced through its folder.
+            // A file is replaced through its directory.
             Ok(found) if found.is_file() => replaced_owner = Some(found.uid()),
             Ok(_) => bail!("it is neither a file nor a folder"),
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
-            Err(_) if folder.is_symlink() => bail!("{} is a dangling link", folder.display()),
+            Err(_) if dir.is_symlink() => bail!("{} is a dangling link", dir.display()),
             Err(_) => {}
         }
     }
@@ -104,15 +103,15 @@ fn check_writable(path: &Path) -> anyhow::Result<()> {
 }
 
 /// Makes a file, since modes do not tell what root may do, or what a file server allows.
-fn try_writing(folder: &Path) -> io::Result<()> {
-    if File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).is_ok() {
+fn try_writing(dir: &Path) -> io::Result<()> {
+    if File::options().write(true).custom_flags(libc::O_TMPFILE).open(dir).is_ok() {
         return Ok(());
     }
-    let probe = folder.join(hidden_name()?);
+    let probe = dir.join(hidden_name()?);
     match File::create_new(&probe).map(drop) {
-        // A folder may allow adding and not removing.
+        // A directory may allow adding and not removing.
         Ok(()) => _ = fs::remove_file(probe),
-        // There may be room by the time that the job has results.
+        // There may be space by the time that the job has results.
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) => {}
         Err(error) => return Err(error),
     }

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The room for failures in one outcome. Those beyond it are counted, and are in the daemons' logs.
+/// The space for failures in one outcome. Those beyond it are counted, and are in the daemons' logs.
 const FAILURE_BYTES_MAX: usize = 768 << 10;
 
 /// A number of files (anything but a directory) and the sum of their sizes.
@@ -111,7 +111,7 @@ pub struct Outcome {
     /// Files that were saved as a killed or running writer left them, and under which name.
     #[serde(default)]
     pub unfinished: Vec<Failure>,
-    /// The folder at the destination in which the files of an incomplete copy wait for a retry.
+    /// The directory at the destination in which the files of an incomplete copy wait for a retry.
     #[serde(default)]
     pub waiting: Option<String>,
 }

@@ -1,18 +1,18 @@
 //! Short lists that must outlive a restart of the daemon, each in one file of its scratch.
 
 use std::io;
+use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::node::Node;
 use crate::wire::Wire;
 
 const HEADER: &[u8] = b"mayfly list 1\n";
 
-pub(crate) fn load<T>(node: &Node, name: &str) -> Result<Vec<T>>
+pub(crate) fn load<T>(scratch: &Path, name: &str) -> Result<Vec<T>>
 where
     Vec<T>: Wire,
 {
-    let path = node.settings.scratch.join(name);
+    let path = scratch.join(name);
     match std::fs::read(&path) {
         Ok(bytes) => match bytes.strip_prefix(HEADER) {
             Some(list) => Vec::decode(list),
@@ -23,8 +23,8 @@ where
     }
 }
 
-pub(crate) fn store(node: &Node, name: &str, list: &impl Wire) -> Result<()> {
-    let path = node.settings.scratch.join(name);
+pub(crate) fn store(scratch: &Path, name: &str, list: &impl Wire) -> Result<()> {
+    let path = scratch.join(name);
     let draft = path.with_extension("new");
     std::fs::write(&draft, [HEADER, &list.encode()].concat())?;
     Ok(std::fs::rename(draft, path)?)

@@ -1,0 +1,53 @@
+//! What the owners of inodes know of how they were written, and who is writing them.
+
+use crate::cache::{FindWriters, SourceNames, Writer};
+use crate::clock::Stamp;
+use crate::error::Result;
+use crate::home::{Facts, GetFacts, History};
+use crate::placement::in_dataset;
+use futures::future::join_all;
+use mayfly_protocol::{Ino, Rank};
+use std::collections::BTreeMap;
+
+use super::access::Mount;
+
+impl Mount {
+    /// The facts of each inode, and who is writing it if that can be told; `None` for one that is gone.
+    pub(crate) async fn inspect(
+        &self,
+        inos: Vec<Ino>,
+    ) -> BTreeMap<Ino, Result<Option<(Facts, Option<Writer>)>>> {
+        let (mut answers, mut by_owner) = (BTreeMap::new(), BTreeMap::<Rank, Vec<Ino>>::new());
+        for ino in inos {
+            if in_dataset(ino) {
+                let facts = |attr| Facts { attr, history: History::default(), failed: None };
+                let described = self.vfs.describe_in_dataset(ino);
+                answers.insert(
+                    ino,
+                    described.map(|it| Some((facts(it.inode.attr), Some(Writer::None)))),
+                );
+            } else {
+                by_owner.entry(ino.owner()).or_default().push(ino);
+            }
+        }
+        let ask = async |(owner, inos): (Rank, Vec<Ino>)| {
+            // In this order: a file that is found closed has all its writes in the facts that follow.
+            let writers = self.rpc.call(owner, FindWriters(inos.clone())).await.unwrap_or_default();
+            let facts = self.rpc.call(owner, GetFacts(inos.clone())).await;
+            let answer = |(index, ino): (usize, Ino)| {
+                let writer = writers.get(index).copied().flatten();
+                let facts = facts.as_ref().map(|facts| facts.get(index).cloned().flatten());
+                (ino, facts.map(|facts| facts.map(|facts| (facts, writer))).map_err(Clone::clone))
+            };
+            inos.into_iter().enumerate().map(answer).collect::<Vec<_>>()
+        };
+        answers.extend(join_all(by_owner.into_iter().map(ask)).await.into_iter().flatten());
+        answers
+    }
+
+    /// Whether this daemon has been restarted since `time`, and so may have missed a writer's kill.
+    pub(crate) fn has_restarted_since(&self, time: Stamp) -> bool {
+        let uptime = self.vfs.started.elapsed().as_nanos() as u64;
+        self.vfs.identity.is_restart() && time < self.rpc.clock.now().saturating_sub(uptime)
+    }
+}
