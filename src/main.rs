@@ -1,66 +1,36 @@
 //! The `mayfly` command: it starts and removes instances, and is all that a user reads.
 //!
-//! An *instance* is one file system. A *launcher* (`run`, `up`, `daemon` or the Slurm prolog) makes
-//! a [`plan`] and hands it to one [`keeper`] per machine. The keeper owns the machine's
-//! [`footprint`] and its daemons. Every other command finds the [`instance`] by its record, and
-//! talks to a daemon on this machine. What an instance has not saved is [`kept`] for a [`rescue`].
+//! An *instance* is one file system. A *launcher* (`run`, `up`, `daemon` or the Slurm prolog) fills
+//! in its *spec* and hands that to one *keeper* process per machine, which owns the machine's
+//! directories and daemons. Every other command finds the instance by its record, and talks to a
+//! daemon on this machine. What an instance has not saved is *kept* in scratch for a *rescue*.
 //!
-//! A module uses only those in the rows beneath its own, and to its right:
+//! Each module uses only those below it:
 //!
-//! | Modules | Their concern |
+//! | Module | What belongs there |
 //! |---|---|
-//! | [`cli`], [`commands`], [`doctor`] | What the user types |
-//! | [`hooks`], [`rescue`], [`start`], [`launch`], [`keeper`], [`lifecycle`] | Starting and ending an instance |
-//! | [`inventory`], [`job_result`], [`monitor`], [`job_watch`], [`delivery`], [`instance`] | Using a running one |
-//! | [`orders`], [`footprint`], [`kept`], [`plan`], [`transfers`], [`options`] | Describing one |
-//! | [`alarm`], [`slurm`], [`shim`], [`progress`], [`program`], [`logging`], [`signals`] | This process |
-//! | [`anchors`], [`folders`], [`json`], [`output`], [`storage`], [`network`], [`units`] | This machine, and text |
+//! | [`commands`] | A subcommand's arguments and help |
+//! | [`doctor`] | The checks of `mayfly doctor` |
+//! | [`agent`] | The processes that start and end an instance: launcher, keeper, hooks, rescue |
+//! | [`monitor`] | Views of what an instance does: tables, summary, reports, metrics, logs |
+//! | [`instance`] | An instance as data: its spec, its files on a machine, a client for its daemons |
+//! | [`slurm`] | Slurm's variables, settings and steps, and the files that the hooks read and write |
+//! | [`host`] | This machine and process: directories, storage, network, users, signals |
+//! | [`ui`] | What users type and read: options, units, messages, JSON, exit statuses |
 
-mod alarm;
-mod anchors;
-mod cli;
+mod agent;
 mod commands;
-mod delivery;
 mod doctor;
-mod folders;
-mod footprint;
-mod hooks;
+mod host;
 mod instance;
-mod inventory;
-mod job_result;
-mod job_watch;
-mod json;
-mod keeper;
-mod kept;
-mod launch;
-mod lifecycle;
-mod logging;
 mod monitor;
-mod network;
-mod options;
-mod orders;
-mod output;
-mod plan;
-mod program;
-mod progress;
-mod rescue;
 #[cfg(test)]
 mod seeded;
-mod shim;
-mod signals;
 mod slurm;
-mod start;
-mod storage;
-mod transfers;
-mod units;
+mod ui;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let command = cli::Cli::read().command;
-    let failure = command.failure_status();
-    ExitCode::from(command.run().unwrap_or_else(|error| {
-        program::say(format_args!("{error:#}"));
-        failure
-    }))
+    ExitCode::from(commands::run())
 }

@@ -10,10 +10,11 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::sys::signal::{SigSet, Signal};
 
+use crate::agent::start;
+use crate::host::process;
 use crate::instance::Instance;
-use crate::lifecycle;
-use crate::options::Selection;
-use crate::program::{self, status};
+use crate::ui::options::Selection;
+use crate::ui::{exit, output};
 
 #[derive(Args)]
 struct Attachment {
@@ -30,7 +31,7 @@ struct Attachment {
 #[command(after_help = "\
 Example:
   mayfly exec --name work --node 1 -- sh -c 'ls $MAYFLY_MOUNT'")]
-pub(crate) struct Exec {
+pub(super) struct Exec {
     #[command(flatten)]
     attachment: Attachment,
 
@@ -51,8 +52,8 @@ impl Exec {
 /// The shell of `salloc` starts while the hooks are still staging in.
 fn find_open(selection: &Selection) -> Result<Instance> {
     let instance = Instance::find(selection.name.as_deref())?;
-    if instance.plan().job.is_some() {
-        lifecycle::await_opening(&instance, &mut || Ok(()))?;
+    if instance.spec().job.is_some() {
+        start::await_opening(&instance, &mut || Ok(()))?;
     }
     Ok(instance)
 }
@@ -65,14 +66,14 @@ pub(super) fn spawn(instance: &Instance, command: &[OsString]) -> Result<Child> 
 }
 
 fn attached(instance: &Instance, node: Option<u16>) -> Result<Command> {
-    let mut command = program::myself("become");
+    let mut command = process::myself("become");
     command.envs(instance.environment(node)?);
     Ok(command)
 }
 
 /// The last step before COMMAND. It has the shim loaded, so COMMAND may itself be in the mount.
 #[derive(Args)]
-pub(crate) struct Become {
+pub(super) struct Become {
     #[arg(long)]
     parent: Option<i32>,
     #[arg(last = true, required = true)]
@@ -88,12 +89,8 @@ impl Become {
             SigSet::empty().thread_set_mask()?;
         }
         let error = Command::new(&self.command[0]).args(&self.command[1..]).exec();
-        program::say(format_args!("cannot run {}: {error}", self.command[0].display()));
-        Ok(if error.kind() == ErrorKind::NotFound {
-            status::NOT_FOUND
-        } else {
-            status::NOT_EXECUTABLE
-        })
+        output::say(format_args!("cannot run {}: {error}", self.command[0].display()));
+        Ok(if error.kind() == ErrorKind::NotFound { exit::NOT_FOUND } else { exit::NOT_EXECUTABLE })
     }
 }
 
@@ -104,7 +101,7 @@ The shell itself is not attached, only what it starts: for `cd` and `>`, start a
 
 Example:
   eval \"$(mayfly env --name work)\"")]
-pub(crate) struct Env {
+pub(super) struct Env {
     #[command(flatten)]
     attachment: Attachment,
 }
@@ -115,9 +112,9 @@ impl Env {
         let mut text = Vec::new();
         for (name, value) in find_open(&selection)?.environment(node)? {
             text.extend(format!("export {name}=").bytes());
-            text.extend(program::quote(value.as_bytes()));
+            text.extend(output::quote(value.as_bytes()));
             text.push(b'\n');
         }
-        Ok(program::print(text)?)
+        Ok(output::print(text)?)
     }
 }

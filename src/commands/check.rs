@@ -7,15 +7,15 @@ use clap::Args;
 use mayfly_daemon::control::{Finding, Report, Request};
 
 use crate::instance::Instance;
-use crate::options::Selection;
-use crate::{json, program, units};
+use crate::ui::options::Selection;
+use crate::ui::{json, output, units};
 
 /// Verify every stored block and the namespace, and repair what another copy allows
 #[derive(Args)]
 #[command(after_help = "\
 Example:
   mayfly check --name work --json | jq -r '.damaged[].path'")]
-pub(crate) struct Check {
+pub(super) struct Check {
     #[command(flatten)]
     selection: Selection,
     /// Print JSON
@@ -27,7 +27,7 @@ impl Check {
     pub(crate) fn run(self) -> Result<()> {
         let report: Report =
             Instance::find(self.selection.name.as_deref())?.ask(&Request::Check)?;
-        program::print(match self.json {
+        output::print(match self.json {
             true => json::document(&report)?,
             false => describe(&report),
         })?;

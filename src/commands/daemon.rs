@@ -7,19 +7,18 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use mayfly_protocol::limits::NODES_MAX;
 
-use crate::instance::Instance;
-use crate::launch::{Launch, Membership};
-use crate::network::{self, Reach};
-use crate::options::{StartOptions, parse_name};
-use crate::orders::Wish;
-use crate::plan::{Layout, Places, Plan, Route};
-use crate::signals::{Received, Signals};
+use crate::agent::{Launch, Membership, ShutdownRequest, finish, start, stop};
+use crate::host::network::ListenScope;
+use crate::host::signals::{Received, Signals};
+use crate::host::{network, storage};
+use crate::instance::{DefaultPaths, Instance, Role, Route, Spec};
 use crate::slurm::host_list;
-use crate::{lifecycle, program, storage, units};
+use crate::ui::options::{StartOptions, parse_name};
+use crate::ui::{output, units};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Nobody else limits this stage-out, and the launcher can always kill it.
-const LEAVE_PATIENCE: Duration = Duration::from_secs(24 * 3600);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 /// Run one node in the foreground, to start a cluster from a launcher other than Slurm
 ///
@@ -32,7 +31,7 @@ Example:
   (umask 077; head -c 32 /dev/urandom > secret)
   mayfly daemon --rank 0 --peers 'gpu[1-2]:7700' --secret-file secret --scratch /nvme   # on gpu1
   mayfly daemon --rank 1 --peers 'gpu[1-2]:7700' --secret-file secret --scratch /nvme   # on gpu2")]
-pub(crate) struct Daemon {
+pub(super) struct Daemon {
     /// This node's place in --peers, from 0
     #[arg(long, value_name = "K")]
     rank: u16,
@@ -65,17 +64,17 @@ impl Daemon {
     pub(crate) fn run(self) -> Result<()> {
         let peers = parse_peers(&self.peers).context("cannot read --peers")?;
         let addresses: Vec<_> = peers.iter().map(|(host, port)| format!("{host}:{port}")).collect();
-        let plan = self.plan(&peers)?;
+        let spec = self.spec(&peers)?;
         let membership = Membership::of_peers(&peers, &self.secret_file)?;
         let signals = Signals::take_over()?;
-        let launch = Launch::start(&plan, membership, &signals)?;
-        launch.fuse_notice().inspect(|notice| program::say(notice));
+        let launch = Launch::start(&spec, membership, &signals)?;
+        launch.fuse_notice().inspect(|notice| output::say(notice));
         let served = self.serve(&launch.instance, &addresses, &signals);
-        launch.dismiss();
+        launch.stop_own();
         served
     }
 
-    fn plan(&self, peers: &[(String, u16)]) -> Result<Plan> {
+    fn spec(&self, peers: &[(String, u16)]) -> Result<Spec> {
         let Some((host, port)) = peers.get(usize::from(self.rank)) else {
             bail!(
                 "--rank {} is not among the {} --peers, which count from 0",
@@ -83,48 +82,44 @@ impl Daemon {
                 peers.len()
             );
         };
-        let reach = Reach::of_peer(host, self.interface.as_deref())?;
-        let layout = Layout::Member {
-            rank: self.rank,
-            host: network::host_name(),
-            reach,
-            ports: vec![*port],
-        };
+        let scope = ListenScope::of_peer(host, self.interface.as_deref())?;
+        let role =
+            Role::Member { rank: self.rank, host: network::host_name(), scope, ports: vec![*port] };
         let base = storage::working_directory()?;
-        let places = Places::of_user(&self.name, &self.options, &base)?;
-        let mut plan =
-            Plan::new(&self.name, &self.options, &base, places, (layout, peers.len() as u16))?;
-        plan.barrier_deadline = self.barrier_deadline.unwrap_or(plan.barrier_deadline);
-        plan.keeping.route = Route::Daemon {
+        let defaults = DefaultPaths::of_user(&self.name, &self.options, &base)?;
+        let mut spec =
+            Spec::new(&self.name, &self.options, &base, defaults, (role, peers.len() as u16))?;
+        spec.barrier_deadline = self.barrier_deadline.unwrap_or(spec.barrier_deadline);
+        spec.retention.route = Route::Daemon {
             peers: peers.to_vec(),
             interface: self.interface.clone(),
             secret_file: base.join(&self.secret_file).into(),
         };
-        Ok(plan)
+        Ok(spec)
     }
 
     fn serve(&self, instance: &Instance, addresses: &[String], signals: &Signals) -> Result<()> {
         let check = &mut || signals.check(Received::asks_to_end);
-        lifecycle::join(instance, None, |rank| addresses[usize::from(rank)].clone(), check)?;
+        start::join(instance, None, |rank| addresses[usize::from(rank)].clone(), check)?;
         match self.rank {
-            0 => lifecycle::open_for_all(instance, check)?,
-            _ => lifecycle::await_opening(instance, check)?,
+            0 => start::open_for_all(instance, check)?,
+            _ => start::await_opening(instance, check)?,
         }
-        program::print("ready\n")?;
+        output::print("ready\n")?;
         while instance.is_alive() {
             if signals.next(TICK).is_some_and(Received::asks_to_end) {
-                let complaint = lifecycle::end_here(instance, LEAVE_PATIENCE)?;
-                ensure!(complaint.is_empty(), complaint.trim_end().to_owned());
+                let failure = finish::end_here(instance, LEAVE_TIMEOUT)?;
+                ensure!(failure.is_empty(), failure.trim_end().to_owned());
             }
         }
         // A keeper takes its record with it, unless it is killed.
-        let was_killed = Instance::at(&instance.plan().folder)?.is_some();
-        instance.end_here(Wish::Stop, LEAVE_PATIENCE)?;
+        let was_killed = Instance::at(&instance.spec().dir)?.is_some();
+        stop::here(instance, ShutdownRequest::Stop, LEAVE_TIMEOUT)?;
         if let Some(share) = instance.unsaved_shares().first() {
             let reason =
                 share.end().error.unwrap_or("this node has ended before the others".into());
             ensure!(!was_killed, "the daemon was killed before stage-out\n{}", instance.advice());
-            program::say(format_args!("{reason}\n{}", instance.advice()));
+            output::say(format_args!("{reason}\n{}", instance.advice()));
         }
         Ok(())
     }

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
+use crate::doctor;
 use crate::doctor::finding::{Finding, Level};
-use crate::program::{self, status};
-use crate::start::Start;
-use crate::{doctor, json};
+use crate::doctor::program;
+use crate::ui::options::LaunchOptions;
+use crate::ui::{exit, json, output};
 
 /// Check this node, or whether the shim can serve PROGRAM, and say how to mend what is wrong
 #[derive(Args)]
@@ -18,7 +19,7 @@ Give it the options that you would give to `mayfly run`. The exit status is 1 if
 Example:
   mayfly doctor --scratch /nvme --capacity 500G
   mayfly doctor python3")]
-pub(crate) struct Doctor {
+pub(super) struct Doctor {
     /// A program to check, in place of the node. It is not run
     program: Option<PathBuf>,
 
@@ -31,20 +32,20 @@ pub(crate) struct Doctor {
     json: bool,
 
     #[command(flatten)]
-    start: Start,
+    options: LaunchOptions,
 }
 
 impl Doctor {
     pub(crate) fn run(self) -> Result<u8> {
         let findings = match &self.program {
-            Some(program) => doctor::program::examine(program)?,
-            None => doctor::examine_node(self.start, self.site),
+            Some(program) => program::examine(program)?,
+            None => doctor::examine_node(self.options, self.site),
         };
-        program::print(match self.json {
+        output::print(match self.json {
             true => json::document(serde_json::json!({ "findings": findings }))?,
             false => findings.iter().map(Finding::lines).collect(),
         })?;
         let is_sound = findings.iter().all(|finding| finding.level != Level::Problem);
-        Ok(if is_sound { status::SUCCESS } else { status::FAILURE })
+        Ok(if is_sound { exit::SUCCESS } else { exit::FAILURE })
     }
 }

@@ -1,25 +1,24 @@
 //! `mayfly down`. Data that has not been staged out goes only with `--discard`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::Args;
 
+use crate::agent::rescue::survey;
+use crate::agent::{ShutdownRequest, finish, outcome, rescue, stop};
+use crate::host::files;
+use crate::host::signals::Signals;
 use crate::instance::Instance;
-use crate::kept::description::Description;
-use crate::options::{Selection, parse_report};
-use crate::progress::Check;
-use crate::rescue::{self, survey};
-use crate::signals::Signals;
-use crate::{alarm, job_result, lifecycle, monitor, output, units};
+use crate::monitor::final_report;
+use crate::ui::options::{Selection, parse_report};
 
 /// Stage out, then remove a file system. If stage-out fails, everything is kept
 #[derive(Args)]
 #[command(after_help = "\
 Example:
   mayfly down --name work")]
-pub(crate) struct Down {
+pub(super) struct Down {
     #[command(flatten)]
     selection: Selection,
 
@@ -46,76 +45,33 @@ impl Down {
                 };
             }
         };
-        let plan = instance.plan();
-        let place = |file| output::place(&std::path::absolute(file)?, &plan.mount);
+        let spec = instance.spec();
+        let place = |file| files::place(&std::path::absolute(file)?, &spec.mount);
         let reports = self.report.iter().map(place).collect::<Result<Vec<_>>>()?;
         if self.discard {
             // A daemon that hangs must not hold up the way to be rid of it.
-            let concluded = match instance.is_alive() && !reports.is_empty() {
-                true => monitor::conclude(&instance, false, None, &reports),
+            let reported = match instance.is_alive() && !reports.is_empty() {
+                true => final_report::write(&instance, false, None, &reports),
                 false => Ok(()),
             };
-            job_result::write_loss(&instance, "the job ran `mayfly down --discard`", false);
-            return instance.discard().and(concluded);
+            outcome::write_loss(&instance, "the job ran `mayfly down --discard`", false);
+            return stop::everywhere(&instance, ShutdownRequest::Discard).and(reported);
         }
         let is_open = instance.is_open() || !instance.is_alive();
-        let (saved, concluded) = match is_open {
-            true => stage_out(&instance, false, &reports, &mut || Ok(())),
+        let (saved, reported) = match is_open {
+            true => finish::stage_out_attended(&instance, false, &reports, &mut || Ok(())),
             false => (Ok(()), Ok(())),
         };
         let ended = match saved {
-            Ok(()) => instance.discard(),
+            Ok(()) => stop::everywhere(&instance, ShutdownRequest::Discard),
             Err(error) if instance.is_alive() && !survey::can_revive(&instance) => {
-                Err(stays_up(&instance, &error))
+                Err(outcome::stays_up(&instance, &error))
             }
             Err(error) => {
-                let rescued = rescue::after_kill(&instance, false, &Signals::take_over()?);
-                instance.stop().and(rescued.unwrap_or(Err(error)))
+                let rescued = rescue::after_kill(&instance, error, false, &Signals::take_over()?);
+                stop::everywhere(&instance, ShutdownRequest::Stop).and(rescued)
             }
         };
-        ended.and(concluded)
+        ended.and(reported)
     }
-}
-
-/// The final stage-out, and then the summary, reports and logs. Returns how each of the two went.
-///
-/// A job that `has_failed` may not have got as far as writing a PATH.
-pub(super) fn stage_out(
-    instance: &Instance,
-    has_failed: bool,
-    reports: &[PathBuf],
-    check: Check,
-) -> (Result<()>, Result<()>) {
-    let plan = instance.plan();
-    if !instance.is_alive() {
-        let concluded = monitor::logs::keep(instance, true);
-        let killed = anyhow!("{} was killed before it could stage out", plan.name);
-        return (if plan.transfers.has_way_out() { Err(killed) } else { Ok(()) }, concluded);
-    }
-    let (saved, delivered) = match lifecycle::deliver(instance, check) {
-        Ok(delivered) => (delivered.verdict_excusing(has_failed), Some(delivered)),
-        Err(error) => (Err(error), None),
-    };
-    let failed = has_failed || saved.is_err();
-    (saved, monitor::conclude(instance, failed, delivered.as_ref(), reports))
-}
-
-/// Adds to a failed stage-out what the user can do next.
-pub(super) fn stays_up(instance: &Instance, error: &anyhow::Error) -> anyhow::Error {
-    let plan = instance.plan();
-    let name = &plan.name;
-    if let Some(job_id) = plan.keeping.job_id {
-        alarm::raise(job_id, None, &format!("{error:#}"));
-    }
-    let command = Description::of(plan, 0).rescue_command(&plan.scratch);
-    let later = match plan.keeping.keep_for {
-        Duration::ZERO => String::new(),
-        limit => format!("\nIf they end, it stays for {}: {command}", units::duration(limit)),
-    };
-    anyhow!(
-        "{error:#}\nThe data is kept, and the daemons still run.\n  \
-         To retry:           mayfly down --name {name}\n  \
-         To copy elsewhere:  mayfly stage-out --name {name} PATH DEST\n  \
-         To discard it:      mayfly down --name {name} --discard{later}"
-    )
 }

@@ -7,10 +7,10 @@ use anyhow::Result;
 use clap::Args;
 use mayfly_daemon::staging::printable;
 
-use crate::hooks::errand;
-use crate::inventory::{self, Entry};
-use crate::kept::search::Search;
-use crate::{json, program, units};
+use crate::agent::hooks::helper;
+use crate::instance::kept::Search;
+use crate::instance::{Entry, inventory};
+use crate::ui::{json, output, units};
 
 /// Show this machine's instances and kept results. Root sees everyone's
 #[derive(Args)]
@@ -18,7 +18,7 @@ use crate::{json, program, units};
 Example:
   mayfly list
   srun --nodelist='gpu[01-04]' mayfly list --json")]
-pub(crate) struct List {
+pub(super) struct List {
     /// Look in this scratch too
     #[arg(long, value_name = "DIR", env = "MAYFLY_SCRATCH", hide_env_values = true)]
     scratch: Option<PathBuf>,
@@ -33,10 +33,10 @@ impl List {
         let search = Search::new(self.scratch.as_deref());
         let mut entries = inventory::take(&search);
         if nix::unistd::geteuid().is_root() {
-            entries.extend(errand::others_inventories(&search));
+            entries.extend(helper::others_inventories(&search));
         }
         entries.sort_by_key(|entry| entry.started_unix_seconds);
-        Ok(program::print(match self.json {
+        Ok(output::print(match self.json {
             true => json::document(serde_json::json!({ "instances": entries }))?,
             false if entries.is_empty() => "no instances and no kept results\n".to_owned(),
             false => table(&entries),

@@ -9,7 +9,7 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use crate::program;
+use crate::ui::output;
 
 /// Print the script with which a shell completes mayfly's commands and options
 #[derive(Args)]
@@ -17,7 +17,7 @@ use crate::program;
 Example:
   source <(mayfly completions bash)
   mayfly completions fish > ~/.config/fish/completions/mayfly.fish")]
-pub(crate) struct Completions {
+pub(super) struct Completions {
     /// The shell
     #[arg(ignore_case = true)]
     shell: Shell,
@@ -28,7 +28,7 @@ impl Completions {
         let mut script = Vec::new();
         let mut command = public(&mayfly).version(env!("CARGO_PKG_VERSION"));
         clap_complete::generate(self.shell, &mut command, "mayfly", &mut script);
-        Ok(program::print(script)?)
+        Ok(output::print(script)?)
     }
 }
 
@@ -45,22 +45,22 @@ fn public(command: &Command) -> Command {
 
 /// Write a man page for each command into DIR
 #[derive(Args)]
-pub(crate) struct Manual {
+pub(super) struct Manual {
     #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    dir: PathBuf,
 }
 
 impl Manual {
     pub(crate) fn run(self, mayfly: Command) -> Result<()> {
         let mut command = mayfly.disable_help_subcommand(true);
         command.build();
-        fs::create_dir_all(&self.folder)
-            .and_then(|()| write_pages(&command, &self.folder))
-            .with_context(|| format!("cannot write to {}", self.folder.display()))
+        fs::create_dir_all(&self.dir)
+            .and_then(|()| write_pages(&command, &self.dir))
+            .with_context(|| format!("cannot write to {}", self.dir.display()))
     }
 }
 
-fn write_pages(command: &Command, folder: &Path) -> std::io::Result<()> {
+fn write_pages(command: &Command, dir: &Path) -> std::io::Result<()> {
     let source = concat!("Mayfly ", env!("CARGO_PKG_VERSION"));
     let man = Man::new(command.clone()).source(source).manual("Mayfly manual");
     let mut page = Vec::new();
@@ -85,7 +85,7 @@ fn write_pages(command: &Command, folder: &Path) -> std::io::Result<()> {
     }
     roff.control("SH", ["EXAMPLES"]).control("nf", []).text([roman(examples)]).control("fi", []);
     roff.to_writer(&mut page)?;
-    fs::write(folder.join(man.get_filename()), page)?;
+    fs::write(dir.join(man.get_filename()), page)?;
     let mut shown = command.get_subcommands().filter(|it| !it.is_hide_set());
-    shown.try_for_each(|subcommand| write_pages(subcommand, folder))
+    shown.try_for_each(|subcommand| write_pages(subcommand, dir))
 }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use crate::rescue::{self, Choices, survey};
-use crate::signals::Signals;
+use crate::agent::rescue;
+use crate::agent::rescue::{RescueOptions, survey};
+use crate::host::signals::Signals;
 use crate::slurm::environment::task_among_several;
 
 /// Stage out what a failed job has left in scratch, and then remove it
@@ -18,7 +19,7 @@ use crate::slurm::environment::task_among_several;
 Example:
   mayfly rescue run-4711 --to /lustre/elsewhere
   sbatch --nodelist='gpu[01-04]' --wrap 'mayfly rescue 182736'")]
-pub(crate) struct Rescue {
+pub(super) struct Rescue {
     /// The instance's name, its Slurm job, or the id that `mayfly list` shows
     #[arg(value_name = "NAME|JOBID")]
     word: String,
@@ -32,7 +33,7 @@ pub(crate) struct Rescue {
     discard: bool,
 
     #[command(flatten)]
-    choices: Choices,
+    options: RescueOptions,
 }
 
 impl Rescue {
@@ -45,6 +46,6 @@ impl Rescue {
         if self.discard {
             return found.discard();
         }
-        rescue::rescue(&found, &self.choices, &Signals::take_over()?)
+        rescue::rescue(&found, &self.options, &Signals::take_over()?)
     }
 }

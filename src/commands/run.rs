@@ -6,7 +6,8 @@
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
-use std::thread::{self, JoinHandle};
+use std::thread;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,16 +15,14 @@ use clap::Args;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{attach, down};
+use super::attach;
+use crate::agent::rescue::survey;
+use crate::agent::{Launch, finish, outcome, rescue, start};
+use crate::host::signals::{Interrupted, Signals};
 use crate::instance::Instance;
-use crate::launch::Launch;
-use crate::lifecycle;
-use crate::options::parse_name;
-use crate::program::{self, status};
-use crate::rescue::{self, survey};
-use crate::signals::{Interrupted, Signals};
 use crate::slurm::environment::job_id;
-use crate::start::Start;
+use crate::ui::options::{LaunchOptions, parse_name};
+use crate::ui::{exit, output};
 
 const TICK: Duration = Duration::from_millis(200);
 /// In a Slurm job, a signal means that time is short. COMMAND gets this long to end before what
@@ -38,7 +37,7 @@ The exit status is COMMAND's, or 125 if COMMAND succeeded or never ran and mayfl
 Example:
   mayfly run --nodes 4 --mount /tmp/bb --stage-in ./images data --stage-out ckpt ./results -- \\
       python train.py /tmp/bb")]
-pub(crate) struct Run {
+pub(super) struct Run {
     /// The program to run, and its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -48,7 +47,7 @@ pub(crate) struct Run {
     name: Option<String>,
 
     #[command(flatten)]
-    start: Start,
+    options: LaunchOptions,
 }
 
 impl Run {
@@ -56,12 +55,12 @@ impl Run {
         let job = job_id().map(|job_id| format!("{job_id}-")).unwrap_or_default();
         let name = self.name.unwrap_or_else(|| format!("run-{job}{}", std::process::id()));
         let signals = Signals::take_over()?;
-        let launch = match self.start.start(&name, &signals) {
+        let launch = match start::for_user(&name, &self.options, &signals) {
             Ok(launch) => launch,
             Err(error) => {
                 let Some(&Interrupted(signal)) = error.downcast_ref() else { return Err(error) };
-                program::say(format_args!("{error:#}"));
-                return Ok(status::of_signal(signal as i32));
+                output::say_error(&error);
+                return Ok(exit::of_signal(signal as i32));
             }
         };
         let instance = &launch.instance;
@@ -70,9 +69,9 @@ impl Run {
             Err(error) => return launch.discard().and(Err(error)),
         };
 
-        let (ended, concluded) = end(launch, exit_status != status::SUCCESS, &signals);
-        match ended.and(concluded) {
-            Err(error) if exit_status != status::SUCCESS => program::say(format_args!("{error:#}")),
+        let (ended, reported) = end(launch, exit_status != exit::SUCCESS, &signals);
+        match ended.and(reported) {
+            Err(error) if exit_status != exit::SUCCESS => output::say_error(&error),
             ended => ended?,
         }
         Ok(exit_status)
@@ -85,7 +84,7 @@ fn attend(instance: &Instance, mut child: Child, signals: &Signals) -> Result<u8
     let mut saving: Option<JoinHandle<()>> = None;
     loop {
         if let Some(ended) = child.try_wait()? {
-            let by_signal = ended.signal().map(status::of_signal);
+            let by_signal = ended.signal().map(exit::of_signal);
             return Ok(by_signal.unwrap_or(ended.code().unwrap_or_default() as u8));
         }
         if let Some(received) = signals.next(TICK).filter(|it| it.signal != Signal::SIGCHLD)
@@ -97,7 +96,7 @@ fn attend(instance: &Instance, mut child: Child, signals: &Signals) -> Result<u8
         let is_idle = saving.as_ref().is_none_or(JoinHandle::is_finished);
         if warned.take_if(|warned| is_idle && warned.elapsed() > SAVE_AFTER).is_some() {
             let instance = instance.clone();
-            saving = Some(thread::spawn(move || lifecycle::save_meanwhile(&instance)));
+            saving = Some(thread::spawn(move || finish::save_meanwhile(&instance)));
         }
     }
 }
@@ -114,17 +113,17 @@ fn end(launch: Launch, has_failed: bool, signals: &Signals) -> (Result<()>, Resu
     // What is waiting was meant for COMMAND. From here on, only Ctrl-C stops the stage-out.
     let _ = signals.check(|_| false);
     let check = &mut || signals.check(|received| received.from_keyboard);
-    let (saved, concluded) = down::stage_out(&instance, has_failed, &[], check);
+    let (saved, reported) = finish::stage_out_attended(&instance, has_failed, &[], check);
     let ended = match saved {
         Ok(()) => launch.discard(),
         Err(_) if launch.was_discarded() => launch.discard(),
         Err(error) if instance.has_keeper() && !survey::can_revive(&instance) => {
-            launch.release().and(Err(down::stays_up(&instance, &error)))
+            launch.release().and(Err(outcome::stays_up(&instance, &error)))
         }
         Err(error) => {
-            let rescued = rescue::after_kill(&instance, has_failed, signals);
-            launch.stop().and(rescued.unwrap_or(Err(error)))
+            let rescued = rescue::after_kill(&instance, error, has_failed, signals);
+            launch.stop().and(rescued)
         }
     };
-    (ended, concluded)
+    (ended, reported)
 }

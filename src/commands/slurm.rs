@@ -6,38 +6,38 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use crate::hooks::{errand, init, leftovers, root, task};
-use crate::program::{self, status::SUCCESS};
-use crate::rescue::survey::Question;
-use crate::slurm::step;
+use crate::agent::hooks::{helper, reclaimer, root, task};
+use crate::agent::rescue::Query;
+use crate::slurm::{install, step};
+use crate::ui::{exit, output};
 
 /// Set up Slurm to give jobs a file system from the prolog to the epilog
 #[derive(Args)]
 #[command(after_help = "\
 Example:
   sudo mayfly slurm init /etc/mayfly --scratch /nvme")]
-pub(crate) struct Slurm {
+pub(super) struct Slurm {
     #[command(subcommand)]
     command: SlurmCommand,
 }
 
 #[derive(Subcommand)]
 enum SlurmCommand {
-    Init(init::Init),
+    Init(Init),
 
     // What the hooks call, and the processes that mayfly starts for itself.
     #[command(hide = true)]
     Prolog {
-        site_folder: PathBuf,
+        site_dir: PathBuf,
     },
     #[command(hide = true)]
     Epilog {
-        site_folder: PathBuf,
+        site_dir: PathBuf,
     },
     #[command(hide = true)]
     TaskProlog,
     #[command(hide = true)]
-    Errand,
+    Helper,
     #[command(hide = true)]
     Detach {
         #[arg(last = true, required = true)]
@@ -45,14 +45,14 @@ enum SlurmCommand {
     },
     #[command(hide = true)]
     Relay {
-        node_folder: PathBuf,
+        node_dir: PathBuf,
     },
     #[command(hide = true)]
     Survey {
-        question: String,
+        query: String,
     },
     #[command(hide = true)]
-    Room {
+    Reclaim {
         job_id: u32,
         scratch: PathBuf,
     },
@@ -61,19 +61,37 @@ enum SlurmCommand {
 impl Slurm {
     pub(crate) fn run(self) -> Result<u8> {
         match self.command {
-            SlurmCommand::Init(init) => init.run()?,
-            SlurmCommand::Prolog { site_folder } => root::prolog(&site_folder),
-            SlurmCommand::Epilog { site_folder } => root::epilog(&site_folder),
+            SlurmCommand::Init(init) => install::run(&init.dir, init.scratch.as_deref())?,
+            SlurmCommand::Prolog { site_dir } => root::prolog(&site_dir),
+            SlurmCommand::Epilog { site_dir } => root::epilog(&site_dir),
             SlurmCommand::TaskProlog => return task::prolog(),
-            SlurmCommand::Errand => return errand::serve(),
+            SlurmCommand::Helper => return helper::serve(),
             SlurmCommand::Detach { command } => step::detach(&command)?,
-            SlurmCommand::Relay { node_folder } => step::relay(&node_folder)?,
-            SlurmCommand::Survey { question } => {
-                let shares = serde_json::from_str::<Question>(&question)?.answer()?;
-                program::print(serde_json::to_string(&shares)? + "\n")?;
+            SlurmCommand::Relay { node_dir } => step::relay(&node_dir)?,
+            SlurmCommand::Survey { query } => {
+                let shares = serde_json::from_str::<Query>(&query)?.answer()?;
+                output::print(serde_json::to_string(&shares)? + "\n")?;
             }
-            SlurmCommand::Room { job_id, scratch } => leftovers::serve_room(job_id, &scratch)?,
+            SlurmCommand::Reclaim { job_id, scratch } => reclaimer::serve(job_id, &scratch)?,
         }
-        Ok(SUCCESS)
+        Ok(exit::SUCCESS)
     }
+}
+
+/// Write site.toml, a site key and the three hooks into DIR, and print the lines for slurm.conf
+///
+/// Run it as root, and give every node the same DIR. Run again, it keeps the key and your edits,
+/// and points the hooks at the binary that runs it.
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  sudo mayfly slurm init /etc/mayfly --scratch /nvme")]
+struct Init {
+    /// The site's folder
+    #[arg(value_name = "DIR")]
+    dir: PathBuf,
+
+    /// The node-local storage that jobs pool. Needed the first time
+    #[arg(long, value_name = "PATH")]
+    scratch: Option<PathBuf>,
 }

@@ -8,18 +8,18 @@ use clap::Args;
 use mayfly_daemon::control::{NodeStatus, Request, Verb};
 use mayfly_daemon::staging::Outcome;
 
-use crate::instance::Instance;
+use crate::host::storage;
+use crate::instance::{Instance, Transfers, staging};
 use crate::monitor::table::drain_line;
-use crate::options::{S3Options, Selection};
-use crate::transfers::Transfers;
-use crate::{delivery, program, storage};
+use crate::ui::options::{S3Options, Selection};
+use crate::ui::output;
 
 /// Make PATH a writable copy of SOURCE
 #[derive(Args)]
 #[command(after_help = "\
 Example:
   mayfly stage-in --name work /lustre/imagenet data")]
-pub(crate) struct StageIn {
+pub(super) struct StageIn {
     /// A file, a folder or s3://bucket/prefix
     source: OsString,
     /// Relative to the mount, or absolute inside it
@@ -34,7 +34,7 @@ impl StageIn {
     pub(crate) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let transfers = one(&instance, Verb::StageIn, &[self.source, self.path], &self.s3, None)?;
-        delivery::bring_in(&instance, &transfers, &mut || Ok(()))
+        staging::copy_in(&instance, &transfers, &mut || Ok(()))
     }
 }
 
@@ -43,7 +43,7 @@ impl StageIn {
 #[command(after_help = "\
 Example:
   mayfly stage-out --name work ckpt /lustre/run7 --manifest run7.sha256")]
-pub(crate) struct StageOut {
+pub(super) struct StageOut {
     /// Relative to the mount, or absolute inside it
     path: OsString,
     /// A file, a folder or s3://bucket/prefix
@@ -62,7 +62,7 @@ impl StageOut {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let words = [self.path, self.dest];
         let transfers = one(&instance, Verb::StageOut, &words, &self.s3, self.manifest.as_deref())?;
-        delivery::verdict(&delivery::take_out(&instance, &transfers, false, &mut || Ok(()))?)
+        staging::verdict(&staging::copy_all_out(&instance, &transfers, false, &mut || Ok(()))?)
     }
 }
 
@@ -75,12 +75,12 @@ fn one(
     manifest: Option<&Path>,
 ) -> Result<Transfers> {
     let base = storage::working_directory()?;
-    let mut mounts = vec![instance.plan().mount.as_path()];
+    let mut mounts = vec![instance.spec().mount.as_path()];
     mounts.extend(instance.local_nodes().iter().map(|node| node.mount.as_path()));
     let mut transfers = Transfers::empty(s3, manifest, &base);
-    transfers.inherit_s3(&instance.plan().transfers);
+    transfers.inherit_s3(&instance.spec().transfers);
     transfers.add(verb, words, &base, &mounts)?;
-    transfers.check_on_request(&instance.plan().instance_paths())?;
+    transfers.check_on_request(&instance.spec().instance_paths())?;
     Ok(transfers)
 }
 
@@ -89,7 +89,7 @@ fn one(
 #[command(after_help = "\
 Example:
   mayfly run --drain ckpt /lustre/run7 -- sh -c 'python train.py && mayfly drain --wait'")]
-pub(crate) struct Drain {
+pub(super) struct Drain {
     #[command(flatten)]
     selection: Selection,
     /// Return when every finished file is safe at its destination
@@ -102,8 +102,8 @@ impl Drain {
         let instance = Instance::find(self.selection.name.as_deref())?;
         if self.wait {
             let outcome: Outcome = instance.ask(&Request::WaitForDrains)?;
-            delivery::unfinished(&outcome).iter().for_each(program::say);
-            ensure!(outcome.is_complete(), "the drain failed: {}", delivery::shortfall(&outcome));
+            staging::unfinished(&outcome).iter().for_each(output::say);
+            ensure!(outcome.is_complete(), "the drain failed: {}", staging::shortfall(&outcome));
             return Ok(());
         }
         let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
@@ -112,6 +112,6 @@ impl Drain {
             .flat_map(|node| &node.staging.drains)
             .map(|it| drain_line(it) + "\n")
             .collect();
-        Ok(program::print(if lines.is_empty() { "no drain is running\n" } else { &lines })?)
+        Ok(output::print(if lines.is_empty() { "no drain is running\n" } else { &lines })?)
     }
 }

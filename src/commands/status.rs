@@ -6,15 +6,15 @@ use clap::Args;
 use crate::instance::Instance;
 use crate::monitor::overview::Overview;
 use crate::monitor::table;
-use crate::options::Selection;
-use crate::{json, program};
+use crate::ui::options::Selection;
+use crate::ui::{json, output};
 
 /// Show each node's state, what it holds, and what its programs have done
 #[derive(Args)]
 #[command(after_help = "\
 Example:
   mayfly status --name work --json | jq '.nodes[].stored_bytes'")]
-pub(crate) struct Status {
+pub(super) struct Status {
     #[command(flatten)]
     selection: Selection,
     /// Print JSON
@@ -29,6 +29,6 @@ impl Status {
             true => json::document(overview.published())?,
             false => table::sums(&overview).join("\n") + "\n",
         };
-        Ok(program::print(text)?)
+        Ok(output::print(text)?)
     }
 }

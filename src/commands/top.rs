@@ -1,27 +1,23 @@
 //! `mayfly top`. On a terminal it redraws one screen; elsewhere it prints a table after another.
 
-use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
+use std::io;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
+use crate::host::signals::{Received, Signals};
 use crate::instance::Instance;
 use crate::monitor::overview::Overview;
 use crate::monitor::table;
-use crate::options::Selection;
-use crate::signals::{Received, Signals};
-use crate::{program, units};
+use crate::ui::options::Selection;
+use crate::ui::screen::Screen;
+use crate::ui::{output, units};
 
 /// The first table comes this soon, and signals and keys are noticed this often.
 const FIRST_INTERVAL: Duration = Duration::from_millis(300);
 const TICK: Duration = Duration::from_millis(100);
-/// Escape sequences: the alternate screen without a cursor or line wrap, and the way back.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
 /// Watch each node's throughput, operations, latency and space, and the progress of staging
 #[derive(Args)]
@@ -32,7 +28,7 @@ on the node already, stored or cached. Press q to leave.
 Example:
   mayfly top --name work
   srun --jobid 4711 --overlap -N1 --pty mayfly top")]
-pub(crate) struct Top {
+pub(super) struct Top {
     #[command(flatten)]
     selection: Selection,
 
@@ -52,7 +48,7 @@ impl Top {
         if instance.is_alive() {
             return watched;
         }
-        program::say(format_args!("{} has ended", instance.plan().name));
+        output::say(format_args!("{} has ended", instance.spec().name));
         Ok(())
     }
 
@@ -72,7 +68,7 @@ impl Top {
                 break;
             }
             let text = match &screen {
-                Some(screen) => screen.frame(&earlier, &now),
+                Some(screen) => screen.frame(|height| table::rates(&earlier, &now, height)),
                 None => table::rates(&earlier, &now, usize::MAX).join("\n") + "\n\n",
             };
             // A reader that has had enough, like `head`, ends this.
@@ -96,49 +92,4 @@ fn wait(pause: Duration, signals: &Signals, screen: Option<&Screen>) -> bool {
         }
     }
     true
-}
-
-/// The terminal, for as long as `top` has it.
-struct Screen {
-    /// The keyboard's settings as they were, if there is one.
-    keyboard: Option<Termios>,
-}
-
-impl Screen {
-    fn enter() -> Result<Screen> {
-        let screen = Screen { keyboard: termios::tcgetattr(io::stdin()).ok() };
-        if let Some(mut settings) = screen.keyboard.clone() {
-            settings.local_modes.remove(LocalModes::ICANON | LocalModes::ECHO);
-            termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?;
-        }
-        program::print(ENTER)?;
-        Ok(screen)
-    }
-
-    fn frame(&self, earlier: &Overview, now: &Overview) -> String {
-        let rows = termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_row.into());
-        let height = if rows == 0 { usize::MAX } else { rows };
-        let mut lines = table::rates(earlier, now, height);
-        lines[1] = format!("\x1b[7m{}\x1b[m", lines[1]);
-        lines.truncate(height);
-        format!("\x1b[H\x1b[K{}\x1b[J", lines.join("\n\x1b[K"))
-    }
-
-    fn is_dismissed(&self) -> bool {
-        let (input, mut keys) = (io::stdin(), [0; 64]);
-        let mut wanted = [PollFd::new(input.as_fd(), PollFlags::POLLIN)];
-        self.keyboard.is_some()
-            && poll(&mut wanted, PollTimeout::ZERO) == Ok(1)
-            && nix::unistd::read(&input, &mut keys).is_ok()
-            && keys.iter().any(|key| key.eq_ignore_ascii_case(&b'q'))
-    }
-}
-
-impl Drop for Screen {
-    fn drop(&mut self) {
-        let _ = program::print(LEAVE);
-        if let Some(settings) = &self.keyboard {
-            let _ = termios::tcsetattr(io::stdin(), OptionalActions::Flush, settings);
-        }
-    }
 }

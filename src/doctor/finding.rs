@@ -24,7 +24,7 @@ pub(crate) struct Finding {
 }
 
 impl Level {
-    pub(super) fn of(
+    pub(crate) fn of(
         self,
         check: &'static str,
         text: impl Display,
@@ -47,7 +47,7 @@ impl Level {
 }
 
 impl Finding {
-    pub(super) fn ok(check: &'static str, text: impl Display) -> Finding {
+    pub(crate) fn ok(check: &'static str, text: impl Display) -> Finding {
         Finding { check, level: Level::Ok, text: text.to_string(), remedy: None }
     }
 

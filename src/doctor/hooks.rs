@@ -1,4 +1,4 @@
-//! Checks of Slurm's settings, and of the folder that `mayfly slurm init` has written.
+//! Checks of Slurm's settings, and of the directory that `mayfly slurm init` has written.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -7,23 +7,24 @@ use anyhow::{Context, ensure};
 
 use super::finding::Finding;
 use super::finding::Level::{Problem, Warning};
-use crate::hooks::init::HOOKS;
-use crate::hooks::site::{KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
+use super::program;
 use crate::slurm::config::Config;
+use crate::slurm::install::HOOKS;
+use crate::slurm::site::{KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
 
-const USUAL_FOLDER: &str = "/etc/mayfly";
+const USUAL_DIR: &str = "/etc/mayfly";
 
 /// Also returns the site's scratch, if the hooks are set up.
 pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Option<PathBuf>) {
     let config = Config::load();
     let of_prolog = config.as_ref().and_then(Config::prolog).and_then(Path::parent);
-    let mut usual = of_prolog.into_iter().chain([Path::new(USUAL_FOLDER)]);
-    let folder = named.as_deref().or_else(|| usual.find(|it| it.join(SETTINGS_FILE).exists()));
+    let mut usual = of_prolog.into_iter().chain([Path::new(USUAL_DIR)]);
+    let dir = named.as_deref().or_else(|| usual.find(|it| it.join(SETTINGS_FILE).exists()));
 
     let mut findings = Vec::new();
-    for found in config.iter().flat_map(Config::findings) {
-        let level = if found.fatal && folder.is_some() { Problem } else { Warning };
-        let scope = if folder.is_some() { "" } else { "for the hooks, not `mayfly run`: " };
+    for found in config.iter().flat_map(Config::obstacles) {
+        let level = if found.fatal && dir.is_some() { Problem } else { Warning };
+        let scope = if dir.is_some() { "" } else { "for the hooks, not `mayfly run`: " };
         findings.push(level.of_message("slurm", format!("{scope}{}", found.text), ""));
     }
     if findings.is_empty() {
@@ -32,14 +33,14 @@ pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Option<PathBuf>)
             None => Finding::ok("slurm", "there is no slurm.conf here to check"),
         });
     }
-    let Some(folder) = folder else { return (findings, None) };
-    let site = Site::load(folder);
+    let Some(dir) = dir else { return (findings, None) };
+    let site = Site::load(dir);
     findings.push(match &site {
-        Ok(_) => Finding::ok("site", format!("{} is sound", folder.join(SETTINGS_FILE).display())),
+        Ok(_) => Finding::ok("site", format!("{} is sound", dir.join(SETTINGS_FILE).display())),
         Err(error) => Problem.of_message("site", error, "correct it, or run `mayfly slurm init`"),
     });
-    findings.extend(HOOKS.iter().filter_map(|(name, _)| hook(&folder.join(name))));
-    findings.push(key(&folder.join(KEY_FILE)));
+    findings.extend(HOOKS.iter().filter_map(|(name, _)| hook(&dir.join(name))));
+    findings.push(key(&dir.join(KEY_FILE)));
     (findings, site.ok().map(|site| site.scratch))
 }
 
@@ -47,7 +48,7 @@ pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Option<PathBuf>)
 fn hook(path: &Path) -> Option<Finding> {
     let check = || {
         let script = std::fs::read(path)?;
-        ensure!(super::program::interpreter(&script)?.is_some(), "it has no #! line");
+        ensure!(program::interpreter(&script)?.is_some(), "it has no #! line");
         ensure!(path.metadata()?.mode() & 0o100 != 0, "it is not executable; give it mode 755");
         Ok(())
     };
@@ -62,11 +63,12 @@ fn key(path: &Path) -> Finding {
         |text: &str| Problem.of("key", format!("the site key {} {text}", path.display()), RENEW);
     match path.metadata() {
         Err(error) => problem(&format!("cannot be found: {error}")),
-        Ok(facts) if facts.mode() & 0o077 != 0 => {
-            problem(&format!("has mode {:o}, not 600, so others may know it", facts.mode() & 0o777))
-        }
-        Ok(facts) if facts.uid() != 0 => problem("does not belong to root"),
-        Ok(facts) if facts.len() < KEY_BYTES as u64 => problem("is too short"),
+        Ok(metadata) if metadata.mode() & 0o077 != 0 => problem(&format!(
+            "has mode {:o}, not 600, so others may know it",
+            metadata.mode() & 0o777
+        )),
+        Ok(metadata) if metadata.uid() != 0 => problem("does not belong to root"),
+        Ok(metadata) if metadata.len() < KEY_BYTES as u64 => problem("is too short"),
         Ok(_) => Finding::ok("key", format!("only root can read {}", path.display())),
     }
 }

@@ -1,14 +1,14 @@
-//! Checks of the machine: its limits, and the folders that a plan would use.
+//! Checks of the machine: its limits, and the directories that a spec would use.
 
 use std::path::Path;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use nix::sys::statvfs::statvfs;
 
 use super::finding::Finding;
 use super::finding::Level::{Problem, Warning};
-use crate::plan::{Layout, Plan};
-use crate::{storage, units};
+use crate::host::storage;
+use crate::instance::{Role, Spec};
+use crate::ui::units;
 
 /// A daemon has a descriptor for each program on its node, and two for each peer in use.
 const OPEN_FILES_MIN: u64 = 1024;
@@ -48,12 +48,13 @@ pub(super) fn limits() -> Vec<Finding> {
     findings
 }
 
-pub(super) fn storage(plan: &Plan) -> Vec<Finding> {
-    let daemons = if matches!(plan.layout, Layout::Local) { plan.nodes.into() } else { 1 };
-    let mut findings = scratch(plan, daemons);
-    findings.extend(mount(&plan.mount));
-    let runtime = storage::nearest_existing(&plan.folder);
-    let (free, wanted) = (free_bytes(runtime), SHARED_MEMORY_AMPLE_BYTES * daemons);
+pub(super) fn directories(spec: &Spec) -> Vec<Finding> {
+    let daemons = if matches!(spec.role, Role::Local) { spec.nodes.into() } else { 1 };
+    let mut findings = scratch(spec, daemons);
+    findings.extend(mount(&spec.mount));
+    let runtime = storage::nearest_existing(&spec.dir);
+    let (free, wanted) =
+        (storage::free_bytes(runtime).unwrap_or(0), SHARED_MEMORY_AMPLE_BYTES * daemons);
     if free < wanted {
         let (free, wanted) = (units::size(free), units::size(wanted));
         let text =
@@ -64,30 +65,25 @@ pub(super) fn storage(plan: &Plan) -> Vec<Finding> {
     findings
 }
 
-fn free_bytes(folder: &Path) -> u64 {
-    statvfs(folder)
-        .map_or(0, |facts| facts.blocks_available().saturating_mul(facts.fragment_size()))
-}
-
-fn scratch(plan: &Plan, daemons: u64) -> Vec<Finding> {
+fn scratch(spec: &Spec, daemons: u64) -> Vec<Finding> {
     const ANOTHER: &str = "name a local disk or /dev/shm with --scratch";
-    let (folder, shown) = (plan.scratch.as_path(), plan.scratch.display());
+    let (dir, shown) = (spec.scratch.as_path(), spec.scratch.display());
     let problem =
         |text: &str, remedy: &str| Problem.of("scratch", format!("{shown} {text}"), remedy);
-    if !folder.exists() {
+    if !dir.exists() {
         return vec![problem("does not exist", &format!("mount or create it, or {ANOTHER}"))];
     }
-    if !storage::is_writable_folder(folder) {
+    if !storage::is_writable_dir(dir) {
         let remedy = format!("have an admin give it mode 1777, or {ANOTHER}");
         return vec![problem("is not a folder that you can write to", &remedy)];
     }
     let mut findings = Vec::new();
-    if storage::is_remote(folder) {
+    if storage::is_remote(dir) {
         findings.push(problem("is on a network or FUSE file system, not a local one", ANOTHER));
     }
-    let free = free_bytes(folder);
+    let free = storage::free_bytes(dir).unwrap_or(0);
     let has_only = format!("is small: it has only {} free", units::size(free));
-    match plan.capacity_bytes.map(|bytes| bytes.saturating_mul(daemons)) {
+    match spec.capacity_bytes.map(|bytes| bytes.saturating_mul(daemons)) {
         Some(wanted) if wanted > free => findings.push(problem(
             &format!("{has_only}, and --capacity asks for {}", units::size(wanted)),
             "lower --capacity, free some space, or name a larger disk with --scratch",
@@ -98,7 +94,7 @@ fn scratch(plan: &Plan, daemons: u64) -> Vec<Finding> {
         }
         _ => {}
     }
-    if !storage::allows_exec(folder) {
+    if !storage::allows_exec(dir) {
         let text = format!("{shown} is mounted noexec: the shim cannot run or load what is stored");
         findings.push(Warning.of("scratch", text, format!("remount it with exec, or {ANOTHER}")));
     }
@@ -109,14 +105,14 @@ fn scratch(plan: &Plan, daemons: u64) -> Vec<Finding> {
     findings
 }
 
-fn mount(folder: &Path) -> Option<Finding> {
-    let nearest = storage::nearest_existing(folder);
-    let text = if nearest != folder {
-        (!storage::is_writable_folder(nearest)).then_some("cannot be created")?
+fn mount(dir: &Path) -> Option<Finding> {
+    let nearest = storage::nearest_existing(dir);
+    let text = if nearest != dir {
+        (!storage::is_writable_dir(nearest)).then_some("cannot be created")?
     } else {
-        let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let is_empty = dir.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         (!is_empty).then_some("is not an empty folder")?
     };
-    let text = format!("{} {text}", folder.display());
+    let text = format!("{} {text}", dir.display());
     Some(Problem.of("mount", text, "give --mount a new or empty folder of your own"))
 }

@@ -11,21 +11,21 @@ mod trial;
 use std::path::PathBuf;
 
 use self::finding::{Finding, Level};
-use crate::monitor::metrics;
-use crate::plan::Plan;
-use crate::start::Start;
+use crate::instance::Spec;
+use crate::monitor::metrics_server;
+use crate::ui::options::LaunchOptions;
 
-/// Checks this machine for an instance with the options of `start`.
-pub(crate) fn examine_node(mut start: Start, site_folder: Option<PathBuf>) -> Vec<Finding> {
-    let (of_slurm, site_scratch) = hooks::examine(site_folder);
-    start.options.scratch = start.options.scratch.or(site_scratch);
+/// Checks this machine for an instance with these options.
+pub(crate) fn examine_node(mut launch: LaunchOptions, site_dir: Option<PathBuf>) -> Vec<Finding> {
+    let (of_slurm, site_scratch) = hooks::examine(site_dir);
+    launch.start.scratch = launch.start.scratch.or(site_scratch);
     let mut findings = machine::limits();
-    match start.plan(&format!("doctor-{}", std::process::id())) {
-        Ok(plan) => {
-            findings.extend(machine::storage(&plan));
+    match Spec::for_user(&format!("doctor-{}", std::process::id()), &launch) {
+        Ok(spec) => {
+            findings.extend(machine::directories(&spec));
             let can_start = findings.iter().all(|finding| finding.level != Level::Problem);
-            findings.extend(options(&plan));
-            findings.extend(trial::fronts(&plan, can_start));
+            findings.extend(options(&spec));
+            findings.extend(trial::fronts(&spec, can_start));
         }
         Err(error) => findings.push(Level::Problem.of_message("options", error, "correct that")),
     }
@@ -33,10 +33,10 @@ pub(crate) fn examine_node(mut start: Start, site_folder: Option<PathBuf>) -> Ve
     findings
 }
 
-fn options(plan: &Plan) -> impl Iterator<Item = Finding> {
-    let listened = plan.monitoring.metrics.map(metrics::listen).transpose().map(drop);
+fn options(spec: &Spec) -> impl Iterator<Item = Finding> {
+    let listened = spec.monitoring.metrics.map(metrics_server::listen).transpose().map(drop);
     let checks = [
-        ("staging", plan.check_transfers(), "correct the path, or its permissions"),
+        ("staging", spec.check_transfers(), "correct the path, or its permissions"),
         ("metrics", listened, "choose a free port, on an address of this machine"),
     ];
     checks.into_iter().filter_map(|(check, result, remedy)| {

@@ -14,7 +14,8 @@ use nix::libc::{S_ISGID, S_ISUID};
 
 use super::finding::Finding;
 use super::finding::Level::{Problem, Warning};
-use crate::{program, shim, units};
+use crate::host::{process, shim};
+use crate::ui::units;
 
 /// The `#!` line, the loader's name and Go's note are all this near the start.
 const HEAD_BYTES: u64 = 4096;
@@ -47,7 +48,7 @@ fn find(name: &Path) -> Result<PathBuf> {
         ensure!(name.is_file(), "there is no file {name:?}");
         return Ok(name.to_owned());
     }
-    program::find_on_path(name)
+    process::find_on_path(name)
         .with_context(|| format!("there is no {name:?} on PATH; for a file here, write ./NAME"))
 }
 
@@ -74,7 +75,8 @@ fn survey_of(path: &Path) -> Option<Survey> {
 /// Why the shim would not be loaded into a program, or would be of no use there.
 fn obstacle(path: &Path, head: &[u8]) -> Option<&'static str> {
     let has = |bytes: &[u8]| head.windows(bytes.len()).any(|window| window == bytes);
-    let changes_user = path.metadata().is_ok_and(|facts| facts.mode() & (S_ISUID | S_ISGID) != 0);
+    let changes_user =
+        path.metadata().is_ok_and(|metadata| metadata.mode() & (S_ISUID | S_ISGID) != 0);
     Some(match survey_of(path) {
         None => "is neither an x86-64 program nor a script with a #! line",
         Some(_) if has(GO_BUILD_ID) => "is written in Go",

@@ -5,9 +5,9 @@ use std::process::Stdio;
 
 use super::finding::Finding;
 use super::finding::Level::{Problem, Warning};
-use crate::options::Access;
-use crate::plan::Plan;
-use crate::{program, shim};
+use crate::host::{process, shim};
+use crate::instance::Spec;
+use crate::ui::options::Access;
 
 /// Writes and reads a file with nothing but the shell, and so with nothing but glibc.
 const SCRIPT: &str =
@@ -17,19 +17,19 @@ const TRACED: &str = "mayfly[";
 const UNPATCHED: &str = "cannot be patched";
 
 /// Without `can_start`, no job is tried.
-pub(super) fn fronts(plan: &Plan, can_start: bool) -> Vec<Finding> {
+pub(super) fn fronts(spec: &Spec, can_start: bool) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if plan.shim.is_some() && can_start {
-        findings.push(shim(plan));
+    if spec.shim.is_some() && can_start {
+        findings.push(preload(spec));
     }
-    if plan.access != Access::Preload {
-        findings.extend(fuse(plan, can_start));
+    if spec.access != Access::Preload {
+        findings.extend(fuse(spec, can_start));
     }
     findings
 }
 
-fn shim(plan: &Plan) -> Finding {
-    let trace = match run(plan, "preload") {
+fn preload(spec: &Spec) -> Finding {
+    let trace = match run(spec, "preload") {
         Ok(trace) => trace,
         Err(why) => {
             let remedy = "it needs Linux 4.14, /proc and glibc 2.28; else use --access fuse";
@@ -44,10 +44,10 @@ fn shim(plan: &Plan) -> Finding {
     }
 }
 
-fn fuse(plan: &Plan, can_start: bool) -> Option<Finding> {
+fn fuse(spec: &Spec, can_start: bool) -> Option<Finding> {
     let tried = match mayfly_daemon::process::fuse_available() {
         Ok(()) if !can_start => return None,
-        Ok(()) => run(plan, "fuse"),
+        Ok(()) => run(spec, "fuse"),
         Err(why) => Err(why),
     };
     let Err(why) = tried else {
@@ -56,16 +56,16 @@ fn fuse(plan: &Plan, can_start: bool) -> Option<Finding> {
     let remedy = "have an admin install fuse3 and open /dev/fuse to you (--allow-other also needs \
         user_allow_other in /etc/fuse.conf), or use --access preload, which serves all but static \
         and Go programs";
-    let level = if plan.needs_fuse() { Problem } else { Warning };
+    let level = if spec.needs_fuse() { Problem } else { Warning };
     Some(level.of("fuse", format!("FUSE cannot be mounted: {why}"), remedy))
 }
 
 /// Runs a job on one daemon. Returns the shim's trace, or else what was said of the failure.
-fn run(plan: &Plan, access: &str) -> Result<Vec<String>, String> {
-    let mut job = program::myself("run");
-    job.args(["--name", &plan.name, "--access", access, "--no-summary", "--log", "/dev/null"]);
-    job.args((plan.allow_other && access == "fuse").then_some("--allow-other"));
-    job.arg("--scratch").arg(&plan.scratch).args(["--", "/bin/sh", "-c", SCRIPT]);
+fn run(spec: &Spec, access: &str) -> Result<Vec<String>, String> {
+    let mut job = process::myself("run");
+    job.args(["--name", &spec.name, "--access", access, "--no-summary", "--log", "/dev/null"]);
+    job.args((spec.allow_other && access == "fuse").then_some("--allow-other"));
+    job.arg("--scratch").arg(&spec.scratch).args(["--", "/bin/sh", "-c", SCRIPT]);
     shim::detach(&mut job).env_remove("SLURM_JOB_ID").env("MAYFLY_TRACE", "1");
     let output = job.stdin(Stdio::null()).output().map_err(|error| error.to_string())?;
     let said = String::from_utf8_lossy(&output.stderr);

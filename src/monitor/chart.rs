@@ -3,11 +3,11 @@
 
 use std::fmt::Write;
 
-use crate::units;
+use crate::ui::units;
 
 const WIDTH: f64 = 520.0;
 const HEIGHT: f64 = 170.0;
-/// The edges of the plot, which leave room for the axes' labels.
+/// The edges of the plot, which leave space for the axes' labels.
 const LEFT: f64 = 62.0;
 const RIGHT: f64 = WIDTH - 18.0;
 const TOP: f64 = 10.0;
@@ -16,7 +16,7 @@ const LEVELS_MAX: f64 = 4.0;
 const TICKS_MAX: f64 = 8.0;
 
 /// Values at equal distances. The name is also its class in the style sheet.
-pub(super) struct Series(pub(super) &'static str, pub(super) Vec<f64>);
+pub(super) struct Series(pub(crate) &'static str, pub(crate) Vec<f64>);
 
 #[derive(Clone, Copy)]
 pub(super) enum Unit {

@@ -1,30 +1,22 @@
-//! Prometheus metrics: the keeper serves those of its machine's daemons, asking them at each scrape.
+//! Prometheus metrics of this machine's daemons, which are asked at each scrape.
 //!
-//! So no daemon speaks HTTP, and one that is down is reported as such. Whoever reaches the port can
-//! read the metrics, which therefore hold no path.
+//! Whoever reaches the port can read the metrics, which therefore hold no path.
 
 use std::fmt;
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use mayfly_daemon::control::{Client, NodeState, NodeStatus, Request};
 use mayfly_daemon::staging::DrainStatus;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
-use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::MetricType::{Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 
-use crate::footprint::LocalNode;
-use crate::instance::Instance;
+use crate::instance::{Instance, LocalNode};
 
-/// How many scrapes are served at once, and how long each side of one may take.
-const THREADS: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(2);
-const REQUEST_BYTES_MAX: usize = 8 << 10;
-const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 type Figure = (&'static str, MetricType, &'static str, fn(&NodeStatus) -> f64);
 
@@ -51,65 +43,16 @@ fn of_drains(node: &NodeStatus, figure: fn(&DrainStatus) -> u64) -> f64 {
     node.staging.drains.iter().map(figure).sum::<u64>() as f64
 }
 
-pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind(address).with_context(|| format!("cannot use --metrics {address}"))
-}
-
-/// Answers scrapes for as long as this process lives.
-pub(crate) fn serve(listener: &TcpListener, instance: &Instance) -> io::Result<()> {
-    for _ in 0..THREADS {
-        let (listener, instance) = (listener.try_clone()?, instance.clone());
-        thread::Builder::new().spawn(move || {
-            for stream in listener.incoming() {
-                match stream {
-                    Ok(stream) => _ = answer(stream, &instance),
-                    Err(_) => thread::sleep(PATIENCE),
-                }
-            }
-        })?;
-    }
-    Ok(())
-}
-
-fn answer(mut stream: TcpStream, instance: &Instance) -> Result<()> {
-    let request = read_head(&mut stream)?;
-    let mut words = request.split([' ', '?']);
-    let (status, kind, body) = match (words.next(), words.next()) {
-        (Some("GET"), Some("/metrics")) => ("200 OK", CONTENT_TYPE, scrape(instance)?),
-        _ => ("404 Not Found", "text/plain", "There is only GET /metrics.\n".to_owned()),
-    };
-    let head =
-        format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
-    stream.set_write_timeout(Some(PATIENCE))?;
-    Ok(stream.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}").as_bytes())?)
-}
-
-fn read_head(stream: &mut TcpStream) -> io::Result<String> {
-    let (since, mut head, mut length) = (Instant::now(), [0; REQUEST_BYTES_MAX], 0);
-    loop {
-        // A timeout of zero is an error, which is what a late client deserves.
-        stream.set_read_timeout(Some(PATIENCE.saturating_sub(since.elapsed())))?;
-        match stream.read(&mut head[length..])? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            more => length += more,
-        }
-        let text = String::from_utf8_lossy(&head[..length]);
-        if text.contains("\n\r\n") || text.contains("\n\n") {
-            return Ok(text.into_owned());
-        }
-    }
-}
-
-fn scrape(instance: &Instance) -> Result<String> {
+pub(super) fn scrape(instance: &Instance) -> Result<String> {
     let describe = |node: &LocalNode| {
-        let client = Client::greet(Client::dial(&node.folder).ok()?, PATIENCE).ok()?;
-        client.request(&Request::OwnStatus, PATIENCE, &mut ()).ok()
+        let client = Client::greet(Client::dial(&node.dir).ok()?, TIMEOUT).ok()?;
+        client.request(&Request::OwnStatus, TIMEOUT, &mut ()).ok()
     };
     let nodes = instance.local_nodes().iter().map(|node| {
         describe(node).unwrap_or_else(|| NodeStatus { rank: node.rank, ..NodeStatus::default() })
     });
     let mut registry = Registry::with_prefix("mayfly");
-    let name = instance.plan().name.clone();
+    let name = instance.spec().name.clone();
     registry.register_collector(Box::new(Scrape { name, nodes: nodes.collect() }));
     let mut body = String::new();
     text::encode(&mut body, &registry)?;

@@ -1,52 +1,53 @@
 //! The overview: what every node says of itself at one moment, and the sum of that.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
 use mayfly_daemon::activity::{Activity, TransferStatus};
-use mayfly_daemon::control::{NodeState, NodeStatus};
+use mayfly_daemon::control::{Bypass, NodeState, NodeStatus};
 use serde::Serialize;
 
-use super::bypass;
-use crate::instance::Instance;
-use crate::plan::Layout;
+use crate::instance::{Instance, Role};
+
+const HOSTS_SHOWN: usize = 8;
 
 /// What `status --json` prints. The field names are a promise to users.
 #[derive(Serialize)]
 pub(crate) struct Overview {
-    pub(super) name: String,
-    pub(super) mount: PathBuf,
-    pub(super) copies: u8,
+    pub(crate) name: String,
+    pub(crate) mount: PathBuf,
+    pub(crate) copies: u8,
     started_unix_seconds: u64,
     pub(super) elapsed_seconds: f64,
     /// Of the nodes that are up.
     pub(super) activity: Activity,
     local_share: Option<f64>,
-    pub(super) nodes: Vec<NodeStatus>,
+    pub(crate) nodes: Vec<NodeStatus>,
 }
 
 impl Overview {
     pub(crate) fn of(instance: &Instance) -> Result<Overview> {
-        let plan = instance.plan();
+        let spec = instance.spec();
         let mut nodes = match instance.status() {
             // If every daemon is here and none answers, that is the status.
-            Err(_) if matches!(plan.layout, Layout::Local) => {
-                (0..plan.nodes).map(|rank| NodeStatus { rank, ..NodeStatus::default() }).collect()
+            Err(_) if matches!(spec.role, Role::Local) => {
+                (0..spec.nodes).map(|rank| NodeStatus { rank, ..NodeStatus::default() }).collect()
             }
             nodes => nodes?,
         };
         for node in &mut nodes {
-            node.scratch.get_or_insert_with(|| plan.node_scratch(node.rank));
+            node.scratch.get_or_insert_with(|| spec.node_scratch(node.rank));
         }
         let activity = nodes.iter().fold(Activity::default(), |sum, node| sum.plus(&node.activity));
-        let started = plan.began.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let started = spec.began.duration_since(UNIX_EPOCH).unwrap_or_default();
         Ok(Overview {
-            name: plan.name.clone(),
-            mount: plan.mount.clone(),
-            copies: plan.copies,
+            name: spec.name.clone(),
+            mount: spec.mount.clone(),
+            copies: spec.copies,
             started_unix_seconds: started.as_secs(),
-            elapsed_seconds: plan.age().as_secs_f64(),
+            elapsed_seconds: spec.age().as_secs_f64(),
             local_share: activity.local_share(),
             activity,
             nodes,
@@ -66,11 +67,11 @@ impl Overview {
         self.nodes.iter().all(|node| node.state == NodeState::Up && !node.restarted)
     }
 
-    pub(super) fn sum(&self, figure: impl Fn(&NodeStatus) -> u64) -> u64 {
+    pub(crate) fn sum(&self, figure: impl Fn(&NodeStatus) -> u64) -> u64 {
         self.nodes.iter().map(figure).fold(0, u64::saturating_add)
     }
 
-    pub(super) fn transfers(&self) -> impl Iterator<Item = &TransferStatus> {
+    pub(crate) fn transfers(&self) -> impl Iterator<Item = &TransferStatus> {
         self.nodes.iter().flat_map(|node| &node.transfers)
     }
 
@@ -90,11 +91,42 @@ impl Overview {
             sentence("down, and not counted", |node| node.state == NodeState::Down),
             sentence("slow to answer; check the load, disk and network there", |node| node.slow),
             sentence("restarted, and counted only since then", |node| node.restarted),
-            bypass::unserved_programs(self),
-            bypass::stray_writes(self),
+            unserved_programs(self),
+            stray_writes(self),
         ]
         .into_iter()
         .flatten()
         .collect()
     }
+}
+
+/// Names each program that had neither the shim nor FUSE.
+fn unserved_programs(overview: &Overview) -> Option<String> {
+    let programs = gather(overview, |bypass| &bypass.unserved_programs)?;
+    Some(format!(
+        "these programs cannot load the shim, and without FUSE did not see the mount: {programs}"
+    ))
+}
+
+/// Names what programs have written to the real directory at the mount's path.
+pub(crate) fn stray_writes(overview: &Overview) -> Option<String> {
+    let names = gather(overview, |bypass| &bypass.beneath_mount)?;
+    let nodes = overview.nodes.iter().filter(|node| !node.bypass.beneath_mount.is_empty());
+    let hosts: BTreeSet<_> = nodes.filter_map(|node| node.host.as_deref()).collect();
+    let mut hosts = Vec::from_iter(hosts);
+    if hosts.len() > HOSTS_SHOWN {
+        hosts.splice(HOSTS_SHOWN.., ["and others"]);
+    }
+    Some(format!(
+        "a program without the shim wrote beneath the mount point, so this is not in the file \
+         system and is not staged out: {names}; it is in the real folder {} on {}",
+        overview.mount.display(),
+        hosts.join(", ")
+    ))
+}
+
+fn gather(overview: &Overview, list: fn(&Bypass) -> &Vec<String>) -> Option<String> {
+    let names = overview.nodes.iter().flat_map(|node| list(&node.bypass)).map(String::as_str);
+    let names = Vec::from_iter(names.collect::<BTreeSet<_>>());
+    (!names.is_empty()).then(|| names.join(", "))
 }

@@ -5,11 +5,12 @@ use std::time::Duration;
 use mayfly_daemon::activity::TransferState;
 use mayfly_daemon::control::NodeStatus;
 
-use super::chart::{self, Series, Unit};
+use super::chart::{Series, Unit};
 use super::overview::Overview;
 use super::report::{Report, Step};
-use super::table;
-use crate::units::{self, count, latency, percent, size};
+use super::{chart, table};
+use crate::ui::units;
+use crate::ui::units::{count, latency, percent, size};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">

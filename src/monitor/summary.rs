@@ -6,10 +6,11 @@ use mayfly_daemon::activity::TransferKind;
 use mayfly_daemon::staging::{Totals, printable};
 
 use super::overview::Overview;
-use crate::delivery::{Delivered, amount};
-use crate::units;
+use crate::instance::StageOutResult;
+use crate::instance::staging::amount;
+use crate::ui::units;
 
-pub(crate) fn lines(overview: &Overview, delivered: Option<&Delivered>) -> Vec<String> {
+pub(crate) fn lines(overview: &Overview, staged: Option<&StageOutResult>) -> Vec<String> {
     let activity = &overview.activity;
     let age = units::duration(Duration::from_secs_f64(overview.elapsed_seconds));
     let nodes = units::count(overview.nodes.len() as u64, "node");
@@ -23,7 +24,7 @@ pub(crate) fn lines(overview: &Overview, delivered: Option<&Delivered>) -> Vec<S
     ]
     .into_iter()
     .chain(staging(overview))
-    .chain(delivered.into_iter().flat_map(unsaved))
+    .chain(staged.into_iter().flat_map(unsaved))
     .chain([format!("programs waited {waited} on Mayfly, in {operations}")])
     .chain(overview.troubles());
     let title = format!("{} ran for {age} on {nodes}", overview.name);
@@ -53,11 +54,11 @@ pub(super) fn staging(overview: &Overview) -> Option<String> {
 }
 
 /// What the job has written that has reached no destination.
-fn unsaved(delivered: &Delivered) -> Vec<String> {
-    let elsewhere = delivered.unsaved.iter().filter(|it| it.totals.files > 0).map(|it| {
+fn unsaved(staged: &StageOutResult) -> Vec<String> {
+    let elsewhere = staged.unsaved.iter().filter(|it| it.totals.files > 0).map(|it| {
         format!("written and not saved: {}, such as {}", amount(it.totals), it.examples.join(", "))
     });
-    let failed = delivered.deliveries.iter().filter(|it| !it.outcome.is_complete() && !it.absent);
+    let failed = staged.copy_outs.iter().filter(|it| !it.outcome.is_complete() && !it.absent);
     let failed = failed.map(|it| format!("not saved in full: {}", printable(&it.transfer.path)));
     elsewhere.chain(failed).collect()
 }

@@ -8,7 +8,9 @@ use mayfly_daemon::control::{NodeState, NodeStatus, Verb};
 use mayfly_daemon::staging::{DrainStatus, printable};
 
 use super::overview::Overview;
-use crate::{transfers, units};
+use super::summary;
+use crate::instance::transfers;
+use crate::ui::units;
 
 const SUMS: [&str; 3] = ["READ", "WRITTEN", "OPS"];
 const RATES: [&str; 3] = ["READ/s", "WRITTEN/s", "OPS/s"];
@@ -45,13 +47,13 @@ fn lines(
     let mut notes = notes(overview);
     let mut nodes: Vec<_> = overview.nodes.iter().zip(&activities).collect();
     // The title, the head and the total take a line each.
-    let room = height.saturating_sub(notes.len() + 3).max(2);
-    if nodes.len() > room {
+    let rows_max = height.saturating_sub(notes.len() + 3).max(2);
+    if nodes.len() > rows_max {
         nodes.sort_by_key(|(node, activity)| {
             let bytes = activity.read.bytes.saturating_add(activity.written.bytes);
             (node.state == NodeState::Up, !node.slow, Reverse(bytes))
         });
-        notes.insert(0, format!("and {} quieter nodes", nodes.drain(room - 1..).count()));
+        notes.insert(0, format!("and {} quieter nodes", nodes.drain(rows_max - 1..).count()));
     }
     rows.extend(nodes.iter().map(|(node, activity)| row(node, activity, seconds)));
     if overview.nodes.len() > 1 {
@@ -130,7 +132,7 @@ fn notes(overview: &Overview) -> Vec<String> {
         format!("{}: {bytes}/{all_bytes}, {rate}/s, {files}", title(transfer))
     }));
     notes.extend(overview.nodes.iter().flat_map(|node| &node.staging.drains).map(drain_line));
-    notes.extend(super::summary::staging(overview));
+    notes.extend(summary::staging(overview));
     notes
 }
 

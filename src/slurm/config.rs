@@ -19,7 +19,7 @@ pub(crate) struct Config(HashMap<String, String>);
 
 /// Something in slurm.conf that stands in Mayfly's way, and how to mend it.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Finding {
+pub(crate) struct Obstacle {
     pub(crate) text: &'static str,
     /// No job can work like this.
     pub(crate) fatal: bool,
@@ -56,7 +56,7 @@ impl Config {
     }
 
     /// The time between `SIGTERM` and `SIGKILL` at the end of a job.
-    pub(crate) fn kill_wait(&self) -> Duration {
+    pub(super) fn kill_wait(&self) -> Duration {
         let seconds = self.0.get("killwait").and_then(|value| value.parse().ok());
         Duration::from_secs(seconds.unwrap_or(KILL_WAIT_DEFAULT_S))
     }
@@ -65,7 +65,7 @@ impl Config {
         self.0.get("prolog").map(Path::new)
     }
 
-    pub(crate) fn findings(&self) -> Vec<Finding> {
+    pub(crate) fn obstacles(&self) -> Vec<Obstacle> {
         let flags = self.0.get("prologflags").map(|flags| flags.to_lowercase()).unwrap_or_default();
         let has = |flag: &str| flags.split(',').any(|set| set == flag);
         let has_alloc = ALLOC_FLAGS.into_iter().any(has);
@@ -96,7 +96,7 @@ impl Config {
             ),
         ];
         let found = checks.into_iter().filter(|(applies, ..)| *applies);
-        found.map(|(_, fatal, text)| Finding { text, fatal }).collect()
+        found.map(|(_, fatal, text)| Obstacle { text, fatal }).collect()
     }
 }
 
@@ -104,25 +104,25 @@ impl Config {
 mod tests {
     use super::*;
 
-    /// The flag that each finding is about, with a `!` if it is fatal.
-    fn findings(included: &str) -> Vec<String> {
-        let folder = tempfile::tempdir().unwrap();
-        let main = folder.path().join("slurm.conf");
+    /// The flag that each obstacle is about, with a `!` if it is fatal.
+    fn obstacles(included: &str) -> Vec<String> {
+        let dir = tempfile::tempdir().unwrap();
+        let main = dir.path().join("slurm.conf");
         std::fs::write(&main, "ClusterName=c1\n#PrologFlags=Serial\ninclude %c.conf\n").unwrap();
-        std::fs::write(folder.path().join("c1.conf"), included).unwrap();
+        std::fs::write(dir.path().join("c1.conf"), included).unwrap();
         let mut config = Config::default();
         config.read(&main, 0).unwrap();
-        let flag = |it: &Finding| it.text.split([' ', ',']).nth(4).unwrap().to_owned();
-        config.findings().iter().map(|it| flag(it) + if it.fatal { "!" } else { "" }).collect()
+        let flag = |it: &Obstacle| it.text.split([' ', ',']).nth(4).unwrap().to_owned();
+        config.obstacles().iter().map(|it| flag(it) + if it.fatal { "!" } else { "" }).collect()
     }
 
     #[test]
     fn prolog_flags_are_judged() {
-        assert_eq!(findings("prologflags = alloc,\\\ndeferbatch # fine\r\n"), [""; 0]);
-        assert_eq!(findings(""), ["Alloc!"]);
-        assert_eq!(findings("PrologFlags=Contain"), ["DeferBatch"]);
+        assert_eq!(obstacles("prologflags = alloc,\\\ndeferbatch # fine\r\n"), [""; 0]);
+        assert_eq!(obstacles(""), ["Alloc!"]);
+        assert_eq!(obstacles("PrologFlags=Contain"), ["DeferBatch"]);
         assert_eq!(
-            findings("PrologFlags=Alloc,DeferBatch,Serial,RunInJob"),
+            obstacles("PrologFlags=Alloc,DeferBatch,Serial,RunInJob"),
             ["Serial", "RunInJob!"]
         );
     }

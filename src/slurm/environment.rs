@@ -5,7 +5,7 @@ use std::env;
 use anyhow::{Context, Result};
 
 use super::host_list;
-use crate::network;
+use crate::host::network;
 
 /// A variable that Slurm sets, unless it is empty.
 pub(crate) fn variable(name: &str) -> Option<String> {

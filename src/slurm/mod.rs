@@ -1,10 +1,23 @@
-//! Slurm as any process of a job meets it: its variables, its settings, its folders and its steps.
+//! All that Mayfly knows of Slurm. Nothing here knows of an instance.
 //!
-//! Nothing here knows of an instance. The route that an admin installs is in
-//! [`hooks`](crate::hooks).
+//! | For | Modules |
+//! |---|---|
+//! | Any process of a job | [`environment`], [`config`], [`host_list`], [`alarm`] |
+//! | `mayfly run` in a job | [`step`] |
+//! | The admin | [`install`], [`site`] |
+//! | A job of the hooks | [`comment`], [`job_dirs`], [`job_state`], [`batch_script`], [`job_result`] |
+//!
+//! The hooks' processes, which start and end instances, are in `agent::hooks`.
 
+pub(crate) mod alarm;
+pub(crate) mod batch_script;
+pub(crate) mod comment;
 pub(crate) mod config;
 pub(crate) mod environment;
-pub(crate) mod folders;
 pub(crate) mod host_list;
+pub(crate) mod install;
+pub(crate) mod job_dirs;
+pub(crate) mod job_result;
+pub(crate) mod job_state;
+pub(crate) mod site;
 pub(crate) mod step;

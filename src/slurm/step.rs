@@ -1,17 +1,18 @@
-//! The route that needs no admin: one long step of the job, with a keeper as each node's task.
+//! A job's steps. With no admin, an instance is one long step with a keeper as each node's task.
 //!
 //! `srun` copies its input to every task and gathers their output, so it carries the launcher's
 //! orders, the secret among them, and the keepers' reports.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::channel;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use mayfly_daemon::control::Client;
@@ -20,7 +21,7 @@ use nix::unistd::Pid;
 
 use super::config::Config;
 use super::environment::job_id;
-use crate::{program, shim};
+use crate::host::{dirs, process, shim};
 
 /// What a job's environment may hold that would change our own steps.
 const MISLEADING_VARIABLES: [&str; 8] = [
@@ -50,7 +51,7 @@ const STEP_OPTIONS: [&str; 13] = [
     "--quiet",
 ];
 /// How long Slurm may take to start a step.
-const STEP_PATIENCE: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How long a keeper lets programs write after `SIGTERM`. The rest of `KillWait` is for stage-out.
 pub(crate) fn grace() -> Duration {
@@ -83,7 +84,7 @@ fn srun(job_id: u32, nodes: u16, hosts: &[&str], subcommand: &[&str]) -> Result<
 ///
 /// `srun` answers `SIGTERM` by killing its tasks outright, just when they are needed for stage-out.
 fn detached(words: Vec<OsString>) -> Command {
-    let mut command = program::myself("slurm");
+    let mut command = process::myself("slurm");
     shim::detach(&mut command).args(["detach", "--"]).args(words);
     for name in MISLEADING_VARIABLES {
         command.env_remove(name);
@@ -126,7 +127,7 @@ pub(crate) fn ask_every_node(nodes: u16, subcommand: &[&str]) -> Result<(Vec<Str
     let child = child.context("cannot start srun")?;
     let (pid, (sender, outputs)) = (Pid::from_raw(child.id() as i32), channel());
     std::thread::spawn(move || sender.send(child.wait_with_output()));
-    let output = outputs.recv_timeout(STEP_PATIENCE).or_else(|_| {
+    let output = outputs.recv_timeout(STEP_TIMEOUT).or_else(|_| {
         let _ = kill(pid, Signal::SIGKILL);
         outputs.recv()
     })??;
@@ -139,22 +140,22 @@ pub(crate) fn ask_every_node(nodes: u16, subcommand: &[&str]) -> Result<(Vec<Str
 }
 
 /// Reaches a daemon from a machine that has none, through a short step on any node or on a `host`.
-pub(crate) fn connect_from_afar(
+pub(crate) fn connect_through_step(
     job_id: u32,
     host: Option<&str>,
-    node_folder: &Path,
+    node_dir: &Path,
 ) -> Result<Client> {
     let mut words = srun(job_id, 1, host.as_slice(), &["slurm", "relay"])?;
-    words.push(node_folder.into());
+    words.push(node_dir.into());
     let (ours, theirs) = UnixStream::pair()?;
     let (input, output) = (OwnedFd::from(theirs.try_clone()?), OwnedFd::from(theirs));
     detached(words).stdin(input).stdout(output).status().context("cannot start srun")?;
-    Client::greet(ours, STEP_PATIENCE).context("cannot reach the job's nodes through srun")
+    Client::greet(ours, STEP_TIMEOUT).context("cannot reach the job's nodes through srun")
 }
 
 /// Joins standard input and output to the control socket of this machine's daemon.
-pub(crate) fn relay(node_folder: &Path) -> Result<()> {
-    let mut daemon = Client::dial(node_folder).context("there is no daemon on this node")?;
+pub(crate) fn relay(node_dir: &Path) -> Result<()> {
+    let mut daemon = Client::dial(node_dir).context("there is no daemon on this node")?;
     let mut requests = daemon.try_clone()?;
     std::thread::spawn(move || {
         let _ = pass_on(&mut io::stdin(), &mut requests);
@@ -166,4 +167,14 @@ pub(crate) fn relay(node_folder: &Path) -> Result<()> {
 /// Copies with plain reads and writes: a `splice` would hold the pipe's lock while it waits.
 fn pass_on(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<()> {
     io::copy(from, to).map(drop)
+}
+
+/// Whether any step of the job, its batch script included, runs on this node. Only root sees all.
+pub(crate) fn runs_here(job_id: u32) -> bool {
+    let title = format!("slurmstepd: [{job_id}.");
+    let processes = dirs::entries("/proc");
+    let command_lines = processes.map(|entry| entry.path().join("cmdline"));
+    command_lines
+        .filter_map(|path| fs::read(path).ok())
+        .any(|line| line.starts_with(title.as_bytes()))
 }

@@ -60,7 +60,7 @@ class Sandbox:
             process.kill()
             process.communicate()
         for record in self.runtime.glob("*/instance.json"):
-            self("down", "--discard", "--name", json.loads(record.read_text())["plan"]["name"])
+            self("down", "--discard", "--name", json.loads(record.read_text())["spec"]["name"])
 
 
 def script(text):
