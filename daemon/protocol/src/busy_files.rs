@@ -6,7 +6,7 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Ino;
-use crate::shared_cache::spread;
+use crate::spread::spread;
 
 const SETS: usize = 128;
 const WAYS: usize = 5;

@@ -1,7 +1,8 @@
 //! Where a client finds its daemon, and how the files that they share are named.
 //!
-//! A node has a *node directory* (socket, shared cache, sessions), in memory where possible, and a *backing
-//! directory* in scratch, whose path is on the shared cache. Only their owner can enter either.
+//! A node has a *node directory* (socket, shared cache, sessions), in memory where possible, and a
+//! *backing directory* in scratch, whose path is on the shared cache. Only their owner can enter
+//! either.
 
 use crate::Ino;
 
@@ -46,10 +47,11 @@ pub const FIRST_TOKEN_BYTE: i64 = 4;
 /// What an entry of the backing directory stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placeholder {
-    /// A regular file's backing file. The daemon removes it only while nobody locks [`IN_USE_BYTE`].
+    /// A regular file's backing file. The daemon removes it only while nobody locks
+    /// [`IN_USE_BYTE`].
     BackingFile,
-    /// A complete backing file of an immutable file. It is never changed, only unlinked, so a descriptor
-    /// on it needs no lock and no check.
+    /// A complete backing file of an immutable file. It is never changed, only unlinked, so a
+    /// descriptor on it needs no lock and no check.
     WholeFile,
     /// An empty directory that serves as working directory or directory descriptor.
     Directory,
@@ -70,8 +72,8 @@ const SUFFIXES: [(Placeholder, u8); 5] = [
 impl Placeholder {
     /// The name in the backing directory: the id in 16 hex digits, and a letter.
     ///
-    /// Clients create the placeholders that they need, except [`Placeholder::WholeFile`]; the daemon removes
-    /// them.
+    /// Clients create the placeholders that they need, except [`Placeholder::WholeFile`]; the
+    /// daemon removes them.
     pub fn name(self, ino: Ino) -> [u8; 17] {
         let mut name = [0; 17];
         for (place, digit) in name.iter_mut().take(16).rev().enumerate() {

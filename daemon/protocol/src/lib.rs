@@ -17,6 +17,7 @@ mod polling;
 mod seqlock;
 pub mod session;
 pub mod shared_cache;
+mod spread;
 
 pub use attr::{Attr, AttrChange, Kind, SetTime, Space};
 pub use ids::{Errno, Ino, Rank};

@@ -187,10 +187,10 @@ pub enum Request {
         offset: u64,
         hole: bool,
     },
-    /// Keeps a range of the backing file present and current, and the backing file at the file's size, for as
-    /// long as the backing file is in use: for a mapping, or for whatever reads behind the shim's back.
-    /// The range may reach past the end of the file. Replies `Attr`, or with `or_fuse`
-    /// possibly `UseFuse`.
+    /// Keeps a range of the backing file present and current, and the backing file at the file's
+    /// size, for as long as the backing file is in use: for a mapping, or for whatever reads behind
+    /// the shim's back. The range may reach past the end of the file. Replies `Attr`, or with
+    /// `or_fuse` possibly `UseFuse`.
     Pin {
         ino: Ino,
         offset: u64,

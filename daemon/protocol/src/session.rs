@@ -38,8 +38,8 @@ pub mod slot_state {
     pub const REQUESTED: u32 = 2;
     /// As `REQUESTED`, and the client needs a `FUTEX_WAKE`. It gets here by compare-and-swap.
     pub const SLEEPING: u32 = 3;
-    /// The client may read the reply. What a reply names (a backing file to open, a stream buffer) is
-    /// kept for the client until it sets the slot `FREE`.
+    /// The client may read the reply. What a reply names (a backing file to open, a stream buffer)
+    /// is kept for the client until it sets the slot `FREE`.
     pub const REPLIED: u32 = 4;
 }
 
@@ -121,7 +121,8 @@ pub struct Session {
     /// A bit for each newly posted write.
     pub new_writes: [AtomicU64; POSTED_WRITES / 64],
     /// By descriptor: the file that the process has made, truncated or written through it, or zero.
-    /// Close, exec and exit clear it, so what is left of an ended process was cut short by a kill.
+    /// Close, exec and exit clear it, so what is left of an ended process was left unfinished by a
+    /// kill.
     pub unclosed: [AtomicU64; UNCLOSED_FILES],
     /// Not zero once the process has begun an exit or an exec of its own.
     pub exited: AtomicU32,

@@ -1,18 +1,19 @@
 //! The shared cache: memory that a daemon shares with every client on its node.
 //!
-//! It carries the doorbell, and tables that let a client read a backing file without asking. The tables
-//! are a lossy copy of what the daemon knows: a miss only means "ask". The daemon trusts nothing
-//! that it reads here, and a restarted daemon keeps the same shared cache.
+//! It carries the doorbell, and tables that let a client read a backing file without asking. The
+//! tables are a lossy copy of what the daemon knows: a miss only means "ask". The daemon trusts
+//! nothing that it reads here, and a restarted daemon keeps the same shared cache.
 //!
-//! A native read is right if it is bracketed so:
+//! A client that reads without the daemon takes these steps:
 //!
 //! 1. take [`SharedCache::stamp`];
 //! 2. find the range with [`SharedCache::view`] and [`SharedCache::has_range`], or ask the daemon for it;
 //! 3. read the backing file;
 //! 4. if the stamp has moved, bytes may have been evicted meanwhile: read again.
 //!
-//! A file that [`SharedCache::find`] gives may be opened without asking: open its backing file, lock it, and
-//! find it again. The daemon withdraws a view before it looks for locks, so one of the two notices.
+//! A file that [`SharedCache::find`] gives may be opened without asking: open its backing file,
+//! lock it, and find it again. The daemon withdraws a view before it looks for locks, so one of the
+//! two notices.
 
 use core::cell::UnsafeCell;
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
@@ -24,6 +25,7 @@ use crate::limits::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, NODES_MAX, PATH_BYTES_MAX, SESSIONS_MAX,
 };
 use crate::seqlock::Seqlock;
+use crate::spread::spread;
 use crate::{Attr, Ino, Kind, Rank};
 
 const BUCKETS: usize = 1 << 10;
@@ -176,11 +178,6 @@ struct StreamBuffers {
 // SAFETY: the bytes are only reached through raw pointers, whose users follow the protocol.
 unsafe impl Sync for StreamBuffers {}
 
-/// The row for `key`, by the top bits of a product: only those depend on an id's owner.
-pub(crate) fn spread(key: u64, rows: usize) -> usize {
-    ((u128::from(key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * rows as u128) >> 64) as usize
-}
-
 /// Its first word is never zero, which marks an empty row.
 fn row_key(hash: u128) -> [u64; 2] {
     [hash as u64 | 1, (hash >> 64) as u64]
@@ -227,7 +224,8 @@ impl SharedCache {
         self.published(ino).is_some_and(|view| view.write_behind)
     }
 
-    /// Whether the backing file holds `length` bytes from `offset`, which lie within the view's size.
+    /// Whether the backing file holds `length` bytes from `offset`, which lie within the view's
+    /// size.
     pub fn has_range(&self, view: &View, offset: u64, length: u64) -> bool {
         let end = offset.saturating_add(length);
         let mut block = offset / BLOCK_BYTES;
@@ -390,21 +388,5 @@ impl SharedCache {
         let posted = bucket.posted.load(SeqCst);
         take();
         bucket.taken.store(posted, SeqCst);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_files_of_many_owners_seldom_share_a_row() {
-        for owners in [1, 2, 16, 128, 1250] {
-            let (mut taken, files) = ([false; VIEWS], VIEWS / 8);
-            let ino = |file: usize| Ino::new(Rank((file % owners) as u16), (file / owners) as u64);
-            let mut take = |file| core::mem::replace(&mut taken[spread(ino(file).0, VIEWS)], true);
-            let shared = (0..files).filter(|file| take(*file)).count();
-            assert!(shared < files / 8, "{shared} with {owners} owners");
-        }
     }
 }
