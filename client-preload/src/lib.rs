@@ -12,7 +12,6 @@ mod calls;
 mod client;
 mod cursors;
 mod descriptors;
-mod detour;
 mod device;
 mod dirent;
 mod dispatch;
@@ -81,7 +80,6 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
         Err(_) => return,
     }
     process::start();
-    shortcuts::start(&settings);
     if let Some(locker) = environment.get(LOCKER_VARIABLE)
         && scratch::parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
     {

@@ -29,7 +29,6 @@ pub(crate) fn forget_pages() {
 }
 
 /// A page's row of [`READABLE`], and what that holds if the page is known to be readable.
-/// `shortcuts` works out the same.
 #[inline(always)]
 fn row_of(page: usize) -> (&'static AtomicUsize, usize) {
     (&READABLE[page / PAGE_BYTES % PAGES_KEPT], page | (ERA.load(Relaxed) % PAGE_BYTES) | 1)

@@ -1,4 +1,4 @@
-// Calls that look like those that skip their handlers, but lead into the mount. Its arguments are
+// Calls that look like those that the shim passes on at a glance, but lead into the mount. Its arguments are
 // the file on the mount, and a folder with the link `top` to the mount.
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -10,7 +10,7 @@ static int same(struct stat *a, struct stat *b) {
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-// The first try teaches the shim what a shortcut needs to know.
+// The first try teaches the shim what its fast paths need to know.
 static int leads_to(int folder, const char *path, int flags, struct stat *expected) {
     struct stat found[2];
     return fstatat(folder, path, found, flags) == 0 && same(found, expected) &&

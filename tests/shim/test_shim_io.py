@@ -69,8 +69,7 @@ def test_a_write_larger_than_the_arena_from_many_buffers(shared):
     assert shared.agent()(write_and_read) == ((12 * CHUNK + 4,) * 2, True)
 
 
-def test_a_buffer_just_past_the_start_of_a_page_is_filled_like_any_other(up, tmp_path):
-    """On a Zen 3 or 4, these reads take the shim's detour."""
+def test_a_read_fills_an_unaligned_buffer_no_further_than_its_count(up, tmp_path):
     data, call_bytes = noise(3 * CHUNK + 17), 200 << 10
     write(tmp_path / "sample", data)
     instance = up("--dataset", tmp_path, "data")

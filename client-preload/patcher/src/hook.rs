@@ -60,7 +60,7 @@ pub unsafe fn install(hooks: &'static Hooks, plan_folder: Option<&CStr>) {
     (settings.hooks, settings.wanted) = (Some(hooks), wanted);
     loading.patcher.cache = plan_folder.and_then(Cache::new);
     for number in watched.iter() {
-        let may_skip = number == libc::SYS_close || !loader::WATCHED.contains(&number);
+        let may_skip = !loader::WATCHED.contains(&number);
         arch::admit(number, (hooks.shortcut)(number).filter(|_| may_skip));
     }
 
@@ -134,7 +134,7 @@ impl Settings {
             Verdict::PASS => unsafe { arch::syscall(call.number, call.args) },
             Verdict(result) => result,
         };
-        let verdict = match call.number {
+        match call.number {
             libc::SYS_mmap => {
                 let result = finish();
                 Arrival::mapped(&mut loading().arrival, call, result);
@@ -158,11 +158,7 @@ impl Settings {
                 }
                 self.handle(call)
             }
-            _ => return self.handle(call),
-        };
-        // The `close` that completes an object must come here.
-        let hooks = self.hooks.filter(|_| loading().arrival.is_none());
-        arch::admit(libc::SYS_close, hooks.and_then(|hooks| (hooks.shortcut)(libc::SYS_close)));
-        verdict
+            _ => self.handle(call),
+        }
     }
 }

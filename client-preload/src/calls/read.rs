@@ -13,7 +13,6 @@ use super::{directories, status};
 use crate::attach;
 use crate::client::{self, Client};
 use crate::descriptors::{self, Descriptor, fact};
-use crate::detour;
 use crate::kernel::{self, Result, sys};
 use crate::memory::Buffers;
 use crate::process::PROCESS;
@@ -42,9 +41,6 @@ pub(crate) fn read(
     position: Position,
 ) -> Outcome {
     match descriptors::get(call.args[0] as i32) {
-        Some(file) if file.is(fact::WHOLE | fact::IMAGE) && is_slow(call, position) => {
-            Outcome::Served(buffers().and_then(|buffers| read_from(file, buffers, position)))
-        }
         Some(file) if file.is(fact::WHOLE) => {
             Outcome::Served(kernel::run(call).inspect(|bytes| count(file, *bytes)))
         }
@@ -56,13 +52,6 @@ pub(crate) fn read(
         })),
         _ => Outcome::Pass,
     }
-}
-
-/// Whether the program's own call is best avoided. A shared offset is taken to start a page.
-fn is_slow(call: &Call, position: Position) -> bool {
-    let offset = if let Position::At(offset) = position { offset as u64 } else { 0 };
-    matches!(call.number, libc::SYS_read | libc::SYS_pread64)
-        && detour::pays(call.args[1], call.args[2], offset)
 }
 
 fn count(file: Descriptor, bytes: usize) {
@@ -195,13 +184,7 @@ impl Reading {
         self.buffers.each_piece(done, length, |place, address, length| {
             let offset = self.offset + (done + place) as u64;
             // SAFETY: the buffer was given to be filled, and the kernel checks it.
-            copied += unsafe {
-                if detour::pays(address, length, offset) {
-                    detour::read_at(self.file.fd, address, length, offset)
-                } else {
-                    sys!(SYS_pread64, self.file.fd, address, length, offset)
-                }
-            }?;
+            copied += unsafe { sys!(SYS_pread64, self.file.fd, address, length, offset) }?;
             Ok(())
         })?;
         Ok(copied)
