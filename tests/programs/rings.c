@@ -1,5 +1,6 @@
 // Uses the mount through an io_uring. `rings CASE SETUP` runs in the working directory.
 #include <liburing.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -113,10 +114,22 @@ static void too_large(void) {
     CHECK(finish(2) < 0 && results[1] == -ECANCELED);
 }
 
+// A library that probes for features closes its ring unmapped. The next file gets its number.
+static void probe(void) {
+    struct io_uring_params parameters = {.flags = IORING_SETUP_SQPOLL};
+    static const char zeros[4096];
+    int probed = syscall(SYS_io_uring_setup, 4, &parameters);
+    CHECK(probed >= 0 && close(probed) == 0);
+    CHECK(memfd_create("zeros", 0) == probed && ftruncate(probed, sizeof zeros) == 0);
+    char *mapped = mmap(0, sizeof zeros, PROT_READ | PROT_WRITE, MAP_SHARED, probed, 0);
+    CHECK(mapped != MAP_FAILED && memcmp(mapped, zeros, sizeof zeros) == 0);
+}
+
 int main(int count, char **words) {
     struct { const char *name; void (*run)(void); } cases[] = {
         {"idle", idle}, {"stream", stream}, {"linked", linked}, {"mixed", mixed},
         {"registered", registered}, {"paths", paths}, {"too-large", too_large},
+        {"probe", probe},
     };
     CHECK(count == 3);
     CHECK(io_uring_queue_init(4, &ring, strcmp(words[2], "polled") ? 0 : IORING_SETUP_SQPOLL) == 0);

@@ -44,6 +44,10 @@ def test_a_request_that_cannot_be_honoured_fails_by_itself(cramped, rings):
     cramped.shell(f"{rings} too-large plain")
 
 
+def test_a_file_that_gets_a_closed_rings_number_is_not_taken_for_the_ring(shared, rings):
+    shared.shell(f"{rings} probe plain")
+
+
 @pytest.mark.parametrize("setup", [*SETUPS, "duplicated"])
 @pytest.mark.parametrize("case", ["linked", "mixed", "registered"])
 def test_a_ring_copies_a_remote_file(shared, rings, case, setup):

@@ -71,7 +71,7 @@ fn carry_out(image: Descriptor, request: &libc::iocb) -> Result<usize> {
         READ_VECTORS => read::read_from(image, Buffers::many(address, length)?, position),
         WRITE => write::write_to(image, Buffers::one(address, length), position, flags),
         WRITE_VECTORS => write::write_to(image, Buffers::many(address, length)?, position, flags),
-        SYNC | SYNC_DATA => write::commit(image),
+        SYNC | SYNC_DATA => write::sync(image),
         _ => Err(Errno::EINVAL),
     }
 }

@@ -210,7 +210,7 @@ impl Request {
             }
             SPLICE | FALLOCATE | FTRUNCATE | FIRST_UNKNOWN.. => expose(self.image()),
             _ if self.transfer().is_some() => expose(self.image()),
-            FSYNC => self.image().map_or(Ok(0), write::commit).map(drop),
+            FSYNC => self.image().map_or(Ok(0), write::sync).map(drop),
             CLOSE if self.other_file == 0 => {
                 closing::before_unseen_close(self.fd);
                 Ok(())

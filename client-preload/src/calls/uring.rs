@@ -67,7 +67,18 @@ pub(super) fn map(call: &Call) -> Option<Result<usize>> {
     let offset = call.args[5];
     let ring =
         rings::with_descriptor(call.args[4] as i32).filter(|ring| ring.awaits_mapping(offset))?;
+    if !is_ring(call.args[4] as i32) {
+        // The ring was closed before it was mapped, and a file has its number now.
+        ring.forget();
+        return None;
+    }
     Some(kernel::run(call).inspect(|address| ring.note_mapped(offset, *address)))
+}
+
+fn is_ring(fd: i32) -> bool {
+    // SAFETY: the call submits nothing and waits for nothing.
+    let result = unsafe { sys!(SYS_io_uring_enter, fd, 0, 0, 0) };
+    !matches!(result, Err(Errno::EOPNOTSUPP | Errno::EBADF))
 }
 
 fn find(number: usize, is_registered: bool) -> Option<&'static Ring> {

@@ -132,6 +132,11 @@ pub(super) fn commit(file: Descriptor) -> Result<usize> {
     commit_by(Request::Commit { ino: file.ino }, file)
 }
 
+/// As [`commit`], for `fsync` and its kin: write-back may copy an open file once it is synced.
+pub(super) fn sync(file: Descriptor) -> Result<usize> {
+    commit_by(Request::Sync { ino: file.ino }, file)
+}
+
 fn commit_by(request: Request, file: Descriptor) -> Result<usize> {
     // Cleared first, so that a write by another thread meanwhile is not forgotten.
     file.set(fact::DIRTY, false);
@@ -153,7 +158,7 @@ pub(super) fn commit_all() -> Result<usize> {
 pub(crate) fn sync_file(call: &Call) -> Outcome {
     route::on_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |file| {
         // A change to a name is committed when it returns.
-        if file.is(fact::IMAGE) { commit_by(Request::Sync { ino: file.ino }, file) } else { Ok(0) }
+        if file.is(fact::IMAGE) { sync(file) } else { Ok(0) }
     })
 }
 
