@@ -3,40 +3,32 @@
 //! The patcher sends each system call of interest to `dispatch`, which hands it to one of `calls`.
 //! That code can run in a signal handler, on a small stack, or in the child of a fork or vfork, so
 //! it has no heap and no thread, and takes no lock that a handler could want.
+//!
+//! A module uses only those below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `dispatch` | The table of the calls that the shim looks at |
+//! | `arch` | What only one processor has: legacy calls, and assembly |
+//! | `calls` | One handler for each kind of call |
+//! | `exec`, `trace` | Preparing the next program; `MAYFLY_TRACE` |
+//! | `paths` | Which side of the mount a path is on |
+//! | `files` | Descriptors in the mount, and I/O on them |
+//! | `client` | The shared cache, and the session with the daemon |
+//! | `process` | What the shim remembers of the process |
+//! | `sys` | System calls and memory, without libc |
 #![no_std]
 
-mod arena;
-mod attach;
-mod auditor;
+mod arch;
 mod calls;
 mod client;
-mod cursors;
-mod descriptors;
-mod device;
-mod dirent;
 mod dispatch;
-mod elf;
-mod environment;
-mod kernel;
-mod location;
-mod locked_files;
-mod mappings;
-mod memory;
-mod mount_point;
+mod exec;
+mod files;
+mod paths;
 mod process;
-mod program;
-mod rings;
-mod route;
-mod runtime;
-mod scratch;
-mod settings;
-mod shortcuts;
-mod signals;
-mod stand_in;
-mod totals;
+mod sys;
 mod trace;
-mod unix_address;
-mod working_directory;
 
 use core::ffi::{c_char, c_int};
 
@@ -44,13 +36,15 @@ use mayfly_patcher::Hooks;
 use mayfly_protocol::Errno;
 use mayfly_protocol::layout::{PLAN_DIR, SHARED_CACHE_FILE};
 
-use settings::{LOCKER_VARIABLE, Settings, Startup};
+use crate::client::attach;
+use crate::exec::auditor;
+use crate::process::settings::{self, LOCKER_VARIABLE, Settings, Startup};
+use crate::process::{fork, umask};
+use crate::sys::kernel;
+use crate::sys::text::parse_decimal;
 
-static HOOKS: Hooks = Hooks {
-    handler: dispatch::handler,
-    shortcut: shortcuts::shortcut,
-    unpatched: trace::unpatched,
-};
+static HOOKS: Hooks =
+    Hooks { handler: dispatch::handler, shortcut: arch::shortcut, unpatched: trace::unpatched };
 
 #[cfg_attr(not(test), unsafe(link_section = ".init_array"))]
 #[used]
@@ -69,7 +63,7 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     if !settings.is_auditor && settings::libraries(auditors).any(auditor::is_shim) {
         return;
     }
-    let shared_cache = attach::in_node_folder(SHARED_CACHE_FILE);
+    let shared_cache = attach::in_node_dir(SHARED_CACHE_FILE);
     match shared_cache.and_then(|path| kernel::stat_at(libc::AT_FDCWD, path.c_str())) {
         Ok(_) => {}
         Err(Errno::EACCES) => {
@@ -79,13 +73,15 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
         }
         Err(_) => return,
     }
-    process::start();
+    fork::start();
+    umask::start();
+    client::start();
     if let Some(locker) = environment.get(LOCKER_VARIABLE)
-        && scratch::parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
+        && parse_decimal(locker) == Some(kernel::query(libc::SYS_getpid).into())
     {
-        process::PROCESS.locked_files.insert_every_file();
+        fork::PROCESS.locked_files.insert_every_file();
     }
-    let plans = attach::in_node_folder(PLAN_DIR).ok();
+    let plans = attach::in_node_dir(PLAN_DIR).ok();
     // SAFETY: this is the constructor, and it runs once.
     unsafe { mayfly_patcher::install(&HOOKS, plans.as_ref().map(|plans| plans.c_str())) };
 }

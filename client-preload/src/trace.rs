@@ -5,13 +5,13 @@
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
-use crate::calls::read::Position;
-use crate::calls::write;
-use crate::descriptors::{self, fact};
-use crate::kernel::{self, Result};
-use crate::memory::{self, Buffers};
-use crate::scratch::Text;
-use crate::settings;
+use crate::files::descriptors::{self, fact};
+use crate::files::reading::Position;
+use crate::files::writing;
+use crate::process::settings;
+use crate::sys::kernel::{self, Result};
+use crate::sys::memory::{self, Buffers};
+use crate::sys::text::Text;
 
 const STRING_BYTES_SHOWN: usize = 512;
 
@@ -103,13 +103,15 @@ fn try_emit(describe: impl FnOnce(&mut Text) -> Result<()>) -> Result<usize> {
     line.push(b"]: ")?;
     describe(&mut line)?;
     line.push(b"\n")?;
-    let is_outside = crate::location::below_mount(place.to_bytes()).is_none();
+    let is_outside = settings::below_mount(place.to_bytes()).is_none();
     if place.to_bytes().starts_with(b"/") && is_outside {
         let file = kernel::open(place, libc::O_WRONLY | libc::O_CREAT | libc::O_APPEND)?;
         return kernel::write(file.0, &line);
     }
-    match descriptors::get(libc::STDERR_FILENO).filter(|found| found.is(fact::IMAGE)) {
-        Some(image) => write::write_to(image, Buffers::over(&*line), Position::Shared, 0),
+    match descriptors::get(libc::STDERR_FILENO).filter(|found| found.is(fact::BACKING_FILE)) {
+        Some(backing_file) => {
+            writing::write_to(backing_file, Buffers::over(&*line), Position::Shared, 0)
+        }
         None => kernel::write(libc::STDERR_FILENO, &line),
     }
 }

@@ -9,8 +9,6 @@ use core::slice;
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 
-use crate::arch;
-
 #[derive(Clone, Copy)]
 pub(crate) struct Object<'a> {
     headers: &'a [Elf64_Phdr],
@@ -105,13 +103,12 @@ impl<'a> Object<'a> {
     }
 }
 
-/// The file header, if `file` starts a program or library for this processor.
+/// The file header, if `file` starts a 64-bit program or library.
 pub(crate) fn file_header(file: &[u8]) -> Option<Elf64_Ehdr> {
     let bytes = file.get(..size_of::<Elf64_Ehdr>())?;
     // SAFETY: the bytes are there, and any bytes make a header.
     let header = unsafe { bytes.as_ptr().cast::<Elf64_Ehdr>().read_unaligned() };
     let ours = header.e_ident.starts_with(b"\x7fELF\x02\x01")
-        && header.e_machine == arch::ELF_MACHINE
         && matches!(header.e_type, libc::ET_EXEC | libc::ET_DYN)
         && usize::from(header.e_phentsize) == size_of::<Elf64_Phdr>();
     ours.then_some(header)

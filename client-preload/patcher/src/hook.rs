@@ -9,13 +9,14 @@ use core::ffi::{CStr, c_int};
 use core::hint::cold_path;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::arch;
+use crate::interface::{Call, Handler, Hooks, Verdict};
 use crate::kernel::Descriptor;
 use crate::loader::{self, Arrival, Loaded};
 use crate::numbers::{NUMBERS, Numbers};
 use crate::patch::{Job, Patcher};
 use crate::plan::Cache;
 use crate::stub_area::StubAreas;
-use crate::{Call, Handler, Hooks, Verdict, arch};
 
 struct Global<T>(UnsafeCell<T>);
 
@@ -44,11 +45,12 @@ static LOADER_STUBS_START: AtomicUsize = AtomicUsize::new(0);
 static LOADER_STUBS_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Patches every loaded object but the shim and the vDSO, and each later one before any of its
-/// code runs. Plans are kept in `plan_folder`, which only trusted users may be able to write to.
+/// code runs. Plans are kept in `plan_dir`, which only trusted users may be able to write to.
 ///
 /// # Safety
-/// Call it once, from the shim's constructor. The hooks must use no vector registers beyond SSE's.
-pub unsafe fn install(hooks: &'static Hooks, plan_folder: Option<&CStr>) {
+/// Call it once, from the shim's constructor. The hooks must use no registers that `arch` does not
+/// save.
+pub unsafe fn install(hooks: &'static Hooks, plan_dir: Option<&CStr>) {
     // SAFETY: no site is patched yet, and ld.so's calls are not watched until the end.
     let (settings, loading) = unsafe { (&mut *SETTINGS.0.get(), &mut *LOADING.0.get()) };
     for (number, handler) in (0..).zip(&mut settings.handlers) {
@@ -58,7 +60,8 @@ pub unsafe fn install(hooks: &'static Hooks, plan_folder: Option<&CStr>) {
     let watched =
         Numbers::matching(|number| wanted.contains(number) || loader::WATCHED.contains(&number));
     (settings.hooks, settings.wanted) = (Some(hooks), wanted);
-    loading.patcher.cache = plan_folder.and_then(Cache::new);
+    loading.patcher.cache = plan_dir.and_then(Cache::new);
+    arch::set_hook(enter);
     for number in watched.iter() {
         let may_skip = !loader::WATCHED.contains(&number);
         arch::admit(number, (hooks.shortcut)(number).filter(|_| may_skip));
@@ -83,7 +86,7 @@ fn job<'a>(object: &Loaded<'a>, wanted: &'a Numbers, hooks: &Hooks) -> Job<'a> {
 }
 
 /// Called from the stub whose `done` label is `stub`.
-pub(crate) extern "C" fn enter(call: &Call, stub: usize) -> Verdict {
+extern "C" fn enter(call: &Call, stub: usize) -> Verdict {
     // SAFETY: it was written before any stub could run.
     let settings = unsafe { &*SETTINGS.0.get() };
     let loader_bytes = LOADER_STUBS_BYTES.load(Ordering::Acquire);

@@ -4,7 +4,7 @@ use core::ffi::CStr;
 use core::mem::MaybeUninit;
 use core::ops::Range;
 
-use crate::arch::{PAGE_BYTES, syscall};
+use crate::arch::{page_bytes, syscall};
 
 pub(crate) type Errno = i32;
 
@@ -102,9 +102,9 @@ pub(crate) fn status(path: &CStr) -> Result<libc::stat, Errno> {
     status_at(HERE, path, 0)
 }
 
-fn status_at(folder: usize, path: &CStr, flags: i32) -> Result<libc::stat, Errno> {
+fn status_at(dir: usize, path: &CStr, flags: i32) -> Result<libc::stat, Errno> {
     let mut status = MaybeUninit::<libc::stat>::zeroed();
-    let args = [folder, path.as_ptr() as usize, status.as_mut_ptr() as usize, flags as usize];
+    let args = [dir, path.as_ptr() as usize, status.as_mut_ptr() as usize, flags as usize];
     // SAFETY: the kernel fills `status`, for which zeros are valid too.
     unsafe { call(libc::SYS_newfstatat, args).map(|_| status.assume_init()) }
 }
@@ -139,7 +139,7 @@ pub(crate) unsafe fn unmap(range: Range<usize>) {
 /// # Safety
 /// Nothing may need an access that is taken away.
 pub(crate) unsafe fn protect(range: Range<usize>, protection: i32) -> Result<(), Errno> {
-    let start = range.start & !(PAGE_BYTES - 1);
+    let start = range.start & !(page_bytes() - 1);
     // SAFETY: the caller's.
     unsafe { call(libc::SYS_mprotect, [start, range.end - start, protection as usize]) }.map(drop)
 }

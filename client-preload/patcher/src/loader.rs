@@ -11,9 +11,9 @@ use core::slice;
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 
-use crate::Call;
-use crate::arch::{self, PAGE_BYTES};
+use crate::arch::{self, page_bytes};
 use crate::elf;
+use crate::interface::Call;
 use crate::kernel::Descriptor;
 use crate::patch::Origin;
 
@@ -147,7 +147,7 @@ impl Arrival {
         file.read_at(bytes, header.e_phoff as usize).ok().filter(|&read| read == bytes.len())?;
 
         let first = headers.iter().find(|header| header.p_type == libc::PT_LOAD)?;
-        let bias = self.start.wrapping_sub(first.p_vaddr as usize & !(PAGE_BYTES - 1));
+        let bias = self.start.wrapping_sub(first.p_vaddr as usize & !(page_bytes() - 1));
         visit(Loaded { headers, bias, origin: Origin::Open(file) });
         Some(())
     }

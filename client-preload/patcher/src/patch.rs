@@ -96,7 +96,7 @@ impl Patcher {
         let sites = plan.sites().filter(Site::is_patchable);
         let near = job.surroundings(object, sites.clone())?;
         let area = self.areas.allocate(near, sites.clone().count() * STUB_BYTES);
-        // SAFETY: the area is new, and has room for a stub for each site.
+        // SAFETY: the area is new, and has space for a stub for each site.
         let area = area.filter(|area| unsafe { job.write_stubs(object, sites.clone(), area) });
         let Some(area) = area else {
             sites.for_each(|site| job.report(site));
@@ -135,7 +135,7 @@ impl Patcher {
 
 impl Job<'_> {
     /// What the stubs should reach: the whole object, for the sake of moved operands, or as much
-    /// of a huge one as leaves room to place them. `None` if there is no site.
+    /// of a huge one as leaves space to place them. `None` if there is no site.
     fn surroundings(
         &self,
         object: Object,

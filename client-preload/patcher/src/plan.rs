@@ -1,4 +1,4 @@
-//! An object's list of sites, and the folder where such lists are kept between processes.
+//! An object's list of sites, and the directory where such lists are kept between processes.
 //!
 //! Finding the sites means reading all of an object's text, so each node does it once. A plan's
 //! file is a checksum followed by its sites. The checksum covers the sites, the key, and the bytes
@@ -22,7 +22,7 @@ const FORMAT_VERSION: u64 = 3;
 const CHECKSUM_BYTES: usize = 8;
 const MAX_PLAN_BYTES: usize = 16 << 20;
 
-/// Room for most plans, libc's among them, so that loading one allocates nothing.
+/// Space for most plans, libc's among them, so that loading one allocates nothing.
 pub(crate) type PlanBuffer = [u8; 3072];
 
 /// The contents of a plan's file.
@@ -89,12 +89,12 @@ impl Key {
     }
 }
 
-/// A folder of plans. Whoever can write to it decides what is patched.
+/// A directory of plans. Whoever can write to it decides what is patched.
 pub(crate) struct Cache(PathBuffer);
 
 impl Cache {
-    pub(crate) fn new(folder: &CStr) -> Option<Self> {
-        PathBuffer::new().join(folder.to_bytes()).map(Self)
+    pub(crate) fn new(dir: &CStr) -> Option<Self> {
+        PathBuffer::new().join(dir.to_bytes()).map(Self)
     }
 
     pub(crate) fn load<'a>(
@@ -143,8 +143,8 @@ impl Cache {
     }
 
     fn path(&self, key: Key) -> Option<PathBuffer> {
-        let folder = PathBuffer::new().join(self.0.as_c_str().to_bytes())?;
-        folder.join(b"/")?.join_number(key.0)?.join(b".plan")
+        let dir = PathBuffer::new().join(self.0.as_c_str().to_bytes())?;
+        dir.join(b"/")?.join_number(key.0)?.join(b".plan")
     }
 }
 

@@ -6,11 +6,11 @@
 
 use core::ops::Range;
 
-use crate::arch::{self, PAGE_BYTES, REACH_BYTES};
+use crate::arch::{self, PAGE_BYTES_MAX, REACH_BYTES, RESERVE_BYTES};
 use crate::kernel;
 
 const RESERVE_PAGES: usize = u128::BITS as usize;
-pub(crate) const RESERVE_BYTES: usize = RESERVE_PAGES * PAGE_BYTES;
+const _: () = assert!(RESERVE_BYTES == RESERVE_PAGES * PAGE_BYTES_MAX);
 
 /// Areas beyond this many work, but are not given back when their object is unloaded.
 const MAX_TRACKED_AREAS: usize = 64;
@@ -36,7 +36,7 @@ impl StubAreas {
 
     /// Writable pages that can reach, and be reached from, all of `near`.
     pub(crate) fn allocate(&mut self, near: Range<usize>, bytes: usize) -> Option<Range<usize>> {
-        let bytes = bytes.next_multiple_of(PAGE_BYTES);
+        let bytes = bytes.next_multiple_of(PAGE_BYTES_MAX);
         let reaches =
             |start: usize| (start + bytes).max(near.end) - start.min(near.start) < REACH_BYTES;
         let start =
@@ -71,7 +71,7 @@ impl StubAreas {
 
     fn take_reserved(&mut self, bytes: usize, reaches: impl Fn(usize) -> bool) -> Option<usize> {
         let offset = (0..=RESERVE_BYTES.checked_sub(bytes)?)
-            .step_by(PAGE_BYTES)
+            .step_by(PAGE_BYTES_MAX)
             .find(|&offset| self.reserved & page_bits(offset, bytes) == 0)
             .filter(|offset| reaches(arch::reserve_address() + offset))?;
         self.reserved |= page_bits(offset, bytes);
@@ -80,7 +80,7 @@ impl StubAreas {
 }
 
 fn page_bits(offset: usize, bytes: usize) -> u128 {
-    u128::MAX >> (RESERVE_PAGES - bytes / PAGE_BYTES) << (offset / PAGE_BYTES)
+    u128::MAX >> (RESERVE_PAGES - bytes / PAGE_BYTES_MAX) << (offset / PAGE_BYTES_MAX)
 }
 
 /// Looks below the object before above it, where a program's heap grows.
@@ -91,7 +91,7 @@ fn map_near(near: &Range<usize>, bytes: usize, reaches: impl Fn(usize) -> bool) 
     below.chain(above).filter(|&hint| reaches(hint)).find_map(|hint| {
         // SAFETY: without MAP_FIXED the kernel replaces nothing, and it may choose another place.
         unsafe {
-            let start = kernel::map_zeros(hint & !(PAGE_BYTES - 1), bytes, 0).ok()?;
+            let start = kernel::map_zeros(hint & !(PAGE_BYTES_MAX - 1), bytes, 0).ok()?;
             if !reaches(start) {
                 kernel::unmap(start..start + bytes);
             }

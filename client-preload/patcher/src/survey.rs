@@ -2,10 +2,11 @@
 
 use core::ffi::CStr;
 
+use crate::arch;
 use crate::elf::{self, Object, Reader};
+use crate::interface::{Survey, SurveyError};
 use crate::kernel::{Contents, File};
 use crate::numbers::Numbers;
-use crate::{Survey, SurveyError, arch};
 
 /// Surveys one program or library, without its dependencies, for calls of every number.
 pub fn survey(path: &CStr) -> Result<Survey, SurveyError> {
@@ -15,9 +16,10 @@ pub fn survey(path: &CStr) -> Result<Survey, SurveyError> {
 }
 
 pub(crate) fn survey_bytes(file: &[u8]) -> Option<Survey> {
+    let header = elf::file_header(file).filter(|header| header.e_machine == arch::ELF_MACHINE)?;
     let object = Object::from_file(file)?;
     let sites = arch::find_sites(object, &Numbers::matching(|_| true));
-    let is_library = elf::file_header(file)?.e_type == libc::ET_DYN && !is_marked_program(object);
+    let is_library = header.e_type == libc::ET_DYN && !is_marked_program(object);
     Some(Survey {
         dynamic: is_library || object.find(libc::PT_INTERP).next().is_some(),
         sites: sites.len(),

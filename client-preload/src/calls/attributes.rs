@@ -1,17 +1,20 @@
 //! `chmod`, `chown`, `utimes` and `truncate`.
 
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 use mayfly_patcher::Call;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{AttrChange, Errno, SetTime};
 
 use crate::client::{self, Target};
-use crate::descriptors::fact;
-use crate::kernel::{Result, sys};
-use crate::route::{self, Operand, Outcome};
-use crate::{location, memory, mount_point};
+use crate::files::descriptors::fact;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::paths::{mount_point, screening};
+use crate::sys::kernel::{Result, sys};
+use crate::sys::memory;
 
 /// Set on a kernel before 6.6, or under a filter that hides the call.
 static LACKS_FCHMODAT2: AtomicBool = AtomicBool::new(false);
@@ -30,8 +33,8 @@ pub(crate) fn set_mode(call: &Call, operand: Operand, mode: usize) -> Outcome {
     set(call, operand, || Ok(AttrChange { mode, ..AttrChange::default() }))
 }
 
-/// The forms of `chmod` that have a path and no flags. The kernel refuses to change a link's own mode,
-/// so a try that does not follow one does no harm, and spares a look at the path.
+/// The forms of `chmod` that have a path and no flags. The kernel refuses to change a link's own
+/// mode, so a try that does not follow one does no harm, and spares a look at the path.
 #[inline(always)]
 pub(crate) fn set_mode_by_path(call: &Call, operand: Operand, mode: usize) -> Outcome {
     let name = operand.name_outside(call);
@@ -41,7 +44,7 @@ pub(crate) fn set_mode_by_path(call: &Call, operand: Operand, mode: usize) -> Ou
     if mount_point::kernel_finds_way() {
         return Outcome::Pass;
     }
-    let is_harmless = |path: &CStr| !location::may_name_mount_point(path.to_bytes());
+    let is_harmless = |path: &CStr| !screening::may_name_mount_point(path.to_bytes());
     if !LACKS_FCHMODAT2.load(Relaxed)
         && (name.is_some() || memory::path(path).is_ok_and(is_harmless))
     {
@@ -118,7 +121,8 @@ fn resize(call: &Call, through_descriptor: bool) -> Result<AttrChange> {
     Ok(AttrChange { size: Some(size), through_descriptor, ..AttrChange::default() })
 }
 
-/// It looks first, because a link such as `/dev/stdout` would let the kernel cut an image.
+/// It looks first, because a link such as `/dev/stdout` would let the kernel truncate a backing
+/// file.
 pub(crate) fn truncate(call: &Call) -> Outcome {
     route::look_first(call, Operand::path(0), |target| {
         let change = resize(call, false)?;
@@ -127,7 +131,7 @@ pub(crate) fn truncate(call: &Call) -> Outcome {
 }
 
 pub(crate) fn truncate_descriptor(call: &Call) -> Outcome {
-    route::on_descriptor(call, fact::IMAGE, |file| {
+    route::on_descriptor(call, fact::BACKING_FILE, |file| {
         if !file.is(fact::WRITES) {
             return Err(Errno::EINVAL);
         }

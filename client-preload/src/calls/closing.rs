@@ -4,16 +4,17 @@
 
 use mayfly_patcher::Call;
 
-use super::{locks, unclosed, write};
-use crate::descriptors::{self, Descriptor, fact};
-use crate::kernel::{self, Result};
-use crate::process::{self, PROCESS};
-use crate::route::Outcome;
+use super::locks;
+use crate::files::descriptors::{self, Descriptor, fact};
+use crate::files::{unclosed, writing};
+use crate::paths::route::Outcome;
+use crate::process::fork::{self, PROCESS};
+use crate::sys::kernel::{self, Result};
 
 /// The descriptor, if the daemon may have to hear of its end.
 #[inline]
 fn with_duties(fd: i32) -> Option<Descriptor> {
-    if process::is_guest() {
+    if fork::is_vfork_child() {
         None
     } else if PROCESS.locked_files.may_hold_any() {
         descriptors::get(fd)
@@ -26,7 +27,8 @@ fn with_duties(fd: i32) -> Option<Descriptor> {
 /// Commits, and then lets go of the locks that guard what was written.
 #[inline(never)]
 fn finish(file: Descriptor) -> Result<usize> {
-    let committed = if file.is(fact::DIRTY | fact::EXPOSED) { write::commit(file) } else { Ok(0) };
+    let committed =
+        if file.is(fact::DIRTY | fact::EXPOSED) { writing::commit(file) } else { Ok(0) };
     locks::before_close(file);
     committed
 }
@@ -62,7 +64,7 @@ pub(super) fn before_unseen_close(fd: i32) {
 
 pub(crate) fn close_range(call: &Call) -> Outcome {
     let [first, last, flags, ..] = call.args.map(|argument| argument as u32);
-    if flags & !libc::CLOSE_RANGE_UNSHARE == 0 && !process::is_guest() {
+    if flags & !libc::CLOSE_RANGE_UNSHARE == 0 && !fork::is_vfork_child() {
         for fd in descriptors::used_among(first, last) {
             // The call reports no errors of single descriptors.
             let _ = with_duties(fd).map(finish);
@@ -76,7 +78,7 @@ pub(crate) fn close_range(call: &Call) -> Outcome {
 /// `dup2` and `dup3`. They are made here, so that the old file's row cannot outlast them.
 pub(crate) fn replace(call: &Call) -> Outcome {
     let (from, to) = (call.args[0] as i32, call.args[1] as i32);
-    if from == to || process::is_guest() {
+    if from == to || fork::is_vfork_child() {
         return Outcome::Pass;
     }
     if let Some(old) = with_duties(to)

@@ -1,23 +1,24 @@
-//! `fcntl` and `ioctl`. Only what is known to be harmless reaches a stand-in.
+//! `fcntl` and `ioctl`. Only what is known to be harmless reaches a placeholder.
 
 use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW, O_ACCMODE};
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
-use super::{locks, status};
-use crate::descriptors::{self, Descriptor, fact};
-use crate::kernel::{self, Result};
-use crate::route::{self, Outcome};
-use crate::{memory, stand_in};
+use super::locks;
+use crate::files::descriptors::{self, Descriptor, fact};
+use crate::files::{placeholder, reading};
+use crate::paths::route::{self, Outcome};
+use crate::sys::kernel::{self, Result};
+use crate::sys::memory;
 
-const OPEN_FILE: u64 = fact::IMAGE | fact::WHOLE | fact::DIRECTORY;
+const OPEN_FILE: u64 = fact::BACKING_FILE | fact::WHOLE_FILE | fact::DIRECTORY;
 
 pub(crate) fn fcntl(call: &Call) -> Outcome {
     match call.args[1] as i32 {
         libc::F_GETFL => route::on_descriptor(call, OPEN_FILE | fact::PATH_ONLY, flags),
         libc::F_SETFL => route::on_descriptor(call, OPEN_FILE, |file| set_flags(call, file)),
         command @ (F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW) => {
-            route::on_mended_descriptor(call, OPEN_FILE, |file| {
+            route::on_checked_descriptor(call, OPEN_FILE, |file| {
                 locks::fcntl(file, command, call.args[2])
             })
         }
@@ -25,7 +26,7 @@ pub(crate) fn fcntl(call: &Call) -> Outcome {
             descriptors::copy_if_elsewhere(call.args[0] as i32, || kernel::run(call))
                 .map_or(Outcome::Pass, Outcome::Native)
         }
-        // These would watch the stand-in, and so miss every change.
+        // These would watch the placeholder, and so miss every change.
         libc::F_SETLEASE | libc::F_NOTIFY => {
             route::on_descriptor(call, OPEN_FILE, |_| Err(Errno::EINVAL))
         }
@@ -34,7 +35,7 @@ pub(crate) fn fcntl(call: &Call) -> Outcome {
 }
 
 fn flags(file: Descriptor) -> Result<usize> {
-    let own = stand_in::MARK | stand_in::WRITE_ONLY_MARK;
+    let own = placeholder::MARK | placeholder::WRITE_ONLY_MARK;
     let mut flags = kernel::status_flags(file.fd)? & !own;
     if file.is(fact::PATH_ONLY) {
         flags &= !libc::O_DIRECTORY;
@@ -46,8 +47,8 @@ fn flags(file: Descriptor) -> Result<usize> {
 
 fn set_flags(call: &Call, file: Descriptor) -> Result<usize> {
     let mut call = *call;
-    // An image is read with no regard for alignment.
-    call.args[2] = call.args[2] & !(libc::O_DIRECT as usize) | stand_in::MARK as usize;
+    // A backing file is read with no regard for alignment.
+    call.args[2] = call.args[2] & !(libc::O_DIRECT as usize) | placeholder::MARK as usize;
     kernel::run(&call)?;
     let appends = call.args[2] as i32 & libc::O_APPEND != 0;
     file.set(fact::APPENDS, appends);
@@ -77,7 +78,7 @@ pub(crate) fn ioctl(call: &Call) -> Outcome {
             if request != libc::FIONREAD || file.is(fact::DIRECTORY) {
                 return Err(Errno::ENOTTY);
             }
-            let size = status::attr_of(file)?.size;
+            let size = reading::attr_of(file)?.size;
             let left = size.saturating_sub(kernel::seek(file.fd, 0, libc::SEEK_CUR)?);
             memory::store(call.args[2], left.min(i32::MAX as u64) as i32).map(|()| 0)
         }),

@@ -1,19 +1,21 @@
 //! `sendfile`, `splice` and `copy_file_range`, as a read and a write.
 //!
-//! The kernel's own would lend an image's pages to a pipe or socket, where they could be evicted
-//! before they are read. A call moves one buffer or more, and may move less than was asked.
+//! The kernel's own would lend a backing file's pages to a pipe or socket, where they could be
+//! evicted before they are read. A call moves one buffer or more, and may move less than was asked.
+
+use core::time::Duration;
 
 use mayfly_protocol::Errno;
 use mayfly_protocol::limits::CHUNK_BYTES;
 
-use super::read::{self, Position};
-use super::write;
-use crate::descriptors::{self, Descriptor, fact};
-use crate::kernel::{self, Result, sys};
-use crate::memory::{self, Buffers, TRANSFER_BYTES_MAX};
-use crate::route::Outcome;
-use crate::scratch::Scratch;
-use crate::signals;
+use crate::files::descriptors::{self, Descriptor, fact};
+use crate::files::reading::{self, Position};
+use crate::files::writing;
+use crate::paths::route::Outcome;
+use crate::sys::kernel::{self, Result, sys};
+use crate::sys::memory::{self, Buffers, TRANSFER_BYTES_MAX};
+use crate::sys::signals;
+use crate::sys::temp_buffer::TempBuffer;
 
 const BUFFER_BYTES: usize = CHUNK_BYTES as usize;
 
@@ -34,12 +36,13 @@ struct End {
 
 impl End {
     fn new((fd, offset_address): (usize, usize)) -> End {
-        let ours = descriptors::get(fd as i32).filter(|file| file.is(fact::IMAGE | fact::WHOLE));
+        let ours = descriptors::get(fd as i32)
+            .filter(|file| file.is(fact::BACKING_FILE | fact::WHOLE_FILE));
         End { fd: fd as i32, ours, offset_address }
     }
 
-    fn is_image(&self) -> bool {
-        self.ours.is_some_and(|file| file.is(fact::IMAGE))
+    fn is_backing_file(&self) -> bool {
+        self.ours.is_some_and(|file| file.is(fact::BACKING_FILE))
     }
 
     fn file_type(&self) -> Result<u32> {
@@ -63,7 +66,7 @@ impl End {
     fn read(&self, into: &mut [u8]) -> Result<usize> {
         match (self.ours, self.position()?) {
             (Some(file), position) => {
-                read::read_from(file, Buffers::over(&raw mut *into), position)
+                reading::read_from(file, Buffers::over(&raw mut *into), position)
             }
             (None, Position::Shared) => kernel::read(self.fd, into),
             (None, Position::At(offset)) => kernel::read_at(self.fd, into, offset as u64),
@@ -72,7 +75,7 @@ impl End {
 
     fn write(&self, bytes: &[u8]) -> Result<usize> {
         match (self.ours, self.position()?) {
-            (Some(file), position) => write::write_to(file, Buffers::over(bytes), position, 0),
+            (Some(file), position) => writing::write_to(file, Buffers::over(bytes), position, 0),
             (None, Position::Shared) => kernel::write(self.fd, bytes),
             (None, Position::At(offset)) => kernel::write_at(self.fd, bytes, offset as u64),
         }
@@ -81,14 +84,13 @@ impl End {
     /// Waits until a pipe is ready, and returns how much it then takes or gives without waiting.
     fn await_pipe(&self, event: i16, may_wait: bool) -> Result<usize> {
         let may_wait = may_wait && kernel::status_flags(self.fd)? & libc::O_NONBLOCK == 0;
-        let mut request = libc::pollfd { fd: self.fd, events: event, revents: 0 };
+        let limit = (!may_wait).then_some(Duration::ZERO);
+        if !signals::cancellable(|| kernel::poll(self.fd, event, limit))? {
+            return Err(Errno::EAGAIN);
+        }
         let mut queued = 0i32;
-        let limit_ms = if may_wait { -1i32 } else { 0 };
-        // SAFETY: the kernel writes within the request and the count.
+        // SAFETY: the kernel fills the count.
         let capacity = unsafe {
-            if signals::cancellable(|| sys!(SYS_poll, &raw mut request, 1, limit_ms))? == 0 {
-                return Err(Errno::EAGAIN);
-            }
             sys!(SYS_ioctl, self.fd, libc::FIONREAD, &raw mut queued)?;
             sys!(SYS_fcntl, self.fd, libc::F_GETPIPE_SZ)?
         };
@@ -98,7 +100,7 @@ impl End {
 
 pub(crate) fn copy(kind: Kind, from: (usize, usize), to: (usize, usize), length: usize) -> Outcome {
     let (from, to) = (End::new(from), End::new(to));
-    if !from.is_image() && !to.is_image() {
+    if !from.is_backing_file() && !to.is_backing_file() {
         return Outcome::Pass;
     }
     let length = length.min(TRANSFER_BYTES_MAX);
@@ -143,12 +145,12 @@ fn overlaps(from: &End, to: &End, length: usize) -> Result<bool> {
         Position::At(offset) => Ok(offset as u64),
         Position::Shared => kernel::seek(end.fd, 0, libc::SEEK_CUR),
     };
-    let available = super::status::attr_of(file)?.size.saturating_sub(offset(from)?);
+    let available = reading::attr_of(file)?.size.saturating_sub(offset(from)?);
     Ok(offset(from)?.abs_diff(offset(to)?) < available.min(length as u64))
 }
 
 fn move_bytes(from: &End, to: &End, length: usize) -> Result<usize> {
-    let mut buffer = Scratch::take(BUFFER_BYTES)?;
+    let mut buffer = TempBuffer::take(BUFFER_BYTES)?;
     let mut done = 0;
     while done < length {
         let wanted = (length - done).min(BUFFER_BYTES);

@@ -6,33 +6,36 @@ use mayfly_protocol::session::SLOT_DATA_BYTES;
 use mayfly_protocol::{Errno, Kind};
 
 use crate::client::{self, Client, Stop, Target};
-use crate::descriptors::{self, Descriptor, fact};
-use crate::kernel::{self, Result};
-use crate::location::Location;
-use crate::route::{self, Operand, Outcome};
-use crate::scratch::Text;
-use crate::{cursors, dirent, memory, working_directory};
+use crate::files::cursors;
+use crate::files::descriptors::{self, Descriptor, fact};
+use crate::paths::location::Location;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::paths::working_directory;
+use crate::sys::kernel::{self, Result};
+use crate::sys::memory;
+use crate::sys::text::Text;
 
 /// `lseek` on a directory, as `seekdir` and `rewinddir` make it.
-pub(crate) fn seek(folder: Descriptor, offset: i64, whence: i32) -> Result<usize> {
+pub(crate) fn seek(dir: Descriptor, offset: i64, whence: i32) -> Result<usize> {
     let origin = match whence {
         libc::SEEK_SET => 0,
-        libc::SEEK_CUR => cursors::get(folder.fd)?,
+        libc::SEEK_CUR => cursors::get(dir.fd)?,
         _ => return Err(Errno::EINVAL),
     };
     let cursor = origin.checked_add_signed(offset).filter(|&cursor| cursor <= i64::MAX as u64);
     let cursor = cursor.ok_or(Errno::EINVAL)?;
-    cursors::set(folder.fd, cursor).map(|()| cursor as usize)
+    cursors::set(dir.fd, cursor).map(|()| cursor as usize)
 }
 
-/// `getdents`.
-pub(crate) fn list(call: &Call) -> Outcome {
-    route::on_mended_descriptor(call, fact::DIRECTORY, |folder| {
+/// `getdents64`. `convert` may rewrite the records before the program sees them.
+pub(crate) fn list(call: &Call, convert: fn(&mut [u8])) -> Outcome {
+    route::on_checked_descriptor(call, fact::DIRECTORY, |dir| {
         let capacity = (call.args[2] as u32).min(SLOT_DATA_BYTES as u32);
-        let cursor = cursors::get(folder.fd)?;
+        let cursor = cursors::get(dir.fd)?;
         let client = Client::begin()?;
         let mut exchange = client.exchange()?;
-        let request = Request::List { directory: folder.ino, cursor, capacity };
+        let request = Request::List { directory: dir.ino, cursor, capacity };
         let Reply::Listed { records, cursor } = exchange.ask(request)? else {
             return Err(Errno::EIO);
         };
@@ -41,10 +44,8 @@ pub(crate) fn list(call: &Call) -> Outcome {
         }
         let into = memory::bytes_mut(call.args[1], records.length as usize)?;
         into.copy_from_slice(exchange.bytes(records)?);
-        if call.number == libc::SYS_getdents {
-            dirent::make_old(into);
-        }
-        cursors::set(folder.fd, cursor)?;
+        convert(into);
+        cursors::set(dir.fd, cursor)?;
         Ok(into.len())
     })
 }
@@ -73,7 +74,7 @@ pub(crate) fn change_to(call: &Call, operand: Operand) -> Outcome {
 
 pub(crate) fn change_to_descriptor(call: &Call) -> Outcome {
     match descriptors::get(call.args[0] as i32) {
-        Some(folder) => Outcome::Served(enter(Target::inode(folder.ino)).map_err(Errno::from)),
+        Some(dir) => Outcome::Served(enter(Target::inode(dir.ino)).map_err(Errno::from)),
         None => leave(call),
     }
 }

@@ -1,6 +1,6 @@
-//! `flock`, `fcntl` and OFD locks. They live at the inode's home, not in the kernel.
+//! `flock`, `fcntl` and OFD locks. They live at the inode's owner, not in the kernel.
 //!
-//! A description is known to the daemon by a token: a byte of its stand-in that it alone locks.
+//! A description is known to the daemon by a token: a byte of its placeholder that it alone locks.
 //! The kernel drops that with the description, however it ends, and shows it in `fdinfo`.
 
 use mayfly_patcher::Call;
@@ -8,25 +8,25 @@ use mayfly_protocol::layout::FIRST_TOKEN_BYTE;
 use mayfly_protocol::message::{LockHolder, Reply, Request};
 use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
 
-use super::{status, write};
-use crate::client::{self, Client};
-use crate::descriptors::{Descriptor, fact};
-use crate::kernel::{self, Result};
-use crate::process::PROCESS;
-use crate::route::{self, Outcome};
-use crate::scratch::{self, Text};
-use crate::{memory, signals};
+use crate::client::{self, Client, attach};
+use crate::files::descriptors::{Descriptor, fact};
+use crate::files::{pins, reading, writing};
+use crate::paths::route::{self, Outcome};
+use crate::process::fork::PROCESS;
+use crate::sys::kernel::{self, Result};
+use crate::sys::text::{Text, parse_decimal};
+use crate::sys::{memory, signals};
 
 /// The token in a line such as `lock: 1: OFDLCK ADVISORY READ -1 00:1a:77 4096 4096`.
 fn token_in(line: &[u8]) -> Option<i64> {
     let last = line.strip_prefix(b"lock:")?.rsplit(|&byte| byte == b' ').next()?;
-    Some(scratch::parse_decimal(last)? as i64).filter(|&byte| byte >= FIRST_TOKEN_BYTE)
+    Some(parse_decimal(last)? as i64).filter(|&byte| byte >= FIRST_TOKEN_BYTE)
 }
 
 fn find_token(file: Descriptor) -> Result<Option<i64>> {
     let path = Text::numbered(b"/proc/thread-self/fdinfo/", file.fd as u64)?;
     let info = kernel::open(path.c_str(), libc::O_RDONLY).or(Err(Errno::ENOLCK))?;
-    let info = Text::filled(|room| kernel::read(info.0, room))?;
+    let info = Text::filled(|space| kernel::read(info.0, space))?;
     Ok(info.split(|&byte| byte == b'\n').filter_map(token_in).min())
 }
 
@@ -44,8 +44,8 @@ fn token(file: Descriptor) -> Result<i64> {
 /// What a lock guards may be in any file, so all of them are committed before it is released.
 /// An error sticks to its file and is reported there.
 fn commit_guarded() {
-    let _ = write::commit_all();
-    super::mapping::commit_all();
+    let _ = writing::commit_all();
+    pins::commit_all_mapped();
 }
 
 /// Makes a request that changes a lock to `mode`.
@@ -77,21 +77,25 @@ fn change(request: Request, mode: LockMode, wait: bool) -> Result<usize> {
 
 pub(crate) fn flock(call: &Call) -> Outcome {
     let operation = call.args[1] as i32;
-    route::on_mended_descriptor(call, fact::IMAGE | fact::WHOLE | fact::DIRECTORY, |file| {
-        let mode = match operation & !libc::LOCK_NB {
-            libc::LOCK_SH => LockMode::Shared,
-            libc::LOCK_EX => LockMode::Exclusive,
-            libc::LOCK_UN => LockMode::Unlocked,
-            _ => return Err(Errno::EINVAL),
-        };
-        let (ino, token, wait) = (file.ino, token(file)?, operation & libc::LOCK_NB == 0);
-        let (holder, range) = (LockHolder::Flock { token }, LockRange::WHOLE);
-        let request = match file.is(fact::DIRECTORY) {
-            true => Request::LockDirectory { ino, token, mode, wait },
-            false => Request::Lock { ino, holder, mode, range, wait },
-        };
-        change(request, mode, wait)
-    })
+    route::on_checked_descriptor(
+        call,
+        fact::BACKING_FILE | fact::WHOLE_FILE | fact::DIRECTORY,
+        |file| {
+            let mode = match operation & !libc::LOCK_NB {
+                libc::LOCK_SH => LockMode::Shared,
+                libc::LOCK_EX => LockMode::Exclusive,
+                libc::LOCK_UN => LockMode::Unlocked,
+                _ => return Err(Errno::EINVAL),
+            };
+            let (ino, token, wait) = (file.ino, token(file)?, operation & libc::LOCK_NB == 0);
+            let (holder, range) = (LockHolder::Flock { token }, LockRange::WHOLE);
+            let request = match file.is(fact::DIRECTORY) {
+                true => Request::LockDirectory { ino, token, mode, wait },
+                false => Request::Lock { ino, holder, mode, range, wait },
+            };
+            change(request, mode, wait)
+        },
+    )
 }
 
 /// The bytes that a request covers, when its `l_whence` stands for `origin`.
@@ -110,7 +114,7 @@ fn range_of(file: Descriptor, request: &libc::flock) -> Result<LockRange> {
     let origin = match request.l_whence.into() {
         libc::SEEK_SET => 0,
         libc::SEEK_CUR => kernel::seek(file.fd, 0, libc::SEEK_CUR)?,
-        libc::SEEK_END => status::attr_of(file)?.size,
+        libc::SEEK_END => reading::attr_of(file)?.size,
         _ => return Err(Errno::EINVAL),
     };
     range_from(origin as i64, request.l_start, request.l_len)
@@ -181,7 +185,7 @@ pub(super) fn before_close(file: Descriptor) {
 
 /// The daemon holds a directory's lock in the kernel too, for the programs on FUSE.
 pub(super) fn after_close(file: Descriptor) {
-    if file.is(fact::DIRECTORY) && file.is(fact::LOCKS) && crate::attach::has_fuse() {
+    if file.is(fact::DIRECTORY) && file.is(fact::LOCKS) && attach::has_fuse() {
         // Should this fail, the daemon still notices soon.
         let _ = client::ask(Request::DirectoryClosed);
     }

@@ -1,69 +1,36 @@
-//! `mmap` and its kin. The kernel maps the image, once the daemon has pinned the range in it.
+//! `mmap` and its kin. The kernel maps the backing file, once the daemon has pinned the range in
+//! it.
 //!
 //! Beside programs that have the file open through FUSE, a shared mapping is made through FUSE too.
 
 use core::ops::Range;
-use core::sync::atomic::Ordering::Relaxed;
 
 use mayfly_patcher::Call;
-use mayfly_protocol::limits::FILE_BYTES_MAX;
-use mayfly_protocol::message::{PinUse, Reply, Request};
-use mayfly_protocol::{Errno, Ino};
+use mayfly_patcher::arch::page_bytes;
+use mayfly_protocol::Errno;
+use mayfly_protocol::message::PinUse;
 
-use super::{through_fuse, uring};
-use crate::client::{self, Client};
-use crate::descriptors::{self, Descriptor, fact};
-use crate::kernel::{self, PAGE_BYTES, Result, sys};
-use crate::mappings::{self, Access, Mapping};
-use crate::route::Outcome;
-use crate::{memory, rings};
+use super::through_fuse;
+use crate::files::descriptors::{self, Descriptor, fact};
+use crate::files::pins;
+use crate::paths::route::Outcome;
+use crate::process::mappings::{self, Access, Mapping};
+use crate::process::rings;
+use crate::sys::kernel::{self, Result, sys};
+use crate::sys::memory;
 
 fn pages(start: usize, length: usize) -> Range<usize> {
-    start..start.saturating_add(length.checked_next_multiple_of(PAGE_BYTES).unwrap_or(0))
-}
-
-/// Returns false if `or_fuse` is set, and the range is to be mapped through FUSE.
-fn try_pin(ino: Ino, offset: u64, length: u64, usage: PinUse, or_fuse: bool) -> Result<bool> {
-    let client = Client::begin()?;
-    client.link.has_written.fetch_or(usage != PinUse::Read, Relaxed);
-    Ok(client.ask(Request::Pin { ino, offset, length, usage, or_fuse })? != Reply::UseFuse)
-}
-
-fn pin(ino: Ino, offset: u64, length: u64, usage: PinUse) -> Result<()> {
-    try_pin(ino, offset, length, usage, false).map(drop)
+    start..start.saturating_add(length.checked_next_multiple_of(page_bytes()).unwrap_or(0))
 }
 
 fn usage_of(access: Access) -> PinUse {
     if access == Access::Writes { PinUse::Write } else { PinUse::Read }
 }
 
-/// Makes a descriptor right for whatever may use it behind the shim's back.
-pub(super) fn expose(file: Descriptor) -> Result<()> {
-    if file.is(fact::IMAGE) {
-        let usage = if file.is(fact::WRITES) { PinUse::Expose } else { PinUse::Read };
-        pin(file.ino, 0, FILE_BYTES_MAX, usage)?;
-        file.set(fact::EXPOSED, file.is(fact::WRITES));
-    }
-    Ok(())
-}
-
-/// Commits the files that can be written through `addresses`, and says whether there are any.
-fn commit(addresses: Range<usize>) -> Option<Result<usize>> {
-    mappings::within(addresses)
-        .filter(|mapping| mapping.access == Access::Writes)
-        .map(|mapping| client::ask(Request::Commit { ino: mapping.ino }).map(|_| 0))
-        .reduce(Result::and)
-}
-
-/// Commits every writable mapping, inherited ones too. An error sticks to its file.
-pub(super) fn commit_all() {
-    commit(0..usize::MAX);
-}
-
 fn release(addresses: Range<usize>) {
     memory::forget_pages();
-    if addresses.start.is_multiple_of(PAGE_BYTES) {
-        commit(addresses.clone());
+    if addresses.start.is_multiple_of(page_bytes()) {
+        pins::commit_mapped(addresses.clone());
         rings::forget_within(&addresses);
         mappings::remove(addresses);
     }
@@ -74,17 +41,20 @@ pub(crate) fn map(call: &Call) -> Outcome {
     if flags as i32 & libc::MAP_FIXED != 0 {
         release(pages(address, length));
     }
-    if flags as i32 & libc::MAP_ANONYMOUS != 0 || length == 0 || offset % PAGE_BYTES != 0 {
+    if flags as i32 & libc::MAP_ANONYMOUS != 0
+        || length == 0
+        || !offset.is_multiple_of(page_bytes())
+    {
         return Outcome::Pass;
     }
     match descriptors::get(fd as i32) {
-        Some(file) if file.is(fact::IMAGE) => Outcome::Served(map_image(call, file)),
+        Some(file) if file.is(fact::BACKING_FILE) => Outcome::Served(map_backing_file(call, file)),
         Some(_) => Outcome::Pass,
-        None => uring::map(call).map_or(Outcome::Pass, Outcome::Native),
+        None => map_ring(call).map_or(Outcome::Pass, Outcome::Native),
     }
 }
 
-fn map_image(call: &Call, file: Descriptor) -> Result<usize> {
+fn map_backing_file(call: &Call, file: Descriptor) -> Result<usize> {
     let [_, length, protection, flags, _, offset] = call.args;
     let shared = flags as i32 & libc::MAP_TYPE != libc::MAP_PRIVATE;
     let access = match (shared, protection as i32 & libc::PROT_WRITE != 0, file.is(fact::WRITES)) {
@@ -96,14 +66,14 @@ fn map_image(call: &Call, file: Descriptor) -> Result<usize> {
     };
     let (bytes, usage) = (pages(0, length).len() as u64, usage_of(access));
     let mode = if access == Access::Reads { libc::O_RDONLY } else { libc::O_RDWR };
-    let address = if try_pin(file.ino, offset as u64, bytes, usage, shared)? {
+    let address = if pins::try_pin(file.ino, offset as u64, bytes, usage, shared)? {
         kernel::run(call)?
     } else if let Some(on_fuse) = through_fuse::open(file.ino, mode) {
         let mut call = *call;
         call.args[4] = on_fuse.0 as usize;
         kernel::run(&call)?
     } else {
-        pin(file.ino, offset as u64, bytes, usage)?;
+        pins::pin(file.ino, offset as u64, bytes, usage)?;
         kernel::run(call)?
     };
     let addresses = pages(address, length);
@@ -123,8 +93,10 @@ pub(crate) fn unmap(call: &Call) -> Outcome {
 }
 
 pub(crate) fn sync(call: &Call) -> Outcome {
-    let Some(committed) = commit(pages(call.args[0], call.args[1])) else { return Outcome::Pass };
-    // The image need not reach the disk, but the kernel checks the arguments.
+    let Some(committed) = pins::commit_mapped(pages(call.args[0], call.args[1])) else {
+        return Outcome::Pass;
+    };
+    // The backing file need not reach the disk, but the kernel checks the arguments.
     let mut call = *call;
     if call.args[2] as i32 & libc::MS_ASYNC == 0 {
         call.args[2] &= !(libc::MS_SYNC as usize);
@@ -143,14 +115,14 @@ pub(crate) fn protect(call: &Call) -> Outcome {
     let upgraded = mappings::within(pages(call.args[0], call.args[1]))
         .filter(|mapping| mapping.access == Access::MayWrite)
         .try_for_each(|mapping| {
-            pin(mapping.ino, mapping.offset, mapping.addresses.len() as u64, PinUse::Write)?;
+            pins::pin(mapping.ino, mapping.offset, mapping.addresses.len() as u64, PinUse::Write)?;
             mappings::remove(mapping.addresses.clone());
             mappings::insert(&Mapping { access: Access::Writes, ..mapping })
         });
     upgraded.map_or_else(|error| Outcome::Served(Err(error)), |()| Outcome::Pass)
 }
 
-/// `MADV_REMOVE` would punch the image, and the daemon does not look for changes in holes.
+/// `MADV_REMOVE` would punch the backing file, and the daemon does not look for changes in holes.
 pub(crate) fn advise(call: &Call) -> Outcome {
     let removes = call.args[2] as i32 == libc::MADV_REMOVE;
     if removes && mappings::within(pages(call.args[0], call.args[1])).next().is_some() {
@@ -167,7 +139,7 @@ pub(crate) fn remap(call: &Call) -> Outcome {
     }
     let Some(old) = mappings::within(pages(address, 1)).next() else { return Outcome::Pass };
     let moved = || {
-        pin(old.ino, old.offset, pages(0, length).len() as u64, usage_of(old.access))?;
+        pins::pin(old.ino, old.offset, pages(0, length).len() as u64, usage_of(old.access))?;
         let start = kernel::run(call)?;
         if flags as i32 & libc::MREMAP_DONTUNMAP == 0 {
             mappings::remove(pages(address, old_length));
@@ -176,4 +148,23 @@ pub(crate) fn remap(call: &Call) -> Outcome {
         Ok(start)
     };
     Outcome::Served(moved())
+}
+
+/// Makes an `mmap` that gives the program a part of a ring's queue.
+fn map_ring(call: &Call) -> Option<Result<usize>> {
+    let offset = call.args[5];
+    let ring =
+        rings::with_descriptor(call.args[4] as i32).filter(|ring| ring.awaits_mapping(offset))?;
+    if !is_ring(call.args[4] as i32) {
+        // The ring was closed before it was mapped, and a file has its number now.
+        ring.forget();
+        return None;
+    }
+    Some(kernel::run(call).inspect(|address| ring.note_mapped(offset, *address)))
+}
+
+fn is_ring(fd: i32) -> bool {
+    // SAFETY: the call submits nothing and waits for nothing.
+    let result = unsafe { sys!(SYS_io_uring_enter, fd, 0, 0, 0) };
+    !matches!(result, Err(Errno::EOPNOTSUPP | Errno::EBADF))
 }

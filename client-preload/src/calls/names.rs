@@ -5,16 +5,18 @@ use mayfly_patcher::Call;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno};
 
-use super::status;
 use crate::client::{self, Client, Stop, Target};
-use crate::kernel::{self, Result};
-use crate::location::Location;
-use crate::route::{self, Operand, Outcome};
-use crate::scratch::Text;
-use crate::{memory, process, stand_in};
+use crate::files::placeholder;
+use crate::paths::location::Location;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::process::umask;
+use crate::sys::kernel::{self, Result};
+use crate::sys::memory;
+use crate::sys::text::Text;
 
 pub(super) fn make_inside(target: Target, mode: u32, device: u32) -> Result<Attr, Stop> {
-    let mode = mode & !process::umask();
+    let mode = mode & !umask::get();
     Ok(client::attr_in(client::ask_at(target, |at| Request::Make { at, mode, device })?)?)
 }
 
@@ -46,16 +48,16 @@ pub(crate) fn symlink(call: &Call, operand: Operand) -> Outcome {
     })
 }
 
-pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, room: usize) -> Outcome {
-    let Ok(room @ 1..) = usize::try_from(room as i32) else { return Outcome::Pass };
+pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, space: usize) -> Outcome {
+    let Ok(space @ 1..) = usize::try_from(space as i32) else { return Outcome::Pass };
     let store = |text: &[u8]| {
-        let text = &text[..text.len().min(room)];
+        let text = &text[..text.len().min(space)];
         memory::bytes_mut(into, text.len())?.copy_from_slice(text);
         Ok(text.len())
     };
     let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
         Err(Errno::ENOENT) if location.follow_hidden_links() => None,
-        Ok(length) if let Some(path) = path_behind(location, into, length, room) => {
+        Ok(length) if let Some(path) = path_behind(location, into, length, space) => {
             Some(Outcome::Served(path.and_then(|path| store(&path))))
         }
         result => Some(Outcome::Native(result)),
@@ -68,12 +70,12 @@ pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, room: usize)
     })
 }
 
-/// What a link in `/proc` should show, if the kernel has shown a stand-in in `length` bytes.
-fn path_behind(link: &Location, shown: usize, length: usize, room: usize) -> Option<Result<Text>> {
-    let read = |room: &mut [u8]| kernel::read_link_at(link.directory, link.path(), room);
-    let (_, ino) = match length < room {
-        true => stand_in::identify(memory::bytes(shown, length).ok()?),
-        false => stand_in::identify(&Text::filled(read).ok()?),
+/// What a link in `/proc` should show, if the kernel has shown a placeholder in `length` bytes.
+fn path_behind(link: &Location, shown: usize, length: usize, space: usize) -> Option<Result<Text>> {
+    let read = |space: &mut [u8]| kernel::read_link_at(link.directory, link.path(), space);
+    let (_, ino) = match length < space {
+        true => placeholder::identify(memory::bytes(shown, length).ok()?),
+        false => placeholder::identify(&Text::filled(read).ok()?),
     }?;
     Some(match client::path_of(ino) {
         Err(Errno::ENOENT | Errno::ESTALE) => {
@@ -106,7 +108,7 @@ pub(crate) fn remove(call: &Call, operand: Operand, flags: i32) -> Outcome {
 /// Fails a call that cannot be honoured, if its file is in the mount.
 pub(crate) fn refuse(call: &Call, operand: Operand, errno: i32) -> Outcome {
     route::look_first(call, operand, |target| {
-        status::attr_at(target, operand.follows())?;
+        client::attr_at(target, operand.follows())?;
         Err(Errno(errno).into())
     })
 }

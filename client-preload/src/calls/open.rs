@@ -2,23 +2,24 @@
 
 use core::ffi::CStr;
 use core::hint::cold_path;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
-use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC};
+use libc::{O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_PATH};
 use mayfly_patcher::Call;
-use mayfly_protocol::layout::Placeholder;
-use mayfly_protocol::message::Request;
-use mayfly_protocol::shared_cache::View;
-use mayfly_protocol::{Attr, Errno, Ino, Kind};
+use mayfly_protocol::Errno;
 
-use super::{through_fuse, unclosed, uring};
-use crate::client::{self, Client, Stop, Target};
-use crate::descriptors::{self, Descriptor};
-use crate::kernel::{self, Fd, Result, sys};
-use crate::location::{self, Location};
-use crate::process::{self, PROCESS};
-use crate::route::{self, Operand, Outcome};
-use crate::{attach, memory, mount_point, stand_in};
+use super::through_fuse;
+use crate::client::{Stop, Target};
+use crate::files::opening::{self, creates, only_reads};
+use crate::files::{descriptors, pins};
+use crate::paths::location::Location;
+use crate::paths::mount_point;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::paths::screening;
+use crate::sys::kernel::{self, Result, sys};
+use crate::sys::memory;
 
 /// The argument of `openat2`.
 #[derive(Clone, Copy)]
@@ -31,10 +32,6 @@ struct How {
 
 /// Set on a kernel before 5.6, or under a filter that refuses the call.
 static LACKS_OPENAT2: AtomicBool = AtomicBool::new(false);
-
-fn creates(flags: i32) -> bool {
-    flags & O_CREAT != 0 || flags & O_TMPFILE == O_TMPFILE
-}
 
 /// The flags that have an effect, and the operand as they would have it resolved.
 fn interpret(operand: Operand, flags: i32) -> (Operand, i32) {
@@ -55,7 +52,7 @@ pub(crate) fn open(call: &Call, operand: Operand, flags: i32, mode: u32) -> Outc
     let mut tried = None;
     if let Some(address) = operand.starting_outside(call)
         && let Ok(path) = memory::path(address)
-        && !location::may_end_in_mount_point(path.to_bytes())
+        && !screening::may_end_in_mount_point(path.to_bytes())
     {
         match try_outside(operand.directory(), path, flags, mode) {
             Err(Errno::ENOENT) if !mount_point::kernel_finds_way() => tried = Some(Errno::ENOENT),
@@ -98,12 +95,8 @@ pub(crate) fn open_with_rules(call: &Call) -> Outcome {
     })
 }
 
-/// Whether an open is for reading alone, and does not ask for a directory.
-fn only_reads(flags: i32) -> bool {
-    flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH) == 0
-}
-
-/// The kernel is told to stop at links that could do harm, so an ordinary open costs no further call.
+/// The kernel is told to stop at links that could do harm, so an ordinary open costs no further
+/// call.
 #[inline(always)]
 fn try_outside(directory: i32, path: &CStr, flags: i32, mode: u32) -> Result<usize> {
     if LACKS_OPENAT2.load(Relaxed) {
@@ -117,7 +110,7 @@ fn try_outside(directory: i32, path: &CStr, flags: i32, mode: u32) -> Result<usi
     let fd =
         unsafe { sys!(SYS_openat2, directory, path.as_ptr(), &raw const how, size_of::<How>()) }?;
     let ends_as_named =
-        || flags & O_NOFOLLOW != 0 && !location::may_name_mount_point(path.to_bytes());
+        || flags & O_NOFOLLOW != 0 && !screening::may_name_mount_point(path.to_bytes());
     descriptors::remember_foreign(fd as i32, !follows_links || ends_as_named());
     Ok(fd)
 }
@@ -137,7 +130,7 @@ fn open_outside(
     tried: Option<Errno>,
 ) -> Option<Outcome> {
     if creates(flags)
-        && location::may_end_in_mount_point(location.path().to_bytes())
+        && screening::may_end_in_mount_point(location.path().to_bytes())
         && location.follow_links()
     {
         return None;
@@ -176,101 +169,14 @@ fn open_outside_with_care(call: &Call, location: &mut Location, harmless: bool) 
 
 #[inline(never)]
 fn open_for_program(target: Target, flags: i32, mode: u32) -> Result<usize, Stop> {
-    let opened = open_inside(target, flags, mode)?;
+    let opened = opening::open_inside(target, flags, mode)?;
     let descriptor = match opened.attr.immutable {
         true => opened.descriptor.remember_with(&opened.attr),
         false => opened.descriptor.remember(),
     };
-    if let Err(error) = uring::prepare_for_rings(descriptor) {
+    if let Err(error) = pins::prepare_for_rings(descriptor) {
         descriptors::forget(descriptor.fd);
         return Err(error.into());
     }
     Ok(opened.fd.release() as usize)
-}
-
-pub(crate) struct Opened {
-    pub(crate) fd: Fd,
-    pub(crate) descriptor: Descriptor,
-    pub(crate) attr: Attr,
-}
-
-impl Opened {
-    fn new(fd: Fd, kind: Placeholder, attr: Attr, flags: i32) -> Opened {
-        Opened { descriptor: Descriptor::new(fd.0, kind, attr.ino, flags), fd, attr }
-    }
-}
-
-/// The attributes of a dataset's file that this node holds in full.
-pub(super) fn whole_file(target: Target) -> Option<Attr> {
-    let shared_cache = attach::shared_cache().ok().filter(|_| target.start == Ino::ROOT)?;
-    shared_cache.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
-}
-
-/// Any other file whose path this node holds.
-pub(super) fn held_file(target: Target) -> Option<View> {
-    let (shared_cache, now_ms) = (attach::shared_cache().ok()?, kernel::coarse_now_ms());
-    shared_cache.find(target.start, target.path, |home| shared_cache.has_lease(home, now_ms))
-}
-
-/// Opens a file for reading with no message, if this node has all of it.
-fn open_natively(target: Target, flags: i32) -> Option<Opened> {
-    if let Some(attr) = whole_file(target)
-        && let Ok(fd) = stand_in::open_whole(attr.ino, flags)
-    {
-        return Some(Opened::new(fd, Placeholder::WholeFile, attr, flags));
-    }
-    let View { attr, generation, .. } = held_file(target).filter(|view| view.complete)?;
-    let fd = stand_in::open_image(attr.ino, flags, false).ok()?;
-    // Unless the view has outlasted the lock, the daemon may have removed that image.
-    let view = held_file(target).filter(|view| view.generation == generation)?;
-    Some(Opened::new(fd, Placeholder::BackingFile, view.attr, flags))
-}
-
-pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opened, Stop> {
-    if only_reads(flags)
-        && let Some(opened) = open_natively(target, flags)
-    {
-        PROCESS.totals.count_native_open();
-        return Ok(opened);
-    }
-    let mode = if creates(flags) { mode & !process::umask() } else { 0 };
-    let client = Client::begin()?;
-    let mut exchange = client.exchange()?;
-    let at = exchange.at(target)?;
-    let attr = client::attr_in(exchange.ask(Request::Open { at, flags, mode })?)?;
-    let (fd, kind) = match attr.kind() {
-        Kind::Directory => (stand_in::open_directory(attr.ino, flags)?, Placeholder::Directory),
-        _ if flags & O_PATH != 0 => (stand_in::open_path(attr.ino, flags)?, Placeholder::Directory),
-        Kind::File => {
-            let image = stand_in::open_image(attr.ino, flags, true)?;
-            if flags & O_ACCMODE != libc::O_RDONLY
-                && flags & (O_CREAT | O_TRUNC) != 0
-                && attr.size == 0
-            {
-                unclosed::mark(&client, image.0, attr.ino);
-            }
-            (image, Placeholder::BackingFile)
-        }
-        Kind::Special => {
-            // Opening a FIFO waits for its other end.
-            drop(exchange);
-            drop(client);
-            (open_special(&attr, flags)?, Placeholder::Special)
-        }
-        Kind::Symlink => return Err(Errno::ELOOP.into()),
-    };
-    Ok(Opened::new(fd, kind, attr, flags))
-}
-
-fn open_special(attr: &Attr, flags: i32) -> Result<Fd> {
-    match attr.mode & libc::S_IFMT {
-        libc::S_IFIFO => {}
-        libc::S_IFSOCK => return Err(Errno::ENXIO),
-        // As on any mount with `nodev`.
-        _ => return Err(Errno::EACCES),
-    }
-    let path = stand_in::path(Placeholder::Special, attr.ino)?;
-    stand_in::make(&path, Placeholder::Special)?;
-    let flags = flags & !(O_CREAT | O_EXCL);
-    kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0)
 }

@@ -1,21 +1,23 @@
 //! Unix sockets that have their name in the mount, and descriptors that are sent over any socket.
 //!
-//! The name is the daemon's and every node sees it. The socket is bound to a stand-in, so it can be
-//! reached from its own node only.
+//! The name is the daemon's and every node sees it. The socket is bound to a placeholder, so it can
+//! be reached from its own node only.
 
 use mayfly_patcher::Call;
 use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Errno, Ino};
 
-use super::{mapping, names};
+use super::names;
 use crate::client::{self, Stop, Target};
-use crate::kernel::{self, Result};
-use crate::location::Location;
-use crate::route::{self, Operand, Outcome};
-use crate::scratch::Text;
-use crate::unix_address::{FAMILY, THROUGH_DESCRIPTOR, UnixAddress};
-use crate::{descriptors, memory, stand_in};
+use crate::files::{descriptors, pins, placeholder};
+use crate::paths::location::Location;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::sys::kernel::{self, Result};
+use crate::sys::memory;
+use crate::sys::text::Text;
+use crate::sys::unix_address::{FAMILY, THROUGH_DESCRIPTOR, UnixAddress};
 
 const ADDRESS_BYTES_MAX: usize = size_of::<libc::sockaddr_un>();
 
@@ -50,8 +52,8 @@ fn route_address(
     route::route(&on_path, operand, outside, inside)
 }
 
-fn stand_in_address(ino: Ino) -> Result<UnixAddress> {
-    UnixAddress::of(&stand_in::path(Placeholder::Special, ino)?)
+fn placeholder_address(ino: Ino) -> Result<UnixAddress> {
+    UnixAddress::of(&placeholder::path(Placeholder::Special, ino)?)
 }
 
 /// Makes a call with `address` in place of the pointer at `index` and the length after it.
@@ -68,7 +70,7 @@ pub(crate) fn bind(call: &Call) -> Outcome {
             Err(Stop::Failed(Errno::EEXIST)) => return Err(Errno(libc::EADDRINUSE).into()),
             result => result?,
         };
-        let bound = stand_in_address(attr.ino).and_then(|address| run(&address));
+        let bound = placeholder_address(attr.ino).and_then(|address| run(&address));
         if bound.is_err() {
             client::ask_at(target, |at| Request::Remove { at, directory: false })?;
         }
@@ -84,7 +86,7 @@ fn route_to_peer(
     route_address(call, address, true, &run, |target| {
         let request = |at| Request::Access { at, follow: true, mask: libc::W_OK as u32 };
         let attr = client::attr_in(client::ask_at(target, request)?)?;
-        match stand_in_address(attr.ino).and_then(|address| run(&address)) {
+        match placeholder_address(attr.ino).and_then(|address| run(&address)) {
             // It is no socket, or was bound on another node.
             Err(Errno::ENOENT) => Err(Errno::ECONNREFUSED.into()),
             result => Ok(result?),
@@ -109,7 +111,7 @@ fn expose_rights(message: &libc::msghdr) -> Result<()> {
         let Some(data) = control.get(HEADER_BYTES..header.cmsg_len) else { break };
         if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
             let sent = data.as_chunks().0.iter().map(|&fd| i32::from_ne_bytes(fd));
-            sent.filter_map(descriptors::get).try_for_each(mapping::expose)?;
+            sent.filter_map(descriptors::get).try_for_each(pins::expose)?;
         }
         let next = header.cmsg_len.next_multiple_of(size_of::<usize>());
         control = control.get(next..).unwrap_or_default();
@@ -149,8 +151,8 @@ fn path_in_mount(call: &Call) -> Option<Text> {
     kernel::run(&call).ok()?;
     let path = path_in(&address)?;
     let (_, ino) = match path.starts_with(THROUGH_DESCRIPTOR) {
-        true => stand_in::parse(path),
-        false => stand_in::identify(path),
+        true => placeholder::parse(path),
+        false => placeholder::identify(path),
     }?;
     client::path_of(ino).ok().filter(|path| FAMILY.len() + path.len() < ADDRESS_BYTES_MAX)
 }
@@ -160,8 +162,8 @@ pub(crate) fn name(call: &Call) -> Outcome {
     let Some(path) = path_in_mount(call) else { return Outcome::Pass };
     let store = || {
         let address = Text::of(&[&FAMILY, &path, b"\0"])?;
-        let room = usize::try_from(memory::load::<i32>(call.args[2])?).or(Err(Errno::EINVAL))?;
-        let shown = &address[..address.len().min(room)];
+        let space = usize::try_from(memory::load::<i32>(call.args[2])?).or(Err(Errno::EINVAL))?;
+        let shown = &address[..address.len().min(space)];
         memory::bytes_mut(call.args[1], shown.len())?.copy_from_slice(shown);
         memory::store(call.args[2], address.len() as u32).map(|()| 0)
     };

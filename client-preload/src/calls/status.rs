@@ -1,49 +1,31 @@
-//! `stat`, `statfs` and `access`.
+//! `stat` and `access`.
 
 use core::hint::cold_path;
 use core::mem::zeroed;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 use mayfly_patcher::Call;
-use mayfly_protocol::limits::{BLOCK_BYTES, NAME_BYTES_MAX};
-use mayfly_protocol::message::{Reply, Request};
+use mayfly_protocol::message::Request;
 use mayfly_protocol::{Attr, Errno};
 
-use super::open;
-use crate::client::{self, Stop, Target};
-use crate::descriptors::{self, Descriptor};
-use crate::kernel::{self, Result};
-use crate::route::{self, Operand, Outcome};
-use crate::{attach, device, memory, mount_point};
+use crate::client::{self, Target};
+use crate::files::descriptors::{self, Descriptor};
+use crate::files::{device, reading};
+use crate::paths::mount_point;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::sys::kernel::{self, Result};
+use crate::sys::memory;
 
-/// "MFLY".
-const FILE_SYSTEM_TYPE: i64 = 0x4d46_4c59;
 /// What programs size their buffers by.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;
 const SECTOR_BYTES: u64 = 512;
 const NANOSECONDS: i64 = 1_000_000_000;
-/// Room that a name takes, by which free bytes are told as free inodes.
-const ENTRY_BYTES: u64 = 256;
 
 /// Set by a `stat` outside that finds nothing, and cleared by one that ends at a link. Either guess
 /// gives the same answers.
 static EXPECTS_MISSES: AtomicBool = AtomicBool::new(false);
-
-pub(super) fn attr_of(file: Descriptor) -> Result<Attr> {
-    let viewed =
-        || Some(attach::shared_cache().ok()?.view(file.ino, kernel::coarse_now_ms())?.attr);
-    match file.fixed_attr().or_else(viewed) {
-        Some(attr) => Ok(attr),
-        None => Ok(attr_at(Target::inode(file.ino), false)?),
-    }
-}
-
-pub(crate) fn attr_at(target: Target, follow: bool) -> Result<Attr, Stop> {
-    match open::whole_file(target).or_else(|| Some(open::held_file(target)?.attr)) {
-        Some(attr) => Ok(attr),
-        None => Ok(client::attr_in(client::ask_at(target, |at| Request::Stat { at, follow })?)?),
-    }
-}
 
 /// A form in which the kernel describes a file.
 trait Description: Copy {
@@ -115,7 +97,6 @@ fn describe<T: Description>(call: &Call, operand: Operand, into: usize) -> Outco
 fn without_following(call: &Call) -> Call {
     let mut call = *call;
     match call.number {
-        libc::SYS_stat => call.number = libc::SYS_lstat,
         libc::SYS_statx => call.args[2] |= libc::AT_SYMLINK_NOFOLLOW as usize,
         _ => call.args[3] |= libc::AT_SYMLINK_NOFOLLOW as usize,
     }
@@ -135,7 +116,8 @@ fn describe_with_care<T: Description>(
     tried: Option<Result<usize>>,
 ) -> Outcome {
     let suspect = move |result| is_suspect::<T>(result, into);
-    let inside = move |target: Target| Ok(store::<T>(&attr_at(target, operand.follows())?, into)?);
+    let inside =
+        move |target: Target| Ok(store::<T>(&client::attr_at(target, operand.follows())?, into)?);
     match route::try_with_care(call, operand, tried, suspect, inside) {
         Outcome::Native(result) => renumber::<T>(result, into),
         outcome => outcome,
@@ -166,14 +148,16 @@ fn describe_descriptor<T: Description>(call: &Call, fd: i32, into: usize) -> Out
         result.is_ok() && !suspect(result)
     });
     match suspect(result) {
-        true => mount_point::mended(fd).map_or_else(|| renumber::<T>(result, into), serve),
+        true => {
+            mount_point::checked_descriptor(fd).map_or_else(|| renumber::<T>(result, into), serve)
+        }
         false => Outcome::Native(result),
     }
 }
 
 #[inline(never)]
 fn describe_file<T: Description>(file: Descriptor, into: usize) -> Result<usize> {
-    store::<T>(&attr_of(file)?, into)
+    store::<T>(&reading::attr_of(file)?, into)
 }
 
 fn store<T: Description>(attr: &Attr, into: usize) -> Result<usize> {
@@ -202,7 +186,7 @@ impl Description for libc::stat {
         (stat.st_mode, stat.st_uid, stat.st_gid) = (attr.mode, attr.uid, attr.gid);
         stat.st_rdev = attr.device.into();
         stat.st_size = attr.size as i64;
-        stat.st_blksize = PREFERRED_IO_BYTES.into();
+        stat.st_blksize = PREFERRED_IO_BYTES as _;
         stat.st_blocks = attr.allocated.div_ceil(SECTOR_BYTES) as i64;
         (stat.st_atime, stat.st_atime_nsec) = split_time(attr.atime_ns);
         (stat.st_mtime, stat.st_mtime_nsec) = split_time(attr.mtime_ns);
@@ -268,35 +252,6 @@ impl Description for libc::statx {
         self.stx_dev_minor = minor;
         self
     }
-}
-
-fn describe_pool(into: usize) -> Result<usize> {
-    /// Says that `f_flags` is filled in.
-    const ST_VALID: u64 = 0x20;
-    let Reply::Space(space) = client::ask(Request::StatFs)? else { return Err(Errno::EIO) };
-    // SAFETY: the structure holds only integers.
-    let mut stat: libc::statfs64 = unsafe { zeroed() };
-    stat.f_type = FILE_SYSTEM_TYPE;
-    (stat.f_bsize, stat.f_frsize) = (BLOCK_BYTES as i64, BLOCK_BYTES as i64);
-    stat.f_blocks = space.total_bytes / BLOCK_BYTES;
-    stat.f_bfree = space.free_bytes / BLOCK_BYTES;
-    stat.f_bavail = stat.f_bfree;
-    stat.f_ffree = space.free_bytes / ENTRY_BYTES;
-    stat.f_files = stat.f_ffree + space.entries;
-    stat.f_namelen = NAME_BYTES_MAX as i64;
-    stat.f_flags = (ST_VALID | libc::ST_NOSUID | libc::ST_NODEV | libc::ST_NOATIME) as i64;
-    memory::store(into, stat).map(|()| 0)
-}
-
-pub(crate) fn statfs(call: &Call) -> Outcome {
-    route::look_first(call, Operand::path(0), |target| {
-        attr_at(target, true)?;
-        Ok(describe_pool(call.args[1])?)
-    })
-}
-
-pub(crate) fn fstatfs(call: &Call) -> Outcome {
-    route::on_mended_descriptor(call, u64::MAX, |_| describe_pool(call.args[1]))
 }
 
 #[inline(always)]

@@ -4,15 +4,18 @@ use mayfly_patcher::Call;
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Errno, Ino};
 
-use super::{names, status};
+use super::names;
 use crate::client::{self, Target};
-use crate::kernel::{self, Fd, Result};
-use crate::route::{self, Operand, Outcome};
-use crate::scratch::Text;
-use crate::{descriptors, memory, mount_point, working_directory};
+use crate::files::descriptors;
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::paths::{mount_point, working_directory};
+use crate::sys::kernel::{self, Fd, Result};
+use crate::sys::memory;
+use crate::sys::text::Text;
 
 /// Opens an inode through FUSE, if a path leads to it there.
-pub(super) fn open(ino: Ino, flags: i32) -> Option<Fd> {
+pub(crate) fn open(ino: Ino, flags: i32) -> Option<Fd> {
     let path = mount_point::is_on_fuse().then(|| client::path_of(ino).ok())??;
     let file = kernel::open(path.c_str(), flags | libc::O_NOFOLLOW).ok()?;
     let found = mount_point::inode_on_fuse(&kernel::stat_at(file.0, c"").ok()?);
@@ -32,7 +35,7 @@ pub(crate) fn on_path(call: &Call, operand: Operand) -> Outcome {
     }
     route::look_first(call, operand, |target| {
         // This also finds a path that leaves the mount again.
-        let ino = status::attr_at(target, operand.follows())?.ino;
+        let ino = client::attr_at(target, operand.follows())?.ino;
         if call.number == libc::SYS_inotify_add_watch {
             client::ask(Request::Watch { ino })?;
         }
@@ -43,7 +46,7 @@ pub(crate) fn on_path(call: &Call, operand: Operand) -> Outcome {
 }
 
 /// Makes an `openat2` with rules. They are about the way that the path takes, so it stays as it is.
-pub(super) fn open_with_rules(call: &Call, resolve: u64) -> Outcome {
+pub(crate) fn open_with_rules(call: &Call, resolve: u64) -> Outcome {
     let is_absolute = memory::load(call.args[1]) == Ok(b'/');
     let start = match call.args[0] as i32 {
         _ if is_absolute && resolve & libc::RESOLVE_IN_ROOT == 0 => None,

@@ -1,4 +1,5 @@
-//! io_uring. The shim reads each request as it is submitted, so a ring costs only the files it uses.
+//! io_uring. The shim reads each request as it is submitted, so a ring costs only the files it
+//! uses.
 //!
 //! A request for the mount is carried out at once, like any other call, and the kernel gets one in
 //! its place that only reports the result. Where the kernel must do the work, as in a chain with a
@@ -10,13 +11,12 @@ use core::ops::Range;
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
-use super::mapping;
-use super::ring_requests::{self, Done, Request};
-use crate::descriptors::{self, Descriptor};
-use crate::kernel::{self, Result, sys};
-use crate::memory;
-use crate::rings::{self, Parameters, Ring, SETUP_IOPOLL, SETUP_SQ_AFF, SETUP_SQPOLL};
-use crate::route::Outcome;
+use super::ring_request::{self, Done, Make, RingRequest};
+use crate::files::pins;
+use crate::paths::route::Outcome;
+use crate::process::rings::{self, Parameters, Ring, SETUP_IOPOLL, SETUP_SQ_AFF, SETUP_SQPOLL};
+use crate::sys::kernel::{self, Result, sys};
+use crate::sys::memory;
 
 const ENTER_SQ_WAKEUP: usize = 1 << 1;
 const ENTER_REGISTERED_RING: usize = 1 << 4;
@@ -28,24 +28,13 @@ const REGISTER_RING_FDS: u32 = 20;
 const REGISTER_RESIZE_RINGS: u32 = 33;
 const REGISTER_USE_REGISTERED_RING: u32 = 1 << 31;
 
-fn expose_everything() -> Result<()> {
-    if descriptors::note_unread_ring() {
-        descriptors::each(mapping::expose).inspect_err(|_| descriptors::forget_unread_ring())?;
-    }
-    Ok(())
-}
-
-/// Call for each new descriptor.
-pub(super) fn prepare_for_rings(file: Descriptor) -> Result<()> {
-    if descriptors::has_unread_ring() { mapping::expose(file) } else { Ok(()) }
-}
-
 /// `io_uring_setup`. A polling thread would take requests unseen, so the ring gets none.
 pub(crate) fn set_up(call: &Call) -> Outcome {
     let address = call.args[1];
     let Ok(given) = memory::load::<Parameters>(address) else { return Outcome::Pass };
     let Some(ring) = rings::claim(given.flags) else {
-        let exposed = if given.flags & SETUP_SQPOLL == 0 { Ok(()) } else { expose_everything() };
+        let exposed =
+            if given.flags & SETUP_SQPOLL == 0 { Ok(()) } else { pins::expose_everything() };
         return exposed.map_or_else(|error| Outcome::Served(Err(error)), |()| Outcome::Pass);
     };
     let mut made = given;
@@ -62,25 +51,6 @@ pub(crate) fn set_up(call: &Call) -> Outcome {
     Outcome::Native(result.and_then(|number| memory::store(address, made).map(|()| number)))
 }
 
-/// Makes an `mmap` that gives the program a part of a ring's queue.
-pub(super) fn map(call: &Call) -> Option<Result<usize>> {
-    let offset = call.args[5];
-    let ring =
-        rings::with_descriptor(call.args[4] as i32).filter(|ring| ring.awaits_mapping(offset))?;
-    if !is_ring(call.args[4] as i32) {
-        // The ring was closed before it was mapped, and a file has its number now.
-        ring.forget();
-        return None;
-    }
-    Some(kernel::run(call).inspect(|address| ring.note_mapped(offset, *address)))
-}
-
-fn is_ring(fd: i32) -> bool {
-    // SAFETY: the call submits nothing and waits for nothing.
-    let result = unsafe { sys!(SYS_io_uring_enter, fd, 0, 0, 0) };
-    !matches!(result, Err(Errno::EOPNOTSUPP | Errno::EBADF))
-}
-
 fn find(number: usize, is_registered: bool) -> Option<&'static Ring> {
     if is_registered {
         rings::with_index(number as u32)
@@ -95,10 +65,10 @@ pub(crate) fn register(call: &Call) -> Outcome {
     let word = |place: usize| memory::load::<usize>(address + place).unwrap_or(0);
     let half = |place: usize| memory::load::<u32>(address + place).unwrap_or(0);
     let exposed = match operation & !REGISTER_USE_REGISTERED_RING {
-        REGISTER_FILES => ring_requests::expose_listed(address, count),
-        REGISTER_FILES_UPDATE => ring_requests::expose_listed(word(8), count),
-        REGISTER_FILES2 => ring_requests::expose_listed(word(16), half(0)),
-        REGISTER_FILES_UPDATE2 => ring_requests::expose_listed(word(8), half(24)),
+        REGISTER_FILES => ring_request::expose_listed(address, count),
+        REGISTER_FILES_UPDATE => ring_request::expose_listed(word(8), count),
+        REGISTER_FILES2 => ring_request::expose_listed(word(16), half(0)),
+        REGISTER_FILES_UPDATE2 => ring_request::expose_listed(word(8), half(24)),
         REGISTER_RING_FDS => {
             return Outcome::Native(kernel::run(call).inspect(|registered| {
                 for entry in (0..*registered).map(|index| index * 16) {
@@ -116,7 +86,7 @@ pub(crate) fn register(call: &Call) -> Outcome {
 }
 
 /// `io_uring_enter`.
-pub(crate) fn enter(call: &Call) -> Outcome {
+pub(crate) fn enter(call: &Call, make: Make) -> Outcome {
     let (asked, flags) = (call.args[1] as u32, call.args[3]);
     let wakes = flags & ENTER_SQ_WAKEUP != 0;
     if asked == 0 && !wakes {
@@ -128,7 +98,7 @@ pub(crate) fn enter(call: &Call) -> Outcome {
     else {
         return enter_unread(call, wakes);
     };
-    let mut submission = Submission { call, ring, head, submitted: 0 };
+    let mut submission = Submission { call, make, ring, head, submitted: 0 };
     if ring.has(SETUP_SQPOLL) {
         let taken = submission.serve(pending).and_then(|_| submission.submit_up_to(pending));
         return Outcome::Native(taken.and_then(|_| only_wait(call)));
@@ -160,7 +130,7 @@ fn only_wait(call: &Call) -> Result<usize> {
 
 /// The ring may be one of those that got no polling thread, under another number.
 fn enter_unread(call: &Call, wakes: bool) -> Outcome {
-    if let Err(error) = expose_everything() {
+    if let Err(error) = pins::expose_everything() {
         return Outcome::Served(Err(error));
     }
     if wakes {
@@ -175,13 +145,14 @@ fn enter_unread(call: &Call, wakes: bool) -> Outcome {
 /// The requests of one call, by their index.
 struct Submission<'a> {
     call: &'a Call,
+    make: Make,
     ring: &'a Ring,
     head: u32,
     submitted: u32,
 }
 
 impl Submission<'_> {
-    fn request(&self, index: u32) -> Option<(usize, Request)> {
+    fn request(&self, index: u32) -> Option<(usize, RingRequest)> {
         let address = self.ring.request_at(self.head.wrapping_add(index))?;
         Some((address, memory::load(address).ok()?))
     }
@@ -221,7 +192,7 @@ impl Submission<'_> {
             let null = kernel::open(c"/dev/null", libc::O_WRONLY).or(Err(Errno::EAGAIN))?;
             let done = match is_cancelled {
                 true => Done::with(Err(Errno(libc::ECANCELED))),
-                false => request.carry_out(),
+                false => request.carry_out(self.make),
             };
             is_cancelled |= done.fell_short && request.cancels_next_if_short();
             memory::store(address, request.echo(done, &null, self.ring.can_report_any_result()))?;

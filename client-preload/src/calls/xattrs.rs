@@ -6,9 +6,10 @@ use mayfly_protocol::limits::{NAME_BYTES_MAX, XATTR_BYTES_MAX};
 use mayfly_protocol::message::{At, Request, Span};
 
 use crate::client::{Client, Exchange};
-use crate::kernel::Result;
-use crate::memory;
-use crate::route::{self, Operand, Outcome};
+use crate::paths::operand::Operand;
+use crate::paths::route::{self, Outcome};
+use crate::sys::kernel::Result;
+use crate::sys::memory;
 
 fn put_name(exchange: &mut Exchange, call: &Call) -> Result<Span> {
     match memory::string(call.args[1], NAME_BYTES_MAX) {
@@ -18,11 +19,11 @@ fn put_name(exchange: &mut Exchange, call: &Call) -> Result<Span> {
     }
 }
 
-/// Serves a call that fills `room` bytes at `into`, or tells how many it needs if there are none.
+/// Serves a call that fills `space` bytes at `into`, or tells how many it needs if there are none.
 fn fetch(
     call: &Call,
     operand: Operand,
-    (into, room): (usize, usize),
+    (into, space): (usize, usize),
     request: impl Fn(&mut Exchange, At) -> Result<Request>,
 ) -> Outcome {
     route::to_existing(call, operand, |target| {
@@ -31,9 +32,9 @@ fn fetch(
         let at = exchange.at(target)?;
         let request = request(&mut exchange, at)?;
         let bytes = exchange.ask_bytes(request)?;
-        if room >= bytes.len() {
+        if space >= bytes.len() {
             memory::bytes_mut(into, bytes.len())?.copy_from_slice(bytes);
-        } else if room != 0 {
+        } else if space != 0 {
             return Err(Errno::ERANGE.into());
         }
         Ok(bytes.len())

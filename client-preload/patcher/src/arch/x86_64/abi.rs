@@ -1,0 +1,55 @@
+//! How Linux and glibc look to a program on x86-64.
+
+/// The numbers of system calls.
+#[allow(non_upper_case_globals)]
+pub mod number {
+    pub use libc::*;
+
+    // Newer than the `libc` crate's list.
+    pub const SYS_setxattrat: i64 = 463;
+    pub const SYS_getxattrat: i64 = 464;
+    pub const SYS_listxattrat: i64 = 465;
+    pub const SYS_removexattrat: i64 = 466;
+}
+
+/// The file name of glibc's ld.so.
+pub const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
+pub(crate) const ELF_MACHINE: u16 = libc::EM_X86_64;
+/// The calls that open a path, and can wait for ever if it is a FIFO.
+pub(crate) const OPENING: [i64; 3] = [libc::SYS_open, libc::SYS_openat, libc::SYS_creat];
+
+/// The smallest page that a kernel for this processor can have.
+pub const PAGE_BYTES_MIN: usize = 4096;
+/// The largest.
+pub(crate) const PAGE_BYTES_MAX: usize = align_of::<PageAligned>();
+
+/// As a field, it makes a structure fill whole pages on any kernel.
+#[repr(align(4096))]
+pub struct PageAligned;
+
+/// The running kernel's page size.
+#[inline]
+pub fn page_bytes() -> usize {
+    PAGE_BYTES_MIN
+}
+
+/// Makes a system call that is never hooked. An error is `-errno`; `errno` itself is untouched.
+///
+/// # Safety
+/// Whatever the call itself requires.
+#[inline]
+pub unsafe fn syscall(number: i64, args: [usize; 6]) -> isize {
+    let result;
+    // SAFETY: the kernel's calling convention; the caller answers for the call.
+    unsafe {
+        core::arch::asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
+            in("r10") args[3], in("r8") args[4], in("r9") args[5],
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack, preserves_flags),
+        );
+    }
+    result
+}

@@ -1,0 +1,30 @@
+//! Finds a file's attributes: in the shared cache if they are there, and otherwise at the daemon.
+
+use mayfly_protocol::message::Request;
+use mayfly_protocol::shared_cache::View;
+use mayfly_protocol::{Attr, Ino};
+
+use super::target::{Stop, Target};
+use super::{attach, requests};
+use crate::sys::kernel::{self, Result};
+
+/// The attributes of a dataset's file that this node holds in full.
+pub(crate) fn whole_file(target: Target) -> Option<Attr> {
+    let shared_cache = attach::shared_cache().ok().filter(|_| target.start == Ino::ROOT)?;
+    shared_cache.whole_file(target.path.strip_prefix(b"./").unwrap_or(target.path))
+}
+
+/// Any other file whose path this node holds.
+pub(crate) fn held_file(target: Target) -> Option<View> {
+    let (shared_cache, now_ms) = (attach::shared_cache().ok()?, kernel::coarse_now_ms());
+    shared_cache.find(target.start, target.path, |owner| shared_cache.has_lease(owner, now_ms))
+}
+
+pub(crate) fn attr_at(target: Target, follow: bool) -> Result<Attr, Stop> {
+    match whole_file(target).or_else(|| Some(held_file(target)?.attr)) {
+        Some(attr) => Ok(attr),
+        None => {
+            Ok(requests::attr_in(requests::ask_at(target, |at| Request::Stat { at, follow })?)?)
+        }
+    }
+}

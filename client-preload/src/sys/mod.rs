@@ -1,0 +1,10 @@
+//! System calls and memory as the hook may use them: with no libc state, no heap and no lock.
+
+pub(crate) mod dirent;
+pub(crate) mod kernel;
+pub(crate) mod memory;
+mod runtime;
+pub(crate) mod signals;
+pub(crate) mod temp_buffer;
+pub(crate) mod text;
+pub(crate) mod unix_address;
