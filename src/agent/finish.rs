@@ -1,7 +1,7 @@
 //! The final stage-out, and the choice of the node that leads it.
 //!
-//! It is the launcher's business if that is there to see it ([`stage_out_attended`]). Otherwise each
-//! keeper must [`leave`]. Nothing is discarded before stage-out is complete.
+//! It is the launcher's business if that is there to see it ([`stage_out_attended`]). Otherwise
+//! each keeper must [`leave`]. Nothing is discarded before stage-out is complete.
 
 use std::path::PathBuf;
 use std::thread::sleep;

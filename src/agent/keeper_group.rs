@@ -1,4 +1,5 @@
-//! A launcher's pipes to its keepers: to one on this machine, or through `srun` to one on each node.
+//! A launcher's pipes to its keepers: to one on this machine, or through `srun` to one on each
+//! node.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdin, Stdio};
@@ -23,7 +24,7 @@ pub(super) const START_TIMEOUT: Duration = Duration::from_secs(120);
 pub(super) struct KeeperGroup {
     process: Child,
     orders: ChildStdin,
-    pub(crate) lines: Receiver<String>,
+    pub(super) lines: Receiver<String>,
     pub(super) keepers: u16,
     started: Instant,
     /// What was said that is no report: the error messages of `srun` or of the loader.
@@ -31,7 +32,7 @@ pub(super) struct KeeperGroup {
 }
 
 impl KeeperGroup {
-    pub(crate) fn here(spec: &Spec) -> Result<KeeperGroup> {
+    pub(super) fn here(spec: &Spec) -> Result<KeeperGroup> {
         let mut command = process::myself("keep");
         let (reader, writer) = std::io::pipe()?;
         command.stdout(writer.try_clone()?).stderr(writer);
@@ -106,7 +107,7 @@ impl KeeperGroup {
     }
 
     /// Has the keepers end, and waits until their output has.
-    pub(crate) fn end(mut self, request: ShutdownRequest) {
+    pub(super) fn end(mut self, request: ShutdownRequest) {
         let _ = self.order(&Order::End(request));
         drop(self.orders);
         let until = Instant::now() + REMOVAL_TIMEOUT;

@@ -42,6 +42,13 @@ impl Launch {
         Some(format!("using the preload shim alone, since FUSE is not available: {why}"))
     }
 
+    /// Ends the instance everywhere, and returns when this launcher's keepers have gone.
+    pub(crate) fn end(self, request: ShutdownRequest) -> Result<()> {
+        let ended = stop::everywhere(&self.instance, request);
+        self.groups.into_iter().for_each(|group| group.end(request));
+        ended
+    }
+
     /// Ends what this launcher has started, and leaves any other nodes alone. Unsaved results stay.
     pub(crate) fn stop_own(self) {
         self.groups.into_iter().for_each(|group| group.end(ShutdownRequest::Stop));
@@ -52,8 +59,8 @@ impl Launch {
         self.groups.iter_mut().try_for_each(|group| group.order(order))
     }
 
-    /// Whether some other command has ended the instance on purpose. A missing directory is no proof:
-    /// this waits until a keeper has put it back, or has gone.
+    /// Whether some other command has ended the instance on purpose. A missing directory is no
+    /// proof: this waits until a keeper has put it back, or has gone.
     pub(crate) fn was_discarded(&self) -> bool {
         let (instance, since) = (&self.instance, Instant::now());
         loop {
@@ -77,23 +84,9 @@ impl Launch {
         }
     }
 
-    /// Ends the instance everywhere, and leaves what is unsaved in scratch.
-    pub(crate) fn stop(self) -> Result<()> {
-        let stopped = stop::everywhere(&self.instance, ShutdownRequest::Stop);
-        self.stop_own();
-        stopped
-    }
-
     /// Lets the instance outlive this process.
     pub(crate) fn release(mut self) -> Result<()> {
         self.groups.iter_mut().try_for_each(|group| group.order(&Order::Release))
-    }
-
-    /// Removes the instance, and returns when its processes have ended.
-    pub(crate) fn discard(self) -> Result<()> {
-        let discarded = stop::everywhere(&self.instance, ShutdownRequest::Discard);
-        self.groups.into_iter().for_each(|group| group.end(ShutdownRequest::Discard));
-        discarded
     }
 }
 
@@ -111,10 +104,8 @@ fn start_keepers(
             let is_bystander = spec.is_rescue() && spec.rescued.iter().all(|it| it.host != here);
             let bystander = environment::job_id().filter(|_| is_bystander);
             if let Some(job_id) = environment::job_held_from_outside().or(bystander) {
-                groups.push(KeeperGroup::here(&Spec {
-                    role: Role::Login { job_id },
-                    ..spec.clone()
-                })?);
+                let login = Spec { role: Role::Login { job_id }, ..spec.clone() };
+                groups.push(KeeperGroup::here(&login)?);
             }
         }
         _ => groups.push(KeeperGroup::here(spec)?),

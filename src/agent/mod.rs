@@ -1,7 +1,8 @@
 //! The processes that start and end an instance.
 //!
-//! A [`launcher`] starts a [`keeper`] on each machine and speaks the [`protocol`] with it. It is one
-//! of the user's commands, the Slurm [`hooks`], or a [`rescue`]. An instance's life has three steps:
+//! A [`launcher`] starts a [`keeper`] on each machine and speaks the [`protocol`] with it. It is
+//! one of the user's commands, the Slurm [`hooks`], or a [`rescue`]. An instance's life has three
+//! steps:
 //!
 //! 1. [`start`]: the nodes meet, and stage in. Programs run only after that.
 //! 2. [`finish`]: one node stages out, and the job is told the [`outcome`].

@@ -28,10 +28,11 @@ pub(super) enum Order {
     },
     /// Outlive the launcher.
     Release,
-    /// Wait for the other nodes, bringing them any `trouble` of this one. On rank 0, then stage in.
+    /// Wait for the other nodes, bringing them any `start_error` of this one. On rank 0, then stage
+    /// in.
     Open {
         hosts: Vec<String>,
-        trouble: Option<String>,
+        start_error: Option<String>,
         stage_in_deadline: Duration,
     },
     End(ShutdownRequest),

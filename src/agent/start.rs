@@ -11,6 +11,7 @@ use mayfly_daemon::control::{Barrier, NodeStatus, Note, Passage, Request};
 
 use super::launcher::Launch;
 use super::membership::Membership;
+use super::protocol::ShutdownRequest;
 use crate::host::random;
 use crate::host::signals::{Interrupted, Received, Signals};
 use crate::instance::{Instance, Role, Spec, handle, staging};
@@ -33,7 +34,8 @@ impl mayfly_daemon::control::Watcher for CancelWatcher<'_> {
     }
 }
 
-/// For `run` and `up`: refuses mistakes, starts the daemons and stages in. A failure leaves nothing.
+/// For `run` and `up`: refuses mistakes, starts the daemons and stages in. A failure leaves
+/// nothing.
 pub(crate) fn for_user(name: &str, options: &LaunchOptions, signals: &Signals) -> Result<Launch> {
     let spec = Spec::for_user(name, options)?;
     spec.check_transfers()?;
@@ -42,7 +44,7 @@ pub(crate) fn for_user(name: &str, options: &LaunchOptions, signals: &Signals) -
     launch.fuse_notice().inspect(|notice| output::say(notice));
     match open(&launch.instance, &mut || signals.check(Received::asks_to_end)) {
         Ok(()) => Ok(launch),
-        Err(error) => launch.discard().and(Err(error)),
+        Err(error) => launch.end(ShutdownRequest::Discard).and(Err(error)),
     }
 }
 
@@ -67,20 +69,21 @@ fn open(instance: &Instance, check: CancelCheck) -> Result<()> {
     Ok(())
 }
 
-/// Waits until every node has started, bringing along any `trouble` of this one.
+/// Waits until every node has started, bringing along any `start_error` of this one.
 ///
 /// `name_of` gives the name of a rank's machine.
 pub(crate) fn join(
     instance: &Instance,
-    trouble: Option<String>,
+    start_error: Option<String>,
     name_of: impl Fn(u16) -> String,
     check: CancelCheck,
 ) -> Result<()> {
     let timeout = instance.spec().barrier_deadline;
-    let gather = Request::Gather { barrier: Barrier::Started, patience: timeout, trouble };
+    let gather =
+        Request::Gather { barrier: Barrier::Started, patience: timeout, trouble: start_error };
     let passage: Passage = instance.follow(&gather, &mut CancelWatcher(check))?;
-    if let Some(trouble) = passage.trouble {
-        bail!(trouble);
+    if let Some(start_error) = passage.trouble {
+        bail!(start_error);
     }
     let absent: Vec<_> = passage.absent.into_iter().map(name_of).collect();
     ensure!(
@@ -119,11 +122,12 @@ pub(crate) fn open_for_all(instance: &Instance, check: CancelCheck) -> Result<()
 pub(super) fn open_job(
     instance: &Instance,
     hosts: &[String],
-    trouble: Option<String>,
+    start_error: Option<String>,
     deadline: Duration,
 ) {
     let ([node], Some(job)) = (instance.local_nodes(), &instance.spec().job) else { return };
-    let joined = join(instance, trouble, |rank| hosts[usize::from(rank)].clone(), &mut || Ok(()));
+    let joined =
+        join(instance, start_error, |rank| hosts[usize::from(rank)].clone(), &mut || Ok(()));
     if let Err(error) = joined {
         if node.rank == 0 {
             job.attempt.write_failed_start(&error);

@@ -41,7 +41,7 @@ pub(super) struct Exec {
 }
 
 impl Exec {
-    pub(crate) fn run(self) -> Result<u8> {
+    pub(super) fn run(self) -> Result<u8> {
         let Attachment { selection, node } = self.attachment;
         let instance = find_open(&selection)?;
         let error = attached(&instance, node)?.arg("--").args(&self.command).exec();
@@ -82,7 +82,7 @@ pub(super) struct Become {
 
 impl Become {
     /// Returns only if COMMAND cannot be run, with the status that a shell would give.
-    pub(crate) fn run(self) -> Result<u8> {
+    pub(super) fn run(self) -> Result<u8> {
         if let Some(parent) = self.parent {
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
             ensure!(nix::unistd::getppid().as_raw() == parent, "`mayfly run` has ended");
@@ -107,7 +107,7 @@ pub(super) struct Env {
 }
 
 impl Env {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let Attachment { selection, node } = self.attachment;
         let mut text = Vec::new();
         for (name, value) in find_open(&selection)?.environment(node)? {

@@ -24,7 +24,7 @@ pub(super) struct Check {
 }
 
 impl Check {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let report: Report =
             Instance::find(self.selection.name.as_deref())?.ask(&Request::Check)?;
         output::print(match self.json {

@@ -61,7 +61,7 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let peers = parse_peers(&self.peers).context("cannot read --peers")?;
         let addresses: Vec<_> = peers.iter().map(|(host, port)| format!("{host}:{port}")).collect();
         let spec = self.spec(&peers)?;

@@ -36,7 +36,7 @@ pub(super) struct Doctor {
 }
 
 impl Doctor {
-    pub(crate) fn run(self) -> Result<u8> {
+    pub(super) fn run(self) -> Result<u8> {
         let findings = match &self.program {
             Some(program) => program::examine(program)?,
             None => doctor::examine_node(self.options, self.site),

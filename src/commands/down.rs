@@ -32,7 +32,7 @@ pub(super) struct Down {
 }
 
 impl Down {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let name = self.selection.name.as_deref();
         let instance = match Instance::find_dead_or_alive(name) {
             Ok(instance) => instance,

@@ -29,7 +29,7 @@ pub(super) struct List {
 }
 
 impl List {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let search = Search::new(self.scratch.as_deref());
         let mut entries = inventory::take(&search);
         if nix::unistd::geteuid().is_root() {

@@ -24,7 +24,7 @@ pub(super) struct Completions {
 }
 
 impl Completions {
-    pub(crate) fn run(self, mayfly: Command) -> Result<()> {
+    pub(super) fn run(self, mayfly: Command) -> Result<()> {
         let mut script = Vec::new();
         let mut command = public(&mayfly).version(env!("CARGO_PKG_VERSION"));
         clap_complete::generate(self.shell, &mut command, "mayfly", &mut script);
@@ -51,7 +51,7 @@ pub(super) struct Manual {
 }
 
 impl Manual {
-    pub(crate) fn run(self, mayfly: Command) -> Result<()> {
+    pub(super) fn run(self, mayfly: Command) -> Result<()> {
         let mut command = mayfly.disable_help_subcommand(true);
         command.build();
         fs::create_dir_all(&self.dir)

@@ -37,7 +37,7 @@ pub(super) struct Rescue {
 }
 
 impl Rescue {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         // Under `srun`, the first task does it for all nodes.
         if task_among_several().is_some_and(|task| task > 0) {
             return Ok(());

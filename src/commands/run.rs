@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 
 use super::attach;
 use crate::agent::rescue::survey;
-use crate::agent::{Launch, finish, outcome, rescue, start};
+use crate::agent::{Launch, ShutdownRequest, finish, outcome, rescue, start};
 use crate::host::signals::{Interrupted, Signals};
 use crate::instance::Instance;
 use crate::slurm::environment::job_id;
@@ -51,7 +51,7 @@ pub(super) struct Run {
 }
 
 impl Run {
-    pub(crate) fn run(self) -> Result<u8> {
+    pub(super) fn run(self) -> Result<u8> {
         let job = job_id().map(|job_id| format!("{job_id}-")).unwrap_or_default();
         let name = self.name.unwrap_or_else(|| format!("run-{job}{}", std::process::id()));
         let signals = Signals::take_over()?;
@@ -66,7 +66,7 @@ impl Run {
         let instance = &launch.instance;
         let exit_status = match attach::spawn(instance, &self.command) {
             Ok(child) => attend(instance, child, &signals)?,
-            Err(error) => return launch.discard().and(Err(error)),
+            Err(error) => return launch.end(ShutdownRequest::Discard).and(Err(error)),
         };
 
         let (ended, reported) = end(launch, exit_status != exit::SUCCESS, &signals);
@@ -108,21 +108,21 @@ fn end(launch: Launch, has_failed: bool, signals: &Signals) -> (Result<()>, Resu
     let instance = launch.instance.clone();
     // COMMAND may have run `mayfly down` itself.
     if launch.was_discarded() {
-        return (launch.discard(), Ok(()));
+        return (launch.end(ShutdownRequest::Discard), Ok(()));
     }
     // What is waiting was meant for COMMAND. From here on, only Ctrl-C stops the stage-out.
     let _ = signals.check(|_| false);
     let check = &mut || signals.check(|received| received.from_keyboard);
     let (saved, reported) = finish::stage_out_attended(&instance, has_failed, &[], check);
     let ended = match saved {
-        Ok(()) => launch.discard(),
-        Err(_) if launch.was_discarded() => launch.discard(),
+        Ok(()) => launch.end(ShutdownRequest::Discard),
+        Err(_) if launch.was_discarded() => launch.end(ShutdownRequest::Discard),
         Err(error) if instance.has_keeper() && !survey::can_revive(&instance) => {
             launch.release().and(Err(outcome::stays_up(&instance, &error)))
         }
         Err(error) => {
             let rescued = rescue::after_kill(&instance, error, has_failed, signals);
-            launch.stop().and(rescued)
+            launch.end(ShutdownRequest::Stop).and(rescued)
         }
     };
     (ended, reported)

@@ -59,13 +59,13 @@ enum SlurmCommand {
 }
 
 impl Slurm {
-    pub(crate) fn run(self) -> Result<u8> {
+    pub(super) fn run(self) -> Result<u8> {
         match self.command {
             SlurmCommand::Init(init) => install::run(&init.dir, init.scratch.as_deref())?,
             SlurmCommand::Prolog { site_dir } => root::prolog(&site_dir),
             SlurmCommand::Epilog { site_dir } => root::epilog(&site_dir),
             SlurmCommand::TaskProlog => return task::prolog(),
-            SlurmCommand::Helper => return helper::serve(),
+            SlurmCommand::Helper => helper::serve()?,
             SlurmCommand::Detach { command } => step::detach(&command)?,
             SlurmCommand::Relay { node_dir } => step::relay(&node_dir)?,
             SlurmCommand::Survey { query } => {

@@ -31,7 +31,7 @@ pub(super) struct StageIn {
 }
 
 impl StageIn {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let transfers = one(&instance, Verb::StageIn, &[self.source, self.path], &self.s3, None)?;
         staging::copy_in(&instance, &transfers, &mut || Ok(()))
@@ -58,7 +58,7 @@ pub(super) struct StageOut {
 }
 
 impl StageOut {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let words = [self.path, self.dest];
         let transfers = one(&instance, Verb::StageOut, &words, &self.s3, self.manifest.as_deref())?;
@@ -98,7 +98,7 @@ pub(super) struct Drain {
 }
 
 impl Drain {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         if self.wait {
             let outcome: Outcome = instance.ask(&Request::WaitForDrains)?;

@@ -23,7 +23,7 @@ pub(super) struct Status {
 }
 
 impl Status {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let overview = Overview::of(&Instance::find(self.selection.name.as_deref())?)?;
         let text = match self.json {
             true => json::document(overview.published())?,

@@ -42,7 +42,7 @@ pub(super) struct Top {
 }
 
 impl Top {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let instance = Instance::find(self.selection.name.as_deref())?;
         let watched = self.watch(&instance);
         if instance.is_alive() {

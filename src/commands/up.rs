@@ -26,7 +26,7 @@ pub(super) struct Up {
 }
 
 impl Up {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let name = self.name.unwrap_or_else(names::default_name);
         let launch = start::for_user(&name, &self.options, &Signals::take_over()?)?;
         let spec = launch.instance.spec().clone();

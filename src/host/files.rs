@@ -23,7 +23,8 @@ pub(crate) fn place(path: &Path, mount: &Path) -> Result<PathBuf> {
     Ok(path.to_owned())
 }
 
-/// Writes a file that the user has named, and the directories above it. It may be a device or a pipe.
+/// Writes a file that the user has named, and the directories above it. It may be a device or a
+/// pipe.
 pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
     let made = path.parent().map_or(Ok(()), fs::create_dir_all);
     made.and_then(|()| fs::write(path, text))

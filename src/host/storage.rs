@@ -15,7 +15,8 @@ use crate::ui::units;
 const RUNTIME_VARIABLE: &str = "MAYFLY_RUNTIME_DIR";
 /// A container's `/dev/shm` is often 64 MiB, and shared memory that outgrows it gives `SIGBUS`.
 const RUNTIME_BYTES_MIN: u64 = 512 << 20;
-/// The `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, Weka, CIFS, SMB2, AFS, 9P and FUSE.
+/// The `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, Weka, CIFS, SMB2, AFS, 9P and
+/// FUSE.
 const REMOTE_TYPES: [u32; 12] = [
     0x6969,
     0x0bd0_0bd0,

@@ -1,9 +1,9 @@
 //! An instance as data. Nothing here starts or stops a process.
 //!
-//! A [`spec`], with its [`transfers`], says what it should be. On each machine the keeper claims the
-//! [`resources`] and lists them in a [`record`], by which anybody can [`cleanup`] after a kill. A
-//! command reaches a running instance through a [`handle`], and has it do the [`staging`]. Unsaved
-//! results outlive it as [`kept`] scratch, and the [`inventory`] lists both.
+//! A [`spec`], with its [`transfers`], says what it should be. On each machine the keeper claims
+//! the [`resources`] and lists them in a [`record`], by which anybody can [`cleanup`] after a kill.
+//! A command reaches a running instance through a [`handle`], and has it do the [`staging`].
+//! Unsaved results outlive it as [`kept`] scratch, and the [`inventory`] lists both.
 
 pub(crate) mod cleanup;
 pub(crate) mod handle;

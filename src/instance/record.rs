@@ -1,7 +1,7 @@
 //! The record of an instance on one machine: `instance.json` in its directory.
 //!
-//! The keeper enters each path here before it creates it, so the record of a dead instance tells what
-//! is left to remove.
+//! The keeper enters each path here before it creates it, so the record of a dead instance tells
+//! what is left to remove.
 
 use std::fs;
 use std::io::ErrorKind;

@@ -1,4 +1,5 @@
-//! Has an instance carry out its [`Transfers`], and tells the user what has arrived and what has not.
+//! Has an instance carry out its [`Transfers`], and tells the user what has arrived and what has
+//! not.
 
 use std::fmt::Write;
 

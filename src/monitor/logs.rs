@@ -15,7 +15,8 @@ use crate::ui::output;
 /// How many logs of failed jobs a user's state directory holds.
 const KEPT_MAX: usize = 20;
 
-/// Copies every machine's log out of the instance, if the user has asked for that or it has `failed`.
+/// Copies every machine's log out of the instance, if the user has asked for that or it has
+/// `failed`.
 pub(crate) fn keep(instance: &Instance, failed: bool) -> Result<()> {
     let spec = instance.spec();
     if let Some(path) = &spec.monitoring.log {

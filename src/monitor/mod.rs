@@ -1,8 +1,8 @@
 //! All that tells a user what an instance is doing, or has done.
 //!
 //! The daemons only count. An [`overview`] adds up their answers, and the rest are views of one: a
-//! [`table`], a [`summary`], a [`report`] or [`metrics`]. Text that users chose is escaped on its way
-//! to a terminal or a page.
+//! [`table`], a [`summary`], a [`report`] or [`metrics`]. Text that users chose is escaped on its
+//! way to a terminal or a page.
 
 mod chart;
 pub(crate) mod final_report;

@@ -31,7 +31,7 @@ pub(super) struct Step {
 }
 
 impl Report {
-    pub(crate) fn of(instance: &Instance, overview: Overview) -> Result<Report> {
+    pub(super) fn of(instance: &Instance, overview: Overview) -> Result<Report> {
         let history: History = instance.ask(&Request::History { age: instance.spec().age() })?;
         Ok(Report { overview, timeline: steps(&history), busiest_files: history.busiest_files })
     }

@@ -1,4 +1,5 @@
-//! The result file, `mayfly-JOBID.json`, in which a job of the hooks says what has become of its data.
+//! The result file, `mayfly-JOBID.json`, in which a job of the hooks says what has become of its
+//! data.
 //!
 //! It is written as the user, and always whole. When a job is requeued, its earlier attempt's file
 //! becomes `mayfly-JOBID.attempt-N.json`.
@@ -119,7 +120,8 @@ impl Attempt {
         read(&file_of(&self.result_file, self.number))["state"] == "running"
     }
 
-    /// Why the attempt before this one has not saved everything, if so. Slurm has emptied its output.
+    /// Why the attempt before this one has not saved everything, if so. Slurm has emptied its
+    /// output.
     pub(crate) fn earlier_failure(&self) -> Option<String> {
         let file = file_of_earlier(&self.result_file, self.number.checked_sub(1)?.into());
         let result = read(&file);

@@ -78,7 +78,8 @@ impl Job {
     pub(crate) fn take_scratch(&mut self, site_scratch: &Path) -> Result<PathBuf> {
         let shown = site_scratch.display();
         let context = || format!("cannot use the site's scratch {shown}");
-        // Local disks are often wiped at boot. A missing top directory is more likely a missing disk.
+        // Local disks are often wiped at boot. A missing top directory is more likely a missing
+        // disk.
         if site_scratch.parent() != Some(Path::new("/")) {
             let _ = DirBuilder::new().mode(0o755).create(site_scratch);
         }

@@ -68,7 +68,8 @@ pub(crate) fn time_to_kill() -> Option<Duration> {
     is_ending.then(|| Config::load().unwrap_or_default().kill_wait())
 }
 
-/// The words that run a subcommand of this binary on `nodes` of the job's nodes, `hosts` among them.
+/// The words that run a subcommand of this binary on `nodes` of the job's nodes, `hosts` among
+/// them.
 fn srun(job_id: u32, nodes: u16, hosts: &[&str], subcommand: &[&str]) -> Result<Vec<OsString>> {
     let counts =
         [format!("--jobid={job_id}"), format!("--nodes={nodes}"), format!("--ntasks={nodes}")];
@@ -112,8 +113,8 @@ pub(crate) fn start_keepers(nodes: u16, hosts: &[&str]) -> Result<(Child, PipeRe
     Ok((process.context("cannot start srun")?, reader.try_clone()?))
 }
 
-/// Runs a subcommand of this binary on each of the job's `nodes`. Returns the line that each prints,
-/// and what `srun` has to say. A node that does not answer in time is left out.
+/// Runs a subcommand of this binary on each of the job's `nodes`. Returns the line that each
+/// prints, and what `srun` has to say. A node that does not answer in time is left out.
 pub(crate) fn ask_every_node(nodes: u16, subcommand: &[&str]) -> Result<(Vec<String>, String)> {
     let mut words = srun(job_id().context("not in a Slurm job")?, nodes, &[], subcommand)?;
     // Without labels, the long lines of different nodes would run into each other.

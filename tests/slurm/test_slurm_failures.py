@@ -216,6 +216,19 @@ def test_without_an_admin_a_job_stages_out_after_its_keeper_is_killed(cluster, h
     assert_saved(job.wait())
 
 
+def test_without_an_admin_a_failure_after_a_kill_reaches_the_system_log(cluster):
+    spoil = f"{WRITE}; {STATUS}; mkdir -p out; chmod 500 out; {UNTIL_TOLD}"
+    job = cluster.submit(run_without_admin(spoil, "--deadline 3s"))
+    job.await_output("written")
+    kill_keeper(job, "n1")
+    (job.directory / "told").touch()
+    assert "To stage it out" in job.wait("FAILED").output()
+    assert re.search(f"job {job.id} of user 5001: .*Permission denied", cluster.system_log())
+    (job.directory / "out").chmod(0o700)
+    rescue(job, "--scratch /mnt").wait()
+    assert_saved(job)
+
+
 def test_without_an_admin_a_job_stages_out_after_its_users_logout(cluster):
     """That is when systemd clears /dev/shm."""
     assert_saved(

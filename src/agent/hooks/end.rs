@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use mayfly_daemon::control::{NodeState, NodeStatus, Note, Request};
+use serde::{Deserialize, Serialize};
 
 use crate::agent::protocol::ShutdownRequest;
 use crate::agent::{finish, outcome, stop};
@@ -20,28 +21,34 @@ use crate::slurm::job_dirs::{instance_dir, state_dir, user_dir};
 /// How long a keeper that would not leave gets to stop.
 pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The job's instance is known to be of no more use.
-pub(super) const OVER: &str = "over";
-/// Its other nodes have staged out and gone, so this one can add nothing.
-pub(super) const LEFT: &str = "left";
-/// None of its other nodes answers just now. That is no evidence: they may only be slow.
-pub(super) const ALONE: &str = "alone";
+/// What is known of a job that has no step on this node.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Liveness {
+    #[default]
+    MayRun,
+    /// Its instance is known to be of no more use.
+    Over,
+    /// Its other nodes have staged out and gone, so this one can add nothing.
+    Left,
+    /// None of its other nodes answers just now. That is no evidence: they may only be slow.
+    Alone,
+}
 
-pub(super) fn ask_if_over(job_id: u32) -> Result<String> {
+pub(super) fn liveness(job_id: u32) -> Result<Liveness> {
     let instance = Instance::at(&instance_dir(job_id))?.filter(Instance::is_alive);
-    let Some(instance) = instance else { return Ok(OVER.to_owned()) };
+    let Some(instance) = instance else { return Ok(Liveness::Over) };
     finish::announce_if_over(&instance);
-    for (note, answer) in [(Note::Left, LEFT), (Note::Over, OVER)] {
+    for (note, answer) in [(Note::Left, Liveness::Left), (Note::Over, Liveness::Over)] {
         if instance.note(note).is_some() {
-            return Ok(answer.to_owned());
+            return Ok(answer);
         }
     }
     let nodes: Vec<NodeStatus> = instance.ask(&Request::Status)?;
     let up = nodes.iter().filter(|node| node.state == NodeState::Up).count();
-    Ok(if nodes.len() > 1 && up <= 1 { ALONE } else { "" }.to_owned())
+    Ok(if nodes.len() > 1 && up <= 1 { Liveness::Alone } else { Liveness::MayRun })
 }
 
-pub(super) fn end(job_id: u32, timeout: Option<Duration>) -> Result<String> {
+pub(super) fn run(job_id: u32, timeout: Option<Duration>) -> Result<String> {
     let mut answer = String::new();
     let dir = user_dir(&state_dir(job_id));
     // The user may have taken their own rights away.
@@ -80,7 +87,7 @@ fn report_loss(instance: &Instance, failure: &str) {
     }
 }
 
-pub(super) fn clear(dir: &Path, removal: Option<&str>) -> Result<String> {
+pub(super) fn clear(dir: &Path, removal: Option<&str>) -> Result<Option<u64>> {
     let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
     let entries = || dirs::entries(dir).map(|entry| entry.path());
     let mut removed = Vec::new();
@@ -108,9 +115,5 @@ pub(super) fn clear(dir: &Path, removal: Option<&str>) -> Result<String> {
         share.record_removal(&format!("on {}, {why}", share.host));
     }
     let bytes = |path: PathBuf| Share::open(&path).map_or(0, |share| share.end().bytes);
-    Ok(entries()
-        .map(bytes)
-        .reduce(u64::saturating_add)
-        .map(|it| it.to_string())
-        .unwrap_or_default())
+    Ok(entries().map(bytes).reduce(u64::saturating_add))
 }

@@ -1,7 +1,7 @@
 //! The helper process, through which the hooks act with the rights of the job's user.
 //!
 //! Root starts this binary again, which becomes the user before it reads a word of the comment or
-//! touches a path. Its exit status and its output are all that root takes back.
+//! touches a path. Its answer, in JSON, is all that root takes back.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,10 +11,12 @@ use std::process::Stdio;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::unistd;
 use nix::unistd::Uid;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::to_value;
 
 use super::end;
 use super::end::STOP_TIMEOUT;
@@ -25,7 +27,7 @@ use crate::instance::kept::Search;
 use crate::instance::{Entry, inventory};
 use crate::slurm::job_dirs::job_ids;
 use crate::slurm::job_state::Job;
-use crate::ui::{exit, output, units};
+use crate::ui::{output, units};
 
 const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const ANSWER_BYTES_MAX: u64 = 1 << 20;
@@ -34,21 +36,25 @@ const ANSWER_BYTES_MAX: u64 = 1 << 20;
 pub(super) enum HelperRequest {
     /// Starts this node's daemon. Answers with a notice, if any.
     Start(Box<JobStart>),
-    /// Answers with [`OVER`], [`LEFT`], [`ALONE`] or nothing.
+    /// Answers with a [`Liveness`](end::Liveness).
     AskIfOver { job_id: u32 },
-    /// Has the keeper leave, or with no `timeout` stop at once, and empties the user's directory under
-    /// `/run`. Answers with what stage-out has missed.
+    /// Has the keeper leave, or with no `timeout` stop at once, and empties the user's directory
+    /// under `/run`. Answers with what stage-out has missed.
     End { job_id: u32, timeout: Option<Duration> },
-    /// Empties the user's directory in scratch, but for unsaved results unless `removal` gives a reason.
-    /// Answers with the bytes of those that stay, if any do.
+    /// Empties the user's directory in scratch, but for unsaved results unless `removal` gives a
+    /// reason. Answers with the bytes of those that stay, if any do.
     Clear { dir: PathBuf, removal: Option<String> },
-    /// Answers with the user's lines of `mayfly list`, as JSON.
+    /// Answers with the user's lines of `mayfly list`.
     List(Search),
 }
 
 impl HelperRequest {
     /// Runs the request as `user`, and returns its answer. It is killed after `timeout`.
-    pub(super) fn run_as(&self, user: &User, timeout: Duration) -> Result<String> {
+    pub(super) fn run_as<Answer: DeserializeOwned>(
+        &self,
+        user: &User,
+        timeout: Duration,
+    ) -> Result<Answer> {
         let mut command = process::myself("slurm");
         command.arg("helper").env_clear().env("PATH", PATH).current_dir("/");
         if let Ok(Some(entry)) = unistd::User::from_uid(Uid::from_raw(user.uid)) {
@@ -65,7 +71,7 @@ impl HelperRequest {
         std::thread::spawn(move || {
             let mut answer = Vec::new();
             let _ = output.take(ANSWER_BYTES_MAX).read_to_end(&mut answer);
-            sender.send(String::from_utf8_lossy(&answer).trim().to_owned())
+            sender.send(answer)
         });
         let Ok(answer) = answers.recv_timeout(timeout) else {
             // It may be stuck on a file system for good, so it is not waited for.
@@ -73,24 +79,28 @@ impl HelperRequest {
             bail!("there was no result after {}", units::duration(timeout));
         };
         let ended = child.wait()?;
-        ensure!(ended.success() || !answer.is_empty(), "the user's process ended with {ended}");
-        if ended.success() { Ok(answer) } else { bail!(answer) }
+        let answer = serde_json::from_slice::<Result<Answer, String>>(&answer).ok();
+        answer
+            .with_context(|| format!("the user's process ended with {ended}"))?
+            .map_err(|it| anyhow!(it))
     }
 }
 
 /// The other end of [`HelperRequest::run_as`].
-pub(crate) fn serve() -> Result<u8> {
+pub(crate) fn serve() -> Result<()> {
     let (user, request): (User, HelperRequest) = serde_json::from_reader(io::stdin())?;
-    let answer = user.assume().and_then(|()| match request {
-        HelperRequest::Start(start) => start.run(&user),
-        HelperRequest::AskIfOver { job_id } => end::ask_if_over(job_id),
-        HelperRequest::End { job_id, timeout } => end::end(job_id, timeout),
-        HelperRequest::Clear { dir, removal } => end::clear(&dir, removal.as_deref()),
-        HelperRequest::List(search) => Ok(serde_json::to_string(&inventory::take(&search))?),
+    let answer = user.assume().and_then(|()| {
+        Ok(match request {
+            HelperRequest::Start(start) => to_value(start.run(&user)?),
+            HelperRequest::AskIfOver { job_id } => to_value(end::liveness(job_id)?),
+            HelperRequest::End { job_id, timeout } => to_value(end::run(job_id, timeout)?),
+            HelperRequest::Clear { dir, removal } => {
+                to_value(end::clear(&dir, removal.as_deref())?)
+            }
+            HelperRequest::List(search) => to_value(inventory::take(&search)),
+        }?)
     });
-    let exit_status = if answer.is_ok() { exit::SUCCESS } else { exit::FAILURE };
-    output::print(answer.unwrap_or_else(|error| format!("{error:#}")))?;
-    Ok(exit_status)
+    Ok(output::print(serde_json::to_vec(&answer.map_err(|error| format!("{error:#}")))?)?)
 }
 
 /// For root: what each other user who has something on this machine would list.
@@ -100,8 +110,7 @@ pub(crate) fn others_inventories(search: &Search) -> Vec<Entry> {
     owners.extend(jobs.map(|job| (job.user.uid, job.user.gid)));
     let list = |(uid, gid)| {
         let user = User { uid, gid, name: None }.with_groups();
-        let answer = HelperRequest::List(search.clone()).run_as(&user, STOP_TIMEOUT);
-        let entries = answer.and_then(|answer| Ok(serde_json::from_str::<Vec<Entry>>(&answer)?));
+        let entries = HelperRequest::List(search.clone()).run_as::<Vec<Entry>>(&user, STOP_TIMEOUT);
         let entries =
             entries.inspect_err(|error| output::say(format_args!("user {uid}: {error:#}")));
         entries.unwrap_or_default()

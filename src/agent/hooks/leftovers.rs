@@ -1,4 +1,5 @@
-//! Root's directories in scratch whose jobs have ended: how long they stay, and which gives way first.
+//! Root's directories in scratch whose jobs have ended: how long they stay, and which gives way
+//! first.
 //!
 //! Root goes by a file of its own in each, `kept`, which holds the bytes that the results take and
 //! dates from the job's end. So no user can make their results stay longer than the site allows.
@@ -23,7 +24,7 @@ const KEPT_FILE: &str = "kept";
 
 #[derive(PartialEq, Eq)]
 pub(super) struct Leftover {
-    pub(crate) dir: PathBuf,
+    pub(super) dir: PathBuf,
     job_id: u32,
 }
 
@@ -39,7 +40,7 @@ pub(super) fn all(site_scratch: Option<&Path>) -> Vec<Leftover> {
 }
 
 impl Leftover {
-    pub(crate) fn at(dir: PathBuf) -> Option<Leftover> {
+    pub(super) fn at(dir: PathBuf) -> Option<Leftover> {
         let name = dir.file_name()?.to_str()?;
         let job_id = name.strip_prefix(SCRATCH_PREFIX)?.split_once('-')?.0.parse().ok()?;
         let metadata = dir.symlink_metadata().ok()?;
@@ -56,14 +57,14 @@ impl Leftover {
     }
 
     /// Since when it has been kept, and its bytes.
-    pub(crate) fn kept(&self) -> Option<(SystemTime, u64)> {
+    pub(super) fn kept(&self) -> Option<(SystemTime, u64)> {
         let file = self.dir.join(KEPT_FILE);
         let bytes = fs::read_to_string(&file).ok()?.parse().unwrap_or(0);
         Some((file.metadata().ok()?.modified().ok()?, bytes))
     }
 
     /// Removes it, but for results that are unsaved and have not expired.
-    pub(crate) fn settle(&self, site: Option<&Site>, timeout: Duration) -> Result<()> {
+    pub(super) fn settle(&self, site: Option<&Site>, timeout: Duration) -> Result<()> {
         let age = self.kept().and_then(|(since, _)| since.elapsed().ok()).unwrap_or_default();
         let expired = site.map(|site| site.keep_for).filter(|limit| age >= *limit);
         let why = |limit| format!("this site keeps them for {}", units::duration(limit));
@@ -73,9 +74,10 @@ impl Leftover {
     /// With `removal`, which is the reason, unsaved results go too.
     pub(super) fn clear(&self, removal: Option<String>, timeout: Duration) -> Result<()> {
         let request = HelperRequest::Clear { dir: user_dir(&self.dir), removal };
-        let answer = self.user().map(|user| request.run_as(&user, timeout)).transpose();
+        let answer =
+            self.user().map(|user| request.run_as::<Option<u64>>(&user, timeout)).transpose();
         let answer = answer.with_context(|| format!("what job {} has left", self.job_id))?;
-        let Some(bytes) = answer.and_then(|answer| answer.parse::<u64>().ok()) else {
+        let Some(bytes) = answer.flatten() else {
             return remove_root_dir(&self.dir).inspect(|()| prune_links());
         };
         if self.kept().is_none() {

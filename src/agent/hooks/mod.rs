@@ -1,8 +1,8 @@
 //! The hooks that an admin installs, which give a job an instance from its prolog to its epilog.
 //!
-//! The prolog and epilog run as [`root`], who only keeps each job's directories and [`leftovers`], and
-//! runs a [`reclaimer`] for their space. A [`helper`] does the rest with the rights of the job's user:
-//! the [`start`] and the [`end`]. The [`task`] prolog attaches each program.
+//! The prolog and epilog run as [`root`], who only keeps each job's directories and [`leftovers`],
+//! and runs a [`reclaimer`] for their space. A [`helper`] does the rest with the rights of the
+//! job's user: the [`start`] and the [`end`]. The [`task`] prolog attaches each program.
 
 mod end;
 pub(crate) mod helper;

@@ -1,8 +1,8 @@
 //! The prolog and epilog, which slurmd runs as root.
 //!
 //! A prolog or epilog that fails drains its node, so these two never do: the prolog leaves the
-//! reason behind for the task prolog. They call no Slurm command, and what they say goes to slurmd's
-//! log.
+//! reason behind for the task prolog. They call no Slurm command, and what they say goes to
+//! slurmd's log.
 
 use std::env;
 use std::fs::File;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
 
-use super::end::{ALONE, LEFT, OVER, STOP_TIMEOUT};
+use super::end::{Liveness, STOP_TIMEOUT};
 use super::helper::HelperRequest;
 use super::leftovers::Leftover;
 use super::start::JobStart;
@@ -36,8 +36,8 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(15);
 /// job whose node registers when the prolog is 20 s old.
 const PROLOG_SWEEP_TIME: Duration = Duration::from_secs(8);
 const EPILOG_SWEEP_TIME: Duration = Duration::from_secs(30);
-/// When a job has no step here and hooks have found its other nodes silent for this long, its daemon
-/// is stopped. Its data is kept.
+/// When a job has no step here and hooks have found its other nodes silent for this long, its
+/// daemon is stopped. Its data is kept.
 const ALONE_TIME_MAX: Duration = Duration::from_secs(3600);
 /// How long the reason for a failed start is kept for a task that has yet to read it.
 const FAILURE_KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -129,8 +129,9 @@ fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Re
         secret,
     };
     // The job's keeper waits for the other nodes and stages in, after this prolog has ended.
-    let notice = HelperRequest::Start(Box::new(start)).run_as(&job.user, job.start_timeout)?;
-    job.notices.extend(Some(notice).filter(|notice| !notice.is_empty()));
+    let notice: Option<String> =
+        HelperRequest::Start(Box::new(start)).run_as(&job.user, job.start_timeout)?;
+    job.notices.extend(notice);
     Ok(())
 }
 
@@ -138,7 +139,7 @@ fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Re
 ///
 /// `timeout` is the time for stage-out. With none, the instance is stopped at once.
 fn close_job(job: &Job, timeout: Option<Duration>, limit: Duration) -> Result<()> {
-    let ended = HelperRequest::End { job_id: job.id, timeout }.run_as(&job.user, limit);
+    let ended = HelperRequest::End { job_id: job.id, timeout }.run_as::<String>(&job.user, limit);
     reclaimer::stop(job.id);
     let removed = job.remove();
     match ended.with_context(|| format!("job {}", job.id))? {
@@ -181,10 +182,11 @@ fn sweep(site: Option<&Site>, time: Duration) {
             job.time_alone(false);
             continue;
         };
-        let answer =
+        let answer: Liveness =
             HelperRequest::AskIfOver { job_id: job.id }.run_as(&job.user, left).unwrap_or_default();
-        if job.time_alone(answer == ALONE) > ALONE_TIME_MAX || answer == OVER || answer == LEFT {
-            let timeout = Some(job.end_timeout).filter(|_| answer == OVER);
+        let time_alone = job.time_alone(answer == Liveness::Alone);
+        if time_alone > ALONE_TIME_MAX || matches!(answer, Liveness::Over | Liveness::Left) {
+            let timeout = Some(job.end_timeout).filter(|_| answer == Liveness::Over);
             log(close_job(&job, timeout, time_left().unwrap_or_default()));
         }
     }

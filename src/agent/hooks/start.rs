@@ -28,20 +28,20 @@ const RECLAIMER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct JobStart {
-    pub(crate) job_id: u32,
-    pub(crate) attempt: u32,
-    pub(crate) node_list: String,
+    pub(super) job_id: u32,
+    pub(super) attempt: u32,
+    pub(super) node_list: String,
     pub(super) comment: Vec<u8>,
-    pub(crate) working_directory: OsString,
-    pub(crate) hosts: Vec<String>,
-    pub(crate) rank: u16,
-    pub(crate) site: Site,
-    pub(crate) scratch: PathBuf,
-    pub(crate) secret: [u8; 32],
+    pub(super) working_directory: OsString,
+    pub(super) hosts: Vec<String>,
+    pub(super) rank: u16,
+    pub(super) site: Site,
+    pub(super) scratch: PathBuf,
+    pub(super) secret: [u8; 32],
 }
 
 impl JobStart {
-    pub(crate) fn run(&self, user: &User) -> Result<String> {
+    pub(super) fn run(&self, user: &User) -> Result<Option<String>> {
         let job = HookJob {
             attempt: Attempt::new(self.job_id, self.attempt, Path::new(&self.working_directory)),
             stage_out_deadline: self.site.stage_out_deadline,
@@ -56,13 +56,14 @@ impl JobStart {
         })
     }
 
-    fn start(&self, user: &User, job: &HookJob) -> Result<String> {
+    fn start(&self, user: &User, job: &HookJob) -> Result<Option<String>> {
         let signals = Signals::take_over()?;
         let options = self.options(user).context("the job's --comment is wrong")?;
         let spec = self.spec(&options, job)?;
-        let (mut launch, trouble) = match Launch::start(&spec, self.membership(), &signals) {
+        let (mut launch, start_error) = match Launch::start(&spec, self.membership(), &signals) {
             Ok(launch) => (launch, None),
-            // Only a daemon can tell the first node, whose task prints the reason. So try a plain one.
+            // Only a daemon can tell the first node, whose task prints the reason. So try a plain
+            // one.
             Err(error) => {
                 let plain = StartOptions {
                     mount: None,
@@ -79,10 +80,10 @@ impl JobStart {
         };
         let notice = launch.fuse_notice();
         let (hosts, stage_in_deadline) = (self.hosts.clone(), self.site.stage_in_deadline);
-        launch.open(&Order::Open { hosts, trouble, stage_in_deadline })?;
+        launch.open(&Order::Open { hosts, start_error, stage_in_deadline })?;
         // From here on the daemon stays until the epilog, whose barrier counts on it.
         launch.release()?;
-        Ok(notice.unwrap_or_default())
+        Ok(notice)
     }
 
     fn options(&self, user: &User) -> Result<StartOptions> {

@@ -17,7 +17,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) struct Daemons(Vec<Supervisor>);
 
 impl Daemons {
-    pub(crate) fn start(
+    pub(super) fn start(
         &mut self,
         config: Config,
         listener: TcpListener,
@@ -49,7 +49,7 @@ impl Daemons {
     }
 
     /// Asks them to end, and kills those that do not.
-    pub(crate) fn stop(&self) {
+    pub(super) fn stop(&self) {
         let have_ended = || self.0.iter().all(Supervisor::has_ended);
         self.0.iter().for_each(Supervisor::ask_to_stop);
         wait_until(have_ended, STOP_TIMEOUT);

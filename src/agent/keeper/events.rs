@@ -40,7 +40,7 @@ pub(super) struct Events {
 
 impl Events {
     /// Listens to the launcher, and to signals.
-    pub(crate) fn listen(signals: Signals) -> Events {
+    pub(super) fn listen(signals: Signals) -> Events {
         let (sender, receiver) = channel();
         let (of_launcher, of_signals) = (sender.clone(), sender.clone());
         thread::spawn(move || {
@@ -99,7 +99,7 @@ impl Events {
         });
     }
 
-    pub(crate) fn next(&self, timeout: Duration) -> Option<Event> {
+    pub(super) fn next(&self, timeout: Duration) -> Option<Event> {
         self.receiver.recv_timeout(timeout).ok()
     }
 

@@ -56,12 +56,14 @@ pub(crate) fn run() -> Result<()> {
             let _ = writeln!(waiter, "{error:#}");
         }
     }
-    // The kernel closes these, so that nobody who waits for the end goes on before this process has.
+    // The kernel closes these, so that nobody who waits for the end goes on before this process
+    // has.
     std::mem::forget(events.waiters);
     started.map(drop).or_else(|error| startup::report_failure(&spec, &error))
 }
 
-/// Gives up the launcher's process group, working directory and descriptors: a pipe held here would block it.
+/// Gives up the launcher's process group, working directory and descriptors: a pipe held here would
+/// block it.
 fn leave_launcher() -> Result<()> {
     // Not its session: Linux schedules those as groups, and a daemon that yields would keep the
     // processor from a program in another one.

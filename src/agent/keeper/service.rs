@@ -34,7 +34,7 @@ pub(super) struct Service<'a> {
 }
 
 impl<'a> Service<'a> {
-    pub(crate) fn new(daemons: &'a Daemons, events: &'a mut Events) -> Service<'a> {
+    pub(super) fn new(daemons: &'a Daemons, events: &'a mut Events) -> Service<'a> {
         Service { daemons, events, leaving: false, released: false, opening: None }
     }
 
@@ -47,7 +47,7 @@ impl<'a> Service<'a> {
     }
 
     /// Returns when the instance is to go from this machine, with what went wrong in stage-out.
-    pub(crate) fn run(&mut self, instance: &Instance, resources: &mut Resources) -> Result<()> {
+    pub(super) fn run(&mut self, instance: &Instance, resources: &mut Resources) -> Result<()> {
         let is_step = matches!(instance.spec().role, Role::Step { .. });
         // Whether to stay up after a failed stage-out, so that the user can try again.
         let mut may_stay = false;
@@ -76,10 +76,10 @@ impl<'a> Service<'a> {
                         let _ = process::release(&node.dir);
                     }
                 }
-                Event::Order(Order::Open { hosts, trouble, stage_in_deadline }) => {
+                Event::Order(Order::Open { hosts, start_error, stage_in_deadline }) => {
                     let instance = instance.clone();
                     self.opening = Some(thread::spawn(move || {
-                        start::open_job(&instance, &hosts, trouble, stage_in_deadline);
+                        start::open_job(&instance, &hosts, start_error, stage_in_deadline);
                     }));
                 }
                 Event::Order(Order::End(request)) if !self.leaving => {

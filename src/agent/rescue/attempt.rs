@@ -6,6 +6,7 @@ use super::newer;
 use super::options::RescueOptions;
 use super::survey::KeptResults;
 use crate::agent::launcher::Launch;
+use crate::agent::protocol::ShutdownRequest;
 use crate::host::signals::{Received, Signals};
 use crate::instance::kept::Description;
 use crate::instance::{Instance, Route, StageOutResult, Transfers, staging};
@@ -21,13 +22,13 @@ pub(super) fn stage_out_and_stop(
 ) -> Result<()> {
     let instance = &launch.instance;
     match stage_out(instance, found, &instance.spec().transfers, options, signals) {
-        Ok(true) => launch.discard(),
-        Ok(false) => launch.stop(),
+        Ok(true) => launch.end(ShutdownRequest::Discard),
+        Ok(false) => launch.end(ShutdownRequest::Stop),
         Err(error) => {
             if let Err(error) = logs::keep(instance, true) {
                 output::say_error(&error);
             }
-            launch.stop().and(Err(error))
+            launch.end(ShutdownRequest::Stop).and(Err(error))
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A rescue: daemons start again on kept results, stage them out, and end.
 //!
 //! The [`survey`] finds the shares. The daemons have their old ranks, wherever the shares are now,
-//! and a new secret. They serve no program. What they fail to save stays kept, until its old expiry.
+//! and a new secret. They serve no program. What they fail to save stays kept, until its old
+//! expiry.
 
 mod attempt;
 mod newer;

@@ -111,7 +111,8 @@ pub(super) fn of_instance(instance: &Instance, stop: bool) -> Result<Option<Kept
     Ok(Some(KeptResults::new(shares, query.scratch)))
 }
 
-/// Whether a running instance in a Slurm step has nodes that are down, and all still have their data.
+/// Whether a running instance in a Slurm step has nodes that are down, and all still have their
+/// data.
 pub(crate) fn can_revive(instance: &Instance) -> bool {
     if !matches!(instance.spec().role, Role::Step { .. } | Role::Login { .. }) {
         return false;
