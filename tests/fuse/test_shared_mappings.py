@@ -24,6 +24,19 @@ def together(agents, function):
 
 
 @pytest.mark.parametrize("fronts", [["shim"] * 3, ["fuse"] * 3, ["shim", "fuse", "shim"]], ids=str)
+def test_nodes_that_map_for_writing_and_only_read_change_nothing(on, fronts):
+    """As with `numpy.memmap`, whose default mode is r+."""
+    agents, data = [on(front, node) for node, front in enumerate(fronts)], noise(400_000)
+    agents[0](write, "array", data)
+    views = [agent.keep(map_file, "array") for agent in agents]
+    for agent, view in zip(agents, views, strict=True):
+        assert agent(bytes, view) == data
+        agent(mmap.mmap.flush, view)
+        agent(mmap.mmap.close, view)
+    assert [agent(read, "array") for agent in agents] == [data] * 3
+
+
+@pytest.mark.parametrize("fronts", [["shim"] * 3, ["fuse"] * 3, ["shim", "fuse", "shim"]], ids=str)
 @pytest.mark.parametrize("cell", [1, 1000, CHUNK + 5])
 def test_nodes_fill_their_own_cells_of_a_mapping(on, both, fronts, cell):
     size = max(3 * cell, 30_000)
