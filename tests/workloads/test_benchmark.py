@@ -11,7 +11,7 @@ import pytest
 
 from harness import REPOSITORY, mounts_under, run
 
-# The parts whose tools scripts/test installs.
+# The parts whose tools scripts/test installs, but for `import`, which loads gigabytes at any size.
 PARTS = ["files", "checkpoint", "dataset", "staging", "training", "drain", "overhead", "trees"]
 PARTS += ["daemons", "growth", "model/25", "fio", "dd"]
 SHIM, FUSE = "mayfly", "mayfly, FUSE"
@@ -43,7 +43,7 @@ def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
         ("dataset: warm epoch", FUSE),
         ("checkpoint, 2 copies: read", SHIM),
         ("stage in 100 files of 4 KiB, slow source", "cp -a"),
-        ("import torch from a dataset: first", SHIM),
+        ("train 3 epochs on 60 images, slow source", "direct"),
         ("drain beside 1,000 old files: a later file arrives", SHIM),
         ("outside the mount: import torch", SHIM),
         ("outside the mount: tar x", "no shim"),

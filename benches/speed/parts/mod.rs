@@ -36,12 +36,13 @@ const fn part(name: &'static str, measure: Measure, setting: Setting, about: &'s
 }
 
 const ALL: &str = "all";
-static PARTS: [Part; 16] = [
+static PARTS: [Part; 17] = [
     part("files", files::measure, Anywhere, "Names, small files, streams, random reads"),
     part("checkpoint", checkpoint::measure, OneMachine, "One client's 4 GiB file"),
     part("dataset", dataset::measure, OneMachine, "Epochs over a --dataset"),
     part("staging", staging::measure, OneMachine, "Stage-in; a dataset's first sample"),
-    part("training", training::measure, OneMachine, "PyTorch on and from a --dataset"),
+    part("training", training::measure, OneMachine, "The example job on a slow --dataset"),
+    part("import", training::measure_import, OneMachine, "`import torch` from a --dataset"),
     part("drain", drain::measure, OneMachine, "A --drain beside a million old files"),
     part("overhead", outside::measure_starts, OneMachine, "Starting programs under the shim"),
     part("trees", outside::measure_trees, OneMachine, "tar, cp and others outside the mount"),

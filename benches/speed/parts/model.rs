@@ -34,17 +34,20 @@ pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     if !require(&["ip", "tc", "nsenter", "mkfs.ext4"], "the scale model", report) {
         return Ok(());
     }
-    with_dir(&options.disk, "model", |dir| {
-        let model = Model::build(dir)?;
-        // A multiple of the nodes, so that a hashed shard divides evenly.
-        let mib = options.scaled(SHARD_MIB).next_multiple_of(NODES.into());
-        let scratch = format!("{}/{{node}}/scratch", model.dir);
-        let mut run = Run { options, model: &model, scratch, mib, report };
-        run.below_a_drain()?;
-        run.with_two_copies()?;
-        run.hashed()?;
-        run.cold_reads()
+    with_dir(&options.disk, "model", |images| {
+        with_dir("/run", "model", |dir| measure_on(&Model::build(dir, images)?, options, report))
     })
+}
+
+fn measure_on(model: &Model, options: &Options, report: &mut Report) -> Result<()> {
+    // A multiple of the nodes, so that a hashed shard divides evenly.
+    let mib = options.scaled(SHARD_MIB).next_multiple_of(NODES.into());
+    let scratch = format!("{}/{{node}}/scratch", model.dir);
+    let mut run = Run { options, model, scratch, mib, report };
+    run.below_a_drain()?;
+    run.with_two_copies()?;
+    run.hashed()?;
+    run.cold_reads()
 }
 
 struct Run<'a> {

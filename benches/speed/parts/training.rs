@@ -21,8 +21,7 @@ pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         return Ok(());
     }
     ensure!(Path::new(TRAIN).exists(), "{TRAIN} is missing; run this at the top of the repository");
-    with_dir(&options.disk, "training", |dir| train(options, dir, report))?;
-    import_torch(options, report)
+    with_dir(&options.disk, "training", |dir| train(options, dir, report))
 }
 
 fn with_dataset(options: &Options, source: &str, env: &[(&str, String)]) -> Result<Instance> {
@@ -49,7 +48,10 @@ fn train(options: &Options, dir: &str, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-fn import_torch(options: &Options, report: &mut Report) -> Result<()> {
+pub(super) fn measure_import(options: &Options, report: &mut Report) -> Result<()> {
+    if !has_torch("`import torch` from a dataset", report) {
+        return Ok(());
+    }
     let paths = "import sys, torch; print(sys.prefix); print(torch.__path__[0])";
     let paths = host::run(&["python3", "-c", paths])?;
     let (prefix, torch) = paths.trim().split_once('\n').context("Python has printed no paths")?;

@@ -46,13 +46,13 @@ pub(crate) fn addresses(port: u16) -> Vec<String> {
 }
 
 impl Model {
-    /// `dir` is an empty directory on a disk.
-    pub(crate) fn build(dir: &str) -> Result<Model> {
+    /// Both are empty directories: `dir` with a path short enough for sockets, `images` on a disk.
+    pub(crate) fn build(dir: &str, images: &str) -> Result<Model> {
         let top = if Path::new(CGROUP_V1).is_dir() { CGROUP_V1 } else { CGROUP_V2 };
         let cgroup = format!("{top}/{}", dir_name("model"));
         fs::create_dir(&cgroup).with_context(|| format!("cannot make the cgroup {cgroup}"))?;
-        let model = Model { dir: format!("{dir}/nodes"), images: dir.to_owned(), cgroup };
-        let setup = r#"mkdir "$1"; mount -t tmpfs model "$1"; ip link add switch up type bridge"#;
+        let model = Model { dir: dir.to_owned(), images: images.to_owned(), cgroup };
+        let setup = r#"mount -t tmpfs model "$1"; ip link add switch up type bridge"#;
         shell(setup, &[&model.dir])?;
         let limit = format!("root tbf rate {LINK_MB_PER_S}mbps burst 256k latency 5ms");
         for node in 0..NODES {
