@@ -69,7 +69,15 @@ pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
             let dir = dir_name(&format!("{round}-{index}"));
             for team in &mut teams {
                 touch_memory(2 * stored_bytes)?;
-                team.in_dir(&dir, |team| run(team, group, &dir, report))?;
+                match team.in_dir(&dir, |team| run(team, group, &dir, report)) {
+                    // A baseline's failure costs only its own turn.
+                    Err(error) if !team.target.is_mayfly() => {
+                        report
+                            .note(format!("a turn in round {} is left out: {error:#}", round + 1));
+                        *team = Team::start(team.target, options.clients())?;
+                    }
+                    outcome => outcome?,
+                }
             }
         }
     }
@@ -78,6 +86,10 @@ pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
 
 fn run(team: &mut Team, steps: &[Step], dir: &str, report: &mut Report) -> Result<()> {
     for (work, action, owner, count, bytes_each) in steps.iter().cloned() {
+        if matches!(action, Action::WriteStrided { .. }) {
+            // Some baselines fail an open with O_CREAT if another node makes the file meanwhile.
+            team.once(action.clone(), dir)?;
+        }
         let sample = team.run(&Task { action, dir: dir.to_owned(), owner, count }, bytes_each)?;
         if !work.is_empty() {
             let unit = if bytes_each == 0 { Unit::PerSecond } else { Unit::MibPerSecond };
