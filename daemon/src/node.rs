@@ -1,144 +1,167 @@
-//! A node: the parts of one daemon, which every module knows it by.
-//!
-//! Everything runs on one thread, so state is consistent between any two `await`s, and a
-//! `RefCell` is never borrowed across one. The parts add their own methods to [`Node`], in their
-//! own modules, and keep their state private.
+//! A node: one daemon's storage, server, file system and staging, built from the bottom up.
 
-use std::ops::Deref;
-use std::path::PathBuf;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use mayfly_protocol::Rank;
+use anyhow::{Context, Result, ensure};
+use mayfly_base::Background;
+use mayfly_base::clock::LogicalClock;
+use mayfly_base::shared_memory::{Shared, StreamPool};
+use mayfly_cluster::ClusterMap;
 use mayfly_protocol::shared_cache::SharedCache;
-use tokio::sync::{Notify, SetOnce};
-use tokio::time::Instant;
+use mayfly_protocol::{Ino, Rank, VERSION, layout};
+use mayfly_rpc::transport::Transport;
+use mayfly_rpc::{Router, Rpc};
+use mayfly_server::api::Commit;
+use mayfly_server::client::Ops;
+use mayfly_server::{Dependencies, Server};
+use mayfly_staging::{InstancePaths, Staging};
+use mayfly_storage::chunks::{ChunkStore, Limits};
+use mayfly_storage::device::Device;
+use mayfly_storage::metadata::{Identity, MetadataStore};
+use mayfly_vfs::Vfs;
 
-use crate::activity::Recorder;
-use crate::cache::Cache;
-use crate::clock::LogicalClock;
-use crate::control::Control;
-use crate::counters::Counters;
-use crate::dataset::Datasets;
-use crate::home::Home;
-use crate::identity::Identity;
-use crate::images::Images;
-use crate::peer::{Peers, Transport};
-use crate::placement::Placement;
-use crate::raw::{Shared, StreamPool};
-use crate::room::Room;
-use crate::staging::Staging;
-use crate::store::Store;
-
-#[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) rank: Rank,
-    pub(crate) nodes: u16,
+    pub(crate) map: ClusterMap,
     pub(crate) secret: [u8; 32],
-    /// This node's own folder for images and records.
-    pub(crate) scratch: PathBuf,
     /// See [`layout`].
-    pub(crate) node_folder: PathBuf,
+    pub(crate) node_dir: PathBuf,
+    pub(crate) paths: InstancePaths,
     pub(crate) capacity_bytes: u64,
     pub(crate) memory_bytes: u64,
-    /// How many descriptors on images are kept for their next use.
-    pub(crate) open_images_max: usize,
-    pub(crate) copies: u8,
+    /// How many descriptors on backing files are kept for their next use.
+    pub(crate) open_files: usize,
     /// The longest that a call waits for a silent daemon.
     pub(crate) deadline: Duration,
+    /// Nothing may then reach a destination that has not been asked for again.
+    pub(crate) is_rescue: bool,
+    pub(crate) clock: LogicalClock,
+    /// This node's own scratch.
+    pub(crate) device: Rc<dyn Device>,
+    pub(crate) transport: Rc<dyn Transport>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Node(Rc<Parts>);
-
-pub(crate) struct Parts {
-    pub(crate) settings: Settings,
-    pub(crate) placement: Placement,
-    pub(crate) identity: Identity,
-    pub(crate) started: Instant,
-    pub(crate) clock: LogicalClock,
-    pub(crate) store: Store,
-    pub(crate) images: Images,
-    pub(crate) room: Room,
-    pub(crate) peers: Peers,
-    pub(crate) home: Home,
-    pub(crate) cache: Cache,
-    pub(crate) staging: std::cell::RefCell<std::rc::Weak<Staging>>,
-    pub(crate) datasets: Datasets,
-    pub(crate) counters: Counters,
-    pub(crate) recorder: Recorder,
-    pub(crate) control: Control,
-    pub(crate) stream_pool: StreamPool,
-    shared_cache: Shared<SharedCache>,
-    /// Set once a restarted daemon knows again who has cached or opened what.
-    pub(crate) recovered: SetOnce<()>,
-    pub(crate) chores: Notify,
-}
-
-impl Deref for Node {
-    type Target = Parts;
-
-    fn deref(&self) -> &Parts {
-        &self.0
-    }
+pub(crate) struct Node {
+    pub(crate) router: Rc<Router>,
+    pub(crate) dependencies: Dependencies,
+    pub(crate) server: Rc<Server>,
+    pub(crate) vfs: Rc<Vfs>,
+    pub(crate) staging: Rc<Staging>,
 }
 
 impl Node {
-    pub(crate) fn assemble(
-        settings: Settings,
-        transport: Rc<dyn Transport>,
-        shared_cache: Shared<SharedCache>,
-    ) -> anyhow::Result<Node> {
-        let store = Store::open(&settings.scratch, settings.memory_bytes)?;
-        let identity = Identity::renew(&store)?;
-        let unborn = identity.unborn(settings.rank);
-        Ok(Node(Rc::new(Parts {
-            placement: Placement::new(settings.nodes),
-            identity,
-            started: Instant::now(),
-            clock: LogicalClock::new(),
-            store,
-            images: Images::open_folders(&settings.scratch, settings.open_images_max, unborn)?,
-            room: Room::default(),
-            peers: Peers::new(transport),
-            home: Home::default(),
-            cache: Cache::default(),
-            staging: Default::default(),
-            datasets: Datasets::default(),
-            counters: Counters::default(),
-            recorder: Recorder::default(),
-            control: Control::default(),
-            stream_pool: StreamPool::new(shared_cache.clone()),
-            shared_cache,
-            recovered: SetOnce::new(),
-            chores: Notify::new(),
-            settings,
-        })))
-    }
-
-    /// Says that there is unfinished business.
-    pub(crate) fn schedule_chores(&self) {
-        self.chores.notify_one();
-    }
-
-    pub(crate) async fn recovered(&self) {
-        if !self.recovered.initialized() {
-            self.recovered.wait().await;
+    /// Starts a daemon on this thread, or resumes the one that was killed here. It serves nothing
+    /// until the caller awaits, so that may still add handlers.
+    pub(crate) fn start(settings: Settings) -> Result<Node> {
+        let (scratch, is_rescue) = (settings.device.dir().to_owned(), settings.is_rescue);
+        let shared = open_shared_cache(&settings.node_dir)
+            .with_context(|| format!("cannot use {}", settings.node_dir.display()))?;
+        ensure!(
+            shared.version.load(SeqCst) == 0 || MetadataStore::exists(&scratch),
+            "node {} has lost its data in {}, and does not rejoin without it",
+            settings.rank,
+            scratch.display()
+        );
+        let node = Node::load(settings, &shared)
+            .with_context(|| format!("cannot use {}", scratch.display()))?;
+        let Dependencies { rpc, metadata, chunks, .. } = &node.dependencies;
+        shared.backing_dir.set(chunks.files.path().as_os_str().as_bytes());
+        shared.deadline_ms.store(rpc.deadline().as_millis().try_into().unwrap_or(u32::MAX), SeqCst);
+        shared.version.store(VERSION, SeqCst);
+        rpc.listen(&node.router);
+        tokio::task::spawn_local(node.clone().run());
+        if is_rescue {
+            // A close would have committed these writes, so their writers died with the file open.
+            for (key, _) in metadata.all::<Commit>()? {
+                node.vfs.open_writers.abandon(Ino(key.major), rpc.clock().tick());
+            }
+        } else if rpc.incarnation() > 1 {
+            node.staging.resume_drains().context("cannot resume the drains")?;
         }
+        Ok(node)
     }
 
-    pub(crate) fn rank(&self) -> Rank {
-        self.settings.rank
+    fn load(settings: Settings, shared: &Shared<SharedCache>) -> Result<Node> {
+        let Settings {
+            rank,
+            map,
+            secret,
+            paths,
+            capacity_bytes,
+            memory_bytes,
+            open_files,
+            deadline,
+            clock,
+            device,
+            transport,
+            ..
+        } = settings;
+        let (scratch, background, router) =
+            (device.dir().to_owned(), Background::default(), Router::new());
+        let metadata = Rc::new(MetadataStore::open(
+            &scratch,
+            memory_bytes,
+            map.has_replicas().then(|| background.clone()),
+        )?);
+        let Identity { store_id, incarnation } = Identity::renew(&metadata)?;
+        let limits = Limits { rank, capacity_bytes, copies: map.copies(), open_files };
+        let chunks = Rc::new(ChunkStore::open(device, &metadata, limits)?);
+
+        let buffers = Some(StreamPool::new(shared.clone()));
+        let config = mayfly_rpc::Config {
+            rank,
+            map,
+            store_id,
+            incarnation,
+            deadline,
+            memory_bytes,
+            clock,
+            buffers,
+            transport,
+        };
+        let (rpc, ops) = (Rpc::new(config, &router), Rc::new(Ops::new(rank, incarnation)));
+        let dependencies = Dependencies { rpc, metadata, chunks, ops, background, memory_bytes };
+
+        let server = Server::load(&router, &dependencies)?;
+        // A rescue has another secret.
+        let run_id = xxhash_rust::xxh3::xxh3_64(&secret) as u32;
+        let vfs = Vfs::load(&router, &dependencies, shared.clone(), run_id)?;
+        let settings = mayfly_staging::Settings { scratch, secret, store_id };
+        let staging =
+            Rc::new(Staging::load(&router, &dependencies, &vfs, server.change_signal(), settings)?);
+        staging.set_paths(paths);
+        Ok(Node { router, dependencies, server, vfs, staging })
     }
 
-    pub(crate) fn shared_cache(&self) -> &Shared<SharedCache> {
-        &self.shared_cache
+    async fn run(self) {
+        self.server.recover(&self.router).await;
+        let round = || self.server.run_background_tasks() | self.vfs.run_background_tasks();
+        self.dependencies.background.run(round).await;
     }
 
     /// Tells clients that the instance is gone for good.
     pub(crate) fn close(&self) {
-        self.shared_cache.closed.store(1, SeqCst);
-        self.shared_cache.withdraw_all();
+        self.vfs.shared_cache().closed.store(1, SeqCst);
+        self.vfs.shared_cache().withdraw_all();
     }
+}
+
+fn open_shared_cache(node_dir: &Path) -> std::io::Result<Shared<SharedCache>> {
+    let path = node_dir.join(layout::SHARED_CACHE_FILE);
+    Shared::map(
+        &File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?,
+    )
 }

@@ -95,7 +95,7 @@ pub(super) fn leave(instance: &Instance, grace: Duration) -> Result<()> {
     }
     for round in 0..ROUNDS_MAX {
         let (barrier, timeout) = (Barrier::Ended { round }, spec.barrier_deadline);
-        let gathered = instance.ask(&Request::Gather { barrier, patience: timeout, trouble: None });
+        let gathered = instance.ask(&Request::Gather { barrier, timeout, trouble: None });
         let Ok::<Passage, _>(passage) = gathered else { break };
         let since = Instant::now();
         if passage.leader == rank {

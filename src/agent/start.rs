@@ -79,8 +79,7 @@ pub(crate) fn join(
     check: CancelCheck,
 ) -> Result<()> {
     let timeout = instance.spec().barrier_deadline;
-    let gather =
-        Request::Gather { barrier: Barrier::Started, patience: timeout, trouble: start_error };
+    let gather = Request::Gather { barrier: Barrier::Started, timeout, trouble: start_error };
     let passage: Passage = instance.follow(&gather, &mut CancelWatcher(check))?;
     if let Some(start_error) = passage.trouble {
         bail!(start_error);

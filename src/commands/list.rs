@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use clap::Args;
-use mayfly_daemon::staging::printable;
+use mayfly_staging::printable;
 
 use crate::agent::hooks::helper;
 use crate::instance::kept::Search;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Args;
 use mayfly_daemon::control::{NodeStatus, Request, Verb};
-use mayfly_daemon::staging::Outcome;
+use mayfly_staging::Outcome;
 
 use crate::host::storage;
 use crate::instance::{Instance, Transfers, staging};

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use mayfly_daemon::staging::printable;
+use mayfly_staging::printable;
 use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]

@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
-use mayfly_daemon::staging::printable;
+use mayfly_staging::printable;
 
 const SYSTEM_LOG: &str = "/dev/log";
 /// The facility `user` and the severity `err`.

@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::process;
-use mayfly_daemon::staging::{InstancePaths, Location};
 use mayfly_protocol::layout::SHIM_FILE;
+use mayfly_staging::{InstancePaths, Location};
 use serde::{Deserialize, Serialize};
 
 use super::names;

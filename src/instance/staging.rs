@@ -6,7 +6,7 @@ use std::fmt::Write;
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::activity::{TransferKind, TransferState};
 use mayfly_daemon::control::{NodeStatus, Request, Transfer, Unsaved, Verb};
-use mayfly_daemon::staging::{Outcome, Totals, printable};
+use mayfly_staging::{Outcome, Totals, printable};
 
 use super::handle::Instance;
 use super::transfers::Transfers;

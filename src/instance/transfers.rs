@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{Transfer, Verb};
-use mayfly_daemon::staging;
-use mayfly_daemon::staging::{InstancePaths, Location, Options, Unreachable, printable};
+use mayfly_staging::{InstancePaths, Location, Options, Unreachable, printable};
 use serde::{Deserialize, Serialize};
 
 use crate::host::storage;
@@ -53,7 +52,7 @@ impl Transfers {
             instance_credentials: s3.s3_instance_credentials,
             manifest: manifest.map(|file| base.join(file).into()),
             drain_deletes: false,
-            patience: None,
+            timeout: None,
         };
         Transfers { list: Vec::new(), options }
     }
@@ -79,7 +78,7 @@ impl Transfers {
 
     /// Sets how long a copy out waits for a destination that is down or full.
     pub(crate) fn set_timeout(&mut self, timeout: Duration) {
-        self.options.patience = Some(timeout);
+        self.options.timeout = Some(timeout);
     }
 
     /// Whether anything is to be copied out at the end.
@@ -145,7 +144,7 @@ impl Transfers {
             }
             let real = paths.check_outside(location)?;
             if !goes_out(*verb) {
-                staging::check_source(location, &self.options)?;
+                mayfly_staging::check_source(location, &self.options)?;
                 continue;
             }
             ensure!(manifest.as_ref() != Some(&real), "the manifest would replace {location}");
@@ -164,7 +163,7 @@ impl Transfers {
                 "{} is a folder, and its destination {location} is a file",
                 printable(path)
             );
-            staging::check_destination(location, &self.options)?;
+            mayfly_staging::check_destination(location, &self.options)?;
             taken.push((real, path));
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mayfly_daemon::control::{Client, NodeState, NodeStatus, Request};
-use mayfly_daemon::staging::DrainStatus;
+use mayfly_staging::DrainStatus;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;

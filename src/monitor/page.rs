@@ -58,7 +58,7 @@ fn grid<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>
 
 fn cards(overview: &Overview) -> String {
     let all = &overview.activity;
-    let files = |totals: mayfly_daemon::staging::Totals| count(totals.files, "file");
+    let files = |totals: mayfly_staging::Totals| count(totals.files, "file");
     let loaded_bytes = overview.sum(|node| node.staging.dataset_source_bytes);
     let staged_in_bytes = all.staged_in.bytes.saturating_add(loaded_bytes);
     let cards = [

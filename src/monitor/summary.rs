@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mayfly_daemon::activity::TransferKind;
-use mayfly_daemon::staging::{Totals, printable};
+use mayfly_staging::{Totals, printable};
 
 use super::overview::Overview;
 use crate::instance::StageOutResult;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mayfly_daemon::activity::{Activity, TransferKind, TransferState, TransferStatus};
 use mayfly_daemon::control::{NodeState, NodeStatus, Verb};
-use mayfly_daemon::staging::{DrainStatus, printable};
+use mayfly_staging::{DrainStatus, printable};
 
 use super::overview::Overview;
 use super::summary;

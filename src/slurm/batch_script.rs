@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use mayfly_daemon::process_table;
+use mayfly_base::process_table;
 
 use super::environment::number;
 use crate::host::process;

@@ -38,7 +38,7 @@ impl Config {
 
     fn read(&mut self, path: &Path, depth: u32) -> Option<()> {
         let text = std::fs::read(path).ok().filter(|_| depth < INCLUDE_DEPTH_MAX)?;
-        let text = mayfly_daemon::typed::decode(&text).replace("\\\n", "");
+        let text = mayfly_base::typed::decode(&text).replace("\\\n", "");
         for line in text.lines().map(|line| line.split('#').next().unwrap_or(line).trim()) {
             match (line.split_once(char::is_whitespace), line.split_once('=')) {
                 (Some((word, file)), _) if word.eq_ignore_ascii_case("include") => {

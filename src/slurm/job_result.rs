@@ -7,7 +7,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mayfly_daemon::staging::{Outcome, Totals};
+use mayfly_staging::{Outcome, Totals};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use mayfly_daemon::typed;
+use mayfly_base::typed;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};

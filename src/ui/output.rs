@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::io::Write;
 
-use mayfly_daemon::staging::printable;
+use mayfly_staging::printable;
 
 /// A stage-out can miss thousands of files. The result file and the daemons' logs list them.
 const LINES_MAX: usize = 12;

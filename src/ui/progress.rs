@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use mayfly_daemon::control::Watcher;
-use mayfly_daemon::staging::{Progress, Totals};
+use mayfly_staging::{Progress, Totals};
 
 use super::{output, units};
 

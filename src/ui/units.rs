@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub(crate) use mayfly_daemon::staging::human_bytes as size;
+pub(crate) use mayfly_staging::human_bytes as size;
 
 const SIZE_PREFIXES: [char; 5] = ['k', 'm', 'g', 't', 'p'];
 /// Longer than any job, and short enough to add to a clock.

@@ -71,7 +71,7 @@ def test_with_two_copies_a_read_repairs_corruption(up):
     owner, other = plant(instance)
     assert corrupt(scratch(instance, owner), MARKER) == 1
     assert instance.agent(other)(read, "folder/file") == DATA
-    (backing_file,) = (scratch(instance, owner) / "images").glob("*i")
+    (backing_file,) = (scratch(instance, owner) / "backing").glob("*i")
     wait_until(lambda: backing_file.read_bytes() == DATA, "the repair")
 
 

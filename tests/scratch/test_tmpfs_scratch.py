@@ -1,18 +1,15 @@
-"""Scratch on tmpfs: long files lie in huge pages, and small ones in pages allocated ahead."""
+"""Scratch on tmpfs: long files lie in huge pages."""
 
 import contextlib
 import itertools
 import mmap
 import os
-import signal
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import compile_c, wait_until
-from harness.faults import check, daemon_pid
+from harness.faults import check
 from harness.files import (
     CHUNK,
     FALLOC_FL_KEEP_SIZE,
@@ -42,43 +39,13 @@ def read_mapped(path):
         return view[:]
 
 
-def allocated_bytes(instance, pattern="images/*"):
+def allocated_bytes(instance):
     total = 0
-    for image in instance.scratch.rglob(pattern):
-        # The image of an empty file goes soon after its close.
+    for backing_file in instance.scratch.rglob("backing/*"):
+        # The backing file of an empty file goes soon after its close.
         with contextlib.suppress(FileNotFoundError):
-            total += image.stat().st_blocks * 512
+            total += backing_file.stat().st_blocks * 512
     return total
-
-
-def image_of(ino):
-    return f"images/{ino:016x}i"
-
-
-def wait_in_spare_moments(node, condition, what):
-    def holds():
-        # On a busy machine, only some calls are followed by a spare moment.
-        node(os.path.exists, "missing")
-        return condition()
-
-    wait_until(holds, what)
-
-
-def prepare_spare(instance, node, rank, name):
-    """Writes small files until the next id of `rank` has pages. Returns those born there."""
-    born, numbers = [], itertools.count()
-
-    def has_spare():
-        if born and allocated_bytes(instance, image_of(born[-1] + 1)):
-            return True
-        path = f"{name}-{next(numbers)}"
-        node(write, path, noise(25 * PAGE))
-        if (ino := node(os.stat, path).st_ino) >> 48 == rank:
-            born.append(ino)
-        return False
-
-    wait_until(has_spare, "a spare image")
-    return born
 
 
 @pytest.mark.parametrize("call_bytes", [70_001, 3 * CHUNK])
@@ -121,75 +88,3 @@ def test_no_huge_page_passes_the_capacity(up):
     instance = up("--capacity", "19M", nodes=1)
     assert instance.agent()(error_of, write, "long", noise(30 * CHUNK)) == "ENOSPC"
     assert 18 * CHUNK <= allocated_bytes(instance) <= 19 * CHUNK
-
-
-def test_no_spare_passes_the_capacity(up):
-    instance = up("--capacity", "4M", nodes=1)
-    node = instance.agent()
-    prepare_spare(instance, node, 0, "first")
-    for number in itertools.count():
-        error = node(error_of, write, f"more-{number}", noise(25 * PAGE))
-        assert allocated_bytes(instance) <= 4 * CHUNK
-        if error:
-            break
-    assert (error, len(node(os.listdir, "."))) == ("ENOSPC", 4 * CHUNK // (25 * PAGE) + 1)
-
-
-def test_a_new_file_with_pages_on_loan_keeps_what_a_program_stores_in_it(up, tmp_path):
-    source = '#include <stdio.h>\nint main(void) { return fputs("static", stdout) < 0; }'
-    static = compile_c(source, tmp_path / "static", "-static")
-    instance = up(nodes=1)
-    node, small_files = instance.agent(), []
-
-    def create_on_loan(name):
-        small_files.extend(prepare_spare(instance, node, 0, name))
-        descriptor = node(os.open, name, os.O_RDWR | os.O_CREAT)
-        assert allocated_bytes(instance, image_of(node(os.stat, name).st_ino))
-        return descriptor
-
-    def outlast_the_loan(name):
-        for number in range(40):
-            write(f"{name}-empty-{number}", b"")
-
-    def store_by_mapping(descriptor):
-        os.ftruncate(descriptor, 6)
-        with mmap.mmap(descriptor, 0) as view:
-            view[:] = b"mapped"
-            outlast_the_loan("mapped")
-
-    def store_by_program(descriptor):
-        subprocess.run([static], stdout=descriptor, check=True)
-        outlast_the_loan("static")
-
-    for name, store in [("mapped", store_by_mapping), ("static", store_by_program)]:
-        descriptor = create_on_loan(name)
-        node(store, descriptor)
-        node(os.close, descriptor)
-        assert node(read, name) == name.encode()
-    create_on_loan("empty")
-    node(outlast_the_loan, "empty")
-    stored = (len(small_files) * 25 + 2) * PAGE
-    wait_in_spare_moments(node, lambda: allocated_bytes(instance) == stored, "the loans' end")
-    check(instance)
-
-
-@pytest.mark.parametrize("ending", ["births", "kill"])
-def test_no_spare_outlives_its_use(up, ending):
-    instance = up()
-    other, home = instance.agent(0), instance.agent(1)
-    born = prepare_spare(instance, home, 1, "small")
-    if ending == "kill":
-        os.kill(daemon_pid(instance, 1), signal.SIGKILL)
-    else:
-        # Nothing on their home opens these, so no last close removes their images.
-        for number in range(60):
-            other(os.mkdir, f"folder-{number}")
-            other(write, f"empty-{number}", b"")
-
-    def only_files_have_images():
-        images = instance.scratch.rglob("images/0001*i")
-        return sorted(f"images/{image.name}" for image in images) == list(map(image_of, born))
-
-    wait_in_spare_moments(home, only_files_have_images, "the spares' end")
-    assert allocated_bytes(instance, "images/0001*i") == len(born) * 25 * PAGE
-    check(instance)

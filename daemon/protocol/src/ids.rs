@@ -1,4 +1,4 @@
-//! The ids that name nodes, inodes and errors.
+//! The ids that name nodes, partitions, inodes and errors.
 
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -21,7 +21,19 @@ impl core::fmt::Display for Rank {
     }
 }
 
-/// An inode's id and number. The top 16 bits name its owner; ids are never reused.
+/// A share of all names, inodes and chunks. The cluster map says which nodes hold it.
+#[derive(
+    Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord,
+)]
+pub struct Partition(pub u16);
+
+impl Partition {
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+/// An inode's id and number. The top 16 bits name its partition; ids are never reused.
 #[derive(
     Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord,
 )]
@@ -31,14 +43,13 @@ impl Ino {
     /// The top directory of the mount.
     pub const ROOT: Ino = Ino(1);
 
-    /// The id of the `serial`th inode made on `owner`.
-    pub fn new(owner: Rank, serial: u64) -> Ino {
-        Ino(u64::from(owner.0) << 48 | serial)
+    /// The id of the `serial`th inode made in `partition`.
+    pub fn new(partition: Partition, serial: u64) -> Ino {
+        Ino(u64::from(partition.0) << 48 | serial)
     }
 
-    /// The daemon that holds this inode.
-    pub fn owner(self) -> Rank {
-        Rank((self.0 >> 48) as u16)
+    pub fn partition(self) -> Partition {
+        Partition((self.0 >> 48) as u16)
     }
 }
 

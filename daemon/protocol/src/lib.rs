@@ -20,7 +20,7 @@ pub mod shared_cache;
 mod spread;
 
 pub use attr::{Attr, AttrChange, Kind, SetTime, Space};
-pub use ids::{Errno, Ino, Rank};
+pub use ids::{Errno, Ino, Partition, Rank};
 pub use lock::{LockMode, LockRange};
 pub use polling::Polling;
 

@@ -26,7 +26,7 @@ use crate::limits::{
 };
 use crate::seqlock::Seqlock;
 use crate::spread::spread;
-use crate::{Attr, Ino, Kind, Rank};
+use crate::{Attr, Ino, Kind, Partition};
 
 const BUCKETS: usize = 1 << 10;
 const VIEWS: usize = 1 << 15;
@@ -198,12 +198,17 @@ impl SharedCache {
         (view.attr.kind() == Kind::File).then_some(view)
     }
 
-    pub fn has_lease(&self, owner: Rank, now_ms: u64) -> bool {
+    pub fn has_lease(&self, owner: Partition, now_ms: u64) -> bool {
         self.leases_ms.get(owner.index()).is_some_and(|lease| now_ms < lease.load(SeqCst))
     }
 
     /// The readable file at a relative path, if this node holds every name on the way.
-    pub fn find(&self, start: Ino, path: &[u8], has_lease: impl Fn(Rank) -> bool) -> Option<View> {
+    pub fn find(
+        &self,
+        start: Ino,
+        path: &[u8],
+        has_lease: impl Fn(Partition) -> bool,
+    ) -> Option<View> {
         let findable = |ino| self.current(ino, &has_lease).filter(|view| view.findable);
         let mut view = findable(start)?;
         for name in path.split(|byte| *byte == b'/') {
@@ -268,11 +273,11 @@ impl SharedCache {
         self.bucket(ino).posted.fetch_add(1, SeqCst);
     }
 
-    fn current(&self, ino: Ino, has_lease: impl Fn(Rank) -> bool) -> Option<View> {
+    fn current(&self, ino: Ino, has_lease: impl Fn(Partition) -> bool) -> Option<View> {
         let bucket = self.bucket(ino);
         let settled = bucket.posted.load(SeqCst) == bucket.taken.load(SeqCst);
         let view = self.published(ino).filter(|view| settled || view.attr.kind() != Kind::File)?;
-        (view.attr.immutable || has_lease(ino.owner())).then_some(view)
+        (view.attr.immutable || has_lease(ino.partition())).then_some(view)
     }
 
     fn named(&self, directory: Ino, name: &[u8]) -> Option<Ino> {
@@ -378,7 +383,7 @@ impl SharedCache {
     }
 
     /// Lets clients use the views of `owner`'s files until `until_ms`.
-    pub fn set_lease(&self, owner: Rank, until_ms: u64) {
+    pub fn set_lease(&self, owner: Partition, until_ms: u64) {
         self.leases_ms[owner.index()].store(until_ms, SeqCst);
     }
 

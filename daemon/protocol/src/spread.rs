@@ -8,7 +8,7 @@ pub(crate) fn spread(key: u64, rows: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Ino, Rank};
+    use crate::{Ino, Partition};
 
     const ROWS: usize = 1 << 15;
 
@@ -16,7 +16,8 @@ mod tests {
     fn the_files_of_many_owners_seldom_share_a_row() {
         for owners in [1, 2, 16, 128, 1250] {
             let (mut taken, files) = ([false; ROWS], ROWS / 8);
-            let ino = |file: usize| Ino::new(Rank((file % owners) as u16), (file / owners) as u64);
+            let ino =
+                |file: usize| Ino::new(Partition((file % owners) as u16), (file / owners) as u64);
             let mut take = |file| core::mem::replace(&mut taken[spread(ino(file).0, ROWS)], true);
             let shared = (0..files).filter(|file| take(*file)).count();
             assert!(shared < files / 8, "{shared} with {owners} owners");

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use mayfly_base::Counter;
 use serde::{Deserialize, Serialize};
-
-use crate::counters::Counter;
 
 /// The first bucket ends at 1 µs. The last begins at 33 s, and has no end.
 const BUCKETS: usize = 27;

@@ -1,6 +1,6 @@
 //! The log that the processes of an instance share on one machine.
 //!
-//! It is their standard error: a file in the instance folder, which is usually in memory. So when it
+//! It is their standard error: a file in the instance directory, which is usually in memory. So when it
 //! grows too large, it takes the place of the older half, and starts again.
 
 use std::fs::{self, File};
@@ -12,9 +12,9 @@ const FILE: &str = "log";
 const OLDER_FILE: &str = "log.old";
 const HALF_BYTES_MAX: u64 = 8 << 20;
 
-/// The log in an instance folder.
-pub fn path(folder: &Path) -> PathBuf {
-    folder.join(FILE)
+/// The log in an instance directory.
+pub fn path(dir: &Path) -> PathBuf {
+    dir.join(FILE)
 }
 
 /// Writes to standard error, and keeps that small if it is a log.
@@ -39,11 +39,11 @@ impl Write for Writer {
     }
 }
 
-/// The last lines of the log in an instance folder, up to about `bytes_max` of them.
-pub fn tail(folder: &Path, bytes_max: u64) -> String {
-    let newer = end_of(&path(folder), bytes_max).unwrap_or_default();
-    let room = bytes_max.saturating_sub(path(folder).metadata().map_or(0, |facts| facts.len()));
-    end_of(&folder.join(OLDER_FILE), room).unwrap_or_default() + &newer
+/// The last lines of the log in an instance directory, up to about `bytes_max` of them.
+pub fn tail(dir: &Path, bytes_max: u64) -> String {
+    let newer = end_of(&path(dir), bytes_max).unwrap_or_default();
+    let rest = bytes_max.saturating_sub(path(dir).metadata().map_or(0, |facts| facts.len()));
+    end_of(&dir.join(OLDER_FILE), rest).unwrap_or_default() + &newer
 }
 
 fn end_of(path: &Path, bytes_max: u64) -> io::Result<String> {
@@ -61,11 +61,11 @@ mod tests {
 
     #[test]
     fn the_tail_has_whole_lines_from_both_halves() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join(OLDER_FILE), "first\nsecond\n").unwrap();
-        fs::write(path(folder.path()), "third\nfourth\n").unwrap();
-        assert_eq!(tail(folder.path(), 1000), "first\nsecond\nthird\nfourth\n");
-        assert_eq!(tail(folder.path(), 22), "second\nthird\nfourth\n");
-        assert_eq!(tail(folder.path(), 9), "fourth\n");
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(OLDER_FILE), "first\nsecond\n").unwrap();
+        fs::write(path(dir.path()), "third\nfourth\n").unwrap();
+        assert_eq!(tail(dir.path(), 1000), "first\nsecond\nthird\nfourth\n");
+        assert_eq!(tail(dir.path(), 22), "second\nthird\nfourth\n");
+        assert_eq!(tail(dir.path(), 9), "fourth\n");
     }
 }

@@ -10,9 +10,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use crate::node::Node;
-use crate::staging;
-
 const SAMPLES_MAX: usize = 1024;
 const INTERVAL_MIN: Duration = Duration::from_millis(50);
 
@@ -58,8 +55,26 @@ impl Timeline {
         }
     }
 
+    /// Takes samples, each with the daemon's age, for as long as the daemon lives.
+    pub(super) async fn follow(&self, take: impl Fn() -> (Duration, Sample)) {
+        let push = |(age, sample)| self.push(age, sample);
+        push(take());
+        loop {
+            self.parked.set(true);
+            self.wake.notified().await;
+            let (age, sample) = take();
+            self.push_pause(age, sample);
+            loop {
+                sleep(self.interval.get().max(INTERVAL_MIN)).await;
+                if !push(take()) {
+                    break;
+                }
+            }
+        }
+    }
+
     /// Adds a sample, and returns whether it differs from the last.
-    fn push(&self, age: Duration, sample: Sample) -> bool {
+    pub(super) fn push(&self, age: Duration, sample: Sample) -> bool {
         let mut samples = self.samples.borrow_mut();
         if samples.len() >= SAMPLES_MAX {
             // The first and the last of each interval stay, so that a pause keeps its edges.
@@ -80,7 +95,7 @@ impl Timeline {
         self.push(age, Sample { read_bytes: now.read_bytes, ..before });
     }
 
-    fn at(&self, age: Duration) -> Sample {
+    pub(super) fn at(&self, age: Duration) -> Sample {
         let samples = self.samples.borrow();
         let (before, after) = samples.split_at(samples.partition_point(|(taken, _)| *taken <= age));
         match (before.last(), after.first()) {
@@ -89,51 +104,6 @@ impl Timeline {
                 first.zip(second, |first, second| first + (second - first) * share)
             }
             (one, other) => one.or(other).map(|(_, sample)| *sample).unwrap_or_default(),
-        }
-    }
-}
-
-impl Node {
-    /// Takes samples for as long as the daemon lives.
-    pub(crate) async fn follow_activity(self) {
-        let timeline = &self.recorder.timeline;
-        self.take_sample();
-        loop {
-            timeline.parked.set(true);
-            timeline.wake.notified().await;
-            timeline.push_pause(self.started.elapsed(), self.sample());
-            loop {
-                sleep(timeline.interval.get().max(INTERVAL_MIN)).await;
-                if !self.take_sample() {
-                    break;
-                }
-            }
-        }
-    }
-
-    /// The sums at `steps + 1` even moments of the `span` that ends now.
-    pub(crate) fn timeline(&self, span: Duration, steps: u32) -> Vec<Sample> {
-        self.take_sample();
-        let now = self.started.elapsed();
-        let age = |step| now.saturating_sub(span / steps * (steps - step));
-        (0..=steps).map(|step| self.recorder.timeline.at(age(step))).collect()
-    }
-
-    fn take_sample(&self) -> bool {
-        self.recorder.timeline.push(self.started.elapsed(), self.sample())
-    }
-
-    fn sample(&self) -> Sample {
-        let (activity, staging) = (self.activity(), staging::status(self));
-        let drained: u64 = staging.drains.iter().map(|drain| drain.drained.bytes).sum();
-        let moved = self.recorder.transfers.moved_bytes.get();
-        Sample {
-            read_bytes: activity.read.bytes as f64,
-            written_bytes: activity.written.bytes as f64,
-            staged_bytes: (moved + drained + staging.dataset_source_bytes) as f64,
-            operations: activity.operations.values().map(|kind| kind.count as f64).sum(),
-            waited_seconds: activity.waited_seconds,
-            stored_bytes: self.usage().stored_bytes as f64,
         }
     }
 }

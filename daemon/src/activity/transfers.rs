@@ -4,12 +4,12 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use mayfly_base::Counter;
+use mayfly_staging::{Location, Outcome, Progress, Totals, printable};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::timeline::Timeline;
-use crate::counters::Counter;
-use crate::staging::{Location, Outcome, Progress, Totals, printable};
 
 const REMEMBERED_MAX: usize = 64;
 

@@ -7,22 +7,17 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bytes::Bytes;
+use mayfly_base::clock::Stamp;
+use mayfly_base::shared_memory::Shared;
+use mayfly_protocol::Ino;
+use mayfly_protocol::checksum::HOLE;
 use mayfly_protocol::limits::FILE_BYTES_MAX;
-use mayfly_protocol::message::{Message, Reply, Request, Span};
-use mayfly_protocol::session::{POSTED_WRITES, SLOT_DATA_BYTES, Session, slot_state, write_state};
+use mayfly_protocol::session::{POSTED_WRITES, Session, slot_state, write_state};
 use mayfly_protocol::shared_cache::set_bits;
-use mayfly_protocol::{Errno, Ino};
+use mayfly_storage::chunks::{Content, Extent, Summed};
+use mayfly_vfs::Series;
 
-use super::kills::Activity;
-use crate::activity::Operation;
-use crate::blocks::HOLE;
-use crate::cache::Origin;
-use crate::error::Result;
-use crate::fs::Series;
-use crate::home::{Content, OpGuard, Piece, Summed};
-use crate::node::Node;
-use crate::raw::{self, Shared};
-use crate::store::Op;
+use super::futex;
 
 /// A process that keeps writing new files without a commit is not tracked beyond this many.
 const WRITTEN_FILES_MAX: usize = 1 << 16;
@@ -43,25 +38,28 @@ pub(super) struct Client {
     /// It has had the time to lock that file.
     pub(super) attached: Cell<bool>,
     /// The slots that are being served, and the writes that have been taken and not yet freed.
-    serving: Cell<u64>,
+    pub(super) serving: Cell<u64>,
     taken: RefCell<[u64; POSTED_WRITES / 64]>,
     /// Files that it has written or mapped for writing since it last committed them.
     pub(super) written: RefCell<BTreeSet<Ino>>,
-    pub(super) activity: Activity,
+    /// When it last opened a file for writing, or wrote. Unknown after a restart.
+    pub(super) last_active: Cell<Option<Stamp>>,
+    /// Files made or truncated by an open whose reply it may not have read yet.
+    pub(super) opening: RefCell<Vec<(SlotUse, Ino)>>,
     pub(super) series: RefCell<Series>,
     /// Stream buffers that it may still be reading.
-    lent: RefCell<Vec<(SlotUse, Bytes)>>,
+    pub(super) lent: RefCell<Vec<(SlotUse, Bytes)>>,
 }
 
 /// One call in one slot.
 #[derive(Clone, Copy)]
-struct SlotUse {
-    slot: usize,
-    serial: u32,
+pub(super) struct SlotUse {
+    pub(super) slot: usize,
+    pub(super) serial: u32,
 }
 
 impl SlotUse {
-    fn lasts(self, session: &Session) -> bool {
+    pub(super) fn lasts(self, session: &Session) -> bool {
         let slot = &session.slots[self.slot];
         session.ended.load(SeqCst) == 0
             && slot.state.load(SeqCst) > slot_state::CLAIMED
@@ -72,17 +70,10 @@ impl SlotUse {
 /// A write that has been taken from a session.
 pub(super) struct Posted {
     pub(super) sequence: u64,
-    client: Rc<Client>,
-    index: usize,
-    ino: Ino,
-    piece: Piece,
-}
-
-/// A request that is being served.
-pub(super) struct Call {
     pub(super) client: Rc<Client>,
-    pub(super) request: Request,
-    place: SlotUse,
+    pub(super) index: usize,
+    pub(super) ino: Ino,
+    pub(super) extent: Extent,
 }
 
 impl Client {
@@ -96,7 +87,8 @@ impl Client {
             serving: Cell::new(0),
             taken: RefCell::default(),
             written: RefCell::default(),
-            activity: Activity::default(),
+            last_active: Cell::new(None),
+            opening: RefCell::default(),
             series: RefCell::default(),
             lent: RefCell::default(),
         })
@@ -116,6 +108,22 @@ impl Client {
     pub(super) fn file_of_write(&self, index: usize) -> Option<Ino> {
         let write = self.memory.writes.get(index)?;
         (write.state.load(SeqCst) == write_state::POSTED).then(|| Ino(write.ino.load(SeqCst)))
+    }
+
+    /// Gives a posted write's place in the arena back to the client.
+    pub(super) fn free_write(&self, index: usize) {
+        self.taken.borrow_mut()[index / 64] &= !(1 << (index % 64));
+        self.memory.writes[index].state.store(write_state::FREE, SeqCst);
+    }
+
+    /// The files that it would leave half written if it were killed now. See `Session::unclosed`.
+    pub(super) fn unclosed(&self) -> Vec<Ino> {
+        let opening = self.opening.borrow();
+        // These first: a client marks a file before it frees the slot of the open.
+        let opening =
+            opening.iter().filter(|(place, _)| place.lasts(&self.memory)).map(|(_, ino)| *ino);
+        let marked = self.memory.unclosed.iter().map(|ino| Ino(ino.load(SeqCst)));
+        opening.chain(marked.filter(|ino| ino.0 != 0)).collect()
     }
 
     pub(super) fn note_written(&self, ino: Ino) {
@@ -161,34 +169,13 @@ impl Client {
                 Content::Summed(Rc::new(Summed { bytes, sums }))
             }
         };
-        let piece = Piece { offset, content };
+        let extent = Extent { offset, content };
         Some(Posted {
             sequence: write.sequence.load(SeqCst),
             client: self.clone(),
             index,
             ino: Ino(write.ino.load(SeqCst)),
-            piece,
-        })
-    }
-
-    /// Begins to serve the request in a slot, if there is a new one.
-    pub(super) fn accept(self: &Rc<Self>, slot: usize) -> Option<Call> {
-        let shared = &self.memory.slots[slot];
-        let waiting =
-            matches!(shared.state.load(SeqCst), slot_state::REQUESTED | slot_state::SLEEPING);
-        if !waiting || self.serving.get() >> slot & 1 != 0 || self.memory.ended.load(SeqCst) != 0 {
-            return None;
-        }
-        self.return_buffers();
-        let Some(request) = Request::read_from(&shared.request) else {
-            self.end("a request is not valid");
-            return None;
-        };
-        self.serving.update(|serving| serving | 1 << slot);
-        Some(Call {
-            client: self.clone(),
-            request,
-            place: SlotUse { slot, serial: shared.serial.load(SeqCst) },
+            extent,
         })
     }
 
@@ -197,83 +184,9 @@ impl Client {
         self.lent.borrow_mut().retain(|(place, _)| place.lasts(&self.memory));
     }
 
-    fn end(&self, reason: &str) {
+    pub(super) fn end(&self, reason: &str) {
         tracing::warn!("ended the session of process {}: {reason}", self.process.pid);
         self.memory.ended.store(1, SeqCst);
-        self.memory.slots.iter().for_each(|slot| raw::futex_wake(&slot.state));
-    }
-}
-
-impl Posted {
-    pub(super) fn queue(self, node: &Node) {
-        let Posted { client, index, ino, piece, .. } = self;
-        client.note_written(ino);
-        client.note_activity(node);
-        node.recorder.count(Operation::Write);
-        let bytes = piece.range().end - piece.offset;
-        node.count_written(ino, bytes);
-        let free = move || {
-            let write = &client.memory.writes[index];
-            client.taken.borrow_mut()[index / 64] &= !(1 << (index % 64));
-            write.state.store(write_state::FREE, SeqCst);
-        };
-        node.queue_write(ino, piece, Origin::Client(Box::new(free)));
-    }
-}
-
-impl Call {
-    /// The same for this call in every life of the daemon, and for no other call.
-    pub(super) fn op(&self, node: &Node) -> OpGuard {
-        let shared = &self.client.memory.slots[self.place.slot];
-        let [slot, serial] = &shared.op;
-        let begun = (shared.op_of.load(SeqCst) == self.place.serial)
-            .then(|| Op { slot: slot.load(Relaxed), serial: serial.load(Relaxed) });
-        let op = node.resume_op(begun);
-        slot.store(op.slot, Relaxed);
-        serial.store(op.serial, Relaxed);
-        shared.op_of.store(self.place.serial, SeqCst);
-        op
-    }
-
-    pub(super) fn bytes(&self, span: Span) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (span.length as usize).min(SLOT_DATA_BYTES + 1)];
-        self.client.memory.request_data[self.place.slot]
-            .read(span.start as usize, &mut bytes)
-            .ok_or(Errno::EFAULT)?;
-        Ok(bytes)
-    }
-
-    /// Puts the bytes of the reply into the slot.
-    pub(super) fn span(&self, bytes: &[u8]) -> Result<Span> {
-        self.client.memory.reply_data[self.place.slot]
-            .write(0, bytes)
-            .ok_or(Errno::ENAMETOOLONG)?;
-        Ok(Span { start: 0, length: bytes.len() as u32 })
-    }
-
-    /// Says whether the client has yet to free the slot.
-    pub(super) fn lasts(&self) -> impl Fn() -> bool + 'static {
-        let (client, place) = (Rc::downgrade(&self.client), self.place);
-        move || client.upgrade().is_some_and(|client| place.lasts(&client.memory))
-    }
-
-    /// Keeps a stream buffer until then.
-    pub(super) fn lend(&self, bytes: Bytes) {
-        self.client.lent.borrow_mut().push((self.place, bytes));
-    }
-
-    pub(super) fn reply(self, reply: Reply) {
-        let SlotUse { slot, serial } = self.place;
-        self.client.serving.update(|serving| serving & !(1 << slot));
-        let shared = &self.client.memory.slots[slot];
-        if shared.serial.load(SeqCst) == serial && reply.write_to(&shared.reply).is_some() {
-            let answer = |state| {
-                matches!(state, slot_state::REQUESTED | slot_state::SLEEPING)
-                    .then_some(slot_state::REPLIED)
-            };
-            if shared.state.fetch_update(SeqCst, SeqCst, answer) == Ok(slot_state::SLEEPING) {
-                raw::futex_wake(&shared.state);
-            }
-        }
+        self.memory.slots.iter().for_each(|slot| futex::wake(&slot.state));
     }
 }

@@ -10,15 +10,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use mayfly_base::{Error, Result};
 use mayfly_protocol::{Errno, Rank};
+use mayfly_rpc::{Call, Ping, Router, Rpc};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Note, notes};
-use crate::error::{Error, Result};
-use crate::node::Node;
-use crate::peer::{Call, Ping};
+use super::notes::{Note, Notes};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long the coordinator waits before it asks whether the missing nodes are alive.
@@ -58,98 +57,106 @@ pub struct Passage {
 }
 
 /// The barriers that this node coordinates.
-#[derive(Default)]
-pub(super) struct Barriers(RefCell<HashMap<Barrier, Rc<watch::Sender<Meeting>>>>);
+pub(super) struct Barriers {
+    pub(super) rpc: Rc<Rpc>,
+    pub(super) notes: Rc<Notes>,
+    pub(super) meetings: RefCell<HashMap<Barrier, Rc<watch::Sender<Meeting>>>>,
+}
 
 #[derive(Default)]
-struct Meeting {
+pub(super) struct Meeting {
     arrived: BTreeSet<u16>,
     trouble: Option<String>,
     passage: Option<Passage>,
 }
 
-/// Arrives at `barrier`, and waits at most about `patience` for the others.
+/// Arrives at `barrier`, and waits at most about `wait` for the others.
 pub(super) async fn gather(
-    node: &Node,
+    rpc: &Rpc,
     barrier: Barrier,
-    patience: Duration,
+    wait: Duration,
     trouble: Option<String>,
 ) -> Result<Passage> {
-    let until = Instant::now() + patience;
+    let until = Instant::now() + wait;
     let mut coordinator = Rank(0);
     loop {
-        let arrive =
-            Arrive { barrier, patience_ms: patience.as_millis() as u64, trouble: trouble.clone() };
-        match node.call(coordinator, arrive).await {
+        let arrive = Arrive { barrier, wait_ms: wait.as_millis() as u64, trouble: trouble.clone() };
+        match rpc.call(coordinator, arrive).await {
             Ok(passage) => return Ok(passage),
-            Err(error) if coordinator == node.settings.rank => return Err(error),
+            Err(error) if coordinator == rpc.rank() => return Err(error),
             Err(_) if barrier != Barrier::Started => coordinator.0 += 1,
             Err(_) if Instant::now() < until => sleep(RETRY_PAUSE).await,
             Err(_) => {
-                return Ok(Passage { leader: node.settings.rank.0, absent: vec![0], trouble });
+                return Ok(Passage { leader: rpc.rank().0, absent: vec![0], trouble });
             }
         }
     }
 }
 
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct Arrive {
+struct Arrive {
     barrier: Barrier,
-    patience_ms: u64,
+    wait_ms: u64,
     trouble: Option<String>,
 }
 
-impl Arrive {
-    fn enter(self, node: &Node, from: Rank) -> watch::Receiver<Meeting> {
-        let mut meetings = node.control.barriers.0.borrow_mut();
-        let meeting = meetings.entry(self.barrier).or_insert_with(|| {
+impl Call for Arrive {
+    type Reply = Passage;
+}
+
+impl Barriers {
+    pub(super) fn serve(self, router: &Router) {
+        router.add(&Rc::new(self), async |this, call: Arrive, from| {
+            if call.barrier != Barrier::Started {
+                // A prolog that is still staging in looks for this.
+                this.notes.write(Note::Ending, "")?;
+            }
+            let mut changes = this.enter(call, from);
+            let opened = changes.wait_for(|meeting| meeting.passage.is_some()).await;
+            opened.ok().and_then(|meeting| meeting.passage.clone()).ok_or(Error::from(Errno::EIO))
+        });
+    }
+
+    fn enter(
+        &self,
+        Arrive { barrier, wait_ms, trouble }: Arrive,
+        from: Rank,
+    ) -> watch::Receiver<Meeting> {
+        let mut meetings = self.meetings.borrow_mut();
+        let meeting = meetings.entry(barrier).or_insert_with(|| {
             let meeting = Rc::new(watch::Sender::new(Meeting::default()));
-            let patience = Duration::from_millis(self.patience_ms);
-            tokio::task::spawn_local(chair(node.clone(), self.barrier, meeting.clone(), patience));
+            let wait = Duration::from_millis(wait_ms);
+            tokio::task::spawn_local(coordinate(self.rpc.clone(), barrier, meeting.clone(), wait));
             meeting
         });
         // Only the last arrival wakes anybody.
         meeting.send_if_modified(|meeting| {
-            meeting.trouble = meeting.trouble.take().or(self.trouble);
+            meeting.trouble = meeting.trouble.take().or(trouble);
             meeting.arrived.insert(from.0)
-                && meeting.arrived.len() == usize::from(node.settings.nodes)
+                && meeting.arrived.len() == usize::from(self.rpc.map().nodes())
         });
         meeting.subscribe()
     }
 }
 
-impl Call for Arrive {
-    type Reply = Passage;
-
-    async fn serve(self, node: &Node, from: Rank) -> Result<Passage> {
-        if self.barrier != Barrier::Started {
-            // A prolog that is still staging in looks for this.
-            notes::write(node, Note::Ending, "")?;
-        }
-        let mut changes = self.enter(node, from);
-        let opened = changes.wait_for(|meeting| meeting.passage.is_some()).await;
-        opened.ok().and_then(|meeting| meeting.passage.clone()).ok_or(Error::from(Errno::EIO))
-    }
-}
-
 /// Opens the barrier when everybody who still can has come, or when time is up.
-async fn chair(
-    node: Node,
+async fn coordinate(
+    rpc: Rc<Rpc>,
     barrier: Barrier,
     meeting: Rc<watch::Sender<Meeting>>,
-    patience: Duration,
+    wait: Duration,
 ) {
     let absent = || -> Vec<u16> {
-        (0..node.settings.nodes).filter(|rank| !meeting.borrow().arrived.contains(rank)).collect()
+        (0..rpc.map().nodes()).filter(|rank| !meeting.borrow().arrived.contains(rank)).collect()
     };
     let mut changes = meeting.subscribe();
     let all_came =
-        changes.wait_for(|meeting| meeting.arrived.len() == usize::from(node.settings.nodes));
+        changes.wait_for(|meeting| meeting.arrived.len() == usize::from(rpc.map().nodes()));
     let rest_is_lost = async {
         loop {
             sleep(PROBE_INTERVAL).await;
             if barrier != Barrier::Started {
-                let probes = absent().into_iter().map(|rank| is_alive(&node, Rank(rank)));
+                let probes = absent().into_iter().map(|rank| is_alive(&rpc, Rank(rank)));
                 if !join_all(probes).await.contains(&true) {
                     return;
                 }
@@ -162,15 +169,15 @@ async fn chair(
             () = rest_is_lost => {}
         }
     };
-    let _ = timeout(patience, complete).await;
+    let _ = timeout(wait, complete).await;
     let absent = absent();
     meeting.send_modify(|meeting| {
-        let leader = meeting.arrived.first().copied().unwrap_or(node.settings.rank.0);
+        let leader = meeting.arrived.first().copied().unwrap_or(rpc.rank().0);
         meeting.passage = Some(Passage { leader, absent, trouble: meeting.trouble.take() });
     });
 }
 
 /// Whether a node answers within the deadline.
-pub(super) async fn is_alive(node: &Node, rank: Rank) -> bool {
-    matches!(timeout(node.settings.deadline * 2, node.call(rank, Ping)).await, Ok(Ok(())))
+pub(super) async fn is_alive(rpc: &Rpc, rank: Rank) -> bool {
+    matches!(timeout(rpc.deadline() * 2, rpc.call(rank, Ping)).await, Ok(Ok(())))
 }

@@ -3,16 +3,13 @@
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mayfly_protocol::layout::UNSERVED_DIR;
+use mayfly_staging::{PosixDir, blocking, printable};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
-
-use crate::node::Node;
-use crate::staging::external::{PosixDir, blocking};
-use crate::staging::printable;
 
 const NAMES_MAX: usize = 64;
 /// A mount point on a shared file system that hangs must not make the node look down.
@@ -27,27 +24,31 @@ pub struct Bypass {
     pub beneath_mount: Vec<String>,
 }
 
-/// Opens the real directory at `mount`, which FUSE may be about to cover.
-pub(crate) fn watch_mount_point(node: &Node, mount: &Path) {
-    let watched = PosixDir::open(mount).and_then(|directory| {
-        node.control.mount_point.get_or_init(|| directory);
-        fs::create_dir_all(node.settings.node_folder.join(UNSERVED_DIR))
-    });
-    if let Err(error) = watched {
-        tracing::warn!("cannot watch for writes beneath {}: {error}", mount.display());
-    }
+pub(crate) struct BypassWatch {
+    mount_point: PosixDir,
+    unserved: PathBuf,
 }
 
-pub(super) async fn find(node: &Node) -> Bypass {
-    let Some(mount_point) = node.control.mount_point.get().cloned() else {
-        return Bypass::default();
-    };
-    let unserved = node.settings.node_folder.join(UNSERVED_DIR);
-    let look = blocking(move || Bypass {
-        unserved_programs: link_targets(&unserved).unwrap_or_default(),
-        beneath_mount: names(&mount_point).unwrap_or_default(),
-    });
-    timeout(LISTING_TIMEOUT, look).await.unwrap_or_default()
+impl BypassWatch {
+    /// Opens the real directory at `mount`, which FUSE may be about to cover.
+    pub(crate) fn begin(mount: &Path, node_dir: &Path) -> Option<BypassWatch> {
+        let unserved = node_dir.join(UNSERVED_DIR);
+        let opened =
+            PosixDir::open(mount).and_then(|dir| fs::create_dir_all(&unserved).map(|()| dir));
+        let opened = opened.inspect_err(|error| {
+            tracing::warn!("cannot watch for writes beneath {}: {error}", mount.display())
+        });
+        Some(BypassWatch { mount_point: opened.ok()?, unserved })
+    }
+
+    pub(super) async fn find(&self) -> Bypass {
+        let (mount_point, unserved) = (self.mount_point.clone(), self.unserved.clone());
+        let look = blocking(move || Bypass {
+            unserved_programs: link_targets(&unserved).unwrap_or_default(),
+            beneath_mount: names(&mount_point).unwrap_or_default(),
+        });
+        timeout(LISTING_TIMEOUT, look).await.unwrap_or_default()
+    }
 }
 
 fn link_targets(directory: &Path) -> io::Result<Vec<String>> {
@@ -56,6 +57,5 @@ fn link_targets(directory: &Path) -> io::Result<Vec<String>> {
 }
 
 fn names(directory: &PosixDir) -> io::Result<Vec<String>> {
-    let page = directory.names()?.next_page(NAMES_MAX)?;
-    Ok(page.iter().map(|listed| printable(&listed.name)).collect())
+    Ok(directory.first_names(NAMES_MAX)?.iter().map(|name| printable(name)).collect())
 }

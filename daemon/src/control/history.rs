@@ -2,22 +2,23 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
+use mayfly_protocol::Ino;
 use mayfly_protocol::busy_files::Traffic;
-use mayfly_protocol::{Ino, Rank};
+use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_staging::printable;
+use mayfly_vfs::Vfs;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::status::{SILENT, as_json, ask_json};
-use crate::activity::{Sample, log};
-use crate::error::Result;
-use crate::node::Node;
-use crate::peer::Call;
-use crate::staging::printable;
+use crate::activity::{Sample, Sampler, log};
 
 const STEPS_MAX: u32 = 120;
 const STEP_MIN: Duration = Duration::from_millis(50);
@@ -44,31 +45,35 @@ pub struct BusyFile {
     pub written_bytes: u64,
 }
 
-/// Asks a node for its [`Recollection`], as JSON. The span ends now, so clocks need not agree.
+/// Asks a node for its [`NodeHistory`], as JSON. The span ends now, so clocks need not agree.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct Recollect {
+struct GetHistory {
     span_ms: u64,
     steps: u32,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Recollection {
+struct NodeHistory {
     samples: Vec<Sample>,
     /// Each file's id, and its bytes read and written.
     files: Vec<[u64; 3]>,
 }
 
-impl Call for Recollect {
+impl Call for GetHistory {
     type Reply = Vec<u8>;
+}
 
-    async fn serve(self, node: &Node, _: Rank) -> Result<Vec<u8>> {
-        let files = busiest(node.shared_cache().busy_files.iter(), FILES_PER_NODE);
-        let span = Duration::from_millis(self.span_ms);
-        as_json(&Recollection {
-            samples: node.timeline(span, self.steps.clamp(1, STEPS_MAX)),
+/// Answers for this node. `instance_dir` has its machine's log.
+pub(super) fn serve(router: &Router, rpc: &Rpc, sampler: &Rc<Sampler>, instance_dir: PathBuf) {
+    router.add(sampler, async |sampler, GetHistory { span_ms, steps }, _| {
+        let files = busiest(sampler.recorder.busy_files(), FILES_PER_NODE);
+        as_json(&NodeHistory {
+            samples: sampler.timeline(Duration::from_millis(span_ms), steps.clamp(1, STEPS_MAX)),
             files: files.iter().map(|it| [it.ino.0, it.read_bytes, it.written_bytes]).collect(),
         })
-    }
+    });
+    let bytes_max = LOGS_BYTES_MAX / u64::from(rpc.map().nodes());
+    router.add(&Rc::new(instance_dir), async move |dir, ReadLog, _| Ok(log::tail(dir, bytes_max)));
 }
 
 fn busiest(files: impl Iterator<Item = Traffic>, count: usize) -> Vec<Traffic> {
@@ -79,14 +84,14 @@ fn busiest(files: impl Iterator<Item = Traffic>, count: usize) -> Vec<Traffic> {
 }
 
 /// Goes back by `span`, which is the instance's age.
-pub(super) async fn collect(node: &Node, span: Duration) -> History {
+pub(super) async fn collect(rpc: &Rpc, vfs: &Vfs, span: Duration) -> History {
     let steps = (span.div_duration_f64(STEP_MIN) as u32).clamp(1, STEPS_MAX);
-    let ask = |rank| ask_json(node, rank, Recollect { span_ms: span.as_millis() as u64, steps });
-    let mut replies: FuturesUnordered<_> = node.placement.ranks().map(ask).collect();
+    let ask = |rank| ask_json(rpc, rank, GetHistory { span_ms: span.as_millis() as u64, steps });
+    let mut replies: FuturesUnordered<_> = rpc.map().ranks().map(ask).collect();
     let mut samples = vec![Sample::default(); steps as usize + 1];
     let mut files = BTreeMap::new();
     while let Some(reply) = replies.next().await {
-        let Some::<Recollection>(reply) = reply else { continue };
+        let Some::<NodeHistory>(reply) = reply else { continue };
         for (sum, sample) in samples.iter_mut().zip(reply.samples) {
             *sum = sum.zip(sample, |sum, more| sum + more);
         }
@@ -98,7 +103,7 @@ pub(super) async fn collect(node: &Node, span: Duration) -> History {
         }
     }
     let named = busiest(files.into_values(), FILES_SHOWN).into_iter().map(|file| async move {
-        let path = timeout(SILENT, node.path_of(file.ino)).await.ok().and_then(Result::ok);
+        let path = timeout(SILENT, vfs.names.path_of(file.ino)).await.ok().and_then(Result::ok);
         let Traffic { read_bytes, written_bytes, .. } = file;
         BusyFile { path: path.as_deref().map(printable), read_bytes, written_bytes }
     });
@@ -107,20 +112,14 @@ pub(super) async fn collect(node: &Node, span: Duration) -> History {
 
 /// Asks a node for the end of its machine's log.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct ReadLog;
+struct ReadLog;
 
 impl Call for ReadLog {
     type Reply = String;
-
-    async fn serve(self, node: &Node, _: Rank) -> Result<String> {
-        let folder = node.settings.node_folder.parent();
-        let bytes_max = LOGS_BYTES_MAX / u64::from(node.settings.nodes);
-        Ok(folder.map(|folder| log::tail(folder, bytes_max)).unwrap_or_default())
-    }
 }
 
 /// The log of each rank's machine, unless the node does not answer.
-pub(super) async fn collect_logs(node: &Node) -> Vec<Option<String>> {
-    let ask = |rank| async move { timeout(SILENT, node.call(rank, ReadLog)).await.ok()?.ok() };
-    join_all(node.placement.ranks().map(ask)).await
+pub(super) async fn collect_logs(rpc: &Rpc) -> Vec<Option<String>> {
+    let ask = |rank| async move { timeout(SILENT, rpc.call(rank, ReadLog)).await.ok()?.ok() };
+    join_all(rpc.map().ranks().map(ask)).await
 }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use mayfly_staging::{Options, Progress};
 use serde::{Deserialize, Serialize};
 
 use super::barrier::Barrier;
 use super::notes::Note;
 use super::transfer::{Transfer, Verb};
-use crate::staging::{Options, Progress};
 
-/// In the node folder: the control socket.
+/// In the node directory: the control socket.
 pub(super) const SOCKET: &str = "control";
 pub(super) const VERSION: u32 = 2;
 /// How often a daemon that is busy with a request says so.
@@ -37,7 +37,7 @@ pub enum Request {
     /// Counts the files that programs have written outside the `saved` paths: `Unsaved`.
     CountUnsaved { saved: Vec<Vec<u8>>, down: Vec<u16> },
     /// Waits for the other nodes, bringing them any `trouble` of this one: `Passage`.
-    Gather { barrier: Barrier, patience: Duration, trouble: Option<String> },
+    Gather { barrier: Barrier, timeout: Duration, trouble: Option<String> },
     /// Whether a node answers: `bool`.
     IsAlive { rank: u16 },
     /// Leaves a note on every node, and names the ranks that it has not reached: `Vec<u16>`.

@@ -1,19 +1,18 @@
 //! Notes: the few facts about a job's life that every node must know.
 //!
-//! A note is a file in the node folder, so it outlives a restart of the daemon, and a hook can read
+//! A note is a file in the node directory, so it outlives a restart of the daemon, and a hook can read
 //! it without asking anyone.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::{fs, io};
 
 use futures::future::join_all;
 use mayfly_protocol::Rank;
+use mayfly_rpc::{Call, Router, Rpc};
 use serde::{Deserialize, Serialize};
 
 use super::unsaved;
-use crate::error::Result;
-use crate::node::Node;
-use crate::peer::Call;
 
 #[derive(
     Clone,
@@ -59,45 +58,54 @@ impl Note {
     }
 
     /// The note's text, if it has reached the node.
-    pub fn read(self, node_folder: &Path) -> Option<String> {
-        fs::read_to_string(node_folder.join(self.file_name())).ok()
+    pub fn read(self, node_dir: &Path) -> Option<String> {
+        fs::read_to_string(node_dir.join(self.file_name())).ok()
     }
 
     /// Leaves the note on one node.
-    pub fn write(self, node_folder: &Path, text: &str) -> io::Result<()> {
-        let path = node_folder.join(self.file_name());
+    pub fn write(self, node_dir: &Path, text: &str) -> io::Result<()> {
+        let path = node_dir.join(self.file_name());
         let draft = path.with_extension("draft");
         fs::write(&draft, text)?;
         fs::rename(draft, path)
     }
 }
 
-pub(super) fn write(node: &Node, note: Note, text: &str) -> io::Result<()> {
-    let folder = &node.settings.node_folder;
-    if note == Note::Ready && note.read(folder).is_none() {
-        unsaved::write_mark(&node.settings.scratch, text)?;
+/// This node's notes.
+pub(super) struct Notes {
+    pub(super) node_dir: PathBuf,
+    pub(super) scratch: PathBuf,
+}
+
+impl Notes {
+    pub(super) fn serve(self, router: &Router) -> Rc<Notes> {
+        let this = Rc::new(self);
+        router.add(&this, async |this, Post { note, text }, _| Ok(this.write(note, &text)?));
+        this
     }
-    note.write(folder, text)
+
+    pub(super) fn write(&self, note: Note, text: &str) -> io::Result<()> {
+        if note == Note::Ready && note.read(&self.node_dir).is_none() {
+            unsaved::write_mark(&self.scratch, text)?;
+        }
+        note.write(&self.node_dir, text)
+    }
 }
 
 /// Leaves a note on every node that can be reached, and returns the ranks of the others.
-pub(super) async fn announce(node: &Node, note: Note, text: &str) -> Vec<u16> {
+pub(super) async fn announce(rpc: &Rpc, note: Note, text: &str) -> Vec<u16> {
     let post = async |rank| {
-        node.call(Rank(rank), Post { note, text: text.to_owned() }).await.err().map(|_| rank)
+        rpc.call(Rank(rank), Post { note, text: text.to_owned() }).await.err().map(|_| rank)
     };
-    join_all((0..node.settings.nodes).map(post)).await.into_iter().flatten().collect()
+    join_all((0..rpc.map().nodes()).map(post)).await.into_iter().flatten().collect()
 }
 
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct Post {
+struct Post {
     note: Note,
     text: String,
 }
 
 impl Call for Post {
     type Reply = ();
-
-    async fn serve(self, node: &Node, _: Rank) -> Result<()> {
-        Ok(write(node, self.note, &self.text)?)
-    }
 }

@@ -1,20 +1,22 @@
 //! What each node says about itself, collected by the node that was asked.
 
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
+use mayfly_base::{Error, Result};
 use mayfly_protocol::Rank;
+use mayfly_rpc::{Call, Ping, Router, Rpc};
+use mayfly_server::Server;
+use mayfly_staging::Staging;
+use mayfly_storage::chunks::ChunkStore;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
-use super::bypass::{self, Bypass};
-use crate::activity::{Activity, TransferStatus};
-use crate::error::{Error, Result};
-use crate::node::Node;
-use crate::peer::{Call, Numbered, Ping};
-use crate::staging;
+use super::bypass::{Bypass, BypassWatch};
+use crate::activity::{Activity, Recorder, TransferStatus};
 
 /// A node is slow if its round trip is this many times the usual one, and at least this long.
 const SLOW_FACTOR: f64 = 5.0;
@@ -53,7 +55,7 @@ pub struct NodeStatus {
     pub activity: Activity,
     /// The latest copies that this node was asked for. All nodes share their work.
     pub transfers: Vec<TransferStatus>,
-    pub staging: staging::Status,
+    pub staging: mayfly_staging::Status,
     #[serde(flatten)]
     pub bypass: Bypass,
 }
@@ -65,36 +67,53 @@ impl NodeStatus {
 
 /// Asks a node for its [`NodeStatus`], as JSON.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct Describe;
+struct GetStatus;
 
-impl Call for Describe {
+impl Call for GetStatus {
     type Reply = Vec<u8>;
-
-    async fn serve(self, node: &Node, _: Rank) -> Result<Vec<u8>> {
-        as_json(&NodeStatus { bypass: bypass::find(node).await, ..describe(node) })
-    }
 }
 
-pub(super) fn describe(node: &Node) -> NodeStatus {
-    let usage = node.usage();
-    NodeStatus {
-        rank: node.settings.rank.0,
-        state: NodeState::Up,
-        slow: false,
-        round_trip_seconds: None,
-        host: node.control.host.get().cloned(),
-        pid: Some(std::process::id()),
-        restarted: node.identity.is_restart(),
-        scratch: Some(node.settings.scratch.clone()),
-        entries: usage.entries,
-        stored_bytes: usage.stored_bytes,
-        cached_bytes: usage.cached_bytes,
-        capacity_bytes: usage.capacity_bytes,
-        sent_bytes: node.counters.bulk_bytes_served.get(),
-        activity: node.activity(),
-        transfers: node.recorder.transfers(),
-        staging: staging::status(node),
-        bypass: Bypass::default(),
+/// Describes this node.
+pub(super) struct Reporter {
+    pub(super) rpc: Rc<Rpc>,
+    pub(super) chunks: Rc<ChunkStore>,
+    pub(super) server: Rc<Server>,
+    pub(super) staging: Rc<Staging>,
+    pub(super) recorder: Rc<Recorder>,
+    pub(super) host: String,
+    pub(super) scratch: PathBuf,
+    pub(super) bypass: Rc<Option<BypassWatch>>,
+}
+
+impl Reporter {
+    pub(super) fn serve(self, router: &Router) -> Rc<Reporter> {
+        let this = Rc::new(self);
+        router.add(&this, async |this, GetStatus, _| {
+            let bypass = OptionFuture::from((*this.bypass).as_ref().map(BypassWatch::find)).await;
+            as_json(&NodeStatus { bypass: bypass.unwrap_or_default(), ..this.describe() })
+        });
+        this
+    }
+
+    pub(super) fn describe(&self) -> NodeStatus {
+        let usage = self.chunks.space.usage();
+        NodeStatus {
+            rank: self.rpc.rank().0,
+            state: NodeState::Up,
+            host: Some(self.host.clone()),
+            pid: Some(std::process::id()),
+            restarted: self.rpc.incarnation() > 1,
+            scratch: Some(self.scratch.clone()),
+            entries: self.server.entries(),
+            stored_bytes: usage.stored_bytes,
+            cached_bytes: usage.cached_bytes,
+            capacity_bytes: self.chunks.space.capacity_bytes(),
+            sent_bytes: self.rpc.counters().bulk_bytes_served.get(),
+            activity: self.recorder.activity(),
+            transfers: self.recorder.transfers(),
+            staging: self.staging.status(),
+            ..NodeStatus::default()
+        }
     }
 }
 
@@ -104,22 +123,22 @@ pub(super) fn as_json(value: &impl Serialize) -> Result<Vec<u8>> {
 
 /// Makes a call whose reply is JSON. A silent node gives nothing.
 pub(super) async fn ask_json<Reply: DeserializeOwned>(
-    node: &Node,
+    rpc: &Rpc,
     rank: Rank,
-    call: impl Numbered<Reply = Vec<u8>>,
+    call: impl Call<Reply = Vec<u8>>,
 ) -> Option<Reply> {
-    serde_json::from_slice(&timeout(SILENT, node.call(rank, call)).await.ok()?.ok()?).ok()
+    serde_json::from_slice(&timeout(SILENT, rpc.call(rank, call)).await.ok()?.ok()?).ok()
 }
 
-pub(super) async fn collect(node: &Node) -> Vec<NodeStatus> {
-    let mut nodes = join_all(node.placement.ranks().map(|rank| examine(node, rank))).await;
+pub(super) async fn collect(rpc: &Rpc) -> Vec<NodeStatus> {
+    let mut nodes = join_all(rpc.map().ranks().map(|rank| examine(rpc, rank))).await;
     mark_slow(&mut nodes);
     nodes
 }
 
-async fn examine(node: &Node, rank: Rank) -> NodeStatus {
+async fn examine(rpc: &Rpc, rank: Rank) -> NodeStatus {
     let asked = Instant::now();
-    let Some(status) = ask_json(node, rank, Describe).await else {
+    let Some(status) = ask_json(rpc, rank, GetStatus).await else {
         return NodeStatus { rank: rank.0, ..NodeStatus::default() };
     };
     // The first answer may have had to wait for a connection; the pings have not.
@@ -127,7 +146,7 @@ async fn examine(node: &Node, rank: Rank) -> NodeStatus {
     let slow = times[0] > NodeStatus::SLOW;
     while !slow && times.len() <= PINGS {
         let sent = Instant::now();
-        let _ = timeout(NodeStatus::SLOW, node.call(rank, Ping)).await;
+        let _ = timeout(NodeStatus::SLOW, rpc.call(rank, Ping)).await;
         times.push(sent.elapsed());
     }
     times.sort();

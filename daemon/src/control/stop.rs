@@ -1,57 +1,71 @@
 //! The order that ends the daemons of an instance.
 
+use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use mayfly_protocol::Rank;
+use mayfly_rpc::{Call, Router, Rpc};
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::remove_unsaved_mark;
-use crate::error::Result;
-use crate::node::Node;
-use crate::peer::Call;
+use super::transfer::Transfers;
+use super::unsaved::remove_unsaved_mark;
 
 /// How long a node gets to confirm that it will stop. One that is late stops by other means.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Lets the reply to the order to stop leave before the process does.
 const STOP_DELAY: Duration = Duration::from_millis(50);
 
-/// Stops every node that can be reached and is not `spared`, and then this one.
-pub(super) async fn stop_all(node: &Node, spared: &[u16], discard: bool) {
-    // A stage-out that is cut off leaves a hidden file at its destination. Let none begin either.
-    std::mem::forget(timeout(STOP_PATIENCE, node.control.staging_out.lock()).await);
-    let others = (0..node.settings.nodes)
-        .filter(|rank| *rank != node.settings.rank.0 && !spared.contains(rank));
-    let order = |rank| timeout(STOP_PATIENCE, node.call(Rank(rank), Stop { discard }));
-    join_all(others.map(order)).await;
-    Stop { discard }.obey(node);
-}
-
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct Stop {
+struct Stop {
     discard: bool,
-}
-
-impl Stop {
-    fn obey(self, node: &Node) {
-        if self.discard {
-            remove_unsaved_mark(&node.settings.scratch);
-        }
-        node.control.stop.notify_one();
-    }
 }
 
 impl Call for Stop {
     type Reply = ();
-
-    async fn serve(self, node: &Node, _: Rank) -> Result<()> {
-        self.obey(node);
-        Ok(())
-    }
 }
 
-/// Returns when the instance is being removed.
-pub(crate) async fn told_to_stop(node: &Node) {
-    node.control.stop.notified().await;
-    sleep(STOP_DELAY).await;
+pub(super) struct Shutdown {
+    pub(super) rpc: Rc<Rpc>,
+    pub(super) transfers: Rc<Transfers>,
+    pub(super) scratch: PathBuf,
+    pub(super) ordered: Notify,
+}
+
+impl Shutdown {
+    pub(super) fn serve(self, router: &Router) -> Rc<Shutdown> {
+        let this = Rc::new(self);
+        router.add(&this, async |this, Stop { discard }, _| {
+            this.obey(discard);
+            Ok(())
+        });
+        this
+    }
+
+    /// Stops every node that can be reached and is not `spared`, and then this one.
+    pub(super) async fn stop_all(&self, spared: &[u16], discard: bool) {
+        // A stage-out that is cut off leaves a hidden file at its destination. Let none begin either.
+        std::mem::forget(timeout(STOP_TIMEOUT, self.transfers.staging_out.lock()).await);
+        let others = self
+            .rpc
+            .map()
+            .ranks()
+            .filter(|rank| *rank != self.rpc.rank() && !spared.contains(&rank.0));
+        join_all(others.map(|rank| timeout(STOP_TIMEOUT, self.rpc.call(rank, Stop { discard }))))
+            .await;
+        self.obey(discard);
+    }
+
+    fn obey(&self, discard: bool) {
+        if discard {
+            remove_unsaved_mark(&self.scratch);
+        }
+        self.ordered.notify_one();
+    }
+
+    pub(super) async fn wait(&self) {
+        self.ordered.notified().await;
+        sleep(STOP_DELAY).await;
+    }
 }

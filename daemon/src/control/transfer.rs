@@ -1,15 +1,16 @@
 //! Hands a transfer to staging, after making sure that there is nothing left to wait for.
 
+use std::rc::Rc;
+
 use futures::future::join_all;
 use mayfly_protocol::Rank;
+use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_staging::{Location, Options, Outcome, Progress, Staging};
+use mayfly_vfs::Vfs;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
-use crate::activity::TransferKind;
-use crate::dataset::attach_dataset;
-use crate::error::Result;
-use crate::node::Node;
-use crate::peer::Call;
-use crate::staging::{self, Location, Options, Outcome, Progress};
+use crate::activity::{Recorder, TransferKind};
 
 /// A place in the mount, and its counterpart outside.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,65 +30,78 @@ pub enum Verb {
     FinishDrain,
 }
 
-pub(super) async fn perform(
-    node: &Node,
-    verb: Verb,
-    Transfer { path, location }: &Transfer,
-    options: &Options,
-    progress: impl Fn(&Progress),
-) -> Outcome {
-    let staging = staging::of(node);
-    let begun = |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
-    if !matches!(verb, Verb::StageIn | Verb::AttachDataset)
-        && let Err(error) =
-            staging::check_conflicts(&staging.mount, path, location, options.manifest.as_deref())
-                .await
-    {
-        return Outcome::refused(error);
+pub(super) struct Transfers {
+    pub(super) rpc: Rc<Rpc>,
+    pub(super) staging: Rc<Staging>,
+    pub(super) recorder: Rc<Recorder>,
+    /// A signal can make the launcher and the keeper stage out the same files at the same moment.
+    pub(super) staging_out: Mutex<()>,
+}
+
+impl Transfers {
+    pub(super) fn serve(self, router: &Router, vfs: &Rc<Vfs>) -> Rc<Transfers> {
+        router.add(vfs, async |vfs, CommitAll, _| {
+            Ok(vfs.writer.commit_all().await.err().map(|error| error.to_string()))
+        });
+        Rc::new(self)
     }
-    let kind = match verb {
-        Verb::AttachDataset => {
-            return begun(attach_dataset(node, location, path, options).await);
+
+    pub(super) async fn perform(
+        &self,
+        verb: Verb,
+        Transfer { path, location }: &Transfer,
+        options: &Options,
+        progress: impl Fn(&Progress),
+    ) -> Outcome {
+        let staging = &self.staging;
+        let begun =
+            |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
+        if !matches!(verb, Verb::StageIn | Verb::AttachDataset)
+            && let Err(error) =
+                staging.check_conflicts(path, location, options.manifest.as_deref()).await
+        {
+            return Outcome::refused(error);
         }
-        Verb::StartDrain => {
-            return begun(staging.drains.start(path, location, options).await);
-        }
-        Verb::StageIn => TransferKind::StageIn,
-        Verb::StageOut => TransferKind::StageOut,
-        Verb::FinishDrain => TransferKind::Drain,
-    };
-    let watch = node.recorder.watch(kind, path, location);
-    let progress = |latest: &Progress| {
-        watch.advance(latest);
-        progress(latest);
-    };
-    let mut outcome = if verb == Verb::StageIn {
-        staging
-            .stage_in
-            .run(location, path, options, progress)
-            .await
-            .unwrap_or_else(Outcome::refused)
-    } else {
-        let _turn = node.control.staging_out.lock().await;
-        let mut outcome = commit_everywhere(node).await;
-        let copied = match verb {
-            Verb::StageOut => staging.stage_out.run(path, location, options, progress).await,
-            _ => staging.drains.finish(path, location, options, progress).await,
+        let kind = match verb {
+            Verb::AttachDataset => {
+                return begun(staging.attach_dataset(location, path, options).await);
+            }
+            Verb::StartDrain => {
+                return begun(staging.start_drain(path, location, options).await);
+            }
+            Verb::StageIn => TransferKind::StageIn,
+            Verb::StageOut => TransferKind::StageOut,
+            Verb::FinishDrain => TransferKind::Drain,
         };
-        outcome.merge(copied.unwrap_or_else(Outcome::refused));
+        let watch = self.recorder.watch(kind, path, location);
+        let progress = |latest: &Progress| {
+            watch.advance(latest);
+            progress(latest);
+        };
+        let mut outcome = if verb == Verb::StageIn {
+            staging.stage_in(location, path, options, progress).await
+        } else {
+            let _turn = self.staging_out.lock().await;
+            let mut outcome = commit_everywhere(&self.rpc).await;
+            let copied = match verb {
+                Verb::StageOut => staging.stage_out(path, location, options, progress).await,
+                _ => staging.finish_drain(path, location, options, progress).await,
+            };
+            outcome.merge(copied);
+            outcome
+        };
+        outcome.failed.sort();
+        watch.finish(&outcome);
         outcome
-    };
-    outcome.failed.sort();
-    watch.finish(&outcome);
-    outcome
+    }
 }
 
 /// Has every living node commit what its programs have written, killed ones too.
 ///
 /// A node that does not answer is no failure here: the copy finds out what is lost with it.
-async fn commit_everywhere(node: &Node) -> Outcome {
-    let commits = (0..node.settings.nodes).map(|rank| async move {
-        let failure = node.call(Rank(rank), CommitAll).await.ok().flatten()?;
+async fn commit_everywhere(rpc: &Rpc) -> Outcome {
+    let commits = (0..rpc.map().nodes()).map(|rank| async move {
+        let failure = rpc.call(Rank(rank), CommitAll).await.ok().flatten()?;
         Some(Outcome::refused(format!(
             "node {rank} could not store all that was written: {failure}"
         )))
@@ -97,12 +111,8 @@ async fn commit_everywhere(node: &Node) -> Outcome {
 
 /// Commits every file that is written on a node, and replies with the failure, if any.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct CommitAll;
+struct CommitAll;
 
 impl Call for CommitAll {
     type Reply = Option<String>;
-
-    async fn serve(self, node: &Node, _: Rank) -> Result<Option<String>> {
-        Ok(node.commit_all().await.err().map(|error| error.to_string()))
-    }
 }

@@ -8,19 +8,19 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use futures::future::join_all;
+use mayfly_base::Result;
 use mayfly_protocol::{Ino, Kind, Rank};
+use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_server::api::Inode;
+use mayfly_staging::{Totals, printable};
+use mayfly_storage::metadata::{MetadataStore, Side};
+use mayfly_vfs::{Caller, Vfs};
 use serde::{Deserialize, Serialize};
-
-use crate::error::Result;
-use crate::home::Inode;
-use crate::node::Node;
-use crate::peer::Call;
-use crate::staging::{Totals, printable};
-use crate::store::Side;
 
 /// In a node's scratch. It holds the instance's id, and dates from the end of stage-in. Every
 /// release must know it by this name.
@@ -63,11 +63,11 @@ pub struct Unsaved {
 
 /// Counts over all nodes, leaving out what lies at or below the `saved` paths. A node that is
 /// `down` is counted from its second copy.
-pub(super) async fn count(node: &Node, mut saved: Vec<Vec<u8>>, down: &[u16]) -> Unsaved {
+pub(super) async fn count(rpc: &Rpc, vfs: &Vfs, mut saved: Vec<Vec<u8>>, down: &[u16]) -> Unsaved {
     for path in saved.clone() {
         // A PATH may be a symbolic link, or lead through one.
-        if let Ok(attr) = node.resolve(&node.owner(), Ino::ROOT, &path, true).await {
-            saved.extend(node.path_of(attr.ino).await);
+        if let Ok(attr) = vfs.resolve(&Caller::owner(), Ino::ROOT, &path, true).await {
+            saved.extend(vfs.names.path_of(attr.ino).await);
         }
     }
     let mut sum = Unsaved { is_exact: true, ..Unsaved::default() };
@@ -75,15 +75,18 @@ pub(super) async fn count(node: &Node, mut saved: Vec<Vec<u8>>, down: &[u16]) ->
         return sum;
     }
     let ask = |rank: Rank| {
-        let second_copy = node.settings.copies > 1 && down.contains(&rank.0);
-        let holder = if second_copy { node.placement.mirror(rank) } else { rank };
-        node.call(holder, CountUnsaved { saved: saved.clone(), second_copy })
+        let replica =
+            rpc.map().replica(rpc.map().partition_of(rank)).filter(|_| down.contains(&rank.0));
+        rpc.call(
+            replica.unwrap_or(rank),
+            CountUnsaved { saved: saved.clone(), second_copy: replica.is_some() },
+        )
     };
-    for share in join_all(node.placement.ranks().map(ask)).await {
-        let share = share.unwrap_or_default();
-        sum.totals += share.totals;
-        sum.examples.extend(share.examples);
-        sum.is_exact &= share.is_exact;
+    for part in join_all(rpc.map().ranks().map(ask)).await {
+        let part = part.unwrap_or_default();
+        sum.totals += part.totals;
+        sum.examples.extend(part.examples);
+        sum.is_exact &= part.is_exact;
     }
     sum.examples.sort();
     sum.examples.truncate(EXAMPLES_MAX);
@@ -92,16 +95,30 @@ pub(super) async fn count(node: &Node, mut saved: Vec<Vec<u8>>, down: &[u16]) ->
 
 /// Counts among the inodes of one node, by that node's clock. It changes nothing.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub(crate) struct CountUnsaved {
+struct CountUnsaved {
     saved: Vec<Vec<u8>>,
     second_copy: bool,
 }
 
-impl CountUnsaved {
+impl Call for CountUnsaved {
+    type Reply = Unsaved;
+}
+
+pub(super) struct UnsavedCounter {
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) metadata: Rc<MetadataStore>,
+    pub(super) scratch: PathBuf,
+}
+
+impl UnsavedCounter {
+    pub(super) fn serve(self, router: &Router) {
+        router.add(&Rc::new(self), async |this, call, _| this.count(call).await);
+    }
+
     /// One of the file's paths, unless any of them is saved.
     async fn unsaved_path(
         &self,
-        node: &Node,
+        saved: &[Vec<u8>],
         inode: &Inode,
         directories: &mut HashMap<Ino, Vec<u8>>,
     ) -> Option<Vec<u8>> {
@@ -109,7 +126,9 @@ impl CountUnsaved {
         for name in inode.links.iter().map(|link| &link.name) {
             let mut path = match directories.get(&name.directory) {
                 Some(path) => path.clone(),
-                None => node.path_of(name.directory).await.unwrap_or_else(|_| b"...".to_vec()),
+                None => {
+                    self.vfs.names.path_of(name.directory).await.unwrap_or_else(|_| b"...".to_vec())
+                }
             };
             if directories.len() == DIRECTORIES_REMEMBERED_MAX {
                 directories.clear();
@@ -119,37 +138,28 @@ impl CountUnsaved {
             let covers = |top: &Vec<u8>| {
                 path.strip_prefix(&**top).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
             };
-            if self.saved.iter().any(covers) {
+            if saved.iter().any(covers) {
                 return None;
             }
             unsaved = Some(path);
         }
         unsaved
     }
-}
 
-impl Call for CountUnsaved {
-    type Reply = Unsaved;
-
-    async fn serve(self, node: &Node, _: Rank) -> Result<Unsaved> {
-        let mark = fs::metadata(node.settings.scratch.join(MARK))?;
+    async fn count(&self, CountUnsaved { saved, second_copy }: CountUnsaved) -> Result<Unsaved> {
+        let mark = fs::metadata(self.scratch.join(MARK))?;
         let opened_ns = mark.mtime() * 1_000_000_000 + mark.mtime_nsec();
         let mut unsaved = Unsaved { is_exact: true, ..Unsaved::default() };
         let mut directories = HashMap::new();
-        let side = if self.second_copy { Side::Mirror } else { Side::Own };
-        let mut next = Some(0);
-        while let Some(first) = next.take() {
-            let (mut written, mut seen) = (Vec::new(), 0);
-            node.store.visit(side, (first, 0), |key, inode: Inode| {
-                if inode.attr.kind() == Kind::File && inode.attr.ctime_ns > opened_ns {
-                    written.push(inode);
-                }
-                seen += 1;
-                next = (seen == INODES_PER_TURN).then_some(key.major + 1);
-                next.is_none()
-            })?;
-            for inode in written {
-                if let Some(path) = self.unsaved_path(node, &inode, &mut directories).await {
+        let side = if second_copy { Side::Replica } else { Side::Own };
+        let mut next = Some((0, 0));
+        while let Some(from) = next {
+            let page;
+            (page, next) = self.metadata.page::<Inode>(side, from, INODES_PER_TURN)?;
+            let is_written =
+                |inode: &Inode| inode.attr.kind() == Kind::File && inode.attr.ctime_ns > opened_ns;
+            for inode in page.into_iter().map(|(_, inode)| inode).filter(is_written) {
+                if let Some(path) = self.unsaved_path(&saved, &inode, &mut directories).await {
                     unsaved.totals += Totals::file(inode.attr.size);
                     if unsaved.examples.len() < EXAMPLES_MAX {
                         unsaved.examples.push(printable(&path));

@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
+use mayfly_base::process_table;
+
 use crate::activity::Operation;
-use crate::process_table;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 

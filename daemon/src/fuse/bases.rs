@@ -9,9 +9,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use mayfly_protocol::limits::BLOCK_BYTES;
-
-use crate::blocks::{self, BLOCK};
-use crate::fs::{Content, Patch};
+use mayfly_storage::blocks::{self, BLOCK};
+use mayfly_storage::chunks::{Content, Patch};
 
 #[derive(Default)]
 pub(super) struct Bases {
@@ -121,7 +120,7 @@ impl Bases {
             }
             self.update(start, part);
         }
-        let patch = Patch { old: old.into(), new, in_image: false };
+        let patch = Patch { old: old.into(), new, is_applied_here: false };
         let runs = patch.runs().map(|(place, run)| (offset + place, Content::Patch(run)));
         runs.chain(unknown).collect()
     }

@@ -2,7 +2,7 @@
 //!
 //! Linux keeps the locks of a FUSE directory to itself. So for each lock that a program on the shim
 //! takes on a directory, the daemon takes the same lock in the kernel, through its own mount, and
-//! keeps it until the program's description has gone. A file in the node folder stands for each, so
+//! keeps it until the program's description has gone. A file in the node directory stands for each, so
 //! that a restarted daemon takes them again.
 
 use std::cell::{Cell, RefCell};
@@ -13,38 +13,36 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+use mayfly_base::{Error, Result};
 use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Errno, Ino, LockMode};
+use mayfly_storage::chunks::ChunkStore;
 use tokio::task::{spawn_blocking, spawn_local};
 
-use super::Front;
-use crate::error::{Error, Result};
+use super::kernel::Kernel;
 
-const FOLDER: &str = "directory-locks";
+pub(super) const RECORD_DIR: &str = "directory-locks";
 /// Nobody reports that a holder has ended, and a waiter in the kernel does not ask.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-#[derive(Default)]
 pub(super) struct DirectoryLocks {
+    pub(super) kernel: Rc<Kernel>,
+    pub(super) chunks: Rc<ChunkStore>,
+    pub(super) record_dir: PathBuf,
     /// By the directory, and the token of the description that holds the lock.
-    held: RefCell<BTreeMap<(Ino, i64), File>>,
-    is_polled: Cell<bool>,
+    pub(super) held: RefCell<BTreeMap<(Ino, i64), File>>,
+    pub(super) is_polled: Cell<bool>,
 }
 
-impl Front {
+impl DirectoryLocks {
     fn record_of(&self, ino: Ino, token: i64) -> PathBuf {
-        self.node.settings.node_folder.join(FOLDER).join(format!("{}.{token}", ino.0))
+        self.record_dir.join(format!("{}.{token}", ino.0))
     }
 
     /// Takes, changes or releases the kernel's lock; `EAGAIN` if another is in the way.
-    pub(super) async fn lock_directory(
-        self: &Rc<Self>,
-        ino: Ino,
-        token: i64,
-        mode: LockMode,
-    ) -> Result<()> {
-        self.release_closed_directories();
-        let held = self.directory_locks.held.borrow_mut().remove(&(ino, token));
+    pub(super) async fn lock(self: &Rc<Self>, ino: Ino, token: i64, mode: LockMode) -> Result<()> {
+        self.release_closed();
+        let held = self.held.borrow_mut().remove(&(ino, token));
         let record = self.record_of(ino, token);
         _ = fs::remove_file(&record);
         let directory = match held {
@@ -61,10 +59,10 @@ impl Front {
             Err(TryLockError::WouldBlock) => return Err(Errno::EAGAIN.into()),
             Err(TryLockError::Error(error)) => return Err(error.into()),
         }
-        fs::create_dir_all(self.node.settings.node_folder.join(FOLDER))?;
+        fs::create_dir_all(&self.record_dir)?;
         fs::write(record, [is_shared.into()])?;
-        self.directory_locks.held.borrow_mut().insert((ino, token), directory);
-        if !self.directory_locks.is_polled.replace(true) {
+        self.held.borrow_mut().insert((ino, token), directory);
+        if !self.is_polled.replace(true) {
             spawn_local(self.clone().poll_holders());
         }
         Ok(())
@@ -74,7 +72,7 @@ impl Front {
     async fn open_directory(&self, ino: Ino) -> Result<Option<File>> {
         let mut tried = None;
         loop {
-            let path = match self.path_on_mount(ino).await {
+            let path = match self.kernel.path_on_mount(ino).await {
                 Err(error) if matches!(error.errno, Errno::ENOENT | Errno::ESTALE) => {
                     return Ok(None);
                 }
@@ -93,9 +91,9 @@ impl Front {
         }
     }
 
-    pub(super) fn release_closed_directories(&self) {
-        self.directory_locks.held.borrow_mut().retain(|&(ino, token), _| {
-            let is_open = self.node.images.is_locked(Placeholder::Directory, ino, token);
+    pub(super) fn release_closed(&self) {
+        self.held.borrow_mut().retain(|&(ino, token), _| {
+            let is_open = self.chunks.files.is_locked(Placeholder::Directory, ino, token);
             if !is_open {
                 _ = fs::remove_file(self.record_of(ino, token));
             }
@@ -104,16 +102,16 @@ impl Front {
     }
 
     async fn poll_holders(self: Rc<Self>) {
-        while !self.directory_locks.held.borrow().is_empty() {
+        while !self.held.borrow().is_empty() {
             tokio::time::sleep(POLL_INTERVAL).await;
-            self.release_closed_directories();
+            self.release_closed();
         }
-        self.directory_locks.is_polled.set(false);
+        self.is_polled.set(false);
     }
 
     /// Takes the locks that an earlier daemon had in its own mount.
-    pub(super) async fn resume_directory_locks(self: Rc<Self>) {
-        let records = fs::read_dir(self.node.settings.node_folder.join(FOLDER));
+    pub(super) async fn resume(self: Rc<Self>) {
+        let records = fs::read_dir(&self.record_dir);
         let parse = |record: fs::DirEntry| {
             let name = record.file_name();
             let (ino, token) = name.to_str()?.split_once('.')?;
@@ -123,7 +121,7 @@ impl Front {
         let locks: Vec<_> = records.into_iter().flatten().flatten().filter_map(parse).collect();
         for (ino, token, is_shared) in locks {
             let mode = if is_shared { LockMode::Shared } else { LockMode::Exclusive };
-            if let Err(error) = self.lock_directory(ino, token, mode).await {
+            if let Err(error) = self.lock(ino, token, mode).await {
                 tracing::warn!("the lock on directory {ino} no longer holds for FUSE: {error}");
             }
         }

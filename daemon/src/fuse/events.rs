@@ -15,8 +15,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use futures::future::LocalBoxFuture;
+use mayfly_base::Result;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
+use mayfly_server::api::Name;
+use mayfly_vfs::{Change, Vfs};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{Mode, SFlag, UtimensatFlags, mknod, utimensat};
 use nix::sys::time::TimeSpec;
@@ -24,122 +26,111 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Mutex;
 use tokio::task::{spawn_blocking, spawn_local};
 
-use super::Front;
-use super::requests::{Name, Sender};
-use crate::error::Result;
-use crate::fs::{Change, Watchers};
-use crate::home;
+use super::kernel::Kernel;
+use super::pages::Pages;
+use super::sender::Sender;
 
 /// The writes of this long make one event.
 const WRITE_INTERVAL: Duration = Duration::from_millis(50);
 
 type Lasts = Box<dyn Fn() -> bool>;
 
-#[derive(Default)]
 pub(super) struct Events {
-    watched: RefCell<FxHashMap<Ino, Vec<Lasts>>>,
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) kernel: Rc<Kernel>,
+    pub(super) pages: Rc<Pages>,
+    pub(super) watched: RefCell<FxHashMap<Ino, Vec<Lasts>>>,
     /// The files that have a writer on the shim, and whether each is modified since its last event.
-    written: RefCell<FxHashMap<Ino, bool>>,
-    turn: Mutex<()>,
+    pub(super) written: RefCell<FxHashMap<Ino, bool>>,
+    pub(super) turn: Mutex<()>,
     /// The thread that is repeating a change, or zero.
-    thread: Arc<AtomicU32>,
-    past: RefCell<Past>,
+    pub(super) thread: Arc<AtomicU32>,
+    pub(super) past: RefCell<Past>,
 }
 
 /// What that thread is shown.
 #[derive(Default)]
-struct Past {
-    names: Vec<(home::Name, Option<Attr>)>,
+pub(super) struct Past {
+    names: Vec<(Name, Option<Attr>)>,
     made: Option<Attr>,
-}
-
-impl Watchers for Rc<Front> {
-    fn add(&self, ino: Ino, lasts: Lasts) {
-        let mut watched = self.events.watched.borrow_mut();
-        let watches = watched.entry(ino).or_default();
-        watches.retain(|lasts| lasts());
-        watches.push(lasts);
-    }
-
-    fn is_empty(&self) -> bool {
-        let mut watched = self.events.watched.borrow_mut();
-        if !watched.values().flatten().any(|lasts| lasts()) {
-            watched.clear();
-        }
-        watched.is_empty()
-    }
-
-    fn raise(&self, change: Change) -> LocalBoxFuture<'static, ()> {
-        let front = self.clone();
-        // The change has been made, and a path that has gone meanwhile has events of its own.
-        Box::pin(async move { _ = front.repeat(change).await })
-    }
-
-    fn note_writer(&self, ino: Ino, modified: bool) {
-        let mut written = self.events.written.borrow_mut();
-        if !written.contains_key(&ino) {
-            spawn_local(self.clone().follow_writer(ino));
-        }
-        *written.entry(ino).or_default() |= modified;
-    }
 }
 
 fn touch(path: PathBuf, atime: TimeSpec) -> io::Result<()> {
     Ok(utimensat(AT_FDCWD, &path, &atime, &TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink)?)
 }
 
-impl Front {
+impl Events {
+    pub(super) fn add(&self, ino: Ino, lasts: Lasts) {
+        let mut watched = self.watched.borrow_mut();
+        let watches = watched.entry(ino).or_default();
+        watches.retain(|lasts| lasts());
+        watches.push(lasts);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        let mut watched = self.watched.borrow_mut();
+        if !watched.values().flatten().any(|lasts| lasts()) {
+            watched.clear();
+        }
+        watched.is_empty()
+    }
+
+    pub(super) fn note_writer(self: &Rc<Self>, ino: Ino, modified: bool) {
+        let mut written = self.written.borrow_mut();
+        if !written.contains_key(&ino) {
+            spawn_local(self.clone().follow_writer(ino));
+        }
+        *written.entry(ino).or_default() |= modified;
+    }
+
     pub(super) fn is_repeating(&self, sender: Sender) -> bool {
-        sender.pid != 0 && sender.pid == self.events.thread.load(SeqCst)
+        sender.pid != 0 && sender.pid == self.thread.load(SeqCst)
     }
 
     /// The answer to a lookup of a name that the change being repeated has changed.
-    pub(super) async fn look_up_past(self: &Rc<Self>, at: &Name) -> Option<Result<Attr>> {
-        let is_it = |name: &home::Name| (name.directory, &name.bytes) == (at.directory, &at.name);
-        let attr = self.events.past.borrow().names.iter().find(|(name, _)| is_it(name))?.1;
+    pub(super) async fn look_up_past(&self, at: &Name) -> Option<Result<Attr>> {
+        let attr = self.past.borrow().names.iter().find(|(name, _)| name == at)?.1;
         Some(self.introduce_past(attr).await)
     }
 
-    pub(super) async fn make_again(self: &Rc<Self>) -> Result<Attr> {
-        let made = self.events.past.borrow().made;
+    pub(super) async fn make_again(&self) -> Result<Attr> {
+        let made = self.past.borrow().made;
         self.introduce_past(made).await
     }
 
-    /// The kernel would cut its pages to an old size.
-    async fn introduce_past(self: &Rc<Self>, attr: Option<Attr>) -> Result<Attr> {
+    /// The kernel would truncate its pages to an old size.
+    async fn introduce_past(&self, attr: Option<Attr>) -> Result<Attr> {
         let attr = attr.ok_or(Errno::ENOENT)?;
-        let now = self.node.get_attr(attr.ino).await.unwrap_or(attr);
-        Ok(self.introduce(Attr { links: attr.links, ..now }).await)
+        let now = self.vfs.attributes.get(attr.ino).await.unwrap_or(attr);
+        Ok(self.pages.introduce(Attr { links: attr.links, ..now }).await)
     }
 
     fn is_watched(&self, inodes: &[Ino]) -> bool {
-        let watched = self.events.watched.borrow();
+        let watched = self.watched.borrow();
         inodes.iter().filter_map(|ino| watched.get(ino)).flatten().any(|lasts| lasts())
     }
 
-    pub(super) async fn path_on_mount(&self, ino: Ino) -> Result<PathBuf> {
-        Ok(self.path.join(OsStr::from_bytes(&self.node.path_of(ino).await?)))
-    }
-
-    async fn path_of_name(&self, name: &home::Name) -> Result<PathBuf> {
-        Ok(self.path_on_mount(name.directory).await?.join(OsStr::from_bytes(&name.bytes)))
+    async fn path_of_name(&self, name: &Name) -> Result<PathBuf> {
+        Ok(self.kernel.path_on_mount(name.directory).await?.join(OsStr::from_bytes(&name.bytes)))
     }
 
     /// The path of an inode that is watched, or lies in a directory that is.
     async fn watched_path(&self, ino: Ino) -> Result<Option<PathBuf>> {
-        let file = self.node.current(ino).await?;
-        let names: Vec<_> =
-            file.inode(|inode| inode.links.iter().map(|link| link.name.clone()).collect());
-        match names.iter().find(|name| self.is_watched(&[name.directory, ino])) {
+        let links = self.vfs.attributes.inode(ino).await?.links;
+        match links
+            .iter()
+            .map(|link| &link.name)
+            .find(|name| self.is_watched(&[name.directory, ino]))
+        {
             Some(name) => self.path_of_name(name).await.map(Some),
             None => Ok(None),
         }
     }
 
     async fn pretend(&self, past: Past, call: impl FnOnce() -> io::Result<()> + Send + 'static) {
-        let _turn = self.events.turn.lock().await;
-        self.events.past.replace(past);
-        let thread = self.events.thread.clone();
+        let _turn = self.turn.lock().await;
+        self.past.replace(past);
+        let thread = self.thread.clone();
         let pretended = spawn_blocking(move || {
             thread.store(nix::unistd::gettid().as_raw() as u32, SeqCst);
             _ = call();
@@ -148,7 +139,8 @@ impl Front {
         _ = pretended.await;
     }
 
-    async fn repeat(&self, change: Change) -> Result<()> {
+    /// Raises the events of a change, if it concerns a watched inode.
+    pub(super) async fn repeat(&self, change: Change) -> Result<()> {
         match change {
             Change::Made(name, attr) if self.is_watched(&[name.directory]) => {
                 let path = self.path_of_name(&name).await?;
@@ -194,10 +186,10 @@ impl Front {
         while is_open {
             tokio::time::sleep(WRITE_INTERVAL).await;
             let path = self.watched_path(ino).await.ok().flatten();
-            is_open = path.is_some() && self.node.has_writer(ino);
+            is_open = path.is_some() && self.vfs.open_writers.has_any(ino);
             let modified = match is_open {
-                true => self.events.written.borrow_mut().insert(ino, false),
-                false => self.events.written.borrow_mut().remove(&ino),
+                true => self.written.borrow_mut().insert(ino, false),
+                false => self.written.borrow_mut().remove(&ino),
             };
             let Some(path) = path.filter(|_| modified == Some(true) || !is_open) else { continue };
             let raise = move || {

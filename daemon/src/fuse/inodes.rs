@@ -9,7 +9,7 @@ use std::collections::hash_map::Entry;
 use mayfly_protocol::{Attr, Ino};
 use rustc_hash::FxHashMap;
 
-use super::pages::Pages;
+use super::bases::Bases;
 
 #[derive(Default)]
 pub(super) struct Inodes(RefCell<FxHashMap<Ino, Known>>);
@@ -18,14 +18,39 @@ pub(super) struct Known {
     lookups: u64,
     /// As the kernel last heard them.
     pub(super) attr: Attr,
-    pub(super) pages: Pages,
+    pub(super) pages: FilePages,
+}
+
+/// What is known of one file's pages.
+#[derive(Default)]
+pub(super) struct FilePages {
+    pub(super) content: Content,
+    /// The descriptions that are open for reading, and those of them that can write too.
+    pub(super) readers: u32,
+    pub(super) mappers: u32,
+    /// The file's place in the list of those that are open for reading.
+    pub(super) listed: Option<u64>,
+    pub(super) bases: Bases,
+    pub(super) writing_back: u32,
+    /// Invalidations that are under way.
+    pub(super) emptying: u32,
+    /// A request has a page locked and waits for other nodes, which may be waiting for this one.
+    pub(super) stuck: bool,
+}
+
+#[derive(Default, PartialEq)]
+pub(super) enum Content {
+    #[default]
+    Nothing,
+    Current,
+    Outdated,
 }
 
 impl Inodes {
     /// Counts a reply that names an inode.
     pub(super) fn introduce(&self, attr: Attr) -> Attr {
         let mut inodes = self.0.borrow_mut();
-        let new = Known { lookups: 0, attr, pages: Pages::default() };
+        let new = Known { lookups: 0, attr, pages: FilePages::default() };
         let known = inodes.entry(attr.ino).or_insert(new);
         known.lookups += 1;
         known.attr = attr;

@@ -4,19 +4,23 @@
 //! `/proc` shows the signal that has ended it.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
+use mayfly_base::clock::Stamp;
+use mayfly_base::process_table;
 use mayfly_protocol::Ino;
+use mayfly_rpc::Rpc;
+use mayfly_vfs::Vfs;
 use rustc_hash::FxHashMap;
 
-use crate::clock::Stamp;
-use crate::node::Node;
-use crate::process_table;
+pub(super) struct Kills {
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) rpc: Rc<Rpc>,
+    /// The descriptions through which a file has been made, truncated or written, by handle.
+    pub(super) writing: RefCell<FxHashMap<u64, Writing>>,
+}
 
-/// The descriptions through which a file has been made, truncated or written, by handle.
-#[derive(Default)]
-pub(super) struct Descriptions(RefCell<FxHashMap<u64, Writing>>);
-
-struct Writing {
+pub(super) struct Writing {
     /// The thread that has last written, and when.
     thread: u32,
     at: Stamp,
@@ -27,24 +31,24 @@ struct Writing {
     closer_killed: bool,
 }
 
-impl Descriptions {
-    pub(super) fn note_write(&self, node: &Node, handle: u64, thread: u32) {
-        let at = node.clock.tick();
+impl Kills {
+    pub(super) fn note_write(&self, handle: u64, thread: u32) {
+        let at = self.rpc.clock().tick();
         let writing = Writing { thread, at, writer_killed: false, closer_killed: false };
-        self.0.borrow_mut().insert(handle, writing);
+        self.writing.borrow_mut().insert(handle, writing);
     }
 
     pub(super) fn note_flush(&self, handle: u64, thread: u32) {
-        if let Some(writing) = self.0.borrow_mut().get_mut(&handle) {
+        if let Some(writing) = self.writing.borrow_mut().get_mut(&handle) {
             writing.closer_killed = process_table::is_dying_of_a_signal(thread as i32);
             writing.writer_killed |= writing.closer_killed && writing.thread == thread;
         }
     }
 
-    pub(super) fn note_release(&self, node: &Node, ino: Ino, handle: u64) {
-        let writing = self.0.borrow_mut().remove(&handle);
+    pub(super) fn note_release(&self, ino: Ino, handle: u64) {
+        let writing = self.writing.borrow_mut().remove(&handle);
         if let Some(writing) = writing.filter(|it| it.writer_killed || it.closer_killed) {
-            node.abandon(ino, writing.at);
+            self.vfs.open_writers.abandon(ino, writing.at);
         }
     }
 }

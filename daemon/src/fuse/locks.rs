@@ -3,30 +3,41 @@
 //! The kernel does not unlock for a process that closes a file or dies. It sends `flush` with the
 //! process, which ends its `fcntl` locks, and later `release` with the description, which ends
 //! whatever else was locked through that. It does not wait for `release`, so requests that come
-//! after one wait for it here, and so does a home that finds such a lock in the way.
+//! after one wait for it here, and so does an owner that finds such a lock in the way.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use fuser::RequestId;
-use futures::future::{LocalBoxFuture, join_all};
+use futures::future::join_all;
+use mayfly_base::{KeyedLock, Result, ensure};
 use mayfly_protocol::{Errno, Ino, LockMode, LockRange};
-use rustc_hash::FxHashMap;
+use mayfly_server::api::LockOwner;
+use mayfly_vfs::{Conflict, LockRequest, Vfs};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::Mutex;
 
-use super::requests::Sender;
-use super::{Front, pages};
-use crate::error::{Result, ensure};
-use crate::fs::{Conflict, KernelLocks, LockOwner, LockRequest};
-use crate::gate::Gates;
+use super::handles::Handles;
+use super::kernel::Kernel;
+use super::mapped::Mapped;
+use super::pages::{Pages, WHOLE};
+use super::sender::Sender;
 
-#[derive(Default)]
 pub(super) struct Locks {
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) kernel: Rc<Kernel>,
+    pub(super) handles: Rc<Handles>,
+    pub(super) pages: Rc<Pages>,
+    pub(super) mapped: Rc<Mapped>,
     /// The owners that may hold a lock, each with a description that it was taken through.
-    holders: RefCell<FxHashMap<Ino, Vec<(LockOwner, u64)>>>,
+    pub(super) holders: RefCell<FxHashMap<Ino, Vec<(LockOwner, u64)>>>,
     /// The requests that wait for a lock, and whether each has been interrupted.
-    waiting: RefCell<FxHashMap<RequestId, bool>>,
+    pub(super) waiting: RefCell<FxHashMap<RequestId, bool>>,
     /// Held while the locks of a closed file are given up.
-    closing: Gates<Ino>,
+    pub(super) closing: KeyedLock<Ino>,
+    /// The files that have been written since the last unlock, and not closed since.
+    pub(super) guarded: RefCell<FxHashSet<Ino>>,
+    pub(super) committing: Mutex<()>,
 }
 
 pub(super) fn request(
@@ -67,38 +78,26 @@ impl Locks {
         }
         taken
     }
-}
 
-impl KernelLocks for Rc<Front> {
-    fn finish_closes(&self, ino: Ino) -> LocalBoxFuture<'static, ()> {
-        let front = self.clone();
-        Box::pin(async move {
-            front.take_queued_requests().await;
-            let holders = front.locks.holders.borrow().get(&ino).cloned().unwrap_or_default();
-            let reads = holders.into_iter().map(|(_, handle)| front.files.finish_reads(handle));
-            if join_all(reads).await.contains(&true) {
-                front.take_queued_requests().await;
-            }
-            drop(front.locks.closing.enter(ino).await);
-        })
+    /// Returns once the locks of every description of the file that has been closed are released.
+    pub(super) async fn finish_closes(&self, ino: Ino) {
+        self.kernel.take_queued_requests().await;
+        let holders = self.holders.borrow().get(&ino).cloned().unwrap_or_default();
+        let reads = holders.into_iter().map(|(_, handle)| self.handles.finish_reads(handle));
+        if join_all(reads).await.contains(&true) {
+            self.kernel.take_queued_requests().await;
+        }
+        drop(self.closing.lock(ino).await);
     }
 
-    fn lock_directory(
-        &self,
-        ino: Ino,
-        token: i64,
-        mode: LockMode,
-    ) -> LocalBoxFuture<'static, Result<()>> {
-        let front = self.clone();
-        Box::pin(async move { Front::lock_directory(&front, ino, token, mode).await })
+    /// What a lock guards may be in any file, so all of them are committed before it is released.
+    /// An error sticks to its file and is reported there.
+    async fn commit_guarded(&self) {
+        // An unlock must not overtake the commits that an earlier one has taken on.
+        let _turn = self.committing.lock().await;
+        join_all(self.guarded.take().into_iter().map(|ino| self.vfs.writer.commit(ino))).await;
     }
 
-    fn release_closed(&self) {
-        self.release_closed_directories();
-    }
-}
-
-impl Front {
     pub(super) async fn lock(
         &self,
         sender: Sender,
@@ -107,15 +106,15 @@ impl Front {
         wanted: LockRequest,
         wait: bool,
     ) -> Result<()> {
-        self.locks.waiting.borrow_mut().insert(sender.request, false);
+        self.waiting.borrow_mut().insert(sender.request, false);
         let locked = self.keep_asking(sender, ino, wanted, wait).await;
-        self.locks.waiting.borrow_mut().remove(&sender.request);
-        // After any other failure, the home may have granted the lock all the same.
+        self.waiting.borrow_mut().remove(&sender.request);
+        // After any other failure, the owner may have granted the lock all the same.
         let refused = |errno| errno == Errno::EAGAIN || errno == Errno::EINTR;
         if wanted.mode != LockMode::Unlocked
             && !locked.as_ref().is_err_and(|error| refused(error.errno))
         {
-            self.locks.add_holder(ino, (wanted.owner, handle));
+            self.add_holder(ino, (wanted.owner, handle));
         }
         locked
     }
@@ -127,20 +126,20 @@ impl Front {
         wanted: LockRequest,
         wait: bool,
     ) -> Result<()> {
-        drop(self.locks.closing.enter(ino).await);
+        drop(self.closing.lock(ino).await);
         if wanted.mode != LockMode::Exclusive {
-            self.collect_mapped(ino, pages::WHOLE).await?;
+            self.pages.collect_mapped(ino, WHOLE).await?;
         }
         if wanted.mode == LockMode::Unlocked {
-            self.collect_mapped_by(sender.pid, ino).await;
+            self.mapped.collect_mapped_by(sender.pid, ino).await;
             self.commit_guarded().await;
         }
         loop {
-            match self.node.lock(ino, wanted, wait).await {
+            match self.vfs.locks.lock(ino, wanted, wait).await {
                 Err(error) if wait && error.errno == Errno::EAGAIN => {}
                 locked => return locked,
             }
-            ensure(!self.locks.waiting.borrow()[&sender.request], Errno::EINTR)?;
+            ensure(!self.waiting.borrow()[&sender.request], Errno::EINTR)?;
         }
     }
 
@@ -149,30 +148,30 @@ impl Front {
         ino: Ino,
         wanted: LockRequest,
     ) -> Result<Option<Conflict>> {
-        drop(self.locks.closing.enter(ino).await);
-        self.node.test_lock(ino, wanted).await
+        drop(self.closing.lock(ino).await);
+        self.vfs.locks.test(ino, wanted).await
     }
 
     pub(super) async fn unlock_process(&self, ino: Ino, process: fuser::LockOwner) -> Result<()> {
         let process = LockOwner::Front { id: process.0, flock: false };
-        self.unlock(ino, self.locks.take_holders(ino, |owner, _| owner == process)).await
+        self.unlock(ino, self.take_holders(ino, |owner, _| owner == process)).await
     }
 
     pub(super) async fn unlock_description(&self, ino: Ino, released: u64) -> Result<()> {
-        self.unlock(ino, self.locks.take_holders(ino, |_, handle| handle == released)).await
+        self.unlock(ino, self.take_holders(ino, |_, handle| handle == released)).await
     }
 
     async fn unlock(&self, ino: Ino, owners: Vec<LockOwner>) -> Result<()> {
         if owners.is_empty() {
             return Ok(());
         }
-        let _gate = self.locks.closing.enter(ino).await;
+        let _guard = self.closing.lock(ino).await;
         self.commit_guarded().await;
         let mut unlocked = Ok(());
         for owner in owners {
             let all =
                 LockRequest { owner, mode: LockMode::Unlocked, range: LockRange::WHOLE, pid: 0 };
-            unlocked = unlocked.and(self.node.lock(ino, all, false).await);
+            unlocked = unlocked.and(self.vfs.locks.lock(ino, all, false).await);
         }
         unlocked
     }

@@ -2,109 +2,87 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use mayfly_base::Result;
 use mayfly_protocol::Ino;
+use mayfly_vfs::{Vfs, scan_interval};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{Instant, sleep};
 
-use super::Front;
 use super::bases::Bases;
-use super::pages::WHOLE;
-use crate::error::Result;
-use crate::fs::scan_interval;
+use super::kernel::Kernel;
+use super::pages::{Pages, WHOLE};
 
 /// Bases get about this part of the daemon's memory.
-const MEMORY_SHARE: u64 = 8;
+pub(super) const MEMORY_SHARE: u64 = 8;
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// A request holds pages that have to be dropped too, so it cannot wait until there is memory.
 const THROTTLE: Duration = Duration::from_millis(10);
 
-#[derive(Default)]
 pub(super) struct Mapped {
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) kernel: Rc<Kernel>,
+    pub(super) pages: Rc<Pages>,
+    pub(super) bases_bytes_max: u64,
     /// The files that have bases.
-    watched: RefCell<BTreeSet<Ino>>,
-    memory_bytes: Cell<u64>,
-    is_shrinking: Cell<bool>,
+    pub(super) watched: RefCell<BTreeSet<Ino>>,
+    pub(super) is_shrinking: Cell<bool>,
 }
 
-impl Front {
-    /// Uses a file's bases, and accounts for their memory.
-    pub(super) fn bases<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Bases) -> T) -> T {
-        self.pages(ino, |pages| {
-            let others = self.mapped.memory_bytes.get() - pages.bases.memory_bytes();
-            let result = visit(&mut pages.bases);
-            self.mapped.memory_bytes.set(others + pages.bases.memory_bytes());
-            result
-        })
-    }
-
-    fn memory_bytes_max(&self) -> u64 {
-        self.node.settings.memory_bytes / MEMORY_SHARE
-    }
-
+impl Mapped {
     /// Runs `note` for bytes that go into the kernel's pages, if a mapping could change those.
     pub(super) async fn keep_bases(self: &Rc<Self>, ino: Ino, note: impl FnOnce(&mut Bases)) {
-        if !self.may_be_mapped(ino) {
+        if !self.pages.may_be_mapped(ino) {
             return;
         }
-        self.bases(ino, note);
-        if self.mapped.watched.borrow_mut().insert(ino) {
+        self.pages.bases(ino, note);
+        if self.watched.borrow_mut().insert(ino) {
             spawn_local(self.clone().watch(ino));
         }
-        let taken = self.mapped.memory_bytes.get();
-        if taken > self.memory_bytes_max() && !self.mapped.is_shrinking.replace(true) {
+        let taken = self.pages.bases_bytes.get();
+        if taken > self.bases_bytes_max && !self.is_shrinking.replace(true) {
             spawn_local(self.clone().shrink());
         }
-        if taken > 2 * self.memory_bytes_max() {
-            sleep(THROTTLE * (taken / self.memory_bytes_max()) as u32).await;
+        if taken > 2 * self.bases_bytes_max {
+            sleep(THROTTLE * (taken / self.bases_bytes_max) as u32).await;
         }
     }
 
     /// Collects a file's changes now and then, so that other nodes see them with no `msync`.
     async fn watch(self: Rc<Self>, ino: Ino) {
         let mut collected = Instant::now();
-        while self.bases(ino, |bases| bases.has_any(&WHOLE)) {
+        while self.pages.bases(ino, |bases| bases.has_any(&WHOLE)) {
             sleep(WATCH_INTERVAL).await;
-            if collected.elapsed() >= scan_interval(self.bases(ino, |bases| bases.memory_bytes())) {
+            if collected.elapsed()
+                >= scan_interval(self.pages.bases(ino, |bases| bases.memory_bytes()))
+            {
                 // A failure sticks to the file.
-                _ = self.collect_mapped(ino, WHOLE).await;
+                _ = self.pages.collect_mapped(ino, WHOLE).await;
                 collected = Instant::now();
             }
         }
-        self.mapped.watched.borrow_mut().remove(&ino);
+        self.watched.borrow_mut().remove(&ino);
     }
 
     async fn shrink(self: Rc<Self>) {
         // Pages that are being dropped are written back one by one, and these in long runs.
-        let top = self.path.clone();
-        _ = spawn_blocking(move || File::open(top).map(nix::unistd::syncfs)).await;
-        let size = |ino: &Ino| self.bases(*ino, |bases| bases.memory_bytes());
-        let largest = self.mapped.watched.borrow().iter().copied().max_by_key(size);
+        self.kernel.write_back_all().await;
+        let size = |ino: &Ino| self.pages.bases(*ino, |bases| bases.memory_bytes());
+        let largest = self.watched.borrow().iter().copied().max_by_key(size);
         if let Some(ino) = largest
-            && let Some(bytes) = self.bases(ino, |bases| bases.older_half())
+            && let Some(bytes) = self.pages.bases(ino, |bases| bases.older_half())
         {
-            _ = self.empty(ino, bytes).await;
+            _ = self.pages.empty(ino, bytes).await;
         }
-        self.mapped.is_shrinking.set(false);
-    }
-
-    /// Has the kernel hand over what mappings have changed, which it does as it drops the pages.
-    pub(super) async fn collect_mapped(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
-        if self.bases(ino, |bases| bases.has_any(&bytes)) {
-            self.empty(ino, bytes).await
-        } else {
-            Ok(())
-        }
+        self.is_shrinking.set(false);
     }
 
     /// Collects the files other than `except` that a thread can write through a mapping.
     pub(super) async fn collect_mapped_by(&self, thread: u32, except: Ino) {
-        let mut files = self.mapped.watched.borrow().clone();
+        let mut files = self.watched.borrow().clone();
         files.remove(&except);
         if files.is_empty() {
             return;
@@ -116,22 +94,22 @@ impl Front {
             files.retain(|ino| mapped.contains(ino));
         }
         for ino in files {
-            _ = self.collect_mapped(ino, WHOLE).await;
+            _ = self.pages.collect_mapped(ino, WHOLE).await;
         }
     }
 
     /// Writes what mappings have changed in pages that the kernel is writing back.
     pub(super) async fn write_back(&self, ino: Ino, offset: u64, bytes: Bytes) -> Result<()> {
-        let changes = self.bases(ino, |bases| bases.changes(offset, bytes));
-        self.pages(ino, |pages| pages.writing_back += 1);
+        let changes = self.pages.bases(ino, |bases| bases.changes(offset, bytes));
+        self.pages.with(ino, |pages| pages.writing_back += 1);
         let written = async {
             for (offset, content) in changes {
-                self.node.write_mapped(ino, offset, content).await?;
+                self.vfs.writer.write_mapped(ino, offset, content).await?;
             }
-            self.commit_mapped(ino).await
+            self.pages.commit_mapped(ino).await
         };
         let written = written.await;
-        self.pages(ino, |pages| pages.writing_back = pages.writing_back.saturating_sub(1));
+        self.pages.with(ino, |pages| pages.writing_back = pages.writing_back.saturating_sub(1));
         written
     }
 }

@@ -31,11 +31,11 @@ pub(crate) fn available() -> Result<(), String> {
 /// The program that mounts and unmounts for ordinary users.
 fn helper() -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/bin".into(), "/sbin".into()]);
+    let dirs = std::env::split_paths(&path).chain(["/bin".into(), "/sbin".into()]);
     let is_setuid = |program: &PathBuf| {
         fs::metadata(program).is_ok_and(|found| found.permissions().mode() & libc::S_ISUID != 0)
     };
-    folders.flat_map(|folder| ["fusermount3", "fusermount"].map(|n| folder.join(n))).find(is_setuid)
+    dirs.flat_map(|dir| ["fusermount3", "fusermount"].map(|n| dir.join(n))).find(is_setuid)
 }
 
 /// The number of the FUSE connection of Mayfly's mount at `path`, which is also its minor device number.
@@ -44,9 +44,9 @@ pub(super) fn connection(path: &Path) -> Option<u32> {
 }
 
 /// As [`clear_stale`], for a mount that the node's programs have been told of. They stop relying on
-/// it first, or a link would lead them to the empty folder beneath.
-pub(crate) fn withdraw(path: &Path, node_folder: &Path) {
-    let shared_cache = File::options().write(true).open(node_folder.join(SHARED_CACHE_FILE));
+/// it first, or a link would lead them to the empty directory beneath.
+pub(crate) fn withdraw(path: &Path, node_dir: &Path) {
+    let shared_cache = File::options().write(true).open(node_dir.join(SHARED_CACHE_FILE));
     let place = offset_of!(SharedCache, fuse_minor) as u64;
     _ = shared_cache.and_then(|shared_cache| shared_cache.write_all_at(&0u32.to_ne_bytes(), place));
     clear_stale(path);

@@ -1,108 +1,81 @@
-//! The kernel's page cache: it is kept from open to open, until the core calls it out of date.
+//! The kernel's page cache: it is kept from open to open, until the VFS calls it out of date.
 //!
 //! To drop a page the kernel locks it and writes it back, which takes requests to this daemon. So
 //! that happens on other threads, and a request that holds a page never waits for it to happen. A
 //! file that nobody has open for reading is only marked, and is emptied by its next open.
 
-use std::io;
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use fuser::{INodeNo, Notifier};
+use fuser::INodeNo;
 use futures::future::LocalBoxFuture;
+use mayfly_base::{KeyedLock, Result};
 use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::{Attr, Ino};
+use mayfly_storage::blocks::Ranges;
+use mayfly_vfs::{PageUse, Vfs};
 use tokio::sync::Notify;
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::task::spawn_local;
 
-use super::Front;
 use super::bases::Bases;
-use crate::blocks::Ranges;
-use crate::error::{Error, Result};
-use crate::fs::{PageCache, PageUse};
-use crate::gate::Gates;
+use super::inodes::{Content, FilePages, Inodes};
+use super::kernel::Kernel;
+use super::standby::OpenFiles;
 
 pub(super) const WHOLE: Range<u64> = 0..FILE_BYTES_MAX;
 
-/// What is known of one file's pages.
-#[derive(Default)]
 pub(super) struct Pages {
-    content: Content,
-    /// The descriptions that are open for reading, and those of them that can write too.
-    readers: u32,
-    mappers: u32,
-    /// The file's place in the list of those that are open for reading.
-    listed: Option<u64>,
-    pub(super) bases: Bases,
-    pub(super) writing_back: u32,
-    /// Invalidations that are under way.
-    emptying: u32,
-    /// A request has a page locked and waits for other nodes, which may be waiting for this one.
-    stuck: bool,
-}
-
-#[derive(Default, PartialEq)]
-enum Content {
-    #[default]
-    Nothing,
-    Current,
-    Outdated,
-}
-
-#[derive(Default)]
-pub(super) struct Waits {
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) kernel: Rc<Kernel>,
+    pub(super) inodes: Rc<Inodes>,
+    pub(super) open_files: Rc<OpenFiles>,
     /// Held by an open while it empties a file.
-    opens: Gates<Ino>,
+    pub(super) opens: KeyedLock<Ino>,
     /// Some file's `emptying` or `stuck` has been raised.
-    raised: Notify,
+    pub(super) raised: Notify,
+    /// The memory of all files' bases.
+    pub(super) bases_bytes: Cell<u64>,
 }
 
-impl PageCache for Rc<Front> {
-    fn holds(&self, ino: Ino) -> bool {
-        self.pages(ino, |pages| pages.content == Content::Current)
+impl Pages {
+    pub(super) fn holds(&self, ino: Ino) -> bool {
+        self.with(ino, |pages| pages.content == Content::Current)
     }
 
-    fn usage(&self, ino: Ino) -> PageUse {
-        self.pages(ino, |pages| match (pages.readers, pages.mappers) {
+    pub(super) fn usage(&self, ino: Ino) -> PageUse {
+        self.with(ino, |pages| match (pages.readers, pages.mappers) {
             (0, _) => PageUse::Closed,
             (_, 0) => PageUse::Read,
             _ => PageUse::Written,
         })
     }
 
-    fn note_overwritten(&self, ino: Ino, bytes: Range<u64>) {
+    pub(super) fn note_overwritten(&self, ino: Ino, bytes: Range<u64>) {
         if !self.outdate_if_unread(ino) {
             self.bases(ino, |bases| bases.note_overwritten(bytes));
         }
     }
 
-    fn drop_overwritten(&self, ino: Ino) -> LocalBoxFuture<'static, Result<()>> {
-        let front = self.clone();
-        Box::pin(async move {
-            let mut ranges = Ranges::default();
-            front
-                .bases(ino, |bases| bases.overwritten())
-                .into_iter()
-                .for_each(|bytes| ranges.add(bytes));
-            for bytes in ranges.0 {
-                front.refresh(ino, bytes).await?;
-            }
-            Ok(())
-        })
+    pub(super) async fn drop_overwritten(&self, ino: Ino) -> Result<()> {
+        let mut ranges = Ranges::default();
+        self.bases(ino, |bases| bases.overwritten())
+            .into_iter()
+            .for_each(|bytes| ranges.add(bytes));
+        for bytes in ranges.0 {
+            self.refresh(ino, bytes).await?;
+        }
+        Ok(())
     }
 
-    fn collect(&self, ino: Ino, bytes: Range<u64>) -> LocalBoxFuture<'static, Result<()>> {
-        let front = self.clone();
-        Box::pin(async move { front.collect_mapped(ino, bytes).await })
-    }
-
-    fn invalidate(&self, ino: Ino) -> LocalBoxFuture<'static, ()> {
+    /// Starts at once, whether or not the result is awaited.
+    pub(super) fn invalidate(self: &Rc<Self>, ino: Ino) -> LocalBoxFuture<'static, ()> {
         if self.outdate_if_unread(ino) {
             return Box::pin(async {});
         }
-        let (front, waiter) = (self.clone(), self.clone());
+        let (this, waiter) = (self.clone(), self.clone());
         let refreshed = spawn_local(async move {
-            if let Err(error) = front.refresh(ino, WHOLE).await {
+            if let Err(error) = this.refresh(ino, WHOLE).await {
                 tracing::warn!("inode {ino} may show old bytes through FUSE: {error}");
             }
         });
@@ -113,30 +86,47 @@ impl PageCache for Rc<Front> {
             }
         })
     }
-}
 
-impl Front {
-    pub(super) fn pages<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Pages) -> T) -> T {
+    /// Uses a file's bases, and accounts for their memory.
+    pub(super) fn bases<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut Bases) -> T) -> T {
+        self.with(ino, |pages| {
+            let others = self.bases_bytes.get() - pages.bases.memory_bytes();
+            let result = visit(&mut pages.bases);
+            self.bases_bytes.set(others + pages.bases.memory_bytes());
+            result
+        })
+    }
+
+    /// Has the kernel hand over what mappings have changed, which it does as it drops the pages.
+    pub(super) async fn collect_mapped(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
+        if self.bases(ino, |bases| bases.has_any(&bytes)) {
+            self.empty(ino, bytes).await
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn with<T: Default>(&self, ino: Ino, visit: impl FnOnce(&mut FilePages) -> T) -> T {
         self.inodes.with(ino, |known| visit(&mut known.pages)).unwrap_or_default()
     }
 
-    async fn wait_until(&self, ino: Ino, condition: impl Fn(&Pages) -> bool) {
-        while !self.pages(ino, |pages| condition(pages)) {
-            self.page_waits.raised.notified().await;
+    async fn wait_until(&self, ino: Ino, condition: impl Fn(&FilePages) -> bool) {
+        while !self.with(ino, |pages| condition(pages)) {
+            self.raised.notified().await;
         }
     }
 
     pub(super) fn may_be_mapped(&self, ino: Ino) -> bool {
-        self.pages(ino, |pages| pages.mappers) > 0
+        self.with(ino, |pages| pages.mappers) > 0
     }
 
     /// Counts a description that is open for reading, once the pages are current.
     pub(super) async fn add_reader(&self, attr: &Attr, writes: bool) -> Result<()> {
         let ino = attr.ino;
-        let _gate = self.page_waits.opens.enter(ino).await;
-        let is_first = self.pages(ino, |pages| pages.readers == 0);
+        let _guard = self.opens.lock(ino).await;
+        let is_first = self.with(ino, |pages| pages.readers == 0);
         let listed = (is_first && !attr.immutable).then(|| self.open_files.add(ino)).transpose()?;
-        let must_empty = self.pages(ino, |pages| {
+        let must_empty = self.with(ino, |pages| {
             pages.readers += 1;
             pages.mappers += u32::from(writes);
             pages.listed = pages.listed.or(listed);
@@ -147,19 +137,19 @@ impl Front {
                 Content::Outdated => true,
             }
         });
-        self.node.announce_page_use(ino);
+        self.vfs.announce_page_use(ino);
         let is_overwritten = is_first && !self.bases(ino, |bases| bases.overwritten()).is_empty();
         if !must_empty && !is_overwritten {
             return Ok(());
         }
         self.empty(ino, WHOLE).await.inspect_err(|_| {
-            self.pages(ino, |pages| pages.content = Content::Outdated);
+            self.with(ino, |pages| pages.content = Content::Outdated);
             self.remove_reader(ino, writes);
         })
     }
 
     pub(super) fn remove_reader(&self, ino: Ino, writes: bool) {
-        self.pages(ino, |pages| {
+        self.with(ino, |pages| {
             pages.readers -= 1;
             pages.mappers -= u32::from(writes);
             pages.listed.take_if(|_| pages.readers == 0).inspect(|at| self.open_files.remove(*at));
@@ -174,7 +164,7 @@ impl Front {
 
     /// Marks the pages of a file that nobody has open for reading. Returns whether nobody has.
     fn outdate_if_unread(&self, ino: Ino) -> bool {
-        let is_read = self.pages(ino, |pages| {
+        let is_read = self.with(ino, |pages| {
             if pages.readers == 0 && pages.content == Content::Current {
                 pages.content = Content::Outdated;
             }
@@ -194,16 +184,16 @@ impl Front {
         tokio::select! {
             biased;
             () = self.wait_until(ino, |pages| pages.emptying > 0) => Ok(()),
-            committed = self.node.commit(ino) => committed,
+            committed = self.vfs.writer.commit(ino) => committed,
         }
     }
 
     /// Runs the work of a request that has a page locked while it waits for other nodes.
     pub(super) async fn with_page_locked<T>(&self, ino: Ino, work: impl Future<Output = T>) -> T {
-        self.pages(ino, |pages| pages.stuck = true);
-        self.page_waits.raised.notify_waiters();
+        self.with(ino, |pages| pages.stuck = true);
+        self.raised.notify_waiters();
         let result = work.await;
-        self.pages(ino, |pages| pages.stuck = false);
+        self.with(ino, |pages| pages.stuck = false);
         result
     }
 
@@ -211,17 +201,19 @@ impl Front {
         // The kernel takes a length of 0 for all the rest.
         let (offset, length) = (bytes.start as i64, (bytes.end - bytes.start).max(1) as i64);
         let asked = self.bases(ino, Bases::tick);
-        self.pages(ino, |pages| pages.emptying += 1);
-        self.page_waits.raised.notify_waiters();
-        let emptied =
-            self.notify(move |kernel| kernel.inval_inode(INodeNo(ino.0), offset, length)).await;
-        self.pages(ino, |pages| pages.emptying = pages.emptying.saturating_sub(1));
+        self.with(ino, |pages| pages.emptying += 1);
+        self.raised.notify_waiters();
+        let emptied = self
+            .kernel
+            .notify(move |kernel| kernel.inval_inode(INodeNo(ino.0), offset, length))
+            .await;
+        self.with(ino, |pages| pages.emptying = pages.emptying.saturating_sub(1));
         emptied?;
         self.bases(ino, |bases| bases.note_dropped(&bytes, asked));
         // On older kernels a page can be dropped while a copy of it waits to be written back.
         if self.bases(ino, |bases| bases.has_any(&bytes)) {
-            self.take_queued_requests().await;
-            if self.pages(ino, |pages| pages.writing_back) == 0 {
+            self.kernel.take_queued_requests().await;
+            if self.with(ino, |pages| pages.writing_back) == 0 {
                 self.bases(ino, |bases| bases.free(&bytes, asked));
             }
         }
@@ -233,22 +225,23 @@ impl Front {
     /// tell it is to store the last byte in its cache.
     async fn refresh(&self, ino: Ino, bytes: Range<u64>) -> Result<()> {
         self.empty(ino, bytes).await?;
-        // If the home or an owner fails, so does the file's next use.
-        let size = self.node.current(ino).await.map(|file| file.attr().size);
+        // If the inode's owner or a chunk's fails, so does the file's next use.
+        let size = self.vfs.attributes.cached(ino).await.map(|attr| attr.size);
         let Some(size) = size.ok().filter(|size| self.lags(ino, *size)) else { return Ok(()) };
         // Only pages that are read from now on are sure to reach that size.
         let known = self.inodes.with(ino, |known| known.attr.size).unwrap_or(0);
         self.empty(ino, known.saturating_sub(1)..WHOLE.end).await?;
         let last = size - 1;
         // If the kernel has learnt of the byte meanwhile, it may have a newer one.
-        if let Ok(byte) = self.node.read(ino, last, 1).await
+        if let Ok(byte) = self.vfs.reader.read(ino, last, 1).await
             && self.lags(ino, size)
         {
-            self.notify(move |kernel| {
-                kernel.store(INodeNo(ino.0), last, &byte)?;
-                kernel.inval_inode(INodeNo(ino.0), last as i64, 1)
-            })
-            .await?;
+            self.kernel
+                .notify(move |kernel| {
+                    kernel.store(INodeNo(ino.0), last, &byte)?;
+                    kernel.inval_inode(INodeNo(ino.0), last as i64, 1)
+                })
+                .await?;
             self.inodes.grow(ino, size);
         }
         Ok(())
@@ -258,19 +251,17 @@ impl Front {
         self.inodes.with(ino, |known| known.attr.size < size) == Some(true)
     }
 
+    /// Counts a lookup of the inode, for a reply that gives the kernel these attributes.
+    pub(super) async fn introduce(self: &Rc<Self>, attr: Attr) -> Attr {
+        self.catch_up(&attr).await;
+        self.inodes.introduce(attr)
+    }
+
     /// Call before a reply gives the kernel these attributes. It pads a file's last page with
     /// zeros, and would show them as data if it heard of a greater size first.
     pub(super) async fn catch_up(self: &Rc<Self>, attr: &Attr) {
         if self.holds(attr.ino) && self.lags(attr.ino, attr.size) {
             self.invalidate(attr.ino).await;
         }
-    }
-
-    async fn notify(
-        &self,
-        send: impl FnOnce(&Notifier) -> io::Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let notifier = self.notifier.clone();
-        Ok(spawn_blocking(move || send(&notifier)).await.map_err(Error::io)??)
     }
 }

@@ -1,5 +1,8 @@
-//! How the core's results become the kernel's replies.
+//! How the VFS's results become the kernel's replies.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -10,9 +13,8 @@ use fuser::{
 };
 use mayfly_protocol::limits::{BLOCK_BYTES, NAME_BYTES_MAX};
 use mayfly_protocol::{Attr, LockMode, SetTime, Space};
-
-use super::listing::Entries;
-use crate::fs::Conflict;
+use mayfly_server::api::Listed;
+use mayfly_vfs::{Conflict, Page};
 
 /// Inode numbers are never reused, so they need no generation.
 const GENERATION: Generation = Generation(0);
@@ -23,6 +25,25 @@ const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 pub(super) struct Opened {
     pub(super) handle: u64,
     pub(super) flags: FopenFlags,
+}
+
+/// The names of a page, less those that the kernel has had.
+pub(super) struct Entries {
+    pub(super) page: Rc<Page>,
+    pub(super) skipped: usize,
+}
+
+impl Entries {
+    fn send(self, mut reply: ReplyDirectory) {
+        for Listed { name, ino, mode, cursor } in &self.page.entries[self.skipped..] {
+            let is_full =
+                reply.add(INodeNo(ino.0), *cursor, file_type(*mode), OsStr::from_bytes(name));
+            if is_full {
+                break;
+            }
+        }
+        reply.ok();
+    }
 }
 
 /// A reply, and the value that it carries if the call succeeds.
@@ -81,15 +102,15 @@ fn conflict(reply: ReplyLock, conflict: Option<Conflict>) {
 fn space(reply: ReplyStatfs, space: Space) {
     let (total, free) = (space.total_bytes / BLOCK_BYTES, space.free_bytes / BLOCK_BYTES);
     let (block, name) = (BLOCK_BYTES as u32, NAME_BYTES_MAX as u32);
-    // Only room limits the number of files.
+    // Only space limits the number of files.
     reply.statfs(total, free, free, space.entries + free, free, block, name, block);
 }
 
-/// A program that offers no room asks for the length.
-fn sized(reply: ReplyXattr, (bytes, room): (Vec<u8>, u32)) {
-    match room as usize {
+/// A program that offers no buffer asks for the length.
+fn sized(reply: ReplyXattr, (bytes, capacity): (Vec<u8>, u32)) {
+    match capacity as usize {
         0 => reply.size(bytes.len() as u32),
-        room if room < bytes.len() => reply.error(Errno::ERANGE),
+        capacity if capacity < bytes.len() => reply.error(Errno::ERANGE),
         _ => reply.data(&bytes),
     }
 }
@@ -119,7 +140,7 @@ fn file_attr(attr: &Attr) -> FileAttr {
     }
 }
 
-pub(super) fn file_type(mode: u32) -> FileType {
+fn file_type(mode: u32) -> FileType {
     match mode & libc::S_IFMT {
         libc::S_IFDIR => FileType::Directory,
         libc::S_IFLNK => FileType::Symlink,

@@ -3,7 +3,7 @@
 //! Requests start there in the order of their arrival, which locks and interrupts rely on. What
 //! needs nothing of the daemon is answered here, to spare the trip.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -20,17 +20,20 @@ use fuser::{
     ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek,
     ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
+use mayfly_base::{Result, task};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{AttrChange, Ino, LockRange};
+use mayfly_server::api::Name;
+use mayfly_vfs::NewInode;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::files::{self, Write};
+use super::files::Write;
+use super::front::Front;
+use super::kernel::BARRIER_XATTR;
 use super::replies::{Reply, set_time};
-use super::{Front, abandoned, locks};
+use super::sender::Sender;
+use super::{abandoned, handles, locks};
 use crate::activity::Operation::{self, Change, Commit, List, Lock, Open, Other, Read, Stat};
-use crate::error::Result;
-use crate::fs::NewInode;
-use crate::task;
 
 /// Read-ahead, write-back of mappings and releases that may be under way at a time.
 const BACKGROUND_MAX: u16 = 64;
@@ -44,28 +47,17 @@ const WANTED: InitFlags = InitFlags::FUSE_ASYNC_DIO
     .union(InitFlags::FUSE_EXPLICIT_INVAL_DATA)
     .union(InitFlags::FUSE_PARALLEL_DIROPS);
 
-/// A request for this needs no other daemon, and is answered only after those before it have started.
-pub(super) const BARRIER_XATTR: &CStr = c"system.mayfly.barrier";
-
 pub(super) type Job = Box<dyn FnOnce(Rc<Front>) + Send>;
-
-/// The thread that a request comes from.
-#[derive(Clone, Copy)]
-pub(super) struct Sender {
-    pub(super) uid: u32,
-    pub(super) gid: u32,
-    pub(super) pid: u32,
-    pub(super) request: RequestId,
-}
 
 pub(super) struct Requests {
     jobs: UnboundedSender<Job>,
+    allow_other: bool,
     has_seen_locks: AtomicBool,
 }
 
 impl Requests {
-    pub(super) fn new(jobs: UnboundedSender<Job>) -> Requests {
-        Requests { jobs, has_seen_locks: AtomicBool::new(false) }
+    pub(super) fn new(jobs: UnboundedSender<Job>, allow_other: bool) -> Requests {
+        Requests { jobs, allow_other, has_seen_locks: AtomicBool::new(false) }
     }
 
     fn send(&self, job: impl FnOnce(Rc<Front>) + Send + 'static) {
@@ -78,52 +70,52 @@ impl Requests {
         operation: Operation,
         request: &Request,
         reply: R,
-        work: impl AsyncFnOnce(&Rc<Front>, Sender) -> Result<R::Value> + Send + 'static,
+        work: impl AsyncFnOnce(&Front, Sender) -> Result<R::Value> + Send + 'static,
     ) {
         let (uid, gid) = (request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX));
-        let sender = Sender { uid, gid, pid: request.pid(), request: request.request_id() };
+        let sender = Sender {
+            uid,
+            gid,
+            pid: request.pid(),
+            request: request.request_id(),
+            is_checked: self.allow_other,
+        };
         let arrived = Instant::now();
         self.send(move |front| {
-            front.node.take_posted_writes();
+            front.vfs.fronts.take_posted_writes();
             task::start(async move {
                 let mut work = pin!(work(&front, sender));
                 tokio::select! {
                     biased;
                     result = &mut work => match result {
                         Ok(value) => reply.succeed(value),
-                        Err(error) => reply.fail(front.report(sender, error)),
+                        Err(error) => reply.fail(front.names.report(sender, error)),
                     },
                     () = abandoned::wait(operation, sender.pid) => {
                         reply.fail(Errno::EINTR);
                         _ = work.await;
                     }
                 }
-                front.node.recorder.count_fuse(operation, arrived.elapsed());
+                front.recorder.count_fuse(operation, arrived.elapsed());
             })
         });
     }
 
     fn make(&self, request: &Request, at: Name, new: NewInode, reply: ReplyEntry) {
         self.serve(Change, request, reply, async move |front, sender| {
-            front.make(sender, at, new).await
+            front.names.make(sender, at, new).await
         });
     }
 
     fn remove(&self, request: &Request, at: Name, directory: bool, reply: ReplyEmpty) {
         self.serve(Change, request, reply, async move |front, sender| {
-            front.remove(sender, at, directory).await
+            front.names.remove(sender, at, directory).await
         });
     }
 }
 
-/// A name in a directory.
-pub(super) struct Name {
-    pub(super) directory: Ino,
-    pub(super) name: Vec<u8>,
-}
-
 fn name_in(directory: INodeNo, name: &OsStr) -> Name {
-    Name { directory: Ino(directory.0), name: name.as_bytes().to_vec() }
+    Name::new(Ino(directory.0), name.as_bytes())
 }
 
 // The signatures are fuser's. One argument a line, they would bury the few lines of each body.
@@ -145,7 +137,7 @@ impl Filesystem for Requests {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let at = name_in(parent, name);
-        self.serve(Stat, request, reply, async move |front, sender| front.lookup(sender, at).await);
+        self.serve(Stat, request, reply, async move |front, sender| front.names.lookup(sender, at).await);
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, count: u64) {
@@ -160,7 +152,7 @@ impl Filesystem for Requests {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(Stat, request, reply, async move |front, _| front.get_attr(Ino(ino.0)).await);
+        self.serve(Stat, request, reply, async move |front, _| front.names.get_attr(Ino(ino.0)).await);
     }
 
     fn setattr(
@@ -174,19 +166,19 @@ impl Filesystem for Requests {
         let (mode, through_descriptor) = (mode.map(|mode| mode & 0o7777), handle.is_some());
         let change = AttrChange { mode, uid, gid, size, atime, mtime, through_descriptor };
         self.serve(Change, request, reply, async move |front, sender| {
-            front.set_attr(sender, Ino(ino.0), change).await
+            front.names.set_attr(sender, Ino(ino.0), change).await
         });
     }
 
     fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         self.serve(Stat, request, reply, async move |front, sender| {
-            front.node.access(&front.caller(sender), Ino(ino.0), mask.bits() as u32).await
+            front.vfs.attributes.access(&sender.caller(), Ino(ino.0), mask.bits() as u32).await
         });
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
         self.serve(Stat, request, reply, async move |front, _| {
-            front.node.read_link(Ino(ino.0)).await.map(Bytes::from)
+            front.vfs.names.read_link(Ino(ino.0)).await.map(Bytes::from)
         });
     }
 
@@ -221,7 +213,7 @@ impl Filesystem for Requests {
     ) {
         let at = name_in(parent, name);
         self.serve(Change, request, reply, async move |front, sender| {
-            front.link(sender, Ino(ino.0), at).await
+            front.names.link(sender, Ino(ino.0), at).await
         });
     }
 
@@ -239,16 +231,16 @@ impl Filesystem for Requests {
     ) {
         let (from, to) = (name_in(parent, name), name_in(new_parent, new_name));
         self.serve(Change, request, reply, async move |front, sender| {
-            front.rename(sender, from, to, flags.bits()).await
+            front.names.rename(sender, from, to, flags.bits()).await
         });
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.serve(Other, request, reply, async move |front, _| front.node.space().await);
+        self.serve(Other, request, reply, async move |front, _| front.vfs.files.space().await);
     }
 
     fn getxattr(
-        &self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr,
+        &self, request: &Request, ino: INodeNo, name: &OsStr, capacity: u32, reply: ReplyXattr,
     ) {
         if name.as_bytes() == BARRIER_XATTR.to_bytes() {
             return self.send(move |_| reply.error(Errno::EOPNOTSUPP));
@@ -259,13 +251,13 @@ impl Filesystem for Requests {
         }
         let name = name.as_bytes().to_vec();
         self.serve(Other, request, reply, async move |front, sender| {
-            Ok((front.node.get_xattr(&front.caller(sender), Ino(ino.0), &name).await?, room))
+            Ok((front.vfs.attributes.get_xattr(&sender.caller(), Ino(ino.0), &name).await?, capacity))
         });
     }
 
-    fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
+    fn listxattr(&self, request: &Request, ino: INodeNo, capacity: u32, reply: ReplyXattr) {
         self.serve(Other, request, reply, async move |front, _| {
-            Ok((front.node.list_xattrs(Ino(ino.0)).await?, room))
+            Ok((front.vfs.attributes.list_xattrs(Ino(ino.0)).await?, capacity))
         });
     }
 
@@ -275,22 +267,22 @@ impl Filesystem for Requests {
     ) {
         let (name, value) = (name.as_bytes().to_vec(), value.to_vec());
         self.serve(Change, request, reply, async move |front, sender| {
-            let caller = front.caller(sender);
-            front.node.set_xattr(&caller, Ino(ino.0), &name, Some(&value), flags).await
+            let caller = sender.caller();
+            front.vfs.attributes.set_xattr(&caller, Ino(ino.0), &name, Some(&value), flags).await
         });
     }
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.as_bytes().to_vec();
         self.serve(Change, request, reply, async move |front, sender| {
-            front.node.set_xattr(&front.caller(sender), Ino(ino.0), &name, None, 0).await
+            front.vfs.attributes.set_xattr(&sender.caller(), Ino(ino.0), &name, None, 0).await
         });
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         self.serve(Open, request, reply, async move |front, sender| {
-            front.release_closed_directories();
-            front.open_listing(sender, Ino(ino.0)).await
+            front.directory_locks.release_closed();
+            front.listings.open(sender, Ino(ino.0)).await
         });
     }
 
@@ -299,7 +291,7 @@ impl Filesystem for Requests {
         reply: ReplyDirectory,
     ) {
         self.serve(List, request, reply, async move |front, _| {
-            front.list(Ino(ino.0), handle.0, cursor).await
+            front.listings.list(Ino(ino.0), handle.0, cursor).await
         });
     }
 
@@ -317,7 +309,7 @@ impl Filesystem for Requests {
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         self.serve(Open, request, reply, async move |front, sender| {
-            front.open(sender, Ino(ino.0), flags.0).await
+            front.files.open(sender, Ino(ino.0), flags.0).await
         });
     }
 
@@ -327,7 +319,7 @@ impl Filesystem for Requests {
     ) {
         let at = name_in(parent, name);
         self.serve(Open, request, reply, async move |front, sender| {
-            front.create(sender, at, flags, mode & 0o7777).await
+            front.files.create(sender, at, flags, mode & 0o7777).await
         });
     }
 
@@ -336,7 +328,7 @@ impl Filesystem for Requests {
         reply: ReplyCreate,
     ) {
         self.serve(Open, request, reply, async move |front, sender| {
-            front.create_unnamed(sender, Ino(parent.0), flags, mode & 0o7777).await
+            front.files.create_unnamed(sender, Ino(parent.0), flags, mode & 0o7777).await
         });
     }
 
@@ -347,7 +339,7 @@ impl Filesystem for Requests {
         self.serve(Read, request, reply, async move |front, _| {
             // Only a read that goes round the pages names its process.
             let bytes = offset..offset + u64::from(length);
-            front.read(Ino(ino.0), handle.0, bytes, owner.is_none()).await
+            front.files.read(Ino(ino.0), handle.0, bytes, owner.is_none()).await
         });
     }
 
@@ -359,8 +351,8 @@ impl Filesystem for Requests {
         let bytes = Bytes::copy_from_slice(bytes);
         let write = Write { handle: handle.0, offset, bytes, flags: flags.0, from_mapping };
         self.serve(Operation::Write, request, reply, async move |front, sender| {
-            let written = front.write(Ino(ino.0), write).await;
-            front.descriptions.note_write(&front.node, handle.0, sender.pid);
+            let written = front.files.write(Ino(ino.0), write).await;
+            front.kills.note_write(handle.0, sender.pid);
             written
         });
     }
@@ -370,7 +362,7 @@ impl Filesystem for Requests {
         reply: ReplyEmpty,
     ) {
         self.serve(Change, request, reply, async move |front, _| {
-            front.allocate(Ino(ino.0), mode, offset, length).await
+            front.files.allocate(Ino(ino.0), mode, offset, length).await
         });
     }
 
@@ -380,14 +372,14 @@ impl Filesystem for Requests {
     ) {
         let Ok(offset) = u64::try_from(offset) else { return reply.error(Errno::ENXIO) };
         self.serve(Other, request, reply, async move |front, _| {
-            front.node.seek(Ino(ino.0), offset, whence == libc::SEEK_HOLE).await
+            front.vfs.files.seek(Ino(ino.0), offset, whence == libc::SEEK_HOLE).await
         });
     }
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         self.serve(Commit, request, reply, async move |front, _| {
-            front.node.sync(Ino(ino.0)).await?;
-            front.node.check_no_collision(Ino(ino.0))
+            front.vfs.writer.sync(Ino(ino.0)).await?;
+            front.vfs.writer.check_no_collision(Ino(ino.0))
         });
     }
 
@@ -395,12 +387,12 @@ impl Filesystem for Requests {
         &self, request: &Request, ino: INodeNo, handle: FileHandle, owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        if !files::can_write(handle.0) && !self.has_seen_locks.load(Relaxed) {
+        if !handles::can_write(handle.0) && !self.has_seen_locks.load(Relaxed) {
             return reply.ok();
         }
         self.serve(Commit, request, reply, async move |front, sender| {
-            front.descriptions.note_flush(handle.0, sender.pid);
-            front.flush(Ino(ino.0), handle.0, owner).await
+            front.kills.note_flush(handle.0, sender.pid);
+            front.files.flush(Ino(ino.0), handle.0, owner).await
         });
     }
 
@@ -409,7 +401,7 @@ impl Filesystem for Requests {
         _: Option<LockOwner>, _: bool, reply: ReplyEmpty,
     ) {
         self.serve(Other, request, reply, async move |front, _| {
-            front.release(Ino(ino.0), handle.0).await
+            front.files.release(Ino(ino.0), handle.0).await
         });
     }
 
@@ -419,7 +411,7 @@ impl Filesystem for Requests {
     ) {
         let wanted = locks::request(owner, false, kind, LockRange { first, last }, pid);
         self.serve(Lock, request, reply, async move |front, _| {
-            front.test_lock(Ino(ino.0), wanted).await
+            front.locks.test_lock(Ino(ino.0), wanted).await
         });
     }
 
@@ -430,7 +422,7 @@ impl Filesystem for Requests {
         self.has_seen_locks.store(true, Relaxed);
         let wanted = locks::request(owner, false, kind, LockRange { first, last }, pid);
         self.serve(Lock, request, reply, async move |front, sender| {
-            front.lock(sender, Ino(ino.0), handle.0, wanted, wait).await
+            front.locks.lock(sender, Ino(ino.0), handle.0, wanted, wait).await
         });
     }
 
@@ -440,7 +432,7 @@ impl Filesystem for Requests {
     ) {
         let wanted = locks::request(owner, true, kind, LockRange::WHOLE, pid);
         self.serve(Lock, request, reply, async move |front, sender| {
-            front.lock(sender, Ino(ino.0), handle.0, wanted, wait).await
+            front.locks.lock(sender, Ino(ino.0), handle.0, wanted, wait).await
         });
     }
 

@@ -2,12 +2,12 @@
 //!
 //! The kernel keeps the pages of a dead mount, and would show them to open files for ever. They can
 //! be dropped only while the connection lives. So a daemon leaves a copy of its connection with its
-//! supervisor, and keeps a list of the files that are open for reading in the node folder.
+//! supervisor, and keeps a list of the files that are open for reading in the node directory.
 
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, IoSlice, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -18,9 +18,7 @@ use std::time::{Duration, Instant};
 use mayfly_protocol::Ino;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use nix::fcntl::{F_SETFL, OFlag, fcntl};
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-
-use crate::raw;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 const SOCKET: &str = "fuse";
 const OPEN_FILES: &str = "fuse-files";
@@ -37,11 +35,8 @@ pub(super) struct OpenFiles {
 }
 
 impl OpenFiles {
-    pub(super) fn create(node_folder: &Path) -> io::Result<OpenFiles> {
-        Ok(OpenFiles {
-            list: File::create(node_folder.join(OPEN_FILES))?,
-            free: RefCell::default(),
-        })
+    pub(super) fn create(node_dir: &Path) -> io::Result<OpenFiles> {
+        Ok(OpenFiles { list: File::create(node_dir.join(OPEN_FILES))?, free: RefCell::default() })
     }
 
     /// Returns the file's place.
@@ -58,9 +53,9 @@ impl OpenFiles {
 }
 
 /// Leaves a copy of the connection in the supervisor's socket.
-pub(super) fn hand_over(connection: BorrowedFd, node_folder: &Path) -> io::Result<()> {
-    let (socket, folder) = (UnixDatagram::unbound()?, File::open(node_folder)?);
-    socket.connect(socket_in(&folder))?;
+pub(super) fn hand_over(connection: BorrowedFd, node_dir: &Path) -> io::Result<()> {
+    let (socket, dir) = (UnixDatagram::unbound()?, File::open(node_dir)?);
+    socket.connect(socket_in(&dir))?;
     let rights = [ControlMessage::ScmRights(&[connection.as_raw_fd()])];
     sendmsg::<()>(
         socket.as_raw_fd(),
@@ -72,29 +67,40 @@ pub(super) fn hand_over(connection: BorrowedFd, node_folder: &Path) -> io::Resul
     Ok(())
 }
 
-/// A socket's address is too short for some folders' own paths.
-fn socket_in(folder: &File) -> String {
-    format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())
+/// Takes a descriptor that is waiting in a socket, with a message of one byte.
+fn receive_descriptor(socket: BorrowedFd) -> Option<OwnedFd> {
+    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [io::IoSliceMut::new(&mut byte)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), flags).ok()?;
+    let ControlMessageOwned::ScmRights(sent) = message.cmsgs().ok()?.next()? else { return None };
+    // SAFETY: the kernel has just made the descriptor for this call.
+    sent.first().map(|descriptor| unsafe { OwnedFd::from_raw_fd(*descriptor) })
+}
+
+/// A socket's address is too short for some directories' own paths.
+fn socket_in(dir: &File) -> String {
+    format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd())
 }
 
 /// The supervisor's side, for one life of its daemon. The connection ends when this is dropped.
 pub(crate) struct Standby {
     socket: UnixDatagram,
     mount: PathBuf,
-    node_folder: PathBuf,
+    node_dir: PathBuf,
 }
 
 impl Standby {
-    pub(crate) fn listen(mount: &Path, node_folder: &Path) -> io::Result<Standby> {
-        let folder = File::open(node_folder)?;
-        _ = fs::remove_file(node_folder.join(SOCKET));
-        let socket = UnixDatagram::bind(socket_in(&folder))?;
-        Ok(Standby { socket, mount: mount.to_owned(), node_folder: node_folder.to_owned() })
+    pub(crate) fn listen(mount: &Path, node_dir: &Path) -> io::Result<Standby> {
+        let dir = File::open(node_dir)?;
+        _ = fs::remove_file(node_dir.join(SOCKET));
+        let socket = UnixDatagram::bind(socket_in(&dir))?;
+        Ok(Standby { socket, mount: mount.to_owned(), node_dir: node_dir.to_owned() })
     }
 
     /// Call once the daemon is dead, and before its mount is aborted.
     pub(crate) fn empty_cache(&self) {
-        let connection = raw::receive_descriptor(self.socket.as_fd());
+        let connection = receive_descriptor(self.socket.as_fd());
         if let Some(Err(error)) = connection.map(|connection| self.drop_pages(connection.into())) {
             tracing::warn!("files that are open through FUSE may show old bytes: {error}");
         }
@@ -102,7 +108,7 @@ impl Standby {
 
     /// Dropping a page waits for any request that holds it, so all requests are failed meanwhile.
     fn drop_pages(&self, connection: File) -> io::Result<()> {
-        let Ok(files) = fs::read(self.node_folder.join(OPEN_FILES)) else { return Ok(()) };
+        let Ok(files) = fs::read(self.node_dir.join(OPEN_FILES)) else { return Ok(()) };
         fcntl(&connection, F_SETFL(OFlag::O_NONBLOCK))?;
         let connection = Arc::new(connection);
         let notifier = connection.clone();

@@ -5,14 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use mayfly_staging::InstancePaths;
 use serde::{Deserialize, Serialize};
-
-use crate::staging::InstancePaths;
 
 /// In a node's scratch: a file that shows that this is still the scratch it started with. The
 /// daemon holds a lock on it.
 pub(super) const SCRATCH_MARK: &str = "mayfly-scratch";
-/// In a node folder: a file that says that the instance no longer depends on its launcher.
+/// In a node directory: a file that says that the instance no longer depends on its launcher.
 pub(super) const RELEASED_MARK: &str = "released";
 
 /// Whether a daemon runs on this scratch, with or without its supervisor.
@@ -21,8 +20,8 @@ pub fn is_served(scratch: &Path) -> bool {
 }
 
 /// Lets a daemon that loses its supervisor outlive [`Config::launcher`] too.
-pub fn release(node_folder: &Path) -> io::Result<()> {
-    fs::write(node_folder.join(RELEASED_MARK), [])
+pub fn release(node_dir: &Path) -> io::Result<()> {
+    fs::write(node_dir.join(RELEASED_MARK), [])
 }
 
 /// How often a daemon looks for that file, and if it serves FUSE, shows on its lifeline that it is
@@ -38,10 +37,10 @@ pub struct Config {
     /// For each rank, the `host:port` addresses at which it may be listening.
     pub peers: Vec<Vec<String>>,
     pub secret: [u8; 32],
-    /// This node's own scratch folder, which exists.
+    /// This node's own scratch directory, which exists.
     pub scratch: PathBuf,
-    /// This node's own node folder, which exists and which only its owner can enter.
-    pub node_folder: PathBuf,
+    /// This node's own node directory, which exists and which only its owner can enter.
+    pub node_dir: PathBuf,
     pub capacity_bytes: u64,
     pub memory_bytes: u64,
     pub copies: u8,
@@ -54,8 +53,8 @@ pub struct Config {
     pub launcher: Option<i32>,
     /// Its scratch is what a failed job has left.
     pub is_rescue: bool,
-    /// Where it can ask for the room that kept results take, and how much that is at the start.
-    pub room_socket: PathBuf,
+    /// Where it can ask for the space that kept results take, and how much that is at the start.
+    pub reclaim_socket: PathBuf,
     pub reclaimable_bytes: u64,
 }
 

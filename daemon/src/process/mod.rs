@@ -4,7 +4,6 @@
 //! standard input and its *lifeline*, a socket to the supervisor, on standard output. The secret
 //! travels over the lifeline, so it is in no file, command line or environment.
 
-mod code;
 mod lifeline;
 mod reclaim;
 mod server;

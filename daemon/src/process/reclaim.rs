@@ -1,4 +1,4 @@
-//! How a daemon whose disk is full gets the room that earlier jobs' kept results take.
+//! How a daemon whose disk is full gets the space that earlier jobs' kept results take.
 //!
 //! It sends a line to a Unix socket: how many bytes the disk should have free. Whoever listens there
 //! removes kept results until that is so, and replies with the bytes that the others still take.
@@ -9,22 +9,22 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::room::Reclaimer;
+use mayfly_storage::chunks::Reclaimer;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 /// After a request that has freed nothing, a program that keeps writing causes no other so soon.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 /// The bytes that whoever listens at `socket` could free.
-pub fn reclaimable_bytes(socket: &Path, patience: Duration) -> u64 {
-    ask(socket, 0, patience, &|| false).unwrap_or(0)
+pub fn reclaimable_bytes(socket: &Path, timeout: Duration) -> u64 {
+    ask(socket, 0, timeout, &|| false).unwrap_or(0)
 }
 
 /// Waits for the reply, unless `suffices` comes first: a large tree takes long to remove.
 fn ask(
     socket: &Path,
     free_bytes: u64,
-    patience: Duration,
+    timeout: Duration,
     suffices: &dyn Fn() -> bool,
 ) -> Option<u64> {
     let mut stream = UnixStream::connect(socket).ok()?;
@@ -32,7 +32,7 @@ fn ask(
     stream.write_all(format!("{free_bytes}\n").as_bytes()).ok()?;
     let (mut reader, mut reply, since) = (BufReader::new(stream), String::new(), Instant::now());
     while reader.read_line(&mut reply).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-        if suffices() || since.elapsed() > patience {
+        if suffices() || since.elapsed() > timeout {
             return None;
         }
     }
@@ -41,14 +41,14 @@ fn ask(
 
 pub(super) struct KeptResults {
     socket: PathBuf,
-    patience: Duration,
+    timeout: Duration,
     bytes: Cell<u64>,
     failed: Cell<Option<Instant>>,
 }
 
 impl KeptResults {
-    pub(super) fn new(socket: PathBuf, bytes: u64, patience: Duration) -> KeptResults {
-        KeptResults { socket, patience, bytes: bytes.into(), failed: Cell::new(None) }
+    pub(super) fn new(socket: PathBuf, bytes: u64, timeout: Duration) -> KeptResults {
+        KeptResults { socket, timeout, bytes: bytes.into(), failed: Cell::new(None) }
     }
 }
 
@@ -61,7 +61,7 @@ impl Reclaimer for KeptResults {
         if self.failed.get().is_some_and(|failed| failed.elapsed() < PAUSE_AFTER_FAILURE) {
             return false;
         }
-        if let Some(left) = ask(&self.socket, free_bytes, self.patience, suffices) {
+        if let Some(left) = ask(&self.socket, free_bytes, self.timeout, suffices) {
             self.bytes.set(left);
         }
         let sufficed = suffices();

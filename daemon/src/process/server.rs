@@ -12,30 +12,35 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use mayfly_base::clock::{LogicalClock, now_ns};
+use mayfly_base::process_table;
+use mayfly_cluster::ClusterMap;
 use mayfly_protocol::Rank;
-use nix::sys::prctl::{get_thp_disable, set_thp_disable};
+use mayfly_rpc::transport::Tcp;
+use mayfly_storage::device::LocalDevice;
+use mayfly_storage::metadata::MetadataStore;
+use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::code;
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, RELEASED_MARK, SCRATCH_MARK};
 use super::reclaim::KeptResults;
+use crate::activity::Recorder;
+use crate::control::{self, BypassWatch, Control, Site};
 use crate::node::{Node, Settings};
-use crate::peer::Tcp;
-use crate::store::Store;
-use crate::{control, fuse, process_table};
+use crate::{client, fuse};
 
-const OPEN_IMAGES_MAX: usize = 128;
+const OPEN_BACKING_FILES: usize = 128;
 /// How long a daemon that ends with results in its scratch tries to commit the last writes.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
 const IGNORED_SIGNALS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
 
 /// Runs the daemon that a [`Supervisor`](super::Supervisor) has started this process for.
 pub fn serve() -> Result<()> {
     abort_on_panic();
-    let may_use_huge_pages = get_thp_disable() == Ok(false);
+
     // For its heap and stacks, they would make an idle daemon several times its size.
     _ = set_thp_disable(true);
     SigSet::from_iter(IGNORED_SIGNALS).thread_set_mask()?;
@@ -62,7 +67,7 @@ pub fn serve() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build_local(Default::default())?;
-    let ended = runtime.block_on(run(&config, listener, lifeline, may_use_huge_pages));
+    let ended = runtime.block_on(run(&config, listener, lifeline));
     // Dropping it would wait for threads that may be stuck on a source or a destination.
     std::mem::forget(runtime);
     ended
@@ -87,19 +92,14 @@ fn take_inheritance() -> io::Result<(TcpListener, UnixStream)> {
     Ok((listener.into(), lifeline.into()))
 }
 
-async fn run(
-    config: &Config,
-    listener: TcpListener,
-    mut lifeline: UnixStream,
-    may_copy_code: bool,
-) -> Result<()> {
+async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -> Result<()> {
     let started = start(config, listener);
     let greeting = match &started {
         Ok(serving) => Greeting::Ready { without_fuse: serving.without_fuse.clone() },
         Err(error) => Greeting::Failed(format!("{error:#}")),
     };
     writeln!(lifeline, "{}", serde_json::to_string(&greeting)?)?;
-    let Serving { node, mount, .. } = started?;
+    let Serving { node, control, mount, .. } = started?;
     tracing::info!(pid = std::process::id(), "serving");
 
     lifeline.set_nonblocking(true)?;
@@ -107,11 +107,11 @@ async fn run(
     let (orders, pulses) = lifeline.split();
     tokio::select! {
         () = await_dismissal(config, orders) => {}
-        () = control::told_to_stop(&node) => {}
-        () = pulse(config, pulses, may_copy_code) => bail!("{} is gone", config.scratch.display()),
+        () = control.told_to_stop() => {}
+        () = pulse(config, pulses) => bail!("{} is gone", config.scratch.display()),
     }
     if control::unsaved_mark(&config.scratch).is_some() {
-        let _ = tokio::time::timeout(COMMIT_PATIENCE, node.commit_all()).await;
+        let _ = tokio::time::timeout(COMMIT_TIMEOUT, node.vfs.writer.commit_all()).await;
     }
     node.close();
     drop(mount);
@@ -120,13 +120,14 @@ async fn run(
 
 /// Returns when the supervisor says to stop, or is gone and nobody else could end this daemon.
 async fn await_dismissal(config: &Config, mut orders: impl AsyncRead + Unpin) {
-    let birth = |pid| process_table::start_time(pid).filter(|_| !process_table::is_zombie(pid));
-    let launcher = config.launcher.map(|pid| (pid, birth(pid)));
-    let (Err(_), Some((pid, born))) = (orders.read_u8().await, launcher) else { return };
+    let start_time =
+        |pid| process_table::start_time(pid).filter(|_| !process_table::is_zombie(pid));
+    let launcher = config.launcher.map(|pid| (pid, start_time(pid)));
+    let (Err(_), Some((pid, started))) = (orders.read_u8().await, launcher) else { return };
     tracing::warn!("the keeper has been killed");
     let is_attended = || {
-        config.node_folder.join(RELEASED_MARK).exists()
-            || config.node_folder.exists() && born.is_some() && birth(pid) == born
+        config.node_dir.join(RELEASED_MARK).exists()
+            || config.node_dir.exists() && started.is_some() && start_time(pid) == started
     };
     while is_attended() && control::unsaved_mark(&config.scratch).is_some() {
         tokio::time::sleep(PULSE_INTERVAL).await;
@@ -135,61 +136,91 @@ async fn await_dismissal(config: &Config, mut orders: impl AsyncRead + Unpin) {
 
 struct Serving {
     node: Node,
+    control: Rc<Control>,
     mount: Option<fuse::Mount>,
     without_fuse: Option<String>,
 }
 
 fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
-    let settings = Settings {
+    let (scratch, node_dir) = (&config.scratch, &config.node_dir);
+    // An empty store would pass for a job that has written nothing.
+    ensure!(
+        !config.is_rescue || MetadataStore::exists(scratch),
+        "the journal in {} is gone",
+        scratch.display()
+    );
+    let node = Node::start(Settings {
         rank: Rank(config.rank),
-        nodes: u16::try_from(config.peers.len())?,
+        map: ClusterMap::first(u16::try_from(config.peers.len())?, config.copies),
         secret: config.secret,
-        scratch: config.scratch.clone(),
-        node_folder: config.node_folder.clone(),
+        node_dir: node_dir.clone(),
+        paths: config.paths.clone(),
         capacity_bytes: config.capacity_bytes,
         memory_bytes: config.memory_bytes,
-        open_images_max: OPEN_IMAGES_MAX,
-        copies: config.copies,
+        open_files: OPEN_BACKING_FILES,
         deadline: config.deadline,
-    };
-    let transport = Tcp::new(listener, config.peers.clone(), &config.secret)?;
-    // An empty store would pass for a job that has written nothing.
-    let is_lost = config.is_rescue && !Store::exists(&config.scratch);
-    ensure!(!is_lost, "the journal in {} is gone", config.scratch.display());
-    let start = if config.is_rescue { Node::start_for_rescue } else { Node::start };
-    let node = start(settings, Rc::new(transport))?;
-    crate::staging::of(&node).mount.set_paths(config.paths.clone());
+        is_rescue: config.is_rescue,
+        clock: LogicalClock::starting_at(now_ns() as u64),
+        device: Rc::new(
+            LocalDevice::open(scratch)
+                .with_context(|| format!("cannot use {}", scratch.display()))?,
+        ),
+        transport: Rc::new(Tcp::new(listener, config.peers.clone(), &config.secret)?),
+    })?;
+    let Node { router, dependencies, vfs, .. } = &node;
     // The wait stalls this daemon, so it must end well before peers take that for a fault.
-    let (socket, patience) = (config.room_socket.clone(), config.deadline / 4);
-    let kept = KeptResults::new(socket, config.reclaimable_bytes, patience);
-    node.room.reclaimer.get_or_init(|| Box::new(kept));
-    node.serve_clients().context("cannot listen for programs")?;
-    control::serve(&node, &config.host).context("cannot listen for the mayfly command")?;
+    let kept = KeptResults::new(
+        config.reclaim_socket.clone(),
+        config.reclaimable_bytes,
+        config.deadline / 4,
+    );
+    dependencies.chunks.space.set_reclaimer(kept);
 
-    let mut serving = Serving { node, mount: None, without_fuse: None };
-    if let Some(wanted) = &config.fuse {
-        fuse::withdraw(&wanted.path, &config.node_folder);
-        control::watch_mount_point(&serving.node, &wanted.path);
-        match fuse::mount(&serving.node, &wanted.path, wanted.allow_other) {
-            Ok(mount) => serving.mount = Some(mount),
-            Err(error) if wanted.required => return Err(error),
-            Err(error) => serving.without_fuse = Some(format!("{error:#}")),
+    let recorder = Rc::new(Recorder::new(vfs));
+    let recovered = {
+        let router = router.clone();
+        async move { router.opened().await }
+    };
+    client::serve(vfs, dependencies, &recorder, node_dir, recovered)
+        .context("cannot listen for programs")?;
+    let mount_point = match &config.fuse {
+        Some(wanted) => {
+            fuse::withdraw(&wanted.path, node_dir);
+            Some(&wanted.path)
         }
-    } else if let Some(mount) = config.paths.mounts.first().filter(|_| !config.is_rescue) {
-        control::watch_mount_point(&serving.node, mount);
+        None => config.paths.mounts.first().filter(|_| !config.is_rescue),
+    };
+    let bypass = mount_point.and_then(|path| BypassWatch::begin(path, node_dir));
+    let site = Site {
+        host: config.host.clone(),
+        scratch: scratch.clone(),
+        node_dir: node_dir.clone(),
+        bypass,
+    };
+    let control = Control::start(&node, &recorder, site);
+    control::listen(control.clone(), node_dir).context("cannot listen for the mayfly command")?;
+
+    let (mut mount, mut without_fuse) = (None, None);
+    if let Some(wanted) = &config.fuse {
+        match fuse::mount(vfs, dependencies, &recorder, node_dir, &wanted.path, wanted.allow_other)
+        {
+            Ok(mounted) => mount = Some(mounted),
+            Err(error) if wanted.required => return Err(error),
+            Err(error) => without_fuse = Some(format!("{error:#}")),
+        }
     }
-    Ok(serving)
+    Ok(Serving { node, control, mount, without_fuse })
 }
 
 /// The one timer of an idle daemon. Returns once the scratch is lost.
-async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin, mut may_copy_code: bool) {
+async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin) {
     let mark = config.scratch.join(SCRATCH_MARK);
     while !matches!(mark.try_exists(), Ok(false)) {
         if config.fuse.is_some() {
             // If the supervisor is gone, reading the lifeline tells.
             let _ = lifeline.write_u8(b'.').await;
         }
-        may_copy_code = may_copy_code && !code::speed_up_if_busy();
+
         tokio::time::sleep(PULSE_INTERVAL).await;
     }
 }

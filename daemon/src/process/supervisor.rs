@@ -15,10 +15,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use mayfly_base::process_table;
 
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
 use crate::fuse::Standby;
-use crate::process_table;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 /// How long after its peers have given up on a daemon that serves FUSE it counts as hung.
@@ -63,7 +63,7 @@ impl Supervisor {
         let thread = thread::Builder::new().spawn(move || {
             let end = watch.keep_running(&report);
             if let Some(fuse) = &watch.config.fuse {
-                crate::fuse::withdraw(&fuse.path, &watch.config.node_folder);
+                crate::fuse::withdraw(&fuse.path, &watch.config.node_dir);
             }
             drop(watch);
             report(end.unwrap_or_else(|error| Change::Lost(format!("{error:#}"))));
@@ -116,7 +116,7 @@ impl Watch {
         let mut failed_starts = 0;
         loop {
             let fuse = self.config.fuse.as_ref();
-            let standby = fuse.map(|fuse| Standby::listen(&fuse.path, &self.config.node_folder));
+            let standby = fuse.map(|fuse| Standby::listen(&fuse.path, &self.config.node_dir));
             let standby = standby.transpose().context("cannot stand by for the FUSE mount")?;
             let Some(lifeline) = self.spawn()? else { return Ok(Change::Stopped) };
             let mut lines = BufReader::new(&lifeline).lines();
@@ -176,7 +176,7 @@ impl Watch {
             }
             if !silence.is_zero() && process_table::is_zombie(child.id() as i32) {
                 standby.inspect(|standby| standby.empty_cache());
-                crate::fuse::withdraw(&fuse.path, &self.config.node_folder);
+                crate::fuse::withdraw(&fuse.path, &self.config.node_dir);
             }
         }
     }

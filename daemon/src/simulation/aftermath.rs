@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
+use mayfly_base::{Error, Result};
 use mayfly_protocol::Errno;
 use mayfly_protocol::limits::PAIR_BYTES;
 use tokio::time::{Instant, sleep};
@@ -14,9 +15,8 @@ use super::agreement::assert_same;
 use super::cluster::DEADLINE;
 use super::contention::{RIVALS, Turn, compete, unless_raced};
 use super::program::Program;
+use super::scenario::Scenario;
 use super::script::noise;
-use super::weather::Stage;
-use crate::error::{Error, Result};
 use crate::node::Node;
 
 const PART_BYTES: u64 = 5000;
@@ -26,7 +26,7 @@ type Saved<T> = RefCell<[Option<T>; RIVALS as usize]>;
 
 /// Each rival rewrites a file of its own from any node, after a truncation or in place. The file
 /// has a part on most nodes when it is long, and other nodes keep it open.
-pub(super) async fn saved_bytes_stay(stage: &Stage) {
+pub(super) async fn saved_bytes_stay(scenario: &Scenario) {
     let path = |rival| format!("saved-{rival}");
     let part = |version: u64, index: u64| noise(version * 8 + index, PART_BYTES);
     let verify = async |program: Program, rival, (version, parts)| {
@@ -36,28 +36,30 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
             let what = format!("part {index} of {}", path(rival));
             assert_same(&file.read(offset, PART_BYTES).await?, &expected, &what);
             // A cached copy would hide damage at the owner.
-            let stored =
-                async move |node: &Node, ino| node.read_verified(ino, offset, PART_BYTES).await;
+            let stored = async move |node: &Node, ino| {
+                node.vfs.reader.read_verified(ino, offset, PART_BYTES).await
+            };
             assert_same(&file.call(stored).await?, &expected, &what);
         }
         Ok::<_, Error>(())
     };
     let mut readers = Vec::new();
     for rival in 0..RIVALS {
-        stage.anyone().write_file(&path(rival), noise(0, 10)).await.unwrap();
-        for rank in stage.cluster.ranks().filter(|rank| u64::from(rank.0) != rival) {
-            readers.push(stage.cluster.program(rank).open(&path(rival), O_RDONLY).await.unwrap());
+        scenario.anyone().write_file(&path(rival), noise(0, 10)).await.unwrap();
+        for rank in scenario.cluster.ranks().filter(|rank| u64::from(rank.0) != rival) {
+            readers
+                .push(scenario.cluster.program(rank).open(&path(rival), O_RDONLY).await.unwrap());
         }
     }
     // A rival often stops once a fault has touched it, so that no later save covers the damage.
     let (saved, stopped) = (Saved::default(), RefCell::new(Vec::new()));
-    compete(stage, "save", async |Turn { program, rival, round, mut random }| {
+    compete(scenario, "save", async |Turn { program, rival, round, mut random }| {
         if stopped.borrow().contains(&rival) {
             return Ok(());
         }
         let earlier = saved.borrow()[rival as usize];
         if let Some(earlier) = earlier.filter(|_| random.u8(..4) == 0) {
-            verify(stage.anyone(), rival, earlier).await?;
+            verify(scenario.anyone(), rival, earlier).await?;
         }
         saved.borrow_mut()[rival as usize] = None;
         let began = Instant::now();
@@ -81,13 +83,13 @@ pub(super) async fn saved_bytes_stay(stage: &Stage) {
     drop(readers);
     for (rival, saved) in (0..).zip(saved.take()) {
         if let Some(saved) = saved {
-            verify(stage.anyone(), rival, saved).await.unwrap();
+            verify(scenario.anyone(), rival, saved).await.unwrap();
         }
     }
 }
 
 /// One node removes a name, or renames it away, and another puts a new file there as soon as it can.
-pub(super) async fn removals_spare_newer_files(stage: &Stage) {
+pub(super) async fn removals_spare_newer_files(scenario: &Scenario) {
     let path = |rival| format!("removed-{rival}");
     let create = async |program: Program, rival, bytes: Bytes| -> Result<()> {
         let file = program.open(&path(rival), O_CREAT | O_RDWR | libc::O_EXCL).await?;
@@ -97,11 +99,11 @@ pub(super) async fn removals_spare_newer_files(stage: &Stage) {
     let saved = Saved::<Bytes>::default();
     let verify = async |rival: u64| {
         let Some(expected) = saved.borrow()[rival as usize].clone() else { return Ok(()) };
-        let found = stage.anyone().read_file(&path(rival)).await?;
+        let found = scenario.anyone().read_file(&path(rival)).await?;
         assert_same(&found, &expected, &path(rival));
         Ok::<_, Error>(())
     };
-    compete(stage, "remove", async |Turn { program, rival, round, mut random }| {
+    compete(scenario, "remove", async |Turn { program, rival, round, mut random }| {
         verify(rival).await?;
         let existed = saved.borrow_mut()[rival as usize].take().is_some();
         let away = random.bool().then(|| format!("away-{rival}-{round}"));
@@ -115,10 +117,10 @@ pub(super) async fn removals_spare_newer_files(stage: &Stage) {
         if !existed {
             // There may be no file, and then the new one would be the one to go.
             remove.await?;
-            return put_back(stage, rival, round, &create, &saved).await;
+            return put_back(scenario, rival, round, &create, &saved).await;
         }
         let (removed, created) =
-            tokio::join!(remove, put_back(stage, rival, round, &create, &saved));
+            tokio::join!(remove, put_back(scenario, rival, round, &create, &saved));
         removed.and(created)
     })
     .await;
@@ -129,7 +131,7 @@ pub(super) async fn removals_spare_newer_files(stage: &Stage) {
 
 /// Tries for a while to make a rival's file, whose name must be free.
 async fn put_back(
-    stage: &Stage,
+    scenario: &Scenario,
     rival: u64,
     round: u64,
     create: &impl AsyncFn(Program, u64, Bytes) -> Result<()>,
@@ -137,7 +139,7 @@ async fn put_back(
 ) -> Result<()> {
     let bytes = noise(round * RIVALS + rival, 100);
     for pause_ms in [1, 4, 16, 64, 1000, 4000] {
-        match create(stage.anyone(), rival, bytes.clone()).await {
+        match create(scenario.anyone(), rival, bytes.clone()).await {
             Err(error) if error.errno == Errno::EEXIST => {}
             created => return created.map(|()| saved.borrow_mut()[rival as usize] = Some(bytes)),
         }

@@ -12,13 +12,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use mayfly_base::Result;
 use mayfly_protocol::{Attr, AttrChange, Rank};
 
 use super::local::{self, Local};
 use super::program::{Descriptor, Program, Tree, summary};
+use super::scenario::Scenario;
 use super::script::{Operation, Step, Usage, noise};
-use super::weather::Stage;
-use crate::error::Result;
 
 /// A script writes no more than this, so that it fits on any one node.
 pub(super) const WRITTEN_BYTES_MAX: u64 = 3 << 20;
@@ -32,7 +32,7 @@ struct OpenFile {
 }
 
 struct Agreement<'a> {
-    stage: &'a Stage,
+    scenario: &'a Scenario,
     top: &'a str,
     local: Local,
     files: Vec<OpenFile>,
@@ -45,14 +45,14 @@ struct Agreement<'a> {
     unsettled: Vec<String>,
 }
 
-pub(super) async fn agree(stage: &Stage, top: &str, script: &[Step]) {
-    let cluster = &stage.cluster;
-    let local = Local { top: cluster.folder().join(top) };
+pub(super) async fn agree(scenario: &Scenario, top: &str, script: &[Step]) {
+    let cluster = &scenario.cluster;
+    let local = Local { top: cluster.dir().join(top) };
     std::fs::create_dir(&local.top).unwrap();
-    stage.anyone().make_directory(top).await.unwrap();
+    scenario.anyone().make_directory(top).await.unwrap();
     let (files, dirty) = (Vec::new(), Vec::new());
     let mut agreement = Agreement {
-        stage,
+        scenario,
         top,
         local,
         files,
@@ -61,12 +61,12 @@ pub(super) async fn agree(stage: &Stage, top: &str, script: &[Step]) {
         before_failure: None,
         unsettled: Vec::new(),
     };
-    stage.begin().await;
+    scenario.begin().await;
     _ = agreement.follow(script).await;
     agreement.files.clear();
     agreement.note_unsettled();
     agreement.dirty.clear();
-    stage.end().await;
+    scenario.end().await;
     agreement.compare_trees().await;
 }
 
@@ -77,7 +77,7 @@ fn describe(attr: Attr) -> Vec<u8> {
 impl Agreement<'_> {
     async fn follow(&mut self, script: &[Step]) -> Result<()> {
         for &Step { node, operation } in script {
-            let rank = Rank(u16::from(node) % self.stage.cluster.setup.nodes);
+            let rank = Rank(u16::from(node) % self.scenario.cluster.setup.nodes);
             let pick = |pick: u8| usize::from(pick).checked_rem(self.files.len());
             match operation {
                 Operation::Pause { milliseconds } => {
@@ -113,21 +113,21 @@ impl Agreement<'_> {
         if self.dirty.first().is_some_and(|file| file.descriptor.program.rank != rank) {
             self.commit().await?;
         }
-        Ok(self.stage.cluster.program(rank))
+        Ok(self.scenario.cluster.program(rank))
     }
 
     fn note(&self, rank: Rank, step: String) {
-        self.stage.cluster.note(format!("{} on node {rank}: {step}", self.top));
+        self.scenario.cluster.note(format!("{} on node {rank}: {step}", self.top));
     }
 
-    /// Takes a step in the model too. An error means that a storm has cut the step short.
+    /// Takes a step in the model too. An error means that a fault has cut the step short.
     fn compare(
         &mut self,
         found: Result<Vec<u8>>,
         model: impl FnOnce(&Local) -> io::Result<Vec<u8>>,
     ) -> Result<()> {
         if let Err(error) = &found
-            && self.stage.excuses(error)
+            && self.scenario.excuses(error)
         {
             self.before_failure = Some(self.local.tree());
             self.note_unsettled();
@@ -187,9 +187,9 @@ impl Agreement<'_> {
         let file = self.files[index].clone();
         let Descriptor { program, ino, .. } = &*file.descriptor;
         let maps = matches!(usage, Usage::Map { .. } | Usage::WriteMapped { .. });
-        // Mapped chunks cannot be evicted, and might leave no room for the script's bytes.
+        // Mapped chunks cannot be evicted, and might leave no space for the script's bytes.
         if self.written_bytes + usage.written_bytes() > WRITTEN_BYTES_MAX
-            || (maps && self.stage.is_cramped())
+            || (maps && self.scenario.is_cramped())
         {
             return Ok(());
         }
@@ -215,12 +215,12 @@ impl Agreement<'_> {
     fn compare_mappings(&self) {
         for OpenFile { descriptor, local, mapped } in &self.files {
             if let Some((offset, length)) = *mapped
-                && !self.stage.is_stormy()
+                && !self.scenario.may_fail()
                 && !self.dirty.iter().any(|dirty| dirty.descriptor.ino == descriptor.ino)
             {
                 let what = format!("the mapping of {} from {offset}", descriptor.ino);
                 let expected = local::read(local, offset, length).unwrap();
-                assert_same(&descriptor.read_image(offset, length), &expected, &what);
+                assert_same(&descriptor.read_backing_file(offset, length), &expected, &what);
             }
         }
     }
@@ -242,16 +242,18 @@ impl Agreement<'_> {
                 (Some(_), Some((_, content))) if vague.contains(content) => true,
                 (Some(_), Some(_)) if unsettled.contains(path) => true,
                 // A change that a lost node was part of stays half done.
-                (Some(found), Some(model)) if self.stage.has_lost_a_node() && before.is_some() => {
+                (Some(found), Some(model))
+                    if self.scenario.has_lost_a_node() && before.is_some() =>
+                {
                     found.1 == model.1
                 }
                 (found, model) => found == model,
             };
-        for program in [self.stage.anyone(), self.stage.anyone()] {
+        for program in [self.scenario.anyone(), self.scenario.anyone()] {
             let found = program.tree(self.top).await.unwrap();
             let models = [Some(&after), before.as_ref()].into_iter().flatten();
             let mut paths = found.keys().chain(models.clone().flat_map(Tree::keys));
-            let agrees = if self.stage.has_lost_a_node() {
+            let agrees = if self.scenario.has_lost_a_node() {
                 paths.all(|path| models.clone().any(|model| fits(path, &found, model)))
             } else {
                 models.clone().any(|model| paths.clone().all(|path| fits(path, &found, model)))
@@ -264,24 +266,26 @@ impl Agreement<'_> {
 
 async fn apply(file: &Descriptor, usage: Usage, bytes: Bytes) -> Result<Vec<u8>> {
     let allocate = async |mode, offset, length| {
-        file.call(async move |node, ino| node.allocate(ino, mode, offset, length).await).await
+        file.call(async move |node, ino| node.vfs.files.allocate(ino, mode, offset, length).await)
+            .await
     };
     match usage {
         Usage::Write { offset, .. } => file.write(offset, bytes).await?,
         Usage::Append { .. } => return Ok(file.append(bytes).await?.to_string().into()),
         Usage::Read { offset, length } => return file.read(offset, length).await,
         Usage::Copy { offset, length } => {
-            let read = file.call(async move |node, ino| node.read(ino, offset, length).await);
+            let read =
+                file.call(async move |node, ino| node.vfs.reader.read(ino, offset, length).await);
             return Ok(read.await?.into());
         }
         Usage::Map { offset, length } => {
             file.map(offset, length, false).await?;
-            return Ok(file.read_image(offset, length));
+            return Ok(file.read_backing_file(offset, length));
         }
         Usage::WriteMapped { offset, length } => {
             file.map(offset, length, true).await?;
             let within = length.min(file.stat().await?.size.saturating_sub(offset));
-            file.image.write_all_at(&bytes[..within as usize], offset).unwrap();
+            file.backing.write_all_at(&bytes[..within as usize], offset).unwrap();
             let committed = file.commit().await;
             file.end_writable_mapping();
             committed?;
@@ -299,7 +303,7 @@ async fn apply(file: &Descriptor, usage: Usage, bytes: Bytes) -> Result<Vec<u8>>
         Usage::Stat => {
             let attr = file.stat().await?;
             // The size stays short of a lost write, which `close` would report.
-            file.call(async |node, ino| node.check_writes(ino)).await?;
+            file.call(async |node, ino| node.vfs.writer.check(ino)).await?;
             return Ok(describe(attr));
         }
         Usage::Commit => file.commit().await?,

@@ -13,16 +13,20 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
+use mayfly_base::Counter;
+use mayfly_base::clock::LogicalClock;
+use mayfly_cluster::ClusterMap;
 use mayfly_protocol::{Ino, Rank};
+use mayfly_staging::InstancePaths;
+use mayfly_storage::chunks::Extent;
+use mayfly_storage::device::LocalDevice;
+use mayfly_vfs::Origin;
 use tempfile::TempDir;
 use tokio::sync::Notify;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::Instant;
 
 use super::network::Network;
-use crate::cache::Origin;
-use crate::counters::Counter;
-use crate::home::Piece;
 use crate::node::{Node, Settings};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(30);
@@ -34,7 +38,7 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Setup {
+pub(super) struct Setup {
     pub(super) seed: u64,
     pub(super) nodes: u16,
     pub(super) copies: u8,
@@ -44,11 +48,11 @@ pub(crate) struct Setup {
     /// What a connection takes before its writer has to wait.
     pub(super) window_bytes: usize,
     /// For the whole cluster, which has the descriptors of one process.
-    pub(super) open_images_max: usize,
+    pub(super) open_files: usize,
 }
 
 impl Setup {
-    pub(crate) fn roomy(nodes: u16, copies: u8) -> Setup {
+    pub(super) fn ample(nodes: u16, copies: u8) -> Setup {
         let (capacity_bytes, memory_bytes) = (1 << 30, 256 << 20);
         Setup {
             seed: 0,
@@ -58,7 +62,7 @@ impl Setup {
             memory_bytes,
             delay_ms_max: 8,
             window_bytes: 300 << 10,
-            open_images_max: 512,
+            open_files: 512,
         }
     }
 }
@@ -75,7 +79,7 @@ struct Host {
     lost: Cell<bool>,
     pauses: Rc<Pauses>,
     /// Writes that lie in the programs' shared memory, in order.
-    posted: Rc<RefCell<BTreeMap<u64, (Ino, Piece)>>>,
+    posted: Rc<RefCell<BTreeMap<u64, (Ino, Extent)>>>,
 }
 
 /// A daemon's tasks are not polled while any pause lasts.
@@ -85,20 +89,20 @@ struct Pauses {
     daemon: Cell<Option<Waker>>,
 }
 
-pub(crate) struct Cluster {
+pub(super) struct Cluster {
     pub(super) setup: Setup,
-    pub(crate) network: Rc<Network>,
+    pub(super) network: Rc<Network>,
     pub(super) serials: Counter,
     random: RefCell<Rng>,
     hosts: Vec<Host>,
     changed: Notify,
     began: Instant,
     history: RefCell<Vec<String>>,
-    folder: TempDir,
+    dir: TempDir,
 }
 
 /// Runs `test` on a fresh cluster. A failure prints what led up to it.
-pub(crate) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> T) -> T {
+pub(super) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> T) -> T {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let report = std::panic::take_hook();
@@ -108,6 +112,7 @@ pub(crate) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> 
         }));
     });
     PANICKED.set(false);
+    mayfly_staging::run_blocking_calls_inline();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     LocalSet::new().block_on(&runtime.unwrap(), async {
@@ -122,7 +127,7 @@ pub(crate) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> 
 impl Cluster {
     fn new(setup: Setup) -> Cluster {
         let mut random = Rng::with_seed(setup.seed);
-        let folder = tempfile::Builder::new().prefix("mayfly-simulation").tempdir_in("/dev/shm");
+        let dir = tempfile::Builder::new().prefix("mayfly-simulation").tempdir_in("/dev/shm");
         Cluster {
             setup,
             network: Network::new(random.fork(), setup.delay_ms_max, setup.window_bytes),
@@ -132,7 +137,7 @@ impl Cluster {
             changed: Notify::new(),
             began: Instant::now(),
             history: RefCell::default(),
-            folder: folder.unwrap(),
+            dir: dir.unwrap(),
         }
     }
 
@@ -149,12 +154,12 @@ impl Cluster {
         self.random.borrow_mut().fork()
     }
 
-    pub(super) fn folder(&self) -> &Path {
-        self.folder.path()
+    pub(super) fn dir(&self) -> &Path {
+        self.dir.path()
     }
 
     pub(super) fn scratch(&self, rank: Rank) -> PathBuf {
-        self.folder().join(format!("scratch-{rank}"))
+        self.dir().join(format!("scratch-{rank}"))
     }
 
     pub(super) fn note(&self, event: impl std::fmt::Display) {
@@ -166,26 +171,29 @@ impl Cluster {
     }
 
     /// The daemon, if it runs. A kill is complete only once this is dropped.
-    pub(crate) fn node(&self, rank: Rank) -> Option<Node> {
+    pub(super) fn node(&self, rank: Rank) -> Option<Node> {
         self.hosts[rank.index()].daemon.borrow().as_ref().map(|daemon| daemon.node.clone())
     }
 
     pub(super) fn settings(&self, rank: Rank) -> Settings {
         let Setup { nodes, copies, capacity_bytes, memory_bytes, .. } = self.setup;
-        let (scratch, node_folder) =
-            (self.scratch(rank), self.folder().join(format!("run-{rank}")));
-        [&scratch, &node_folder].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
+        let (scratch, node_dir) = (self.scratch(rank), self.dir().join(format!("run-{rank}")));
+        [&scratch, &node_dir].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
         Settings {
             rank,
-            nodes,
+            map: ClusterMap::first(nodes, copies),
             secret: SECRET,
-            scratch,
-            node_folder,
+            node_dir,
+            paths: InstancePaths::default(),
             capacity_bytes,
             memory_bytes,
-            open_images_max: self.setup.open_images_max / usize::from(nodes) + 1,
-            copies,
+            open_files: self.setup.open_files / usize::from(nodes) + 1,
             deadline: DEADLINE,
+            is_rescue: false,
+            // A simulation must not depend on when it runs.
+            clock: LogicalClock::starting_at(0),
+            device: Rc::new(LocalDevice::open(&scratch).unwrap()),
+            transport: self.network.listen(rank),
         }
     }
 
@@ -206,7 +214,7 @@ impl Cluster {
             None => Poll::Ready(()),
         }));
         let entered = tasks.enter();
-        let node = Node::start(self.settings(rank), self.network.listen(rank)).unwrap();
+        let node = Node::start(self.settings(rank)).unwrap();
         drop(entered);
         *host.daemon.borrow_mut() = Some(Daemon { tasks, node });
         let serials: Vec<u64> = host.posted.borrow().keys().copied().collect();
@@ -215,10 +223,7 @@ impl Cluster {
     }
 
     pub(super) fn kill(&self, rank: Rank) {
-        if let Some(Daemon { tasks, node }) = self.hosts[rank.index()].daemon.take() {
-            drop(tasks);
-            node.drop_all_streams();
-        }
+        self.hosts[rank.index()].daemon.take();
     }
 
     pub(super) async fn pause(&self, rank: Rank, duration: Duration) {
@@ -237,10 +242,10 @@ impl Cluster {
         self.changed.notify_waiters();
     }
 
-    /// Posts a write, as the shim does: it outlives a daemon that has not shipped it.
-    pub(super) fn post(&self, rank: Rank, ino: Ino, piece: Piece) {
+    /// Posts a write, as the shim does: it outlives a daemon that has not flushed it.
+    pub(super) fn post(&self, rank: Rank, ino: Ino, extent: Extent) {
         let (host, serial) = (&self.hosts[rank.index()], self.serials.next());
-        host.posted.borrow_mut().insert(serial, (ino, piece));
+        host.posted.borrow_mut().insert(serial, (ino, extent));
         host.take_write(serial);
     }
 
@@ -255,7 +260,7 @@ impl Cluster {
             let task = host.daemon.borrow().as_ref().map(|Daemon { tasks, node }| {
                 let (node, work) = (node.clone(), work.clone());
                 tasks.spawn_local(async move {
-                    node.recovered().await;
+                    node.router.opened().await;
                     work(&node).await
                 })
             });
@@ -276,11 +281,11 @@ impl Cluster {
 impl Host {
     fn take_write(&self, serial: u64) {
         let Some(Daemon { tasks, node }) = &*self.daemon.borrow() else { return };
-        let (ino, piece) = self.posted.borrow()[&serial].clone();
+        let (ino, extent) = self.posted.borrow()[&serial].clone();
         let posted = self.posted.clone();
         let free = move || _ = posted.borrow_mut().remove(&serial);
         let _entered = tasks.enter();
-        node.queue_write(ino, piece, Origin::Client(Box::new(free)));
+        node.vfs.writer.queue(ino, extent, Origin::Client(Box::new(free)));
     }
 }
 

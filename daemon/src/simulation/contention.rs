@@ -1,6 +1,6 @@
 //! Contention: programs on several nodes use the same files at once, and a promise must hold.
 //!
-//! A call that a storm has made fail may or may not have taken effect, but undoes no later one.
+//! A call that a fault has made fail may or may not have taken effect, but undoes no later one.
 //! One that returned must have.
 
 use std::cell::{Cell, RefCell};
@@ -11,51 +11,55 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures::future::{LocalBoxFuture, join_all};
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
+use mayfly_base::{Error, Result};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{AttrChange, Errno, Ino, LockMode};
 
 use super::aftermath::{removals_spare_newer_files, saved_bytes_stay};
 use super::agreement::assert_same;
 use super::program::{Descriptor, Program};
+use super::scenario::Scenario;
 use super::script::noise;
-use super::weather::Stage;
-use crate::error::{Error, Result};
 
 pub(super) const RIVALS: u64 = 3;
 const ROUNDS: u64 = 6;
 
-pub(super) type Workload = for<'a> fn(&'a Stage) -> LocalBoxFuture<'a, ()>;
+pub(super) type Workload = for<'a> fn(&'a Scenario) -> LocalBoxFuture<'a, ()>;
 
 pub(super) const WORKLOADS: [Workload; 10] = [
-    |stage| Box::pin(saved_bytes_stay(stage)),
-    |stage| Box::pin(removals_spare_newer_files(stage)),
-    |stage| Box::pin(appends_land_once(stage)),
-    |stage| Box::pin(checkpoints_are_whole(stage)),
-    |stage| Box::pin(renames_keep_every_name(stage)),
-    |stage| Box::pin(locks_exclude(stage)),
-    |stage| Box::pin(stripes_do_not_clash(stage)),
-    |stage| Box::pin(rewrites_show_no_zeros(stage)),
-    |stage| Box::pin(churn(stage)),
-    |stage| Box::pin(super::mappers::mappers_keep_their_bytes(stage)),
+    |scenario| Box::pin(saved_bytes_stay(scenario)),
+    |scenario| Box::pin(removals_spare_newer_files(scenario)),
+    |scenario| Box::pin(appends_land_once(scenario)),
+    |scenario| Box::pin(checkpoints_are_whole(scenario)),
+    |scenario| Box::pin(renames_keep_every_name(scenario)),
+    |scenario| Box::pin(locks_exclude(scenario)),
+    |scenario| Box::pin(stripes_do_not_clash(scenario)),
+    |scenario| Box::pin(rewrites_show_no_zeros(scenario)),
+    |scenario| Box::pin(churn(scenario)),
+    |scenario| Box::pin(super::mappers::mappers_keep_their_bytes(scenario)),
 ];
 
 /// Has each rival do some rounds of `work`, each on any node.
-pub(super) async fn compete(stage: &Stage, name: &str, work: impl AsyncFn(Turn) -> Result<()>) {
-    stage.begin().await;
+pub(super) async fn compete(
+    scenario: &Scenario,
+    name: &str,
+    work: impl AsyncFn(Turn) -> Result<()>,
+) {
+    scenario.begin().await;
     let rival = async |rival| {
-        let mut random = stage.cluster.random();
+        let mut random = scenario.cluster.random();
         for round in 0..ROUNDS {
-            let program = stage.anyone();
+            let program = scenario.anyone();
             let label = format!("{name} {rival}.{round} on node {}", program.rank);
-            stage.cluster.note(format!("{label} begins"));
+            scenario.cluster.note(format!("{label} begins"));
             let done = work(Turn { program, rival, round, random: random.fork() }).await;
-            stage.cluster.note(format!("{label} ends"));
-            let pause_ms = if stage.weathered(done).is_some() { 3 } else { 20_000 };
+            scenario.cluster.note(format!("{label} ends"));
+            let pause_ms = if scenario.tolerated(done).is_some() { 3 } else { 20_000 };
             tokio::time::sleep(Duration::from_millis(random.u64(..pause_ms))).await;
         }
     };
     join_all((0..RIVALS).map(rival)).await;
-    stage.end().await;
+    scenario.end().await;
 }
 
 pub(super) struct Turn {
@@ -72,21 +76,21 @@ pub(super) fn unless_raced<T>(result: Result<T>, errnos: &[Errno]) -> Result<()>
         .or_else(|error| if errnos.contains(&error.errno) { Ok(()) } else { Err(error) })
 }
 
-async fn appends_land_once(stage: &Stage) {
+async fn appends_land_once(scenario: &Scenario) {
     const RECORD_BYTES: u64 = 700;
     const START: u64 = CHUNK_BYTES - 5 * RECORD_BYTES - 1;
-    let file = stage.anyone().open("log", O_CREAT | O_RDWR).await.unwrap();
+    let file = scenario.anyone().open("log", O_CREAT | O_RDWR).await.unwrap();
     file.change(AttrChange { size: Some(START), ..AttrChange::default() }).await.unwrap();
     drop(file);
     let acknowledged = RefCell::new(Vec::new());
-    compete(stage, "append", async |Turn { program, rival, round, .. }| {
+    compete(scenario, "append", async |Turn { program, rival, round, .. }| {
         let record = noise(rival * ROUNDS + round, RECORD_BYTES);
         let end = program.open("log", O_RDWR).await?.append(record.clone()).await?;
         acknowledged.borrow_mut().push((end, record));
         Ok(())
     })
     .await;
-    let log = stage.anyone().read_file("log").await.unwrap();
+    let log = scenario.anyone().read_file("log").await.unwrap();
     for (end, record) in acknowledged.take() {
         assert_same(&log[(end - RECORD_BYTES) as usize..end as usize], &record, "a record");
     }
@@ -98,7 +102,7 @@ async fn appends_land_once(stage: &Stage) {
 }
 
 /// A file that is replaced by a rename is always there, whole, and never goes back in time.
-async fn checkpoints_are_whole(stage: &Stage) {
+async fn checkpoints_are_whole(scenario: &Scenario) {
     const PARTS: [u64; 3] = [8, CHUNK_BYTES - 2000, 2 * CHUNK_BYTES];
     const PART_BYTES: u64 = 5000;
     let save = async |program: Program, version: u64| {
@@ -120,9 +124,9 @@ async fn checkpoints_are_whole(stage: &Stage) {
         }
         Ok::<_, Error>(version)
     };
-    save(stage.anyone(), 0).await.unwrap();
+    save(scenario.anyone(), 0).await.unwrap();
     let saved = Cell::new(0);
-    compete(stage, "checkpoint", async |Turn { program, rival, round, .. }| {
+    compete(scenario, "checkpoint", async |Turn { program, rival, round, .. }| {
         if rival == 0 {
             save(program, round + 1).await?;
             saved.set(round + 1);
@@ -136,44 +140,44 @@ async fn checkpoints_are_whole(stage: &Stage) {
         Ok(())
     })
     .await;
-    assert!(load(stage.anyone()).await.unwrap() >= saved.get());
+    assert!(load(scenario.anyone()).await.unwrap() >= saved.get());
 }
 
-/// Files, and folders that move into each other, each keep exactly one name below the top.
-async fn renames_keep_every_name(stage: &Stage) {
-    const FOLDERS: usize = 3;
+/// Files, and directories that move into each other, each keep exactly one name below the top.
+async fn renames_keep_every_name(scenario: &Scenario) {
+    const DIRECTORIES: usize = 3;
     const TOKENS: usize = 5;
-    let program = stage.anyone();
+    let program = scenario.anyone();
     program.make_directory("tokens").await.unwrap();
     let mut places: Vec<Ino> = vec![program.stat("tokens").await.unwrap().ino];
     for token in 0..TOKENS {
         let path = format!("tokens/{token}a");
-        if token < FOLDERS {
+        if token < DIRECTORIES {
             program.make_directory(&path).await.unwrap();
             places.push(program.stat(&path).await.unwrap().ino);
         } else {
             program.write_file(&path, noise(0, 10)).await.unwrap();
         }
     }
-    compete(stage, "rename", async |Turn { program, mut random, .. }| {
+    compete(scenario, "rename", async |Turn { program, mut random, .. }| {
         let token = random.usize(..TOKENS);
         let (to, new) =
             (*random.choice(&places).unwrap(), format!("{token}{}", random.char('a'..='b')));
         for (&from, letter) in places.iter().flat_map(|place| [(place, 'a'), (place, 'b')]) {
             let (old, new) = (format!("{token}{letter}"), new.clone());
             let rename = program.call(async move |node, caller| {
-                node.rename(caller, (from, old.as_bytes()), (to, new.as_bytes()), 0).await
+                node.vfs.names.rename(caller, (from, old.as_bytes()), (to, new.as_bytes()), 0).await
             });
             unless_raced(rename.await, &[Errno::ENOENT, Errno::EINVAL])?;
         }
         Ok(())
     })
     .await;
-    let tree = stage.anyone().tree("tokens").await.unwrap();
+    let tree = scenario.anyone().tree("tokens").await.unwrap();
     let mut found: Vec<u8> =
         tree.keys().map(|path| path.as_bytes()[path.len() - 2] - b'0').collect();
     found.sort_unstable();
-    if stage.has_lost_a_node() {
+    if scenario.has_lost_a_node() {
         // A rename that the lost node was part of can leave both names.
         found.dedup();
     }
@@ -181,11 +185,11 @@ async fn renames_keep_every_name(stage: &Stage) {
 }
 
 /// A lock has one holder at a time, who sees what the last one wrote.
-async fn locks_exclude(stage: &Stage) {
+async fn locks_exclude(scenario: &Scenario) {
     let read = async |file: &Descriptor| file.read(0, 1).await.map(|bytes| bytes[0]);
-    stage.anyone().write_file("counter", vec![0].into()).await.unwrap();
+    scenario.anyone().write_file("counter", vec![0].into()).await.unwrap();
     let (holder, counted, in_doubt) = (Cell::new(None), Cell::new(0), Cell::new(false));
-    compete(stage, "lock", async |Turn { program, rival, mut random, .. }| {
+    compete(scenario, "lock", async |Turn { program, rival, mut random, .. }| {
         let file = program.open("counter", O_RDWR).await?;
         file.lock(LockMode::Exclusive).await?;
         assert_eq!(holder.replace(Some(rival)), None, "two hold the lock");
@@ -197,22 +201,22 @@ async fn locks_exclude(stage: &Stage) {
         };
         let count = count.await;
         holder.set(None);
-        in_doubt.update(|in_doubt| in_doubt || stage.is_stormy());
+        in_doubt.update(|in_doubt| in_doubt || scenario.may_fail());
         // A holder that dies leaves its write to be committed by whoever wants the lock.
         if random.bool() { count.and(file.lock(LockMode::Unlocked).await) } else { count }
     })
     .await;
-    let count = read(&stage.anyone().open("counter", O_RDONLY).await.unwrap()).await.unwrap();
+    let count = read(&scenario.anyone().open("counter", O_RDONLY).await.unwrap()).await.unwrap();
     assert!(in_doubt.get() || count == counted.get(), "the count is {count}, not {counted:?}");
 }
 
 /// Writers of different bytes never harm each other, and a commit shows through open files.
-async fn stripes_do_not_clash(stage: &Stage) {
+async fn stripes_do_not_clash(scenario: &Scenario) {
     const STRIPE_BYTES: u64 = 1500;
     let offset = |stripe| CHUNK_BYTES - 7 * STRIPE_BYTES - 1 + stripe * STRIPE_BYTES;
     let mut readers = Vec::new();
     for _ in 0..2 {
-        readers.push(stage.anyone().open("stripes", O_CREAT | O_RDWR).await.unwrap());
+        readers.push(scenario.anyone().open("stripes", O_CREAT | O_RDWR).await.unwrap());
     }
     let verify = async |file: &Descriptor, stripe| {
         let bytes = file.read(offset(stripe), STRIPE_BYTES).await?;
@@ -220,7 +224,7 @@ async fn stripes_do_not_clash(stage: &Stage) {
         Ok::<_, Error>(())
     };
     let committed = RefCell::new(Vec::new());
-    compete(stage, "stripe", async |Turn { program, rival, round, mut random }| {
+    compete(scenario, "stripe", async |Turn { program, rival, round, mut random }| {
         let (file, stripe) = (program.open("stripes", O_RDWR).await?, round * RIVALS + rival);
         file.write(offset(stripe), noise(stripe, STRIPE_BYTES)).await?;
         file.commit().await?;
@@ -228,16 +232,16 @@ async fn stripes_do_not_clash(stage: &Stage) {
         verify(random.choice(&readers).unwrap(), stripe).await
     })
     .await;
-    let file = stage.anyone().open("stripes", O_RDONLY).await.unwrap();
+    let file = scenario.anyone().open("stripes", O_RDONLY).await.unwrap();
     for stripe in committed.take() {
         verify(&file, stripe).await.unwrap();
     }
 }
 
 /// A file that is truncated and written anew may read short, but never as zeros.
-async fn rewrites_show_no_zeros(stage: &Stage) {
-    stage.anyone().write_file("rewritten", vec![1; 9000].into()).await.unwrap();
-    compete(stage, "rewrite", async |Turn { program, rival, mut random, .. }| {
+async fn rewrites_show_no_zeros(scenario: &Scenario) {
+    scenario.anyone().write_file("rewritten", vec![1; 9000].into()).await.unwrap();
+    compete(scenario, "rewrite", async |Turn { program, rival, mut random, .. }| {
         if rival == 0 {
             let length = random.choice([100, 9000, 9000, 300_000, 1_100_000]).unwrap();
             return program.write_file("rewritten", vec![2; length].into()).await;
@@ -252,18 +256,20 @@ async fn rewrites_show_no_zeros(stage: &Stage) {
 }
 
 /// Anything at all on a few names. The check and the search for leaks judge what is left.
-async fn churn(stage: &Stage) {
+async fn churn(scenario: &Scenario) {
     use Errno as E;
     const RACED: [Errno; 7] =
         [E::ENOENT, E::EEXIST, E::ENOTDIR, E::EISDIR, E::ENOTEMPTY, E::EINVAL, E::EPERM];
-    stage.anyone().make_directory("churn").await.unwrap();
-    compete(stage, "churn", async |Turn { program, mut random, .. }| {
+    scenario.anyone().make_directory("churn").await.unwrap();
+    compete(scenario, "churn", async |Turn { program, mut random, .. }| {
         for _ in 0..6 {
             let mut path = || {
                 format!("churn/{}", random.choice(["a", "b", "c", "a/a", "a/b", "b/a"]).unwrap())
             };
             let (path, other, choice) = (path(), path(), random.u8(..11));
-            stage.cluster.note(format!("churn on node {}: {choice} {path} {other}", program.rank));
+            scenario
+                .cluster
+                .note(format!("churn on node {}: {choice} {path} {other}", program.rank));
             let done = match choice {
                 0 | 1 => program.make_directory(&path).await,
                 2 => program.remove(&path, true).await,

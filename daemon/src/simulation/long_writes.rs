@@ -4,19 +4,17 @@ use std::time::Duration;
 
 use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{AttrChange, Errno, Rank};
+use mayfly_storage::metadata::Side;
 use tokio::time::sleep;
 
 use super::cluster::{DEADLINE, Setup, simulate};
+use super::scenes::{NODES, chunk_owner, owner_of};
 use super::script::noise;
-use crate::placement::Placement;
-use crate::store::Side;
-
-const NODES: u16 = 4;
 
 #[test]
 fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
     for seed in 0..6 {
-        simulate(Setup { seed, ..Setup::roomy(NODES, 1 + seed as u8 % 2) }, async |cluster| {
+        simulate(Setup { seed, ..Setup::ample(NODES, 1 + seed as u8 % 2) }, async |cluster| {
             let flags = libc::O_CREAT | libc::O_RDWR;
             let file = cluster.program(Rank(1)).open("long", flags).await.unwrap();
             let (mut random, mut model, mut end) = (cluster.random(), Vec::new(), 0);
@@ -38,7 +36,9 @@ fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
                     ..12 if cluster.setup.copies == 1 => {
                         // One that is damaged three times is given up.
                         if flips % 2 == 0 {
-                            file.call(async |node, ino| node.ship(ino).await).await.unwrap();
+                            file.call(async |node, ino| node.vfs.writer.flush(ino).await)
+                                .await
+                                .unwrap();
                         }
                         flips += 1;
                         cluster.network.flips_in_bulk.set(1);
@@ -54,26 +54,26 @@ fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
 }
 
 #[test]
-fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_cut() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_truncated() {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let (writer, flags) = (Rank(1), libc::O_CREAT | libc::O_RDWR);
         let file = cluster.program(writer).open("long", flags).await.unwrap();
-        let owner = |pair| Placement::new(NODES).chunk(file.ino, 2 * pair);
+        let owner = |pair| chunk_owner(file.ino, 2 * pair);
         let is_gap = |pair: &u64| {
-            ![writer, file.ino.owner(), owner(pair - 1), owner(pair + 1)].contains(&owner(*pair))
+            ![writer, owner_of(file.ino), owner(pair - 1), owner(pair + 1)].contains(&owner(*pair))
         };
         let gap = (2..).find(is_gap).unwrap();
         let write = async |pair| file.write(pair * PAIR_BYTES, noise(pair, PAIR_BYTES)).await;
         write(gap - 1).await.unwrap();
-        file.call(async |node, ino| node.ship(ino).await).await.unwrap();
+        file.call(async |node, ino| node.vfs.writer.flush(ino).await).await.unwrap();
 
         cluster.network.block(writer, owner(gap));
         write(gap).await.unwrap();
         write(gap + 1).await.unwrap();
         sleep(Duration::from_secs(1)).await;
         let is_stored = |pair| {
-            let sums = cluster.node(owner(pair)).unwrap().sums(Side::Own, file.ino, 2 * pair);
-            !sums.unwrap().data().is_empty()
+            let chunks = cluster.node(owner(pair)).unwrap().dependencies.chunks;
+            !chunks.stored.data(Side::Own, file.ino, 2 * pair).unwrap().is_empty()
         };
         assert!(is_stored(gap + 1) && !is_stored(gap));
 

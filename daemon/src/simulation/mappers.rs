@@ -5,14 +5,14 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::future::join_all;
 use libc::{O_CREAT, O_RDONLY, O_RDWR};
+use mayfly_base::Result;
 use mayfly_protocol::AttrChange;
 use mayfly_protocol::limits::{BLOCK_BYTES, PAIR_BYTES};
 use tokio::time::sleep;
 
 use super::agreement::assert_same;
 use super::program::Descriptor;
-use super::weather::Stage;
-use crate::error::Result;
+use super::scenario::Scenario;
 
 const RIVALS: u64 = 3;
 const ROUNDS: u64 = 5;
@@ -26,7 +26,7 @@ const VALUES: u8 = 3;
 struct Column {
     rival: u64,
     cell_bytes: u64,
-    /// What it has written, or `None` once a storm has left that in doubt.
+    /// What it has written, or `None` once a fault has left that in doubt.
     values: Option<Vec<u8>>,
 }
 
@@ -49,7 +49,7 @@ impl Column {
             if random.u16(..500) == 0 {
                 file.write(START + at, vec![value].into()).await?;
             } else {
-                file.write_image(START + at, &[value]);
+                file.write_backing_file(START + at, &[value]);
             }
             if let Some(values) = &mut self.values {
                 values[index] = value;
@@ -59,9 +59,9 @@ impl Column {
     }
 
     /// Maps the array on some node, changes and commits it a few times, and unmaps it.
-    async fn visit(&mut self, stage: &Stage, random: &mut Rng) -> Result<()> {
-        let file = stage.anyone().open("array", O_RDWR).await?;
-        stage.cluster.note(format!("rival {} maps on node {}", self.rival, file.program.rank));
+    async fn visit(&mut self, scenario: &Scenario, random: &mut Rng) -> Result<()> {
+        let file = scenario.anyone().open("array", O_RDWR).await?;
+        scenario.cluster.note(format!("rival {} maps on node {}", self.rival, file.program.rank));
         file.map(START, BYTES, true).await?;
         for _ in 0..random.u8(1..4) {
             for _ in 0..2 {
@@ -69,14 +69,14 @@ impl Column {
                 // Long enough, at times, for the daemon to find the changes by itself.
                 let pause_ms = random.choice([1, 30, 1000]).unwrap();
                 sleep(Duration::from_millis(random.u64(..pause_ms))).await;
-                if !stage.is_stormy() {
-                    self.check(&file.read_image(START, BYTES), "a rival's own mapping");
+                if !scenario.may_fail() {
+                    self.check(&file.read_backing_file(START, BYTES), "a rival's own mapping");
                 }
             }
             file.commit().await?;
-            if !stage.is_stormy() {
-                file.call(async |node, ino| node.check_no_collision(ino)).await?;
-                let elsewhere = stage.anyone().open("array", O_RDONLY).await?;
+            if !scenario.may_fail() {
+                file.call(async |node, ino| node.vfs.writer.check_no_collision(ino)).await?;
+                let elsewhere = scenario.anyone().open("array", O_RDONLY).await?;
                 self.check(&elsewhere.read(START, BYTES).await?, "what a rival has committed");
             }
         }
@@ -84,27 +84,27 @@ impl Column {
     }
 }
 
-pub(super) async fn mappers_keep_their_bytes(stage: &Stage) {
-    let file = stage.anyone().open("array", O_CREAT | O_RDWR).await.unwrap();
+pub(super) async fn mappers_keep_their_bytes(scenario: &Scenario) {
+    let file = scenario.anyone().open("array", O_CREAT | O_RDWR).await.unwrap();
     file.change(AttrChange { size: Some(START + BYTES), ..AttrChange::default() }).await.unwrap();
     drop(file);
-    let cell_bytes = stage.cluster.random().choice([1, 7, 1000]).unwrap();
+    let cell_bytes = scenario.cluster.random().choice([1, 7, 1000]).unwrap();
     let rival = async |rival| {
         let (mut column, mut random) =
-            (Column { rival, cell_bytes, values: None }, stage.cluster.random());
+            (Column { rival, cell_bytes, values: None }, scenario.cluster.random());
         column.values = Some(vec![0; column.places().count()]);
         for _ in 0..ROUNDS {
-            if stage.weathered(column.visit(stage, &mut random).await).is_none() {
+            if scenario.tolerated(column.visit(scenario, &mut random).await).is_none() {
                 column.values = None;
                 break;
             }
         }
         column
     };
-    stage.begin().await;
+    scenario.begin().await;
     let columns = join_all((0..RIVALS).map(rival)).await;
-    stage.end().await;
-    let file = stage.anyone().open("array", O_RDONLY).await.unwrap();
+    scenario.end().await;
+    let file = scenario.anyone().open("array", O_RDONLY).await.unwrap();
     let array = file.read(START, 2 * BYTES).await.unwrap();
     assert_eq!(array.len() as u64, BYTES);
     columns.iter().for_each(|column| column.check(&array, "a rival's bytes in the end"));

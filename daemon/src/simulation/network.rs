@@ -13,11 +13,10 @@ use bytes::{Buf, Bytes};
 use fastrand::Rng;
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Rank;
+use mayfly_rpc::transport::{Connection, Handshake, Transport};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, Sleep, sleep};
-
-use crate::peer::{Connection, Handshake, Transport};
 
 const BULK_BYTES_MIN: usize = 64 << 10;
 

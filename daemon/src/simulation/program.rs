@@ -1,5 +1,5 @@
 //! A program on a node, which uses its daemon as the shim does: it holds files open by a lock on
-//! their image, posts writes, reads natively when the board allows, and outlives a restart.
+//! their backing file, posts writes, reads natively when the shared cache allows, and outlives a restart.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -10,20 +10,20 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use mayfly_base::{Error, Result, ensure};
 use mayfly_protocol::layout::{FIRST_TOKEN_BYTE, IN_USE_BYTE, Placeholder, WRITER_BYTE};
 use mayfly_protocol::message::PinUse;
 use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Kind, LockMode, LockRange, Rank};
+use mayfly_server::api::LockOwner;
+use mayfly_storage::chunks::Extent;
+use mayfly_storage::metadata::Op;
+use mayfly_vfs::{Caller, LockRequest, NewInode, Readable, WalkError};
 use nix::fcntl::{F_OFD_SETLK, fcntl};
 use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::cluster::{Cluster, DEADLINE};
-use crate::cache::Readable;
-use crate::error::{Error, Result, ensure};
-use crate::fs::{Caller, LockOwner, LockRequest, NewInode, Walk, WalkError};
-use crate::home::{Content, Piece};
 use crate::node::Node;
-use crate::store::Op;
 
 /// Faults can follow each other, so one call may meet several deadlines; more is a hang.
 const DEADLINES_PER_CALL_MAX: u32 = 20;
@@ -37,7 +37,7 @@ pub(super) struct Program {
 pub(super) struct Descriptor {
     pub(super) program: Program,
     pub(super) ino: Ino,
-    pub(super) image: File,
+    pub(super) backing: File,
     serial: u64,
 }
 
@@ -61,15 +61,15 @@ fn within_mount(error: WalkError) -> Error {
 
 /// The directory and the last name of a path.
 async fn reach(node: &Node, caller: &Caller, path: &str) -> Result<(Ino, Vec<u8>)> {
-    let mut walk = Walk::new(node, caller, Ino::ROOT, path.into());
+    let mut walk = node.vfs.walk(caller, Ino::ROOT, path.into());
     walk.reach_last().await.map_err(within_mount)?;
     Ok((walk.last().0, walk.last().1.to_vec()))
 }
 
-fn lock_byte(image: &File, byte: i64, kind: i32) {
+fn lock_byte(backing: &File, byte: i64, kind: i32) {
     let (l_type, l_whence) = (kind as i16, libc::SEEK_SET as i16);
     let lock = libc::flock { l_type, l_whence, l_start: byte, l_len: 1, l_pid: 0 };
-    fcntl(image, F_OFD_SETLK(&lock)).unwrap();
+    fcntl(backing, F_OFD_SETLK(&lock)).unwrap();
 }
 
 impl Cluster {
@@ -84,7 +84,7 @@ impl Program {
         &self,
         work: impl AsyncFnOnce(&Node, &Caller) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
-        self.call_as(async move |node, op| work(node, &node.owner().repeating(op)).await).await
+        self.call_as(async move |node, op| work(node, &Caller::owner().repeating(op)).await).await
     }
 
     async fn call_as<T: 'static>(
@@ -93,7 +93,7 @@ impl Program {
     ) -> Result<T> {
         let begun = Rc::new(Cell::new(None));
         let work = async move |node: &Node| {
-            let op = node.resume_op(begun.get());
+            let op = node.dependencies.ops.resume(begun.get());
             begun.set(Some(*op));
             Box::pin(work(node, *op)).await
         };
@@ -105,33 +105,37 @@ impl Program {
     pub(super) async fn open(&self, path: &str, flags: i32) -> Result<Descriptor> {
         let path = path.to_owned();
         let open = self.call(async move |node, caller| {
-            let mut walk = Walk::new(node, caller, Ino::ROOT, path.into());
+            let mut walk = node.vfs.walk(caller, Ino::ROOT, path.into());
             let open = walk.open(flags, 0o600).await.map_err(within_mount)?;
             ensure(open.attr.kind() == Kind::File, Errno::EISDIR)?;
-            node.prepare_open(&open, flags == libc::O_RDONLY).await;
+            node.vfs.files.prepare_open(&open, flags == libc::O_RDONLY).await;
             let path = node
-                .images
+                .dependencies
+                .chunks
+                .files
                 .path()
                 .join(OsStr::from_bytes(&Placeholder::BackingFile.name(open.attr.ino)));
-            let image =
+            let backing =
                 File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-            lock_byte(&image, IN_USE_BYTE, libc::F_RDLCK);
-            Ok((open.attr.ino, image))
+            lock_byte(&backing, IN_USE_BYTE, libc::F_RDLCK);
+            Ok((open.attr.ino, backing))
         });
-        let (ino, image) = open.await?;
-        Ok(Descriptor { program: self.clone(), ino, image, serial: self.cluster.serials.next() })
+        let (ino, backing) = open.await?;
+        Ok(Descriptor { program: self.clone(), ino, backing, serial: self.cluster.serials.next() })
     }
 
     pub(super) async fn stat(&self, path: &str) -> Result<Attr> {
         if let Some(node) = self.cluster.node(self.rank)
-            && let Some(view) =
-                node.shared_cache().find(Ino::ROOT, path.as_bytes(), |home| node.has_lease(home))
+            && let Some(view) = node
+                .vfs
+                .shared_cache()
+                .find(Ino::ROOT, path.as_bytes(), |owner| node.dependencies.rpc.has_lease(owner))
         {
             return Ok(view.attr);
         }
         let path = path.to_owned();
         self.call(async move |node, caller| {
-            node.resolve(caller, Ino::ROOT, path.as_bytes(), false).await
+            node.vfs.resolve(caller, Ino::ROOT, path.as_bytes(), false).await
         })
         .await
     }
@@ -149,7 +153,7 @@ impl Program {
         let path = path.to_owned();
         self.call(async move |node, caller| {
             let (directory, name) = reach(node, caller, &path).await?;
-            node.make(caller, directory, &name, new).await.map(drop)
+            node.vfs.names.make(caller, directory, &name, new).await.map(drop)
         })
         .await
     }
@@ -158,7 +162,7 @@ impl Program {
         let path = path.to_owned();
         self.call(async move |node, caller| {
             let (directory, name) = reach(node, caller, &path).await?;
-            node.remove(caller, directory, &name, is_directory).await
+            node.vfs.names.remove(caller, directory, &name, is_directory).await
         })
         .await
     }
@@ -167,7 +171,7 @@ impl Program {
         let (from, to) = (from.to_owned(), to.to_owned());
         self.call(async move |node, caller| {
             let (from, to) = (reach(node, caller, &from).await?, reach(node, caller, &to).await?);
-            node.rename(caller, (from.0, &from.1), (to.0, &to.1), flags).await
+            node.vfs.names.rename(caller, (from.0, &from.1), (to.0, &to.1), flags).await
         })
         .await
     }
@@ -175,9 +179,9 @@ impl Program {
     pub(super) async fn link(&self, from: &str, to: &str) -> Result<()> {
         let (from, to) = (from.to_owned(), to.to_owned());
         self.call(async move |node, caller| {
-            let ino = node.resolve(caller, Ino::ROOT, from.as_bytes(), false).await?.ino;
+            let ino = node.vfs.resolve(caller, Ino::ROOT, from.as_bytes(), false).await?.ino;
             let (directory, name) = reach(node, caller, &to).await?;
-            node.link(caller, ino, directory, &name).await.map(drop)
+            node.vfs.names.link(caller, ino, directory, &name).await.map(drop)
         })
         .await
     }
@@ -186,10 +190,10 @@ impl Program {
     pub(super) async fn list(&self, path: &str) -> Result<Vec<String>> {
         let path = path.to_owned();
         self.call(async move |node, caller| {
-            let directory = node.resolve(caller, Ino::ROOT, path.as_bytes(), true).await?.ino;
+            let directory = node.vfs.resolve(caller, Ino::ROOT, path.as_bytes(), true).await?.ino;
             let (mut names, mut cursor) = (Vec::new(), Some(0));
             while let Some(start) = cursor {
-                let page = node.list(directory, start).await?;
+                let page = node.vfs.listings.list(directory, start).await?;
                 names.extend(
                     page.entries.into_iter().flat_map(|entry| String::from_utf8(entry.name)),
                 );
@@ -221,7 +225,8 @@ impl Program {
                 let content = match attr.kind() {
                     Kind::File => self.read_file(&format!("{top}{path}")).await?,
                     Kind::Symlink => {
-                        self.call(async move |node, _| node.read_link(attr.ino).await).await?
+                        self.call(async move |node, _| node.vfs.names.read_link(attr.ino).await)
+                            .await?
                     }
                     _ => Vec::new(),
                 };
@@ -262,52 +267,59 @@ impl Descriptor {
     }
 
     pub(super) async fn write(&self, offset: u64, bytes: Bytes) -> Result<()> {
-        let piece = Piece { offset, content: Content::Data(bytes) };
-        self.program.cluster.post(self.program.rank, self.ino, piece);
-        if self.node().is_some_and(|node| node.shared_cache().may_write_behind(self.ino)) {
+        let extent = Extent::data(offset, bytes);
+        self.program.cluster.post(self.program.rank, self.ino, extent);
+        if self.node().is_some_and(|node| node.vfs.shared_cache().may_write_behind(self.ino)) {
             return Ok(());
         }
-        self.call(async |node, ino| node.settle_pinned(ino).await).await
+        self.call(async |node, ino| node.vfs.writer.settle_pinned(ino).await).await
     }
 
     pub(super) async fn append(&self, bytes: Bytes) -> Result<u64> {
         let ino = self.ino;
-        self.program.call_as(async move |node, op| node.append_once(op, ino, bytes).await).await
+        self.program
+            .call_as(async move |node, op| node.vfs.writer.append_once(op, ino, bytes).await)
+            .await
     }
 
     pub(super) async fn commit(&self) -> Result<()> {
-        self.call(async |node, ino| node.commit(ino).await).await
+        self.call(async |node, ino| node.vfs.writer.commit(ino).await).await
     }
 
     pub(super) async fn stat(&self) -> Result<Attr> {
-        self.call(async |node, ino| node.get_attr(ino).await).await
+        self.call(async |node, ino| node.vfs.attributes.get(ino).await).await
     }
 
     pub(super) async fn change(&self, change: AttrChange) -> Result<()> {
         let ino = self.ino;
-        let change =
-            async move |node: &Node, caller: &Caller| node.set_attr(caller, ino, change).await;
+        let change = async move |node: &Node, caller: &Caller| {
+            node.vfs.attributes.set(caller, ino, change).await
+        };
         self.program.call(change).await.map(drop)
     }
 
-    /// Pins a range, which may then be used in `image` as a mapping of it would be.
+    /// Pins a range, which may then be used in `backing` as a mapping of it would be.
     pub(super) async fn map(&self, offset: u64, length: u64, writable: bool) -> Result<()> {
         let usage = if writable { PinUse::Write } else { PinUse::Read };
         if writable {
-            lock_byte(&self.image, WRITER_BYTE, libc::F_RDLCK);
+            lock_byte(&self.backing, WRITER_BYTE, libc::F_RDLCK);
         }
-        self.call(async move |node, ino| node.pin(ino, offset, length, usage).await).await
+        self.call(async move |node, ino| node.vfs.mappings.pin(ino, offset, length, usage).await)
+            .await
     }
 
     /// As `flock`, which waits. The lock ends with the descriptor.
     pub(super) async fn lock(&self, mode: LockMode) -> Result<()> {
         let token = FIRST_TOKEN_BYTE + 2 * self.serial as i64;
-        lock_byte(&self.image, token, libc::F_RDLCK);
+        lock_byte(&self.backing, token, libc::F_RDLCK);
         let owner = LockOwner::Description { token, flock: true };
         let request = LockRequest { owner, mode, range: LockRange::WHOLE, pid: 0 };
         let began = Instant::now();
         loop {
-            match self.call(async move |node, ino| node.lock(ino, request, true).await).await {
+            match self
+                .call(async move |node, ino| node.vfs.locks.lock(ino, request, true).await)
+                .await
+            {
                 Err(error) if error.errno == Errno::EAGAIN => {}
                 locked => return locked,
             }
@@ -316,18 +328,18 @@ impl Descriptor {
     }
 
     pub(super) fn end_writable_mapping(&self) {
-        lock_byte(&self.image, WRITER_BYTE, libc::F_UNLCK);
+        lock_byte(&self.backing, WRITER_BYTE, libc::F_UNLCK);
     }
 
-    pub(super) fn read_image(&self, offset: u64, length: u64) -> Vec<u8> {
+    pub(super) fn read_backing_file(&self, offset: u64, length: u64) -> Vec<u8> {
         let mut bytes = vec![0; length as usize];
-        let length = self.image.read_at(&mut bytes, offset).unwrap();
+        let length = self.backing.read_at(&mut bytes, offset).unwrap();
         bytes.truncate(length);
         bytes
     }
 
-    pub(super) fn write_image(&self, offset: u64, bytes: &[u8]) {
-        self.image.write_all_at(bytes, offset).unwrap();
+    pub(super) fn write_backing_file(&self, offset: u64, bytes: &[u8]) {
+        self.backing.write_all_at(bytes, offset).unwrap();
     }
 
     pub(super) async fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
@@ -347,27 +359,31 @@ impl Descriptor {
     }
 
     fn read_natively(&self, offset: u64, length: u64) -> Option<Vec<u8>> {
-        // The board's leases are on the real clock, so the daemon's own count here.
-        let node = self.node().filter(|node| node.has_lease(self.ino.owner()))?;
-        let view = node.shared_cache().view(self.ino, 0)?;
+        // The shared cache's leases are on the real clock, so the daemon's own count here.
+        let node =
+            self.node().filter(|node| node.dependencies.rpc.has_lease(self.ino.partition()))?;
+        let view = node.vfs.shared_cache().view(self.ino, 0)?;
         let within = length.min(view.attr.size.saturating_sub(offset));
         let length = if view.complete { length.min(within + 1) } else { within };
-        node.shared_cache()
+        node.vfs
+            .shared_cache()
             .has_range(&view, offset, within)
-            .then(|| self.read_image(offset, length))
+            .then(|| self.read_backing_file(offset, length))
     }
 
     async fn ask_for(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
-        let descriptor = Rc::new(self.image.try_clone()?);
+        let descriptor = Rc::new(self.backing.try_clone()?);
         self.call(async move |node, ino| {
             loop {
-                let stamp = node.shared_cache().stamp(ino);
-                match node.prepare_read(ino, offset, length).await? {
+                let stamp = node.vfs.shared_cache().stamp(ino);
+                match node.vfs.reader.prepare(ino, offset, length).await? {
                     Readable::Fetched(bytes) => return Ok(bytes.to_vec()),
-                    Readable::InImage(_) if node.shared_cache().stamp(ino) != stamp => {}
-                    Readable::InImage(length) => {
+                    Readable::InBackingFile(_) if node.vfs.shared_cache().stamp(ino) != stamp => {}
+                    Readable::InBackingFile(length) => {
                         let mut bytes = vec![0; length as usize];
-                        descriptor.read_exact_at(&mut bytes, offset).expect("the image is short");
+                        descriptor
+                            .read_exact_at(&mut bytes, offset)
+                            .expect("the backing file is short");
                         return Ok(bytes);
                     }
                 }

@@ -7,17 +7,19 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::future::join_all;
+use mayfly_base::Counter;
 use mayfly_protocol::Rank;
+use mayfly_rpc::Counters;
+use mayfly_server::client::relay_for;
+use mayfly_staging::{Location, Options};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::time::Instant;
 
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
 use super::program::Program;
+use super::scenes::owner_of;
 use super::script::noise;
-use crate::counters::{Counter, Counters};
-use crate::dataset::attach_dataset;
 use crate::node::Node;
-use crate::staging::{Location, Options};
 
 /// With fewer files on a node, chance alone makes the busiest one stand out.
 const FILES_FOR_BALANCE: u64 = 60;
@@ -29,7 +31,7 @@ async fn growth(
     counter: fn(&Counters) -> &Counter,
     work: impl AsyncFn(Program) + Clone + 'static,
 ) -> Vec<u64> {
-    let read = |rank| counter(&cluster.node(rank).unwrap().counters).get();
+    let read = |rank| counter(cluster.node(rank).unwrap().dependencies.rpc.counters()).get();
     let before: Vec<u64> = cluster.ranks().map(read).collect();
     let start = |rank| {
         let (work, program) = (work.clone(), cluster.program(rank));
@@ -58,7 +60,7 @@ fn files_per_node_or(default: u64) -> u64 {
 fn measure(nodes: u16, files: u64) {
     let (_, descriptors_max) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, descriptors_max, descriptors_max).unwrap();
-    simulate(Setup { delay_ms_max: 0, ..Setup::roomy(nodes, 1) }, async |cluster| {
+    simulate(Setup { delay_ms_max: 0, ..Setup::ample(nodes, 1) }, async |cluster| {
         tokio::time::sleep(DEADLINE).await;
         assert_eq!(cluster.network.connections.get(), 0, "connections after the start");
 
@@ -67,7 +69,7 @@ fn measure(nodes: u16, files: u64) {
             program.make_directory(&format!("shared/{}", program.rank)).await.unwrap();
         });
         let first = first.await;
-        println!("{nodes} nodes, first use of a folder: {:.2} calls a node", mean(&first));
+        println!("{nodes} nodes, first use of a directory: {:.2} calls a node", mean(&first));
         assert!(mean(&first) <= 6.0);
 
         use_small_files(cluster, files).await;
@@ -80,7 +82,7 @@ fn measure(nodes: u16, files: u64) {
     });
 }
 
-/// Every node makes files in one folder, and then uses its neighbour's.
+/// Every node makes files in one directory, and then uses its neighbour's.
 async fn use_small_files(cluster: &Rc<Cluster>, files: u64) {
     let nodes = cluster.setup.nodes;
     let paths = move |program: &Program, distance: u16| {
@@ -108,9 +110,9 @@ async fn use_small_files(cluster: &Rc<Cluster>, files: u64) {
     for (name, loads, calls_max) in [("create", create, 2), ("stat", stat, 1), ("read", read, 2)] {
         let (each, busiest) = (mean(&loads) / files as f64, peak(&loads) / mean(&loads));
         println!("{nodes} nodes, {name}: {each:.2} calls a file, busiest {busiest:.2}x the mean");
-        // A daemon tells the folder's home once that it holds a share.
-        let enlisting = f64::from(name == "create");
-        assert!(mean(&loads) <= (calls_max * files) as f64 + enlisting, "{name} costs {each}");
+        // A daemon tells the directory's owner once that it holds a shard.
+        let joining = f64::from(name == "create");
+        assert!(mean(&loads) <= (calls_max * files) as f64 + joining, "{name} costs {each}");
         assert!(files < FILES_FOR_BALANCE || busiest < 1.5, "{name} loads one {busiest}x");
     }
 }
@@ -138,11 +140,13 @@ async fn read_one_file(cluster: &Rc<Cluster>) {
 }
 
 async fn attach_sample(cluster: &Rc<Cluster>, content: &Bytes) {
-    let source = cluster.folder().join("source");
+    let source = cluster.dir().join("source");
     std::fs::create_dir(&source).unwrap();
     std::fs::write(source.join("sample"), content).unwrap();
     let attach = async move |node: &Node| {
-        attach_dataset(node, &Location::Path(source.into()), b"dataset", &Options::default()).await
+        node.staging
+            .attach_dataset(&Location::Path(source.into()), b"dataset", &Options::default())
+            .await
     };
     cluster.run(Rank(0), attach).await.unwrap().unwrap();
 }
@@ -151,20 +155,24 @@ async fn read_one_dataset(cluster: &Rc<Cluster>) {
     let content = noise(2, SHARED_FILE_BYTES);
     attach_sample(cluster, &content).await;
     read_everywhere(cluster, "dataset/sample", content).await;
-    let loaded =
-        cluster.ranks().map(|rank| cluster.node(rank).unwrap().counters.source_bytes.get());
+    let loaded = cluster
+        .ranks()
+        .map(|rank| cluster.node(rank).unwrap().staging.status().dataset_source_bytes);
     assert_eq!(loaded.sum::<u64>(), SHARED_FILE_BYTES, "bytes read from the source");
 }
 
 #[test]
 fn readers_do_without_a_relay_that_is_lost() {
     for path in ["one", "dataset/sample"] {
-        simulate(Setup::roomy(16, 1), async |cluster| {
+        simulate(Setup::ample(16, 1), async |cluster| {
             let (writer, content) = (cluster.program(Rank(0)), noise(0, SHARED_FILE_BYTES));
             writer.write_file("one", content.clone()).await.unwrap();
             attach_sample(cluster, &content).await;
-            let owner = writer.stat(path).await.unwrap().ino.owner();
-            let relays = cluster.ranks().map(|rank| cluster.node(rank).unwrap().relay_for(owner));
+            let ino = writer.stat(path).await.unwrap().ino;
+            let owner = owner_of(ino);
+            let relays = cluster.ranks().map(|rank| {
+                relay_for(&cluster.node(rank).unwrap().dependencies.rpc, ino.partition())
+            });
             let lost: Vec<_> = relays.filter(|relay| ![owner, Rank(0)].contains(relay)).collect();
             cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
             let began = Instant::now();
@@ -176,20 +184,22 @@ fn readers_do_without_a_relay_that_is_lost() {
 }
 
 #[test]
-fn members_enlist_through_a_relay_or_without_one_that_is_lost() {
+fn members_join_through_a_relay_or_without_one_that_is_lost() {
     for relays_lost in [false, true] {
-        simulate(Setup::roomy(16, 1), async |cluster| {
+        simulate(Setup::ample(16, 1), async |cluster| {
             let program = cluster.program(Rank(0));
             program.make_directory("new").await.unwrap();
-            let folder = program.stat("new").await.unwrap().ino;
-            let node = |rank| cluster.node(rank).unwrap();
-            let relays = cluster.ranks().map(|rank| node(rank).relay_for(folder.owner()));
-            let spared = [folder.owner(), Rank(0)];
+            let dir = program.stat("new").await.unwrap().ino;
+            let rpc = |rank| cluster.node(rank).unwrap().dependencies.rpc;
+            let relays = cluster.ranks().map(|rank| relay_for(&rpc(rank), dir.partition()));
+            let spared = [owner_of(dir), Rank(0)];
             let lost: Vec<_> =
                 relays.filter(|rank| relays_lost && !spared.contains(rank)).collect();
-            let home_of = |name: &String| node(Rank(0)).placement.name(folder, name.as_bytes());
+            let map = rpc(Rank(0)).map();
+            let name_owner =
+                |name: &String| map.primary(map.placement().name(dir, name.as_bytes()));
             let mut names: Vec<_> = (100..200).map(|number| number.to_string()).collect();
-            names.retain(|name| !lost.contains(&home_of(name)));
+            names.retain(|name| !lost.contains(&name_owner(name)));
             cluster.ranks().filter(|rank| lost.contains(rank)).for_each(|rank| cluster.lose(rank));
 
             tokio::time::sleep(DEADLINE).await;

@@ -4,31 +4,45 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
+use mayfly_base::Result;
+use mayfly_cluster::{ClusterMap, Layout, name_hash};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{AttrChange, Errno, Ino, Rank};
+use mayfly_server::api::Inode;
+use mayfly_storage::metadata::{Batch, Key, Side, Table};
 use tokio::time::{Instant, sleep};
 
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
 use super::script::noise;
-use crate::home::Inode;
-use crate::placement::Placement;
-use crate::store::{Batch, Key, Side, Table};
 
 pub(super) const NODES: u16 = 4;
 
-/// A name at the top whose home is `rank`.
+fn map() -> ClusterMap {
+    ClusterMap::first(NODES, 1)
+}
+
+pub(super) fn owner_of(ino: Ino) -> Rank {
+    map().primary(ino.partition())
+}
+
+pub(super) fn chunk_owner(ino: Ino, chunk: u64) -> Rank {
+    map().primary(map().placement().chunks(ino, Layout::Hashed).owner(chunk))
+}
+
+/// A name at the top whose owner is `rank`.
 pub(super) fn name_on(rank: Rank) -> String {
     name_after(rank, "file")
 }
 
 pub(super) fn name_after(rank: Rank, stem: &str) -> String {
-    let is_there = |name: &String| Placement::new(NODES).name(Ino::ROOT, name.as_bytes()) == rank;
+    let is_there =
+        |name: &String| map().primary(map().placement().name(Ino::ROOT, name.as_bytes())) == rank;
     (0..).map(|serial| format!("{stem}-{serial}")).find(is_there).unwrap()
 }
 
 /// The first chunk of a file, past its first pair, that `rank` owns.
 pub(super) fn chunk_on(ino: Ino, rank: Rank) -> u64 {
-    (2..).find(|chunk| Placement::new(NODES).chunk(ino, *chunk) == rank).unwrap()
+    (2..).find(|chunk| chunk_owner(ino, *chunk) == rank).unwrap()
 }
 
 fn cut_off(cluster: &Cluster, rank: Rank, is_cut: bool) {
@@ -39,15 +53,15 @@ fn cut_off(cluster: &Cluster, rank: Rank, is_cut: bool) {
 
 #[test]
 fn a_silent_node_fails_its_calls_in_time_and_then_at_once() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let (program, silent) = (cluster.program(Rank(1)), Rank(2));
         program.write_file(&name_on(silent), noise(0, 10)).await.unwrap();
         cut_off(cluster, silent, true);
         sleep(DEADLINE).await;
-        for patience in [DEADLINE, Duration::from_millis(50)] {
+        for limit in [DEADLINE, Duration::from_millis(50)] {
             let asked = Instant::now();
             assert_eq!(program.read_file(&name_on(silent)).await.unwrap_err().errno, Errno::EIO);
-            assert!(asked.elapsed() <= patience, "it took {:?}", asked.elapsed());
+            assert!(asked.elapsed() <= limit, "it took {:?}", asked.elapsed());
         }
         program.write_file(&name_on(Rank(3)), noise(0, 10)).await.unwrap();
         cut_off(cluster, silent, false);
@@ -58,7 +72,7 @@ fn a_silent_node_fails_its_calls_in_time_and_then_at_once() {
 
 #[test]
 fn a_silent_holder_delays_a_change_and_never_shows_the_old_bytes() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let (name, writer, reader) = (name_on(Rank(0)), cluster.program(Rank(1)), Rank(2));
         writer.write_file(&name, noise(0, 10)).await.unwrap();
         let file = cluster.program(reader).open(&name, libc::O_RDONLY).await.unwrap();
@@ -81,22 +95,22 @@ async fn move_on(cluster: &Rc<Cluster>, rank: Rank, serials: Range<u32>) -> Vec<
         let (program, name) = (cluster.program(rank), name_after(rank, &format!("later-{serial}")));
         made.push(program.open(&name, libc::O_CREAT).await.unwrap().ino);
     }
-    cluster.run(rank, async |node| while node.release_newborn() {}).await.unwrap();
+    cluster.run(rank, async |node| while node.vfs.use_idle_moment() {}).await.unwrap();
     made
 }
 
 #[test]
 fn a_spare_moment_lets_go_of_new_files_unless_they_are_open_or_the_latest() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let (maker, flags) = (cluster.program(Rank(1)), libc::O_CREAT | libc::O_RDWR);
         let open = maker.open(&name_on(Rank(2)), flags).await.unwrap();
         maker.write_file(&name_on(Rank(3)), noise(0, 10)).await.unwrap();
         let closed = maker.stat(&name_on(Rank(3))).await.unwrap().ino;
         let latest = move_on(cluster, Rank(1), 0..16).await;
-        let holds = |ino| cluster.node(Rank(1)).unwrap().shared_cache().is_published(ino);
+        let holds = |ino| cluster.node(Rank(1)).unwrap().vfs.shared_cache().is_published(ino);
         assert!(!holds(closed) && holds(open.ino) && latest.into_iter().all(holds));
         sleep(Duration::from_secs(1)).await;
-        let holders = |ino: Ino| cluster.node(ino.owner()).unwrap().holder_ranks(ino);
+        let holders = |ino: Ino| cluster.node(owner_of(ino)).unwrap().server.holders(ino);
         assert_eq!((holders(closed), holders(open.ino)), (vec![], vec![Rank(1)]));
         assert_eq!(maker.read_file(&name_on(Rank(3))).await.unwrap(), noise(0, 10));
     });
@@ -104,7 +118,7 @@ fn a_spare_moment_lets_go_of_new_files_unless_they_are_open_or_the_latest() {
 
 #[test]
 fn the_late_end_of_an_earlier_hold_does_not_cost_a_mapping_its_refresh() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let (name, mapper, slow) = (name_on(Rank(0)), Rank(1), Rank(2));
         cluster.program(mapper).write_file(&name, noise(0, 10)).await.unwrap();
         move_on(cluster, mapper, 0..16).await;
@@ -113,7 +127,7 @@ fn the_late_end_of_an_earlier_hold_does_not_cost_a_mapping_its_refresh() {
         mapped.map(0, 10, false).await.unwrap();
         cut_off(cluster, slow, true);
         writer.write(0, noise(1, 10)).await.unwrap();
-        // While the home waits for the slow node, the mapper reports a batch with its first hold.
+        // While the owner waits for the slow node, the mapper reports a batch with its first hold.
         let report = async {
             sleep(Duration::from_millis(20)).await;
             move_on(cluster, mapper, 16..100).await;
@@ -121,17 +135,18 @@ fn the_late_end_of_an_earlier_hold_does_not_cost_a_mapping_its_refresh() {
             cut_off(cluster, slow, false);
         };
         tokio::join!(writer.commit(), report).0.unwrap();
-        assert_eq!(mapped.read_image(0, 10), noise(1, 10));
+        assert_eq!(mapped.read_backing_file(0, 10), noise(1, 10));
     });
 }
 
 /// An owner answers for bytes that are gone as it does for a hole.
 #[test]
 fn a_read_that_a_truncation_overtakes_is_short() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
-        let (name, home) = (name_on(Rank(0)), Rank(0));
-        let writer = cluster.program(home).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap();
-        let owner = |chunk| Placement::new(NODES).chunk(writer.ino, chunk);
+    simulate(Setup::ample(NODES, 1), async |cluster| {
+        let (name, owner) = (name_on(Rank(0)), Rank(0));
+        let writer =
+            cluster.program(owner).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap();
+        let owner = |chunk| chunk_owner(writer.ino, chunk);
         let chunk = (1..).find(|chunk| owner(*chunk) > Rank(1)).unwrap();
         writer.write(chunk * CHUNK_BYTES, noise(0, 10)).await.unwrap();
         writer.commit().await.unwrap();
@@ -149,17 +164,17 @@ fn a_read_that_a_truncation_overtakes_is_short() {
 
 #[test]
 fn a_daemon_without_its_records_does_not_start() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         cluster.lose(Rank(2));
-        let transport = cluster.network.listen(Rank(2));
-        let refusal = crate::node::Node::start(cluster.settings(Rank(2)), transport).err().unwrap();
+
+        let refusal = crate::node::Node::start(cluster.settings(Rank(2))).err().unwrap();
         assert!(refusal.to_string().contains("has lost its data"), "{refusal}");
     });
 }
 
 #[test]
 fn bytes_that_are_damaged_on_the_wire_are_sent_again() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let name = name_on(Rank(0));
         let open =
             async |rank| cluster.program(rank).open(&name, libc::O_CREAT | libc::O_RDWR).await;
@@ -179,13 +194,13 @@ fn bytes_that_are_damaged_on_the_wire_are_sent_again() {
 #[test]
 fn the_second_copy_is_sound_after_damage_on_the_wire_and_after_a_write_in_between() {
     for flips in 0..3 {
-        simulate(Setup::roomy(NODES, 2), async |cluster| {
-            let (name, owner, mirror) = (name_on(Rank(0)), Rank(0), Rank(1));
+        simulate(Setup::ample(NODES, 2), async |cluster| {
+            let (name, owner, replica) = (name_on(Rank(0)), Rank(0), Rank(1));
             let flags = libc::O_CREAT | libc::O_RDWR;
             let first = cluster.program(owner).open(&name, flags).await.unwrap();
             let second = cluster.program(Rank(2)).open(&name, flags).await.unwrap();
-            // The first write's copy is named before the second write, and read after it.
-            cluster.kill(mirror);
+            // The first write's copy is still on its way when the second write comes.
+            cluster.kill(replica);
             first.write(0, noise(0, 200_000)).await.unwrap();
             let overwrite = async {
                 sleep(Duration::from_millis(200)).await;
@@ -193,7 +208,7 @@ fn the_second_copy_is_sound_after_damage_on_the_wire_and_after_a_write_in_betwee
                 let restart = async {
                     sleep(Duration::from_millis(200)).await;
                     cluster.network.flips_in_bulk.set(flips);
-                    cluster.start(mirror);
+                    cluster.start(replica);
                 };
                 tokio::join!(second.commit(), restart).0.unwrap();
             };
@@ -207,7 +222,7 @@ fn the_second_copy_is_sound_after_damage_on_the_wire_and_after_a_write_in_betwee
 
 #[test]
 fn the_check_finds_lost_records_and_copies_them_again() {
-    simulate(Setup::roomy(NODES, 2), async |cluster| {
+    simulate(Setup::ample(NODES, 2), async |cluster| {
         let (program, names) =
             (cluster.program(Rank(0)), [1, 2, 3].map(|rank| name_on(Rank(rank))));
         let mut inos = Vec::new();
@@ -215,16 +230,24 @@ fn the_check_finds_lost_records_and_copies_them_again() {
             program.write_file(name, noise(0, 10)).await.unwrap();
             inos.push(program.stat(name).await.unwrap().ino);
         }
-        let hash = crate::placement::name_hash(Ino::ROOT, names[1].as_bytes());
+        let hash = name_hash(Ino::ROOT, names[1].as_bytes());
         for (rank, loss) in [
             (1, Batch::default().delete::<Inode>(inos[0].0, 0)),
-            (2, Batch(vec![(Key::new(Table::Entry, Side::Own, Ino::ROOT.0, hash), None)])),
-            (0, Batch::default().set::<Inode>(Side::Mirror, inos[2].0, 0, None)),
+            (2, Batch::of(vec![(Key::new(Table::Entry, Side::Own, Ino::ROOT.0, hash), None)])),
+            (0, Batch::default().set::<Inode>(Side::Replica, inos[2].0, 0, None)),
         ] {
-            cluster.node(Rank(rank)).unwrap().store.commit(loss).unwrap();
+            cluster
+                .node(Rank(rank))
+                .unwrap()
+                .dependencies
+                .metadata
+                .commit_unreplicated(loss)
+                .unwrap();
         }
-        let report =
-            program.call(async |node, _| Ok(crate::control::check(node).await)).await.unwrap();
+        let report = program
+            .call(async |node, _| Ok(crate::control::check(&node.dependencies.rpc).await))
+            .await
+            .unwrap();
         let damaged: Vec<&String> = report.damaged.iter().map(|finding| &finding.path).collect();
         assert_eq!(damaged, [&names[0], &names[1]]);
         cluster.lose(Rank(3));
@@ -234,26 +257,25 @@ fn the_check_finds_lost_records_and_copies_them_again() {
 
 #[test]
 fn a_change_that_a_kill_interrupts_at_any_moment_succeeds_once() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let (program, name) = (cluster.program(Rank(1)), name_on(Rank(2)));
         for moment_ms in 0..12 {
             let (draft, victim) = (name_on(Rank(3)), Rank(1 + moment_ms as u16 % 2));
-            let interrupt =
-                async |change: futures::future::LocalBoxFuture<'_, crate::error::Result<()>>| {
-                    let kill = async {
-                        sleep(Duration::from_millis(moment_ms / 2)).await;
-                        cluster.kill(victim);
-                        cluster.start(victim);
-                    };
-                    // The caller is slow to come back, so that recovery acts first.
-                    let delay = async {
-                        sleep(Duration::from_millis(moment_ms / 2)).await;
-                        cluster.network.block(Rank(1), Rank(2));
-                        sleep(Duration::from_secs(1)).await;
-                        cluster.network.unblock(Rank(1), Rank(2));
-                    };
-                    tokio::join!(change, kill, delay).0.unwrap();
+            let interrupt = async |change: futures::future::LocalBoxFuture<'_, Result<()>>| {
+                let kill = async {
+                    sleep(Duration::from_millis(moment_ms / 2)).await;
+                    cluster.kill(victim);
+                    cluster.start(victim);
                 };
+                // The caller is slow to come back, so that recovery acts first.
+                let delay = async {
+                    sleep(Duration::from_millis(moment_ms / 2)).await;
+                    cluster.network.block(Rank(1), Rank(2));
+                    sleep(Duration::from_secs(1)).await;
+                    cluster.network.unblock(Rank(1), Rank(2));
+                };
+                tokio::join!(change, kill, delay).0.unwrap();
+            };
             interrupt(Box::pin(program.make_directory(&draft))).await;
             interrupt(Box::pin(program.rename(&draft, &name, libc::RENAME_NOREPLACE))).await;
             interrupt(Box::pin(program.remove(&name, true))).await;
@@ -262,24 +284,24 @@ fn a_change_that_a_kill_interrupts_at_any_moment_succeeds_once() {
     });
 }
 
-/// As a static program writes, straight into the image.
+/// As a static program writes, straight into the backing file.
 #[test]
-fn a_block_that_fills_while_the_image_is_being_scanned_is_committed_whole() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
-        let (name, home, mapper) = (name_on(Rank(0)), Rank(0), Rank(1));
+fn a_block_that_fills_while_the_backing_file_is_being_scanned_is_committed_whole() {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
+        let (name, owner, mapper) = (name_on(Rank(0)), Rank(0), Rank(1));
         let file = cluster.program(mapper).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap();
-        let owner = |chunk| Placement::new(NODES).chunk(file.ino, chunk);
-        let end = (1..).find(|chunk| owner(*chunk) != mapper).unwrap() * CHUNK_BYTES + 1;
+        let end =
+            (1..).find(|chunk| chunk_owner(file.ino, *chunk) != mapper).unwrap() * CHUNK_BYTES + 1;
         let bytes = noise(0, end + 10_000);
         file.map(0, 2 * end, true).await.unwrap();
-        file.write_image(0, &bytes[..end as usize]);
+        file.write_backing_file(0, &bytes[..end as usize]);
 
-        // The scan has taken the image's length, and waits for its first chunk to be stored.
-        cluster.network.block(mapper, home);
+        // The scan has taken the backing file's length, and waits for its first chunk to be stored.
+        cluster.network.block(mapper, owner);
         let grow = async {
             sleep(Duration::from_millis(100)).await;
-            file.write_image(end, &bytes[end as usize..]);
-            cluster.network.unblock(mapper, home);
+            file.write_backing_file(end, &bytes[end as usize..]);
+            cluster.network.unblock(mapper, owner);
         };
         tokio::join!(file.commit(), grow).0.unwrap();
         file.commit().await.unwrap();
@@ -289,7 +311,7 @@ fn a_block_that_fills_while_the_image_is_being_scanned_is_committed_whole() {
 
 #[test]
 fn a_mapping_is_refreshed_though_its_node_asks_while_another_is_being_recalled() {
-    simulate(Setup::roomy(NODES, 1), async |cluster| {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
         let name = name_on(Rank(0));
         let open = async |rank| {
             cluster.program(Rank(rank)).open(&name, libc::O_CREAT | libc::O_RDWR).await.unwrap()
@@ -308,6 +330,6 @@ fn a_mapping_is_refreshed_though_its_node_asks_while_another_is_being_recalled()
             cluster.network.unblock(Rank(0), Rank(2));
         };
         tokio::join!(writer.commit(), meanwhile).0.unwrap();
-        assert_eq!(mapped.read_image(0, 100), noise(1, 100));
+        assert_eq!(mapped.read_backing_file(0, 100), noise(1, 100));
     });
 }

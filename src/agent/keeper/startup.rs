@@ -78,7 +78,7 @@ pub(super) fn run(
             peers: peers.clone(),
             secret,
             scratch: node.scratch.clone(),
-            node_folder: node.dir.clone(),
+            node_dir: node.dir.clone(),
             capacity_bytes: match spec.capacity_bytes {
                 Some(bytes) => bytes,
                 None => storage::default_capacity(&spec.scratch, kept_bytes)? / ranks.len() as u64,
@@ -96,7 +96,7 @@ pub(super) fn run(
             launcher: (!matches!(spec.role, Role::Step { .. }) && !spec.is_rescue())
                 .then_some(launcher.as_raw()),
             is_rescue: spec.is_rescue(),
-            room_socket: reclaim_socket.clone(),
+            reclaim_socket: reclaim_socket.clone(),
             reclaimable_bytes: kept_bytes,
         };
         daemons.start(config, listener, events)?;

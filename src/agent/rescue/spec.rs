@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use mayfly_daemon::control::Verb;
-use mayfly_daemon::staging::{InstancePaths, Location};
+use mayfly_staging::{InstancePaths, Location};
 
 use super::options::RescueOptions;
 use super::survey::KeptResults;

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use mayfly_daemon::control::Verb;
 use mayfly_daemon::process::SCRATCH_VERSION;
-use mayfly_daemon::staging::Location;
+use mayfly_staging::Location;
 use serde::{Deserialize, Serialize};
 
 use crate::host::{files, network};

@@ -1,13 +1,13 @@
 //! Listings, as the records that `getdents64` gives.
 
+use mayfly_base::{Result, ensure};
+use mayfly_cluster::FIRST_NAME_HASH;
 use mayfly_protocol::message::Reply;
 use mayfly_protocol::session::SLOT_DATA_BYTES;
 use mayfly_protocol::{Errno, Ino};
+use mayfly_server::api::Listed;
 
-use super::Serving;
-use crate::error::{Result, ensure};
-use crate::fs::Listed;
-use crate::placement::FIRST_NAME_HASH;
+use super::serving::Serving;
 
 /// The fixed part of a `linux_dirent64`.
 const DIRENT_HEADER_BYTES: usize = 19;
@@ -28,11 +28,13 @@ impl Serving<'_> {
         let mut ended = true;
         if cursor < LISTING_END {
             let page = self
-                .node
+                .vfs
+                .listings
                 .list_some(directory, cursor, (capacity / DIRENT_BYTES_TYPICAL) as u32)
                 .await?;
             if cursor < FIRST_NAME_HASH {
-                let dots = [(&b"."[..], directory), (b"..", self.node.parent_of(directory).await?)];
+                let dots =
+                    [(&b"."[..], directory), (b"..", self.vfs.names.parent_of(directory).await?)];
                 let dots = (1..).zip(dots).map(|(cursor, (name, ino))| Listed {
                     name: name.to_vec(),
                     ino,

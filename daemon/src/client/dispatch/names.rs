@@ -1,16 +1,11 @@
 //! The requests that change names, and the inotify events that they raise.
 
+use mayfly_base::{Result, ensure};
 use mayfly_protocol::message::{At, Reply};
 use mayfly_protocol::{Attr, Errno, Kind};
+use mayfly_vfs::{Change, NewInode, Walk};
 
-use super::{Serving, Stop, stop};
-use crate::error::{Result, ensure};
-use crate::fs::{Change, NewInode, Walk};
-use crate::home::Name;
-
-pub(super) fn last_name(walk: &Walk<'_>) -> Name {
-    Name { directory: walk.last().0, bytes: walk.last().1.to_vec() }
-}
+use super::serving::{Serving, Stop, last_name, stop};
 
 impl Serving<'_> {
     /// Walks up to a path's last name.
@@ -25,7 +20,7 @@ impl Serving<'_> {
         let walk = self.reach(at, second).await?;
         ensure(walk.ends_in_name(), Errno::EEXIST)?;
         if walk.ends_in_slash() && !directory {
-            self.node.lookup(&self.caller, walk.last().0, walk.last().1).await?;
+            self.vfs.names.lookup(&self.caller, walk.last().0, walk.last().1).await?;
             return Err(Errno::EEXIST.into());
         }
         Ok(walk)
@@ -33,7 +28,7 @@ impl Serving<'_> {
 
     /// A trailing slash demands that the last name is a directory.
     async fn check_directory(&self, walk: &Walk<'_>) -> Result<()> {
-        match self.node.lookup(&self.caller, walk.last().0, walk.last().1).await {
+        match self.vfs.names.lookup(&self.caller, walk.last().0, walk.last().1).await {
             // The change itself says so, unless it was made before this daemon restarted.
             Err(error) if error.errno == Errno::ENOENT => Ok(()),
             attr => ensure(attr?.kind() == Kind::Directory, Errno::ENOTDIR),
@@ -42,22 +37,22 @@ impl Serving<'_> {
 
     /// What a name that is about to change stands for, if anybody may want to hear of that.
     async fn before_change(&self, walk: &Walk<'_>) -> Option<Attr> {
-        self.node.watchers()?;
-        self.node.lookup(&self.caller, walk.last().0, walk.last().1).await.ok()
+        self.vfs.fronts.watchers()?;
+        self.vfs.names.lookup(&self.caller, walk.last().0, walk.last().1).await.ok()
     }
 
     pub(super) async fn link(&self, from: At, follow: bool, to: At) -> Result<(), Stop> {
         let ino = self.resolve(from, follow).await?.ino;
         let walk = self.reach_new(to, false, true).await?;
-        let attr = self.node.link(&self.caller, ino, walk.last().0, walk.last().1).await?;
-        self.node.raise(|| Change::Made(last_name(&walk), attr)).await;
+        let attr = self.vfs.names.link(&self.caller, ino, walk.last().0, walk.last().1).await?;
+        self.vfs.fronts.raise(|| Change::Made(last_name(&walk), attr)).await;
         Ok(())
     }
 
     pub(super) async fn make(&self, at: At, new: NewInode) -> Result<Attr, Stop> {
         let walk = self.reach_new(at, Kind::of(new.mode) == Kind::Directory, false).await?;
-        let attr = self.node.make(&self.caller, walk.last().0, walk.last().1, new).await?;
-        self.node.raise(|| Change::Made(last_name(&walk), attr)).await;
+        let attr = self.vfs.names.make(&self.caller, walk.last().0, walk.last().1, new).await?;
+        self.vfs.fronts.raise(|| Change::Made(last_name(&walk), attr)).await;
         Ok(attr)
     }
 
@@ -74,9 +69,9 @@ impl Serving<'_> {
             self.check_directory(&walk).await?;
         }
         let removed = self.before_change(&walk).await;
-        self.node.remove(&self.caller, walk.last().0, walk.last().1, directory).await?;
+        self.vfs.names.remove(&self.caller, walk.last().0, walk.last().1, directory).await?;
         if let Some(attr) = removed {
-            self.node.raise(|| Change::Removed(last_name(&walk), attr)).await;
+            self.vfs.fronts.raise(|| Change::Removed(last_name(&walk), attr)).await;
         }
         Ok(Reply::Done)
     }
@@ -90,11 +85,11 @@ impl Serving<'_> {
             self.check_directory(&from).await?;
         }
         let (moved, replaced) = (self.before_change(&from).await, self.before_change(&to).await);
-        self.node.rename(&self.caller, from.last(), to.last(), flags).await?;
+        self.vfs.names.rename(&self.caller, from.last(), to.last(), flags).await?;
         if let Some(moved) = moved {
             let change =
                 || Change::Renamed { from: last_name(&from), to: last_name(&to), moved, replaced };
-            self.node.raise(change).await;
+            self.vfs.fronts.raise(change).await;
         }
         Ok(())
     }

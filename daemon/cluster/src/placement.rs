@@ -1,0 +1,175 @@
+//! Which partition a name or a chunk belongs to.
+//!
+//! Hashes map to partitions in order, so a directory that is read partition by partition is sorted
+//! by hash, and a hash serves as a listing's cursor.
+
+use std::ops::Range;
+
+use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
+use mayfly_protocol::{Ino, Partition};
+use rkyv::{Archive, Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// Cursors below this one stand for the start of a listing, `.` and `..`.
+pub const FIRST_NAME_HASH: u64 = 2;
+const NAME_HASH_BITS: u32 = 62;
+
+/// Set in the id of everything in a dataset. A server would have to make 2^47 inodes to get there.
+const DATASET_MARK: u64 = 1 << 47;
+
+/// Whether an inode is part of a dataset, of which no server has records.
+pub fn in_dataset(ino: Ino) -> bool {
+    ino.0 & DATASET_MARK != 0
+}
+
+/// The id that a path of a dataset gets if another has taken `ino`.
+pub fn next_dataset_id(ino: Ino) -> Ino {
+    Ino::new(ino.partition(), DATASET_MARK | ((ino.0 + 1) % DATASET_MARK))
+}
+
+/// A name's place in its directory. One more than it still fits a positive `off_t`.
+pub fn name_hash(directory: Ino, name: &[u8]) -> u64 {
+    (xxh3_64_with_seed(name, directory.0) >> (64 - NAME_HASH_BITS)).max(FIRST_NAME_HASH)
+}
+
+/// How a file's chunks are spread over the partitions. It is part of the inode.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// Chunk 0 lives with the inode, so that a small file needs one daemon. From chunk 2 on, each
+    /// pair has one owner.
+    ///
+    /// Pairs are dealt out in rounds, one to each partition, so that a long write keeps all evenly
+    /// busy and full. Where a round starts is hashed, so that no stride keeps meeting the same one.
+    Hashed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    partitions: u16,
+}
+
+impl Placement {
+    pub(crate) fn new(partitions: u16) -> Placement {
+        Placement { partitions }
+    }
+
+    pub fn partitions(self) -> impl Iterator<Item = Partition> {
+        (0..self.partitions).map(Partition)
+    }
+
+    pub fn contains(self, partition: Partition) -> bool {
+        partition.0 < self.partitions
+    }
+
+    pub fn name(self, directory: Ino, name: &[u8]) -> Partition {
+        self.name_by_hash(name_hash(directory, name))
+    }
+
+    pub fn name_by_hash(self, hash: u64) -> Partition {
+        let index = (u128::from(hash) * u128::from(self.partitions)) >> NAME_HASH_BITS;
+        Partition(index.min(u128::from(self.partitions) - 1) as u16)
+    }
+
+    /// The id that a path of a dataset gets unless another has taken it. It names the path's owner.
+    pub fn dataset_id(self, dataset: Ino, path: &[u8]) -> Ino {
+        let hash = name_hash(dataset, path);
+        Ino::new(self.name_by_hash(hash), DATASET_MARK | (hash % DATASET_MARK))
+    }
+
+    pub fn chunks(self, ino: Ino, layout: Layout) -> ChunkMap {
+        ChunkMap { placement: self, ino, layout }
+    }
+}
+
+/// The owners of one file's chunks.
+#[derive(Clone, Copy, Debug)]
+pub struct ChunkMap {
+    placement: Placement,
+    ino: Ino,
+    layout: Layout,
+}
+
+impl ChunkMap {
+    pub fn owner(self, chunk: u64) -> Partition {
+        let (Layout::Hashed, ino) = (self.layout, self.ino);
+        if chunk == 0 {
+            return ino.partition();
+        }
+        let (pair, count) =
+            (chunk / (PAIR_BYTES / CHUNK_BYTES), u64::from(self.placement.partitions));
+        let first = xxh3_64_with_seed(&(pair / count).to_le_bytes(), ino.0) % count;
+        Partition(((first + pair) % count) as u16)
+    }
+
+    /// The partitions that may hold any of these bytes.
+    pub fn owners(self, bytes: Range<u64>) -> Vec<Partition> {
+        if bytes.is_empty() {
+            return Vec::new();
+        }
+        let chunks = bytes.start / CHUNK_BYTES..bytes.end.div_ceil(CHUNK_BYTES);
+        if chunks.end - chunks.start > 4 * u64::from(self.placement.partitions) {
+            return self.placement.partitions().collect();
+        }
+        let mut owners: Vec<Partition> = chunks.map(|chunk| self.owner(chunk)).collect();
+        owners.sort_unstable();
+        owners.dedup();
+        owners
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const FILE: Ino = Ino(0x0003_0000_0001_0002);
+
+    /// Daemons that disagree on these would lose each other's files.
+    #[test]
+    fn hashes_have_their_golden_values() {
+        for (directory, name, hash, partitions) in [
+            (Ino::ROOT, &b"a"[..], 0x34bd_b426_5bcd_e9c8, [1, 13, 1030]),
+            (Ino::ROOT, b"checkpoint-100", 0x3329_a538_9e31_2c87, [1, 12, 999]),
+            (FILE, b"a", 0x07f0_574e_3440_434c, [0, 1, 155]),
+        ] {
+            assert_eq!(name_hash(directory, name), hash);
+            assert_eq!(
+                [2, 16, 1250].map(|size| Placement::new(size).name(directory, name).0),
+                partitions
+            );
+        }
+        let owners = [0, 1, 2, 3, 4, 5]
+            .map(|index| Placement::new(1250).chunks(FILE, Layout::Hashed).owner(index).0);
+        assert_eq!(owners, [3, 738, 739, 739, 740, 740]);
+    }
+
+    #[test]
+    fn a_round_gives_each_partition_one_pair_and_no_stride_stays_with_one() {
+        for size in [1, 2, 3, 16, 1250] {
+            let (placement, count) = (Placement::new(size), u64::from(size));
+            let owner = |pair: u64| placement.chunks(FILE, Layout::Hashed).owner(2 * pair + 1);
+            for round in 0..20 {
+                let mut owners = Vec::from_iter((round * count..(round + 1) * count).map(owner));
+                owners.sort_unstable();
+                assert!(owners.into_iter().eq(placement.partitions()));
+            }
+            let met = BTreeSet::from_iter((0..100).map(|round| owner(round * count)));
+            assert!(met.len() >= usize::from(size.min(90)));
+        }
+    }
+
+    #[test]
+    fn no_partition_gets_half_as_much_again_as_its_share() {
+        const EACH: u64 = 200;
+        for size in [2, 16, 128, 1250] {
+            let placement = Placement::new(size);
+            let mut loads = vec![[0, 0]; size.into()];
+            for index in 0..EACH * u64::from(size) {
+                loads[placement.name(Ino::ROOT, format!("{index}.png").as_bytes()).index()][0] += 1;
+                loads[placement.chunks(FILE, Layout::Hashed).owner(2 * index + 1).index()][1] += 1;
+            }
+            assert!(loads.as_flattened().iter().all(|load| *load < EACH * 3 / 2));
+        }
+    }
+}

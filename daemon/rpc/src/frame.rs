@@ -1,0 +1,128 @@
+//! Frames: a header, an rkyv message, and bulk bytes outside the archive.
+//!
+//! A checksum covers the header and the message. Bulk bytes are file data, whose block checksums
+//! travel in the message.
+
+use std::io;
+
+use bytes::{Buf, BufMut, Bytes};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::bulk::Bulk;
+use mayfly_base::clock::Stamp;
+use mayfly_base::shared_memory::StreamPool;
+use mayfly_cluster::Epoch;
+
+pub(crate) const MESSAGE_BYTES_MAX: usize = 16 << 20;
+pub(crate) const BULK_BYTES_MAX: usize = 16 << 20;
+const HEADER_BYTES: usize = 62;
+/// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
+const STREAMED_BYTES_MIN: usize = 256 << 10;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Frame {
+    /// Pairs a reply with its request.
+    pub(crate) id: u64,
+    /// In a request, the call's number.
+    pub(crate) call: u32,
+    /// The sender's cluster map.
+    pub(crate) epoch: Epoch,
+    /// In a request: it is for a replica. In a reply: the message is an error.
+    pub(crate) flag: bool,
+    /// In a reply, the caller's lease epoch.
+    pub(crate) lease_epoch: u64,
+    /// On the server's clock: when a request expires, or when a reply was sent.
+    pub(crate) clock_us: u64,
+    /// The sender's logical clock, which the receiver's follows.
+    pub(crate) stamp: Stamp,
+    /// In a request, how many replies have arrived on its connection. It wraps around.
+    pub(crate) received: u32,
+    pub(crate) message: Bytes,
+    pub(crate) bulk: Bulk,
+}
+
+impl Frame {
+    pub(crate) fn fits(&self) -> bool {
+        self.message.len() <= MESSAGE_BYTES_MAX && self.bulk.len() <= BULK_BYTES_MAX
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        HEADER_BYTES + self.message.len() + self.bulk.len()
+    }
+
+    /// Appends all that precedes the bulk bytes.
+    pub(crate) fn put_head(&self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.put_u32_le(self.message.len() as u32);
+        bytes.put_u32_le(self.bulk.len() as u32);
+        bytes.put_u64_le(self.id);
+        bytes.put_u64_le(self.lease_epoch);
+        bytes.put_u64_le(self.clock_us);
+        bytes.put_u64_le(self.stamp);
+        bytes.put_u32_le(self.received);
+        bytes.put_u32_le(self.call);
+        bytes.put_u32_le(self.epoch.0);
+        bytes.put_u16_le(self.flag.into());
+        bytes.put_u64_le(xxh3_64_with_seed(&self.message, xxh3_64(&bytes[start..])));
+        bytes.extend_from_slice(&self.message);
+    }
+
+    /// Reads the next frame. Memory is taken only for lengths within the limits.
+    pub(crate) async fn read(
+        reader: &mut (impl AsyncRead + Unpin),
+        pool: Option<&StreamPool>,
+    ) -> io::Result<Frame> {
+        let invalid = |reason| io::Error::new(io::ErrorKind::InvalidData, reason);
+        let mut header = [0; HEADER_BYTES];
+        reader.read_exact(&mut header).await?;
+        let mut fields = &header[..];
+        let (message_bytes, bulk_bytes) =
+            (fields.get_u32_le() as usize, fields.get_u32_le() as usize);
+        let (id, lease_epoch, clock_us) =
+            (fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
+        let (stamp, received) = (fields.get_u64_le(), fields.get_u32_le());
+        let (call, epoch) = (fields.get_u32_le(), Epoch(fields.get_u32_le()));
+        let flag = fields.get_u16_le();
+        if message_bytes > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
+            return Err(invalid("a frame is larger than the limit"));
+        }
+        let message = read_bytes(reader, message_bytes).await?;
+        if fields.get_u64_le() != xxh3_64_with_seed(&message, xxh3_64(&header[..HEADER_BYTES - 8]))
+        {
+            return Err(invalid("a frame does not match its checksum"));
+        }
+        let bulk = match pool
+            .filter(|_| bulk_bytes >= STREAMED_BYTES_MIN)
+            .and_then(|pool| pool.take(bulk_bytes))
+        {
+            Some(mut buffer) => {
+                reader.read_exact(&mut buffer).await?;
+                Bytes::from_owner(buffer)
+            }
+            None => read_bytes(reader, bulk_bytes).await?,
+        };
+        Ok(Frame {
+            id,
+            call,
+            epoch,
+            flag: flag != 0,
+            lease_epoch,
+            clock_us,
+            stamp,
+            received,
+            message,
+            bulk: Bulk::of(bulk),
+        })
+    }
+}
+
+async fn read_bytes(reader: &mut (impl AsyncRead + Unpin), length: usize) -> io::Result<Bytes> {
+    let mut bytes = Vec::with_capacity(length).limit(length);
+    while bytes.has_remaining_mut() {
+        if reader.read_buf(&mut bytes).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(bytes.into_inner().into())
+}

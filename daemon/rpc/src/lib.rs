@@ -1,0 +1,30 @@
+//! Calls between daemons.
+//!
+//! A part defines a [`Call`], adds its handler to the [`Router`], and makes calls through [`Rpc`].
+//! A daemon connects to a peer when it first needs it, so connections follow use and an idle
+//! instance is silent. Each direction has its own connection, with many calls in flight.
+
+mod bulk;
+mod call;
+mod endpoint;
+mod expiry;
+mod frame;
+mod greeting;
+mod lease;
+mod link;
+mod listener;
+mod outbox;
+mod reply_cache;
+mod router;
+mod rpc;
+#[cfg(test)]
+mod tests;
+pub mod transport;
+
+pub use bulk::Bulk;
+pub use call::{Call, Effect, Ping};
+pub use endpoint::{Config, Counters};
+pub use expiry::Expiry;
+pub use lease::LeaseObserver;
+pub use router::Router;
+pub use rpc::{Rpc, Target};

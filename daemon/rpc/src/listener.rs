@@ -1,0 +1,178 @@
+//! The listener: accepts peers and answers their calls. Whatever goes wrong ends one connection.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mayfly_base::task;
+use mayfly_protocol::Rank;
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::{spawn_local, yield_now};
+use tokio::time::{sleep, timeout};
+
+use crate::endpoint::Endpoint;
+use crate::expiry::Expiry;
+use crate::frame::Frame;
+use crate::greeting::{Greeting, greet_caller};
+use crate::lease::Leases;
+use crate::reply_cache::{Channel, ReplyCache};
+use crate::router::Router;
+use crate::transport::{Connection, Handshake};
+
+/// Connections that have not proved themselves yet.
+const STRANGERS_MAX: usize = 512;
+/// A peer's further requests wait in the network while this many are being served.
+const CALLS_PER_PEER_MAX: usize = 1 << 16;
+/// They also wait while the replies that it has yet to read take this part of `--memory`.
+const MEMORY_PER_REPLY_BYTE: u64 = 64;
+/// After such a request its reply leaves, and all else has a turn, before the next is read. The next
+/// is mostly there already, and until they are answered neither this peer's writers nor ours go on.
+const LONG_REQUEST_BYTES: usize = 512 << 10;
+const RETRY: Duration = Duration::from_millis(100);
+
+pub(crate) struct Listener {
+    local: Rc<Endpoint>,
+    leases: Rc<Leases>,
+    router: Rc<Router>,
+    callers: RefCell<FxHashMap<Rank, Rc<Caller>>>,
+}
+
+/// A peer that calls this daemon.
+#[derive(Default)]
+pub(crate) struct Caller {
+    /// The incarnation and serial number of its newest connection.
+    newest: Cell<(u32, u64)>,
+    /// Ends the connection before that one.
+    superseded: Notify,
+    pub(crate) replies: RefCell<Rc<ReplyCache>>,
+    /// Each call that is being served has a reference.
+    at_work: Rc<()>,
+}
+
+impl Caller {
+    /// Goes on with a new connection. Requests that linger in an older one are never read.
+    fn switch_to(&self, greeting: &Greeting) -> io::Result<()> {
+        let (old, new) = (self.newest.get(), (greeting.incarnation, greeting.serial));
+        if new <= old {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        self.newest.set(new);
+        self.superseded.notify_waiters();
+        if new.0 != old.0 {
+            self.replies.take();
+        }
+        Ok(())
+    }
+}
+
+impl Listener {
+    pub(crate) fn new(local: Rc<Endpoint>, leases: Rc<Leases>, router: Rc<Router>) -> Rc<Listener> {
+        Rc::new(Listener { local, leases, router, callers: RefCell::default() })
+    }
+
+    pub(crate) fn caller(&self, rank: Rank) -> Rc<Caller> {
+        self.callers.borrow_mut().entry(rank).or_default().clone()
+    }
+
+    pub(crate) async fn run(self: Rc<Self>) {
+        let strangers = Arc::new(Semaphore::new(STRANGERS_MAX));
+        while let Ok(stranger) = strangers.clone().acquire_owned().await {
+            match self.local.config.transport.accept().await {
+                Ok(handshake) => _ = spawn_local(self.clone().serve(handshake, stranger)),
+                Err(error) => {
+                    tracing::warn!("cannot accept a peer: {error}");
+                    sleep(RETRY).await;
+                }
+            }
+        }
+    }
+
+    async fn serve(self: Rc<Self>, handshake: Handshake, stranger: impl Sized) {
+        let greet = async {
+            let mut connection = handshake.await?;
+            io::Result::Ok((greet_caller(&self.local, &mut connection).await?, connection))
+        };
+        let greeted = timeout(self.local.config.deadline / 4, greet).await;
+        drop(stranger);
+        match greeted.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok((greeting, connection)) => {
+                let Err(failure) = self.answer_calls(greeting, connection).await;
+                if failure.kind() == io::ErrorKind::InvalidData {
+                    tracing::warn!("dropped the connection from node {}: {failure}", greeting.rank);
+                }
+            }
+            Err(error) => tracing::debug!("turned a peer away: {error}"),
+        }
+    }
+
+    async fn answer_calls(
+        &self,
+        greeting: Greeting,
+        Connection { mut reader, writer }: Connection,
+    ) -> io::Result<Infallible> {
+        let (config, from) = (&self.local.config, greeting.rank);
+        let (caller, channel) = (self.caller(from), Rc::new(Channel::default()));
+        caller.switch_to(&greeting)?;
+        let receive = async {
+            loop {
+                channel
+                    .outbox
+                    .shrink_to((config.memory_bytes / MEMORY_PER_REPLY_BYTE) as usize)
+                    .await;
+                while Rc::strong_count(&caller.at_work) > CALLS_PER_PEER_MAX {
+                    sleep(RETRY).await;
+                }
+                let request = Frame::read(&mut reader, None).await?;
+                // Most calls are answered at once, and the writer below has its turn next.
+                channel.outbox.expect_poll();
+                self.leases.note_request(from);
+                config.clock.observe(request.stamp);
+                let is_long = request.bulk.len() >= LONG_REQUEST_BYTES;
+                if caller.replies.borrow().admit(&request, &channel) {
+                    self.start_call(from, &caller, request)?;
+                    if is_long {
+                        yield_now().await;
+                    }
+                }
+            }
+        };
+        let complete = |reply: &mut Frame| {
+            (reply.lease_epoch, reply.clock_us) = (self.leases.epoch(from), self.local.clock_us());
+            (reply.stamp, reply.epoch) = (config.clock.now(), config.map.epoch());
+        };
+        tokio::select! {
+            biased;
+            () = caller.superseded.notified() => Err(io::ErrorKind::ConnectionAborted.into()),
+            failure = receive => failure,
+            failure = channel.outbox.write_to(writer, complete) => failure,
+        }
+    }
+
+    fn start_call(&self, from: Rank, caller: &Caller, request: Frame) -> io::Result<()> {
+        let local = self.local.clone();
+        local.counters.calls_served.add(1);
+        let replies = Rc::downgrade(&caller.replies.borrow());
+        let at = local.started.checked_add(Duration::from_micros(request.clock_us));
+        let (id, expiry) = (request.id, Expiry { at, caller: Some(replies.clone()) });
+        let request = Some(request).filter(|request| request.epoch == local.config.map.epoch());
+        let Some(reply) = request.and_then(|request| self.router.answer(from, request, expiry))
+        else {
+            caller.replies.borrow().forget(id);
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "a request is not valid"));
+        };
+        let at_work = caller.at_work.clone();
+        task::start(async move {
+            let reply = Frame { id, ..reply.await };
+            drop(at_work);
+            local.counters.bulk_bytes_served.add(reply.bulk.len() as u64);
+            if let Some(replies) = replies.upgrade() {
+                replies.answer(reply);
+            }
+        });
+        Ok(())
+    }
+}

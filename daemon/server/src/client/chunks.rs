@@ -1,0 +1,94 @@
+//! Reading and writing chunks at their owners.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use mayfly_base::{Error, Result, task};
+use mayfly_cluster::Layout;
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{Ino, Partition};
+use mayfly_rpc::{Expiry, Rpc, Target};
+use mayfly_storage::chunks::{BlockRange, Extent};
+
+use super::paths::display_path;
+use super::relays::accept_offer;
+use crate::api::{
+    Blocks, Commit, Fetch, FetchFromRelay, FetchOrRefer, Repair, Stored, WriteBatch, WriteExtents,
+};
+
+/// A range's bytes, verified, without the holes at their end.
+pub async fn fetch(rpc: &Rc<Rpc>, owner: Partition, range: &BlockRange) -> Result<Bytes> {
+    let offer = rpc.call(owner, FetchOrRefer(range.clone())).await?;
+    let to_relay = |generation| FetchFromRelay { owner, range: range.clone(), generation };
+    if let Some(bytes) = accept_offer(rpc, owner, offer, to_relay).await.and_then(Blocks::verified)
+    {
+        return Ok(bytes);
+    }
+    // Damage on the wire does not strike twice.
+    for _ in 0..2 {
+        if let Some(bytes) = rpc.call(owner, Fetch(range.clone())).await?.verified() {
+            return Ok(bytes);
+        }
+    }
+    if rpc.map().has_replicas()
+        && let Some(bytes) =
+            rpc.call(Target::Replica(owner), Fetch(range.clone())).await?.verified()
+    {
+        let (rpc, range) = (rpc.clone(), range.clone());
+        task::start(async move { _ = rpc.call(owner, Repair(range)).await });
+        return Ok(bytes);
+    }
+    Err(report_corruption(rpc, owner, range).await)
+}
+
+/// Logs that a range is corrupt beyond repair, and returns the error for the program.
+pub(crate) async fn report_corruption(rpc: &Rpc, owner: Partition, range: &BlockRange) -> Error {
+    let path = Box::pin(display_path(rpc, range.ino)).await;
+    let (Range { start, end }, node) = (range.bytes(), rpc.map().primary(owner));
+    let error = Error::io(format!(
+        "{path:?}: bytes {start}..{end} on node {node} do not match their checksums"
+    ));
+    tracing::error!("{error}");
+    error
+}
+
+/// Sends extents to their owners, in order for each. `commit` rides along if all go to the inode's.
+pub async fn write_extents(
+    rpc: &Rpc,
+    (ino, layout): (Ino, Layout),
+    truncate_seq: u32,
+    extents: &[Extent],
+    commit: Option<Commit>,
+) -> Result<Stored> {
+    let (chunks, mut batches) =
+        (rpc.placement().chunks(ino, layout), BTreeMap::<Partition, WriteBatch>::new());
+    for part in extents.iter().flat_map(|extent| extent.split(CHUNK_BYTES)) {
+        let owner = chunks.owner(part.offset / CHUNK_BYTES);
+        batches.entry(owner).or_default().add(part, !rpc.is_local(owner));
+    }
+    let commit = commit.filter(|_| batches.keys().all(|owner| *owner == ino.partition()));
+    let calls = batches.into_iter().map(|(owner, batch)| async move {
+        if rpc.is_local(owner) && batch.bytes.len() as u64 >= CHUNK_BYTES / 2 {
+            // The other owners get their bytes first, and work while this one does.
+            tokio::task::yield_now().await;
+        }
+        rpc.call(
+            owner,
+            WriteExtents { ino, truncate_seq, batch, commit, expiry: Expiry::default() },
+        )
+        .await
+    });
+    let mut all = Stored::default();
+    for stored in join_all(calls).await {
+        let Stored { freed_bytes, committed, collided } = stored?;
+        all = Stored {
+            freed_bytes: all.freed_bytes + freed_bytes,
+            committed,
+            collided: all.collided || collided,
+        };
+    }
+    Ok(all)
+}

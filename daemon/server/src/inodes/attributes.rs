@@ -1,0 +1,141 @@
+//! Modes, owners, times, extended attributes, and what is known of a file's writers.
+
+use std::rc::Rc;
+
+use mayfly_base::clock::now_ns;
+use mayfly_base::{Result, ensure};
+use mayfly_protocol::{Errno, Kind, SetTime};
+use mayfly_rpc::Rpc;
+use mayfly_storage::metadata::{Batch, Record, Side, Table};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::directories::Directories;
+use super::holders::Holders;
+use super::sizes::Sizes;
+use super::table::InodeTable;
+use crate::api::{
+    Abandon, AnnounceWriter, Committed, Facts, GetFacts, GetXattrs, Inode, Outdated, SetAttr,
+    SetXattr,
+};
+use crate::change_log::ChangeLog;
+use crate::routes::Routes;
+
+/// The limit on the names and values of one inode's extended attributes together.
+const XATTRS_BYTES_MAX: usize = 256 << 10;
+/// The limit on the list of their names, which is also the kernel's.
+const XATTR_LIST_BYTES_MAX: usize = 64 << 10;
+
+#[derive(Archive, Serialize, Deserialize, Default)]
+struct Xattrs(Vec<(Vec<u8>, Vec<u8>)>);
+
+impl Record for Xattrs {
+    const TABLE: Table = Table::Xattrs;
+}
+
+pub(crate) struct Attributes {
+    pub(crate) rpc: Rc<Rpc>,
+    pub(crate) table: Rc<InodeTable>,
+    pub(crate) holders: Rc<Holders>,
+    pub(crate) directories: Rc<Directories>,
+    pub(crate) sizes: Rc<Sizes>,
+    pub(crate) changes: Rc<ChangeLog>,
+}
+
+impl Attributes {
+    pub(crate) fn serve(self, routes: &Routes) {
+        let this = Rc::new(self);
+        routes.add(&this, async |this, call, _| this.set(call).await);
+        routes.add(&this, async |this, call, _| this.set_xattr(call).await);
+        routes.add(&this, async |this, call, _| this.abandon(call));
+        routes.add(&this, async |this, call, _| this.announce_writer(call));
+        routes.add_read(&this, Self::get_xattrs);
+        routes.add_read(&this, Self::get_facts);
+    }
+
+    async fn set(&self, SetAttr { op, ino, change }: SetAttr) -> Result<Committed> {
+        if change.mtime.is_some() {
+            self.directories.poll(ino).await?;
+        }
+        let _lock = self.table.locks.lock(ino).await;
+        if self.table.metadata.saved_reply(op)?.is_none() {
+            let mut inode = match change.size {
+                Some(size) => self.sizes.resize(ino, size).await?,
+                None => self.table.get(ino)?,
+            };
+            let (attr, now) = (&mut inode.attr, now_ns());
+            let time = |time| if let SetTime::Nanoseconds(time) = time { time } else { now };
+            attr.mode =
+                change.mode.map_or(attr.mode, |mode| attr.mode & libc::S_IFMT | mode & 0o7777);
+            attr.uid = change.uid.unwrap_or(attr.uid);
+            attr.gid = change.gid.unwrap_or(attr.gid);
+            attr.atime_ns = change.atime.map_or(attr.atime_ns, time);
+            attr.mtime_ns =
+                change.mtime.or(change.size.map(|_| SetTime::Now)).map_or(attr.mtime_ns, time);
+            attr.ctime_ns = now;
+            self.table.save_with(Batch::default().save_reply(op, 0), &inode)?;
+            self.changes.log_content(&inode.attr);
+        }
+        let truncated =
+            if change.size.is_some() { self.sizes.finish_truncate(ino).await } else { Ok(()) };
+        let exposed = self.holders.recall(ino, Outdated::Attributes, None).await;
+        truncated?;
+        let inode = self.table.get(ino)?.abridged();
+        let resized = change.size.is_some() && inode.attr.kind() == Kind::File;
+        Ok(Committed { inode, exposed: if resized { exposed } else { Vec::new() } })
+    }
+
+    fn get_xattrs(&self, GetXattrs { ino, name }: GetXattrs, side: Side) -> Result<Vec<u8>> {
+        let mut all =
+            self.table.metadata.get::<Xattrs>(side, ino.0, 0)?.unwrap_or_default().0.into_iter();
+        match name {
+            Some(wanted) => Ok(all.find(|(name, _)| *name == wanted).ok_or(Errno::ENODATA)?.1),
+            None => Ok(all.flat_map(|(name, _)| name.into_iter().chain([0])).collect()),
+        }
+    }
+
+    async fn set_xattr(&self, SetXattr { op, ino, name, value, flags }: SetXattr) -> Result<()> {
+        if self.table.metadata.saved_reply(op)?.is_none() {
+            let mut inode = self.table.get(ino)?;
+            let Xattrs(mut all) = self.table.metadata.get(Side::Own, ino.0, 0)?.unwrap_or_default();
+            let existed = all.extract_if(.., |(known, _)| *known == name).next().is_some();
+            ensure(
+                existed || (value.is_some() && flags & libc::XATTR_REPLACE == 0),
+                Errno::ENODATA,
+            )?;
+            ensure(!existed || flags & libc::XATTR_CREATE == 0, Errno::EEXIST)?;
+            all.extend(value.map(|value| (name, value)));
+            let name_bytes: usize = all.iter().map(|(name, _)| name.len() + 1).sum();
+            let value_bytes: usize = all.iter().map(|(_, value)| value.len()).sum();
+            ensure(
+                name_bytes <= XATTR_LIST_BYTES_MAX && name_bytes + value_bytes <= XATTRS_BYTES_MAX,
+                Errno::ENOSPC,
+            )?;
+            inode.attr.ctime_ns = now_ns();
+            self.table.save_with(
+                Batch::default().put(ino.0, 0, &Xattrs(all)).save_reply(op, 0),
+                &inode,
+            )?;
+        }
+        self.holders.recall(ino, Outdated::Attributes, None).await;
+        Ok(())
+    }
+
+    fn abandon(&self, Abandon { ino, at }: Abandon) -> Result<()> {
+        let Some(mut inode) = self.table.find(Side::Own, ino)? else { return Ok(()) };
+        self.rpc.clock().observe(at);
+        inode.history.abandon(at);
+        self.table.save(&inode)?;
+        self.changes.log_content(&inode.attr);
+        Ok(())
+    }
+
+    fn announce_writer(&self, AnnounceWriter { ino, at, run }: AnnounceWriter) -> Result<()> {
+        let Some(mut inode) = self.table.find(Side::Own, ino)? else { return Ok(()) };
+        if inode.history.announce(at, run) { self.table.save(&inode) } else { Ok(()) }
+    }
+
+    fn get_facts(&self, GetFacts(inodes): GetFacts, side: Side) -> Result<Vec<Option<Facts>>> {
+        let facts = |Inode { attr, history, failed, .. }| Facts { attr, history, failed };
+        inodes.into_iter().map(|ino| Ok(self.table.find(side, ino)?.map(facts))).collect()
+    }
+}

@@ -1,0 +1,195 @@
+//! The catalog: what this daemon has learnt of the names in datasets.
+//!
+//! An id comes from the hash of the path, so a listing can give ids without looking anything up,
+//! and nodes agree on them. Where two paths collide, a daemon gives the later one the next id;
+//! that is why daemons name an item to each other by its path.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use mayfly_base::{KeyedLock, Result, assemble, ensure};
+use mayfly_cluster::{Layout, in_dataset, next_dataset_id};
+use mayfly_protocol::Partition;
+use mayfly_protocol::{Errno, Ino, Kind};
+use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_server::api::{Described, Name};
+use mayfly_storage::metadata::{Batch, MetadataStore, Side};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::item::{Item, describe_at_source, described};
+use super::misses::Misses;
+use super::source::Dataset;
+use crate::external::Stat;
+use crate::paths::{join, split};
+
+/// Asks a path's owner what is there.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+struct DescribeItem {
+    dataset: Ino,
+    path: Vec<u8>,
+    listed: Option<Stat>,
+}
+
+impl Call for DescribeItem {
+    type Reply = Result<Option<Item>>;
+}
+
+pub(crate) struct Catalog {
+    pub rpc: Rc<Rpc>,
+    pub metadata: Rc<MetadataStore>,
+    pub attached: RefCell<Vec<Rc<Dataset>>>,
+    /// Held while a name is being asked for.
+    locks: KeyedLock<Ino>,
+    misses: Misses,
+}
+
+impl Catalog {
+    pub(crate) fn serve(
+        router: &Router,
+        rpc: &Rc<Rpc>,
+        metadata: &Rc<MetadataStore>,
+    ) -> Rc<Catalog> {
+        let this = Rc::new(assemble!(Catalog { rpc, metadata; attached, locks, misses }));
+        router.add(&this, async |this, call, _| this.serve_describe(call).await);
+        this
+    }
+
+    pub(crate) fn dataset(&self, id: Ino) -> Result<Rc<Dataset>> {
+        let attached = self.attached.borrow();
+        Ok(attached.iter().find(|dataset| dataset.spec.id == id).ok_or(Errno::ESTALE)?.clone())
+    }
+
+    /// The id that a path gets unless another has taken it. It names the path's owner.
+    pub(crate) fn id(&self, dataset: Ino, path: &[u8]) -> Ino {
+        self.rpc.placement().dataset_id(dataset, path)
+    }
+
+    pub(crate) fn chunk_owner(&self, item: &Item, chunk: u64) -> Partition {
+        self.rpc.placement().chunks(self.id(item.dataset, &item.path), Layout::Hashed).owner(chunk)
+    }
+
+    /// Asks an owner, or does its work here if it is down. The inner error is the source's.
+    pub(crate) async fn ask_owner<T, C: Call<Reply = Result<T>> + Clone>(
+        &self,
+        owner: Partition,
+        call: C,
+    ) -> Result<T> {
+        if !self.rpc.is_local(owner)
+            && let Ok(reply) = self.rpc.call(owner, call.clone()).await
+        {
+            return reply;
+        }
+        self.rpc.call(self.rpc.rank(), call).await?
+    }
+
+    /// The path's id here, and its record if there is one.
+    fn id_and_record(&self, dataset: Ino, path: &[u8]) -> Result<(Ino, Option<Item>)> {
+        let mut ino = self.id(dataset, path);
+        loop {
+            match self.metadata.get::<Item>(Side::Own, ino.0, 0)? {
+                Some(item) if (item.dataset, &*item.path) != (dataset, path) => {
+                    ino = next_dataset_id(ino);
+                }
+                item => return Ok((ino, item)),
+            }
+        }
+    }
+
+    pub(crate) fn item(&self, ino: Ino) -> Result<Item> {
+        Ok(self.metadata.get(Side::Own, ino.0, 0)?.ok_or(Errno::ESTALE)?)
+    }
+
+    /// Enters an item, unless its path is known already: the first description stands.
+    pub(crate) fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
+        match self.id_and_record(item.dataset, &item.path)? {
+            (ino, Some(known)) => Ok((ino, known)),
+            (ino, None) => {
+                self.metadata.commit(Batch::default().put(ino.0, 0, &item)).map(|()| (ino, item))
+            }
+        }
+    }
+
+    /// Finds a path whose parent is a directory. `listed` is what a listing has said of it.
+    pub(crate) async fn find_item(
+        &self,
+        dataset: Ino,
+        path: &[u8],
+        listed: Option<Stat>,
+    ) -> Result<(Ino, Item)> {
+        let ino = match self.id_and_record(dataset, path)? {
+            (ino, Some(item)) => return Ok((ino, item)),
+            (ino, None) => ino,
+        };
+        ensure(!self.misses.is_missing(dataset, path), Errno::ENOENT)?;
+        let call = DescribeItem { dataset, path: path.into(), listed };
+        match Box::pin(self.ask_owner(ino.partition(), call)).await? {
+            Some(item) => self.adopt_item(item),
+            None => {
+                // An owner has entered it, if it asked the source.
+                if !self.rpc.is_local(ino.partition()) {
+                    self.misses.enter(dataset, path);
+                }
+                Err(Errno::ENOENT.into())
+            }
+        }
+    }
+
+    fn top_item(&self, dataset: &Dataset) -> Result<(Ino, Item)> {
+        self.adopt_item(Item::new(dataset.spec.id, b"", dataset.spec.stat.clone()))
+    }
+
+    /// An item's path from the top of the mount.
+    pub(crate) fn mount_path(&self, item: &Item) -> Vec<u8> {
+        let top = self.dataset(item.dataset).map(|dataset| dataset.spec.path.clone());
+        join(&top.unwrap_or_default(), &item.path)
+    }
+
+    /// What a name leads to that is in a dataset, or is the top of one.
+    pub(crate) async fn lookup(&self, name: Name) -> Result<Described> {
+        let (ino, item) = if in_dataset(name.directory) {
+            let parent = self.item(name.directory)?;
+            ensure(parent.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
+            self.find_item(parent.dataset, &join(&parent.path, &name.bytes), None).await?
+        } else {
+            let attached = self.attached.borrow();
+            self.top_item(attached.iter().find(|it| it.spec.name == name).ok_or(Errno::ESTALE)?)?
+        };
+        Ok(described(ino, item, name))
+    }
+
+    pub(crate) fn describe(&self, ino: Ino) -> Result<Described> {
+        let item = self.item(ino)?;
+        let name = match split(&item.path) {
+            (_, b"") => self.dataset(item.dataset)?.spec.name.clone(),
+            (parent, name) => Name::new(self.id_and_record(item.dataset, parent)?.0, name),
+        };
+        Ok(described(ino, item, name))
+    }
+
+    async fn serve_describe(&self, call: DescribeItem) -> Result<Result<Option<Item>>> {
+        let DescribeItem { dataset: id, path, listed } = call;
+        let dataset = self.dataset(id)?;
+        if path.is_empty() {
+            return Ok(Ok(Some(self.top_item(&dataset)?.1)));
+        }
+        let _lock = self.locks.lock(self.id(id, &path)).await;
+        if let (_, Some(item)) = self.id_and_record(id, &path)? {
+            return Ok(Ok(Some(item)));
+        }
+        if self.misses.is_missing(id, &path) || dataset.is_own(&path).await {
+            return Ok(Ok(None));
+        }
+        let mut described = describe_at_source(&dataset, &path, listed).await;
+        if !matches!(described, Ok(Some(_))) && dataset.close_if_gone(split(&path).0).await {
+            described = describe_at_source(&dataset, &path, None).await;
+        }
+        Ok(match described {
+            Ok(Some(item)) => Ok(Some(self.adopt_item(item)?.1)),
+            Ok(None) => {
+                self.misses.enter(id, &path);
+                Ok(None)
+            }
+            Err(error) => Err(dataset.failure(&path, error)),
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! One dataset, and the open directories of its source.
+
+use mayfly_base::Error;
+use mayfly_protocol::{Errno, Ino};
+use mayfly_rpc::Call;
+use mayfly_server::api::{Inode, Name};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use crate::external::{Dir, DirAddress, Stat};
+use crate::mount::Mount;
+use crate::paths::{join, split};
+use crate::report::printable;
+
+/// Directories of a source that a daemon keeps open.
+const OPEN_DIRS_MAX: usize = 256;
+
+/// What is saved of a dataset. As a call, it makes the dataset known to a daemon.
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct DatasetSpec {
+    /// The inode that the dataset covers, which also names the dataset.
+    pub id: Ino,
+    pub name: Name,
+    /// The directories that lead to it, as they were. Their names cannot change any more.
+    pub ancestors: Vec<Inode>,
+    /// From the top of the mount.
+    pub path: Vec<u8>,
+    pub address: DirAddress,
+    /// The name in `address`, if the dataset is one file.
+    pub file: Option<Vec<u8>>,
+    pub stat: Stat,
+}
+
+impl Call for DatasetSpec {
+    type Reply = ();
+}
+
+pub(crate) struct Dataset {
+    pub spec: DatasetSpec,
+    pub mount: Rc<Mount>,
+    secret: [u8; 32],
+    top: RefCell<Option<Dir>>,
+    dirs: RefCell<HashMap<Vec<u8>, Dir>>,
+}
+
+impl Dataset {
+    /// Without `top`, the source is opened when it is first needed.
+    pub(crate) fn new(
+        spec: DatasetSpec,
+        top: Option<Dir>,
+        mount: &Rc<Mount>,
+        secret: [u8; 32],
+    ) -> Dataset {
+        Dataset { spec, mount: mount.clone(), secret, top: top.into(), dirs: RefCell::default() }
+    }
+
+    /// The source's directory that holds `path`, and its name there.
+    pub(crate) async fn locate<'a>(&'a self, path: &'a [u8]) -> std::io::Result<(Dir, &'a [u8])> {
+        let (dir, name) = split(path);
+        Ok((self.dir(dir).await?, self.spec.file.as_deref().unwrap_or(name)))
+    }
+
+    pub(crate) async fn dir(&self, path: &[u8]) -> std::io::Result<Dir> {
+        if let Some(dir) = self.dirs.borrow().get(path) {
+            return Ok(dir.clone());
+        }
+        let top = self.top.borrow().clone();
+        let top = match top {
+            Some(top) => top,
+            None => {
+                let top = self.spec.address.open(&self.secret).await?;
+                self.top.borrow_mut().get_or_insert(top).clone()
+            }
+        };
+        let dir = top.descend(path).await?;
+        let mut dirs = self.dirs.borrow_mut();
+        if dirs.len() >= OPEN_DIRS_MAX {
+            dirs.clear();
+        }
+        dirs.insert(path.into(), dir.clone());
+        Ok(dir)
+    }
+
+    /// Closes the open directories if the one at `path` is gone, as when it has been replaced or
+    /// the source mounted again, and says whether it was.
+    pub(crate) async fn close_if_gone(&self, path: &[u8]) -> bool {
+        let is_gone = async |path| match self.dir(path).await {
+            Ok(dir @ Dir::Posix(_)) => {
+                !matches!(dir.stat(b"").await, Ok(Some(Stat { links: 1.., .. })))
+            }
+            Ok(Dir::S3(..)) => false,
+            Err(_) => true,
+        };
+        if !is_gone(path).await {
+            return false;
+        }
+        if is_gone(b"").await {
+            self.top.take();
+        }
+        self.dirs.borrow_mut().clear();
+        true
+    }
+
+    /// Whether `path` is the mount or scratch, which a source may hold but a dataset leaves out.
+    pub(crate) async fn is_own(&self, path: &[u8]) -> bool {
+        self.spec.file.is_none()
+            && self.spec.address.is_own_directory(self.mount.paths(), path).await
+    }
+
+    /// What a program and the log are told of a failure at the source.
+    pub(crate) fn failure(&self, path: &[u8], error: std::io::Error) -> Error {
+        let errno = match error.kind() {
+            std::io::ErrorKind::PermissionDenied => Errno::EACCES,
+            // Only what has been seen to exist is ever read or listed.
+            std::io::ErrorKind::StaleNetworkFileHandle | std::io::ErrorKind::NotFound => {
+                Errno::ESTALE
+            }
+            _ => Errno::EIO,
+        };
+        let path = printable(&join(&self.spec.path, path));
+        let error = Error::new(errno, format!("cannot load {path} from its source: {error}"));
+        tracing::warn!("{error}");
+        error
+    }
+}

@@ -1,0 +1,24 @@
+//! Sources and destinations: a tree in a POSIX file system, or a prefix in S3.
+//!
+//! Nothing reached through a tree lies outside it, and no call blocks its caller's thread.
+
+mod address;
+mod dir;
+mod errors;
+mod file;
+mod posix;
+mod s3;
+mod symlinks;
+mod threads;
+
+pub(crate) use self::address::{DirAddress, Sentinel, Source};
+pub(crate) use self::dir::Dir;
+pub(crate) use self::errors::{changed, failure, is_transient};
+pub(crate) use self::file::{
+    DirEntry, EntryKind, Extent, Fetched, FileEntry, Stat, copied_mode, flatten, hidden_name,
+};
+pub use self::posix::PosixDir;
+pub(crate) use self::s3::{Bucket, Credentials, part_bytes};
+pub(crate) use self::symlinks::{Import, import_symlink, locate, open_origin};
+pub(crate) use self::threads::{block_on, detach};
+pub use self::threads::{blocking, run_blocking_calls_inline};

@@ -1,0 +1,323 @@
+//! Drains: a write-back that goes on in the background while the job runs.
+//!
+//! One daemon leads each drain. It sleeps until a change log signals, and then makes an attempt.
+//! The drain and its ledger survive a restart of that daemon.
+
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use anyhow::Context;
+use mayfly_base::{Error, Result};
+use mayfly_protocol::Rank;
+use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_server::ChangeSignal;
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::sync::Mutex;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+
+use super::attempt::{AttemptError, Mode, Route, Stats};
+use super::leader::{WriteBack, WriteBacks};
+use crate::job::{REPORT_INTERVAL, beside};
+use crate::location::{Location, Options};
+use crate::report::{DrainStatus, Outcome, Progress, Totals, printable};
+use crate::saved;
+
+const LEADER: Rank = Rank(0);
+const SAVED_AS: &str = "drains";
+/// Between a change and the attempt that takes it, so that related changes come along.
+const GATHERING_TIME: Duration = Duration::from_millis(300);
+/// Nothing signals that a file has been closed.
+const OPEN_FILE_INTERVAL: Duration = Duration::from_millis(500);
+const PAUSE_AFTER_FAILURE_MIN: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAILURE_MAX: Duration = Duration::from_secs(15);
+const UNFINISHED_SHOWN_MAX: usize = 16;
+
+struct Drain {
+    route: Route,
+    write_back: Mutex<WriteBack>,
+    stats: Rc<Stats>,
+    /// What the latest attempt has left wrong.
+    latest: RefCell<Outcome>,
+    stopped: Cell<bool>,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct SavedDrain {
+    route: Route,
+    drained: Totals,
+    stopped: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StartDrain(Route);
+
+impl Call for StartDrain {
+    type Reply = ();
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct WaitForDrains;
+
+impl Call for WaitForDrains {
+    type Reply = Outcome;
+}
+
+/// Ends a drain's work in the background, and makes its last copy.
+#[derive(Archive, Serialize, Deserialize)]
+struct FinishDrain {
+    route: Route,
+    timeout_ms: Option<u64>,
+}
+
+impl Call for FinishDrain {
+    type Reply = Outcome;
+}
+
+/// Asks how far a drain's current copy has come.
+#[derive(Archive, Serialize, Deserialize)]
+struct PollDrain(Route);
+
+impl Call for PollDrain {
+    type Reply = Option<Progress>;
+}
+
+pub(crate) struct Drains {
+    write_backs: WriteBacks,
+    changes: ChangeSignal,
+    router: Weak<Router>,
+    /// Those that this daemon leads.
+    led: RefCell<Vec<Rc<Drain>>>,
+}
+
+/// What any daemon can be asked.
+impl Drains {
+    pub(crate) fn serve(
+        router: &Rc<Router>,
+        write_backs: &WriteBacks,
+        changes: ChangeSignal,
+    ) -> Rc<Drains> {
+        let (write_backs, led) = (write_backs.clone(), RefCell::default());
+        let this = Rc::new(Drains { write_backs, changes, router: Rc::downgrade(router), led });
+        router.add(&this, async |this, call, _| this.serve_start(call).await);
+        router.add(&this, async |this, call, _| this.serve_wait(call).await);
+        router.add(&this, async |this, call, _| this.serve_finish(call).await);
+        router.add(&this, async |this, call, _| this.serve_poll(call).await);
+        this
+    }
+
+    fn rpc(&self) -> &Rpc {
+        &self.write_backs.mount.rpc
+    }
+
+    pub(crate) async fn start(
+        &self,
+        path: &[u8],
+        destination: &Location,
+        options: &Options,
+    ) -> anyhow::Result<()> {
+        let route = self.write_backs.route(path, destination, options, true).await?;
+        Ok(self.rpc().call(LEADER, StartDrain(route)).await?)
+    }
+
+    pub(crate) async fn wait(&self) -> Outcome {
+        self.rpc().call(LEADER, WaitForDrains).await.unwrap_or_else(Outcome::refused)
+    }
+
+    pub(crate) async fn finish(
+        &self,
+        path: &[u8],
+        destination: &Location,
+        options: &Options,
+        progress: impl Fn(&Progress),
+    ) -> anyhow::Result<Outcome> {
+        let route = (self.write_backs.route(path, destination, options, true).await)
+            .with_context(|| format!("cannot write to {destination}"))?;
+        let (rpc, timeout_ms) = (self.rpc(), options.timeout.map(|it| it.as_millis() as u64));
+        let finish_on = async |rank: Rank| {
+            let follow = async {
+                loop {
+                    sleep(REPORT_INTERVAL).await;
+                    if let Ok(Some(latest)) = rpc.call(rank, PollDrain(route.clone())).await {
+                        progress(&latest);
+                    }
+                }
+            };
+            beside(rpc.call(rank, FinishDrain { route: route.clone(), timeout_ms }), follow).await
+        };
+        match finish_on(LEADER).await {
+            Ok(outcome) => Ok(outcome),
+            // Without the leader's ledger, only the renames and deletions since its last attempt
+            // are not followed.
+            Err(error) => {
+                tracing::warn!("cannot stop the drain to {destination}: {error}");
+                Ok(finish_on(rpc.rank()).await?)
+            }
+        }
+    }
+
+    pub(crate) fn status(&self) -> Vec<DrainStatus> {
+        self.led.borrow().iter().map(|drain| drain.status()).collect()
+    }
+}
+
+/// The leader's side.
+impl Drains {
+    pub(crate) fn resume(self: &Rc<Self>) -> Result<()> {
+        let drains = saved::load(&self.write_backs.settings.scratch, SAVED_AS)?;
+        for SavedDrain { route, drained, stopped } in drains {
+            self.lead(route, stopped).stats.published.set(drained);
+        }
+        Ok(())
+    }
+
+    async fn serve_start(self: &Rc<Self>, StartDrain(route): StartDrain) -> Result<()> {
+        if self.find(&route).is_none() {
+            self.lead(route, false);
+        }
+        self.save()
+    }
+
+    async fn serve_wait(&self, _: WaitForDrains) -> Result<Outcome> {
+        let drains = self.led.borrow().clone();
+        if drains.is_empty() {
+            return Err(Error::io("nothing is being drained: start with --drain PATH DEST"));
+        }
+        let settled = drains.iter().map(|drain| self.settle(drain, Mode::Awaited, None));
+        Ok(futures::future::join_all(settled).await.into_iter().collect())
+    }
+
+    async fn serve_finish(self: &Rc<Self>, call: FinishDrain) -> Result<Outcome> {
+        let drain = self.find(&call.route).unwrap_or_else(|| self.lead(call.route.clone(), true));
+        drain.stopped.set(true);
+        // With scratch full the results must still get out.
+        _ = self.save();
+        // It may have newer keys.
+        drain.write_back.lock().await.route = call.route;
+        Ok(self.settle(&drain, Mode::Last, call.timeout_ms.map(Duration::from_millis)).await)
+    }
+
+    async fn serve_poll(&self, PollDrain(route): PollDrain) -> Result<Option<Progress>> {
+        Ok(self.find(&route).map(|drain| drain.stats.progress.get()))
+    }
+
+    fn find(&self, route: &Route) -> Option<Rc<Drain>> {
+        let drains = self.led.borrow();
+        drains
+            .iter()
+            .find(|it| it.route.path == route.path && it.route.label == route.label)
+            .cloned()
+    }
+
+    fn save(&self) -> Result<()> {
+        let describe = |drain: &Rc<Drain>| SavedDrain {
+            route: drain.route.clone(),
+            drained: drain.stats.published.get(),
+            stopped: drain.stopped.get(),
+        };
+        let drains = Vec::from_iter(self.led.borrow().iter().map(describe));
+        saved::store(&self.write_backs.settings.scratch, SAVED_AS, &drains)
+    }
+
+    fn lead(self: &Rc<Self>, route: Route, stopped: bool) -> Rc<Drain> {
+        let write_back = self.write_backs.open(route.clone());
+        let drain = Rc::new(Drain {
+            route,
+            stats: write_back.stats.clone(),
+            write_back: Mutex::new(write_back),
+            latest: RefCell::default(),
+            stopped: stopped.into(),
+        });
+        self.led.borrow_mut().push(drain.clone());
+        spawn_local(self.clone().run(drain.clone()));
+        drain
+    }
+
+    async fn run(self: Rc<Self>, drain: Rc<Drain>) {
+        if let Some(router) = self.router.upgrade() {
+            // A restarted daemon has to recover first.
+            router.opened().await;
+        }
+        let (mut signal, mut pause) = (self.changes.subscribe(), PAUSE_AFTER_FAILURE_MIN);
+        let mut reconsidered = Instant::now();
+        loop {
+            let mut write_back = drain.write_back.lock().await;
+            if drain.stopped.get() {
+                return;
+            }
+            signal.mark_unchanged();
+            if reconsidered.elapsed() >= PAUSE_AFTER_FAILURE_MAX
+                && !drain.latest.borrow().is_complete()
+            {
+                // If the ledger cannot be read, the attempt says so.
+                _ = write_back.ledger.reconsider_refusals().await;
+                reconsidered = Instant::now();
+            }
+            let attempt = Box::pin(write_back.attempt(Mode::Background)).await;
+            let mut outcome = write_back.ledger.report(Mode::Background).await;
+            drop(write_back);
+            let (mut has_failed, mut look_again) = (false, Some(OPEN_FILE_INTERVAL));
+            match attempt {
+                Ok(true) | Err(AttemptError::Held) => {}
+                Ok(false) => {
+                    look_again = (!outcome.is_complete()).then_some(PAUSE_AFTER_FAILURE_MAX)
+                }
+                Err(AttemptError::Changed(_)) => look_again = Some(Duration::ZERO),
+                Err(AttemptError::Failed { outcome: failure, .. }) => {
+                    outcome.merge(*failure);
+                    has_failed = true;
+                }
+            }
+            self.conclude(&drain, &outcome);
+            if has_failed {
+                sleep(pause).await;
+                pause = PAUSE_AFTER_FAILURE_MAX.min(2 * pause);
+                continue;
+            }
+            pause = PAUSE_AFTER_FAILURE_MIN;
+            match look_again {
+                Some(Duration::ZERO) => sleep(GATHERING_TIME / 10).await,
+                Some(time) if tokio::time::timeout(time, signal.changed()).await.is_err() => {}
+                Some(_) => sleep(GATHERING_TIME).await,
+                None => {
+                    _ = signal.changed().await;
+                    sleep(GATHERING_TIME).await;
+                }
+            }
+        }
+    }
+
+    fn conclude(&self, drain: &Drain, outcome: &Outcome) {
+        drain.latest.replace(outcome.clone());
+        if outcome.copied.files > 0
+            && let Err(error) = self.save()
+        {
+            tracing::warn!("cannot note how much has been drained: {error}");
+        }
+    }
+
+    async fn settle(&self, drain: &Drain, mode: Mode, timeout: Option<Duration>) -> Outcome {
+        let outcome = Box::pin(drain.write_back.lock().await.settle(mode, timeout)).await;
+        self.conclude(drain, &outcome);
+        // This has taken the signals for what it has left to the background.
+        self.changes.send_replace(());
+        outcome
+    }
+}
+
+impl Drain {
+    fn status(&self) -> DrainStatus {
+        let latest = self.latest.borrow();
+        let first = latest.failed.first().map(|it| format!("{}: {}", it.path, it.reason));
+        let outage = self.stats.top.borrow().as_ref().and_then(|top| top.outage_reason());
+        DrainStatus {
+            path: printable(&self.route.path),
+            destination: self.route.label.clone(),
+            drained: self.stats.published.get(),
+            pending: self.stats.pending.get(),
+            error: outage.or(latest.error.clone()).or(first),
+            unfinished: latest.unfinished.iter().take(UNFINISHED_SHOWN_MAX).cloned().collect(),
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! The ledger: for each path, what the job has there, what the destination has, and what is to do.
+//!
+//! Paths are from the transfer's top, which has the empty one. Every index follows from the rows,
+//! and [`Ledger::update`] keeps them in step.
+
+mod rows;
+mod tables;
+
+use std::path::PathBuf;
+
+use mayfly_base::clock::Stamp;
+use mayfly_base::{Error, Result, Wire};
+use mayfly_protocol::Ino;
+use mayfly_server::api::Binding;
+
+pub(crate) use self::rows::{
+    COPY_TASKS, DIRS, DIRTY, Have, Note, PLACED, ROWS, Ready, Row, SPARE_DRAFTS, STEPS, Step,
+    UNLISTED, Want, path_of_step, rows_below,
+};
+use self::rows::{NOTES, Pending, REPLACING, SAVED, WANTED};
+pub(crate) use self::tables::{Cursor, PAGE};
+use self::tables::{Table, Tables};
+use super::attempt::{AttemptError, Mode};
+use super::task::Draft;
+use crate::external::is_transient;
+use crate::paths::join;
+use crate::report::{Failure, Outcome, Totals, printable};
+
+pub(crate) struct Ledger {
+    pub tables: Tables,
+    /// The files that have a step.
+    pub drafted: Totals,
+    /// The top of the latest cut, from that of the mount.
+    pub top: Vec<u8>,
+    /// What has arrived since [`Ledger::report`] was last called.
+    pub outcome: Outcome,
+}
+
+impl Ledger {
+    /// Takes up what has been saved at `file`. What outgrows `memory_bytes` goes there.
+    pub(crate) fn open(file: PathBuf, memory_bytes: usize, top: Vec<u8>) -> Ledger {
+        let tables = Tables::open(file, memory_bytes);
+        Ledger { tables, drafted: Totals::default(), top, outcome: Outcome::default() }
+    }
+
+    pub(crate) fn row(&self, path: &[u8]) -> Result<Row> {
+        Ok(self.tables.get(&ROWS, path)?.unwrap_or_default())
+    }
+
+    pub(crate) fn update<T>(
+        &mut self,
+        path: &[u8],
+        change: impl FnOnce(&mut Row) -> T,
+    ) -> Result<T> {
+        let mut row = self.row(path)?;
+        let (old_keys, old) = (row.index_keys(path), row.drafted());
+        let result = change(&mut row);
+        let keys = row.index_keys(path);
+        for (table, key) in old_keys.iter().filter(|key| !keys.contains(key)) {
+            self.tables.set(table, key, None);
+        }
+        for (table, key) in keys.iter().filter(|key| !old_keys.contains(key)) {
+            self.tables.set(table, key, Some(&()));
+        }
+        self.drafted.files = self.drafted.files.saturating_sub(old.files);
+        self.drafted.bytes = self.drafted.bytes.saturating_sub(old.bytes);
+        self.drafted += row.drafted();
+        let is_saved = row.saved().is_some();
+        if row.want.is_none() && !is_saved && !keys.is_empty() {
+            keys.iter().for_each(|(table, key)| self.tables.set(table, key, None));
+        }
+        self.tables.set(&ROWS, path, Some(&row).filter(|row| row.want.is_some() || is_saved));
+        Ok(result)
+    }
+
+    /// Makes a change that the destination lacks. Any step of the row has to be planned anew.
+    pub(crate) fn change(
+        &mut self,
+        path: &[u8],
+        at: Stamp,
+        change: impl FnOnce(&mut Option<Want>, &mut Pending),
+    ) -> Result<()> {
+        let step = self.update(path, |row| {
+            let pending =
+                row.pending.get_or_insert(Pending { since: at, vacated: None, step: None });
+            pending.since = pending.since.min(at);
+            change(&mut row.want, pending);
+            row.note = None;
+            pending.step.take()
+        })?;
+        if let Some((_, Step::File(ready))) = step {
+            self.spare(&ready.draft);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn reconsider(&mut self, path: &[u8]) -> Result<()> {
+        self.change(path, Stamp::MAX, |_, _| ())
+    }
+
+    pub(crate) fn spare(&mut self, draft: &Draft) {
+        // Another name of the file may still need it.
+        if !draft.shared {
+            self.tables.set(&SPARE_DRAFTS, &draft.key, Some(draft));
+        }
+    }
+
+    pub(crate) fn wanted_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        self.paths_of(&WANTED, ino)
+    }
+
+    pub(crate) fn saved_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        self.paths_of(&SAVED, ino)
+    }
+
+    fn paths_of(&self, index: &Table<()>, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        let keys = self.tables.read(&mut Cursor::new(index, &ino.0.to_be_bytes()), usize::MAX)?;
+        Ok(keys.into_iter().map(|(key, ())| key[size_of::<u64>()..].to_vec()).collect())
+    }
+
+    /// Up to `limit` paths in a directory whose steps replace a file.
+    pub(crate) fn replacements_in(&self, dir: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
+        let prefix = [dir, b"\0"].concat();
+        let keys = self.tables.read(&mut Cursor::new(&REPLACING, &prefix), limit)?;
+        Ok(keys.into_iter().map(|(key, ())| join(dir, &key[prefix.len()..])).collect())
+    }
+
+    /// Enters a name in a directory that has had its path since `parent_placed`.
+    pub(crate) fn bind(
+        &mut self,
+        path: &[u8],
+        binding: Binding,
+        parent_placed: Stamp,
+        at: Stamp,
+        unlisted: bool,
+    ) -> Result<()> {
+        let (placed, unlisted) =
+            (binding.stamp.max(parent_placed), unlisted && binding.is_directory());
+        self.change(path, at, |want, _| {
+            *want = Some(Want { binding, placed, size: None, unlisted })
+        })
+    }
+
+    /// The next step that is no removal.
+    pub(crate) fn next_step(&self, steps: &mut Cursor<()>) -> Result<Option<(Vec<u8>, Row)>> {
+        while let Some((key, ())) = self.tables.read(steps, 1)?.pop() {
+            let row = self.row(path_of_step(&key))?;
+            if !matches!(row.step(), Some(Step::Remove)) {
+                return Ok(Some((path_of_step(&key).into(), row)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn record_directory(&mut self, path: &[u8]) -> Result<()> {
+        self.update(path, |row| {
+            row.pending = None;
+            row.have = row.want.map(|want| Have::of_directory(want.binding));
+        })
+    }
+
+    pub(crate) fn forget_saved(&mut self, path: &[u8]) -> Result<()> {
+        self.update(path, |row| (row.have, row.beside) = (None, None))
+    }
+
+    /// The earlier draft with this key, which is then no longer spare.
+    pub(crate) fn take_spare(&mut self, key: &[u8]) -> Result<Option<Draft>> {
+        let draft = self.tables.get(&SPARE_DRAFTS, key)?;
+        if draft.is_some() {
+            self.tables.set(&SPARE_DRAFTS, key, None);
+        }
+        Ok(draft)
+    }
+
+    /// Has a row's step planned anew, and leaves its draft to the caller.
+    pub(crate) fn clear_step(&mut self, path: &[u8]) -> Result<()> {
+        self.update(path, |row| row.pending.iter_mut().for_each(|pending| pending.step = None))
+    }
+
+    /// Has the next attempt try again what the destination has refused.
+    pub(crate) async fn reconsider_refusals(&mut self) -> Result<()> {
+        let mut notes = Cursor::all(&NOTES);
+        while let Some(page) = self.tables.page(&mut notes).await? {
+            for (path, ()) in page {
+                if let Some(Note::Refused(_)) = self.row(&path)?.note {
+                    self.reconsider(&path)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// What has arrived since the last call, and all that is still wrong with single files.
+    pub(crate) async fn report(&mut self, mode: Mode) -> Outcome {
+        let (mut outcome, mut notes) = (std::mem::take(&mut self.outcome), Cursor::all(&NOTES));
+        let listed = async {
+            while let Some(page) = self.tables.page(&mut notes).await? {
+                let mut part = Outcome::default();
+                for (path, ()) in page {
+                    let (list, reason) = match self.row(&path)?.note {
+                        Some(Note::Refused(reason)) => (&mut part.failed, reason),
+                        Some(Note::Damaged(reason)) if mode == Mode::Last => {
+                            (&mut part.failed, reason)
+                        }
+                        Some(Note::Damaged(reason) | Note::Unfinished(reason)) => {
+                            (&mut part.unfinished, reason)
+                        }
+                        None => continue,
+                    };
+                    list.push(Failure { path: printable(&join(&self.top, &path)), reason });
+                }
+                part.failed_count = part.failed.len() as u64;
+                outcome.merge(part);
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = listed.await {
+            outcome.merge(Outcome::refused(error));
+        }
+        outcome
+    }
+
+    pub(crate) fn failure(&self, path: &[u8], reason: impl std::fmt::Display) -> Outcome {
+        Outcome::failure(&join(&self.top, path), reason)
+    }
+
+    /// The error for an error of the destination at one path.
+    pub(crate) fn error_at(&self, path: &[u8], error: std::io::Error) -> AttemptError {
+        let is_transient = is_transient(&error);
+        AttemptError::failed(self.failure(path, error), is_transient)
+    }
+
+    /// Ends a row's change with something that the user has to be told.
+    pub(crate) fn note(&mut self, path: &[u8], note: Note) -> Result<()> {
+        let (Note::Refused(reason) | Note::Damaged(reason) | Note::Unfinished(reason)) = &note;
+        tracing::warn!(path = printable(&join(&self.top, path)), reason, "not staged whole");
+        self.update(path, |row| (row.pending, row.note) = (None, Some(note)))
+    }
+
+    pub(crate) fn has_any<V: Wire>(&self, index: &Table<V>) -> Result<bool> {
+        Ok(!self.tables.read(&mut Cursor::all(index), 1)?.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_indexes_follow_a_row_from_its_creation_to_its_removal() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut ledger = Ledger::open(scratch.path().join("ledger"), 1 << 20, b"ckpt".into());
+        let binding = Binding::fixed(Ino(7), libc::S_IFDIR);
+        ledger.bind(b"a", binding, 0, 1, true).unwrap();
+        assert_eq!(ledger.wanted_paths(Ino(7)).unwrap(), [b"a"]);
+        assert!(ledger.has_any(&DIRTY).unwrap() && ledger.has_any(&UNLISTED).unwrap());
+
+        ledger.note(b"a", Note::Refused("too long".into())).unwrap();
+        assert!(!ledger.has_any(&DIRTY).unwrap());
+        let refusal = Failure { path: "ckpt/a".into(), reason: "too long".into() };
+        assert_eq!(ledger.report(Mode::Last).await.failed, [refusal]);
+        ledger.reconsider_refusals().await.unwrap();
+        assert!(ledger.has_any(&DIRTY).unwrap() && ledger.report(Mode::Last).await.is_complete());
+
+        ledger.change(b"a", 2, |want, _| *want = None).unwrap();
+        assert!(ledger.wanted_paths(Ino(7)).unwrap().is_empty());
+        assert!(!ledger.has_any(&DIRTY).unwrap() && !ledger.has_any(&ROWS).unwrap());
+    }
+}

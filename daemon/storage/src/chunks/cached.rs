@@ -1,0 +1,256 @@
+//! Cached blocks: which of other nodes' blocks a backing file holds.
+//!
+//! Outdated blocks are only marked absent, and refilled in place, so a program that has the file
+//! mapped sees old bytes or new ones but never zeros. None of this is journalled.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+
+use mayfly_base::Result;
+use mayfly_protocol::Ino;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::allocator::Allocator;
+use super::dataset::DatasetChunks;
+use super::extent::Extent;
+use super::files::BackingFiles;
+use super::stored::StoredChunks;
+use super::sums::BlockRange;
+use crate::blocks::{self, BLOCK, BlockSet};
+use crate::metadata::Side;
+
+/// The clock may name this many files in vain, beyond one for each that has blocks.
+const STALE_MAX: usize = 256;
+
+pub struct CachedBlocks {
+    files: Rc<BackingFiles>,
+    allocator: Allocator,
+    stored: Rc<StoredChunks>,
+    datasets: Rc<DatasetChunks>,
+    /// No file is here with no chunk.
+    by_file: RefCell<FxHashMap<Ino, BTreeMap<u64, Chunk>>>,
+    /// Those files, in the order in which they face eviction.
+    clock: RefCell<VecDeque<Ino>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Chunk {
+    present: BlockSet,
+    /// Takes space, present or not.
+    occupied: BlockSet,
+}
+
+impl CachedBlocks {
+    pub(super) fn new(
+        files: &Rc<BackingFiles>,
+        allocator: &Allocator,
+        stored: &Rc<StoredChunks>,
+        datasets: &Rc<DatasetChunks>,
+    ) -> CachedBlocks {
+        let (files, allocator, (by_file, clock)) =
+            (files.clone(), allocator.clone(), Default::default());
+        CachedBlocks {
+            files,
+            allocator,
+            stored: stored.clone(),
+            datasets: datasets.clone(),
+            by_file,
+            clock,
+        }
+    }
+
+    fn chunk(&self, ino: Ino, chunk: u64) -> Option<Chunk> {
+        self.by_file.borrow().get(&ino)?.get(&chunk).copied()
+    }
+
+    pub fn present(&self, ino: Ino, chunk: u64) -> BlockSet {
+        self.chunk(ino, chunk).unwrap_or_default().present
+    }
+
+    /// Whether any of a chunk takes space here, present or not.
+    pub fn has_chunk(&self, ino: Ino, chunk: u64) -> bool {
+        self.chunk(ino, chunk).is_some()
+    }
+
+    pub fn has_any(&self, ino: Ino) -> bool {
+        self.by_file.borrow().contains_key(&ino)
+    }
+
+    /// The first `limit` of a file's chunks that take space, among those that are `wanted`.
+    pub fn chunks(&self, ino: Ino, limit: usize, wanted: impl Fn(&u64) -> bool) -> Vec<u64> {
+        let by_file = self.by_file.borrow();
+        by_file
+            .get(&ino)
+            .into_iter()
+            .flat_map(BTreeMap::keys)
+            .copied()
+            .filter(wanted)
+            .take(limit)
+            .collect()
+    }
+
+    /// Marks all of a file's blocks absent.
+    pub fn invalidate(&self, ino: Ino) {
+        if let Some(chunks) = self.by_file.borrow_mut().get_mut(&ino) {
+            chunks.values_mut().for_each(|chunk| chunk.present = BlockSet::default());
+        }
+    }
+
+    /// Takes space for some blocks, which may evict others of the same file.
+    pub fn reserve(&self, ino: Ino, chunk: u64, blocks: BlockSet) -> Result<()> {
+        let added = || blocks.without(self.chunk(ino, chunk).unwrap_or_default().occupied).bytes();
+        if added() > 0 && !self.allocator.make_space(added()) {
+            return Err(self.allocator.space.full("has no room for a copy of the file"));
+        }
+        self.allocator.space.cached.add(added());
+        let (mut by_file, mut clock) = (self.by_file.borrow_mut(), self.clock.borrow_mut());
+        if clock.len() > 2 * by_file.len() + STALE_MAX {
+            let mut seen = FxHashSet::default();
+            clock.retain(|ino| by_file.contains_key(ino) && seen.insert(*ino));
+        }
+        if !by_file.contains_key(&ino) {
+            clock.push_back(ino);
+        }
+        let chunk = by_file.entry(ino).or_default().entry(chunk).or_default();
+        chunk.occupied = chunk.occupied.with(blocks);
+        Ok(())
+    }
+
+    /// Puts the absent blocks of a range into the backing file, apart from those that are `mapped`.
+    /// `bytes` lack the holes at their end.
+    ///
+    /// Nothing past `size` is kept: what an owner has there is not committed, and not for this node yet.
+    pub fn fill(
+        &self,
+        range: &BlockRange,
+        bytes: &[u8],
+        size: u64,
+        mapped: BlockSet,
+    ) -> Result<()> {
+        let BlockRange { ino, chunk, ref blocks } = *range;
+        self.reserve(
+            ino,
+            chunk,
+            BlockSet::of(blocks.start..blocks.start + bytes.len().div_ceil(BLOCK)),
+        )?;
+        let below_size =
+            size.saturating_sub(chunk * CHUNK_BYTES).min(CHUNK_BYTES).div_ceil(BLOCK_BYTES)
+                as usize;
+        let missing = BlockSet::of(blocks.clone())
+            .within(0..below_size)
+            .without(self.present(ino, chunk).with(mapped));
+        let start = range.bytes().start;
+        for part in missing.runs().map(|blocks| blocks::byte_range(chunk, &blocks)) {
+            let data_end = part.end.min(size).min(start + bytes.len() as u64).max(part.start);
+            if part.start < data_end {
+                self.files.write(
+                    ino,
+                    part.start,
+                    &bytes[blocks::place(&(part.start..data_end), start)],
+                )?;
+            }
+            if data_end < part.end.min(size) {
+                self.files.punch(ino, data_end..part.end)?;
+            }
+        }
+        let mut by_file = self.by_file.borrow_mut();
+        let chunk = by_file.entry(ino).or_default().entry(chunk).or_default();
+        chunk.present = chunk.present.with(missing);
+        Ok(())
+    }
+
+    /// Shows a write within one chunk in the blocks that are present or `mapped`. Returns whether it
+    /// is a patch that met another writer's change.
+    pub fn write_through(&self, ino: Ino, extent: &Extent, mapped: BlockSet) -> Result<bool> {
+        let (written, mut collided) = (extent.range(), false);
+        let (chunk, blocks) = blocks::locate(&written);
+        // Where there is a twin, the backing file got the write before its owner did.
+        let twinned =
+            self.files.twin(ino).map(|twin| twin.ranges().blocks_in(chunk)).unwrap_or_default();
+        for blocks in self.present(ino, chunk).with(mapped).without(twinned).within(blocks).runs() {
+            let part = blocks::byte_range(chunk, &blocks);
+            let part = extent.part(&(part.start.max(written.start)..part.end.min(written.end)));
+            collided |= part.write_to(&*self.files.open(ino)?)?;
+        }
+        Ok(collided)
+    }
+
+    /// Offers `evict` the files with cached blocks, each up to twice, until it says that it has
+    /// freed some. Returns whether it has.
+    pub fn sweep(&self, evict: impl Fn(Ino) -> bool) -> bool {
+        let turns = 2 * self.clock.borrow().len();
+        for _ in 0..turns {
+            let Some(ino) = self.clock.borrow_mut().pop_front() else { break };
+            let freed = self.has_any(ino) && evict(ino);
+            if self.has_any(ino) {
+                self.clock.borrow_mut().push_back(ino);
+            }
+            if freed {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Takes chunks out of a backing file. No client may still take them for present.
+    pub fn evict(&self, ino: Ino, chunks: Vec<u64>) {
+        chunks.iter().for_each(|chunk| self.forget(ino, *chunk..*chunk + 1));
+        if let Err(error) = self.punch(ino, chunks) {
+            tracing::warn!("cannot free cached blocks of inode {ino}: {error}");
+        }
+    }
+
+    /// Frees all that is cached of a file that nobody has open, and its backing file unless chunks
+    /// are stored in that.
+    pub fn release(&self, ino: Ino) {
+        if self.stores_any(ino).unwrap_or(true) {
+            return self.evict(ino, self.chunks(ino, usize::MAX, |_| true));
+        }
+        self.files.remove(Side::Own, ino);
+        self.forget(ino, 0..u64::MAX);
+    }
+
+    /// As [`CachedBlocks::release`], after a kill, when it is not known what was cached.
+    pub fn release_unknown(&self, ino: Ino) -> Result<()> {
+        if !self.stores_any(ino)? {
+            self.files.remove(Side::Own, ino);
+            return Ok(());
+        }
+        self.punch(ino, 0..self.files.open(ino)?.length()?.div_ceil(CHUNK_BYTES))
+    }
+
+    pub(super) fn truncate(&self, ino: Ino, size: u64) {
+        self.forget(ino, size.div_ceil(CHUNK_BYTES)..u64::MAX);
+    }
+
+    /// Stops counting chunks whose bytes somebody else frees.
+    pub fn forget(&self, ino: Ino, range: Range<u64>) {
+        let mut by_file = self.by_file.borrow_mut();
+        let Some(chunks) = by_file.get_mut(&ino) else { return };
+        let freed = chunks.extract_if(range, |_, _| true).map(|(_, chunk)| chunk.occupied.bytes());
+        self.allocator.space.cached.subtract(freed.sum());
+        if chunks.is_empty() {
+            by_file.remove(&ino);
+        }
+    }
+
+    fn stores_any(&self, ino: Ino) -> Result<bool> {
+        Ok(self.stored.has_any(Side::Own, ino)? || self.datasets.has_any(ino)?)
+    }
+
+    /// Spares the chunks that are stored here.
+    fn punch(&self, ino: Ino, chunks: impl IntoIterator<Item = u64>) -> Result<()> {
+        for chunk in chunks {
+            if self.stored.data(Side::Own, ino, chunk)?.is_empty()
+                && !self.datasets.has(ino, chunk)
+                && let Some(file) = self.files.find(Side::Own, ino)?
+            {
+                file.punch(BlockRange::whole(ino, chunk).bytes())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+//! The chunks of datasets that this node keeps.
+//!
+//! An owner keeps a chunk if there is space, and never evicts one of its own for another. So a
+//! dataset that is larger than the pool leaves a fixed part loaded, which hits in every epoch
+//! whatever the order; evicting the least recently used would hardly hit.
+
+use std::rc::Rc;
+
+use mayfly_base::{Counter, Result};
+use mayfly_protocol::Ino;
+use mayfly_protocol::layout::Placeholder;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::client::ClientSlot;
+use super::files::BackingFiles;
+use super::space::{Space, Usage};
+use super::sums::{BlockRange, Checksummed, Sums};
+use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Side, Table};
+
+/// Datasets leave one part in this many of the capacity to the cache of other nodes' blocks.
+const CACHE_SHARE: u64 = 8;
+/// How many chunks an eviction looks at in a round, in case some are mapped.
+const CANDIDATES: usize = 64;
+const EVICTION_ROUNDS_MAX: usize = 64;
+
+/// Why a node keeps a chunk.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holding {
+    Owned,
+    /// It is another node's, and gives way first.
+    Copied,
+}
+
+impl Holding {
+    pub const ALL: [Holding; 2] = [Holding::Owned, Holding::Copied];
+
+    /// The two kinds of record are kept apart, so that eviction finds copies at once.
+    fn side(self) -> Side {
+        if self == Holding::Owned { Side::Own } else { Side::Replica }
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct Kept {
+    sums: Sums,
+    /// The chunk is the whole file, whose backing file is also its [`Placeholder::WholeFile`].
+    whole: bool,
+}
+
+impl Record for Kept {
+    const TABLE: Table = Table::DatasetChunk;
+}
+
+impl Kept {
+    fn bytes(&self) -> u64 {
+        self.sums.0.len() as u64 * BLOCK_BYTES
+    }
+}
+
+pub struct DatasetChunks {
+    metadata: Rc<MetadataStore>,
+    files: Rc<BackingFiles>,
+    space: Rc<Space>,
+    client: ClientSlot,
+    /// By [`Holding`]. They also count as cached.
+    kept_bytes: [Counter; 2],
+}
+
+impl DatasetChunks {
+    pub(super) fn load(
+        metadata: &Rc<MetadataStore>,
+        files: &Rc<BackingFiles>,
+        space: &Rc<Space>,
+        client: &ClientSlot,
+    ) -> Result<DatasetChunks> {
+        let (files, space, client) = (files.clone(), space.clone(), client.clone());
+        let chunks = DatasetChunks {
+            metadata: metadata.clone(),
+            files,
+            space,
+            client,
+            kept_bytes: Default::default(),
+        };
+        for holding in Holding::ALL {
+            metadata.visit(holding.side(), (0, 0), |_, kept: Kept| {
+                chunks.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
+                true
+            })?;
+        }
+        Ok(chunks)
+    }
+
+    fn counters(&self, holding: Holding) -> [&Counter; 2] {
+        [&self.kept_bytes[holding as usize], &self.space.cached]
+    }
+
+    fn get(&self, ino: Ino, chunk: u64) -> Result<Option<Kept>> {
+        let get = |holding: Holding| self.metadata.get(holding.side(), ino.0, chunk).transpose();
+        Holding::ALL.into_iter().find_map(get).transpose()
+    }
+
+    pub fn has(&self, ino: Ino, chunk: u64) -> bool {
+        matches!(self.get(ino, chunk), Ok(Some(_)))
+    }
+
+    pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
+        let any = |holding: Holding| {
+            self.metadata.scan::<Kept>(holding.side(), ino.0, 0, 1).map(|found| !found.is_empty())
+        };
+        Ok(any(Holding::Owned)? || any(Holding::Copied)?)
+    }
+
+    /// Up to `limit` chunks from `from` on.
+    pub fn page(&self, holding: Holding, from: Position, limit: usize) -> Result<Page<BlockRange>> {
+        let (records, next) = self.metadata.page::<Kept>(holding.side(), from, limit)?;
+        Ok((
+            records.iter().map(|(key, _)| BlockRange::whole(Ino(key.major), key.minor)).collect(),
+            next,
+        ))
+    }
+
+    /// Blocks of a chunk, if it is kept. Their verification is left to whoever uses them.
+    pub fn read(&self, range: &BlockRange) -> Result<Option<Checksummed>> {
+        range.check()?;
+        let Some(kept) = self.get(range.ino, range.chunk)? else { return Ok(None) };
+        let sums = kept.sums.of(&range.blocks);
+        let bytes = self.files.read(Side::Own, range.ino, range.first_bytes(sums.len()))?;
+        Ok(Some(Checksummed { sums, bytes: bytes.into() }))
+    }
+
+    /// The most that datasets and written data together take of this node.
+    pub fn limit_bytes(&self) -> u64 {
+        self.space.capacity_bytes() - self.space.capacity_bytes() / CACHE_SHARE
+    }
+
+    fn has_space(&self, bytes: u64, counted: &[Holding]) -> bool {
+        let Usage { stored_bytes, replica_bytes, .. } = self.space.usage();
+        let kept: u64 =
+            counted.iter().map(|holding| self.kept_bytes[*holding as usize].get()).sum();
+        stored_bytes + replica_bytes + kept + bytes <= self.limit_bytes()
+    }
+
+    /// Makes space for a chunk if it deserves any: only copies give way, and only to an own chunk.
+    pub fn admit(&self, holding: Holding, bytes: u64) -> bool {
+        let bytes = bytes.next_multiple_of(BLOCK_BYTES);
+        let may_displace = holding == Holding::Owned && self.has_space(bytes, &[Holding::Owned]);
+        let displace = || may_displace && self.evict_one(Holding::Copied);
+        while !self.has_space(bytes, &Holding::ALL) {
+            if !displace() {
+                return false;
+            }
+        }
+        self.space.make(bytes, || self.client.get().evict_cached() || displace())
+    }
+
+    /// Keeps a chunk of a file of `size` bytes if it is admitted, and says whether it is kept now.
+    /// One that is kept already is written again, which repairs it.
+    ///
+    /// A file of one chunk also gets its [`Placeholder::WholeFile`].
+    pub fn keep(
+        &self,
+        holding: Holding,
+        ino: Ino,
+        chunk: u64,
+        size: u64,
+        content: Checksummed,
+    ) -> Result<bool> {
+        let Checksummed { sums, bytes } = content;
+        let start = chunk * CHUNK_BYTES;
+        let bytes = &bytes[..bytes.len().min(size.saturating_sub(start) as usize)];
+        let is_new = !self.has(ino, chunk);
+        if is_new && !self.admit(holding, bytes.len() as u64) {
+            return Ok(false);
+        }
+        self.files.open(ino)?.write(start, bytes)?;
+        if is_new {
+            let kept = Kept { sums: Sums(sums), whole: size <= CHUNK_BYTES };
+            self.metadata.commit(Batch::default().set(
+                holding.side(),
+                ino.0,
+                chunk,
+                Some(&kept),
+            ))?;
+            self.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
+            if kept.whole {
+                self.files.link_whole(ino)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Evicts a chunk if written data has pushed the datasets into the cache's share.
+    pub(super) fn trim(&self) -> bool {
+        !self.has_space(0, &Holding::ALL) && self.evict()
+    }
+
+    /// Returns false if no chunk can go.
+    pub(super) fn evict(&self) -> bool {
+        self.evict_one(Holding::Copied) || self.evict_one(Holding::Owned)
+    }
+
+    fn evict_one(&self, holding: Holding) -> bool {
+        let (mut from, client) = ((0, 0), self.client.get());
+        for _ in 0..EVICTION_ROUNDS_MAX {
+            let Ok((candidates, _)) = self.metadata.page::<Kept>(holding.side(), from, CANDIDATES)
+            else {
+                break;
+            };
+            let Some((last, _)) = candidates.last() else { break };
+            // The rest of a file that is mapped so far is likely to be mapped too.
+            from = (last.major + 1, 0);
+            let free = candidates
+                .iter()
+                .find(|(key, kept)| client.release_chunk(Ino(key.major), key.minor, kept.whole));
+            if free.is_some_and(|(key, kept)| {
+                self.discard(holding, Ino(key.major), key.minor, kept).is_ok()
+            }) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn discard(&self, holding: Holding, ino: Ino, chunk: u64, kept: &Kept) -> Result<()> {
+        self.files.remove_placeholder(Placeholder::WholeFile, ino);
+        self.metadata.commit(Batch::default().set::<Kept>(holding.side(), ino.0, chunk, None))?;
+        self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
+        // Programs may have a whole file open unbeknown to the daemon, so it is never punched.
+        if kept.whole {
+            self.files.remove(Side::Own, ino);
+            return Ok(());
+        }
+        self.files.open(ino)?.punch(BlockRange::whole(ino, chunk).bytes())
+    }
+}

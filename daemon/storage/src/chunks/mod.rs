@@ -1,0 +1,30 @@
+//! The chunk store: every byte of a file that this node keeps, with its checksums and its space.
+//!
+//! A file that is stored or used here has one *backing file*. That holds the chunks which this node
+//! owns or keeps of a dataset, and cached blocks of the others. Only this module changes backing
+//! files, apart from programs that map them, and only this module counts space.
+
+mod allocator;
+mod cached;
+mod client;
+mod dataset;
+mod extent;
+mod files;
+mod mapped;
+mod space;
+mod store;
+mod stored;
+mod sums;
+#[cfg(test)]
+mod tests;
+mod twin;
+mod writer;
+
+pub use client::ChunkClient;
+pub use dataset::Holding;
+pub use extent::{Content, Extent, Patch, Summed};
+pub use space::{Limits, Reclaimer, Usage};
+pub use store::ChunkStore;
+pub use sums::{BlockRange, Checksummed};
+pub use twin::Twin;
+pub use writer::{Written, fenced};

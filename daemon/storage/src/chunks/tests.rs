@@ -1,0 +1,207 @@
+//! The chunk store against a model of one file, on a device that tears writes.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::Path;
+use std::rc::Rc;
+
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
+use mayfly_protocol::{Errno, Ino, Rank};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::*;
+use crate::blocks::{BLOCK, BlockSet};
+use crate::device::{Device, DiskUsage, LocalDevice};
+use crate::metadata::{MetadataStore, Side};
+
+const FILE: Ino = Ino(7);
+const BYTES: usize = 5 * BLOCK;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    /// Half of the bytes are written, and then the device reports an error.
+    Error,
+    /// The same, and then the daemon dies.
+    Kill,
+}
+
+struct TearingDevice {
+    real: LocalDevice,
+    next: Cell<Option<Fault>>,
+}
+
+impl Device for TearingDevice {
+    fn dir(&self) -> &Path {
+        self.real.dir()
+    }
+
+    fn read(&self, file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        self.real.read(file, offset, length)
+    }
+
+    fn write(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let Some(fault) = self.next.take() else { return self.real.write(file, offset, bytes) };
+        self.real.write(file, offset, &bytes[..bytes.len() / 2])?;
+        match fault {
+            Fault::Error => Err(io::Error::from_raw_os_error(libc::EIO)),
+            Fault::Kill => resume_unwind(Box::new(())),
+        }
+    }
+
+    fn punch(&self, file: &File, range: Range<u64>) -> io::Result<()> {
+        self.real.punch(file, range)
+    }
+
+    fn expect_pair(&self, _file: &File, _offset: u64) {}
+
+    fn usage(&self) -> io::Result<Option<DiskUsage>> {
+        Ok(None)
+    }
+}
+
+struct Scratch {
+    device: Rc<TearingDevice>,
+    _dir: tempfile::TempDir,
+}
+
+impl Scratch {
+    fn new() -> Scratch {
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        let real = LocalDevice::open(dir.path()).unwrap();
+        Scratch { device: Rc::new(TearingDevice { real, next: Cell::new(None) }), _dir: dir }
+    }
+
+    fn open(&self) -> ChunkStore {
+        let metadata = Rc::new(MetadataStore::open(self.device.dir(), 64 << 20, None).unwrap());
+        let limits =
+            Limits { rank: Rank(0), capacity_bytes: 4 * CHUNK_BYTES, copies: 1, open_files: 4 };
+        ChunkStore::open(self.device.clone(), &metadata, limits).unwrap()
+    }
+}
+
+fn content(store: &ChunkStore) -> Option<Vec<u8>> {
+    let mut bytes =
+        Vec::from(store.stored.read(Side::Own, &BlockRange::whole(FILE, 0)).unwrap().verified()?);
+    bytes.resize(BYTES, 0);
+    Some(bytes)
+}
+
+fn chunk_of(byte: u8) -> Checksummed {
+    Checksummed::of(vec![byte; CHUNK_BYTES as usize].into())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    #[test]
+    fn checksums_and_space_follow_the_bytes_through_torn_writes(
+        steps in vec((0..BYTES, 1..2 * BLOCK, 0..4u8, 0..8u8), 1..12),
+    ) {
+        let (scratch, mut model) = (Scratch::new(), vec![0; BYTES]);
+        let mut store = scratch.open();
+        for (start, length, byte, fault) in steps {
+            let (length, fault) = (length.min(BYTES - start), [Fault::Error, Fault::Kill].get(fault as usize));
+            let fault = fault.copied().filter(|_| byte > 0);
+            let extent = match byte {
+                0 => Extent::zeros(start as u64..(start + length) as u64),
+                _ => Extent::data(start as u64, vec![byte; length].into()),
+            };
+            scratch.device.next.set(fault);
+            match catch_unwind(AssertUnwindSafe(|| store.writer.write(FILE, &extent, None))) {
+                Ok(written) => prop_assert_eq!(written.is_ok_and(|done| done.is_some()), fault.is_none()),
+                Err(_) => store = scratch.open(),
+            }
+            model[start..][..if fault.is_some() { length / 2 } else { length }].fill(byte);
+            prop_assert_eq!(content(&store), Some(model.clone()));
+            let data = store.stored.data(Side::Own, FILE, 0).unwrap();
+            prop_assert_eq!(store.space.usage().stored_bytes, data.bytes());
+        }
+    }
+
+    #[test]
+    fn patches_of_different_bytes_add_up(stores in vec((0..BYTES, 1..=255u8), 0..12)) {
+        let (scratch, mut model) = (Scratch::new(), vec![0; BYTES]);
+        let store = scratch.open();
+        for writer in 0..3 {
+            let mut new = vec![0; BYTES];
+            for &(at, value) in stores.iter().filter(|(at, _)| at % 3 == writer) {
+                (new[at], model[at]) = (value, value);
+            }
+            let patch = Patch { old: vec![0; BYTES].into(), new: new.into(), is_applied_here: false };
+            for (offset, run) in patch.runs() {
+                let extent = Extent { offset, content: Content::Patch(run) };
+                prop_assert!(!store.writer.write(FILE, &extent, None).unwrap().unwrap().collided);
+                prop_assert!(!extent.write_to(&store.files.open(Ino(8)).unwrap()).unwrap());
+            }
+        }
+        prop_assert_eq!(&store.files.open(Ino(8)).unwrap().read_padded(&(0..BYTES as u64)).unwrap(), &model);
+        prop_assert_eq!(content(&store), Some(model));
+    }
+}
+
+#[test]
+fn only_another_value_in_a_changed_byte_is_a_collision() {
+    let patch = Patch { old: b"aa"[..].into(), new: b"ba"[..].into(), is_applied_here: false };
+    for (before, after, collides) in
+        [(b"ax", b"bx", false), (b"ba", b"ba", false), (b"xa", b"ba", true)]
+    {
+        let mut bytes = *before;
+        assert_eq!((patch.apply(&mut bytes), &bytes), (collides, after));
+    }
+}
+
+#[test]
+fn a_write_to_part_of_a_corrupt_block_waits_for_its_repair() {
+    let (scratch, good) = (Scratch::new(), vec![1; BYTES]);
+    let store = scratch.open();
+    store.writer.write(FILE, &Extent::data(0, good.clone().into()), None).unwrap();
+    store.files.open(FILE).unwrap().file.write_all_at(b"x", BLOCK_BYTES + 9).unwrap();
+    assert_eq!(store.stored.find_corruption(Side::Own, FILE, 0).unwrap(), BlockSet::of(1..2));
+    let write =
+        || store.writer.write(FILE, &Extent::data(BLOCK_BYTES, vec![1].into()), None).unwrap();
+    assert!(write().is_none() && content(&store).is_none());
+    store.writer.repair(&BlockRange::whole(FILE, 0), &good).unwrap();
+    assert!(write().is_some() && content(&store) == Some(good));
+}
+
+#[test]
+fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
+    let (scratch, size) = (Scratch::new(), 8 * CHUNK_BYTES);
+    let store = scratch.open();
+    let keep =
+        |holding, chunk| store.datasets.keep(holding, Ino(9), chunk, size, chunk_of(2)).unwrap();
+    let kept = |store: &ChunkStore| [0, 1, 2, 3, 4].map(|chunk| store.datasets.has(Ino(9), chunk));
+    assert!(keep(Holding::Copied, 0) && keep(Holding::Owned, 1) && keep(Holding::Owned, 2));
+    assert!(!keep(Holding::Copied, 3) && keep(Holding::Owned, 3) && !keep(Holding::Owned, 4));
+    assert_eq!(kept(&store), [false, true, true, true, false]);
+    drop(store);
+
+    let store = scratch.open();
+    assert_eq!(store.space.usage().cached_bytes, 3 * CHUNK_BYTES);
+    let write = |chunk| {
+        store.writer.write(FILE, &Extent::data(chunk * CHUNK_BYTES, chunk_of(1).bytes), None)
+    };
+    (0..4).for_each(|chunk| assert!(write(chunk).is_ok()));
+    assert_eq!(write(4).err().map(|error| error.errno), Some(Errno::ENOSPC));
+    assert_eq!(kept(&store), [false; 5]);
+    assert_eq!(store.space.usage(), Usage { stored_bytes: 4 * CHUNK_BYTES, ..Usage::default() });
+}
+
+#[test]
+fn releasing_cached_blocks_spares_the_stored_ones() {
+    let scratch = Scratch::new();
+    let store = scratch.open();
+    store.writer.write(FILE, &Extent::data(0, vec![1; BYTES].into()), None).unwrap();
+    let (range, size) = (BlockRange::whole(FILE, 1), CHUNK_BYTES + 100);
+    store.cached.fill(&range, &[2; 2 * BLOCK], size, BlockSet::default()).unwrap();
+    assert_eq!(store.cached.present(FILE, 1), BlockSet::of(0..1));
+    assert_eq!(store.files.open(FILE).unwrap().read(&range.bytes()).unwrap(), [2; 100]);
+    store.cached.release(FILE);
+    assert_eq!(store.files.open(FILE).unwrap().read(&range.bytes()).unwrap(), [0; 100]);
+    assert_eq!((content(&store), store.space.usage().cached_bytes), (Some(vec![1; BYTES]), 0));
+}

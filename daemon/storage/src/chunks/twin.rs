@@ -1,0 +1,279 @@
+//! Twins: copies of the ranges of a backing file that programs may be changing through a mapping.
+//!
+//! Within those ranges the twin holds the file's bytes, which checksums cover and other nodes get,
+//! and the backing file holds those and the programs' changes. So a byte that differs between the two has
+//! yet to be sent, and a write from elsewhere is merged into the backing file around such bytes.
+//!
+//! A twin, its ranges and its patch in flight are files in scratch, which a restarted daemon finds.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Write;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mayfly_base::Result;
+use mayfly_protocol::Ino;
+use mayfly_protocol::layout::Placeholder;
+use rustc_hash::FxHashMap;
+
+use super::extent::Patch;
+use crate::blocks::{Ranges, changed_runs};
+use crate::device::{BackingFile, Device};
+
+const RANGES_EXTENSION: &str = "ranges";
+const FLIGHT_EXTENSION: &str = "flight";
+
+pub(super) struct Twins {
+    device: Rc<dyn Device>,
+    dir: PathBuf,
+    by_inode: RefCell<FxHashMap<Ino, Rc<Twin>>>,
+}
+
+pub struct Twin {
+    pub(super) bytes: BackingFile,
+    range_log: File,
+    flight_log: File,
+    ranges: RefCell<Ranges>,
+    /// This node's writes that are on their way to their owners.
+    in_flight: RefCell<Vec<InFlight>>,
+    /// Patches that were so when the daemon was killed. They may or may not have arrived.
+    interrupted: RefCell<Vec<InFlight>>,
+    collided: Cell<bool>,
+    /// The space that it took when it was last counted.
+    pub(super) counted_bytes: Cell<u64>,
+}
+
+struct InFlight {
+    offset: u64,
+    bytes: Bytes,
+    /// Which of them are written, and have not come back from their owner yet.
+    awaited: Vec<bool>,
+}
+
+impl InFlight {
+    fn record(&self) -> Vec<u8> {
+        let head = [self.offset, self.bytes.len() as u64].map(u64::to_le_bytes);
+        let awaited: Vec<u8> = self.awaited.iter().map(|awaited| u8::from(*awaited)).collect();
+        [head.as_flattened(), &self.bytes, &awaited].concat()
+    }
+
+    /// Takes the next whole record off a log.
+    fn parse(log: &mut &[u8]) -> Option<InFlight> {
+        let mut word = || Some(u64::from_le_bytes(log.split_off(..8)?.try_into().ok()?));
+        let (offset, length) = (word()?, word()? as usize);
+        let bytes = Bytes::copy_from_slice(log.split_off(..length)?);
+        let awaited = log.split_off(..length)?.iter().map(|awaited| *awaited != 0).collect();
+        Some(InFlight { offset, bytes, awaited })
+    }
+}
+
+impl Twins {
+    pub(super) fn load(device: Rc<dyn Device>) -> Result<Twins> {
+        let twins = Twins { dir: device.dir().join("twins"), device, by_inode: RefCell::default() };
+        fs::create_dir_all(&twins.dir)?;
+        for entry in fs::read_dir(&twins.dir)? {
+            if let Some((_, ino)) = Placeholder::parse(entry?.file_name().as_bytes()) {
+                twins.get_or_create(ino)?;
+            }
+        }
+        Ok(twins)
+    }
+
+    fn path(&self, ino: Ino) -> PathBuf {
+        self.dir.join(OsStr::from_bytes(&Placeholder::BackingFile.name(ino)))
+    }
+
+    pub(super) fn get(&self, ino: Ino) -> Option<Rc<Twin>> {
+        self.by_inode.borrow().get(&ino).cloned()
+    }
+
+    pub(super) fn inodes(&self) -> Vec<Ino> {
+        self.by_inode.borrow().keys().copied().collect()
+    }
+
+    pub(super) fn get_or_create(&self, ino: Ino) -> Result<Rc<Twin>> {
+        if let Some(twin) = self.get(ino) {
+            return Ok(twin);
+        }
+        let twin = Rc::new(Twin::open(&self.path(ino), self.device.clone())?);
+        self.by_inode.borrow_mut().insert(ino, twin.clone());
+        Ok(twin)
+    }
+
+    /// The backing file must agree with it.
+    pub(super) fn remove(&self, ino: Ino) -> Result<()> {
+        let path = self.path(ino);
+        // Without its ranges, a twin that a kill leaves behind stands for nothing.
+        fs::remove_file(path.with_extension(RANGES_EXTENSION))?;
+        self.by_inode.borrow_mut().remove(&ino);
+        fs::remove_file(path.with_extension(FLIGHT_EXTENSION))?;
+        Ok(fs::remove_file(path)?)
+    }
+}
+
+impl Twin {
+    fn open(path: &Path, device: Rc<dyn Device>) -> Result<Twin> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true);
+        let bytes = BackingFile::new(options.open(path)?, device);
+        let log_path = path.with_extension(RANGES_EXTENSION);
+        let range_log = options.append(true).open(&log_path)?;
+        let mut ranges = Ranges::default();
+        for [start, end] in fs::read(log_path)?.as_chunks().0.as_chunks().0 {
+            ranges.add(u64::from_le_bytes(*start)..u64::from_le_bytes(*end));
+        }
+        let flight_log = options.open(path.with_extension(FLIGHT_EXTENSION))?;
+        let flights = fs::read(path.with_extension(FLIGHT_EXTENSION))?;
+        let mut unread = &flights[..];
+        let interrupted: Vec<_> = std::iter::from_fn(|| InFlight::parse(&mut unread)).collect();
+        // A kill may have cut the last record short.
+        flight_log.set_len(interrupted.iter().map(|write| write.record().len() as u64).sum())?;
+        Ok(Twin {
+            flight_log,
+            interrupted: RefCell::new(interrupted),
+            bytes,
+            range_log,
+            ranges: RefCell::new(ranges),
+            in_flight: RefCell::default(),
+            collided: Cell::new(false),
+            counted_bytes: Cell::new(0),
+        })
+    }
+
+    pub fn ranges(&self) -> Ref<'_, Ranges> {
+        self.ranges.borrow()
+    }
+
+    /// Writes only what differs, so that zeros stay holes.
+    fn replace(&self, offset: u64, old: &[u8], new: &[u8]) -> Result<()> {
+        let write = |run: Range<usize>| self.bytes.write(offset + run.start as u64, &new[run]);
+        changed_runs(old, new).into_iter().try_for_each(write)
+    }
+
+    /// Begins to cover a range that no program can store to yet. All but `data` of it is a hole.
+    pub(super) fn cover(
+        &self,
+        file: &BackingFile,
+        range: Range<u64>,
+        data: &Range<u64>,
+    ) -> Result<()> {
+        for part in self.ranges().outside(data.clone()) {
+            self.replace(part.start, &self.bytes.read_padded(&part)?, &file.read_padded(&part)?)?;
+        }
+        (&self.range_log)
+            .write_all([range.start, range.end].map(u64::to_le_bytes).as_flattened())?;
+        self.ranges.borrow_mut().add(range);
+        Ok(())
+    }
+
+    /// What programs have changed in a range that is covered.
+    pub fn changes(&self, file: &BackingFile, range: &Range<u64>) -> Result<Patch> {
+        let new = file.read(range)?;
+        let old = self.bytes.read_padded(&(range.start..range.start + new.len() as u64))?;
+        Ok(Patch { old: old.into(), new: new.into(), is_applied_here: true })
+    }
+
+    /// The backing file comes first: after a kill in between, the bytes are sent again but not undone.
+    pub(super) fn merge(
+        &self,
+        file: &BackingFile,
+        range: &Range<u64>,
+        incoming: &[u8],
+    ) -> Result<()> {
+        let (old, shown) = (self.bytes.read_padded(range)?, file.read_padded(range)?);
+        let mut merged = shown.clone();
+        let (mut in_flight, mut interrupted) =
+            (self.in_flight.borrow_mut(), self.interrupted.borrow_mut());
+        let mut in_flight: Vec<_> = in_flight.iter_mut().chain(interrupted.iter_mut()).collect();
+        for run in changed_runs(&old, incoming) {
+            if in_flight.is_empty() && shown[run.clone()] == old[run.clone()] {
+                merged[run.clone()].copy_from_slice(&incoming[run]);
+                continue;
+            }
+            let mut own = vec![false; run.len()];
+            let bytes = range.start + run.start as u64..range.start + run.end as u64;
+            for write in in_flight.iter_mut() {
+                let end = bytes.end.min(write.offset + write.bytes.len() as u64);
+                for at in bytes.start.max(write.offset)..end {
+                    let (sent, here) = ((at - write.offset) as usize, (at - range.start) as usize);
+                    if write.awaited[sent] {
+                        own[here - run.start] = true;
+                        write.awaited[sent] = incoming[here] != write.bytes[sent];
+                    }
+                }
+            }
+            for (at, _) in run.zip(own).filter(|(at, own)| !own && incoming[*at] != old[*at]) {
+                if shown[at] == old[at] {
+                    merged[at] = incoming[at];
+                } else if shown[at] != incoming[at] {
+                    self.collided.set(true);
+                }
+            }
+        }
+        file.write_changes(range.start, &shown, &merged)?;
+        self.replace(range.start, &old, incoming)
+    }
+
+    /// As [`Twin::merge`], for a hole. That takes stores away by right, so it is no collision.
+    pub(super) fn merge_hole(&self, file: &BackingFile, range: Range<u64>) -> Result<()> {
+        let (parts, collided) =
+            (self.ranges().within(range.start..range.end.min(file.length()?)), self.collided.get());
+        for part in parts {
+            self.merge(file, &part, &vec![0; (part.end - part.start) as usize])?;
+        }
+        self.collided.set(collided);
+        self.bytes.punch(range)
+    }
+
+    /// Notes a write that is about to be flushed, and is in the backing file already. With `old`, only the
+    /// bytes that differ from those are written.
+    pub(super) fn begin_write(&self, offset: u64, bytes: Bytes, old: Option<&[u8]>) -> Result<()> {
+        let awaited = match old {
+            Some(old) => old.iter().zip(&bytes).map(|(old, new)| old != new).collect(),
+            None => vec![true; bytes.len()],
+        };
+        let write = InFlight { offset, bytes, awaited };
+        // After a kill, other writes are made again by their programs' sessions.
+        if old.is_some() {
+            (&self.flight_log).write_all(&write.record())?;
+        }
+        self.in_flight.borrow_mut().push(write);
+        Ok(())
+    }
+
+    pub fn was_interrupted(&self) -> bool {
+        !self.interrupted.borrow().is_empty()
+    }
+
+    /// Call once the twin has been refreshed since the kill.
+    pub fn forget_interrupted(&self) {
+        self.interrupted.take();
+    }
+
+    /// Takes in the writes that were in flight, where `keeps` says so for their offset.
+    pub(super) fn end_writes(&self, keeps: impl Fn(u64) -> bool) -> Result<()> {
+        for InFlight { offset, bytes, awaited } in self.in_flight.take() {
+            if keeps(offset) {
+                let old = self.bytes.read_padded(&(offset..offset + bytes.len() as u64))?;
+                let pick =
+                    |((old, new), awaited): ((&u8, &u8), bool)| if awaited { *new } else { *old };
+                let new: Vec<u8> = old.iter().zip(&bytes).zip(awaited).map(pick).collect();
+                self.replace(offset, &old, &new)?;
+            }
+        }
+        if !self.was_interrupted() {
+            self.flight_log.set_len(0)?;
+        }
+        Ok(())
+    }
+
+    /// Whether a write from elsewhere has met an unsent change of the same byte since the last call.
+    pub fn take_collision(&self) -> bool {
+        self.collided.take()
+    }
+}

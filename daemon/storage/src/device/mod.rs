@@ -1,0 +1,10 @@
+//! Devices: where file bytes lie, and the plain operations that move them.
+
+mod file;
+mod huge_pages;
+mod interface;
+mod local;
+
+pub use file::BackingFile;
+pub use interface::{Device, DiskUsage};
+pub use local::LocalDevice;

@@ -1,0 +1,135 @@
+//! The redb database behind the store. It is created by the first checkpoint, so that a daemon that
+//! holds little starts at once.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use redb::{
+    AccessGuard, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError,
+};
+
+use super::record::{Key, Overlay};
+use mayfly_base::{Error, Result};
+
+type RawKey = &'static [u8; Key::BYTES];
+type RawValue = &'static [u8];
+
+/// Its name ends in the version of the records.
+const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records 1");
+
+pub(super) struct Database {
+    path: PathBuf,
+    cache_bytes: usize,
+    /// As of the last finished checkpoint.
+    snapshot: Option<ReadOnlyTable<RawKey, RawValue>>,
+    database: Option<Arc<redb::Database>>,
+    /// Records exist that cannot be read, and must not seem absent.
+    lost: bool,
+}
+
+fn failure(error: impl Into<redb::Error>) -> Error {
+    match error.into() {
+        redb::Error::Io(error) => error.into(),
+        error => Error::io(format!("metadata database: {error}")),
+    }
+}
+
+impl Database {
+    pub(super) fn open(dir: &Path, cache_bytes: usize) -> Result<Database> {
+        let mut database = Database {
+            path: dir.join("records.redb"),
+            cache_bytes,
+            snapshot: None,
+            database: None,
+            lost: false,
+        };
+        database.catch_up(true)?;
+        Ok(database)
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.database.is_some()
+    }
+
+    pub(super) fn read<T>(&self, key: Key, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+        let Some(snapshot) = self.snapshot()? else { return Ok(None) };
+        Ok(snapshot.get(&key.to_bytes()).map_err(failure)?.map(|value| read(value.value())))
+    }
+
+    pub(super) fn range(
+        &self,
+        keys: &RangeInclusive<Key>,
+    ) -> Result<impl Iterator<Item = Result<(Key, AccessGuard<'_, RawValue>)>> + use<'_>> {
+        let (first, last) = (keys.start().to_bytes(), keys.end().to_bytes());
+        let rows = self
+            .snapshot()?
+            .map(|snapshot| snapshot.range(&first..=&last))
+            .transpose()
+            .map_err(failure)?;
+        Ok(rows.into_iter().flatten().map(|row| {
+            row.map(|(key, value)| (Key::from_bytes(*key.value()), value)).map_err(failure)
+        }))
+    }
+
+    /// Starts a thread that commits `overlay` durably.
+    pub(super) fn checkpoint(&mut self, overlay: Arc<Overlay>) -> Result<JoinHandle<Result<()>>> {
+        if !self.path.exists() {
+            // A kill while redb lays out the file must not leave half a database in its place.
+            let unfinished = self.path.with_extension("new");
+            _ = std::fs::remove_file(&unfinished);
+            let database = redb::Builder::new()
+                .set_cache_size(self.cache_bytes)
+                .create(&unfinished)
+                .map_err(failure)?;
+            std::fs::rename(unfinished, &self.path)?;
+            self.database = Some(Arc::new(database));
+        }
+        if self.database.is_none() {
+            self.catch_up(true)?;
+        }
+        let database =
+            self.database.clone().ok_or_else(|| Error::io("the metadata database is gone"))?;
+        Ok(std::thread::Builder::new()
+            .name("checkpoint".into())
+            .spawn(move || write(&database, &overlay).map_err(failure))?)
+    }
+
+    /// Moves on to what the last checkpoint committed. After a failed write, redb must be reopened.
+    pub(super) fn catch_up(&mut self, reopen: bool) -> Result<()> {
+        if reopen && self.path.exists() {
+            (self.snapshot, self.database, self.lost) = (None, None, true);
+            let database = redb::Builder::new().set_cache_size(self.cache_bytes).open(&self.path);
+            self.database = Some(Arc::new(database.map_err(failure)?));
+        }
+        if let Some(database) = &self.database {
+            self.snapshot = match database.begin_read().map_err(failure)?.open_table(RECORDS) {
+                Err(TableError::TableDoesNotExist(_)) => None,
+                table => Some(table.map_err(failure)?),
+            };
+            self.lost = false;
+        }
+        Ok(())
+    }
+
+    fn snapshot(&self) -> Result<Option<&ReadOnlyTable<RawKey, RawValue>>> {
+        if self.lost {
+            return Err(Error::io("the metadata database cannot be reopened"));
+        }
+        Ok(self.snapshot.as_ref())
+    }
+}
+
+fn write(database: &redb::Database, overlay: &Overlay) -> Result<(), redb::Error> {
+    let transaction = database.begin_write()?;
+    let mut records = transaction.open_table(RECORDS)?;
+    for (key, value) in overlay {
+        match value {
+            Some(value) => records.insert(&key.to_bytes(), &**value)?,
+            None => records.remove(&key.to_bytes())?,
+        };
+    }
+    drop(records);
+    Ok(transaction.commit()?)
+}

@@ -1,0 +1,18 @@
+//! A daemon's records: ordered by key, and changed in atomic batches.
+
+mod backlog;
+mod database;
+mod dentries;
+mod identity;
+mod journal;
+mod record;
+mod saved_replies;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use backlog::Backlog;
+pub use identity::Identity;
+pub use record::{Batch, Change, Key, Page, Position, Record, Side, Table};
+pub use saved_replies::{Op, OpId};
+pub use store::MetadataStore;

@@ -1,0 +1,159 @@
+//! The store against a map, and its journal against damage.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use mayfly_protocol::Ino;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::dentries::MEMORY_BYTES_PER_DENTRY;
+use super::*;
+
+/// Small enough that every few batches are checkpointed into redb.
+const LITTLE_MEMORY_BYTES: u64 = 8 << 10;
+const AMPLE_MEMORY_BYTES: u64 = 64 << 20;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+struct Value(Vec<u8>);
+
+impl Record for Value {
+    const TABLE: Table = Table::Xattrs;
+}
+
+type Model = BTreeMap<(u64, u64), Value>;
+type Changes = Vec<((u64, u64), Option<Value>)>;
+
+fn changes() -> impl Strategy<Value = Changes> {
+    let value =
+        prop_oneof![1 => Just(None), 2 => vec(any::<u8>(), 0..40).prop_map(|it| Some(Value(it)))];
+    vec(((0..3u64, prop_oneof![0..5u64, Just(u64::MAX)]), value), 1..5)
+}
+
+fn op(serial: usize) -> Op {
+    Op { slot: serial as u64 % 3, serial: serial as u64 }
+}
+
+fn commit(store: &MetadataStore, model: &mut Model, changes: &Changes, serial: usize) {
+    let mut batch = Batch::default().save_reply(op(serial), serial as u64);
+    for (key, value) in changes {
+        batch = batch.set(Side::Own, key.0, key.1, value.as_ref());
+        match value {
+            Some(value) => model.insert(*key, value.clone()),
+            None => model.remove(key),
+        };
+    }
+    store.commit(batch).unwrap();
+}
+
+fn content(store: &MetadataStore) -> Model {
+    let records = store.all::<Value>().unwrap().into_iter();
+    records.map(|(key, value)| ((key.major, key.minor), value)).collect()
+}
+
+/// Returns a journal of `batches`, and its length and content before them and after each.
+fn journal_of(dir: &Path, batches: &[Changes]) -> (Vec<u8>, Vec<(u64, Model)>) {
+    let (store, mut model) =
+        (MetadataStore::open(dir, AMPLE_MEMORY_BYTES, None).unwrap(), Model::new());
+    let mut states = vec![(0, Model::new())];
+    for (serial, changes) in batches.iter().enumerate() {
+        commit(&store, &mut model, changes, serial);
+        states.push((store.journal.borrow().length(), model.clone()));
+    }
+    let length = store.journal.borrow().length() as usize;
+    (fs::read(dir.join("journal.0")).unwrap()[..length].to_vec(), states)
+}
+
+fn dir() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").unwrap()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(16))]
+
+    #[test]
+    fn records_and_saved_replies_outlast_checkpoints_and_restarts(steps in vec((changes(), 0..8u8), 1..40)) {
+        let (dir, mut model) = (dir(), Model::new());
+        let mut store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES, None).unwrap();
+        for (serial, (changes, restart)) in steps.iter().enumerate() {
+            commit(&store, &mut model, changes, serial);
+            if *restart == 0 {
+                drop(store);
+                store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES, None).unwrap();
+            }
+            prop_assert_eq!(&content(&store), &model);
+            let (major, minor) = changes[0].0;
+            prop_assert_eq!(store.get(Side::Own, major, minor).unwrap(), model.get(&(major, minor)).cloned());
+            let following = model.range((major, minor)..=(major, u64::MAX)).take(2);
+            let following: Vec<_> = following.map(|(key, value)| (key.1, value.clone())).collect();
+            prop_assert_eq!(store.scan::<Value>(Side::Own, major, minor, 2).unwrap(), following);
+            store.commit(Batch::default().save_reply(op(serial.saturating_sub(3)), serial.saturating_sub(3) as u64)).unwrap();
+            for earlier in 0..serial + 2 {
+                let expected = (earlier + 3 > serial).then_some((earlier <= serial).then_some(earlier as u64));
+                prop_assert_eq!(store.saved_reply(op(earlier)).ok(), expected);
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(200))]
+
+    #[test]
+    fn a_journal_cut_short_keeps_its_whole_batches(batches in vec(changes(), 1..6), cut: usize) {
+        let dir = dir();
+        let (journal, states) = journal_of(dir.path(), &batches);
+        let cut = cut % journal.len();
+        fs::write(dir.path().join("journal.0"), &journal[..cut]).unwrap();
+        let mut model = states.into_iter().rfind(|(length, _)| *length <= cut as u64).unwrap().1;
+        let store = MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None).unwrap();
+        prop_assert_eq!(&content(&store), &model);
+        commit(&store, &mut model, &batches[0], 0);
+        drop(store);
+        prop_assert_eq!(content(&MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None).unwrap()), model);
+    }
+
+    #[test]
+    fn damage_to_a_journal_is_never_taken_for_its_end(
+        batches in vec(changes(), 2..6),
+        place: usize,
+        bits in 1..=u8::MAX,
+    ) {
+        let dir = dir();
+        let (mut journal, states) = journal_of(dir.path(), &batches);
+        journal[place % states[states.len() - 2].0 as usize] ^= bits;
+        fs::write(dir.path().join("journal.0"), journal).unwrap();
+        prop_assert!(MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None).is_err());
+    }
+
+    #[test]
+    fn garbage_in_a_journal_adds_no_record(changes in changes(), garbage in vec(any::<u8>(), 0..200)) {
+        let dir = dir();
+        let (journal, mut states) = journal_of(dir.path(), &[changes]);
+        fs::write(dir.path().join("journal.0"), [journal, garbage].concat()).unwrap();
+        if let Ok(store) = MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None) {
+            prop_assert_eq!(content(&store), states.remove(1).1);
+        }
+    }
+}
+
+#[test]
+fn a_dentry_ends_with_any_change_of_its_record_and_so_makes_space() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = MetadataStore::open(dir.path(), 2 * MEMORY_BYTES_PER_DENTRY, None).unwrap();
+    let note = |hash| store.dentries.note((Ino::ROOT, hash), Ino(100 + hash));
+    let dentries = || [0, 1, 2].map(|hash| store.dentries.get((Ino::ROOT, hash)).map(|ino| ino.0));
+    let change = |table, side, hash, value| {
+        store.commit(Batch::of(vec![(Key::new(table, side, Ino::ROOT.0, hash), value)])).unwrap()
+    };
+    (0..3).for_each(note);
+    change(Table::Entry, Side::Replica, 0, None);
+    change(Table::Inode, Side::Own, 0, None);
+    assert_eq!(dentries(), [Some(100), Some(101), None]);
+    change(Table::Entry, Side::Own, 0, None);
+    change(Table::Entry, Side::Own, 1, Some(vec![1]));
+    note(2);
+    assert_eq!(dentries(), [None, None, Some(102)]);
+}

@@ -1,0 +1,166 @@
+//! Fetching other nodes' blocks, and keeping them in the backing file.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mayfly_base::{Counter, KeyedLock, Result};
+use mayfly_cluster::in_dataset;
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{Ino, Partition};
+use mayfly_rpc::Rpc;
+use mayfly_server::api::Blocks;
+use mayfly_server::client;
+use mayfly_storage::blocks::{self, BlockSet};
+use mayfly_storage::chunks::{BlockRange, ChunkStore, Content, Extent};
+
+use super::inode::CachedInode;
+use super::table::Cache;
+use crate::datasets::Datasets;
+
+/// It does not refer to the cache, in which streams keep it.
+#[derive(Clone)]
+pub(crate) struct Fetcher {
+    pub(crate) rpc: Rc<Rpc>,
+    pub(crate) datasets: Rc<Datasets>,
+}
+
+impl Fetcher {
+    /// A range's bytes, verified, without the holes at their end.
+    async fn fetch(&self, owner: Partition, range: &BlockRange) -> Result<Bytes> {
+        match in_dataset(range.ino) {
+            true => self.datasets.source()?.fetch(range.clone()).await,
+            false => client::fetch(&self.rpc, owner, range).await,
+        }
+    }
+}
+
+pub(crate) struct BlockCache {
+    pub(crate) cache: Rc<Cache>,
+    pub(crate) chunks: Rc<ChunkStore>,
+    pub(crate) fetcher: Fetcher,
+    /// Held while a chunk is fetched into a backing file.
+    pub(crate) fills: KeyedLock<(Ino, u64)>,
+    /// File data from other daemons, for this node's programs.
+    pub(crate) fetched_bytes: Counter,
+}
+
+impl BlockCache {
+    /// A range's bytes from their owner, verified, without the holes at their end.
+    pub(crate) async fn fetch(&self, file: &CachedInode, range: &BlockRange) -> Result<Bytes> {
+        let owner = self.cache.owner_of(&file.state(), range.chunk);
+        self.fetcher.fetch(owner, range).await
+    }
+
+    pub(crate) fn begin_stream(&self, file: &CachedInode, chunk: u64) {
+        let (ino, owner, fetcher) =
+            (file.ino, self.cache.owner_of(&file.state(), chunk), self.fetcher.clone());
+        self.cache.background.wake();
+        self.cache.streams.begin(ino, chunk, async move {
+            fetcher.fetch(owner, &BlockRange::whole(ino, chunk)).await
+        });
+    }
+
+    /// Counts bytes of a chunk that were fetched for a program, without a last block's padding.
+    pub(crate) fn count_fetched(&self, file: &CachedInode, start: u64, bytes: u64) {
+        if !self.cache.rpc.is_local(self.cache.owner_of(&file.state(), start / CHUNK_BYTES)) {
+            self.fetched_bytes.add(bytes.min(file.attr().size.saturating_sub(start)));
+        }
+    }
+
+    /// Fetches what the backing file lacks of `part`, which lies within one chunk.
+    ///
+    /// Fails with `ENOSPC` if there is no space. A recall can outdate the bytes at any time, so the
+    /// caller checks what is present.
+    pub(crate) async fn fill(&self, file: &CachedInode, part: Range<u64>) -> Result<()> {
+        let chunk = part.start / CHUNK_BYTES;
+        let _lock = self.fills.lock((file.ino, chunk)).await;
+        let _traffic = file.traffic.read().await;
+        let missing = self.cache.missing(file, &part);
+        let (Some(first), Some(last)) = (missing.runs().next(), missing.runs().last()) else {
+            return Ok(());
+        };
+        let range = BlockRange { ino: file.ino, chunk, blocks: first.start..last.end };
+        let invalidations = file.state().blocks.invalidations;
+        let bytes = self.fetch(file, &range).await?;
+        self.count_fetched(file, range.bytes().start, bytes.len() as u64);
+        if file.state().blocks.invalidations == invalidations {
+            self.keep(file, &range, &bytes)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Keeps the bytes that came with a file's first description, if they are sound and fit.
+    pub(super) fn keep_small_file(&self, file: &CachedInode, blocks: Blocks) {
+        if let Some(range) =
+            BlockRange::of_small_file(&file.attr()).filter(|_| file.state().hold.fresh)
+            && let Some(bytes) = blocks.verified()
+        {
+            self.count_fetched(file, 0, bytes.len() as u64);
+            _ = self.keep(file, &range, &bytes);
+        }
+    }
+
+    fn keep(&self, file: &CachedInode, range: &BlockRange, bytes: &[u8]) -> Result<()> {
+        let state = file.state();
+        // Fetching a dataset's chunk may have stored it here.
+        if self.cache.is_stored_here(&state, range.chunk) {
+            return Ok(());
+        }
+        let (size, mapped) = (state.flushed_size(), state.mapped_blocks(range.chunk));
+        // Making space may evict from this very file.
+        drop(state);
+        self.chunks.cached.fill(range, bytes, size, mapped)
+    }
+
+    /// Lets the backing file reach the file's size, and notes whether it is complete.
+    pub(crate) fn fit_backing_file(&self, file: &CachedInode) -> Result<()> {
+        let mut state = file.state_mut();
+        let size = state.flushed_size();
+        if state.blocks.complete_size == Some(size) {
+            return Ok(());
+        }
+        let length = self.chunks.files.extend(file.ino, size)?;
+        let (last_chunk, last_blocks) = blocks::locate(&(size / CHUNK_BYTES * CHUNK_BYTES..size));
+        while state.blocks.complete_chunks < last_chunk
+            && self.cache.present(&state, state.blocks.complete_chunks) == BlockSet::ALL
+        {
+            state.blocks.complete_chunks += 1;
+        }
+        let whole = state.blocks.complete_chunks >= last_chunk
+            && BlockSet::of(last_blocks).without(self.cache.present(&state, last_chunk)).is_empty();
+        state.blocks.complete_size = (whole && length <= size).then_some(size);
+        if let Some(mapping) = state.mapping_mut() {
+            mapping.length = mapping.length.max(size);
+        }
+        Ok(())
+    }
+
+    /// Shows a write that its owners have taken in the blocks of the backing file that are present.
+    pub(crate) fn write_through(&self, file: &CachedInode, extent: &Extent) -> Result<()> {
+        let mut state = file.state_mut();
+        if !self.chunks.cached.has_any(file.ino) && state.pins.is_none() {
+            return Ok(());
+        }
+        if let Some(mapping) = state.mapping_mut() {
+            mapping.note_written(extent);
+        }
+        for part in extent.split(CHUNK_BYTES) {
+            let chunk = part.offset / CHUNK_BYTES;
+            if !self.cache.is_stored_here(&state, chunk) {
+                let mapped = state.mapped_blocks(chunk);
+                state.writes.collided |=
+                    self.chunks.cached.write_through(file.ino, &part, mapped)?;
+            }
+        }
+        if let Content::Data(_) | Content::Summed(_) | Content::Patch(_) = extent.content
+            && let Some(mapping) = state.mapping_mut()
+        {
+            // Only as far as the backing file has grown: the rest would pass for a truncation.
+            let length = self.chunks.files.open(file.ino)?.length()?;
+            mapping.length = mapping.length.max(length.min(extent.range().end));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,21 @@
+//! The cache: the inodes, names and blocks that this node holds until their owners recall them.
+
+mod blocks;
+mod eviction;
+mod holds;
+mod inode;
+mod lookups;
+mod pins;
+mod streams;
+mod table;
+mod writes;
+
+pub(crate) use blocks::{BlockCache, Fetcher};
+pub(crate) use eviction::Evictor;
+pub(crate) use holds::Holds;
+pub(crate) use inode::{CachedInode, State};
+pub(crate) use lookups::{CheckMapping, Lookups, Resolved};
+pub(crate) use pins::Mapping;
+pub(crate) use table::Cache;
+pub use writes::Origin;
+pub(crate) use writes::{ANYWHERE, FLUSH_BYTES, WriteQueue};

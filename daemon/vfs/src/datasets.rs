@@ -1,0 +1,76 @@
+//! Datasets: read-only trees whose names and bytes come from a source, and not from a server.
+
+use std::cell::{OnceCell, RefCell};
+use std::rc::{Rc, Weak};
+
+use bytes::Bytes;
+use futures::future::LocalBoxFuture;
+use mayfly_base::Result;
+use mayfly_cluster::in_dataset;
+use mayfly_protocol::{Errno, Ino};
+use mayfly_server::api::{Described, Inode, Listed, Name};
+use mayfly_storage::chunks::BlockRange;
+
+/// A part of a directory's listing.
+pub struct Page {
+    /// Without `.` and `..`. Empty only at the end.
+    pub entries: Vec<Listed>,
+    /// `None` at the end.
+    pub next: Option<u64>,
+}
+
+pub trait DatasetSource {
+    /// What a name leads to that is in a dataset, or is the top of one.
+    fn lookup(self: Rc<Self>, name: Name) -> LocalBoxFuture<'static, Result<Described>>;
+
+    /// An inode that has been looked up on this node.
+    fn describe(&self, ino: Ino) -> Result<Described>;
+
+    fn list(self: Rc<Self>, directory: Ino, cursor: u64) -> LocalBoxFuture<'static, Result<Page>>;
+
+    /// A range's bytes, verified. The chunk store may keep the chunk afterwards.
+    fn fetch(self: Rc<Self>, range: BlockRange) -> LocalBoxFuture<'static, Result<Bytes>>;
+}
+
+/// The names that datasets cover, as a mount does.
+#[derive(Default)]
+pub(crate) struct Datasets {
+    pub(crate) source: OnceCell<Weak<dyn DatasetSource>>,
+    /// Each with the directories that lead to it, as they were. Their names cannot change any more.
+    covered: RefCell<Vec<(Name, Vec<Inode>)>>,
+}
+
+impl Datasets {
+    pub(crate) fn cover(&self, name: Name, ancestors: Vec<Inode>) {
+        self.covered.borrow_mut().push((name, ancestors));
+    }
+
+    pub(crate) fn source(&self) -> Result<Rc<dyn DatasetSource>> {
+        Ok(self.source.get().and_then(Weak::upgrade).ok_or(Errno::ESTALE)?)
+    }
+
+    fn is_covered(&self, name: &Name) -> bool {
+        self.covered.borrow().iter().any(|(covered, _)| covered == name)
+    }
+
+    /// What a name leads to, if a dataset decides that.
+    pub(crate) async fn lookup(&self, name: &Name) -> Result<Option<Described>> {
+        if !in_dataset(name.directory) && !self.is_covered(name) {
+            return Ok(None);
+        }
+        self.source()?.lookup(name.clone()).await.map(Some)
+    }
+
+    /// Whether a name is a dataset's, or leads to one. Clients open its files by their paths.
+    pub(crate) fn lead_through(&self, name: &Name) -> bool {
+        self.is_covered(name) || self.ancestor(|inode| inode.has_name(name)).is_some()
+    }
+
+    /// A directory above a dataset, for a path to pass through while the directory's owner is down.
+    pub(crate) fn ancestor(&self, wanted: impl Fn(&Inode) -> bool) -> Option<Described> {
+        let covered = self.covered.borrow();
+        let inode =
+            covered.iter().flat_map(|(_, ancestors)| ancestors).find(|inode| wanted(inode))?;
+        Some(Described { inode: inode.clone(), ticket: None })
+    }
+}

@@ -1,0 +1,290 @@
+//! How one batch of writes reaches its owners, and how what has been flushed is committed.
+//!
+//! What is flushed but not committed is journalled, so a kill loses neither. A write that cannot be
+//! flushed is dropped with all that follow it: the size stays short of the gap, and the error sticks.
+
+use std::rc::Rc;
+
+use mayfly_base::clock::now_ns;
+use mayfly_base::{Error, Result};
+use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
+use mayfly_rpc::{Bulk, Call, Rpc};
+use mayfly_server::api::{Commit, Committed, Discard, Stored, WriteBatch};
+use mayfly_server::client::write_extents;
+use mayfly_storage::chunks::{Content, Extent};
+use mayfly_storage::metadata::{Batch, MetadataStore, Op};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::cache::{ANYWHERE, BlockCache, Cache, CachedInode, Holds, State};
+
+/// Has a file's mapper write for another node.
+#[derive(Archive, Serialize, Deserialize)]
+pub(super) struct WriteMapped {
+    pub(super) ino: Ino,
+    pub(super) batch: WriteBatch,
+    pub(super) end: u64,
+    /// Not for the patches of a scan, which ends with a commit for all of them.
+    pub(super) commit: bool,
+    /// The offsets count from the end of the file.
+    pub(super) append: Option<Op>,
+}
+
+impl Call for WriteMapped {
+    /// The end of the bytes, and the nodes that the caller has to refresh: one of them may have a
+    /// page locked for a read that waits for this call.
+    type Reply = (u64, Vec<Rank>);
+
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        Some(&mut self.batch.bytes)
+    }
+}
+
+/// The nodes that a commit leaves to be refreshed, if there was a commit.
+pub(super) type Exposed = Option<Vec<Rank>>;
+
+pub(crate) struct Sender {
+    pub(crate) rpc: Rc<Rpc>,
+    pub(crate) metadata: Rc<MetadataStore>,
+    pub(crate) cache: Rc<Cache>,
+    pub(crate) holds: Rc<Holds>,
+    pub(crate) blocks: Rc<BlockCache>,
+}
+
+impl Sender {
+    /// Sends writes by whichever way the file allows now. Their commit may ride along.
+    pub(super) async fn send(
+        &self,
+        file: &CachedInode,
+        extents: &[Extent],
+        commit: bool,
+    ) -> Result<Exposed> {
+        let mapped = &self.cache.chunks.mapped;
+        let sent = match mapped.begin_writes(file.ino, extents) {
+            Ok(collided) => {
+                file.state_mut().writes.collided |= collided;
+                self.send_until_admitted(file, extents, commit).await
+            }
+            Err(error) => Err(error),
+        };
+        if self.cache.chunks.files.twin(file.ino).is_some() {
+            file.state_mut().blocks.invalidations += 1;
+            // The twin of a chunk that is stored here has got the writes as their owner.
+            mapped.end_writes(file.ino, extents, |chunk| {
+                sent.is_ok() && !self.cache.is_stored_here(&file.state(), chunk)
+            })?;
+        }
+        sent
+    }
+
+    async fn send_until_admitted(
+        &self,
+        file: &CachedInode,
+        extents: &[Extent],
+        commit: bool,
+    ) -> Result<Exposed> {
+        loop {
+            if !file.state().hold.may_write {
+                self.holds.revalidate(file.ino).await?;
+                self.rpc.check(file.ino.partition())?;
+            }
+            let traffic = file.traffic.write().await;
+            if !file.state().hold.may_write {
+                continue;
+            }
+            check_may_flush(&mut file.state_mut())?;
+            let (mapper, extents) =
+                (file.state().inode.mapper, clip_mapped(&file.state(), extents));
+            if let Some(mapper) = mapper.filter(|mapper| *mapper != self.rpc.rank()) {
+                drop(traffic);
+                return self.send_to_mapper(file, mapper, &extents).await.map(|()| None);
+            }
+            let sum = sum_with(&file.state(), &extents);
+            match self.store(file, sum.truncate_seq, &extents, commit.then_some(sum)).await {
+                Ok(stored) => return self.note_flushed(file, &extents, sum, stored),
+                Err(error)
+                    if error.errno == Errno::EAGAIN && file.state().writes.flushed.is_none() =>
+                {
+                    file.state_mut().hold.may_write = false
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub(super) async fn store(
+        &self,
+        file: &CachedInode,
+        truncate_seq: u32,
+        extents: &[Extent],
+        commit: Option<Commit>,
+    ) -> Result<Stored> {
+        let layout = file.state().inode.layout;
+        write_extents(&self.rpc, (file.ino, layout), truncate_seq, extents, commit).await
+    }
+
+    async fn send_to_mapper(
+        &self,
+        file: &CachedInode,
+        mapper: Rank,
+        extents: &[Extent],
+    ) -> Result<()> {
+        let end = extents.iter().map(|extent| extent.range().end).max().unwrap_or(0);
+        let is_scanned = |extent: &Extent| matches!(&extent.content, Content::Patch(patch) if patch.is_applied_here);
+        let commit = !extents.iter().all(is_scanned);
+        let call = WriteMapped {
+            ino: file.ino,
+            batch: WriteBatch::remote(extents),
+            end,
+            commit,
+            append: None,
+        };
+        let (_, exposed) = self.rpc.call(mapper, call).await?;
+        if commit {
+            file.state_mut().writes.note_unrefreshed(exposed.into_iter().chain([mapper]));
+        }
+        Ok(())
+    }
+
+    /// Notes that the owners have `extents`, with which `sum` is what there is to commit.
+    pub(super) fn note_flushed(
+        &self,
+        file: &CachedInode,
+        extents: &[Extent],
+        mut sum: Commit,
+        stored: Stored,
+    ) -> Result<Exposed> {
+        file.state_mut().writes.collided |= stored.collided;
+        sum.allocated -= stored.freed_bytes as i64;
+        if sum.end > file.state().flushed_size() {
+            self.cache.begin_generation(&mut file.state_mut());
+        }
+        if extents.iter().try_for_each(|extent| self.blocks.write_through(file, extent)).is_err() {
+            self.cache.invalidate_blocks(&mut file.state_mut());
+        }
+        if let Some(committed) = stored.committed {
+            return self.note_committed(file, committed).map(Some);
+        }
+        self.metadata.commit(Batch::default().put(sum.ino, 0, &sum))?;
+        file.state_mut().writes.flushed = Some(sum);
+        Ok(None)
+    }
+
+    pub(super) fn note_lost(&self, file: &CachedInode, extents: &[Extent], error: Error) {
+        tracing::warn!("a write to inode {} is lost: {error}", file.ino);
+        let error = if matches!(error.errno, Errno::EAGAIN) { Error::io(error) } else { error };
+        let mut state = file.state_mut();
+        let mut sum = next_commit(&state);
+        sum.high_water =
+            extents.iter().map(|extent| extent.range().end).fold(sum.high_water, u64::max);
+        sum.failed = Some(error.errno);
+        // If even this fails, the commit that follows still tells the owner.
+        _ = self.metadata.commit(Batch::default().put(sum.ino, 0, &sum));
+        (state.writes.flushed, state.writes.error, state.hold.fresh) =
+            (Some(sum), Some(error), false);
+        self.cache.invalidate_blocks(&mut state);
+    }
+
+    /// Commits what has been flushed, once no other write or fetch of the file is in flight.
+    pub(super) async fn commit_flushed(&self, file: &CachedInode) -> Result<Exposed> {
+        let _traffic = file.traffic.write().await;
+        let Some(flushed) = file.state().writes.flushed else { return Ok(None) };
+        let error = match self.rpc.call(file.ino.partition(), flushed).await {
+            Ok(committed) => return self.note_committed(file, committed).map(Some),
+            Err(error) => error,
+        };
+        file.state_mut().hold.fresh = false;
+        self.cache.publish(file);
+        match error.errno {
+            // Deleted while this node was cut off: its owner does not know of these bytes.
+            Errno::ESTALE => {
+                let owners =
+                    file.state().inode.chunks(self.rpc.placement()).owners(0..flushed.high_water);
+                self.rpc.call_each(owners, Discard { ino: file.ino }).await?;
+            }
+            Errno::EAGAIN => {}
+            _ => return Err(error),
+        }
+        self.metadata.commit(Batch::default().delete::<Commit>(flushed.ino, 0))?;
+        let mut state = file.state_mut();
+        (state.writes.flushed, state.hold.may_write) = (None, false);
+        state.writes.error.get_or_insert(Error::io(error));
+        state.writes.note_lost([ANYWHERE]);
+        self.cache.invalidate_blocks(&mut state);
+        Ok(None)
+    }
+
+    fn note_committed(
+        &self,
+        file: &CachedInode,
+        Committed { inode, exposed }: Committed,
+    ) -> Result<Vec<Rank>> {
+        if file.state().writes.flushed.is_some() {
+            self.metadata.commit(Batch::default().delete::<Commit>(file.ino.0, 0))?;
+        }
+        let mut state = file.state_mut();
+        state.writes.flushed = None;
+        state.writes.last_exposed.clone_from(&exposed);
+        if inode.version > state.inode.version {
+            let alone = inode.version == state.inode.version + 1;
+            state.inode = inode;
+            if !alone {
+                state.hold.fresh = false;
+                self.cache.invalidate_blocks(&mut state);
+            }
+        }
+        drop(state);
+        self.cache.publish(file);
+        Ok(exposed)
+    }
+}
+
+/// Fails if the file is not a regular one that may change.
+pub(crate) fn check_writable(attr: &Attr) -> Result<()> {
+    match attr.kind() {
+        Kind::File if attr.immutable => Err(Errno::EROFS.into()),
+        Kind::File => Ok(()),
+        Kind::Directory => Err(Errno::EISDIR.into()),
+        _ => Err(Errno::EINVAL.into()),
+    }
+}
+
+pub(super) fn check_may_flush(state: &mut State) -> Result<()> {
+    check_writable(&state.inode.attr)?;
+    if state.inode.is_truncating {
+        state.hold.may_write = false;
+        return Err(Error::io("a truncation of the file is waiting for a node that is down"));
+    }
+    Ok(())
+}
+
+/// What there is to commit once `extents` have been flushed too.
+pub(super) fn sum_with(state: &State, extents: &[Extent]) -> Commit {
+    let written_ns = state.writes.queued.map_or_else(now_ns, |queued| queued.written_ns);
+    let mut sum = Commit { written_ns, opened: state.writes.opened, ..next_commit(state) };
+    extents.iter().for_each(|extent| sum.add(extent.range(), extent.bytes().is_some()));
+    sum
+}
+
+fn next_commit(state: &State) -> Commit {
+    let (ino, truncate_seq) = (state.inode.attr.ino.0, state.inode.truncate_seq);
+    state.writes.flushed.unwrap_or(Commit {
+        ino,
+        truncate_seq,
+        written_ns: now_ns(),
+        ..Commit::default()
+    })
+}
+
+/// The extents without the mapped bytes that a truncation has taken since their scan.
+fn clip_mapped(state: &State, extents: &[Extent]) -> Vec<Extent> {
+    let clip = |extent: &Extent| {
+        let length = match (&extent.content, state.mapping()) {
+            (Content::Mapped(_), Some(mapping)) => mapping.length,
+            (Content::Patch(patch), _) if patch.is_applied_here => state.flushed_size(),
+            _ => return Some(extent.clone()),
+        };
+        let kept = extent.offset..extent.range().end.min(length);
+        (!kept.is_empty()).then(|| extent.part(&kept))
+    };
+    extents.iter().filter_map(clip).collect()
+}

@@ -1,0 +1,90 @@
+//! Writable mappings on a node that is not the file's mapper.
+//!
+//! Such a node keeps a *twin* of the mapped ranges. It sends the bytes that differ from the twin as
+//! patches, which are ordinary writes, and other nodes' writes are merged into its backing file. So
+//! any number of nodes can map a file, and only those after the first pay for a second copy. The
+//! caller holds the file's mapping lock.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use mayfly_base::Result;
+use mayfly_protocol::Errno;
+use mayfly_protocol::limits::BLOCK_BYTES;
+use mayfly_storage::chunks::{ChunkStore, Content, Extent};
+
+use super::flusher::Flusher;
+use super::refresher::Refresher;
+use crate::cache::{Cache, CachedInode, Holds, Origin};
+
+pub(crate) struct TwinScanner {
+    pub(crate) chunks: Rc<ChunkStore>,
+    pub(crate) cache: Rc<Cache>,
+    pub(crate) holds: Rc<Holds>,
+    pub(crate) flusher: Rc<Flusher>,
+    pub(crate) refresher: Rc<Refresher>,
+}
+
+impl TwinScanner {
+    /// Has the twin cover a pinned range.
+    pub(super) async fn watch(
+        &self,
+        file: &CachedInode,
+        Range { mut start, end }: Range<u64>,
+    ) -> Result<()> {
+        self.cache.save_pins(file)?;
+        while start < end {
+            // No write of this node's may be half way.
+            let _turn = file.flushing.lock().await;
+            start = self.chunks.mapped.extend_twin(file.ino, start..end)?;
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Flushes what programs have changed, and queues its commit.
+    pub(super) async fn scan(&self, file: &Rc<CachedInode>) -> Result<()> {
+        let ino = file.ino;
+        let Some(twin) = self.chunks.files.twin(ino) else { return Ok(()) };
+        self.flusher.flush(file).await?;
+        self.holds.current(ino).await?;
+        if twin.was_interrupted() {
+            self.refresher.refresh_pins(file).await?;
+            twin.forget_interrupted();
+        }
+        let (backing, ranges, mut changed) =
+            (self.chunks.files.open(ino)?, twin.ranges().clone(), false);
+        for Range { mut start, end } in ranges.0 {
+            let end = || end.min(file.state().flushed_size());
+            while let Some(part) = backing.next_data(start..end()) {
+                for (place, patch) in twin.changes(&backing, &part)?.runs() {
+                    self.flusher.queue_mapped(
+                        file,
+                        Extent { offset: part.start + place, content: Content::Patch(patch) },
+                    );
+                    changed = true;
+                }
+                self.flusher.flush(file).await?;
+                tokio::task::yield_now().await;
+                start = part.end.next_multiple_of(BLOCK_BYTES);
+            }
+        }
+        if changed {
+            // A mapper commits with a write that is no patch. Each commit has every node that maps
+            // the file fetch it again, so there is one for all of them.
+            self.flusher.queue(ino, Extent::zeros(0..0), Origin::Daemon);
+        }
+        file.state_mut().writes.collided |= twin.take_collision();
+        self.chunks.mapped.recount_twin(ino)
+    }
+
+    /// Commits the last changes, and removes the twin.
+    pub(super) async fn end(&self, file: &Rc<CachedInode>) -> Result<()> {
+        match self.scan(file).await {
+            Err(error) if error.errno != Errno::ESTALE => return Err(error),
+            _ => self.flusher.commit(file).await?,
+        }
+        let _turn = file.flushing.lock().await;
+        self.chunks.mapped.remove_twin(file.ino).await
+    }
+}

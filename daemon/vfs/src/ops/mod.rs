@@ -1,0 +1,19 @@
+//! The file system's operations: they check names and permissions, and choose calls.
+
+mod attributes;
+mod caller;
+mod files;
+mod listing;
+mod locks;
+mod names;
+mod series;
+mod walk;
+
+pub use attributes::Attributes;
+pub use caller::Caller;
+pub use files::{Files, OpenFile};
+pub use listing::Listings;
+pub use locks::{Conflict, LockRequest, Locks};
+pub use names::{Names, NewInode};
+pub use series::Series;
+pub use walk::{Walk, WalkError};

@@ -1,0 +1,197 @@
+//! Puts the parts together, and runs their background tasks.
+
+use std::rc::{Rc, Weak};
+
+use mayfly_base::shared_memory::Shared;
+use mayfly_base::{Error, Result, assemble, task};
+use mayfly_protocol::shared_cache::SharedCache;
+use mayfly_protocol::{Attr, Errno, Ino};
+use mayfly_rpc::Router;
+use mayfly_server::Dependencies;
+use mayfly_server::api::{Inode, Name};
+
+use crate::cache::{BlockCache, Cache, CachedInode, Evictor, Fetcher, Holds, Lookups};
+use crate::datasets::{DatasetSource, Datasets};
+use crate::fronts::Fronts;
+use crate::io::{
+    Flusher, Mapper, Mappings, OpenWriters, Reader, Refresher, Sender, TwinScanner, Writer,
+};
+use crate::ops::{Attributes, Caller, Files, Listings, Locks, Names, Walk, WalkError};
+
+/// The file system as one node's programs see it.
+pub struct Vfs {
+    pub names: Rc<Names>,
+    pub listings: Rc<Listings>,
+    pub attributes: Rc<Attributes>,
+    pub files: Rc<Files>,
+    pub reader: Rc<Reader>,
+    pub writer: Rc<Writer>,
+    pub mappings: Rc<Mappings>,
+    pub locks: Rc<Locks>,
+    pub open_writers: Rc<OpenWriters>,
+    pub fronts: Rc<Fronts>,
+    cache: Rc<Cache>,
+    evictor: Rc<Evictor>,
+    flusher: Rc<Flusher>,
+    datasets: Rc<Datasets>,
+}
+
+impl Vfs {
+    /// Sets up an empty cache, or finds what a killed daemon's programs have open, and adds the
+    /// handlers. `run_id` tells the instance's daemons from those of a later rescue.
+    pub fn load(
+        router: &Router,
+        dependencies: &Dependencies,
+        shared: Shared<SharedCache>,
+        run_id: u32,
+    ) -> Result<Rc<Vfs>> {
+        let Dependencies { rpc, metadata, chunks, ops, background, memory_bytes } = dependencies;
+        let (fronts, datasets) = (Rc::new(Fronts::new(rpc.deadline())), Rc::<Datasets>::default());
+        shared.set_lease(rpc.partition(), u64::MAX);
+
+        let cache = Rc::new(
+            assemble!(Cache { rpc, metadata, chunks, shared, fronts, background; inodes, names, busy, generations, streams }),
+        );
+        let evictor = Evictor::new(&cache, *memory_bytes);
+        let holds =
+            assemble!(Holds { rpc, cache, evictor, datasets; cohort, revocations }).serve(router);
+        let fetcher = assemble!(Fetcher { rpc, datasets });
+        let blocks =
+            Rc::new(assemble!(BlockCache { cache, chunks, fetcher; fills, fetched_bytes }));
+        let lookups = Rc::new(assemble!(Lookups { rpc, cache, holds, blocks, datasets; reading }));
+
+        let refresher = assemble!(Refresher { rpc, cache, holds, blocks }).serve(router);
+        let sender = Rc::new(assemble!(Sender { rpc, metadata, cache, holds, blocks }));
+        let flusher =
+            assemble!(Flusher { cache, holds, sender, refresher; buffered_bytes }).serve(router);
+        let mapper = Rc::new(assemble!(Mapper { rpc, ops, chunks, cache, flusher, refresher }));
+        let twins = Rc::new(assemble!(TwinScanner { chunks, cache, holds, flusher, refresher }));
+        let mappings =
+            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, twins; locks })
+                .serve(router);
+        let reader = Rc::new(assemble!(Reader { chunks, cache, holds, blocks, flusher, mappings }));
+        let writer = assemble!(Writer { rpc, ops, cache, holds, flusher, refresher, mappings })
+            .serve(router);
+        let open_writers = assemble!(OpenWriters { rpc, cache, writer, run_id; unreported, opened, creating, is_reporting }).serve(router);
+
+        let attributes =
+            Rc::new(assemble!(Attributes { rpc, ops, cache, holds, writer, refresher }));
+        let names = Rc::new(assemble!(Names {
+            rpc,
+            ops,
+            cache,
+            holds,
+            lookups,
+            datasets,
+            attributes,
+            writer
+        }));
+        let files = Rc::new(assemble!(Files {
+            rpc,
+            ops,
+            cache,
+            holds,
+            evictor,
+            lookups,
+            names,
+            attributes,
+            reader,
+            writer,
+            open_writers
+        }));
+        let listings = Rc::new(assemble!(Listings { rpc, datasets }));
+        let locks = assemble!(Locks { rpc, cache, writer, refresher }).serve(router);
+
+        if rpc.incarnation() > 1 {
+            holds.recover()?;
+        }
+        Ok(Rc::new(Vfs {
+            names,
+            listings,
+            attributes,
+            files,
+            reader,
+            writer,
+            mappings,
+            locks,
+            open_writers,
+            fronts,
+            cache,
+            evictor,
+            flusher,
+            datasets,
+        }))
+    }
+
+    pub fn shared_cache(&self) -> &Shared<SharedCache> {
+        &self.cache.shared
+    }
+
+    pub fn walk<'a>(&'a self, caller: &'a Caller, start: Ino, path: Vec<u8>) -> Walk<'a> {
+        Walk::new(&self.files, caller, start, path)
+    }
+
+    /// What a relative path leads to; `EXDEV` if it leaves the mount.
+    pub async fn resolve(
+        &self,
+        caller: &Caller,
+        start: Ino,
+        path: &[u8],
+        follow: bool,
+    ) -> Result<Attr> {
+        self.walk(caller, start, path.to_vec()).resolve(follow).await.map_err(|error| match error {
+            WalkError::Failed(error) => error,
+            WalkError::Escaped(_) => Error::new(Errno::EXDEV, "the path leaves the mount"),
+        })
+    }
+
+    pub fn set_dataset_source(&self, source: Weak<dyn DatasetSource>) {
+        _ = self.datasets.source.set(source);
+    }
+
+    /// Leaves `name`, and all below it, to the dataset source. `ancestors` lead to it.
+    pub fn attach_dataset(&self, name: Name, ancestors: Vec<Inode>) {
+        self.cache.drop_name(&name);
+        self.datasets.cover(name, ancestors);
+    }
+
+    /// Call when [`PageCache::usage`](crate::PageCache::usage) has risen. Writers on the shim see
+    /// that from here on, and the writes of those who did not are noted.
+    pub fn announce_page_use(&self, ino: Ino) {
+        self.cache.get(ino).inspect(|file| self.cache.publish(file));
+        self.fronts.take_posted_writes();
+    }
+
+    /// Does a few microseconds of what would otherwise wait for the background tasks: letting go of
+    /// a file costs a quarter of making it. Returns false if there is nothing to do.
+    pub fn use_idle_moment(&self) -> bool {
+        self.evictor.release_one_created()
+    }
+
+    /// Commits behind the writers, and notices last closes. Returns whether anything is left.
+    pub fn run_background_tasks(&self) -> bool {
+        let (busy, mut unwanted) = (self.cache.busy_inodes(), Vec::new());
+        for &ino in &busy {
+            match self.cache.get(ino) {
+                Some(file) if file.state().writes.is_dirty() || file.is_pinned() => self.tend(file),
+                Some(file) if self.evictor.is_unwanted(&file) => unwanted.push(ino),
+                _ => _ = self.cache.busy.borrow_mut().remove(&ino),
+            }
+        }
+        self.evictor.release_closed(unwanted);
+        self.cache.streams.expire() | self.open_writers.report() | !busy.is_empty()
+    }
+
+    fn tend(&self, file: Rc<CachedInode>) {
+        if std::mem::replace(&mut file.state_mut().hold.tended, true) {
+            return;
+        }
+        let (mappings, flusher) = (self.mappings.clone(), self.flusher.clone());
+        task::start(async move {
+            // A failure either sticks to the file, or leaves the work for the next round.
+            _ = mappings.tend(&file).await;
+            _ = flusher.commit(&file).await;
+            file.state_mut().hold.tended = false;
+        });
+    }
+}
