@@ -34,7 +34,7 @@ impl Call for DescribeItem {
     type Reply = Result<Option<Item>>;
 }
 
-pub(crate) struct Catalog {
+pub(super) struct Catalog {
     pub rpc: Rc<Rpc>,
     pub metadata: Rc<MetadataStore>,
     pub attached: RefCell<Vec<Rc<Dataset>>>,
@@ -64,12 +64,12 @@ impl Catalog {
         self.rpc.placement().dataset_id(dataset, path)
     }
 
-    pub(crate) fn chunk_owner(&self, item: &Item, chunk: u64) -> Partition {
+    pub(super) fn chunk_owner(&self, item: &Item, chunk: u64) -> Partition {
         self.rpc.placement().chunks(self.id(item.dataset, &item.path), Layout::Hashed).owner(chunk)
     }
 
     /// Asks an owner, or does its work here if it is down. The inner error is the source's.
-    pub(crate) async fn ask_owner<T, C: Call<Reply = Result<T>> + Clone>(
+    pub(super) async fn ask_owner<T, C: Call<Reply = Result<T>> + Clone>(
         &self,
         owner: Partition,
         call: C,
@@ -95,12 +95,12 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn item(&self, ino: Ino) -> Result<Item> {
+    pub(super) fn item(&self, ino: Ino) -> Result<Item> {
         Ok(self.metadata.get(Side::Own, ino.0, 0)?.ok_or(Errno::ESTALE)?)
     }
 
     /// Enters an item, unless its path is known already: the first description stands.
-    pub(crate) fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
+    pub(super) fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
         match self.id_and_record(item.dataset, &item.path)? {
             (ino, Some(known)) => Ok((ino, known)),
             (ino, None) => {
@@ -110,7 +110,7 @@ impl Catalog {
     }
 
     /// Finds a path whose parent is a directory. `listed` is what a listing has said of it.
-    pub(crate) async fn find_item(
+    pub(super) async fn find_item(
         &self,
         dataset: Ino,
         path: &[u8],
@@ -139,7 +139,7 @@ impl Catalog {
     }
 
     /// An item's path from the top of the mount.
-    pub(crate) fn mount_path(&self, item: &Item) -> Vec<u8> {
+    pub(super) fn mount_path(&self, item: &Item) -> Vec<u8> {
         let top = self.dataset(item.dataset).map(|dataset| dataset.spec.path.clone());
         join(&top.unwrap_or_default(), &item.path)
     }

@@ -34,7 +34,7 @@ const PASSING_CHUNKS_MAX: usize = 8;
 const SCRUBBED_PER_PAGE: usize = 16;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(super) enum Purpose {
     /// From a reader that can ask a relay.
     ReadOrRefer,
     Read,
@@ -46,11 +46,11 @@ pub(crate) enum Purpose {
 
 /// Asks a chunk's owner for some of its blocks.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct FetchFromSource {
-    pub(crate) item: Item,
+pub(super) struct FetchFromSource {
+    pub(super) item: Item,
     pub(crate) chunk: u64,
     pub(crate) blocks: Range<usize>,
-    pub(crate) purpose: Purpose,
+    pub(super) purpose: Purpose,
 }
 
 impl Call for FetchFromSource {
@@ -88,7 +88,7 @@ impl Call for ScrubDatasets {
     type Reply = (Report, Option<Position>);
 }
 
-pub(crate) struct ChunkLoader {
+pub(super) struct ChunkLoader {
     pub catalog: Rc<Catalog>,
     pub store: Rc<ChunkStore>,
     pub throttle: Throttle,

@@ -62,7 +62,7 @@ impl Item {
     }
 
     /// The bytes of the file that lie in a chunk.
-    pub(crate) fn chunk_range(&self, chunk: u64) -> Range<u64> {
+    pub(super) fn chunk_range(&self, chunk: u64) -> Range<u64> {
         let start = chunk.saturating_mul(CHUNK_BYTES).min(self.stat.size);
         start..self.stat.size.min(start + CHUNK_BYTES)
     }
@@ -89,7 +89,7 @@ fn may_be_link(stat: &Stat) -> bool {
 }
 
 /// What the source has at `path`. `listed` is what a listing has said of it.
-pub(crate) async fn describe_at_source(
+pub(super) async fn describe_at_source(
     dataset: &Dataset,
     path: &[u8],
     listed: Option<Stat>,

@@ -51,7 +51,7 @@ impl Call for ListSource {
     type Reply = Result<SourcePage>;
 }
 
-pub(crate) struct Listings {
+pub(super) struct Listings {
     catalog: Rc<Catalog>,
     /// The directories that are being read. A channel moves with each page, and carries any
     /// failure.
@@ -87,7 +87,7 @@ impl Listings {
         }
     }
 
-    pub(crate) async fn source_page(
+    pub(super) async fn source_page(
         &self,
         directory: Ino,
         item: &Item,

@@ -18,10 +18,10 @@ const NAMES_MAX: usize = 1 << 16;
 
 /// When each name was first and last found missing.
 #[derive(Default)]
-pub(crate) struct Misses(RefCell<FxHashMap<u128, (Instant, Instant)>>);
+pub(super) struct Misses(RefCell<FxHashMap<u128, (Instant, Instant)>>);
 
 impl Misses {
-    pub(crate) fn is_missing(&self, dataset: Ino, path: &[u8]) -> bool {
+    pub(super) fn is_missing(&self, dataset: Ino, path: &[u8]) -> bool {
         let misses = self.0.borrow();
         let miss = misses.get(&xxh3_128_with_seed(path, dataset.0));
         miss.is_some_and(|&(first, last)| last.elapsed() < BELIEF_MAX.min(last - first))

@@ -46,7 +46,7 @@ impl Call for PreloadFiles {
     type Reply = Outcome;
 }
 
-pub(crate) struct Preloader {
+pub(super) struct Preloader {
     jobs: Rc<Jobs>,
     listings: Rc<Listings>,
     loader: Rc<ChunkLoader>,

@@ -19,7 +19,7 @@ const OPEN_DIRS_MAX: usize = 256;
 
 /// What is saved of a dataset. As a call, it makes the dataset known to a daemon.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct DatasetSpec {
+pub(super) struct DatasetSpec {
     /// The inode that the dataset covers, which also names the dataset.
     pub id: Ino,
     pub name: Name,
@@ -85,7 +85,7 @@ impl Dataset {
 
     /// Closes the open directories if the one at `path` is gone, as when it has been replaced or
     /// the source mounted again, and says whether it was.
-    pub(crate) async fn close_if_gone(&self, path: &[u8]) -> bool {
+    pub(super) async fn close_if_gone(&self, path: &[u8]) -> bool {
         let is_gone = async |path| match self.dir(path).await {
             Ok(dir @ Dir::Posix(_)) => {
                 !matches!(dir.stat(b"").await, Ok(Some(Stat { links: 1.., .. })))

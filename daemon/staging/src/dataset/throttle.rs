@@ -6,7 +6,7 @@ use tokio::sync::{Mutex, Semaphore};
 const FILES_AT_ONCE: usize = 16;
 const SOURCE_READS_AT_ONCE: usize = 16;
 
-pub(crate) struct Throttle {
+pub(super) struct Throttle {
     pub files: Semaphore,
     pub source_reads: Semaphore,
     turnstile: Mutex<()>,
@@ -22,7 +22,7 @@ impl Default for Throttle {
 impl Throttle {
     /// Lets one step through for each round of the daemon's scheduler, so that a call of the job
     /// waits for one step and not for all that are ready.
-    pub(crate) async fn give_way(&self) {
+    pub(super) async fn give_way(&self) {
         let _turn = self.turnstile.lock().await;
         tokio::task::yield_now().await;
     }

@@ -35,7 +35,7 @@ const COMPARED_FILES_MAX: usize = 4096;
 
 /// A chunk that this daemon has read from a POSIX source.
 #[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct Seen {
+struct Seen {
     digest: u64,
     /// The file's ctime when the chunk last had that digest.
     ctime_ns: i64,
@@ -59,7 +59,7 @@ impl Call for CompareSeen {
     type Reply = ();
 }
 
-pub(crate) struct SourceReader {
+pub(super) struct SourceReader {
     catalog: Rc<Catalog>,
     /// How much it has read.
     pub bytes: Counter,

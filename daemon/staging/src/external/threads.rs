@@ -50,7 +50,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 }
 
 /// Runs requests on the thread that does HTTP and TLS. Dropping the future stops them.
-pub(crate) async fn networked<T: Send + 'static>(
+pub(super) async fn networked<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> T {
     let (work, result) = work.remote_handle();

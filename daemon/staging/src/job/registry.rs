@@ -63,14 +63,14 @@ pub(crate) struct Jobs {
 
 /// Asks for a daemon's share of the progress, and keeps the job alive there.
 #[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct PollJob(pub(crate) u64);
+pub(super) struct PollJob(pub(crate) u64);
 
 impl Call for PollJob {
     type Reply = Option<Counts>;
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct EndJob(pub(crate) u64);
+pub(super) struct EndJob(pub(crate) u64);
 
 impl Call for EndJob {
     type Reply = ();
@@ -210,6 +210,6 @@ impl Job {
     }
 }
 
-pub(crate) fn poll_interval(rpc: &Rpc) -> Duration {
+pub(super) fn poll_interval(rpc: &Rpc) -> Duration {
     REPORT_INTERVAL.max(POLL_TIME_PER_NODE * rpc.map().nodes().into())
 }

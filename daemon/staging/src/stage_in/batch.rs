@@ -20,7 +20,7 @@ const GROUP_FILES_MAX: usize = 8;
 
 /// Copies a file that has several names, or links it to the copy of another of them.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct StageLinkedFile {
+pub(super) struct StageLinkedFile {
     pub(crate) spec: JobSpec,
     pub(crate) parent: MountDir,
     pub(crate) name: Vec<u8>,
@@ -31,7 +31,7 @@ impl Call for StageLinkedFile {
     type Reply = Outcome;
 }
 
-pub(crate) async fn survey(parent: DirPair<'_>, files: &[FileEntry]) {
+pub(super) async fn survey(parent: DirPair<'_>, files: &[FileEntry]) {
     let DirPair { job, source, .. } = parent;
     let _permit = job.io.reserve(0).await;
     let stats = source.stat_all(source_names(job, files)).await;

@@ -15,11 +15,11 @@ use crate::paths::join;
 use crate::report::{Outcome, Totals};
 
 /// The error with which a daemon stops a stage-in. The coordinator adds the sizes.
-pub(crate) const POOL_FULL: &str = "the pool is full";
+pub(super) const POOL_FULL: &str = "the pool is full";
 
 /// A directory of the job.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct MountDir {
+pub(super) struct MountDir {
     /// From the job's top.
     pub path: Vec<u8>,
     /// A survey makes no directories, and uses the top of the mount.
@@ -28,7 +28,7 @@ pub(crate) struct MountDir {
 
 /// A directory of the source, and its copy.
 #[derive(Clone, Copy)]
-pub(crate) struct DirPair<'a> {
+pub(super) struct DirPair<'a> {
     pub mount: &'a Mount,
     pub job: &'a Job,
     pub source: &'a Dir,
@@ -36,7 +36,7 @@ pub(crate) struct DirPair<'a> {
 }
 
 /// A file or symbolic link on its way in.
-pub(crate) struct Incoming<'a> {
+pub(super) struct Incoming<'a> {
     pub parent: DirPair<'a>,
     pub name: &'a [u8],
     /// Where the bytes are, if the source has only a link to them.
@@ -217,7 +217,7 @@ impl Incoming<'_> {
         }
     }
 
-    pub(crate) async fn copy_or_link(&self) -> Result<Outcome> {
+    pub(super) async fn copy_or_link(&self) -> Result<Outcome> {
         let DirPair { mount, job, copy, .. } = self.parent;
         let claim = LinkKey::of(self.stat).claim(job).await?;
         let Some(first) = &claim.first else {

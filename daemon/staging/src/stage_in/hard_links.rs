@@ -14,7 +14,7 @@ use crate::job::Job;
 
 /// Names one file within a job.
 #[derive(Clone, Copy)]
-pub(crate) struct LinkKey(u128);
+pub(super) struct LinkKey(u128);
 
 impl LinkKey {
     pub(crate) fn of(stat: &Stat) -> LinkKey {

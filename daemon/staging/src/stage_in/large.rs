@@ -25,7 +25,7 @@ type Fill<'a> = futures::future::LocalBoxFuture<'a, Result<()>>;
 
 /// Copies chunks of a large file. The reply's inner error is the file's, not this daemon's.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct FillChunks {
+pub(super) struct FillChunks {
     pub(crate) spec: JobSpec,
     pub(crate) dir: Vec<u8>,
     pub(crate) name: Vec<u8>,

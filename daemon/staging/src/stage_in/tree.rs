@@ -21,7 +21,7 @@ use crate::report::Outcome;
 use crate::settings::Settings;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pass {
+pub(super) enum Pass {
     /// Only counts, to foresee the time and the space that the copy needs.
     Survey,
     Copy,
@@ -29,7 +29,7 @@ pub(crate) enum Pass {
 
 /// Walks the subdirectory `name` of `parent`.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct StageDir {
+struct StageDir {
     spec: JobSpec,
     pass: Pass,
     parent: MountDir,
@@ -42,7 +42,7 @@ impl Call for StageDir {
 
 /// Copies or counts some names of one directory that are not directories.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct StageFiles {
+struct StageFiles {
     spec: JobSpec,
     pass: Pass,
     parent: MountDir,
@@ -105,7 +105,7 @@ impl StageIn {
     }
 
     /// Copies what is in a directory, and then gives it the mode and time of `stat`.
-    pub(crate) async fn fill_dir(
+    pub(super) async fn fill_dir(
         &self,
         visit: DirVisit<'_>,
         source: &Dir,
@@ -155,7 +155,7 @@ impl StageIn {
 
 /// One pass over one directory.
 #[derive(Clone, Copy)]
-pub(crate) struct DirVisit<'a> {
+pub(super) struct DirVisit<'a> {
     pub job: &'a Job,
     pub pass: Pass,
     pub dir: &'a MountDir,

@@ -77,7 +77,7 @@ pub(crate) struct Stats {
 }
 
 /// How long failed attempts have brought a copy no nearer to its end.
-pub(crate) struct Stall {
+pub(super) struct Stall {
     timeout: Duration,
     /// When it began, and the fewest steps that have been left.
     began: Option<(Instant, u64)>,
@@ -91,7 +91,7 @@ impl Stall {
     /// Counts a failed attempt that has achieved nothing `since`, and has left `steps_left`.
     ///
     /// Only a new low is progress, so a job that keeps adding files cannot put the end off.
-    pub(crate) fn is_too_long(&mut self, since: Instant, steps_left: u64) -> bool {
+    pub(super) fn is_too_long(&mut self, since: Instant, steps_left: u64) -> bool {
         self.began.take_if(|(_, fewest)| steps_left < *fewest);
         self.began.get_or_insert((since, steps_left)).0.elapsed() >= self.timeout
     }

@@ -42,7 +42,7 @@ pub(crate) struct WriteBacks {
 }
 
 impl WriteBacks {
-    pub(crate) async fn route(
+    pub(super) async fn route(
         &self,
         path: &[u8],
         to: &Location,
@@ -55,7 +55,7 @@ impl WriteBacks {
     }
 
     /// Takes up the ledger that an earlier run of the daemon has saved for this route, if any.
-    pub(crate) fn open(&self, route: Route) -> WriteBack {
+    pub(super) fn open(&self, route: Route) -> WriteBack {
         let Settings { ref scratch, secret, store_id } = *self.settings;
         let tag = route.tag(store_id);
         let file = scratch.join(format!("ledger-{tag:016x}"));
@@ -82,7 +82,7 @@ impl WriteBacks {
     }
 }
 
-pub(crate) struct WriteBack {
+pub(super) struct WriteBack {
     pub route: Route,
     pub manifest: Option<Manifest>,
     pub stats: Rc<Stats>,
@@ -119,13 +119,8 @@ impl WriteBack {
                 Ok(()) => self.attempt(mode).await,
                 Err(error) => Err(error.into()),
             };
-            let has_drafted = self.ledger.drafted != drafted;
-            let mut is_over = || {
-                stall.is_too_long(
-                    if has_drafted { Instant::now() } else { started },
-                    self.steps_left,
-                )
-            };
+            let since = if self.ledger.drafted == drafted { started } else { Instant::now() };
+            let mut is_over = || stall.is_too_long(since, self.steps_left);
             match attempt {
                 // What a killed writer has left is committed by the first look at it.
                 Ok(true) if std::mem::take(&mut looks_twice) => {}
@@ -186,25 +181,18 @@ impl WriteBack {
             return Ok(has_more);
         }
         let destination = self.open_destination(false).await?;
-        let stats = self.stats.clone();
+        let (stats, coordinator) = (self.stats.clone(), &destination.coordinator);
         let found = Totals { files: pending.files - open.files, bytes: pending.bytes - open.bytes };
-        stats.progress.set(Progress {
-            done: self.ledger.drafted,
-            found,
-            surveyed: true,
-            waits_for_s3: false,
-        });
+        let done = self.ledger.drafted;
+        stats.progress.set(Progress { done, found, surveyed: true, waits_for_s3: false });
         stats.top.replace(Some(destination.top.clone()));
-        destination
-            .coordinator
-            .job
-            .count(|counts| (counts.done, counts.found) = (self.ledger.drafted, found));
-        destination.coordinator.surveyed.set(true);
+        coordinator.job.count(|counts| (counts.done, counts.found) = (done, found));
+        coordinator.surveyed.set(true);
         let work = Box::pin(self.deliver(&destination, &cut, &mut findings, mode));
         // The daemons' first answers come after the first report.
         let report =
             |it: &Progress| stats.progress.update(|old| if it.found.files > 0 { *it } else { old });
-        let result = destination.coordinator.supervise(work, report).await;
+        let result = coordinator.supervise(work, report).await;
         stats.top.take();
         self.steps_left = 2 * findings.queued.files + self.ledger.drafted.files;
         if self.route.is_drain {
@@ -258,7 +246,7 @@ impl WriteBack {
 
     /// Leaves the drafts where a person or a retry finds them, and says where that is. Unless the
     /// destination `works`, nothing more is sent to it.
-    pub(crate) async fn give_up(&mut self, works: bool) -> Option<String> {
+    pub(super) async fn give_up(&mut self, works: bool) -> Option<String> {
         if self.ledger.drafted.files == 0 && self.opener.area.is_none() {
             return None;
         }
@@ -283,7 +271,7 @@ impl WriteBack {
     }
 
     /// Frees the ledger's space in scratch.
-    pub(crate) fn close(self) {
+    pub(super) fn close(self) {
         self.ledger.tables.remove();
     }
 }

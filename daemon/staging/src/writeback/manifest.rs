@@ -11,7 +11,7 @@ use crate::external::{PosixDir, blocking, detach, hidden_name};
 const HEADER: &[u8] = b"# mayfly manifest 1. Check it in the destination: sha256sum --check FILE\n";
 
 /// A manifest under a hidden name, which goes away unless it is published.
-pub(crate) struct Manifest {
+pub(super) struct Manifest {
     dir: PosixDir,
     name: Vec<u8>,
     hidden: String,
@@ -19,7 +19,7 @@ pub(crate) struct Manifest {
 }
 
 impl Manifest {
-    pub(crate) async fn begin(path: &Path) -> io::Result<Manifest> {
+    pub(super) async fn begin(path: &Path) -> io::Result<Manifest> {
         let path = path.to_owned();
         blocking(move || {
             let (parent, name) =
@@ -37,12 +37,12 @@ impl Manifest {
         .await
     }
 
-    pub(crate) async fn append(&mut self, lines: Vec<u8>) -> io::Result<()> {
+    pub(super) async fn append(&mut self, lines: Vec<u8>) -> io::Result<()> {
         let file = self.file.clone();
         blocking(move || (&*file).write_all(&lines)).await
     }
 
-    pub(crate) async fn publish(self) -> io::Result<()> {
+    pub(super) async fn publish(self) -> io::Result<()> {
         let (file, hidden) = (self.file.clone(), self.hidden.clone());
         let publish = move |dir: &PosixDir, name: &[u8]| {
             file.sync_all()?;

@@ -6,11 +6,11 @@ use mayfly_protocol::limits::NAME_BYTES_MAX;
 use crate::paths::{join, split};
 
 /// Where the files of a copy that could not be completed wait, under their own paths.
-pub(crate) const WAITING: &[u8] = b".mayfly-incomplete";
+pub(super) const WAITING: &[u8] = b".mayfly-incomplete";
 const UNFINISHED_SUFFIX: &[u8] = b".unfinished";
 
 /// Where an unfinished file goes if a whole one has its name.
-pub(crate) fn unfinished_name(path: &[u8]) -> Vec<u8> {
+pub(super) fn unfinished_name(path: &[u8]) -> Vec<u8> {
     let (dir, name) = split(path);
     let mut kept = name.len().min(NAME_BYTES_MAX - UNFINISHED_SUFFIX.len());
     // Not inside a character.
@@ -21,16 +21,16 @@ pub(crate) fn unfinished_name(path: &[u8]) -> Vec<u8> {
 }
 
 /// The directory for the drafts of the transfer with this tag.
-pub(crate) fn area_name(tag: u64) -> Vec<u8> {
+pub(super) fn area_name(tag: u64) -> Vec<u8> {
     format!(".mayfly-{tag:016x}.part").into_bytes()
 }
 
-pub(crate) fn is_hidden_name(name: &[u8]) -> bool {
+pub(super) fn is_hidden_name(name: &[u8]) -> bool {
     let tag = name.strip_prefix(b".mayfly-").and_then(|rest| rest.strip_suffix(b".part"));
     tag.is_some_and(|tag| tag.len() == 16 && tag.iter().all(u8::is_ascii_hexdigit))
 }
 
 /// Where a file's draft lies in a POSIX file system. Each daemon fills a directory of its own.
-pub(crate) fn draft_path(area: &[u8], attr: &Attr, version: u64) -> Vec<u8> {
+pub(super) fn draft_path(area: &[u8], attr: &Attr, version: u64) -> Vec<u8> {
     join(area, format!("{}/{version:016x}", attr.ino.partition().0).as_bytes())
 }

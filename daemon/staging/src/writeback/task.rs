@@ -44,21 +44,13 @@ pub(crate) struct CopyTask {
 
 impl CopyTask {
     pub(crate) fn new(facts: Facts, state: FileState, replaceable: Option<FileId>) -> CopyTask {
-        CopyTask {
-            facts,
-            state,
-            replaceable,
-            extends: false,
-            spare: None,
-            is_renamed: false,
-            clears: false,
-            reopens: false,
-        }
+        let (extends, spare, is_renamed, clears, reopens) = Default::default();
+        CopyTask { facts, state, replaceable, extends, spare, is_renamed, clears, reopens }
     }
 }
 
 /// Differs whenever the copy of a file would.
-pub(crate) fn version_of(Facts { attr, history, .. }: &Facts) -> u64 {
+pub(super) fn version_of(Facts { attr, history, .. }: &Facts) -> u64 {
     let Attr { ino, size, mtime_ns, mode, .. } = *attr;
     let numbers =
         [ino.0, size, mtime_ns as u64, mode.into(), history.began, history.rewrites.into()];
@@ -81,7 +73,7 @@ pub(crate) struct Draft {
 }
 
 /// A draft in S3 serves only the path for which it was made.
-pub(crate) fn draft_key(version: u64, path_in_s3: Option<&[u8]>) -> Vec<u8> {
+pub(super) fn draft_key(version: u64, path_in_s3: Option<&[u8]>) -> Vec<u8> {
     [&version.to_be_bytes(), path_in_s3.unwrap_or_default()].concat()
 }
 

@@ -59,11 +59,11 @@ impl Credentials {
     }
 
     /// What the same files say now, on this machine.
-    pub(crate) fn gather_again(&self) -> Option<Credentials> {
+    pub(super) fn gather_again(&self) -> Option<Credentials> {
         Credentials::gather(self.origin.as_ref()?).ok()
     }
 
-    pub(crate) fn is_renewable(&self) -> bool {
+    pub(super) fn is_renewable(&self) -> bool {
         self.origin.is_some()
     }
 
@@ -124,7 +124,7 @@ impl Credentials {
         }
     }
 
-    pub(crate) fn endpoint(&self) -> Option<&str> {
+    pub(super) fn endpoint(&self) -> Option<&str> {
         self.settings.get("aws_endpoint_url").map(String::as_str)
     }
 

@@ -14,7 +14,7 @@ use crate::external::threads::blocking;
 /// A bucket that may only be written refuses a look at every object.
 const READ_INTERVAL_MIN: Duration = Duration::from_secs(1);
 
-pub(crate) struct Keys {
+pub(super) struct Keys {
     origin: Credentials,
     current: Mutex<Arc<AwsCredential>>,
     /// When the files were last read. It is locked while they are.
@@ -23,18 +23,18 @@ pub(crate) struct Keys {
 
 impl Keys {
     /// `None` unless the keys are from a file.
-    pub(crate) fn renewable(credentials: &Credentials) -> Option<Keys> {
+    pub(super) fn renewable(credentials: &Credentials) -> Option<Keys> {
         let current = credentials.keys().filter(|_| credentials.is_renewable())?;
         let current = Mutex::new(Arc::new(current));
         Some(Keys { origin: credentials.clone(), current, read: Default::default() })
     }
 
-    pub(crate) fn current(&self) -> Arc<AwsCredential> {
+    pub(super) fn current(&self) -> Arc<AwsCredential> {
         self.current.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Looks for other keys than `refused`, and says whether there are any now.
-    pub(crate) async fn renew(&self, refused: &AwsCredential) -> bool {
+    pub(super) async fn renew(&self, refused: &AwsCredential) -> bool {
         let mut read = self.read.lock().await;
         if *self.current() == *refused && read.is_none_or(|at| at.elapsed() >= READ_INTERVAL_MIN) {
             let origin = self.origin.clone();

@@ -17,7 +17,7 @@ use crate::external::file::{DirEntry, EntryKind};
 use crate::location::is_key_segment;
 
 /// Sends the listing requests for one bucket.
-pub(crate) struct Lister {
+pub(super) struct Lister {
     client: HttpClient,
     bucket_url: Url,
     region: String,

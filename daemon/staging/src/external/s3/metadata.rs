@@ -12,7 +12,7 @@ use crate::external::file::Stat;
 const MODE: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mode"));
 const MTIME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime"));
 
-pub(crate) fn stat_of(object: &GetResult) -> Stat {
+pub(super) fn stat_of(object: &GetResult) -> Stat {
     let meta = &object.meta;
     let mut stat = object_stat(meta.size, meta.last_modified, meta.e_tag.clone());
     let mode = object.attributes.get(&MODE).and_then(|mode| parse_mode(mode));
@@ -39,7 +39,7 @@ fn parse_time(text: &str) -> Option<i64> {
     format!("{seconds}{fraction:0<9.9}").parse().ok()
 }
 
-pub(crate) fn object_stat(size: u64, modified: DateTime<Utc>, tag: Option<String>) -> Stat {
+pub(super) fn object_stat(size: u64, modified: DateTime<Utc>, tag: Option<String>) -> Stat {
     // Listings have milliseconds and headers do not; both must give the same time.
     let mtime_ns = modified.timestamp().saturating_mul(1_000_000_000);
     let mode = libc::S_IFREG | 0o644;

@@ -5,7 +5,7 @@ use configparser::ini::Ini;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub(crate) fn read_profile(path: &Path, profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
+pub(super) fn read_profile(path: &Path, profile: &str) -> anyhow::Result<BTreeMap<String, String>> {
     std::fs::read(path)
         .map_err(anyhow::Error::from)
         .and_then(|bytes| parse_profile(&bytes, profile))

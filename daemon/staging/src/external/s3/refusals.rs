@@ -31,7 +31,7 @@ const KEY_CODES: [&str; 6] = [
 
 /// The server does not know the keys, as opposed to not allowing them something.
 #[derive(Debug)]
-pub(crate) struct KeysRefused(String);
+pub(super) struct KeysRefused(String);
 
 impl fmt::Display for KeysRefused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -42,7 +42,7 @@ impl fmt::Display for KeysRefused {
 impl Error for KeysRefused {}
 
 /// Gives an error of object_store its kind, and a message for people.
-pub(crate) fn explain(error: object_store::Error) -> io::Error {
+pub(super) fn explain(error: object_store::Error) -> io::Error {
     let transport = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source())
         .find_map(|error| error.downcast_ref::<HttpError>());
     if let Some(transport) = transport {
@@ -57,7 +57,7 @@ pub(crate) fn explain(error: object_store::Error) -> io::Error {
     explain_refusal(kind, &error.to_string())
 }
 
-pub(crate) fn explain_transport(error: &HttpError) -> io::Error {
+pub(super) fn explain_transport(error: &HttpError) -> io::Error {
     let kind = match error.kind() {
         HttpErrorKind::Unknown => ErrorKind::Other,
         HttpErrorKind::Timeout => ErrorKind::TimedOut,
@@ -67,7 +67,7 @@ pub(crate) fn explain_transport(error: &HttpError) -> io::Error {
 }
 
 /// The error for a listing that the server has refused.
-pub(crate) fn explain_status(status: StatusCode, body: &[u8]) -> io::Error {
+pub(super) fn explain_status(status: StatusCode, body: &[u8]) -> io::Error {
     let is_forbidden = status == StatusCode::FORBIDDEN;
     let kind = if is_forbidden { ErrorKind::PermissionDenied } else { ErrorKind::Other };
     explain_refusal(

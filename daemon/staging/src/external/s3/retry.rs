@@ -25,7 +25,7 @@ const PAUSE_MIN: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub(crate) struct Retries {
+pub(super) struct Retries {
     outage_max: Duration,
     /// The keys, if they come from a file that may be given new ones.
     keys: Option<Arc<Keys>>,

@@ -34,11 +34,11 @@ const BYTES_PER_SECOND_MIN: u32 = 64 << 10;
 
 tokio::task_local! {
     /// How often the current request has been given up for its silence.
-    pub(crate) static STALLS: u32;
+    pub(super) static STALLS: u32;
 }
 
 #[derive(Debug)]
-pub(crate) struct Connector;
+pub(super) struct Connector;
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {

@@ -22,9 +22,9 @@ use crate::writeback::names::{WAITING, is_hidden_name};
 const OWNER_PREFIX: &[u8] = b"owner-";
 const TOUCH_INTERVAL: Duration = Duration::from_secs(15);
 /// What nobody has locked or touched for this long is a dead job's.
-const SILENCE_MAX: Duration = Duration::from_secs(120);
+const IDLE_MAX: Duration = Duration::from_secs(120);
 /// The same in S3, where an area shows only when it was last added to.
-const S3_SILENCE_MAX: Duration = Duration::from_secs(6 * 3600);
+const S3_IDLE_MAX: Duration = Duration::from_secs(6 * 3600);
 const REMOVALS_AT_ONCE: usize = 32;
 
 static OWNER: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -59,7 +59,7 @@ impl Area {
     }
 
     /// Whether the area is still there, in the directory that the destination's path now leads to.
-    pub(crate) async fn is_in(&self, top: &PosixDir) -> bool {
+    pub(super) async fn is_in(&self, top: &PosixDir) -> bool {
         matches!(top.with(&self.sentinel.name, posix::stat).await, Ok(Some(_)))
     }
 
@@ -119,7 +119,7 @@ pub(crate) fn sweep(dir: &PosixDir, own: &[u8]) {
     });
 }
 
-fn is_silent(stat: &Stat, limit: Duration) -> bool {
+fn is_idle(stat: &Stat, limit: Duration) -> bool {
     now_ns().saturating_sub(stat.mtime_ns) > limit.as_nanos() as i64
 }
 
@@ -135,16 +135,16 @@ fn is_dead(dir: &PosixDir, name: &[u8]) -> io::Result<bool> {
     };
     if stat.kind() != Kind::Directory {
         let is_held = stat.kind() == Kind::File && is_locked(dir, name)? == Some(true);
-        return Ok(is_silent(&stat, SILENCE_MAX) && !is_held);
+        return Ok(is_idle(&stat, IDLE_MAX) && !is_held);
     }
-    let (area, mut is_dead) = (dir.descend(name)?, is_silent(&stat, SILENCE_MAX));
+    let (area, mut is_dead) = (dir.descend(name)?, is_idle(&stat, IDLE_MAX));
     posix::each_name(&area, |listed| {
         if listed.name.starts_with(OWNER_PREFIX) {
             let owner = area.stat(&listed.name)?.ok_or(io::ErrorKind::NotFound)?;
             is_dead = match is_locked(&area, &listed.name)? {
                 Some(true) => false,
                 Some(false) if listed.name == *OWNER => true,
-                _ => is_silent(&owner, SILENCE_MAX),
+                _ => is_idle(&owner, IDLE_MAX),
             };
         }
         Ok(())
@@ -154,7 +154,7 @@ fn is_dead(dir: &PosixDir, name: &[u8]) -> io::Result<bool> {
 
 /// Removes the areas below a prefix that no living job owns. Returns whether there is
 /// anything that an earlier try of this transfer may have left.
-pub(crate) async fn sweep_bucket(bucket: &Arc<Bucket>, own: &[u8]) -> io::Result<bool> {
+pub(super) async fn sweep_bucket(bucket: &Arc<Bucket>, own: &[u8]) -> io::Result<bool> {
     let mut has_leftovers = false;
     let mut listing = Dir::S3(bucket.clone(), Vec::new()).list().await?;
     // Keys come in order, and few sort before a dot.
@@ -163,7 +163,7 @@ pub(crate) async fn sweep_bucket(bucket: &Arc<Bucket>, own: &[u8]) -> io::Result
         for name in page.into_iter().map(|listed| listed.name) {
             has_leftovers |= name == own || name == WAITING;
             if is_hidden_name(&name) && name != own {
-                clear_prefix(bucket, &name, S3_SILENCE_MAX).await?;
+                clear_prefix(bucket, &name, S3_IDLE_MAX).await?;
             }
         }
         if is_last {
@@ -173,17 +173,17 @@ pub(crate) async fn sweep_bucket(bucket: &Arc<Bucket>, own: &[u8]) -> io::Result
     Ok(has_leftovers)
 }
 
-/// Removes the drafts in an area, unless one is younger than `silence`.
+/// Removes the drafts in an area, unless one is younger than `idle_time`.
 pub(crate) async fn clear_prefix(
     bucket: &Arc<Bucket>,
     area: &[u8],
-    silence: Duration,
+    idle_time: Duration,
 ) -> io::Result<()> {
-    for removes in [false, true].into_iter().skip(silence.is_zero().into()) {
+    for removes in [false, true].into_iter().skip(idle_time.is_zero().into()) {
         let mut listing = Dir::S3(bucket.clone(), area.into()).list().await?;
         while let Some(page) = listing.next_page().await? {
             let is_young = |kind: &EntryKind| match kind {
-                EntryKind::File(Some(stat)) => !is_silent(stat, silence),
+                EntryKind::File(Some(stat)) => !is_idle(stat, idle_time),
                 _ => false,
             };
             if removes {

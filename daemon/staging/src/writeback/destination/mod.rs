@@ -26,7 +26,7 @@ use crate::external::{Dir, DirAddress, PosixDir, Sentinel, Stat, blocking, failu
 use crate::job::{Coordinator, Jobs};
 use crate::paths::as_path;
 
-pub(crate) struct Destination {
+pub(super) struct Destination {
     pub coordinator: Coordinator,
     /// The destination itself, or for a file the directory that holds it.
     pub top: Dir,
@@ -51,7 +51,7 @@ impl Destination {
 }
 
 /// Opens the destination for each attempt, and holds its area in between.
-pub(crate) struct Opener {
+pub(super) struct Opener {
     jobs: Rc<Jobs>,
     secret: [u8; 32],
     area_name: Vec<u8>,
@@ -122,7 +122,7 @@ impl Opener {
     }
 
     /// Removes the area, in which nothing is needed any more.
-    pub(crate) async fn remove_area(&mut self, top: &Dir) -> io::Result<()> {
+    pub(super) async fn remove_area(&mut self, top: &Dir) -> io::Result<()> {
         match (self.area.take(), top) {
             (Some(area), _) => return area.remove().await,
             // A full destination may have let only a part of it be made.
@@ -152,7 +152,7 @@ fn make_durably(path: &Path) -> io::Result<()> {
 }
 
 /// What is at a path from the destination's top, in S3 without regard to prefixes.
-pub(crate) async fn stat_file(top: &Dir, path: &[u8]) -> io::Result<Option<Stat>> {
+pub(super) async fn stat_file(top: &Dir, path: &[u8]) -> io::Result<Option<Stat>> {
     match top {
         Dir::Posix(top) => top.with(path, posix::stat).await,
         Dir::S3(bucket, _) => bucket.head(path).await,
@@ -160,7 +160,7 @@ pub(crate) async fn stat_file(top: &Dir, path: &[u8]) -> io::Result<Option<Stat>
 }
 
 /// Removes a file if it still has `file_id`, or without one a directory if it is empty.
-pub(crate) async fn remove_if_ours(
+pub(super) async fn remove_if_ours(
     top: &Dir,
     path: &[u8],
     file_id: Option<FileId>,

@@ -210,7 +210,7 @@ pub(crate) fn remove(top: &PosixDir, path: &[u8], file_id: Option<FileId>) -> io
 }
 
 /// Calls `visit` for each name in a directory, and stops at its first error.
-pub(crate) fn each_name(
+pub(super) fn each_name(
     dir: &PosixDir,
     mut visit: impl FnMut(DirEntry) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -269,7 +269,7 @@ pub(crate) fn swap(top: &PosixDir, built: &[u8], path: &[u8], dropped: &Known) -
     carry_over(&old, &new, path, dropped)?;
     let ((area, built_name), (dir, name)) = (split(built), split(path));
     if top.descend(area)?.exchange(built_name, &top.descend(dir)?, name).is_err() {
-        // Lustre and NFS have no exchange. A crash between these leaves the old one in sight.
+        // Lustre and NFS have no exchange. A crash between these leaves the old one under another name.
         let aside = [path, b".replaced"].concat();
         rename(top, path, &aside)?;
         rename(top, built, path).inspect_err(|_| _ = rename(top, &aside, path))?;

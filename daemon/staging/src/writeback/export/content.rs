@@ -16,7 +16,7 @@ use crate::paths::{join, split};
 use crate::writeback::task::FileState;
 
 /// A larger file is written in ranges, by all daemons.
-pub(crate) const WHOLE_BYTES_MAX: u64 = 8 << 20;
+pub(super) const WHOLE_BYTES_MAX: u64 = 8 << 20;
 /// What one daemon reads ahead of its writes, for each range.
 pub(crate) const STEP_BYTES: u64 = 4 << 20;
 const NANOSECONDS: i64 = 1_000_000_000;
@@ -79,7 +79,7 @@ impl Content<'_> {
     }
 
     /// Fails with `ESTALE` if what has been read may not be this version's.
-    pub(crate) async fn confirm(&self) -> Result<()> {
+    pub(super) async fn confirm(&self) -> Result<()> {
         let Facts { attr, history, .. } = &self.facts;
         if attr.immutable || attr.kind() != Kind::File {
             return Ok(());
@@ -102,7 +102,7 @@ impl Content<'_> {
     }
 
     /// Whether the file at `path`, which `stat` describes, is a copy of this version.
-    pub(crate) async fn is_copied(&self, top: &Dir, path: &[u8], stat: &Stat) -> Result<bool> {
+    pub(super) async fn is_copied(&self, top: &Dir, path: &[u8], stat: &Stat) -> Result<bool> {
         let Attr { mode, uid, gid, size, mtime_ns, ctime_ns, .. } = self.facts.attr;
         if (stat.mode, stat.size) != (copied_mode(mode, uid, gid), size) {
             return Ok(false);
@@ -121,7 +121,7 @@ impl Content<'_> {
     }
 
     /// Whether all of the file at `path` is the start of this one.
-    pub(crate) async fn begins_with(&self, top: &Dir, path: &[u8], stat: &Stat) -> Result<bool> {
+    pub(super) async fn begins_with(&self, top: &Dir, path: &[u8], stat: &Stat) -> Result<bool> {
         let (dir, name) = split(path);
         if stat.size > self.facts.attr.size || stat.kind() != self.facts.attr.kind() {
             return Ok(false);

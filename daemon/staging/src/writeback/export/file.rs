@@ -60,10 +60,10 @@ impl ExportFile {
         let content = Content::of(mount, job, &self.path, facts.clone(), *state).await?;
         let there = self.look(top, &content).await;
         // A policy may allow writing but not looking.
-        let is_blind = matches!(top, Dir::S3(..))
+        let is_write_only = matches!(top, Dir::S3(..))
             && there.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
         let there = match there {
-            Err(_) if is_blind => None,
+            Err(_) if is_write_only => None,
             Err(error) if posix::is_refusal(&error) => {
                 return Ok(CopyResult::Refused(error.to_string()));
             }
@@ -92,7 +92,7 @@ impl ExportFile {
             let beside = match (state, &there) {
                 (FileState::Whole, _) => false,
                 (FileState::Accompanying, _) | (FileState::Damaged(_), None) => true,
-                (_, None) => is_blind && !facts.history.appended,
+                (_, None) => is_write_only && !facts.history.appended,
                 (_, Some(stat)) => {
                     self.task.replaceable != Some(FileId::of(stat))
                         && !content.begins_with(top, &self.target, stat).await?
@@ -100,7 +100,7 @@ impl ExportFile {
             };
             let target = if beside { unfinished_name(&self.target) } else { self.target.clone() };
             let (draft, uncounted_bytes) =
-                self.draft(job, top, &content, &target, is_blind).await?;
+                self.draft(job, top, &content, &target, is_write_only).await?;
             job.count(|counts| counts.done += Totals::file(uncounted_bytes));
             Ok::<_, Error>(CopyResult::Drafted(draft, CopyInfo { beside, ..info }))
         };
@@ -172,7 +172,7 @@ impl ExportFile {
         top: &Dir,
         content: &Content<'_>,
         target: &[u8],
-        is_blind: bool,
+        is_write_only: bool,
     ) -> Result<(Draft, u64)> {
         let (area, attr) = (self.area.clone()?, content.facts.attr);
         let in_s3 = matches!(top, Dir::S3(..));
@@ -190,7 +190,7 @@ impl ExportFile {
             follows: None,
         };
         // The server copies only small objects quickly, and only what this user may read.
-        if in_s3 && (attr.size > WHOLE_BYTES_MAX || is_blind) {
+        if in_s3 && (attr.size > WHOLE_BYTES_MAX || is_write_only) {
             if let Some(spare) = self.task.spare.clone().filter(|spare| spare.path == target) {
                 return Ok((spare, attr.size));
             }

@@ -96,7 +96,7 @@ async fn distribute(
 }
 
 /// Leaves out the blocks of a sparse file that hold only zeros.
-pub(crate) fn without_holes(attr: &Attr, extents: Vec<Extent>) -> Vec<Extent> {
+pub(super) fn without_holes(attr: &Attr, extents: Vec<Extent>) -> Vec<Extent> {
     if attr.kind() != Kind::File || attr.allocated >= attr.size {
         return extents;
     }
@@ -120,7 +120,7 @@ pub(crate) fn without_holes(attr: &Attr, extents: Vec<Extent>) -> Vec<Extent> {
 
 /// Writes one range of a draft, durably. The reply is the ETag of an upload's part.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(crate) struct WriteRange {
+pub(super) struct WriteRange {
     pub(crate) spec: JobSpec,
     path: Vec<u8>,
     name: Vec<u8>,

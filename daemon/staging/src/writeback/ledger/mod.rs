@@ -26,7 +26,7 @@ use crate::external::is_transient;
 use crate::paths::join;
 use crate::report::{Failure, Outcome, Totals, printable};
 
-pub(crate) struct Ledger {
+pub(super) struct Ledger {
     pub tables: Tables,
     /// The files that have a step.
     pub drafted: Totals,
@@ -43,7 +43,7 @@ impl Ledger {
         Ledger { tables, drafted: Totals::default(), top, outcome: Outcome::default() }
     }
 
-    pub(crate) fn row(&self, path: &[u8]) -> Result<Row> {
+    pub(super) fn row(&self, path: &[u8]) -> Result<Row> {
         Ok(self.tables.get(&ROWS, path)?.unwrap_or_default())
     }
 
@@ -94,7 +94,7 @@ impl Ledger {
         Ok(())
     }
 
-    pub(crate) fn reconsider(&mut self, path: &[u8]) -> Result<()> {
+    pub(super) fn reconsider(&mut self, path: &[u8]) -> Result<()> {
         self.change(path, Stamp::MAX, |_, _| ())
     }
 
@@ -105,11 +105,11 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn wanted_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn wanted_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
         self.paths_of(&WANTED, ino)
     }
 
-    pub(crate) fn saved_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn saved_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
         self.paths_of(&SAVED, ino)
     }
 
@@ -119,14 +119,14 @@ impl Ledger {
     }
 
     /// Up to `limit` paths in a directory whose steps replace a file.
-    pub(crate) fn replacements_in(&self, dir: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn replacements_in(&self, dir: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
         let prefix = [dir, b"\0"].concat();
         let keys = self.tables.read(&mut Cursor::new(&REPLACING, &prefix), limit)?;
         Ok(keys.into_iter().map(|(key, ())| join(dir, &key[prefix.len()..])).collect())
     }
 
     /// Enters a name in a directory that has had its path since `parent_placed`.
-    pub(crate) fn bind(
+    pub(super) fn bind(
         &mut self,
         path: &[u8],
         binding: Binding,
@@ -142,7 +142,7 @@ impl Ledger {
     }
 
     /// The next step that is no removal.
-    pub(crate) fn next_step(&self, steps: &mut Cursor<()>) -> Result<Option<(Vec<u8>, Row)>> {
+    pub(super) fn next_step(&self, steps: &mut Cursor<()>) -> Result<Option<(Vec<u8>, Row)>> {
         while let Some((key, ())) = self.tables.read(steps, 1)?.pop() {
             let row = self.row(path_of_step(&key))?;
             if !matches!(row.step(), Some(Step::Remove)) {
@@ -152,19 +152,19 @@ impl Ledger {
         Ok(None)
     }
 
-    pub(crate) fn record_directory(&mut self, path: &[u8]) -> Result<()> {
+    pub(super) fn record_directory(&mut self, path: &[u8]) -> Result<()> {
         self.update(path, |row| {
             row.pending = None;
             row.have = row.want.map(|want| Have::of_directory(want.binding));
         })
     }
 
-    pub(crate) fn forget_saved(&mut self, path: &[u8]) -> Result<()> {
+    pub(super) fn forget_saved(&mut self, path: &[u8]) -> Result<()> {
         self.update(path, |row| (row.have, row.beside) = (None, None))
     }
 
     /// The earlier draft with this key, which is then no longer spare.
-    pub(crate) fn take_spare(&mut self, key: &[u8]) -> Result<Option<Draft>> {
+    pub(super) fn take_spare(&mut self, key: &[u8]) -> Result<Option<Draft>> {
         let draft = self.tables.get(&SPARE_DRAFTS, key)?;
         if draft.is_some() {
             self.tables.set(&SPARE_DRAFTS, key, None);
@@ -173,12 +173,12 @@ impl Ledger {
     }
 
     /// Has a row's step planned anew, and leaves its draft to the caller.
-    pub(crate) fn clear_step(&mut self, path: &[u8]) -> Result<()> {
+    pub(super) fn clear_step(&mut self, path: &[u8]) -> Result<()> {
         self.update(path, |row| row.pending.iter_mut().for_each(|pending| pending.step = None))
     }
 
     /// Has the next attempt try again what the destination has refused.
-    pub(crate) async fn reconsider_refusals(&mut self) -> Result<()> {
+    pub(super) async fn reconsider_refusals(&mut self) -> Result<()> {
         let mut notes = Cursor::all(&NOTES);
         while let Some(page) = self.tables.page(&mut notes).await? {
             for (path, ()) in page {
@@ -225,7 +225,7 @@ impl Ledger {
     }
 
     /// The error for an error of the destination at one path.
-    pub(crate) fn error_at(&self, path: &[u8], error: std::io::Error) -> AttemptError {
+    pub(super) fn error_at(&self, path: &[u8], error: std::io::Error) -> AttemptError {
         let is_transient = is_transient(&error);
         AttemptError::failed(self.failure(path, error), is_transient)
     }
@@ -237,7 +237,7 @@ impl Ledger {
         self.update(path, |row| (row.pending, row.note) = (None, Some(note)))
     }
 
-    pub(crate) fn has_any<V: Wire>(&self, index: &Table<V>) -> Result<bool> {
+    pub(super) fn has_any<V: Wire>(&self, index: &Table<V>) -> Result<bool> {
         Ok(!self.tables.read(&mut Cursor::all(index), 1)?.is_empty())
     }
 }

@@ -13,8 +13,8 @@ use crate::writeback::task::{CopyInfo, CopyTask, Draft, FileId};
 
 pub(crate) const ROWS: Table<Row> = Table::new(0);
 /// By inode and path: the names that it has in the job's tree, and at the destination.
-pub(crate) const WANTED: Table<()> = Table::new(1);
-pub(crate) const SAVED: Table<()> = Table::new(2);
+pub(super) const WANTED: Table<()> = Table::new(1);
+pub(super) const SAVED: Table<()> = Table::new(2);
 /// Directories whose names have yet to be read.
 pub(crate) const UNLISTED: Table<()> = Table::new(3);
 /// Rows that have changed, and have no step yet.
@@ -22,8 +22,8 @@ pub(crate) const DIRTY: Table<()> = Table::new(4);
 /// By [`Position`] and path.
 pub(crate) const STEPS: Table<()> = Table::new(5);
 /// By directory and name: steps that replace a file at the destination.
-pub(crate) const REPLACING: Table<()> = Table::new(6);
-pub(crate) const NOTES: Table<()> = Table::new(7);
+pub(super) const REPLACING: Table<()> = Table::new(6);
+pub(super) const NOTES: Table<()> = Table::new(7);
 /// The files that the current attempt has to copy.
 pub(crate) const COPY_TASKS: Table<CopyTask> = Table::new(8);
 /// By [`Draft::key`]: drafts that no step needs any more.
@@ -68,7 +68,7 @@ pub(crate) struct Have {
 }
 
 impl Have {
-    pub(crate) fn of_directory(binding: Binding) -> Have {
+    pub(super) fn of_directory(binding: Binding) -> Have {
         let file_id = FileId::default();
         Have { binding, version: 0, rewrites: 0, finished: 0, whole: true, file_id, digest: None }
     }
@@ -145,7 +145,7 @@ impl Row {
         both.is_some_and(|(want, have)| want.binding.is_directory() != have.binding.is_directory())
     }
 
-    pub(crate) fn index_keys(&self, path: &[u8]) -> Vec<(&'static Table<()>, Vec<u8>)> {
+    pub(super) fn index_keys(&self, path: &[u8]) -> Vec<(&'static Table<()>, Vec<u8>)> {
         let mut keys = Vec::new();
         let by_inode = |binding: &Binding| [&binding.ino.0.to_be_bytes(), path].concat();
         keys.extend(self.want.iter().map(|want| (&WANTED, by_inode(&want.binding))));

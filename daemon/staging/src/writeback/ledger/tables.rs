@@ -54,7 +54,7 @@ impl<V> Cursor<V> {
     }
 
     /// Goes on after `key`.
-    pub(crate) fn seek_past(&mut self, key: &[u8]) {
+    pub(super) fn seek_past(&mut self, key: &[u8]) {
         self.from = Bound::Excluded([&self.prefix[..1], key].concat());
     }
 }

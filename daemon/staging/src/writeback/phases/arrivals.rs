@@ -13,7 +13,7 @@ use crate::writeback::names::{WAITING, unfinished_name};
 use crate::writeback::task::{CopyInfo, CopyTask, FileId, FileState, version_of};
 
 /// Enters a file that has got its name, and removes what that makes useless.
-pub(crate) async fn arrive(
+pub(super) async fn arrive(
     ledger: &mut Ledger,
     destination: &Destination,
     stats: &Stats,

@@ -84,7 +84,7 @@ impl Copier<'_> {
                 }
                 Err(error) => {
                     transient_failures += usize::from(error.errno == Errno::EAGAIN);
-                    findings.is_hopeless |= error.errno != Errno::EAGAIN;
+                    findings.is_permanent |= error.errno != Errno::EAGAIN;
                     findings.failed.merge(self.ledger.failure(&path, error));
                 }
             }

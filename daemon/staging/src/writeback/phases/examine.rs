@@ -43,7 +43,7 @@ pub(crate) struct Findings {
     pub vanished: Vec<(Vec<u8>, u64)>,
     pub failed: Outcome,
     /// One of those failures will not pass by itself.
-    pub is_hopeless: bool,
+    pub is_permanent: bool,
 }
 
 /// A file of the cut that the destination lacks.
@@ -80,8 +80,8 @@ pub(crate) struct Examiner<'a> {
 
 impl Examiner<'_> {
     pub(crate) async fn run(&mut self) -> Result<Findings> {
-        let mut stale = Cursor::all(&COPY_TASKS);
-        while let Some(page) = self.ledger.tables.page(&mut stale).await? {
+        let mut old = Cursor::all(&COPY_TASKS);
+        while let Some(page) = self.ledger.tables.page(&mut old).await? {
             for (path, task) in page {
                 task.spare.inspect(|draft| self.ledger.spare(draft));
                 self.ledger.tables.set(&COPY_TASKS, &path, None);
@@ -119,7 +119,7 @@ impl Examiner<'_> {
                     (Ok(None), _) => findings.vanished.push((path, want.size.unwrap_or(0))),
                     (Err(error), _) => {
                         findings.failed.merge(self.ledger.failure(&path, error));
-                        findings.is_hopeless = true;
+                        findings.is_permanent = true;
                     }
                 }
             }

@@ -72,7 +72,7 @@ impl Holds {
         if !cut.missing.is_complete() || !findings.failed.is_complete() {
             let mut outcome = cut.missing.clone();
             outcome.merge(std::mem::take(&mut findings.failed));
-            let is_transient = cut.missing.is_complete() && !findings.is_hopeless;
+            let is_transient = cut.missing.is_complete() && !findings.is_permanent;
             return Err(AttemptError::failed(outcome, is_transient));
         }
         let vanished = std::mem::take(&mut findings.vanished);

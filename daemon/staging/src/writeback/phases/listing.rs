@@ -16,7 +16,7 @@ use crate::writeback::ledger::{Cursor, Ledger, UNLISTED, Want};
 const PAGES_AT_ONCE: usize = 32;
 
 /// Lists every directory that is waiting for it, and those below. Returns what is missing.
-pub(crate) async fn list_all(
+pub(super) async fn list_all(
     mount: &Mount,
     ledger: &mut Ledger,
     top: &[u8],

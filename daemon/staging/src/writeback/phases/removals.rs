@@ -96,7 +96,7 @@ impl Remover<'_> {
     }
 
     /// What this job has saved below a directory and no longer has there.
-    pub(crate) fn unwanted_below(&self, dir: &[u8]) -> Result<Known> {
+    pub(super) fn unwanted_below(&self, dir: &[u8]) -> Result<Known> {
         let mut known = Known::new();
         for (path, row) in self.ledger.tables.read(&mut rows_below(dir), KNOWN_MAX)? {
             if row.want.is_none() {
@@ -129,7 +129,7 @@ impl Remover<'_> {
     }
 
     /// Removes what this job has saved under a name that it has since given to the other kind.
-    pub(crate) async fn clear_the_way(&mut self, path: &[u8]) -> Result<(), AttemptError> {
+    pub(super) async fn clear_the_way(&mut self, path: &[u8]) -> Result<(), AttemptError> {
         let row = self.ledger.row(path)?;
         if row.have.as_ref().is_some_and(|have| have.binding.is_directory()) {
             let rows = self.ledger.tables.read(&mut rows_below(path), KNOWN_MAX)?;
@@ -143,7 +143,7 @@ impl Remover<'_> {
         self.remove_saved(path).await
     }
 
-    pub(crate) async fn remove_saved(&mut self, path: &[u8]) -> Result<(), AttemptError> {
+    pub(super) async fn remove_saved(&mut self, path: &[u8]) -> Result<(), AttemptError> {
         let (Row { have, beside, .. }, target) =
             (self.ledger.row(path)?, self.destination.target(path));
         let beside = beside.map(|have| (unfinished_name(&target), have));

@@ -10,7 +10,7 @@ use crate::writeback::task::{Draft, FileId};
 
 /// Takes the steps in turn, each at its target, up to the first that fails and may be tried again.
 /// One thread does them all, so that they follow each other closely.
-pub(crate) async fn take_steps(top: &Dir, steps: Vec<(Step, Vec<u8>)>) -> Vec<io::Result<FileId>> {
+pub(super) async fn take_steps(top: &Dir, steps: Vec<(Step, Vec<u8>)>) -> Vec<io::Result<FileId>> {
     let mut results = Vec::new();
     let has_failed = |results: &[io::Result<FileId>]| {
         results.last().is_some_and(|last| last.as_ref().is_err_and(|it| !posix::is_refusal(it)))
@@ -66,6 +66,6 @@ async fn take_step_in_s3(bucket: &Bucket, step: Step, target: &[u8]) -> io::Resu
 }
 
 /// Takes one step at `target`.
-pub(crate) async fn take_one_step(top: &Dir, step: Step, target: &[u8]) -> io::Result<FileId> {
+pub(super) async fn take_one_step(top: &Dir, step: Step, target: &[u8]) -> io::Result<FileId> {
     take_steps(top, vec![(step, target.into())]).await.remove(0)
 }
