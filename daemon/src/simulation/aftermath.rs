@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep};
 
 use super::agreement::assert_same;
 use super::cluster::DEADLINE;
-use super::contention::{RIVALS, Turn, compete, unless_raced};
 use super::program::Program;
+use super::rivals::{RIVALS, Turn, compete, unless_raced};
 use super::scenario::Scenario;
 use super::script::noise;
 use crate::node::Node;

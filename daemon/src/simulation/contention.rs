@@ -5,11 +5,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use futures::future::{LocalBoxFuture, join_all};
+use futures::future::LocalBoxFuture;
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
 use mayfly_base::{Error, Result};
 use mayfly_protocol::limits::CHUNK_BYTES;
@@ -18,11 +17,9 @@ use mayfly_protocol::{AttrChange, Errno, Ino, LockMode};
 use super::aftermath::{removals_spare_newer_files, saved_bytes_stay};
 use super::agreement::assert_same;
 use super::program::{Descriptor, Program};
+use super::rivals::{RIVALS, ROUNDS, Turn, compete, unless_raced};
 use super::scenario::Scenario;
 use super::script::noise;
-
-pub(super) const RIVALS: u64 = 3;
-const ROUNDS: u64 = 6;
 
 pub(super) type Workload = for<'a> fn(&'a Scenario) -> LocalBoxFuture<'a, ()>;
 
@@ -38,43 +35,6 @@ pub(super) const WORKLOADS: [Workload; 10] = [
     |scenario| Box::pin(churn(scenario)),
     |scenario| Box::pin(super::mappers::mappers_keep_their_bytes(scenario)),
 ];
-
-/// Has each rival do some rounds of `work`, each on any node.
-pub(super) async fn compete(
-    scenario: &Scenario,
-    name: &str,
-    work: impl AsyncFn(Turn) -> Result<()>,
-) {
-    scenario.begin().await;
-    let rival = async |rival| {
-        let mut random = scenario.cluster.random();
-        for round in 0..ROUNDS {
-            let program = scenario.anyone();
-            let label = format!("{name} {rival}.{round} on node {}", program.rank);
-            scenario.cluster.note(format!("{label} begins"));
-            let done = work(Turn { program, rival, round, random: random.fork() }).await;
-            scenario.cluster.note(format!("{label} ends"));
-            let pause_ms = if scenario.tolerated(done).is_some() { 3 } else { 20_000 };
-            tokio::time::sleep(Duration::from_millis(random.u64(..pause_ms))).await;
-        }
-    };
-    join_all((0..RIVALS).map(rival)).await;
-    scenario.end().await;
-}
-
-pub(super) struct Turn {
-    pub(super) program: Program,
-    pub(super) rival: u64,
-    pub(super) round: u64,
-    pub(super) random: Rng,
-}
-
-/// Takes the errors that losing a race gives for success.
-pub(super) fn unless_raced<T>(result: Result<T>, errnos: &[Errno]) -> Result<()> {
-    result
-        .map(drop)
-        .or_else(|error| if errnos.contains(&error.errno) { Ok(()) } else { Err(error) })
-}
 
 async fn appends_land_once(scenario: &Scenario) {
     const RECORD_BYTES: u64 = 700;

@@ -18,6 +18,7 @@ mod mappers;
 mod network;
 mod overtaking;
 mod program;
+mod rivals;
 mod scale;
 mod scenario;
 mod scenes;
