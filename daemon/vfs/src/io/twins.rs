@@ -82,7 +82,8 @@ impl TwinScanner {
     pub(super) async fn end(&self, file: &Rc<CachedInode>) -> Result<()> {
         match self.scan(file).await {
             Err(error) if error.errno != Errno::ESTALE => return Err(error),
-            _ => self.flusher.commit(file).await?,
+            // The changes are flushed or lost by then, and the journal has a commit that must wait.
+            _ => _ = self.flusher.commit(file).await,
         }
         let _turn = file.flushing.lock().await;
         self.chunks.mapped.remove_twin(file.ino).await
