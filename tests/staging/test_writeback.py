@@ -212,7 +212,7 @@ def test_two_jobs_in_one_directory_keep_their_own_bytes(up, tmp_path):
             job.shell(step.format(number))
             job.drain()
     jobs[0].shell("rm doomed")
-    jobs.drain([0])
+    jobs[0].drain()
     zero, one = b"0\n", b"1\n"
     expected = {"file0": zero, "dir0/f": zero, "file1": one, "dir1/f": one, "doomed": one}
     assert contents(tmp_path) == expected
