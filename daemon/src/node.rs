@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mayfly_base::Background;
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::{Shared, StreamPool};
+use mayfly_base::{Background, ThreadPool};
 use mayfly_cluster::ClusterMap;
 use mayfly_protocol::shared_cache::SharedCache;
 use mayfly_protocol::{Ino, Rank, VERSION, layout};
@@ -45,6 +45,7 @@ pub(crate) struct Settings {
     /// This node's own scratch.
     pub(crate) device: Rc<dyn Device>,
     pub(crate) transport: Rc<dyn Transport>,
+    pub(crate) workers: ThreadPool,
 }
 
 #[derive(Clone)]
@@ -101,6 +102,7 @@ impl Node {
             clock,
             device,
             transport,
+            workers,
             ..
         } = settings;
         let (scratch, background, router) =
@@ -125,6 +127,7 @@ impl Node {
             clock,
             buffers,
             transport,
+            workers,
         };
         let (rpc, ops) = (Rpc::new(config, &router), Rc::new(Ops::new(rank, incarnation)));
         let dependencies = Dependencies { rpc, metadata, chunks, ops, background, memory_bytes };

@@ -12,6 +12,7 @@ mod keyed_lock;
 pub mod process_table;
 pub mod shared_memory;
 pub mod task;
+mod thread_pool;
 pub mod typed;
 mod user;
 mod wire;
@@ -20,6 +21,7 @@ pub use background::Background;
 pub use counter::Counter;
 pub use error::{Error, Result, ensure};
 pub use keyed_lock::{KeyGuard, KeyedLock};
+pub use thread_pool::{INLINE_BYTES_MAX, ThreadPool};
 pub use user::USER;
 pub use wire::Wire;
 

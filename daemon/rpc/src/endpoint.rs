@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::StreamPool;
-use mayfly_base::{Counter, Error, Result};
+use mayfly_base::{Counter, Error, Result, ThreadPool};
 use mayfly_cluster::ClusterMap;
 use mayfly_protocol::Rank;
 use rustc_hash::FxHashMap;
@@ -28,6 +28,8 @@ pub struct Config {
     /// Long replies are received into these, from where clients can copy them.
     pub buffers: Option<StreamPool>,
     pub transport: Rc<dyn Transport>,
+    /// The threads that copy and sum bytes.
+    pub workers: ThreadPool,
 }
 
 /// What has crossed the network since the daemon started.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::StreamPool;
-use mayfly_base::{Error, Result, task};
+use mayfly_base::{Error, Result, ThreadPool, task};
 use mayfly_cluster::{ClusterMap, Placement};
 use mayfly_protocol::{Partition, Rank};
 use rustc_hash::FxHashMap;
@@ -101,6 +101,10 @@ impl Rpc {
 
     pub fn buffers(&self) -> Option<&StreamPool> {
         self.local.config.buffers.as_ref()
+    }
+
+    pub fn workers(&self) -> &ThreadPool {
+        &self.local.config.workers
     }
 
     pub fn counters(&self) -> &Counters {

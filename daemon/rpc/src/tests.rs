@@ -136,6 +136,7 @@ fn with_two(test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
         let network = Loopback::network(2);
         test([0, 1].map(|rank| {
             let config = Config {
+                workers: Default::default(),
                 rank: Rank(rank),
                 map: ClusterMap::first(2, 2),
                 store_id: rank.into(),

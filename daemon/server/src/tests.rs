@@ -29,6 +29,7 @@ fn with_two(test: impl AsyncFnOnce(&[Dependencies])) {
             let (map, clock) = (ClusterMap::first(2, 2), LogicalClock::starting_at(0));
             let deadline = Duration::from_secs(30);
             let config = Config {
+                workers: Default::default(),
                 rank,
                 map,
                 store_id: 1,

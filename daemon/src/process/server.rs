@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_base::clock::{LogicalClock, now_ns};
-use mayfly_base::process_table;
+use mayfly_base::{ThreadPool, process_table};
 use mayfly_cluster::ClusterMap;
 use mayfly_protocol::Rank;
 use mayfly_rpc::transport::Tcp;
@@ -166,6 +166,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
                 .with_context(|| format!("cannot use {}", scratch.display()))?,
         ),
         transport: Rc::new(Tcp::new(listener, config.peers.clone(), &config.secret)?),
+        workers: ThreadPool::new("mayfly-work", std::thread::available_parallelism()?.get())?,
     })?;
     let Node { router, dependencies, vfs, .. } = &node;
     // The wait stalls this daemon, so it must end well before peers take that for a fault.

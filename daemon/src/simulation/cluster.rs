@@ -180,6 +180,7 @@ impl Cluster {
         let (scratch, node_dir) = (self.scratch(rank), self.dir().join(format!("run-{rank}")));
         [&scratch, &node_dir].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
         Settings {
+            workers: Default::default(),
             rank,
             map: ClusterMap::first(nodes, copies),
             secret: SECRET,

@@ -29,6 +29,7 @@ fn with_two(test: impl AsyncFnOnce(&Vfs, &Vfs, &Caller)) {
             let (map, clock, deadline) =
                 (ClusterMap::first(2, 1), LogicalClock::starting_at(0), Duration::from_secs(30));
             let config = Config {
+                workers: Default::default(),
                 rank,
                 map,
                 store_id: 1,
