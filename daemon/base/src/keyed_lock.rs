@@ -9,9 +9,17 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
-type Queues<K> = RefCell<FxHashMap<K, VecDeque<oneshot::Sender<KeyGuard<K>>>>>;
+type Queues<K> = RefCell<FxHashMap<K, Queue<K>>>;
 
+/// Tasks get a lock in the order in which they have asked for it.
 pub struct KeyedLock<K: Copy + Eq + Hash>(Rc<Queues<K>>);
+
+struct Queue<K: Copy + Eq + Hash> {
+    holders: usize,
+    is_shared: bool,
+    /// Each with whether it would share the lock.
+    waiters: VecDeque<(bool, oneshot::Sender<KeyGuard<K>>)>,
+}
 
 /// A held lock. Dropping it hands it to the task that has waited longest.
 pub struct KeyGuard<K: Copy + Eq + Hash> {
@@ -27,38 +35,76 @@ impl<K: Copy + Eq + Hash> Default for KeyedLock<K> {
 
 impl<K: Copy + Eq + Hash> KeyedLock<K> {
     pub fn try_lock(&self, key: K) -> Option<KeyGuard<K>> {
-        match self.0.borrow_mut().entry(key) {
-            Entry::Occupied(_) => None,
-            Entry::Vacant(place) => {
-                place.insert(VecDeque::new());
-                Some(KeyGuard { queues: Some(self.0.clone()), key })
-            }
-        }
+        self.try_take(key, false)
     }
 
     pub async fn lock(&self, key: K) -> KeyGuard<K> {
-        if let Some(guard) = self.try_lock(key) {
+        self.take(key, false).await
+    }
+
+    /// Takes the lock together with others that only share it.
+    pub async fn share(&self, key: K) -> KeyGuard<K> {
+        self.take(key, true).await
+    }
+
+    /// Whether a task holds the lock, and does not share it.
+    pub fn is_locked(&self, key: K) -> bool {
+        self.0.borrow().get(&key).is_some_and(|queue| !queue.is_shared)
+    }
+
+    fn try_take(&self, key: K, is_shared: bool) -> Option<KeyGuard<K>> {
+        let mut queues = self.0.borrow_mut();
+        let free = || Queue { holders: 0, is_shared, waiters: VecDeque::new() };
+        let queue = queues.entry(key).or_insert_with(free);
+        (queue.waiters.is_empty() && queue.admit(is_shared))
+            .then(|| KeyGuard { queues: Some(self.0.clone()), key })
+    }
+
+    async fn take(&self, key: K, is_shared: bool) -> KeyGuard<K> {
+        if let Some(guard) = self.try_take(key, is_shared) {
             return guard;
         }
         let (sender, receiver) = oneshot::channel();
-        self.0.borrow_mut().entry(key).or_default().push_back(sender);
+        self.0.borrow_mut().entry(key).and_modify(|it| it.waiters.push_back((is_shared, sender)));
         receiver.await.expect("a lock is always handed on")
+    }
+}
+
+impl<K: Copy + Eq + Hash> Queue<K> {
+    /// Adds a holder, if the present ones allow that.
+    fn admit(&mut self, is_shared: bool) -> bool {
+        let fits = self.holders == 0 || (self.is_shared && is_shared);
+        if fits {
+            (self.holders, self.is_shared) = (self.holders + 1, is_shared);
+        }
+        fits
+    }
+}
+
+impl<K: Copy + Eq + Hash> KeyGuard<K> {
+    pub fn key(&self) -> K {
+        self.key
     }
 }
 
 impl<K: Copy + Eq + Hash> Drop for KeyGuard<K> {
     fn drop(&mut self) {
         let Some(queues) = self.queues.take() else { return };
-        loop {
-            let next = queues.borrow_mut().get_mut(&self.key).and_then(VecDeque::pop_front);
-            let Some(next) = next else {
-                queues.borrow_mut().remove(&self.key);
-                return;
-            };
-            match next.send(KeyGuard { queues: Some(queues.clone()), key: self.key }) {
-                Ok(()) => return,
-                Err(mut unwanted) => unwanted.queues = None,
+        let mut borrowed = queues.borrow_mut();
+        let Entry::Occupied(mut entry) = borrowed.entry(self.key) else { return };
+        let queue = entry.get_mut();
+        queue.holders -= 1;
+        while let Some(&(is_shared, _)) = queue.waiters.front()
+            && queue.admit(is_shared)
+            && let Some((_, next)) = queue.waiters.pop_front()
+        {
+            let guard = KeyGuard { queues: Some(queues.clone()), key: self.key };
+            if let Err(mut unwanted) = next.send(guard) {
+                (unwanted.queues, queue.holders) = (None, queue.holders - 1);
             }
+        }
+        if queue.holders == 0 {
+            entry.remove();
         }
     }
 }
@@ -69,6 +115,20 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn sharers_hold_a_lock_together_and_overtake_nobody() {
+        let locks = KeyedLock::default();
+        let first = [locks.share(1), locks.share(1)].map(|it| it.now_or_never().unwrap());
+        let (mut alone, mut later) = (Box::pin(locks.lock(1)), Box::pin(locks.share(1)));
+        assert!((&mut alone).now_or_never().is_none() && (&mut later).now_or_never().is_none());
+        assert!(!locks.is_locked(1));
+        drop(first);
+        let alone = alone.now_or_never().unwrap();
+        assert!(locks.is_locked(1) && (&mut later).now_or_never().is_none());
+        drop(alone);
+        assert!(later.now_or_never().is_some() && locks.0.borrow().is_empty());
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(300))]

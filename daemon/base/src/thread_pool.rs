@@ -7,7 +7,7 @@ use std::rc::Rc;
 use tokio::runtime::{Builder, Runtime};
 
 /// Up to this many bytes, handing work to another thread costs more than doing it.
-pub const INLINE_BYTES_MAX: usize = 64 << 10;
+pub const INLINE_BYTES_MAX: usize = 256 << 10;
 
 /// Its threads start when they are needed, and end when they have been idle for a while. The default
 /// has none, and does all work at once on the caller's thread, as a simulation needs.
@@ -18,6 +18,9 @@ struct Threads(Option<Runtime>);
 
 impl ThreadPool {
     pub fn new(name: &str, threads: usize) -> io::Result<ThreadPool> {
+        if threads == 0 {
+            return Ok(ThreadPool::default());
+        }
         let runtime = Builder::new_current_thread()
             .thread_name(name)
             .max_blocking_threads(threads)

@@ -59,7 +59,8 @@ impl Router {
         part: &Rc<P>,
         serve: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
     ) {
-        self.add_with_replica(part, serve, |_, _| Err(Error::io("a replica only answers reads")));
+        let refuse = async |_: &Rc<P>, _: C| Err(Error::io("a replica only answers reads"));
+        self.add_with_replica(part, serve, refuse);
     }
 
     /// As [`Router::add`], for a call that this node also answers from a second copy.
@@ -67,7 +68,7 @@ impl Router {
         &self,
         part: &Rc<P>,
         serve: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
-        serve_replica: impl Fn(&P, C) -> Result<C::Reply> + Clone + 'static,
+        serve_replica: impl AsyncFn(&Rc<P>, C) -> Result<C::Reply> + Clone + 'static,
     ) {
         let context = (part.clone(), self.opened.clone(), serve, serve_replica);
         let handler = move |mut call: C, Envelope { from, to_replica, expiry }| -> Reply<C> {
@@ -80,7 +81,7 @@ impl Router {
                 if let Some(field) = call.expiry() {
                     *field = expiry;
                 }
-                if to_replica { serve_replica(&part, call) } else { serve(&part, call, from).await }
+                if to_replica { serve_replica(&part, call).await } else { serve(&part, call, from).await }
             })
         };
         let old = self.routes.borrow_mut().insert(number::<C>(), Rc::new(Route(Box::new(handler))));

@@ -151,7 +151,7 @@ fn with_two(test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
             let count = async |served: &Rc<Cell<u32>>, _: Count, _| {
                 Ok((served.replace(served.get() + 1) + 1, false))
             };
-            router.add_with_replica(&served, count, |_, _| Ok((0, true)));
+            router.add_with_replica(&served, count, async |_, _| Ok((0, true)));
             router.open();
             (Rpc::new(config, &router), router)
         }))

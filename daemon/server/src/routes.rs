@@ -37,8 +37,19 @@ impl Routes<'_> {
         part: &Rc<P>,
         read: fn(&P, C, Side) -> Result<C::Reply>,
     ) {
-        let primary = async move |part: &Rc<P>, call, _| read(part, call, Side::Own);
-        self.router
-            .add_with_replica(part, primary, move |part, call| read(part, call, Side::Replica));
+        self.add_device_read(part, async move |part: &Rc<P>, call, side| read(part, call, side));
+    }
+
+    /// As [`Routes::add_read`], for one that waits for a device.
+    pub(crate) fn add_device_read<P: 'static, C: Call>(
+        &self,
+        part: &Rc<P>,
+        read: impl AsyncFn(&Rc<P>, C, Side) -> Result<C::Reply> + Copy + 'static,
+    ) {
+        self.router.add_with_replica(
+            part,
+            async move |part: &Rc<P>, call, _| read(part, call, Side::Own).await,
+            async move |part: &Rc<P>, call| read(part, call, Side::Replica).await,
+        );
     }
 }

@@ -54,7 +54,7 @@ pub(crate) struct Scrubber {
     pub(crate) chunks: Rc<ChunkServer>,
     pub(crate) entries: Rc<Entries>,
     pub(crate) replicator: Rc<Replicator>,
-    /// Held while a chunk is read.
+    /// Held while a chunk is read, which leaves the device to programs.
     pub(crate) reading: Mutex<()>,
 }
 
@@ -62,8 +62,8 @@ impl Scrubber {
     pub(crate) fn serve(self, routes: &Routes) {
         let this = Rc::new(self);
         routes.add(&this, async |this, call, _| this.scrub(call).await);
-        routes.add_read(&this, |this, FindCorruption(ino, chunk), side| {
-            this.store.stored.find_corruption(side, ino, chunk)
+        routes.add_device_read(&this, async |this, FindCorruption(ino, chunk), side| {
+            this.store.stored.find_corruption(this.rpc.workers(), side, (ino, chunk)).await
         });
         routes.add_read(&this, |this, Fingerprints(first, last), side| {
             ensure(first <= last, Errno::EINVAL)?;
@@ -123,15 +123,14 @@ impl Scrubber {
             let first = blocks.runs().next().map_or(0, |run| blocks::byte_range(chunk, &run).start);
             format!("{} bytes from offset {first} on {verdict}", blocks.bytes())
         };
-        // Clients wait while a chunk is read, so they get a turn between any two.
+        let find_corruption = || stored.find_corruption(self.rpc.workers(), side, (ino, chunk));
         let turn = self.reading.lock().await;
-        tokio::task::yield_now().await;
-        let corrupt = stored.find_corruption(side, ino, chunk)?;
+        let corrupt = find_corruption().await?;
         drop(turn);
         let mut left = corrupt;
         if !corrupt.is_empty() && side == Side::Own {
             _ = self.chunks.repair(&range).await;
-            left = stored.find_corruption(side, ino, chunk)?;
+            left = find_corruption().await?;
         }
         let mended = corrupt.without(left);
         if !mended.is_empty() {

@@ -18,7 +18,7 @@ use crate::client::Ops;
 use crate::inodes::{Attributes, Directories, Holders, InodeTable, Inodes, Locks, Sizes};
 use crate::intents::Intents;
 use crate::names::{Entries, JoinRelay, Namespace, Renames, Shards};
-use crate::replication::Replicator;
+use crate::replication::{Replica, Replicator};
 use crate::routes::Routes;
 use crate::scrub::Scrubber;
 
@@ -62,7 +62,8 @@ impl Server {
     pub fn load(router: &Router, dependencies: &Dependencies) -> Result<Rc<Server>> {
         let Dependencies { rpc, metadata, chunks: store, ops, background, memory_bytes } =
             dependencies;
-        let replicator = Replicator::new(router, rpc, metadata, store);
+        let replicator = Rc::new(assemble!(Replicator { rpc, metadata, store; pump }));
+        assemble!(Replica { rpc, metadata, store; recording }).serve(router);
         let routes = &Routes { router, replicator: replicator.clone() };
         let changes = ChangeLog::new(routes, rpc, *memory_bytes);
         let intents = Intents::load(rpc, metadata, &replicator, background)?;

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bytes::Bytes;
@@ -166,7 +167,7 @@ impl Client {
             None => Content::Data(bytes),
             Some((_, sums)) => {
                 let sums = sums.iter().map(|sum| sum.load(Relaxed).max(HOLE + 1)).collect();
-                Content::Summed(Rc::new(Summed { bytes, sums }))
+                Content::Summed(Arc::new(Summed { bytes, sums }))
             }
         };
         let extent = Extent { offset, content };

@@ -19,13 +19,13 @@ use mayfly_cluster::ClusterMap;
 use mayfly_protocol::{Ino, Rank};
 use mayfly_staging::InstancePaths;
 use mayfly_storage::chunks::Extent;
-use mayfly_storage::device::LocalDevice;
 use mayfly_vfs::Origin;
 use tempfile::TempDir;
 use tokio::sync::Notify;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::Instant;
 
+use super::device::Disk;
 use super::network::Network;
 use crate::node::{Node, Settings};
 
@@ -45,6 +45,7 @@ pub(super) struct Setup {
     pub(super) capacity_bytes: u64,
     pub(super) memory_bytes: u64,
     pub(super) delay_ms_max: u64,
+    pub(super) disk_delay_ms_max: u64,
     /// What a connection takes before its writer has to wait.
     pub(super) window_bytes: usize,
     /// For the whole cluster, which has the descriptors of one process.
@@ -61,6 +62,7 @@ impl Setup {
             capacity_bytes,
             memory_bytes,
             delay_ms_max: 8,
+            disk_delay_ms_max: 2,
             window_bytes: 300 << 10,
             open_files: 512,
         }
@@ -92,6 +94,7 @@ struct Pauses {
 pub(super) struct Cluster {
     pub(super) setup: Setup,
     pub(super) network: Rc<Network>,
+    pub(super) disks: Vec<Rc<Disk>>,
     pub(super) serials: Counter,
     random: RefCell<Rng>,
     hosts: Vec<Host>,
@@ -131,6 +134,7 @@ impl Cluster {
         Cluster {
             setup,
             network: Network::new(random.fork(), setup.delay_ms_max, setup.window_bytes),
+            disks: (0..setup.nodes).map(|_| Disk::new(random.fork(), setup.disk_delay_ms_max)).collect(),
             serials: Counter::default(),
             random: RefCell::new(random),
             hosts: (0..setup.nodes).map(|_| Host::default()).collect(),
@@ -193,7 +197,7 @@ impl Cluster {
             is_rescue: false,
             // A simulation must not depend on when it runs.
             clock: LogicalClock::starting_at(0),
-            device: Rc::new(LocalDevice::open(&scratch).unwrap()),
+            device: self.disks[rank.index()].mount(&scratch),
             transport: self.network.listen(rank),
         }
     }

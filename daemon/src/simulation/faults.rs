@@ -28,6 +28,10 @@ pub(super) enum Fault {
     Stall,
     /// A bit flips on the wire.
     Flip,
+    /// The node's disk finishes nothing.
+    DiskStall,
+    /// It fails many calls, and tears writes.
+    DiskErrors,
 }
 
 /// A time at or near one at which daemons change their minds, or any up to twice the deadline.
@@ -72,6 +76,14 @@ impl Cluster {
             }
             Fault::Stall => {
                 network.stall(rank, other, duration);
+                sleep(duration).await;
+            }
+            Fault::DiskStall => {
+                self.disks[rank.index()].stall(duration);
+                sleep(duration).await;
+            }
+            Fault::DiskErrors => {
+                self.disks[rank.index()].fail(duration);
                 sleep(duration).await;
             }
             Fault::Flip => return network.flips.set(1),

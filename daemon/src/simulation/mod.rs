@@ -10,6 +10,7 @@ mod aftermath;
 mod agreement;
 mod cluster;
 mod contention;
+mod device;
 mod faults;
 mod late_calls;
 mod local;
@@ -110,6 +111,7 @@ fn run_seed(seed: u64) -> Vec<String> {
     // It takes a third node to overtake what is held up between two.
     let nodes = random.u16(2 + u16::from(profile == Profile::Long)..=5);
     let setup = Setup { seed, delay_ms_max, ..Setup::ample(nodes, copies) };
+    let setup = Setup { disk_delay_ms_max: random.choice([0, 2, 20]).unwrap(), ..setup };
     let setup = match random.u8(..8) {
         0 => cramped(setup),
         1 => tiny(setup),

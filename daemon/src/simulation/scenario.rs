@@ -22,12 +22,13 @@ const BRIEF_MS_MAX: u64 = 150;
 pub(super) enum Profile {
     /// Messages are only delayed.
     Calm,
-    /// Connections are lost, nodes are cut off and daemons are paused or killed, briefly. No call may fail.
+    /// Connections are lost, nodes are cut off, disks stall and daemons are paused or killed,
+    /// briefly. No call may fail.
     Brief,
     /// A few such faults, for about as long as a lease or the deadline. Calls may fail, but most of
     /// the cluster goes on, and overtakes what is held up.
     Long,
-    /// Many of both lengths, and bits flip on the wire. Calls may fail.
+    /// Many of both lengths, bits flip on the wire, and disks fail. Calls may fail.
     Mixed,
     /// Brief, and a node is lost with its scratch. Needs two copies.
     Loss,
@@ -134,9 +135,10 @@ impl Scenario {
         use Fault::*;
         let (faults, lasts): (&[Fault], bool) = match self.profile {
             Profile::Long => {
-                (&[Kill, Pause, OneWay, OneWayAndReset, Pair, Pair, Isolation, Stall], true)
+                (&[Kill, Pause, OneWay, OneWayAndReset, Pair, Pair, Isolation, Stall, DiskStall], true)
             }
             Profile::Mixed if random.u8(..10) == 0 => (&[Flip], false),
+            Profile::Mixed if random.u8(..8) == 0 => (&[DiskErrors], random.u8(..3) == 0),
             profile => (
                 &[
                     Kill,
@@ -151,6 +153,7 @@ impl Scenario {
                     Pair,
                     Isolation,
                     Stall,
+                    DiskStall,
                 ],
                 profile == Profile::Mixed && random.u8(..3) == 0,
             ),

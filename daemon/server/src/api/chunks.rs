@@ -1,6 +1,7 @@
 //! To a chunk's owner.
 
 use bytes::Bytes;
+use mayfly_base::ThreadPool;
 use mayfly_cluster::Layout;
 use mayfly_protocol::{Ino, Partition, Space};
 use mayfly_rpc::{Bulk, Call, Effect, Expiry};
@@ -31,8 +32,8 @@ impl Blocks {
     }
 
     /// The bytes, if they match their checksums.
-    pub fn verified(self) -> Option<Bytes> {
-        self.unverified().verified()
+    pub async fn verify(self, workers: &ThreadPool) -> Option<Bytes> {
+        self.unverified().verify(workers).await
     }
 }
 
@@ -131,29 +132,23 @@ pub(crate) struct Truncate {
     pub(crate) ino: Ino,
     pub(crate) size: u64,
     pub(crate) truncate_seq: u32,
-    #[rkyv(with = Skip)]
-    pub(crate) expiry: Expiry,
 }
 
 impl Call for Truncate {
     type Reply = ();
     const EFFECT: Effect = Effect::Changes;
-
-    fn expiry(&mut self) -> Option<&mut Expiry> {
-        Some(&mut self.expiry)
-    }
 }
 
 /// As [`Truncate`], to a holder that owns none of those chunks, and so can do without its replica.
 /// An error would cost it its lease.
 #[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct TruncateCached(pub(crate) Truncate);
+pub(crate) struct TruncateCached(pub(crate) Truncate, #[rkyv(with = Skip)] pub(crate) Expiry);
 
 impl Call for TruncateCached {
     type Reply = ();
 
     fn expiry(&mut self) -> Option<&mut Expiry> {
-        self.0.expiry()
+        Some(&mut self.1)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Extents as they travel.
 
-use mayfly_base::{Error, Result, ensure};
+use mayfly_base::{Error, Result, ThreadPool, ensure};
 use mayfly_protocol::Errno;
 use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_rpc::Bulk;
@@ -54,16 +54,22 @@ fn patch_digests(patch: &Patch) -> [u64; 2] {
 
 impl WriteBatch {
     /// A batch for another node, of extents of any length.
-    pub fn remote(extents: &[Extent]) -> WriteBatch {
-        let mut batch = WriteBatch::default();
-        extents
-            .iter()
-            .flat_map(|extent| extent.split(CHUNK_BYTES))
-            .for_each(|part| batch.add(part, true));
-        batch
+    pub async fn remote(workers: &ThreadPool, extents: &[Extent]) -> WriteBatch {
+        let parts = extents.iter().flat_map(|extent| extent.split(CHUNK_BYTES));
+        WriteBatch::pack(workers, parts.collect(), true).await
     }
 
-    pub(crate) fn add(&mut self, extent: Extent, remote: bool) {
+    pub(crate) async fn pack(workers: &ThreadPool, parts: Vec<Extent>, remote: bool) -> WriteBatch {
+        let bytes = if remote { parts.iter().map(Extent::unsummed_bytes).sum() } else { 0 };
+        let pack = move || {
+            let mut batch = WriteBatch::default();
+            parts.into_iter().for_each(|part| batch.add(part, remote));
+            batch
+        };
+        workers.run_on(bytes, pack).await
+    }
+
+    fn add(&mut self, extent: Extent, remote: bool) {
         let form = match extent.content {
             Content::Zeros(_) => Form::Zeros,
             Content::Patch(ref patch) => Form::Patch { digests: patch_digests(patch) },
@@ -82,8 +88,16 @@ impl WriteBatch {
         }
     }
 
-    /// The extents; with their fragments' checksums if those are known.
-    pub fn unpack(mut self) -> Result<Vec<(Extent, Option<Vec<u32>>)>> {
+    /// The extents, each with its fragments' checksums.
+    pub async fn unpack(self, workers: &ThreadPool) -> Result<Vec<(Extent, Vec<u32>)>> {
+        let unsummed = |header: &Header| match header.form {
+            Form::LocalSummed { .. } | Form::Zeros => 0,
+            _ => header.length as usize,
+        };
+        workers.run_on(self.headers.iter().map(unsummed).sum(), || self.unpack_now()).await
+    }
+
+    fn unpack_now(mut self) -> Result<Vec<(Extent, Vec<u32>)>> {
         let unpack = |Header { offset, length, form }| {
             let fits =
                 offset < FILE_BYTES_MAX && offset % CHUNK_BYTES + u64::from(length) <= CHUNK_BYTES;
@@ -107,10 +121,10 @@ impl WriteBatch {
                     .filter(|sums| digest(sums) == sent)
                     .ok_or_else(|| Error::garbled("written bytes"))?,
                 Form::LocalSummed { fragment_sums } => fragment_sums,
-                _ => return Ok((extent, None)),
+                _ => extent.fragment_sums(),
             };
             ensure(sums.len() == blocks::locate(&extent.range()).1.len(), Errno::EINVAL)?;
-            Ok((extent, Some(sums)))
+            Ok((extent, sums))
         };
         self.headers.into_iter().map(unpack).collect()
     }

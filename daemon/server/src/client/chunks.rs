@@ -16,32 +16,54 @@ use mayfly_storage::chunks::{BlockRange, Extent};
 use super::paths::display_path;
 use super::relays::accept_offer;
 use crate::api::{
-    Blocks, Commit, Fetch, FetchFromRelay, FetchOrRefer, Repair, Stored, WriteBatch, WriteExtents,
+    Commit, Fetch, FetchFromRelay, FetchOrRefer, Repair, Stored, WriteBatch, WriteExtents,
 };
 
 /// A range's bytes, verified, without the holes at their end.
 pub async fn fetch(rpc: &Rc<Rpc>, owner: Partition, range: &BlockRange) -> Result<Bytes> {
-    let offer = rpc.call(owner, FetchOrRefer(range.clone())).await?;
-    let to_relay = |generation| FetchFromRelay { owner, range: range.clone(), generation };
-    if let Some(bytes) = accept_offer(rpc, owner, offer, to_relay).await.and_then(Blocks::verified)
-    {
-        return Ok(bytes);
+    let first = async {
+        let offer = rpc.call(owner, FetchOrRefer(range.clone())).await?;
+        let to_relay = |generation| FetchFromRelay { owner, range: range.clone(), generation };
+        match accept_offer(rpc, owner, offer, to_relay).await {
+            Some(blocks) => Ok(blocks.verify(rpc.workers()).await),
+            None => Ok(None),
+        }
+    };
+    match first.await {
+        Ok(Some(bytes)) => Ok(bytes),
+        failed => Box::pin(fetch_again(rpc, owner, range, failed.err())).await,
     }
+}
+
+/// After bytes that did not match their checksums, or a `failure` such as that of the owner's disk.
+async fn fetch_again(
+    rpc: &Rc<Rpc>,
+    owner: Partition,
+    range: &BlockRange,
+    failure: Option<Error>,
+) -> Result<Bytes> {
+    let fetch_from = async |target: Target| {
+        let blocks = rpc.call(target, Fetch(range.clone())).await?;
+        Ok::<_, Error>(blocks.verify(rpc.workers()).await)
+    };
     // Damage on the wire does not strike twice.
-    for _ in 0..2 {
-        if let Some(bytes) = rpc.call(owner, Fetch(range.clone())).await?.verified() {
+    for _ in (0..2).filter(|_| failure.is_none()) {
+        if let Some(bytes) = fetch_from(owner.into()).await? {
             return Ok(bytes);
         }
     }
     if rpc.map().has_replicas()
-        && let Some(bytes) =
-            rpc.call(Target::Replica(owner), Fetch(range.clone())).await?.verified()
+        && rpc.check(owner).is_ok()
+        && let Some(bytes) = fetch_from(Target::Replica(owner)).await?
     {
         let (rpc, range) = (rpc.clone(), range.clone());
         task::start(async move { _ = rpc.call(owner, Repair(range)).await });
         return Ok(bytes);
     }
-    Err(report_corruption(rpc, owner, range).await)
+    match failure {
+        Some(error) => Err(error),
+        None => Err(report_corruption(rpc, owner, range).await),
+    }
 }
 
 /// Logs that a range is corrupt beyond repair, and returns the error for the program.
@@ -64,17 +86,14 @@ pub async fn write_extents(
     commit: Option<Commit>,
 ) -> Result<Stored> {
     let (chunks, mut batches) =
-        (rpc.placement().chunks(ino, layout), BTreeMap::<Partition, WriteBatch>::new());
+        (rpc.placement().chunks(ino, layout), BTreeMap::<Partition, Vec<Extent>>::new());
     for part in extents.iter().flat_map(|extent| extent.split(CHUNK_BYTES)) {
         let owner = chunks.owner(part.offset / CHUNK_BYTES);
-        batches.entry(owner).or_default().add(part, !rpc.is_local(owner));
+        batches.entry(owner).or_default().push(part);
     }
     let commit = commit.filter(|_| batches.keys().all(|owner| *owner == ino.partition()));
-    let calls = batches.into_iter().map(|(owner, batch)| async move {
-        if rpc.is_local(owner) && batch.bytes.len() as u64 >= CHUNK_BYTES / 2 {
-            // The other owners get their bytes first, and work while this one does.
-            tokio::task::yield_now().await;
-        }
+    let calls = batches.into_iter().map(|(owner, parts)| async move {
+        let batch = WriteBatch::pack(rpc.workers(), parts, !rpc.is_local(owner)).await;
         rpc.call(
             owner,
             WriteExtents { ino, truncate_seq, batch, commit, expiry: Expiry::default() },

@@ -100,10 +100,14 @@ impl Relays {
             return Ok(blocks.clone());
         }
         let fetched = fetch.await?.unverified();
-        let bytes =
-            fetched.clone().verified().ok_or_else(|| Error::io("a relay got damaged bytes"))?;
-        // They may lie in a stream buffer, which readers need back.
-        let blocks = Blocks::from(Checksummed { bytes: Bytes::copy_from_slice(&bytes), ..fetched });
+        let length = fetched.bytes.len();
+        let copy = move || {
+            let bytes = fetched.clone().verified()?;
+            // They may lie in a stream buffer, which readers need back.
+            Some(Blocks::from(Checksummed { bytes: Bytes::copy_from_slice(&bytes), ..fetched }))
+        };
+        let blocks = self.rpc.workers().run_on(length, copy).await;
+        let blocks = blocks.ok_or_else(|| Error::io("a relay got damaged bytes"))?;
         let mut copies = self.copies.borrow_mut();
         copies.push_front((key, blocks.clone()));
         copies.truncate(COPIES_MAX);

@@ -64,7 +64,7 @@ impl Inodes {
                 }
                 this.describe(this.table.get(ino)?, hold, from).await
             },
-            |this, call| Ok(this.describe_replica(call.ino)?.ok_or(Errno::ESTALE)?),
+            async |this, call| Ok(this.describe_replica(call.ino)?.ok_or(Errno::ESTALE)?),
         );
         routes.add(&this, async |this, call, _| this.serve_link_change(call).await);
         routes.add(&this, async |this, call, _| this.count_moves(call).await);

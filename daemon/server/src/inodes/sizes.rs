@@ -49,7 +49,7 @@ impl Sizes {
 
     async fn write_and_commit(&self, call: WriteExtents, from: Rank) -> Result<Stored> {
         let WriteExtents { ino, truncate_seq, batch, commit, expiry } = call;
-        let mut stored = self.chunks.write(ino, truncate_seq, batch, &expiry).await?;
+        let mut stored = self.chunks.write(ino, truncate_seq, batch).await?;
         if let Some(mut commit) = commit {
             self.replicator.sync().await?;
             commit.allocated -= stored.freed_bytes as i64;
@@ -182,16 +182,17 @@ impl Sizes {
         if !inode.is_truncating {
             return Ok(());
         }
+        // Or the second copy could lose the bytes while its size still covers them.
+        self.replicator.sync().await?;
         let size = inode.attr.size;
-        let call =
-            Truncate { ino, size, truncate_seq: inode.truncate_seq, expiry: Expiry::default() };
+        let call = Truncate { ino, size, truncate_seq: inode.truncate_seq };
         let owners = self.owners_past(&inode, size);
         let others = self
             .holders
             .ranks(ino)
             .filter(|holder| !owners.contains(&self.rpc.map().partition_of(*holder)));
         let at_holders = join_all(
-            others.map(|holder| self.rpc.call_holder(holder, TruncateCached(call.clone()))),
+            others.map(|holder| self.rpc.call_holder(holder, TruncateCached(call.clone(), Expiry::default()))),
         );
         tokio::join!(self.rpc.call_each(owners.iter().copied(), call.clone()), at_holders).0?;
         let inode = self.table.get(ino)?;

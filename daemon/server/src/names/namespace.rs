@@ -33,7 +33,7 @@ impl Namespace {
         routes.router.add_with_replica(
             &this,
             async |this, call, from| this.lookup(call, from).await,
-            Self::lookup_replica,
+            async |this, call| this.lookup_replica(call),
         );
         routes.add(&this, async |this, call, from| this.create(call, from).await);
         routes.add(&this, async |this, call, _| this.link(call).await);

@@ -90,8 +90,12 @@ impl Serving<'_> {
             });
             match buffer {
                 Some(mut buffer) => {
-                    buffer.copy_from_slice(&bytes);
-                    bytes = Bytes::from_owner(buffer);
+                    let length = bytes.len();
+                    let copy = move || {
+                        buffer.copy_from_slice(&bytes);
+                        Bytes::from_owner(buffer)
+                    };
+                    bytes = self.rpc.workers().run_on(length, copy).await;
                 }
                 None if Instant::now() < give_up => sleep(BUFFER_RETRY).await,
                 None => return Err(Error::io("stalled clients hold every stream buffer")),

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::{Error, KeyedLock, Result, ensure};
+use mayfly_base::{Error, KeyedLock, Result, ensure, task};
 use mayfly_protocol::limits::{BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::{Bulk, Call, Router};
@@ -97,7 +97,7 @@ pub(super) struct ChunkLoader {
     relays: Relays,
     /// Held while a chunk is read from the source.
     locks: KeyedLock<(Ino, u64)>,
-    passing: RefCell<VecDeque<((Ino, u64), Bytes)>>,
+    passing: RefCell<VecDeque<((Ino, u64), Checksummed)>>,
 }
 
 impl ChunkLoader {
@@ -137,11 +137,11 @@ impl ChunkLoader {
             let to_relay = |generation| PassOnFromSource { call, generation };
             let Some(fetched) = accept_offer(rpc, owner, offer, to_relay).await else { continue };
             let fetched = fetched.unverified();
-            match fetched.clone().verified() {
+            match fetched.clone().verify(rpc.workers()).await {
                 Some(bytes) if copies => {
                     if !self.store.datasets.has(ino, 0) {
                         // The reader has its bytes either way.
-                        _ = self.keep(ino, &item, 0, fetched);
+                        _ = self.keep(ino, &item, 0, fetched).await;
                     }
                     return Ok(part_of(&bytes, &range.blocks));
                 }
@@ -181,7 +181,7 @@ impl ChunkLoader {
         };
         let _lock = self.locks.lock((ino, chunk)).await;
         if purpose != Purpose::Repair
-            && let Some(kept) = self.store.datasets.read(&range)?
+            && let Some(kept) = self.store.datasets.read(&range).await.ok().flatten()
         {
             return Ok(Offer::Blocks(kept.into()));
         }
@@ -189,7 +189,9 @@ impl ChunkLoader {
             || self.store.datasets.admit(self.holding(&item, chunk), bytes.end - bytes.start);
         ensure(purpose != Purpose::Preload || is_admitted(), Errno::ENOSPC)?;
         let loaded = self.load(ino, &item, chunk, purpose).await?;
-        Ok(Offer::Blocks(Checksummed::of(part_of(&loaded, &range.blocks)).into()))
+        let sums = loaded.sums.iter().take(range.blocks.end).skip(range.blocks.start);
+        let (sums, bytes) = (sums.copied().collect(), part_of(&loaded.bytes, &range.blocks));
+        Ok(Offer::Blocks(Checksummed { sums, bytes }.into()))
     }
 
     async fn pass_on(
@@ -207,27 +209,28 @@ impl ChunkLoader {
         self.relays.pass_on(owner, generation, fetch).await
     }
 
-    /// The bytes of a chunk that is not kept, or is corrupt. They are kept if there is space.
-    async fn load(&self, ino: Ino, item: &Item, chunk: u64, purpose: Purpose) -> Result<Bytes> {
+    /// A chunk that is not kept, or cannot be read. It is kept if there is space.
+    async fn load(&self, ino: Ino, item: &Item, chunk: u64, purpose: Purpose) -> Result<Checksummed> {
         let is_kept = self.store.datasets.has(ino, chunk);
         let passing = self.passing.borrow().iter().find(|it| it.0 == (ino, chunk)).cloned();
-        if let Some((_, bytes)) = passing.filter(|_| !is_kept) {
-            return Ok(bytes);
+        if let Some((_, content)) = passing.filter(|_| !is_kept) {
+            return Ok(content);
         }
         let bytes = self.reader.read(ino, item, chunk).await?;
         if purpose == Purpose::Preload {
             self.throttle.give_way().await;
         }
-        match self.keep(ino, item, chunk, Checksummed::of(bytes.clone())) {
+        let content = Checksummed::of(self.catalog.rpc.workers(), bytes).await;
+        match self.keep(ino, item, chunk, content.clone()).await {
             Ok(true) => {}
-            Err(error) if is_kept => return Err(error),
+            Err(error) if is_kept && purpose == Purpose::Repair => return Err(error),
             _ => {
                 let mut passing = self.passing.borrow_mut();
-                passing.push_front(((ino, chunk), bytes.clone()));
+                passing.push_front(((ino, chunk), content.clone()));
                 passing.truncate(PASSING_CHUNKS_MAX);
             }
         }
-        Ok(bytes)
+        Ok(content)
     }
 
     fn holding(&self, item: &Item, chunk: u64) -> Holding {
@@ -236,16 +239,18 @@ impl ChunkLoader {
     }
 
     /// Returns whether there was space.
-    fn keep(&self, ino: Ino, item: &Item, chunk: u64, content: Checksummed) -> Result<bool> {
-        let size = item.stat.size;
-        let is_kept =
-            self.store.datasets.keep(self.holding(item, chunk), ino, chunk, size, content)?;
-        if is_kept && size <= CHUNK_BYTES {
-            self.vfs
-                .shared_cache()
-                .publish_whole_file(&self.catalog.mount_path(item), &item.attr(ino));
-        }
-        Ok(is_kept)
+    async fn keep(&self, ino: Ino, item: &Item, chunk: u64, content: Checksummed) -> Result<bool> {
+        let (store, vfs) = (self.store.clone(), self.vfs.clone());
+        let (holding, size) = (self.holding(item, chunk), item.stat.size);
+        let whole = (size <= CHUNK_BYTES).then(|| (self.catalog.mount_path(item), item.attr(ino)));
+        task::finish(Box::pin(async move {
+            let is_kept = store.datasets.keep(holding, ino, chunk, size, content).await?;
+            if let Some((path, attr)) = whole.filter(|_| store.datasets.has(ino, chunk)) {
+                vfs.shared_cache().publish_whole_file(&path, &attr);
+            }
+            Ok(is_kept)
+        }))
+        .await
     }
 
     async fn scrub(&self, call: ScrubDatasets) -> Result<(Report, Option<Position>)> {
@@ -255,9 +260,9 @@ impl ChunkLoader {
     }
 
     async fn scrub_chunk(&self, range: &BlockRange) -> Result<Report> {
-        let kept = self.store.datasets.read(range)?.unwrap_or_default();
+        let kept = self.store.datasets.read(range).await?.unwrap_or_default();
         let mut report = Report { bytes: (kept.sums.len() * BLOCK) as u64, ..Report::default() };
-        if kept.verified().is_some() {
+        if kept.verify(self.catalog.rpc.workers()).await.is_some() {
             return Ok(report);
         }
         let item = self.catalog.item(range.ino)?;

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use mayfly_base::Result;
 use mayfly_protocol::Ino;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
@@ -16,10 +17,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::allocator::Allocator;
 use super::dataset::DatasetChunks;
 use super::extent::Extent;
-use super::files::BackingFiles;
+use super::files::{BackingFiles, FileLock};
 use super::stored::StoredChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet};
+use crate::device::Operation;
 use crate::metadata::Side;
 
 /// The clock may name this many files in vain, beyond one for each that has blocks.
@@ -79,7 +81,7 @@ impl CachedBlocks {
         self.by_file.borrow().contains_key(&ino)
     }
 
-    /// The first `limit` of a file's chunks that take space, among those that are `wanted`.
+    /// The first `limit` of a file's chunks that could be evicted, among those that are `wanted`.
     pub fn chunks(&self, ino: Ino, limit: usize, wanted: impl Fn(&u64) -> bool) -> Vec<u64> {
         let by_file = self.by_file.borrow();
         by_file
@@ -87,7 +89,7 @@ impl CachedBlocks {
             .into_iter()
             .flat_map(BTreeMap::keys)
             .copied()
-            .filter(wanted)
+            .filter(|chunk| self.files.arriving(ino) != Some(*chunk) && wanted(chunk))
             .take(limit)
             .collect()
     }
@@ -120,15 +122,16 @@ impl CachedBlocks {
     }
 
     /// Puts the absent blocks of a range into the backing file, apart from those that are `mapped`.
-    /// `bytes` lack the holes at their end.
+    /// `bytes` lack the holes at their end. They count as present if they are still current then.
     ///
     /// Nothing past `size` is kept: what an owner has there is not committed, and not for this node yet.
-    pub fn fill(
+    pub async fn fill(
         &self,
-        range: &BlockRange,
-        bytes: &[u8],
+        lock: &FileLock,
+        (range, bytes): (&BlockRange, &Bytes),
         size: u64,
         mapped: BlockSet,
+        is_current: impl Fn() -> bool,
     ) -> Result<()> {
         let BlockRange { ino, chunk, ref blocks } = *range;
         self.reserve(
@@ -142,23 +145,23 @@ impl CachedBlocks {
         let missing = BlockSet::of(blocks.clone())
             .within(0..below_size)
             .without(self.present(ino, chunk).with(mapped));
-        let start = range.bytes().start;
+        let (start, mut operations) = (range.bytes().start, Vec::new());
         for part in missing.runs().map(|blocks| blocks::byte_range(chunk, &blocks)) {
             let data_end = part.end.min(size).min(start + bytes.len() as u64).max(part.start);
             if part.start < data_end {
-                self.files.write(
-                    ino,
-                    part.start,
-                    &bytes[blocks::place(&(part.start..data_end), start)],
-                )?;
+let data = bytes.slice(blocks::place(&(part.start..data_end), start));
+operations.push(Operation::Write(part.start, data));
             }
             if data_end < part.end.min(size) {
-                self.files.punch(ino, data_end..part.end)?;
+                operations.push(Operation::Punch(data_end..part.end));
             }
         }
-        let mut by_file = self.by_file.borrow_mut();
-        let chunk = by_file.entry(ino).or_default().entry(chunk).or_default();
-        chunk.present = chunk.present.with(missing);
+        self.files.bring_in(lock, chunk, operations).await?;
+        if is_current()
+            && let Some(chunk) = self.by_file.borrow_mut().get_mut(&ino).and_then(|it| it.get_mut(&chunk))
+        {
+            chunk.present = chunk.present.with(missing);
+        }
         Ok(())
     }
 
@@ -173,7 +176,7 @@ impl CachedBlocks {
         for blocks in self.present(ino, chunk).with(mapped).without(twinned).within(blocks).runs() {
             let part = blocks::byte_range(chunk, &blocks);
             let part = extent.part(&(part.start.max(written.start)..part.end.min(written.end)));
-            collided |= part.write_to(&*self.files.open(ino)?)?;
+            collided |= part.write_to(&self.files.open(ino)?)?;
         }
         Ok(collided)
     }
@@ -238,7 +241,7 @@ impl CachedBlocks {
     }
 
     fn stores_any(&self, ino: Ino) -> Result<bool> {
-        Ok(self.stored.has_any(Side::Own, ino)? || self.datasets.has_any(ino)?)
+        Ok(self.files.arriving(ino).is_some() || self.stored.has_any(Side::Own, ino)? || self.datasets.has_any(ino)?)
     }
 
     /// Spares the chunks that are stored here.
@@ -246,6 +249,7 @@ impl CachedBlocks {
         for chunk in chunks {
             if self.stored.data(Side::Own, ino, chunk)?.is_empty()
                 && !self.datasets.has(ino, chunk)
+                && self.files.arriving(ino) != Some(chunk)
                 && let Some(file) = self.files.find(Side::Own, ino)?
             {
                 file.punch(BlockRange::whole(ino, chunk).bytes())?;

@@ -16,6 +16,7 @@ use super::client::ClientSlot;
 use super::files::BackingFiles;
 use super::space::{Space, Usage};
 use super::sums::{BlockRange, Checksummed, Sums};
+use crate::device::Operation;
 use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Side, Table};
 
 /// Datasets leave one part in this many of the capacity to the cache of other nodes' blocks.
@@ -121,12 +122,14 @@ impl DatasetChunks {
     }
 
     /// Blocks of a chunk, if it is kept. Their verification is left to whoever uses them.
-    pub fn read(&self, range: &BlockRange) -> Result<Option<Checksummed>> {
+    pub async fn read(&self, range: &BlockRange) -> Result<Option<Checksummed>> {
         range.check()?;
+        let _lock = self.files.share(Side::Own, range.ino).await;
         let Some(kept) = self.get(range.ino, range.chunk)? else { return Ok(None) };
         let sums = kept.sums.of(&range.blocks);
-        let bytes = self.files.read(Side::Own, range.ino, range.first_bytes(sums.len()))?;
-        Ok(Some(Checksummed { sums, bytes: bytes.into() }))
+        let bytes = self.files.read(Side::Own, range.ino, range.first_bytes(sums.len())).await?;
+        // Eviction waits for no reader.
+        Ok(self.has(range.ino, range.chunk).then_some(Checksummed { sums, bytes }))
     }
 
     /// The most that datasets and written data together take of this node.
@@ -155,10 +158,10 @@ impl DatasetChunks {
     }
 
     /// Keeps a chunk of a file of `size` bytes if it is admitted, and says whether it is kept now.
-    /// One that is kept already is written again, which repairs it.
+    /// One that is kept already is written again, which repairs it. This must be awaited to its end.
     ///
     /// A file of one chunk also gets its [`Placeholder::WholeFile`].
-    pub fn keep(
+    pub async fn keep(
         &self,
         holding: Holding,
         ino: Ino,
@@ -168,24 +171,24 @@ impl DatasetChunks {
     ) -> Result<bool> {
         let Checksummed { sums, bytes } = content;
         let start = chunk * CHUNK_BYTES;
-        let bytes = &bytes[..bytes.len().min(size.saturating_sub(start) as usize)];
-        let is_new = !self.has(ino, chunk);
-        if is_new && !self.admit(holding, bytes.len() as u64) {
+        let bytes = bytes.slice(..bytes.len().min(size.saturating_sub(start) as usize));
+        let lock = self.files.lock(Side::Own, ino).await;
+        let (length, write) = (bytes.len() as u64, vec![Operation::Write(start, bytes)]);
+        if self.has(ino, chunk) {
+            return self.files.bring_in(&lock, chunk, write).await.map(|()| true);
+        } else if !self.admit(holding, length) {
             return Ok(false);
         }
-        self.files.open(ino)?.write(start, bytes)?;
-        if is_new {
-            let kept = Kept { sums: Sums(sums), whole: size <= CHUNK_BYTES };
-            self.metadata.commit(Batch::default().set(
-                holding.side(),
-                ino.0,
-                chunk,
-                Some(&kept),
-            ))?;
-            self.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
-            if kept.whole {
-                self.files.link_whole(ino)?;
-            }
+        let kept = Kept { sums: Sums(sums), whole: size <= CHUNK_BYTES };
+        self.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
+        let record = Batch::default().set(holding.side(), ino.0, chunk, Some(&kept));
+        let written = self.files.bring_in(&lock, chunk, write).await;
+        if let Err(error) = written.and_then(|()| self.metadata.commit(record)) {
+            self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
+            return Err(error);
+        }
+        if kept.whole {
+            self.files.link_whole(ino)?;
         }
         Ok(true)
     }
@@ -210,9 +213,10 @@ impl DatasetChunks {
             let Some((last, _)) = candidates.last() else { break };
             // The rest of a file that is mapped so far is likely to be mapped too.
             from = (last.major + 1, 0);
-            let free = candidates
-                .iter()
-                .find(|(key, kept)| client.release_chunk(Ino(key.major), key.minor, kept.whole));
+            let free = candidates.iter().find(|(key, kept)| {
+                self.files.arriving(Ino(key.major)) != Some(key.minor)
+                    && client.release_chunk(Ino(key.major), key.minor, kept.whole)
+            });
             if free.is_some_and(|(key, kept)| {
                 self.discard(holding, Ino(key.major), key.minor, kept).is_ok()
             }) {
@@ -231,6 +235,6 @@ impl DatasetChunks {
             self.files.remove(Side::Own, ino);
             return Ok(());
         }
-        self.files.open(ino)?.punch(BlockRange::whole(ino, chunk).bytes())
+        Ok(self.files.open(ino)?.punch(BlockRange::whole(ino, chunk).bytes())?)
     }
 }

@@ -1,7 +1,7 @@
 //! Extents: writes to one range of a file.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use mayfly_base::Result;
@@ -19,7 +19,7 @@ pub struct Extent {
 #[derive(Clone, Debug)]
 pub enum Content {
     Data(Bytes),
-    Summed(Rc<Summed>),
+    Summed(Arc<Summed>),
     /// Bytes that a mapping has already put in the writer's backing file.
     Mapped(Bytes),
     Patch(Patch),
@@ -70,7 +70,13 @@ impl Extent {
         let content = match &self.content {
             Content::Data(bytes) => Content::Data(bytes.slice(within)),
             Content::Summed(_) if *part == self.range() => self.content.clone(),
-            Content::Summed(summed) => Content::Data(summed.bytes.slice(within)),
+            Content::Summed(summed) => {
+                let (first, end) = (part.start.div_ceil(BLOCK_BYTES), part.end / BLOCK_BYTES);
+                let skipped = (first - self.offset.div_ceil(BLOCK_BYTES)) as usize;
+                let sums = summed.sums.iter().skip(skipped).take(end.saturating_sub(first) as usize);
+                let (bytes, sums) = (summed.bytes.slice(within), sums.copied().collect());
+                Content::Summed(Arc::new(Summed { bytes, sums }))
+            }
             Content::Mapped(bytes) => Content::Mapped(bytes.slice(within)),
             Content::Patch(patch) => Content::Patch(patch.part(within)),
             Content::Zeros(_) => Content::Zeros(part.end - part.start),
@@ -101,6 +107,11 @@ impl Extent {
         blocks::split(self.range(), BLOCK_BYTES).map(sum).collect()
     }
 
+    /// How many bytes [`Extent::fragment_sums`] has to go through, but for the edges.
+    pub fn unsummed_bytes(&self) -> usize {
+        if let Content::Summed(_) = self.content { 0 } else { self.byte_count() as usize }
+    }
+
     /// Returns whether it is a patch that met another writer's change.
     pub(super) fn write_to(&self, file: &BackingFile) -> Result<bool> {
         match &self.content {
@@ -112,7 +123,8 @@ impl Extent {
                 let before = file.read_padded(&self.range())?;
                 let mut after = before.clone();
                 let collided = patch.apply(&mut after);
-                return file.write_changes(self.offset, &before, &after).map(|()| collided);
+                file.write_changes(self.offset, &before, &after)?;
+return Ok(collided);
             }
             Content::Zeros(_) => file.punch(self.range())?,
         }

@@ -28,7 +28,7 @@ impl MappedFiles {
 
     /// Backs a range with disk blocks, or a store into it could kill the program with `SIGBUS`.
     pub fn allocate(&self, ino: Ino, range: Range<u64>) -> Result<()> {
-        self.files.open(ino)?.allocate(range)
+        Ok(self.files.open(ino)?.allocate(range)?)
     }
 
     /// The files that have a twin.
@@ -38,7 +38,8 @@ impl MappedFiles {
 
     /// Has the twin cover the start of a range that no program can store to yet, up to the end of a
     /// chunk with data. Returns how far that is.
-    pub fn extend_twin(&self, ino: Ino, range: Range<u64>) -> Result<u64> {
+    pub async fn extend_twin(&self, ino: Ino, range: Range<u64>) -> Result<u64> {
+ let _lock = self.files.lock(Side::Own, ino).await;
         let file = self.files.open(ino)?;
         let data = file.next_data(range.clone()).unwrap_or(range.end..range.end);
         if !self.allocator.make_space(data.end - data.start) {
@@ -86,7 +87,8 @@ impl MappedFiles {
         let keeps = |offset| keeps(offset / CHUNK_BYTES);
         twin.end_writes(keeps)?;
         let holes = covered_parts(&twin, extents).into_iter().filter(|part| part.bytes().is_none());
-        holes.filter(|hole| keeps(hole.offset)).try_for_each(|hole| twin.bytes.punch(hole.range()))
+        let mut holes = holes.filter(|hole| keeps(hole.offset));
+Ok(holes.try_for_each(|hole| twin.bytes.punch(hole.range()))?)
     }
 
     /// Removes a twin. Changes that could not be sent leave the backing file, whose checksums do

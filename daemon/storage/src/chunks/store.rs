@@ -37,7 +37,7 @@ impl ChunkStore {
         limits: Limits,
     ) -> Result<ChunkStore> {
         let client = ClientSlot::default();
-        let files = Rc::new(BackingFiles::new(device.clone(), limits.open_files)?);
+        let files = Rc::new(BackingFiles::new(device.clone(), limits.open_files, &client)?);
         let space = Rc::new(Space::new(device, limits));
         let datasets = Rc::new(DatasetChunks::load(metadata, &files, &space, &client)?);
         let allocator = Allocator::new(&space, &datasets, &client);

@@ -7,19 +7,20 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use mayfly_base::{Result, ensure};
+use mayfly_base::{Result, ThreadPool, ensure};
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::allocator::Allocator;
 use super::client::ClientSlot;
-use super::files::BackingFiles;
+use super::files::{BackingFiles, FileLock};
 use super::sums::{BlockRange, Checksummed, Sums};
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
-use crate::device::BackingFile;
+use crate::device::Operation;
 use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Side, Table};
 
+/// Under the file's id and its side.
 #[derive(Archive, Serialize, Deserialize)]
 struct WriteInFlight(Side, BlockRange);
 
@@ -51,9 +52,9 @@ impl StoredChunks {
             })?;
         }
         // The note stays until this is done, however often the daemon is killed meanwhile.
-        if let Some(WriteInFlight(side, range)) = chunks.metadata.get(Side::Own, 0, 0)? {
+        for (key, WriteInFlight(side, range)) in chunks.metadata.all()? {
             chunks.recompute_sums(side, &range)?;
-            chunks.metadata.delete_soon::<WriteInFlight>(0, 0);
+            chunks.metadata.delete_soon::<WriteInFlight>(key.major, key.minor);
         }
         Ok(chunks)
     }
@@ -81,8 +82,13 @@ impl StoredChunks {
     }
 
     /// Reads blocks, and leaves their verification to whoever uses them.
-    pub fn read(&self, side: Side, range: &BlockRange) -> Result<Checksummed> {
+    pub async fn read(&self, side: Side, range: &BlockRange) -> Result<Checksummed> {
+        self.read_locked(&self.files.share(side, range.ino).await, range).await
+    }
+
+    pub(super) async fn read_locked(&self, lock: &FileLock, range: &BlockRange) -> Result<Checksummed> {
         range.check()?;
+        let (side, _) = lock.key();
         let mut sums = self.sums(side, range.ino, range.chunk)?.of(&range.blocks);
         // A mapper's bytes change at any moment; checksums catch up when it commits.
         let mapped = side == Side::Own && self.client.get().is_mapper(range.ino);
@@ -92,31 +98,26 @@ impl StoredChunks {
         if sums.is_empty() {
             return Ok(Checksummed::default());
         }
-        let bytes = self.files.read(side, range.ino, range.first_bytes(sums.len()))?;
+        let bytes = self.files.read(side, range.ino, range.first_bytes(sums.len())).await?;
         for (sum, block) in sums.iter_mut().zip(bytes.chunks(BLOCK)).filter(|_| mapped) {
             if !blocks::matches(block, *sum) {
                 *sum = blocks::checksum(block);
             }
         }
-        Ok(Checksummed { sums, bytes: bytes.into() })
-    }
-
-    /// Whether a mapping on this node may change the backing file at any moment.
-    pub fn is_mapped_for_writing(&self, ino: Ino) -> bool {
-        self.client.get().is_mapper(ino) || self.files.twin(ino).is_some()
+        Ok(Checksummed { sums, bytes })
     }
 
     /// The blocks of a chunk that do not match their checksums, or cannot be read.
-    pub fn find_corruption(&self, side: Side, ino: Ino, chunk: u64) -> Result<BlockSet> {
-        let Ok(Checksummed { sums, bytes }) = self.read(side, &BlockRange::whole(ino, chunk))
-        else {
-            return self.data(side, ino, chunk);
-        };
-        let blocks = bytes.chunks(BLOCK).zip(sums).enumerate();
-        Ok(blocks
-            .filter(|(_, (block, sum))| !blocks::matches(block, *sum))
-            .map(|(at, _)| at)
-            .collect())
+    pub async fn find_corruption(
+        &self,
+        workers: &ThreadPool,
+        side: Side,
+        (ino, chunk): (Ino, u64),
+    ) -> Result<BlockSet> {
+        match self.read(side, &BlockRange::whole(ino, chunk)).await {
+            Ok(content) => Ok(workers.run_on(content.bytes.len(), move || content.mismatches()).await),
+            Err(_) => self.data(side, ino, chunk),
+        }
     }
 
     /// The first data in `range`.
@@ -149,8 +150,9 @@ impl StoredChunks {
     }
 
     /// Stores whole blocks of the second copy, with the checksums that they came with.
-    pub fn write_replica(
+    pub async fn write_replica(
         &self,
+        lock: &FileLock,
         range: &BlockRange,
         Checksummed { sums, bytes }: &Checksummed,
     ) -> Result<()> {
@@ -169,12 +171,12 @@ impl StoredChunks {
         let old = self.sums(Side::Replica, range.ino, range.chunk)?;
         let emptied = old.data().within(range.blocks.clone()).without(data);
         let bytes_of = |blocks: Range<usize>| blocks::byte_range(range.chunk, &blocks);
-        self.change(Side::Replica, range, old, &padded, |file| {
-            for part in data.runs().map(bytes_of) {
-                file.write(part.start, &bytes[blocks::place(&part, range.bytes().start)])?;
-            }
-            emptied.runs().map(bytes_of).try_for_each(|part| file.punch(part))
-        })?;
+        let write = |part: Range<u64>| {
+            Operation::Write(part.start, bytes.slice(blocks::place(&part, range.bytes().start)))
+        };
+        let holes = emptied.runs().map(bytes_of).map(Operation::Punch);
+        let operations = data.runs().map(bytes_of).map(write).chain(holes).collect();
+        self.change(lock, range, &padded, self.files.change(lock, operations)).await?;
         if sums.is_empty() && !self.has_any(Side::Replica, range.ino)? {
             self.files.remove(Side::Replica, range.ino);
         }
@@ -182,14 +184,15 @@ impl StoredChunks {
     }
 
     /// Gives a range new checksums, and has `write` make the file match. Returns the bytes freed.
-    pub(super) fn change(
+    pub(super) async fn change(
         &self,
-        side: Side,
+        lock: &FileLock,
         range: &BlockRange,
-        old: Sums,
         sums: &[u32],
-        write: impl FnOnce(&BackingFile) -> Result<()>,
+        write: impl Future<Output = Result<()>>,
     ) -> Result<u64> {
+        let (side, ino) = lock.key();
+        let old = self.sums(side, ino, range.chunk)?;
         let before = old.data();
         let is_filled = |(block, sum): &(usize, &u32)| **sum != HOLE && !before.contains(*block);
         let filled_bytes =
@@ -198,14 +201,14 @@ impl StoredChunks {
             Side::Own => self.allocator.make_space_to_own(filled_bytes)?,
             Side::Replica => _ = self.allocator.make_space(filled_bytes),
         }
-        let file = self.files.open_on(side, range.ino)?;
-        let batch = Batch::default().put(0, 0, &WriteInFlight(side, range.clone()));
+        self.files.open_on(side, ino)?;
+        let batch = Batch::default().put(ino.0, side as u64, &WriteInFlight(side, range.clone()));
         let after = self.save_sums(batch, side, range, old, sums)?;
-        let written = write(&file);
+        let written = write.await;
         if written.is_err() {
             self.recompute_sums(side, range)?;
         }
-        self.metadata.delete_soon::<WriteInFlight>(0, 0);
+        self.metadata.delete_soon::<WriteInFlight>(ino.0, side as u64);
         written.map(|()| before.without(after).bytes())
     }
 
@@ -234,7 +237,7 @@ impl StoredChunks {
         if self.files.find(side, range.ino)?.is_none() {
             return Ok(());
         }
-        let bytes = self.files.read(side, range.ino, range.bytes())?;
+        let bytes = self.files.read_now(side, range.ino, range.bytes())?;
         let old = self.sums(side, range.ino, range.chunk)?;
         let sum = |(index, block): (usize, &[u8])| match old.get(index) {
             sum if blocks::matches(block, sum) => sum,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use mayfly_base::{Result, ensure};
+use mayfly_base::{Result, ThreadPool, ensure};
 use mayfly_protocol::Errno;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, SMALL_FILE_BYTES_MAX};
 use mayfly_protocol::{Attr, Ino, Kind};
@@ -63,8 +63,21 @@ pub struct Checksummed {
 }
 
 impl Checksummed {
-    pub fn of(bytes: Bytes) -> Checksummed {
-        Checksummed { sums: bytes.chunks(BLOCK).map(blocks::checksum).collect(), bytes }
+    pub async fn of(workers: &ThreadPool, bytes: Bytes) -> Checksummed {
+        let length = bytes.len();
+        let sum = move || Checksummed { sums: bytes.chunks(BLOCK).map(blocks::checksum).collect(), bytes };
+        workers.run_on(length, sum).await
+    }
+
+    /// As [`Checksummed::verified`], and many bytes are left to `workers`.
+    pub async fn verify(self, workers: &ThreadPool) -> Option<Bytes> {
+        workers.run_on(self.bytes.len(), move || self.verified()).await
+    }
+
+    /// The places of the blocks that do not match their checksums.
+    pub(super) fn mismatches(&self) -> BlockSet {
+        let blocks = self.bytes.chunks(BLOCK).zip(&self.sums).enumerate();
+        blocks.filter(|(_, (block, sum))| !blocks::matches(block, **sum)).map(|(at, _)| at).collect()
     }
 
     /// The bytes, if they match their checksums.

@@ -1,14 +1,16 @@
 //! The chunk store against a model of one file, on a device that tears writes.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::rc::Rc;
 
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use mayfly_base::{Result, ThreadPool};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino, Rank};
 use proptest::collection::vec;
@@ -16,7 +18,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::blocks::{BLOCK, BlockSet};
-use crate::device::{Device, DiskUsage, LocalDevice};
+use crate::device::{BackingFile, Device, DiskUsage, LocalDevice, Operation};
 use crate::metadata::{MetadataStore, Side};
 
 const FILE: Ino = Ino(7);
@@ -40,24 +42,24 @@ impl Device for TearingDevice {
         self.real.dir()
     }
 
-    fn read(&self, file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        self.real.read(file, offset, length)
+    fn read(&self, file: BackingFile, range: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>> {
+        self.real.read(file, range)
     }
 
-    fn write(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let Some(fault) = self.next.take() else { return self.real.write(file, offset, bytes) };
-        self.real.write(file, offset, &bytes[..bytes.len() / 2])?;
+    fn change(
+        &self,
+        file: BackingFile,
+        operations: Vec<Operation>,
+    ) -> LocalBoxFuture<'_, io::Result<()>> {
+        let (Some(fault), [Operation::Write(offset, bytes)]) = (self.next.take(), &operations[..]) else {
+            return self.real.change(file, operations);
+        };
+        file.write(*offset, &bytes[..bytes.len() / 2]).unwrap();
         match fault {
-            Fault::Error => Err(io::Error::from_raw_os_error(libc::EIO)),
+            Fault::Error => Box::pin(async { Err(io::Error::from_raw_os_error(libc::EIO)) }),
             Fault::Kill => resume_unwind(Box::new(())),
         }
     }
-
-    fn punch(&self, file: &File, range: Range<u64>) -> io::Result<()> {
-        self.real.punch(file, range)
-    }
-
-    fn expect_pair(&self, _file: &File, _offset: u64) {}
 
     fn usage(&self) -> io::Result<Option<DiskUsage>> {
         Ok(None)
@@ -72,7 +74,7 @@ struct Scratch {
 impl Scratch {
     fn new() -> Scratch {
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-        let real = LocalDevice::open(dir.path()).unwrap();
+        let real = LocalDevice::open(dir.path(), 0).unwrap();
         Scratch { device: Rc::new(TearingDevice { real, next: Cell::new(None) }), _dir: dir }
     }
 
@@ -84,15 +86,28 @@ impl Scratch {
     }
 }
 
+/// The device has no threads, so nothing waits.
+fn now<T>(work: impl Future<Output = T>) -> T {
+    work.now_or_never().unwrap()
+}
+
+fn lock(store: &ChunkStore) -> FileLock {
+    now(store.files.lock(Side::Own, FILE))
+}
+
+fn write(store: &ChunkStore, extent: Extent) -> Result<Option<Written>> {
+    now(store.writer.write(&lock(store), &Run::of(extent)))
+}
+
 fn content(store: &ChunkStore) -> Option<Vec<u8>> {
     let mut bytes =
-        Vec::from(store.stored.read(Side::Own, &BlockRange::whole(FILE, 0)).unwrap().verified()?);
+        Vec::from(now(store.stored.read(Side::Own, &BlockRange::whole(FILE, 0))).unwrap().verified()?);
     bytes.resize(BYTES, 0);
     Some(bytes)
 }
 
 fn chunk_of(byte: u8) -> Checksummed {
-    Checksummed::of(vec![byte; CHUNK_BYTES as usize].into())
+    now(Checksummed::of(&ThreadPool::default(), vec![byte; CHUNK_BYTES as usize].into()))
 }
 
 proptest! {
@@ -112,7 +127,7 @@ proptest! {
                 _ => Extent::data(start as u64, vec![byte; length].into()),
             };
             scratch.device.next.set(fault);
-            match catch_unwind(AssertUnwindSafe(|| store.writer.write(FILE, &extent, None))) {
+            match catch_unwind(AssertUnwindSafe(|| write(&store, extent))) {
                 Ok(written) => prop_assert_eq!(written.is_ok_and(|done| done.is_some()), fault.is_none()),
                 Err(_) => store = scratch.open(),
             }
@@ -135,7 +150,7 @@ proptest! {
             let patch = Patch { old: vec![0; BYTES].into(), new: new.into(), is_applied_here: false };
             for (offset, run) in patch.runs() {
                 let extent = Extent { offset, content: Content::Patch(run) };
-                prop_assert!(!store.writer.write(FILE, &extent, None).unwrap().unwrap().collided);
+                prop_assert!(!write(&store, extent.clone()).unwrap().unwrap().collided);
                 prop_assert!(!extent.write_to(&store.files.open(Ino(8)).unwrap()).unwrap());
             }
         }
@@ -159,13 +174,14 @@ fn only_another_value_in_a_changed_byte_is_a_collision() {
 fn a_write_to_part_of_a_corrupt_block_waits_for_its_repair() {
     let (scratch, good) = (Scratch::new(), vec![1; BYTES]);
     let store = scratch.open();
-    store.writer.write(FILE, &Extent::data(0, good.clone().into()), None).unwrap();
-    store.files.open(FILE).unwrap().file.write_all_at(b"x", BLOCK_BYTES + 9).unwrap();
-    assert_eq!(store.stored.find_corruption(Side::Own, FILE, 0).unwrap(), BlockSet::of(1..2));
+    write(&store, Extent::data(0, good.clone().into())).unwrap();
+    store.files.open(FILE).unwrap().write(BLOCK_BYTES + 9, b"x").unwrap();
+    let corrupt = now(store.stored.find_corruption(&ThreadPool::default(), Side::Own, (FILE, 0)));
+    assert_eq!(corrupt.unwrap(), BlockSet::of(1..2));
     let write =
-        || store.writer.write(FILE, &Extent::data(BLOCK_BYTES, vec![1].into()), None).unwrap();
+        || write(&store, Extent::data(BLOCK_BYTES, vec![1].into())).unwrap();
     assert!(write().is_none() && content(&store).is_none());
-    store.writer.repair(&BlockRange::whole(FILE, 0), &good).unwrap();
+    now(store.writer.repair(&lock(&store), &BlockRange::whole(FILE, 0), &good)).unwrap();
     assert!(write().is_some() && content(&store) == Some(good));
 }
 
@@ -174,7 +190,7 @@ fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
     let (scratch, size) = (Scratch::new(), 8 * CHUNK_BYTES);
     let store = scratch.open();
     let keep =
-        |holding, chunk| store.datasets.keep(holding, Ino(9), chunk, size, chunk_of(2)).unwrap();
+        |holding, chunk| now(store.datasets.keep(holding, Ino(9), chunk, size, chunk_of(2))).unwrap();
     let kept = |store: &ChunkStore| [0, 1, 2, 3, 4].map(|chunk| store.datasets.has(Ino(9), chunk));
     assert!(keep(Holding::Copied, 0) && keep(Holding::Owned, 1) && keep(Holding::Owned, 2));
     assert!(!keep(Holding::Copied, 3) && keep(Holding::Owned, 3) && !keep(Holding::Owned, 4));
@@ -184,7 +200,7 @@ fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
     let store = scratch.open();
     assert_eq!(store.space.usage().cached_bytes, 3 * CHUNK_BYTES);
     let write = |chunk| {
-        store.writer.write(FILE, &Extent::data(chunk * CHUNK_BYTES, chunk_of(1).bytes), None)
+        write(&store, Extent::data(chunk * CHUNK_BYTES, chunk_of(1).bytes))
     };
     (0..4).for_each(|chunk| assert!(write(chunk).is_ok()));
     assert_eq!(write(4).err().map(|error| error.errno), Some(Errno::ENOSPC));
@@ -196,9 +212,10 @@ fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
 fn releasing_cached_blocks_spares_the_stored_ones() {
     let scratch = Scratch::new();
     let store = scratch.open();
-    store.writer.write(FILE, &Extent::data(0, vec![1; BYTES].into()), None).unwrap();
+    write(&store, Extent::data(0, vec![1; BYTES].into())).unwrap();
     let (range, size) = (BlockRange::whole(FILE, 1), CHUNK_BYTES + 100);
-    store.cached.fill(&range, &[2; 2 * BLOCK], size, BlockSet::default()).unwrap();
+    let content = (&range, &Bytes::from(vec![2; 2 * BLOCK]));
+    now(store.cached.fill(&lock(&store), content, size, BlockSet::default(), || true)).unwrap();
     assert_eq!(store.cached.present(FILE, 1), BlockSet::of(0..1));
     assert_eq!(store.files.open(FILE).unwrap().read(&range.bytes()).unwrap(), [2; 100]);
     store.cached.release(FILE);

@@ -22,14 +22,13 @@ use mayfly_protocol::layout::Placeholder;
 use rustc_hash::FxHashMap;
 
 use super::extent::Patch;
-use crate::blocks::{Ranges, changed_runs};
-use crate::device::{BackingFile, Device};
+use crate::blocks::{Ranges, changed_runs, place};
+use crate::device::{BackingFile, Operation};
 
 const RANGES_EXTENSION: &str = "ranges";
 const FLIGHT_EXTENSION: &str = "flight";
 
 pub(super) struct Twins {
-    device: Rc<dyn Device>,
     dir: PathBuf,
     by_inode: RefCell<FxHashMap<Ino, Rc<Twin>>>,
 }
@@ -73,8 +72,8 @@ impl InFlight {
 }
 
 impl Twins {
-    pub(super) fn load(device: Rc<dyn Device>) -> Result<Twins> {
-        let twins = Twins { dir: device.dir().join("twins"), device, by_inode: RefCell::default() };
+    pub(super) fn load(scratch: &Path) -> Result<Twins> {
+        let twins = Twins { dir: scratch.join("twins"), by_inode: RefCell::default() };
         fs::create_dir_all(&twins.dir)?;
         for entry in fs::read_dir(&twins.dir)? {
             if let Some((_, ino)) = Placeholder::parse(entry?.file_name().as_bytes()) {
@@ -100,7 +99,7 @@ impl Twins {
         if let Some(twin) = self.get(ino) {
             return Ok(twin);
         }
-        let twin = Rc::new(Twin::open(&self.path(ino), self.device.clone())?);
+        let twin = Rc::new(Twin::open(&self.path(ino))?);
         self.by_inode.borrow_mut().insert(ino, twin.clone());
         Ok(twin)
     }
@@ -117,10 +116,10 @@ impl Twins {
 }
 
 impl Twin {
-    fn open(path: &Path, device: Rc<dyn Device>) -> Result<Twin> {
+    fn open(path: &Path) -> Result<Twin> {
         let mut options = File::options();
         options.read(true).write(true).create(true);
-        let bytes = BackingFile::new(options.open(path)?, device);
+        let bytes = BackingFile::new(options.open(path)?);
         let log_path = path.with_extension(RANGES_EXTENSION);
         let range_log = options.append(true).open(&log_path)?;
         let mut ranges = Ranges::default();
@@ -152,7 +151,7 @@ impl Twin {
     /// Writes only what differs, so that zeros stay holes.
     fn replace(&self, offset: u64, old: &[u8], new: &[u8]) -> Result<()> {
         let write = |run: Range<usize>| self.bytes.write(offset + run.start as u64, &new[run]);
-        changed_runs(old, new).into_iter().try_for_each(write)
+        Ok(changed_runs(old, new).into_iter().try_for_each(write)?)
     }
 
     /// Begins to cover a range that no program can store to yet. All but `data` of it is a hole.
@@ -178,8 +177,27 @@ impl Twin {
         Ok(Patch { old: old.into(), new: new.into(), is_applied_here: true })
     }
 
+    /// Makes a change to the backing file, around the programs' changes.
+    pub(super) fn apply(&self, file: &BackingFile, operation: &Operation) -> Result<()> {
+        match operation {
+            Operation::Write(offset, bytes) => {
+                let range = *offset..offset + bytes.len() as u64;
+                for part in self.ranges().outside(range.clone()) {
+                    file.write(part.start, &bytes[place(&part, *offset)])?;
+                }
+                let covered = self.ranges().within(range);
+                covered.iter().try_for_each(|part| self.merge(file, part, &bytes[place(part, *offset)]))
+            }
+            Operation::Punch(range) => {
+                self.ranges().outside(range.clone()).into_iter().try_for_each(|part| file.punch(part))?;
+                self.merge_hole(file, range.clone())
+            }
+            _ => Ok(file.apply(operation)?),
+        }
+    }
+
     /// The backing file comes first: after a kill in between, the bytes are sent again but not undone.
-    pub(super) fn merge(
+    fn merge(
         &self,
         file: &BackingFile,
         range: &Range<u64>,
@@ -220,14 +238,14 @@ impl Twin {
     }
 
     /// As [`Twin::merge`], for a hole. That takes stores away by right, so it is no collision.
-    pub(super) fn merge_hole(&self, file: &BackingFile, range: Range<u64>) -> Result<()> {
+    fn merge_hole(&self, file: &BackingFile, range: Range<u64>) -> Result<()> {
         let (parts, collided) =
             (self.ranges().within(range.start..range.end.min(file.length()?)), self.collided.get());
         for part in parts {
             self.merge(file, &part, &vec![0; (part.end - part.start) as usize])?;
         }
         self.collided.set(collided);
-        self.bytes.punch(range)
+        Ok(self.bytes.punch(range)?)
     }
 
     /// Notes a write that is about to be flushed, and is in the backing file already. With `old`, only the

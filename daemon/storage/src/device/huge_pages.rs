@@ -4,11 +4,12 @@
 //! Few machines mount tmpfs with them, but since Linux 6.1 a process may ask for one. That can fail,
 //! or take long where memory is fragmented, so the daemon asks only while it gains by them.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use mayfly_base::clock::thread_time;
@@ -30,15 +31,15 @@ const BALANCE_US_MAX: i64 = 20_000;
 /// The time that huge pages have saved of late, or lost.
 #[derive(Default)]
 pub(super) struct HugePages {
-    balance_us: Cell<i64>,
+    balance_us: AtomicI64,
 }
 
 impl HugePages {
     /// Has `allocate` try for one, unless that has not paid.
     pub(super) fn try_if_due<T>(&self, allocate: impl FnOnce() -> io::Result<T>) -> Option<T> {
-        let balance_us = self.balance_us.get();
+        let balance_us = self.balance_us.load(Relaxed);
         if balance_us < 0 {
-            self.balance_us.set(balance_us + ALLOWANCE_US);
+            self.balance_us.fetch_add(ALLOWANCE_US, Relaxed);
             return None;
         }
         let (began, worked_before) = (Instant::now(), thread_time());
@@ -46,7 +47,7 @@ impl HugePages {
         let worked = thread_time().saturating_sub(worked_before);
         let took_us = began.elapsed().min(worked + WAIT_MAX).as_micros() as i64;
         let gain_us = if page.is_ok() { GAIN_US - took_us } else { -took_us.max(GAIN_US) };
-        self.balance_us.set((balance_us + gain_us).min(BALANCE_US_MAX));
+        self.balance_us.store((balance_us + gain_us).min(BALANCE_US_MAX), Relaxed);
         page.ok()
     }
 }

@@ -1,30 +1,43 @@
 //! The device in production: a directory on one of the node's disks, or on tmpfs.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use nix::fcntl::{FallocateFlags, fallocate};
+use bytes::Bytes;
+use futures::future::LocalBoxFuture;
+use mayfly_base::{INLINE_BYTES_MAX, ThreadPool};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::statvfs;
 
+use super::file::{BackingFile, Operation};
 use super::huge_pages::{self, HugePages};
 use super::interface::{Device, DiskUsage};
 
 pub struct LocalDevice {
     dir: PathBuf,
+    /// Each has its own, so that writers whom the kernel holds back take no reader's thread.
+    readers: ThreadPool,
+    writers: ThreadPool,
     /// Only on tmpfs.
-    huge_pages: Option<HugePages>,
+    huge_pages: Option<Arc<HugePages>>,
 }
 
 impl LocalDevice {
-    pub fn open(dir: &Path) -> io::Result<LocalDevice> {
+    /// Up to `threads` reads, and as many changes, are under way at once. With none, the caller's
+    /// thread does the work.
+    pub fn open(dir: &Path, threads: usize) -> io::Result<LocalDevice> {
         // Clients compare it with what the kernel says of their descriptors.
         let dir = dir.canonicalize()?;
-        let huge_pages = (statfs(&dir)?.filesystem_type() == TMPFS_MAGIC).then(HugePages::default);
-        Ok(LocalDevice { dir, huge_pages })
+        let huge_pages = (statfs(&dir)?.filesystem_type() == TMPFS_MAGIC).then(Arc::default);
+        let readers = ThreadPool::new("mayfly-read", threads)?;
+        let writers = ThreadPool::new("mayfly-write", threads)?;
+        Ok(LocalDevice { dir, readers, writers, huge_pages })
+    }
+
+    fn is_memory(&self) -> bool {
+        self.huge_pages.is_some()
     }
 }
 
@@ -33,23 +46,44 @@ impl Device for LocalDevice {
         &self.dir
     }
 
-    fn read(&self, file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        mayfly_base::io::read_up_to(file, offset, length)
+    fn read(&self, file: BackingFile, range: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>> {
+        Box::pin(async move {
+            let is_short = range.end - range.start <= INLINE_BYTES_MAX as u64;
+            let bytes = match is_short {
+                true if self.is_memory() => Some(file.read_padded(&range)?),
+                true => file.read_from_page_cache(&range),
+                false => None,
+            };
+            match bytes {
+                Some(bytes) => Ok(bytes.into()),
+                None => self.readers.run(move || file.read_padded(&range).map(Bytes::from)).await,
+            }
+        })
     }
 
-    fn write(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        file.write_all_at(bytes, offset)
-    }
-
-    fn punch(&self, file: &File, range: Range<u64>) -> io::Result<()> {
-        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        Ok(fallocate(file, flags, range.start as i64, (range.end - range.start) as i64)?)
-    }
-
-    fn expect_pair(&self, file: &File, offset: u64) {
-        if let Some(pages) = &self.huge_pages {
-            pages.try_if_due(|| huge_pages::allocate(file, offset));
-        }
+    fn change(
+        &self,
+        file: BackingFile,
+        operations: Vec<Operation>,
+    ) -> LocalBoxFuture<'_, io::Result<()>> {
+        let bytes = |operation: &Operation| match operation {
+            Operation::Write(_, bytes) => bytes.len(),
+            Operation::Punch(_) => 0,
+            _ => INLINE_BYTES_MAX + 1,
+        };
+        let is_quick =
+            self.is_memory() && operations.iter().map(bytes).sum::<usize>() <= INLINE_BYTES_MAX;
+        let pages = self.huge_pages.clone();
+        let work = move || {
+            let _changing = file.begin_change();
+            operations.iter().try_for_each(|operation| {
+                if let (Operation::ExpectPair(offset), Some(pages)) = (operation, &pages) {
+                    pages.try_if_due(|| huge_pages::allocate(file.as_file(), *offset));
+                }
+                file.apply(operation)
+            })
+        };
+        Box::pin(async move { if is_quick { work() } else { self.writers.run(work).await } })
     }
 
     fn usage(&self) -> io::Result<Option<DiskUsage>> {

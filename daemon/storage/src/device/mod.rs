@@ -5,6 +5,6 @@ mod huge_pages;
 mod interface;
 mod local;
 
-pub use file::BackingFile;
+pub use file::{BackingFile, Operation};
 pub use interface::{Device, DiskUsage};
 pub use local::LocalDevice;

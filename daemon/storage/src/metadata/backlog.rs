@@ -75,8 +75,10 @@ impl Backlog {
         self.queue.borrow().front().map(|(serial, _)| *serial)
     }
 
-    /// Offers `take` the items, oldest first, until it declines one. Returns how many it took.
-    pub fn take_while(&self, mut take: impl FnMut(&[Key], BlockSet) -> bool) -> usize {
-        self.queue.borrow().iter().take_while(|(_, item)| take(&item.keys, item.blocks)).count()
+    /// Offers `take` the items after the first `skipped`, oldest first, until it declines one.
+    /// Returns how many it took.
+    pub fn take_while(&self, skipped: usize, mut take: impl FnMut(&[Key], BlockSet) -> bool) -> usize {
+        let queue = self.queue.borrow();
+        queue.range(skipped..).take_while(|(_, item)| take(&item.keys, item.blocks)).count()
     }
 }

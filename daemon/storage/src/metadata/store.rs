@@ -34,8 +34,8 @@ pub struct MetadataStore {
     overlay: RefCell<Overlay>,
     frozen: RefCell<Option<Frozen>>,
     database: RefCell<Database>,
-    /// A record that the next batch deletes.
-    spent: Cell<Option<Key>>,
+    /// Records that the next batch deletes.
+    spent: RefCell<Vec<Key>>,
     /// A bit for each table that may have records. Many stay empty, and are asked all the time.
     used_tables: Cell<u64>,
 }
@@ -60,7 +60,7 @@ impl MetadataStore {
             frozen: RefCell::default(),
             used_tables: Cell::new(if database.exists() { u64::MAX } else { 0 }),
             database: RefCell::new(database),
-            spent: Cell::new(None),
+            spent: RefCell::default(),
         };
         changes.into_iter().for_each(|batch| store.apply(batch));
         store.all()?.into_iter().for_each(|(key, item)| store.backlog.push(key.major, item));
@@ -172,7 +172,7 @@ impl MetadataStore {
 
     /// Deletes one of the daemon's own records with the next batch, which saves a write.
     pub fn delete_soon<R: Record>(&self, major: u64, minor: u64) {
-        self.spent.set(Some(Key::new(R::TABLE, Side::Own, major, minor)));
+        self.spent.borrow_mut().push(Key::new(R::TABLE, Side::Own, major, minor));
     }
 
     /// Fails if the disk is so full that what is left must be kept for deletions.
@@ -204,10 +204,10 @@ impl MetadataStore {
         }
         self.rotate_journal()?;
         self.drop_overtaken_reply(&mut changes)?;
-        let spent = self.spent.get().filter(|spent| changes.iter().all(|(key, _)| key != spent));
-        changes.extend(spent.map(|key| (key, None)));
+        // First, since the batch may put such a record again.
+        changes.splice(..0, self.spent.borrow().iter().map(|key| (*key, None)));
         self.journal.borrow_mut().append(&changes)?;
-        self.spent.set(None);
+        self.spent.borrow_mut().clear();
         self.apply(changes);
         Ok(())
     }

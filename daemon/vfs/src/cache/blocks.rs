@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::{Counter, KeyedLock, Result};
+use mayfly_base::{Counter, KeyedLock, Result, task};
 use mayfly_cluster::in_dataset;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Partition};
@@ -12,7 +12,8 @@ use mayfly_rpc::Rpc;
 use mayfly_server::api::Blocks;
 use mayfly_server::client;
 use mayfly_storage::blocks::{self, BlockSet};
-use mayfly_storage::chunks::{BlockRange, ChunkStore, Content, Extent};
+use mayfly_storage::chunks::{BlockRange, ChunkStore, Content, Extent, FileLock};
+use mayfly_storage::metadata::Side;
 
 use super::inode::CachedInode;
 use super::table::Cache;
@@ -84,38 +85,43 @@ impl BlockCache {
         let invalidations = file.state().blocks.invalidations;
         let bytes = self.fetch(file, &range).await?;
         self.count_fetched(file, range.bytes().start, bytes.len() as u64);
-        if file.state().blocks.invalidations == invalidations {
-            self.keep(file, &range, &bytes)
-        } else {
-            Ok(())
-        }
+        let Some(file) = self.cache.get(file.ino) else { return Ok(()) };
+        // If this is dropped, a write may overtake the bytes while the device still has them.
+        let (cache, waiter) = (self.cache.clone(), Rc::new(()));
+        let waiting = Rc::downgrade(&waiter);
+        task::finish(Box::pin(async move {
+            let is_current =
+                || waiting.strong_count() > 0 && file.state().blocks.invalidations == invalidations;
+            keep(&cache, &file, (&range, &bytes), is_current).await
+        }))
+        .await
     }
 
     /// Keeps the bytes that came with a file's first description, if they are sound and fit.
-    pub(super) fn keep_small_file(&self, file: &CachedInode, blocks: Blocks) {
+    pub(super) fn keep_small_file(&self, file: &Rc<CachedInode>, blocks: Blocks) {
         if let Some(range) =
             BlockRange::of_small_file(&file.attr()).filter(|_| file.state().hold.fresh)
-            && let Some(bytes) = blocks.verified()
+            && let Some(bytes) = blocks.unverified().verified()
+            && let Some(lock) = self.fills.try_lock((file.ino, 0))
         {
             self.count_fetched(file, 0, bytes.len() as u64);
-            _ = self.keep(file, &range, &bytes);
+            let (cache, file) = (self.cache.clone(), file.clone());
+            task::start(async move {
+                let (_lock, Ok(_traffic)) = (lock, file.traffic.try_read()) else { return };
+                let invalidations = file.state().blocks.invalidations;
+                let is_current = || file.state().blocks.invalidations == invalidations;
+                _ = keep(&cache, &file, (&range, &bytes), is_current).await;
+            });
         }
     }
 
-    fn keep(&self, file: &CachedInode, range: &BlockRange, bytes: &[u8]) -> Result<()> {
-        let state = file.state();
-        // Fetching a dataset's chunk may have stored it here.
-        if self.cache.is_stored_here(&state, range.chunk) {
-            return Ok(());
-        }
-        let (size, mapped) = (state.flushed_size(), state.mapped_blocks(range.chunk));
-        // Making space may evict from this very file.
-        drop(state);
-        self.chunks.cached.fill(range, bytes, size, mapped)
+    /// Waits until the device is not changing the backing file, and keeps it so.
+    pub(crate) async fn hold_still(&self, file: &CachedInode) -> FileLock {
+        self.chunks.files.share(Side::Own, file.ino).await
     }
 
     /// Lets the backing file reach the file's size, and notes whether it is complete.
-    pub(crate) fn fit_backing_file(&self, file: &CachedInode) -> Result<()> {
+    pub(crate) fn fit_backing_file(&self, file: &CachedInode, _still: &FileLock) -> Result<()> {
         let mut state = file.state_mut();
         let size = state.flushed_size();
         if state.blocks.complete_size == Some(size) {
@@ -163,4 +169,20 @@ impl BlockCache {
         }
         Ok(())
     }
+}
+
+/// Puts fetched bytes into the backing file. It must be awaited to its end.
+async fn keep(
+    cache: &Cache,
+    file: &CachedInode,
+    content: (&BlockRange, &Bytes),
+    is_current: impl Fn() -> bool,
+) -> Result<()> {
+    let (lock, chunk) = (cache.chunks.files.lock(Side::Own, file.ino).await, content.0.chunk);
+    // Fetching a dataset's chunk may have stored it here.
+    if !is_current() || cache.is_stored_here(&file.state(), chunk) {
+        return Ok(());
+    }
+    let (size, mapped) = (file.state().flushed_size(), file.state().mapped_blocks(chunk));
+    cache.chunks.cached.fill(&lock, content, size, mapped, is_current).await
 }

@@ -54,7 +54,7 @@ impl Mappings {
 
     /// If so, the file's backing file changes at any moment.
     pub fn is_writable(&self, ino: Ino) -> bool {
-        self.chunks.stored.is_mapped_for_writing(ino)
+        self.chunks.files.is_mapped_for_writing(ino)
     }
 
     /// Keeps a range of the backing file present and current; see `Request::Pin`.
@@ -112,6 +112,11 @@ impl Mappings {
         if twin.is_none() && (file.is_mapper() || self.mapper.try_become(file.ino).await?) {
             self.flusher.commit(file).await?;
             self.refresher.refresh_pins(file).await?;
+            // What the device is still writing would pass for the mapping's doing.
+            while self.chunks.files.is_changing(file.ino) {
+                drop(self.refresher.blocks.hold_still(file).await);
+                self.refresher.refresh_pins(file).await?;
+            }
             self.allocate(file, &range);
             self.mapper.watch(file, range).await
         } else if usage == PinUse::Expose {

@@ -80,7 +80,7 @@ impl Reader {
         if BlockRange::of_small_file(&attr).is_some() && !file.state().writes.is_queued() {
             // The read itself reports a failure.
             if self.cache.has_all(file, &whole) || self.blocks.fill(file, whole).await.is_ok() {
-                _ = self.blocks.fit_backing_file(file);
+                _ = self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await);
             }
         }
         self.cache.publish(file);
@@ -125,11 +125,14 @@ impl Reader {
         asked_bytes: u64,
     ) -> Result<Readable> {
         let (offset, mut end) = (range.start, range.start);
-        if let Some(first) = blocks::split(range.clone(), CHUNK_BYTES).next() {
+        while let Some(first) = blocks::split(range.clone(), CHUNK_BYTES).next() {
             if let Some(bytes) = self.obtain(file, &first, asked_bytes).await? {
                 return Ok(Readable::Fetched(bytes));
             }
-            self.blocks.fit_backing_file(file)?;
+            self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await)?;
+            if self.cache.has_all(file, &first) {
+                break;
+            }
         }
         for part in
             blocks::split(range, CHUNK_BYTES).take_while(|part| self.cache.has_all(file, part))
@@ -162,10 +165,20 @@ impl Reader {
             parts.push(match self.obtain(file, &part, asked_bytes).await? {
                 Some(bytes) => bytes,
                 None if has_sums(&part) => self.fetch_part(file, part).await?,
-                None => self.chunks.files.open(file.ino)?.read_padded(&part)?.into(),
+                None => self.read_present(file, part).await?,
             });
         }
         Ok(concatenate(parts))
+    }
+
+    /// Reads what the backing file has, or asks its owner if it has gone meanwhile.
+    async fn read_present(&self, file: &CachedInode, part: Range<u64>) -> Result<Bytes> {
+        let generation = file.state().blocks.generation;
+        match self.chunks.files.read_shown(file.ino, part.clone()).await {
+            Ok(bytes) if file.state().blocks.generation == generation => Ok(bytes),
+            Err(error) if self.cache.is_mapped_for_writing(file) => Err(error),
+            _ => self.fetch_part(file, part).await,
+        }
     }
 
     /// Gets a part of one chunk: its bytes, or `None` if the backing file has them now.

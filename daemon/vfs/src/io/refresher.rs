@@ -80,9 +80,9 @@ impl Refresher {
             let fills = stream::iter(ranges.clone().parts(before.1).filter(is_lacking))
                 .map(|part| self.blocks.fill(file, part));
             fills.buffer_unordered(fetches_in_flight).try_collect::<()>().await?;
-            let now = progress();
+            let (still, now) = (self.blocks.hold_still(file).await, progress());
             if !ranges.clone().parts(now.1).any(|part| is_lacking(&part)) {
-                self.blocks.fit_backing_file(file)?;
+                self.blocks.fit_backing_file(file, &still)?;
                 if let Some(pins) =
                     file.state_mut().pins.as_mut().filter(|pins| pins.ranges == ranges)
                 {

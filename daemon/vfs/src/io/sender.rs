@@ -133,7 +133,7 @@ impl Sender {
         let commit = !extents.iter().all(is_scanned);
         let call = WriteMapped {
             ino: file.ino,
-            batch: WriteBatch::remote(extents),
+            batch: WriteBatch::remote(self.rpc.workers(), extents).await,
             end,
             commit,
             append: None,

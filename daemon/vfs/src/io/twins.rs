@@ -36,7 +36,7 @@ impl TwinScanner {
         while start < end {
             // No write of this node's may be half way.
             let _turn = file.flushing.lock().await;
-            start = self.chunks.mapped.extend_twin(file.ino, start..end)?;
+            start = self.chunks.mapped.extend_twin(file.ino, start..end).await?;
             tokio::task::yield_now().await;
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::future::join_all;
-use mayfly_base::{Error, Result, ensure};
+use mayfly_base::{Error, Result, ThreadPool, ensure};
 use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::{Bulk, Router, Rpc};
@@ -197,7 +197,8 @@ impl Writer {
             self.refresher.refresh_exposed(&file, exposed).await;
             return Ok(end);
         }
-        let (end, batch) = (bytes.len() as u64, WriteBatch::remote(&[Extent::data(0, bytes)]));
+        let end = bytes.len() as u64;
+        let batch = WriteBatch::remote(self.rpc.workers(), &[Extent::data(0, bytes)]).await;
         let call = WriteMapped { ino, batch, end, commit: true, append: Some(op) };
         Ok(self.rpc.call(inode.mapper.ok_or(Errno::EIO)?, call).await?.0)
     }
@@ -206,7 +207,9 @@ impl Writer {
         &self,
         WriteMapped { ino, batch, end, commit, append }: WriteMapped,
     ) -> Result<(u64, Vec<Rank>)> {
-        let extents: Vec<Extent> = batch.unpack()?.into_iter().map(|(extent, _)| extent).collect();
+        // Not on the workers, where a later call could overtake it.
+        let extents = batch.unpack(&ThreadPool::default()).await?;
+        let extents = Vec::from_iter(extents.into_iter().map(|(extent, _)| extent));
         let file = self.holds.current(ino).await?;
         let (lock, mapper) = (self.mappings.locks.lock(ino).await, &self.mappings.mapper);
         let mut base = 0;

@@ -1,0 +1,35 @@
+//! What a primary sends to its replica.
+
+use mayfly_rpc::{Bulk, Call, Effect};
+use mayfly_storage::chunks::BlockRange;
+use mayfly_storage::metadata::Change;
+use rkyv::with::Skip;
+use rkyv::{Archive, Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+/// The reply says whether the replica has taken it.
+#[derive(Archive, Serialize, Deserialize, Default)]
+pub(super) struct Replicate {
+    pub(super) ranges: Vec<(BlockRange, Vec<u32>)>,
+    pub(super) records: Vec<Change>,
+    /// Without it, the replica refuses blocks that do not match their checksums. With it, it takes
+    /// those that were corrupt at the primary already.
+    pub(super) digest: Option<u64>,
+    #[rkyv(with = Skip)]
+    pub(super) bytes: Bulk,
+}
+
+impl Call for Replicate {
+    type Reply = bool;
+    const EFFECT: Effect = Effect::Urgent;
+
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        Some(&mut self.bytes)
+    }
+}
+
+pub(super) fn digest(bytes: &Bulk) -> u64 {
+    let mut hasher = Xxh3::new();
+    bytes.parts().iter().for_each(|part| hasher.update(part));
+    hasher.digest()
+}
