@@ -22,7 +22,7 @@ use crate::slurm::job_dirs::state_dir;
 use crate::slurm::job_result::Attempt;
 use crate::ui::logging;
 use crate::ui::options::{
-    Access, BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, KEEP_FOR_DEFAULT, LaunchOptions,
+    Access, BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, Encrypt, KEEP_FOR_DEFAULT, LaunchOptions,
     MEMORY_DEFAULT_BYTES, MonitoringOptions, StartOptions,
 };
 
@@ -46,6 +46,8 @@ pub(crate) struct Spec {
     pub(crate) capacity_bytes: Option<u64>,
     pub(crate) memory_bytes: u64,
     pub(crate) copies: u8,
+    pub(crate) threads: Option<u16>,
+    pub(crate) encrypt: Encrypt,
     pub(crate) deadline: Duration,
     /// How long nodes wait for each other, at the start and at the end.
     pub(crate) barrier_deadline: Duration,
@@ -166,6 +168,8 @@ impl Spec {
             capacity_bytes: options.capacity,
             memory_bytes: options.memory.unwrap_or(MEMORY_DEFAULT_BYTES),
             copies: options.copies,
+            threads: options.threads,
+            encrypt: options.encrypt.unwrap_or_default(),
             deadline: options.deadline.unwrap_or(DEADLINE_DEFAULT),
             barrier_deadline: BARRIER_DEADLINE_DEFAULT,
             job: None,

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::ValueEnum;
 use mayfly_base::typed;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 
 use crate::ui::options::{
-    BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, KEEP_FOR_DEFAULT, MEMORY_DEFAULT_BYTES,
+    BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, Encrypt, KEEP_FOR_DEFAULT, MEMORY_DEFAULT_BYTES,
     StartOptions, parse_capacity, parse_deadline, parse_keep_for, parse_memory,
 };
 use crate::ui::units;
@@ -25,7 +26,7 @@ pub(crate) const KEY_BYTES: usize = 32;
 
 const VERSION: &str = "1";
 const KEYS: &str = "version, scratch, capacity, memory, interface, host_suffix, ports, feature, \
-    deadline, barrier_deadline, stage_in_deadline, stage_out_deadline, keep_for";
+    deadline, barrier_deadline, stage_in_deadline, stage_out_deadline, keep_for, encrypt";
 /// How many ports a job's daemon tries, and its peers after it.
 const PORT_CANDIDATES: u32 = 8;
 
@@ -43,6 +44,7 @@ pub(crate) struct Site {
     pub(crate) stage_in_deadline: Duration,
     pub(crate) stage_out_deadline: Duration,
     pub(crate) keep_for: Duration,
+    pub(crate) encrypt: Encrypt,
 }
 
 impl Default for Site {
@@ -60,6 +62,7 @@ impl Default for Site {
             stage_in_deadline: Duration::from_secs(30 * 60),
             stage_out_deadline: Duration::from_secs(30 * 60),
             keep_for: KEEP_FOR_DEFAULT,
+            encrypt: Encrypt::All,
         }
     }
 }
@@ -126,6 +129,10 @@ impl Site {
             "barrier_deadline" => self.barrier_deadline = parse_duration(value)?,
             "stage_in_deadline" => self.stage_in_deadline = parse_duration(value)?,
             "stage_out_deadline" => self.stage_out_deadline = parse_duration(value)?,
+            "encrypt" => {
+                self.encrypt = Encrypt::from_str(value, true)
+                    .map_err(|_| format!("{value:?} is neither \"all\" nor \"control\""))?
+            }
             "keep_for" => self.keep_for = parse_keep_for(value)?,
             _ => return Err(format!("this mayfly reads version {VERSION}, not {value}")),
         }
@@ -173,6 +180,11 @@ impl Site {
             units::duration(self.keep_for)
         );
         options.keep_for = options.keep_for.or(Some(self.keep_for));
+        ensure!(
+            options.encrypt != Some(Encrypt::Control) || self.encrypt == Encrypt::Control,
+            "--encrypt control needs a trusted network, and this site's settings do not say that it has one"
+        );
+        options.encrypt = options.encrypt.or(Some(self.encrypt));
         Ok(())
     }
 }
@@ -261,11 +273,25 @@ mod tests {
             ("memory = [1]", "in quotes"),
             ("memory: 1G", "memory: 1G"),
             ("scratch = \"/twice\"", "duplicate"),
+            ("encrypt = \"none\"", "neither"),
             ("version = 2", "version"),
         ] {
             let error = Site::parse(format!("{PLAIN}{line}\n").as_bytes()).unwrap_err().to_string();
             assert!(error.starts_with("line 5: ") && error.contains(named), "{error}");
         }
+    }
+
+    #[test]
+    fn only_the_site_can_allow_file_data_in_the_clear() {
+        let settle = |line: &str, encrypt| {
+            let site = Site::parse(format!("{PLAIN}{line}").as_bytes()).unwrap();
+            let mut options =
+                StartOptions { encrypt, ..crate::slurm::comment::parse(b"", &[], 1).unwrap() };
+            site.limit(&mut options).ok().and(options.encrypt)
+        };
+        let asked = [None, Some(Encrypt::All), Some(Encrypt::Control)];
+        assert_eq!(asked.map(|it| settle("", it)), [asked[1], asked[1], None]);
+        assert_eq!(asked.map(|it| settle("encrypt = control", it)), [asked[2], asked[1], asked[2]]);
     }
 
     #[test]

@@ -36,6 +36,17 @@ pub(crate) enum Access {
     Both,
 }
 
+/// What travels encrypted between nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Encrypt {
+    /// Everything
+    #[default]
+    All,
+    /// All but long runs of file data. Only for a network that you trust
+    Control,
+}
+
 // The options of `run`, `up` and `doctor`. A doc comment here would become their help.
 #[derive(Args)]
 pub(crate) struct LaunchOptions {
@@ -81,6 +92,14 @@ pub(crate) struct StartOptions {
     /// How many nodes hold each name and byte
     #[arg(long, value_name = "1|2", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
     pub(crate) copies: u8,
+
+    /// Threads that move each daemon's file data [default: one for each core, up to 16]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub(crate) threads: Option<u16>,
+
+    /// What to encrypt between nodes [default: all]
+    #[arg(long, value_name = "WHAT", value_enum)]
+    pub(crate) encrypt: Option<Encrypt>,
 
     /// How long a node may be silent before calls that need it fail with EIO [default: 20s]
     #[arg(long, value_name = "TIME", value_parser = parse_deadline)]

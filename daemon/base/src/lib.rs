@@ -6,6 +6,7 @@
 mod background;
 pub mod clock;
 mod counter;
+pub mod disk_wait;
 mod error;
 pub mod io;
 mod keyed_lock;

@@ -18,6 +18,11 @@ pub fn is_zombie(pid: i32) -> bool {
     stat(pid).is_some_and(|stat| stat.state == 'Z')
 }
 
+/// Whether the process's first thread is in an uninterruptible sleep, as for a disk.
+pub(crate) fn is_blocked_in_kernel(pid: i32) -> bool {
+    stat(pid).is_some_and(|stat| stat.state == 'D')
+}
+
 /// When the process started, in clock ticks since boot; `None` once it has ended.
 pub fn start_time(pid: i32) -> Option<u64> {
     let stat = stat(pid)?;

@@ -3,10 +3,10 @@
 //! [`Placement`] hashes names and chunks to partitions. The [`ClusterMap`] says which nodes hold
 //! each partition.
 
+mod layout;
 mod map;
 mod placement;
 
+pub use layout::{ChunkMap, Layout};
 pub use map::{ClusterMap, Epoch};
-pub use placement::{
-    ChunkMap, FIRST_NAME_HASH, Layout, Placement, in_dataset, name_hash, next_dataset_id,
-};
+pub use placement::{FIRST_NAME_HASH, Placement, in_dataset, name_hash, next_dataset_id};

@@ -3,12 +3,10 @@
 //! Hashes map to partitions in order, so a directory that is read partition by partition is sorted
 //! by hash, and a hash serves as a listing's cursor.
 
-use std::ops::Range;
-
-use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{Ino, Partition};
-use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::layout::{ChunkMap, Layout};
 
 /// Cursors below this one stand for the start of a listing, `.` and `..`.
 pub const FIRST_NAME_HASH: u64 = 2;
@@ -30,17 +28,6 @@ pub fn next_dataset_id(ino: Ino) -> Ino {
 /// A name's place in its directory. One more than it still fits a positive `off_t`.
 pub fn name_hash(directory: Ino, name: &[u8]) -> u64 {
     (xxh3_64_with_seed(name, directory.0) >> (64 - NAME_HASH_BITS)).max(FIRST_NAME_HASH)
-}
-
-/// How a file's chunks are spread over the partitions. It is part of the inode.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layout {
-    /// Chunk 0 lives with the inode, so that a small file needs one daemon. From chunk 2 on, each
-    /// pair has one owner.
-    ///
-    /// Pairs are dealt out in rounds, one to each partition, so that a long write keeps all evenly
-    /// busy and full. Where a round starts is hashed, so that no stride keeps meeting the same one.
-    Hashed,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,43 +64,7 @@ impl Placement {
     }
 
     pub fn chunks(self, ino: Ino, layout: Layout) -> ChunkMap {
-        ChunkMap { placement: self, ino, layout }
-    }
-}
-
-/// The owners of one file's chunks.
-#[derive(Clone, Copy, Debug)]
-pub struct ChunkMap {
-    placement: Placement,
-    ino: Ino,
-    layout: Layout,
-}
-
-impl ChunkMap {
-    pub fn owner(self, chunk: u64) -> Partition {
-        let (Layout::Hashed, ino) = (self.layout, self.ino);
-        if chunk == 0 {
-            return ino.partition();
-        }
-        let (pair, count) =
-            (chunk / (PAIR_BYTES / CHUNK_BYTES), u64::from(self.placement.partitions));
-        let first = xxh3_64_with_seed(&(pair / count).to_le_bytes(), ino.0) % count;
-        Partition(((first + pair) % count) as u16)
-    }
-
-    /// The partitions that may hold any of these bytes.
-    pub fn owners(self, bytes: Range<u64>) -> Vec<Partition> {
-        if bytes.is_empty() {
-            return Vec::new();
-        }
-        let chunks = bytes.start / CHUNK_BYTES..bytes.end.div_ceil(CHUNK_BYTES);
-        if chunks.end - chunks.start > 4 * u64::from(self.placement.partitions) {
-            return self.placement.partitions().collect();
-        }
-        let mut owners: Vec<Partition> = chunks.map(|chunk| self.owner(chunk)).collect();
-        owners.sort_unstable();
-        owners.dedup();
-        owners
+        ChunkMap { partitions: self.partitions, ino, layout }
     }
 }
 

@@ -1,7 +1,11 @@
 //! File data that travels beside a message, without a copy.
 
-use bytes::Bytes;
+use std::io;
+
+use bytes::{BufMut, Bytes};
+use mayfly_base::shared_memory::StreamBuffer;
 use mayfly_base::{Error, Result};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// It arrives from another daemon as one part.
 #[derive(Clone, Debug, Default)]
@@ -43,4 +47,23 @@ impl Bulk {
     pub fn take_all(&mut self) -> Result<Bytes> {
         self.take(self.len())
     }
+}
+
+/// Reads `length` bytes, into `buffer` if there is one.
+pub(crate) async fn read_bulk(
+    reader: &mut (impl AsyncRead + Unpin),
+    length: usize,
+    buffer: Option<StreamBuffer>,
+) -> io::Result<Bytes> {
+    if let Some(mut buffer) = buffer {
+        reader.read_exact(&mut buffer).await?;
+        return Ok(Bytes::from_owner(buffer));
+    }
+    let mut bytes = Vec::with_capacity(length).limit(length);
+    while bytes.has_remaining_mut() {
+        if reader.read_buf(&mut bytes).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(bytes.into_inner().into())
 }

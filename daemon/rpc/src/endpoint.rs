@@ -68,6 +68,11 @@ impl Endpoint {
         self.config.deadline * 2 / 3
     }
 
+    /// After so much silence a peer is asked for a sign of life.
+    pub(crate) fn tick(&self) -> Duration {
+        self.config.deadline / 10
+    }
+
     /// Fails if `rank` is down.
     pub(crate) fn check(&self, rank: Rank) -> Result<()> {
         self.down.borrow().get(&rank).cloned().map_or(Ok(()), Err)

@@ -1,7 +1,7 @@
 //! Frames: a header, an rkyv message, and bulk bytes outside the archive.
 //!
 //! A checksum covers the header and the message. Bulk bytes are file data, whose block checksums
-//! travel in the message.
+//! travel in the message. They follow the message, or come over the lane that the header names.
 
 use std::io;
 
@@ -9,14 +9,15 @@ use bytes::{Buf, BufMut, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::bulk::Bulk;
+use crate::bulk::{Bulk, read_bulk};
 use mayfly_base::clock::Stamp;
-use mayfly_base::shared_memory::StreamPool;
+use mayfly_base::shared_memory::{StreamBuffer, StreamPool};
 use mayfly_cluster::Epoch;
 
 pub(crate) const MESSAGE_BYTES_MAX: usize = 16 << 20;
 pub(crate) const BULK_BYTES_MAX: usize = 16 << 20;
 const HEADER_BYTES: usize = 62;
+const NO_LANE: u8 = u8::MAX;
 /// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
 const STREAMED_BYTES_MIN: usize = 256 << 10;
 
@@ -38,6 +39,10 @@ pub(crate) struct Frame {
     pub(crate) stamp: Stamp,
     /// In a request, how many replies have arrived on its connection. It wraps around.
     pub(crate) received: u32,
+    /// In a request: all that its caller had to send again on this connection have gone before.
+    pub(crate) follows_repeats: bool,
+    /// The lane that carries the bulk bytes, and how many they are. `bulk` is then empty.
+    pub(crate) parcel: Option<(u8, usize)>,
     pub(crate) message: Bytes,
     pub(crate) bulk: Bulk,
 }
@@ -55,7 +60,7 @@ impl Frame {
     pub(crate) fn put_head(&self, bytes: &mut Vec<u8>) {
         let start = bytes.len();
         bytes.put_u32_le(self.message.len() as u32);
-        bytes.put_u32_le(self.bulk.len() as u32);
+        bytes.put_u32_le(self.parcel.map_or(self.bulk.len(), |(_, length)| length) as u32);
         bytes.put_u64_le(self.id);
         bytes.put_u64_le(self.lease_epoch);
         bytes.put_u64_le(self.clock_us);
@@ -63,7 +68,8 @@ impl Frame {
         bytes.put_u32_le(self.received);
         bytes.put_u32_le(self.call);
         bytes.put_u32_le(self.epoch.0);
-        bytes.put_u16_le(self.flag.into());
+        bytes.put_u8(u8::from(self.flag) | u8::from(self.follows_repeats) << 1);
+        bytes.put_u8(self.parcel.map_or(NO_LANE, |(lane, _)| lane));
         bytes.put_u64_le(xxh3_64_with_seed(&self.message, xxh3_64(&bytes[start..])));
         bytes.extend_from_slice(&self.message);
     }
@@ -83,30 +89,27 @@ impl Frame {
             (fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
         let (stamp, received) = (fields.get_u64_le(), fields.get_u32_le());
         let (call, epoch) = (fields.get_u32_le(), Epoch(fields.get_u32_le()));
-        let flag = fields.get_u16_le();
+        let (flags, lane) = (fields.get_u8(), fields.get_u8());
         if message_bytes > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
             return Err(invalid("a frame is larger than the limit"));
         }
-        let message = read_bytes(reader, message_bytes).await?;
+        let message = read_bulk(reader, message_bytes, None).await?;
         if fields.get_u64_le() != xxh3_64_with_seed(&message, xxh3_64(&header[..HEADER_BYTES - 8]))
         {
             return Err(invalid("a frame does not match its checksum"));
         }
-        let bulk = match pool
-            .filter(|_| bulk_bytes >= STREAMED_BYTES_MIN)
-            .and_then(|pool| pool.take(bulk_bytes))
-        {
-            Some(mut buffer) => {
-                reader.read_exact(&mut buffer).await?;
-                Bytes::from_owner(buffer)
-            }
-            None => read_bytes(reader, bulk_bytes).await?,
+        let parcel = (lane != NO_LANE).then_some((lane, bulk_bytes));
+        let bulk = match parcel {
+            Some(_) => Bytes::new(),
+            None => read_bulk(reader, bulk_bytes, buffer_for(pool, bulk_bytes)).await?,
         };
         Ok(Frame {
             id,
             call,
             epoch,
-            flag: flag != 0,
+            flag: flags & 1 != 0,
+            follows_repeats: flags & 2 != 0,
+            parcel,
             lease_epoch,
             clock_us,
             stamp,
@@ -117,12 +120,6 @@ impl Frame {
     }
 }
 
-async fn read_bytes(reader: &mut (impl AsyncRead + Unpin), length: usize) -> io::Result<Bytes> {
-    let mut bytes = Vec::with_capacity(length).limit(length);
-    while bytes.has_remaining_mut() {
-        if reader.read_buf(&mut bytes).await? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-    }
-    Ok(bytes.into_inner().into())
+pub(crate) fn buffer_for(pool: Option<&StreamPool>, bulk_bytes: usize) -> Option<StreamBuffer> {
+    pool.filter(|_| bulk_bytes >= STREAMED_BYTES_MIN)?.take(bulk_bytes)
 }

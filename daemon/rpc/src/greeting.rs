@@ -4,11 +4,13 @@ use std::io;
 
 use mayfly_base::Wire;
 use mayfly_protocol::{Rank, VERSION};
+use ring::rand::{SystemRandom, generate};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
 use crate::endpoint::{Config, Endpoint};
 use crate::frame::Frame;
+use crate::lanes::LaneKey;
 use crate::transport::Connection;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy)]
@@ -23,6 +25,7 @@ pub(crate) struct Greeting {
     pub(crate) serial: u64,
     /// See [`Endpoint::clock_us`].
     pub(crate) clock_us: u64,
+    pub(crate) lane_key: LaneKey,
 }
 
 /// Speaks first, on this daemon's connection number `serial` to `rank`.
@@ -32,7 +35,7 @@ pub(crate) async fn greet_server(
     rank: Rank,
     serial: u64,
 ) -> io::Result<Greeting> {
-    send(local, connection, rank, serial).await?;
+    send(local, connection, rank, serial, LaneKey::default()).await?;
     let theirs = receive(connection).await?;
     if theirs.rank != rank {
         return Err(io::Error::other(format!("node {} answers at its address", theirs.rank)));
@@ -40,13 +43,15 @@ pub(crate) async fn greet_server(
     admit(local, theirs)
 }
 
+/// Returns the caller's greeting, with the key that it has been given.
 pub(crate) async fn greet_caller(
     local: &Endpoint,
     connection: &mut Connection,
 ) -> io::Result<Greeting> {
-    let theirs = receive(connection).await?;
-    send(local, connection, theirs.rank, theirs.serial).await?;
-    admit(local, theirs)
+    let (theirs, lane_key) = (receive(connection).await?, generate(&SystemRandom::new()));
+    let lane_key = lane_key.map_err(|_| io::Error::other("no random numbers"))?.expose();
+    send(local, connection, theirs.rank, theirs.serial, lane_key).await?;
+    admit(local, Greeting { lane_key, ..theirs })
 }
 
 async fn send(
@@ -54,9 +59,11 @@ async fn send(
     connection: &mut Connection,
     to: Rank,
     serial: u64,
+    lane_key: LaneKey,
 ) -> io::Result<()> {
     let Config { rank, store_id, incarnation, .. } = local.config;
-    let greeting = Greeting { rank, to, store_id, incarnation, serial, clock_us: local.clock_us() };
+    let greeting =
+        Greeting { rank, to, store_id, incarnation, serial, clock_us: local.clock_us(), lane_key };
     let frame = Frame { id: VERSION.into(), message: greeting.encode().into(), ..Frame::default() };
     let mut bytes = Vec::new();
     frame.put_head(&mut bytes);

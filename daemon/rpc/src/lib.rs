@@ -2,14 +2,17 @@
 //!
 //! A part defines a [`Call`], adds its handler to the [`Router`], and makes calls through [`Rpc`].
 //! A daemon connects to a peer when it first needs it, so connections follow use and an idle
-//! instance is silent. Each direction has its own connection, with many calls in flight.
+//! instance is silent. Each direction has its own control connection, with many calls in flight,
+//! and lanes for their file data.
 
 mod bulk;
 mod call;
+mod condition;
 mod endpoint;
 mod expiry;
 mod frame;
 mod greeting;
+mod lanes;
 mod lease;
 mod link;
 mod listener;

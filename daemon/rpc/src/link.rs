@@ -14,13 +14,14 @@ use std::time::Duration;
 use mayfly_base::{Counter, Error, Result};
 use mayfly_protocol::Rank;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use crate::call::{Ping, encode_request};
 use crate::endpoint::Endpoint;
 use crate::expiry::ServerClock;
 use crate::frame::Frame;
-use crate::greeting::greet_server;
+use crate::greeting::{Greeting, greet_server};
+use crate::lanes::Lanes;
 use crate::lease::Leases;
 use crate::outbox::Outbox;
 use crate::transport::Connection;
@@ -38,6 +39,8 @@ pub(crate) struct Link {
     outbox: RefCell<Option<Rc<Outbox>>>,
     is_driven: Cell<bool>,
     heard: Cell<Option<Instant>>,
+    /// Its silence until then was due to a disk.
+    excused: Cell<Option<Instant>>,
     busy: Notify,
     /// The peer's address that worked last.
     candidate: Cell<usize>,
@@ -53,7 +56,7 @@ struct Pending {
 
 impl Link {
     pub(crate) fn new(local: Rc<Endpoint>, leases: Rc<Leases>, peer: Rank) -> Link {
-        let (pending, ids, connections, outbox, is_driven, heard, busy, candidate) =
+        let (pending, ids, connections, outbox, is_driven, heard, excused, busy, candidate) =
             Default::default();
         Link {
             local,
@@ -65,6 +68,7 @@ impl Link {
             outbox,
             is_driven,
             heard,
+            excused,
             busy,
             candidate,
         }
@@ -135,7 +139,7 @@ impl Link {
     /// Since when the peer has owed an answer without sending anything.
     fn silent_since(&self) -> Option<Instant> {
         let oldest = self.pending.borrow().first_key_value().map(|(_, pending)| pending.asked);
-        oldest.map(|asked| asked.max(self.heard.get().unwrap_or(asked)))
+        oldest.and(oldest.max(self.heard.get()).max(self.excused.get()))
     }
 
     fn silence_max(&self) -> Duration {
@@ -153,7 +157,7 @@ impl Link {
 
     /// Returns when the peer has been silent too long. Pings tell a slow call from a dead peer.
     async fn watch(&self) {
-        let tick = self.local.config.deadline / 10;
+        let tick = self.local.tick();
         loop {
             let silence = self.silent_since().map_or(Duration::ZERO, |since| since.elapsed());
             if silence >= self.silence_max() {
@@ -163,11 +167,18 @@ impl Link {
             } else if self.pending.borrow().is_empty() {
                 self.busy.notified().await;
             }
-            sleep(tick).await;
+            let (due, transport) = (Instant::now() + tick, &self.local.config.transport);
+            let is_held_up = silence >= 2 * tick
+                && timeout_at(due, transport.is_held_up(self.peer)).await == Ok(true);
+            sleep_until(due).await;
+            // Nor is the peer to blame for a time in which this daemon stood still.
+            if is_held_up || due.elapsed() > 2 * tick {
+                self.excused.set(Some(Instant::now()));
+            }
         }
     }
 
-    async fn connect(&self) -> io::Result<(Connection, ServerClock)> {
+    async fn connect(&self) -> io::Result<(Connection, Greeting)> {
         let config = &self.local.config;
         let candidates = config.transport.candidates(self.peer);
         let mut failure = io::Error::other("it has no address");
@@ -177,7 +188,7 @@ impl Link {
                 let serial = self.connections.next();
                 let greeting =
                     greet_server(&self.local, &mut connection, self.peer, serial).await?;
-                Ok::<_, io::Error>((connection, ServerClock::new(greeting.clock_us)))
+                Ok::<_, io::Error>((connection, greeting))
             };
             match timeout(config.deadline / 4, attempt).await {
                 Ok(Ok(connection)) => {
@@ -191,36 +202,68 @@ impl Link {
         Err(failure)
     }
 
-    async fn converse(&self) -> io::Result<Infallible> {
-        let (Connection { mut reader, writer }, clock) = self.connect().await?;
-        let (config, outbox, received) =
-            (&self.local.config, Rc::new(Outbox::default()), Cell::new(0u32));
+    async fn converse(self: &Rc<Self>) -> io::Result<Infallible> {
+        let (Connection { mut reader, writer }, greeting) = self.connect().await?;
+        let (config, clock) = (&self.local.config, ServerClock::new(greeting.clock_us));
+        let (outbox, lanes) =
+            (Rc::new(Outbox::default()), Lanes::new(config.transport.lane_limits()));
         self.pending.borrow().values().for_each(|pending| outbox.push(pending.request.clone()));
         *self.outbox.borrow_mut() = Some(outbox.clone());
+        let (last_repeat, repeats_left) = (self.ids.get(), Cell::new(self.pending.borrow().len()));
+        let received = Cell::new(0u32);
         let complete = |request: &mut Frame| {
             request.clock_us = clock.least_at(self.soonest_failure(request));
             (request.stamp, request.received) = (config.clock.now(), received.get());
-            request.epoch = config.map.epoch();
+            (request.epoch, request.follows_repeats) =
+                (config.map.epoch(), repeats_left.get() == 0);
+            repeats_left.update(|left| left - usize::from(request.id <= last_repeat));
         };
         let receive = async {
             loop {
                 let reply = Frame::read(&mut reader, config.buffers.as_ref()).await?;
-                let now = Instant::now();
-                self.heard.set(Some(now));
-                config.clock.observe(reply.stamp);
-                clock.note(reply.clock_us, now);
+                clock.note(reply.clock_us, Instant::now());
+                lanes.keep_up(self.local.tick()).await;
                 received.update(|count| count.wrapping_add(1));
-                let pending = self.pending.borrow_mut().remove(&reply.id);
-                if let Some(pending) = pending {
-                    self.leases.renew(self.peer, reply.lease_epoch, pending.asked);
-                    _ = pending.reply.send(Ok(reply));
-                }
+                self.take_reply(reply, &lanes)?;
             }
+        };
+        let grow = async {
+            let open = || config.transport.open_lane(self.peer, self.candidate.get());
+            if let Err(error) = lanes.grow(config.rank, &greeting.lane_key, open).await {
+                tracing::debug!("link to node {}: {error}", self.peer);
+            }
+            std::future::pending().await
         };
         tokio::select! {
             biased;
-            failure = outbox.write_to(writer, complete) => failure,
+            failure = outbox.write_to(&lanes, writer, complete) => failure,
             failure = receive => failure,
+            failure = lanes.failure() => Err(failure),
+            failure = grow => failure,
+        }
+    }
+
+    fn take_reply(self: &Rc<Self>, reply: Frame, lanes: &Rc<Lanes>) -> io::Result<()> {
+        self.local.config.clock.observe(reply.stamp);
+        let asked = self.pending.borrow().get(&reply.id).map(|pending| pending.asked);
+        asked.inspect(|asked| self.leases.renew(self.peer, reply.lease_epoch, *asked));
+        lanes.note(reply.parcel.map_or(reply.bulk.len(), |(_, length)| length));
+        let Some(parcel) = reply.parcel else {
+            self.deliver(reply);
+            return Ok(());
+        };
+        let this = self.clone();
+        let deliver = move |bulk| {
+            this.deliver(Frame { bulk, ..reply });
+            Ok(())
+        };
+        lanes.receive(parcel, self.local.config.buffers.as_ref(), deliver)
+    }
+
+    fn deliver(&self, reply: Frame) {
+        self.heard.set(Some(Instant::now()));
+        if let Some(pending) = self.pending.borrow_mut().remove(&reply.id) {
+            _ = pending.reply.send(Ok(reply));
         }
     }
 }

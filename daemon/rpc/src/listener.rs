@@ -3,25 +3,27 @@
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::io;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::LocalBoxFuture;
 use mayfly_base::task;
 use mayfly_protocol::Rank;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, Semaphore};
-use tokio::task::{spawn_local, yield_now};
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use crate::endpoint::Endpoint;
 use crate::expiry::Expiry;
 use crate::frame::Frame;
 use crate::greeting::{Greeting, greet_caller};
+use crate::lanes::{LaneKey, Lanes, TICKET_BYTES};
 use crate::lease::Leases;
 use crate::reply_cache::{Channel, ReplyCache};
 use crate::router::Router;
-use crate::transport::{Connection, Handshake};
+use crate::transport::{Arrival, Connection, Lane};
 
 /// Connections that have not proved themselves yet.
 const STRANGERS_MAX: usize = 512;
@@ -29,9 +31,6 @@ const STRANGERS_MAX: usize = 512;
 const CALLS_PER_PEER_MAX: usize = 1 << 16;
 /// They also wait while the replies that it has yet to read take this part of `--memory`.
 const MEMORY_PER_REPLY_BYTE: u64 = 64;
-/// After such a request its reply leaves, and all else has a turn, before the next is read. The next
-/// is mostly there already, and until they are answered neither this peer's writers nor ours go on.
-const LONG_REQUEST_BYTES: usize = 512 << 10;
 const RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) struct Listener {
@@ -46,6 +45,8 @@ pub(crate) struct Listener {
 pub(crate) struct Caller {
     /// The incarnation and serial number of its newest connection.
     newest: Cell<(u32, u64)>,
+    /// Of that connection.
+    lanes: RefCell<(LaneKey, Weak<Lanes>)>,
     /// Ends the connection before that one.
     superseded: Notify,
     pub(crate) replies: RefCell<Rc<ReplyCache>>,
@@ -82,7 +83,10 @@ impl Listener {
         let strangers = Arc::new(Semaphore::new(STRANGERS_MAX));
         while let Ok(stranger) = strangers.clone().acquire_owned().await {
             match self.local.config.transport.accept().await {
-                Ok(handshake) => _ = spawn_local(self.clone().serve(handshake, stranger)),
+                Ok(Arrival::Control(handshake)) => {
+                    _ = spawn_local(self.clone().serve(handshake, stranger))
+                }
+                Ok(Arrival::Lane(lane)) => _ = spawn_local(self.clone().admit(lane, stranger)),
                 Err(error) => {
                     tracing::warn!("cannot accept a peer: {error}");
                     sleep(RETRY).await;
@@ -91,7 +95,21 @@ impl Listener {
         }
     }
 
-    async fn serve(self: Rc<Self>, handshake: Handshake, stranger: impl Sized) {
+    async fn admit(self: Rc<Self>, lane: Lane, _stranger: impl Sized) {
+        let ticket = timeout(self.local.config.deadline / 4, lane.receive(TICKET_BYTES, None));
+        let Ok(Ok(ticket)) = ticket.await else { return };
+        let rank = Rank(u16::from_le_bytes([ticket[0], ticket[1]]));
+        let lanes = self.callers.borrow().get(&rank).map(|caller| caller.lanes.borrow().clone());
+        if let Some((key, lanes)) = lanes.and_then(|(key, lanes)| Some((key, lanes.upgrade()?))) {
+            lanes.admit(&key, &ticket, lane);
+        }
+    }
+
+    async fn serve(
+        self: Rc<Self>,
+        handshake: LocalBoxFuture<'_, io::Result<Connection>>,
+        stranger: impl Sized,
+    ) {
         let greet = async {
             let mut connection = handshake.await?;
             io::Result::Ok((greet_caller(&self.local, &mut connection).await?, connection))
@@ -110,13 +128,15 @@ impl Listener {
     }
 
     async fn answer_calls(
-        &self,
+        self: &Rc<Self>,
         greeting: Greeting,
         Connection { mut reader, writer }: Connection,
     ) -> io::Result<Infallible> {
         let (config, from) = (&self.local.config, greeting.rank);
         let (caller, channel) = (self.caller(from), Rc::new(Channel::default()));
         caller.switch_to(&greeting)?;
+        let lanes = Lanes::new(config.transport.lane_limits());
+        caller.lanes.replace((greeting.lane_key, Rc::downgrade(&lanes)));
         let receive = async {
             loop {
                 channel
@@ -127,16 +147,31 @@ impl Listener {
                     sleep(RETRY).await;
                 }
                 let request = Frame::read(&mut reader, None).await?;
+                lanes.keep_up(self.local.tick()).await;
                 // Most calls are answered at once, and the writer below has its turn next.
                 channel.outbox.expect_poll();
                 self.leases.note_request(from);
                 config.clock.observe(request.stamp);
-                let is_long = request.bulk.len() >= LONG_REQUEST_BYTES;
-                if caller.replies.borrow().admit(&request, &channel) {
-                    self.start_call(from, &caller, request)?;
-                    if is_long {
-                        yield_now().await;
+                let is_new = caller.replies.borrow().is_new(&request, &channel);
+                let channel = Rc::downgrade(&channel);
+                match request.parcel {
+                    Some(parcel) => {
+                        let (this, caller, serial) =
+                            (self.clone(), caller.clone(), caller.newest.get());
+                        lanes.receive(parcel, None, move |bulk| {
+                            match is_new && caller.newest.get() == serial {
+                                true => this.start_call(
+                                    from,
+                                    &caller,
+                                    channel,
+                                    Frame { bulk, ..request },
+                                ),
+                                false => Ok(()),
+                            }
+                        })?;
                     }
+                    None if is_new => self.start_call(from, &caller, channel, request)?,
+                    None => {}
                 }
             }
         };
@@ -148,11 +183,18 @@ impl Listener {
             biased;
             () = caller.superseded.notified() => Err(io::ErrorKind::ConnectionAborted.into()),
             failure = receive => failure,
-            failure = channel.outbox.write_to(writer, complete) => failure,
+            failure = channel.outbox.write_to(&lanes, writer, complete) => failure,
+            failure = lanes.failure() => Err(failure),
         }
     }
 
-    fn start_call(&self, from: Rank, caller: &Caller, request: Frame) -> io::Result<()> {
+    fn start_call(
+        &self,
+        from: Rank,
+        caller: &Caller,
+        channel: Weak<Channel>,
+        request: Frame,
+    ) -> io::Result<()> {
         let local = self.local.clone();
         local.counters.calls_served.add(1);
         let replies = Rc::downgrade(&caller.replies.borrow());
@@ -161,9 +203,9 @@ impl Listener {
         let request = Some(request).filter(|request| request.epoch == local.config.map.epoch());
         let Some(reply) = request.and_then(|request| self.router.answer(from, request, expiry))
         else {
-            caller.replies.borrow().forget(id);
             return Err(io::Error::new(io::ErrorKind::InvalidData, "a request is not valid"));
         };
+        caller.replies.borrow().admit(id, channel);
         let at_work = caller.at_work.clone();
         task::start(async move {
             let reply = Frame { id, ..reply.await };

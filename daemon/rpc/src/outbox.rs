@@ -3,14 +3,15 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::io;
-use std::task::{Poll, Waker};
+use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
+use crate::condition::Condition;
 use crate::frame::Frame;
+use crate::lanes::Lanes;
 
 /// Heads and small parts are copied together, up to this size, to share a record and a packet.
 const GATHERED_BYTES_MAX: usize = 16 << 10;
@@ -18,32 +19,11 @@ const GATHERED_BYTES_MAX: usize = 16 << 10;
 #[derive(Default)]
 pub(crate) struct Outbox {
     frames: RefCell<VecDeque<Frame>>,
+    /// Those that wait for a lane, and that others overtake.
+    parked: RefCell<VecDeque<Frame>>,
     queued_bytes: Cell<usize>,
     filled: Condition,
     emptied: Condition,
-}
-
-/// Something that one task waits for. Every call passes here, and a `Notify` takes a lock.
-#[derive(Default)]
-struct Condition(Cell<Option<Waker>>);
-
-impl Condition {
-    fn signal(&self) {
-        if let Some(waiter) = self.0.take() {
-            waiter.wake();
-        }
-    }
-
-    fn wait_for(&self, holds: impl Fn() -> bool) -> impl Future<Output = ()> {
-        poll_fn(move |context| {
-            if holds() {
-                return Poll::Ready(());
-            }
-            let known = self.0.take().filter(|known| known.will_wake(context.waker()));
-            self.0.set(Some(known.unwrap_or_else(|| context.waker().clone())));
-            Poll::Pending
-        })
-    }
 }
 
 impl Outbox {
@@ -55,7 +35,7 @@ impl Outbox {
 
     /// Says that [`Outbox::write_to`] is about to be polled, and need not be woken.
     pub(crate) fn expect_poll(&self) {
-        self.filled.0.take();
+        self.filled.expect_poll();
     }
 
     /// Waits until no more than `bytes` are queued.
@@ -63,17 +43,49 @@ impl Outbox {
         self.emptied.wait_for(|| self.queued_bytes.get() <= bytes).await;
     }
 
+    fn note_sent(&self, bytes: usize) {
+        self.queued_bytes.update(|queued| queued - bytes);
+        self.emptied.signal();
+    }
+
+    /// The next frame that can leave. If its file data takes a lane, that is on its way already.
+    fn next(self: &Rc<Self>, lanes: &Rc<Lanes>) -> Option<Frame> {
+        loop {
+            if !self.parked.borrow().is_empty()
+                && let Some(lane) = lanes.free()
+            {
+                let mut frame = self.parked.borrow_mut().pop_front()?;
+                let (bulk, this) = (std::mem::take(&mut frame.bulk), self.clone());
+                let length = bulk.len();
+                lanes.send(lane, bulk, move || {
+                    this.note_sent(length);
+                    this.filled.signal();
+                });
+                return Some(Frame { parcel: Some((lane, length)), ..frame });
+            }
+            let frame = self.frames.borrow_mut().pop_front()?;
+            if !lanes.note(frame.bulk.len()) {
+                return Some(frame);
+            }
+            self.parked.borrow_mut().push_back(frame);
+        }
+    }
+
     /// Writes frames until the connection fails. `complete` fills in each just before it leaves.
     pub(crate) async fn write_to(
-        &self,
+        self: &Rc<Self>,
+        lanes: &Rc<Lanes>,
         mut writer: impl AsyncWrite + Unpin,
         complete: impl Fn(&mut Frame),
     ) -> io::Result<Infallible> {
-        let next = || self.frames.borrow_mut().pop_front();
+        let has_next = || {
+            !self.frames.borrow().is_empty()
+                || !self.parked.borrow().is_empty() && lanes.free().is_some()
+        };
         let mut gathered = Vec::new();
         loop {
-            self.filled.wait_for(|| self.queued_bytes.get() > 0).await;
-            while let Some(mut frame) = next() {
+            self.filled.wait_for(has_next).await;
+            while let Some(mut frame) = self.next(lanes) {
                 let length = frame.len();
                 complete(&mut frame);
                 frame.put_head(&mut gathered);
@@ -83,8 +95,7 @@ impl Outbox {
                 if gathered.len() >= GATHERED_BYTES_MAX {
                     writer.write_all(&std::mem::take(&mut gathered)).await?;
                 }
-                self.queued_bytes.update(|bytes| bytes - length);
-                self.emptied.signal();
+                self.note_sent(length);
             }
             writer.write_all(&gathered).await?;
             gathered.clear();

@@ -18,7 +18,6 @@ use crate::outbox::Outbox;
 #[derive(Debug, Default)]
 pub(crate) struct ReplyCache {
     calls: RefCell<FxHashMap<u64, Served>>,
-    newest_id: Cell<u64>,
 }
 
 #[derive(Debug)]
@@ -32,11 +31,11 @@ struct Served {
 /// The way back to the caller over one connection.
 #[derive(Default)]
 pub(crate) struct Channel {
-    pub(crate) outbox: Outbox,
+    pub(crate) outbox: Rc<Outbox>,
     /// The ids of the replies that were sent here and may not have arrived, and how many others have.
     unconfirmed: RefCell<VecDeque<u64>>,
     confirmed: Cell<u32>,
-    /// The requests that are sent again come first, and all of them have.
+    /// All requests that are sent again have come.
     is_past_repeats: Cell<bool>,
 }
 
@@ -49,7 +48,7 @@ impl Channel {
 
 impl ReplyCache {
     /// Returns whether `request` has to be served. If not, it has its reply or will get it.
-    pub(crate) fn admit(&self, request: &Frame, channel: &Rc<Channel>) -> bool {
+    pub(crate) fn is_new(&self, request: &Frame, channel: &Rc<Channel>) -> bool {
         let mut calls = self.calls.borrow_mut();
         let arrived = request.received.wrapping_sub(channel.confirmed.replace(request.received));
         let mut unconfirmed = channel.unconfirmed.borrow_mut();
@@ -63,14 +62,15 @@ impl ReplyCache {
             served.reply.iter().for_each(|reply| channel.send(reply.clone()));
             return false;
         }
-        if request.id > self.newest_id.get() {
-            self.newest_id.set(request.id);
-            if !channel.is_past_repeats.replace(true) {
-                calls.retain(|_, served| served.channel.ptr_eq(&here));
-            }
+        if request.follows_repeats && !channel.is_past_repeats.replace(true) {
+            calls.retain(|_, served| served.channel.ptr_eq(&here));
         }
-        calls.insert(request.id, Served { reply: None, channel: here });
         true
+    }
+
+    /// Notes that a new request is being served.
+    pub(crate) fn admit(&self, id: u64, channel: Weak<Channel>) {
+        self.calls.borrow_mut().insert(id, Served { reply: None, channel });
     }
 
     /// Sends a reply, if it is still wanted. One with file data is not kept: that is read again.
@@ -86,11 +86,6 @@ impl ReplyCache {
         if let Some(channel) = channel {
             channel.send(reply);
         }
-    }
-
-    /// For a request that was admitted, and cannot be served.
-    pub(crate) fn forget(&self, id: u64) {
-        self.calls.borrow_mut().remove(&id);
     }
 
     #[cfg(test)]

@@ -81,7 +81,11 @@ impl Router {
                 if let Some(field) = call.expiry() {
                     *field = expiry;
                 }
-                if to_replica { serve_replica(&part, call).await } else { serve(&part, call, from).await }
+                if to_replica {
+                    serve_replica(&part, call).await
+                } else {
+                    serve(&part, call, from).await
+                }
             })
         };
         let old = self.routes.borrow_mut().insert(number::<C>(), Rc::new(Route(Box::new(handler))));

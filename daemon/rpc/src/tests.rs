@@ -33,7 +33,7 @@ fn content(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
     (
         frame.id,
         (frame.call, frame.epoch),
-        frame.flag,
+        (frame.flag, frame.follows_repeats, frame.parcel),
         frame.lease_epoch,
         (frame.clock_us, frame.stamp, frame.received),
         frame.message.clone(),
@@ -49,6 +49,8 @@ fn frame() -> impl Strategy<Value = Frame> {
             call,
             epoch: Epoch(!call),
             flag,
+            follows_repeats: id % 2 == 0,
+            parcel: None,
             lease_epoch,
             clock_us,
             stamp,
@@ -60,10 +62,10 @@ fn frame() -> impl Strategy<Value = Frame> {
 }
 
 fn encode(frames: &[Frame]) -> Vec<u8> {
-    let (outbox, mut bytes) = (Outbox::default(), Vec::new());
+    let (outbox, mut bytes) = (Rc::new(Outbox::default()), Vec::new());
     frames.iter().for_each(|frame| outbox.push(frame.clone()));
     assert!(
-        outbox.write_to(&mut bytes, |_| {}).now_or_never().is_none(),
+        outbox.write_to(&Rc::default(), &mut bytes, |_| {}).now_or_never().is_none(),
         "it waits for more frames"
     );
     bytes

@@ -31,12 +31,15 @@ impl ChunkServer {
         let (store, replicator) = (store.clone(), routes.replicator.clone());
         let this =
             Rc::new(ChunkServer { rpc: rpc.clone(), store, replicator, relays: Relays::new(rpc) });
-        routes.add_device_read(&this, async |this, Fetch(range), side| this.read(side, &range).await);
+        routes
+            .add_device_read(&this, async |this, Fetch(range), side| this.read(side, &range).await);
         routes.add_read(&this, Self::find_block);
         routes.router.add_with_replica(
             &this,
             async |this, FetchOrRefer(range), from| this.offer(&range, from).await,
-            async |this, FetchOrRefer(range)| this.read(Side::Replica, &range).await.map(Offer::Blocks),
+            async |this, FetchOrRefer(range)| {
+                this.read(Side::Replica, &range).await.map(Offer::Blocks)
+            },
         );
         routes.add(&this, async |this, FetchFromRelay { owner, range, generation }, _| {
             this.relays.pass_on(owner, generation, this.rpc.call(owner, Fetch(range))).await
@@ -86,7 +89,10 @@ impl ChunkServer {
     pub(crate) fn small_file(&self, inode: &Inode, reader: Rank) -> Option<Blocks> {
         let range = BlockRange::of_small_file(&inode.attr);
         let range = range.filter(|_| reader != self.rpc.rank() && inode.mapper.is_none())?;
-        self.relays.refer(&range, reader).is_none().then(|| self.read(Side::Own, &range).now_or_never()?.ok())?
+        self.relays
+            .refer(&range, reader)
+            .is_none()
+            .then(|| self.read(Side::Own, &range).now_or_never()?.ok())?
     }
 
     fn find_block(

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
-use mayfly_base::{Result, assemble};
+use mayfly_base::{Result, ThreadPool, assemble};
 use mayfly_protocol::{Ino, LockMode};
 use mayfly_server::Dependencies;
 use mayfly_vfs::{Change, KernelLocks, PageCache, PageUse, Vfs, Watchers};
@@ -28,6 +28,7 @@ use crate::activity::Recorder;
 pub(super) struct Front {
     pub(super) vfs: Rc<Vfs>,
     pub(super) recorder: Rc<Recorder>,
+    pub(super) workers: ThreadPool,
     pub(super) inodes: Rc<Inodes>,
     pub(super) names: Rc<Names>,
     pub(super) listings: Rc<Listings>,
@@ -85,6 +86,7 @@ impl Front {
         Front {
             vfs,
             recorder,
+            workers: rpc.workers().clone(),
             inodes,
             names,
             listings,

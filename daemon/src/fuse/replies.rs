@@ -11,6 +11,7 @@ use fuser::{
     ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen,
     ReplyStatfs, ReplyWrite, ReplyXattr, TimeOrNow,
 };
+use mayfly_base::ThreadPool;
 use mayfly_protocol::limits::{BLOCK_BYTES, NAME_BYTES_MAX};
 use mayfly_protocol::{Attr, LockMode, SetTime, Space};
 use mayfly_server::api::Listed;
@@ -47,11 +48,32 @@ impl Entries {
 }
 
 /// A reply, and the value that it carries if the call succeeds.
-pub(super) trait Reply: Send + 'static {
+pub(super) trait Reply: Sized + Send + 'static {
     type Value;
 
     fn succeed(self, value: Self::Value);
     fn fail(self, errno: Errno);
+
+    async fn send(self, value: Self::Value, _workers: &ThreadPool) {
+        self.succeed(value);
+    }
+}
+
+impl Reply for ReplyData {
+    type Value = Bytes;
+
+    fn succeed(self, bytes: Bytes) {
+        self.data(&bytes);
+    }
+
+    fn fail(self, errno: Errno) {
+        self.error(errno);
+    }
+
+    /// The kernel copies the bytes during the call.
+    async fn send(self, bytes: Bytes, workers: &ThreadPool) {
+        workers.run_on(bytes.len(), move || self.succeed(bytes)).await;
+    }
 }
 
 macro_rules! replies {
@@ -73,7 +95,6 @@ macro_rules! replies {
 
 replies! {
     ReplyEmpty, () => |reply, ()| reply.ok();
-    ReplyData, Bytes => |reply, bytes| reply.data(&bytes);
     ReplyWrite, u32 => ReplyWrite::written;
     ReplyLseek, u64 => |reply, offset| reply.offset(offset as i64);
     ReplyAttr, Attr => |reply, attr| reply.attr(lifetime(&attr), &file_attr(&attr));

@@ -88,7 +88,7 @@ impl Requests {
                 tokio::select! {
                     biased;
                     result = &mut work => match result {
-                        Ok(value) => reply.succeed(value),
+                        Ok(value) => reply.send(value, &front.workers).await,
                         Err(error) => reply.fail(front.names.report(sender, error)),
                     },
                     () = abandoned::wait(operation, sender.pid) => {

@@ -25,7 +25,7 @@ pub fn release(node_dir: &Path) -> io::Result<()> {
 }
 
 /// How often a daemon looks for that file, and if it serves FUSE, shows on its lifeline that it is
-/// not hung. Nothing else wakes an idle one.
+/// not hung.
 pub(super) const PULSE_INTERVAL: Duration = Duration::from_millis(2500);
 
 /// Everything that one daemon needs to know.
@@ -44,6 +44,10 @@ pub struct Config {
     pub capacity_bytes: u64,
     pub memory_bytes: u64,
     pub copies: u8,
+    /// Of each kind that moves file data. By default they follow from the cores.
+    pub threads: Option<u16>,
+    /// Otherwise long file data travels in the clear.
+    pub encrypts_data: bool,
     /// How long a peer may be silent before calls that need it fail.
     pub deadline: Duration,
     pub fuse: Option<FuseMount>,

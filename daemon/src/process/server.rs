@@ -9,14 +9,15 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_base::clock::{LogicalClock, now_ns};
-use mayfly_base::{ThreadPool, process_table};
+use mayfly_base::{ThreadPool, disk_wait, process_table};
 use mayfly_cluster::ClusterMap;
 use mayfly_protocol::Rank;
-use mayfly_rpc::transport::Tcp;
+use mayfly_rpc::transport::{Tcp, TcpSettings};
 use mayfly_storage::device::LocalDevice;
 use mayfly_storage::metadata::MetadataStore;
 use nix::sys::prctl::set_thp_disable;
@@ -32,6 +33,10 @@ use crate::node::{Node, Settings};
 use crate::{client, fuse};
 
 const OPEN_BACKING_FILES: usize = 128;
+/// With more, the deciding thread is the limit.
+const DEFAULT_THREADS_MAX: usize = 16;
+/// A disk's threads mostly wait, and it needs a queue to reach its rate.
+const DISK_THREADS_MIN: usize = 8;
 /// How long a daemon that ends with results in its scratch tries to commit the last writes.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
 const IGNORED_SIGNALS: [Signal; 5] =
@@ -103,6 +108,7 @@ async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -
     tracing::info!(pid = std::process::id(), "serving");
 
     lifeline.set_nonblocking(true)?;
+    vouch_while_held_up(config, &node, lifeline.try_clone()?)?;
     let mut lifeline = tokio::net::UnixStream::from_std(lifeline)?;
     let (orders, pulses) = lifeline.split();
     tokio::select! {
@@ -149,6 +155,15 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         "the journal in {} is gone",
         scratch.display()
     );
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = config.threads.map_or(cores.min(DEFAULT_THREADS_MAX), usize::from);
+    let network = TcpSettings {
+        peers: config.peers.clone(),
+        secret: config.secret,
+        threads,
+        encrypts_lanes: config.encrypts_data,
+        deadline: config.deadline,
+    };
     let node = Node::start(Settings {
         rank: Rank(config.rank),
         map: ClusterMap::first(u16::try_from(config.peers.len())?, config.copies),
@@ -162,11 +177,11 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         is_rescue: config.is_rescue,
         clock: LogicalClock::starting_at(now_ns() as u64),
         device: Rc::new(
-            LocalDevice::open(scratch)
+            LocalDevice::open(scratch, threads.max(DISK_THREADS_MIN))
                 .with_context(|| format!("cannot use {}", scratch.display()))?,
         ),
-        transport: Rc::new(Tcp::new(listener, config.peers.clone(), &config.secret)?),
-        workers: ThreadPool::new("mayfly-work", std::thread::available_parallelism()?.get())?,
+        transport: Rc::new(Tcp::new(listener, network)?),
+        workers: ThreadPool::new("mayfly-work", threads)?,
     })?;
     let Node { router, dependencies, vfs, .. } = &node;
     // The wait stalls this daemon, so it must end well before peers take that for a fault.
@@ -213,7 +228,23 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     Ok(Serving { node, control, mount, without_fuse })
 }
 
-/// The one timer of an idle daemon. Returns once the scratch is lost.
+/// Starts a thread that keeps clients and the supervisor waiting while the disk holds this one up.
+fn vouch_while_held_up(config: &Config, node: &Node, mut lifeline: UnixStream) -> io::Result<()> {
+    let (shared, interval) =
+        (node.vfs.shared_cache().clone(), PULSE_INTERVAL.min(config.deadline / 4));
+    let vouch = move || {
+        loop {
+            std::thread::sleep(interval);
+            if disk_wait::is_under_way() {
+                shared.doorbell.pulse.fetch_add(1, SeqCst);
+                _ = lifeline.write(b".");
+            }
+        }
+    };
+    std::thread::Builder::new().name("mayfly-pulse".into()).spawn(vouch).map(drop)
+}
+
+/// The deciding thread's one timer while it is idle. Returns once the scratch is lost.
 async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin) {
     let mark = config.scratch.join(SCRATCH_MARK);
     while !matches!(mark.try_exists(), Ok(false)) {

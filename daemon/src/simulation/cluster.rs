@@ -48,8 +48,11 @@ pub(super) struct Setup {
     pub(super) disk_delay_ms_max: u64,
     /// What a connection takes before its writer has to wait.
     pub(super) window_bytes: usize,
+    pub(super) lane_bytes_min: usize,
     /// For the whole cluster, which has the descriptors of one process.
     pub(super) open_files: usize,
+    /// Every file stays on its writer's node, as below a drain.
+    pub(super) is_drained: bool,
 }
 
 impl Setup {
@@ -64,7 +67,9 @@ impl Setup {
             delay_ms_max: 8,
             disk_delay_ms_max: 2,
             window_bytes: 300 << 10,
+            lane_bytes_min: 64 << 10,
             open_files: 512,
+            is_drained: false,
         }
     }
 }
@@ -133,8 +138,15 @@ impl Cluster {
         let dir = tempfile::Builder::new().prefix("mayfly-simulation").tempdir_in("/dev/shm");
         Cluster {
             setup,
-            network: Network::new(random.fork(), setup.delay_ms_max, setup.window_bytes),
-            disks: (0..setup.nodes).map(|_| Disk::new(random.fork(), setup.disk_delay_ms_max)).collect(),
+            network: Network::new(
+                random.fork(),
+                setup.delay_ms_max,
+                setup.window_bytes,
+                setup.lane_bytes_min,
+            ),
+            disks: (0..setup.nodes)
+                .map(|_| Disk::new(random.fork(), setup.disk_delay_ms_max))
+                .collect(),
             serials: Counter::default(),
             random: RefCell::new(random),
             hosts: (0..setup.nodes).map(|_| Host::default()).collect(),
@@ -221,6 +233,9 @@ impl Cluster {
         let entered = tasks.enter();
         let node = Node::start(self.settings(rank)).unwrap();
         drop(entered);
+        if self.setup.is_drained {
+            node.vfs.names.local_paths.add(Vec::new());
+        }
         *host.daemon.borrow_mut() = Some(Daemon { tasks, node });
         let serials: Vec<u64> = host.posted.borrow().keys().copied().collect();
         serials.into_iter().for_each(|serial| host.take_write(serial));

@@ -92,7 +92,8 @@ impl Device for Mounted {
         operations: Vec<Operation>,
     ) -> LocalBoxFuture<'_, io::Result<()>> {
         Box::pin(async move {
-            let mut first = Vec::from_iter(operations.into_iter().flat_map(|it| self.disk.tear(it)));
+            let mut first =
+                Vec::from_iter(operations.into_iter().flat_map(|it| self.disk.tear(it)));
             let rest = first.split_off(self.disk.random.borrow_mut().usize(..=first.len()));
             for part in [first, rest] {
                 self.disk.wait().await?;

@@ -13,8 +13,10 @@ use super::script::noise;
 
 #[test]
 fn the_last_write_to_each_byte_wins_over_kills_and_damage() {
-    for seed in 0..6 {
-        simulate(Setup { seed, ..Setup::ample(NODES, 1 + seed as u8 % 2) }, async |cluster| {
+    for seed in 0..10 {
+        let setup =
+            Setup { seed, is_drained: seed >= 6, ..Setup::ample(NODES, 1 + seed as u8 % 2) };
+        simulate(setup, async |cluster| {
             let flags = libc::O_CREAT | libc::O_RDWR;
             let file = cluster.program(Rank(1)).open("long", flags).await.unwrap();
             let (mut random, mut model, mut end) = (cluster.random(), Vec::new(), 0);

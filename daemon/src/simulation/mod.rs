@@ -14,6 +14,7 @@ mod device;
 mod faults;
 mod late_calls;
 mod local;
+mod local_files;
 mod long_writes;
 mod mappers;
 mod network;
@@ -93,8 +94,9 @@ proptest! {
         nodes in 1..6u16,
         copies in 1..3u8,
         is_cramped: bool,
+        is_drained: bool,
     ) {
-        let setup = Setup::ample(nodes, copies);
+        let setup = Setup { is_drained, ..Setup::ample(nodes, copies) };
         simulate(if is_cramped { cramped(setup) } else { setup }, async |cluster| {
             let scenario = Scenario::new(cluster, Profile::Calm, 1);
             tokio::join!(scenario.direct(), agree(&scenario, "script", &script));
@@ -110,8 +112,14 @@ fn run_seed(seed: u64) -> Vec<String> {
     let delay_ms_max = random.choice([1, 8, 8, 30]).unwrap();
     // It takes a third node to overtake what is held up between two.
     let nodes = random.u16(2 + u16::from(profile == Profile::Long)..=5);
-    let setup = Setup { seed, delay_ms_max, ..Setup::ample(nodes, copies) };
-    let setup = Setup { disk_delay_ms_max: random.choice([0, 2, 20]).unwrap(), ..setup };
+    let setup = Setup {
+        seed,
+        delay_ms_max,
+        disk_delay_ms_max: random.choice([0, 2, 20]).unwrap(),
+        lane_bytes_min: random.choice([1000, 64 << 10]).unwrap(),
+        is_drained: random.bool(),
+        ..Setup::ample(nodes, copies)
+    };
     let setup = match random.u8(..8) {
         0 => cramped(setup),
         1 => tiny(setup),

@@ -13,7 +13,7 @@ use bytes::{Buf, Bytes};
 use fastrand::Rng;
 use futures::future::LocalBoxFuture;
 use mayfly_protocol::Rank;
-use mayfly_rpc::transport::{Connection, Handshake, Transport};
+use mayfly_rpc::transport::{Arrival, Connection, Lane, LaneLimits, Transport};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, Sleep, sleep};
@@ -25,7 +25,8 @@ pub(crate) struct Network {
     delay_ms_max: u64,
     /// A writer waits while this much is on its way.
     window_bytes: usize,
-    listeners: RefCell<BTreeMap<Rank, mpsc::UnboundedSender<Connection>>>,
+    lane_bytes_min: usize,
+    listeners: RefCell<BTreeMap<Rank, mpsc::UnboundedSender<(Kind, Connection)>>>,
     pipes: RefCell<Vec<Weak<Pipe>>>,
     /// Pairs of sender and receiver between which nothing moves, and for how many reasons.
     blocked: RefCell<BTreeMap<(Rank, Rank), u32>>,
@@ -33,7 +34,14 @@ pub(crate) struct Network {
     pub(super) flips: Cell<u32>,
     /// The same, for writes so long that they must be file data.
     pub(super) flips_in_bulk: Cell<u32>,
+    /// Without lanes.
     pub(super) connections: Cell<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Control,
+    Lane,
 }
 
 /// One direction of a connection.
@@ -65,11 +73,17 @@ impl Pipe {
 }
 
 impl Network {
-    pub(super) fn new(random: Rng, delay_ms_max: u64, window_bytes: usize) -> Rc<Network> {
+    pub(super) fn new(
+        random: Rng,
+        delay_ms_max: u64,
+        window_bytes: usize,
+        lane_bytes_min: usize,
+    ) -> Rc<Network> {
         Rc::new(Network {
             random: RefCell::new(random),
             delay_ms_max,
             window_bytes,
+            lane_bytes_min,
             listeners: RefCell::default(),
             pipes: RefCell::default(),
             blocked: RefCell::default(),
@@ -141,6 +155,21 @@ impl Network {
         Duration::from_millis(random.u64(..=longest))
     }
 
+    async fn dial(self: Rc<Self>, from: Rank, to: Rank, kind: Kind) -> io::Result<Connection> {
+        while self.is_blocked(from, to) || self.is_blocked(to, from) {
+            sleep(Duration::from_millis(200)).await;
+        }
+        let ((writer, their_reader), (their_writer, reader)) =
+            (self.pipe(from, to), self.pipe(to, from));
+        let theirs = Connection { reader: their_reader, writer: their_writer };
+        let listener = self.listeners.borrow().get(&to).cloned();
+        listener
+            .and_then(|listener| listener.send((kind, theirs)).ok())
+            .ok_or(io::ErrorKind::ConnectionRefused)?;
+        self.connections.update(|count| count + u64::from(kind == Kind::Control));
+        Ok(Connection { reader, writer })
+    }
+
     fn pipe(self: &Rc<Self>, from: Rank, to: Rank) -> (Box<Writer>, Box<Reader>) {
         let pipe = Rc::new(Pipe {
             from,
@@ -163,7 +192,7 @@ impl Network {
 struct Port {
     network: Rc<Network>,
     rank: Rank,
-    arrivals: Mutex<mpsc::UnboundedReceiver<Connection>>,
+    arrivals: Mutex<mpsc::UnboundedReceiver<(Kind, Connection)>>,
 }
 
 impl Transport for Port {
@@ -172,30 +201,32 @@ impl Transport for Port {
     }
 
     fn connect(&self, rank: Rank, _candidate: usize) -> LocalBoxFuture<'_, io::Result<Connection>> {
-        Box::pin(async move {
-            let network = &self.network;
-            while network.is_blocked(self.rank, rank) || network.is_blocked(rank, self.rank) {
-                sleep(Duration::from_millis(200)).await;
-            }
-            let (writer, their_reader) = network.pipe(self.rank, rank);
-            let (their_writer, reader) = network.pipe(rank, self.rank);
-            let theirs = Connection { reader: their_reader, writer: their_writer };
-            let listener = network.listeners.borrow().get(&rank).cloned();
-            listener
-                .and_then(|listener| listener.send(theirs).ok())
-                .ok_or(io::ErrorKind::ConnectionRefused)?;
-            network.connections.update(|count| count + 1);
-            Ok(Connection { reader, writer })
+        Box::pin(self.network.clone().dial(self.rank, rank, Kind::Control))
+    }
+
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Arrival>> {
+        Box::pin(async {
+            let arrival = self.arrivals.lock().await.recv().await;
+            Ok(match arrival.ok_or(io::ErrorKind::AddrInUse)? {
+                (Kind::Control, connection) => Arrival::Control(Box::pin(async { Ok(connection) })),
+                (Kind::Lane, connection) => Arrival::Lane(lane(async { Ok(connection) })),
+            })
         })
     }
 
-    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Handshake>> {
-        Box::pin(async {
-            let arrival =
-                self.arrivals.lock().await.recv().await.ok_or(io::ErrorKind::AddrInUse)?;
-            Ok(Box::pin(async { Ok(arrival) }) as Handshake)
-        })
+    fn lane_limits(&self) -> LaneLimits {
+        LaneLimits { count: 3, bytes_min: self.network.lane_bytes_min }
     }
+
+    fn open_lane(&self, rank: Rank, _candidate: usize) -> Lane {
+        lane(self.network.clone().dial(self.rank, rank, Kind::Lane))
+    }
+}
+
+fn lane(connect: impl Future<Output = io::Result<Connection>> + 'static) -> Lane {
+    let (lane, work) = Lane::new(async { connect.await.map(|it| (it.reader, it.writer)) });
+    tokio::task::spawn_local(work);
+    lane
 }
 
 struct Reader {

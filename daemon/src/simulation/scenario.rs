@@ -134,9 +134,10 @@ impl Scenario {
     async fn strike(&self, mut random: Rng) {
         use Fault::*;
         let (faults, lasts): (&[Fault], bool) = match self.profile {
-            Profile::Long => {
-                (&[Kill, Pause, OneWay, OneWayAndReset, Pair, Pair, Isolation, Stall, DiskStall], true)
-            }
+            Profile::Long => (
+                &[Kill, Pause, OneWay, OneWayAndReset, Pair, Pair, Isolation, Stall, DiskStall],
+                true,
+            ),
             Profile::Mixed if random.u8(..10) == 0 => (&[Flip], false),
             Profile::Mixed if random.u8(..8) == 0 => (&[DiskErrors], random.u8(..3) == 0),
             profile => (

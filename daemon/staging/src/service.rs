@@ -19,7 +19,7 @@ use crate::mount::Mount;
 use crate::report::{Outcome, Progress, Status, printable};
 use crate::settings::Settings;
 use crate::stage_in::StageIn;
-use crate::writeback::{Drains, Exporter, StageOut, WriteBacks, check_conflicts};
+use crate::writeback::{Drains, Exporter, StageOut, WriteBacks, check_conflicts, locality};
 
 pub struct Staging {
     mount: Rc<Mount>,
@@ -43,6 +43,7 @@ impl Staging {
         let jobs = Jobs::serve(router, rpc, &settings, *memory_bytes);
         let write_backs = assemble!(WriteBacks { mount, jobs, settings, memory_bytes });
         Exporter::serve(router, &mount, &jobs);
+        locality::serve(router, &mount, &settings)?;
         Ok(Staging {
             stage_in: StageIn::serve(router, &mount, &jobs, &settings),
             drains: Drains::serve(router, &write_backs, changes),

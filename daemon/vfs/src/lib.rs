@@ -18,7 +18,7 @@ pub use datasets::{DatasetSource, Page};
 pub use fronts::{Change, Clients, Fronts, KernelLocks, PageCache, PageUse, Watchers};
 pub use io::{Mappings, OpenWriters, Readable, Reader, Writer, scan_interval};
 pub use ops::{
-    Attributes, Caller, Conflict, Files, Listings, LockRequest, Locks, Names, NewInode, OpenFile,
-    Series, Walk, WalkError,
+    Attributes, Caller, Conflict, Files, Listings, LocalPaths, LockRequest, Locks, Names, NewInode,
+    OpenFile, Series, Walk, WalkError,
 };
 pub use vfs::Vfs;

@@ -14,9 +14,9 @@ use crate::cache::{BlockCache, Cache, CachedInode, Evictor, Fetcher, Holds, Look
 use crate::datasets::{DatasetSource, Datasets};
 use crate::fronts::Fronts;
 use crate::io::{
-    Flusher, Mapper, Mappings, OpenWriters, Reader, Refresher, Sender, TwinScanner, Writer,
+    Flusher, Mapper, Mappings, OpenWriters, Placer, Reader, Refresher, Sender, TwinScanner, Writer,
 };
-use crate::ops::{Attributes, Caller, Files, Listings, Locks, Names, Walk, WalkError};
+use crate::ops::{Attributes, Caller, Files, Listings, LocalPaths, Locks, Names, Walk, WalkError};
 
 /// The file system as one node's programs see it.
 pub struct Vfs {
@@ -61,13 +61,14 @@ impl Vfs {
         let lookups = Rc::new(assemble!(Lookups { rpc, cache, holds, blocks, datasets; reading }));
 
         let refresher = assemble!(Refresher { rpc, cache, holds, blocks }).serve(router);
-        let sender = Rc::new(assemble!(Sender { rpc, metadata, cache, holds, blocks }));
+        let placer = Rc::new(assemble!(Placer { rpc, cache; claimed, locks }));
+        let sender = Rc::new(assemble!(Sender { rpc, metadata, cache, holds, blocks, placer }));
         let flusher =
             assemble!(Flusher { cache, holds, sender, refresher; buffered_bytes }).serve(router);
         let mapper = Rc::new(assemble!(Mapper { rpc, ops, chunks, cache, flusher, refresher }));
         let twins = Rc::new(assemble!(TwinScanner { chunks, cache, holds, flusher, refresher }));
         let mappings =
-            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, twins; locks })
+            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, placer, twins; locks })
                 .serve(router);
         let reader = Rc::new(assemble!(Reader { chunks, cache, holds, blocks, flusher, mappings }));
         let writer = assemble!(Writer { rpc, ops, cache, holds, flusher, refresher, mappings })
@@ -76,7 +77,9 @@ impl Vfs {
 
         let attributes =
             Rc::new(assemble!(Attributes { rpc, ops, cache, holds, writer, refresher }));
+        let local_paths = Rc::new(assemble!(LocalPaths { cache, holds; paths }));
         let names = Rc::new(assemble!(Names {
+            local_paths,
             rpc,
             ops,
             cache,

@@ -20,6 +20,7 @@ use crate::instance::kept::{Search, reclaim};
 use crate::instance::{Instance, Resources, Role, Route, Spec, cleanup};
 use crate::monitor::metrics_server;
 use crate::slurm::{environment, job_dirs};
+use crate::ui::options::Encrypt;
 use crate::ui::output;
 
 /// `srun` passes on a line in one piece only if it is under a kilobyte.
@@ -85,6 +86,8 @@ pub(super) fn run(
             },
             memory_bytes: spec.memory_bytes,
             copies: spec.copies,
+            threads: spec.threads,
+            encrypts_data: spec.encrypt == Encrypt::All,
             deadline: spec.deadline,
             fuse: (fuse == Ok(true)).then(|| FuseMount {
                 path: node.mount.clone(),

@@ -105,6 +105,8 @@ pub(super) fn build(
         capacity_bytes: Some(u64::MAX / 2),
         memory_bytes: description.memory_bytes,
         copies: description.copies,
+        threads: None,
+        encrypt: Default::default(),
         deadline: description.deadline,
         barrier_deadline: BARRIER_DEADLINE_DEFAULT,
         transfers,

@@ -8,13 +8,14 @@ use mayfly_protocol::Rank;
 use tokio::io::DuplexStream;
 use tokio::sync::{Mutex, mpsc};
 
-use super::interface::{Connection, Handshake, Transport};
+use super::interface::{Arrival, Connection, LaneLimits, Transport};
+use super::lane::Lane;
 
 const WINDOW_BYTES: usize = 256 << 10;
 
 pub struct Loopback {
-    peers: Vec<mpsc::UnboundedSender<DuplexStream>>,
-    arrivals: Mutex<mpsc::UnboundedReceiver<DuplexStream>>,
+    peers: Vec<mpsc::UnboundedSender<Arrival>>,
+    arrivals: Mutex<mpsc::UnboundedReceiver<Arrival>>,
 }
 
 impl Loopback {
@@ -29,9 +30,10 @@ impl Loopback {
     }
 }
 
-fn connection(stream: DuplexStream) -> Connection {
-    let (reader, writer) = tokio::io::split(stream);
-    Connection { reader: Box::new(reader), writer: Box::new(writer) }
+fn lane(stream: DuplexStream) -> Lane {
+    let (lane, work) = Lane::new(ready(Ok(tokio::io::split(stream))));
+    tokio::task::spawn_local(work);
+    lane
 }
 
 impl Transport for Loopback {
@@ -41,16 +43,25 @@ impl Transport for Loopback {
 
     fn connect(&self, rank: Rank, _candidate: usize) -> LocalBoxFuture<'_, io::Result<Connection>> {
         let (near, far) = tokio::io::duplex(WINDOW_BYTES);
-        let sent =
-            self.peers[rank.index()].send(far).map_err(|_| io::ErrorKind::ConnectionRefused.into());
-        Box::pin(ready(sent.map(|()| connection(near))))
+        let arrival = Arrival::Control(Box::pin(ready(Ok(Connection::over(far)))));
+        let sent = self.peers[rank.index()].send(arrival);
+        let sent = sent.map_err(|_| io::ErrorKind::ConnectionRefused.into());
+        Box::pin(ready(sent.map(|()| Connection::over(near))))
     }
 
-    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Handshake>> {
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Arrival>> {
         Box::pin(async {
-            let stream =
-                self.arrivals.lock().await.recv().await.ok_or(io::ErrorKind::BrokenPipe)?;
-            Ok(Box::pin(ready(Ok(connection(stream)))) as Handshake)
+            Ok(self.arrivals.lock().await.recv().await.ok_or(io::ErrorKind::BrokenPipe)?)
         })
+    }
+
+    fn lane_limits(&self) -> LaneLimits {
+        LaneLimits { count: 2, bytes_min: 1000 }
+    }
+
+    fn open_lane(&self, rank: Rank, _candidate: usize) -> Lane {
+        let (near, far) = tokio::io::duplex(WINDOW_BYTES);
+        _ = self.peers[rank.index()].send(Arrival::Lane(lane(far)));
+        lane(near)
     }
 }

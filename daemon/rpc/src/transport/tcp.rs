@@ -2,34 +2,68 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
+use futures::stream::{FuturesUnordered, StreamExt};
 use mayfly_protocol::Rank;
 use nix::sys::socket::sockopt::TcpCongestion;
 use nix::sys::socket::{getsockopt, setsockopt};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use tokio::sync::{Mutex, mpsc};
 
-use super::interface::{Connection, Handshake, Transport};
+use super::door::{Door, Kind};
+use super::interface::{Arrival, Connection, LaneLimits, Transport};
+use super::lane::Lane;
+use super::reactors::Reactors;
 use super::tls::Tls;
 
-pub struct Tcp {
-    listener: TcpListener,
+/// Connections that the deciding thread has yet to take.
+const ARRIVALS_MAX: usize = 2048;
+/// For less, waking another thread at each end costs more than it saves.
+const LANE_BYTES_MIN: usize = 128 << 10;
+const LANES_PER_PEER_MAX: usize = 16;
+
+pub struct TcpSettings {
     /// For each rank, the `host:port` addresses to try. The handshake tells which is right.
-    peers: Vec<Vec<String>>,
+    pub peers: Vec<Vec<String>>,
+    pub secret: [u8; 32],
+    /// That drive lanes.
+    pub threads: usize,
+    /// Otherwise lanes carry file data in the clear.
+    pub encrypts_lanes: bool,
+    pub deadline: Duration,
+}
+
+pub struct Tcp {
+    settings: TcpSettings,
     tls: Tls,
+    reactors: Reactors,
+    arrivals: Mutex<mpsc::Receiver<(Kind, std::net::TcpStream)>>,
 }
 
 impl Tcp {
-    /// Must be called inside the runtime.
-    pub fn new(
-        listener: std::net::TcpListener,
-        peers: Vec<Vec<String>>,
-        secret: &[u8; 32],
-    ) -> io::Result<Tcp> {
+    pub fn new(listener: std::net::TcpListener, settings: TcpSettings) -> io::Result<Tcp> {
         listener.set_nonblocking(true)?;
         avoid_pacing(&listener);
-        let tls = Tls::new(secret).map_err(io::Error::other)?;
-        Ok(Tcp { listener: TcpListener::from_std(listener)?, peers, tls })
+        let tls = Tls::new(&settings.secret).map_err(io::Error::other)?;
+        let (reactors, (sender, arrivals)) =
+            (Reactors::new(settings.threads), mpsc::channel(ARRIVALS_MAX));
+        let door = Door { tls: tls.clone(), patience: settings.deadline / 4, arrivals: sender };
+        reactors.spawn(door.run(listener))?;
+        Ok(Tcp { settings, tls, reactors, arrivals: Mutex::new(arrivals) })
+    }
+
+    fn drive<S: AsyncRead + AsyncWrite + Send + 'static>(
+        &self,
+        connect: impl Future<Output = io::Result<S>> + Send + 'static,
+    ) -> Lane {
+        let (lane, work) = Lane::new(async { connect.await.map(split) });
+        if let Err(error) = self.reactors.spawn(work) {
+            tracing::warn!("cannot start a thread for file data: {error}");
+        }
+        lane
     }
 }
 
@@ -46,13 +80,18 @@ fn avoid_pacing(socket: &impl AsFd) {
     }
 }
 
-async fn dial(address: &str) -> io::Result<TcpStream> {
+async fn dial(address: &str, kind: Kind) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("its name has no address");
     for address in lookup_host(address).await? {
         let attempt = async {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             avoid_pacing(&socket);
-            socket.connect(address).await
+            let mut stream = socket.connect(address).await?;
+            stream.set_nodelay(true)?;
+            if kind != Kind::Control {
+                stream.write_u8(kind as u8).await?;
+            }
+            Ok(stream)
         };
         match attempt.await {
             Ok(stream) => return Ok(stream),
@@ -64,23 +103,60 @@ async fn dial(address: &str) -> io::Result<TcpStream> {
 
 impl Transport for Tcp {
     fn candidates(&self, rank: Rank) -> usize {
-        self.peers.get(rank.index()).map_or(0, Vec::len)
+        self.settings.peers.get(rank.index()).map_or(0, Vec::len)
     }
 
     fn connect(&self, rank: Rank, candidate: usize) -> LocalBoxFuture<'_, io::Result<Connection>> {
         Box::pin(async move {
-            let stream = dial(&self.peers[rank.index()][candidate]).await?;
-            stream.set_nodelay(true)?;
-            self.tls.connect(stream).await
+            let stream = dial(&self.settings.peers[rank.index()][candidate], Kind::Control).await?;
+            self.tls.connect(stream).await.map(Connection::over)
         })
     }
 
-    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Handshake>> {
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Arrival>> {
         Box::pin(async {
-            let (stream, tls) = (self.listener.accept().await?.0, self.tls.clone());
-            stream.set_nodelay(true)?;
-            Ok(Box::pin(async move { tls.accept(stream).await }) as Handshake)
+            let arrival = self.arrivals.lock().await.recv().await;
+            let ((kind, stream), tls) =
+                (arrival.ok_or(io::ErrorKind::BrokenPipe)?, self.tls.clone());
+            let secure = async move |stream| tls.accept(TcpStream::from_std(stream)?).await;
+            Ok(match kind {
+                Kind::Lane => Arrival::Lane(self.drive(async move { secure(stream).await })),
+                Kind::PlainLane if !self.settings.encrypts_lanes => {
+                    Arrival::Lane(self.drive(async { TcpStream::from_std(stream) }))
+                }
+                // A plain lane that is not allowed fails at its handshake.
+                _ => {
+                    Arrival::Control(Box::pin(
+                        async move { secure(stream).await.map(Connection::over) },
+                    ))
+                }
+            })
         })
+    }
+
+    /// Enough for each thread to have two, if all peers are busy.
+    fn lane_limits(&self) -> LaneLimits {
+        let others = self.settings.peers.len().saturating_sub(1).max(1);
+        let count = (2 * self.settings.threads / others).min(self.settings.threads);
+        LaneLimits { count: count.clamp(2, LANES_PER_PEER_MAX) as u8, bytes_min: LANE_BYTES_MIN }
+    }
+
+    fn open_lane(&self, rank: Rank, candidate: usize) -> Lane {
+        let (address, tls) =
+            (self.settings.peers[rank.index()][candidate].clone(), self.tls.clone());
+        match self.settings.encrypts_lanes {
+            true => self.drive(async move { tls.connect(dial(&address, Kind::Lane).await?).await }),
+            false => self.drive(async move { dial(&address, Kind::PlainLane).await }),
+        }
+    }
+
+    fn is_held_up(&self, rank: Rank) -> LocalBoxFuture<'_, bool> {
+        let ask = async |address: &String| {
+            self.tls.connect(dial(address, Kind::Probe).await?).await?.read_u8().await
+        };
+        let answers =
+            FuturesUnordered::from_iter(self.settings.peers[rank.index()].iter().map(ask));
+        Box::pin(answers.any(async |answer| matches!(answer, Ok(1))))
     }
 }
 
@@ -101,9 +177,12 @@ mod tests {
             // Where that is not to be had, the machine's default stands in for it.
             _ = setsockopt(&listener, TcpCongestion, &default.into());
             let before = control_of(&listener);
-            let tcp = Tcp::new(listener, Vec::new(), &[1; 32]).unwrap();
-            let dialled = control_of(&dial(&address).await.unwrap());
-            let accepted = control_of(&tcp.listener.accept().await.unwrap().0);
+            let (peers, deadline) = (Vec::new(), Duration::from_secs(20));
+            let settings =
+                TcpSettings { peers, secret: [1; 32], threads: 1, encrypts_lanes: true, deadline };
+            let tcp = Tcp::new(listener, settings).unwrap();
+            let dialled = control_of(&dial(&address, Kind::Lane).await.unwrap());
+            let accepted = control_of(&tcp.arrivals.lock().await.recv().await.unwrap().1);
             assert!(!dialled.starts_with("bbr") && !accepted.starts_with("bbr"));
             assert_eq!(accepted == before, !before.starts_with("bbr"));
         }

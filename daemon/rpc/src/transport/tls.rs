@@ -22,10 +22,8 @@ use rustls::version::TLS13;
 use rustls::{
     ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
 };
-use tokio::io::{AsyncRead, AsyncWrite, BufReader, split};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
-
-use super::interface::Connection;
 
 /// What precedes the seed in the PKCS #8 form of an Ed25519 key (RFC 8410).
 const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
@@ -68,14 +66,21 @@ impl Tls {
         Ok(Tls { connector: Arc::new(client).into(), acceptor: Arc::new(server).into() })
     }
 
-    pub(super) async fn connect(&self, stream: impl Stream) -> io::Result<Connection> {
+    pub(super) async fn connect<S: Stream>(
+        &self,
+        stream: S,
+    ) -> io::Result<TlsStream<BufReader<S>>> {
         // The key says who answers. A name would only travel in the clear.
         let nobody = ServerName::from(std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED));
-        Ok(connection(self.connector.connect(nobody, buffered(stream)).await?.into()))
+        let mut stream = self.connector.connect(nobody, buffered(stream)).await?;
+        stream.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER_BYTES));
+        Ok(stream.into())
     }
 
-    pub(super) async fn accept(&self, stream: impl Stream) -> io::Result<Connection> {
-        Ok(connection(self.acceptor.accept(buffered(stream)).await?.into()))
+    pub(super) async fn accept<S: Stream>(&self, stream: S) -> io::Result<TlsStream<BufReader<S>>> {
+        let mut stream = self.acceptor.accept(buffered(stream)).await?;
+        stream.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER_BYTES));
+        Ok(stream.into())
     }
 }
 
@@ -83,18 +88,8 @@ pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + 'static {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin + 'static> Stream for S {}
 
-fn buffered(stream: impl Stream) -> impl Stream {
+fn buffered<S: Stream>(stream: S) -> BufReader<S> {
     BufReader::with_capacity(READ_BUFFER_BYTES, stream)
-}
-
-fn connection(mut stream: TlsStream<impl Stream>) -> Connection {
-    let limit = Some(WRITE_BUFFER_BYTES);
-    match &mut stream {
-        TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(limit),
-        TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(limit),
-    }
-    let (reader, writer) = split(stream);
-    Connection { reader: Box::new(reader), writer: Box::new(writer) }
 }
 
 /// Accepts the holder of the job's key, at either end.
@@ -177,7 +172,7 @@ impl ClientCertVerifier for Pin {
 #[cfg(test)]
 mod tests {
     use futures::future::join;
-    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 
     use super::*;
 
@@ -189,14 +184,14 @@ mod tests {
 
     /// Whether the server hears `TEXT` from the caller, and whether the caller hears it back.
     async fn echo(caller: Tls, server: Tls, ends: (DuplexStream, DuplexStream)) -> (bool, bool) {
-        async fn pass(mut end: Connection, speaks_first: bool) -> io::Result<()> {
+        async fn pass(mut end: impl Stream, speaks_first: bool) -> io::Result<()> {
             let mut heard = [0; TEXT.len()];
             for speaks in [speaks_first, !speaks_first] {
                 if speaks {
-                    end.writer.write_all(TEXT).await?;
-                    end.writer.flush().await?;
+                    end.write_all(TEXT).await?;
+                    end.flush().await?;
                 } else {
-                    end.reader.read_exact(&mut heard).await?;
+                    end.read_exact(&mut heard).await?;
                     assert_eq!(heard, TEXT);
                 }
             }

@@ -1,6 +1,7 @@
 //! To an inode's owner: its size, its attributes, and what write-back needs to know of it.
 
 use mayfly_base::clock::Stamp;
+use mayfly_cluster::Layout;
 use mayfly_protocol::limits::BLOCK_BYTES;
 use mayfly_protocol::{Attr, AttrChange, Errno, Ino, Rank};
 use mayfly_rpc::{Bulk, Call, Effect};
@@ -90,6 +91,28 @@ impl Call for Append {
     }
 }
 
+/// Places more of a file's chunks, as far as its layout still allows. The reply is that layout.
+#[derive(Archive, Serialize, Deserialize)]
+pub struct PlaceChunks {
+    pub ino: Ino,
+    pub placing: Placing,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy)]
+pub enum Placing {
+    /// The caller keeps the chunks before this one.
+    Here { until: u64 },
+    /// The rest is hashed, because the caller holds this many chunks more than other nodes.
+    Full { lead: u64 },
+    /// The rest is hashed, because several nodes write the file.
+    Shared,
+}
+
+impl Call for PlaceChunks {
+    type Reply = Layout;
+    const EFFECT: Effect = Effect::Changes;
+}
+
 /// Makes the caller the file's mapper, or ends that. A reply names another node that is.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct SetMapper {
@@ -172,8 +195,16 @@ impl Call for AnnounceWriter {
 pub struct Facts {
     pub attr: Attr,
     pub history: History,
+    pub layout: Layout,
     /// Why a write that had returned was lost.
     pub failed: Option<Errno>,
+}
+
+impl Facts {
+    /// For a file of a dataset.
+    pub fn unwritten(attr: Attr) -> Facts {
+        Facts { attr, history: History::default(), layout: Layout::Hashed, failed: None }
+    }
 }
 
 /// Asks for the facts of inodes of one partition; `None` for one that is gone.

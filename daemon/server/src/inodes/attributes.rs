@@ -135,7 +135,8 @@ impl Attributes {
     }
 
     fn get_facts(&self, GetFacts(inodes): GetFacts, side: Side) -> Result<Vec<Option<Facts>>> {
-        let facts = |Inode { attr, history, failed, .. }| Facts { attr, history, failed };
+        let facts =
+            |Inode { attr, history, layout, failed, .. }| Facts { attr, history, layout, failed };
         inodes.into_iter().map(|ino| Ok(self.table.find(side, ino)?.map(facts))).collect()
     }
 }

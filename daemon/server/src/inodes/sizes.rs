@@ -1,4 +1,4 @@
-//! A file's size: commits, appends and truncation, and who may map the file for writing.
+//! A file's size: commits, appends and truncation. Also its layout, and who may map it for writing.
 //!
 //! Writers send bytes straight to the chunk owners, and tell the inode's owner only when they commit.
 //! So the size never covers bytes that have not arrived, and no message per write reaches that owner.
@@ -8,6 +8,7 @@ use std::rc::Rc;
 use futures::future::join_all;
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Error, Result, ensure};
+use mayfly_cluster::Layout;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_protocol::{Errno, Ino, Kind, Partition, Rank};
 use mayfly_rpc::{Expiry, Rpc};
@@ -17,8 +18,8 @@ use mayfly_storage::metadata::Batch;
 use super::holders::Holders;
 use super::table::InodeTable;
 use crate::api::{
-    Append, Commit, Committed, Inode, Outdated, SetMapper, Stored, Truncate, TruncateCached,
-    WriteExtents,
+    Append, Commit, Committed, Inode, Outdated, PlaceChunks, Placing, SetMapper, Stored, Truncate,
+    TruncateCached, WriteExtents,
 };
 use crate::change_log::ChangeLog;
 use crate::chunks::ChunkServer;
@@ -44,7 +45,27 @@ impl Sizes {
         routes.add(&this, async |this, call, from| this.write_and_commit(call, from).await);
         routes.add(&this, async |this, call, _| this.append(call).await);
         routes.add(&this, async |this, call, from| this.set_mapper(call, from).await);
+        routes.add(&this, async |this, call, from| this.place_chunks(call, from));
         this
+    }
+
+    /// No holder is recalled: the new chunks are holes until a commit, which recalls them. It takes
+    /// no lock, because a truncation holds that while it waits for the writers to flush.
+    fn place_chunks(
+        &self,
+        PlaceChunks { ino, placing }: PlaceChunks,
+        from: Rank,
+    ) -> Result<Layout> {
+        let (inode, writer) = (self.table.get(ino)?, self.rpc.map().partition_of(from));
+        let layout = match placing {
+            Placing::Here { until } => inode.layout.extended(writer, until),
+            Placing::Full { lead } => inode.layout.spilled(writer, lead),
+            Placing::Shared => inode.layout.closed(),
+        };
+        if layout != inode.layout {
+            self.table.save(&Inode { layout, ..inode })?;
+        }
+        Ok(layout)
     }
 
     async fn write_and_commit(&self, call: WriteExtents, from: Rank) -> Result<Stored> {
@@ -108,7 +129,12 @@ impl Sizes {
         let end = range.end;
         ensure(end <= FILE_BYTES_MAX, Errno::EFBIG)?;
         let is_first = !std::mem::replace(&mut inode.history.appended, true);
-        if is_first || end > inode.high_water.next_multiple_of(CHUNK_BYTES) {
+        // Appended bytes pass through this node, so keeping them on their writer's saves nothing.
+        let is_placed = inode.layout.is_placed(end.saturating_sub(1) / CHUNK_BYTES);
+        if !is_placed {
+            inode.layout = inode.layout.closed();
+        }
+        if is_first || !is_placed || end > inode.high_water.next_multiple_of(CHUNK_BYTES) {
             // Whatever happens next, a deletion has to find these bytes.
             inode.high_water = inode.high_water.max(end);
             self.table.save(&inode)?;
@@ -191,9 +217,9 @@ impl Sizes {
             .holders
             .ranks(ino)
             .filter(|holder| !owners.contains(&self.rpc.map().partition_of(*holder)));
-        let at_holders = join_all(
-            others.map(|holder| self.rpc.call_holder(holder, TruncateCached(call.clone(), Expiry::default()))),
-        );
+        let at_holders = join_all(others.map(|holder| {
+            self.rpc.call_holder(holder, TruncateCached(call.clone(), Expiry::default()))
+        }));
         tokio::join!(self.rpc.call_each(owners.iter().copied(), call.clone()), at_holders).0?;
         let inode = self.table.get(ino)?;
         self.table.save(&Inode {

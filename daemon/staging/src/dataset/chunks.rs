@@ -176,7 +176,7 @@ impl ChunkLoader {
             return Ok(Offer::Referral { generation });
         }
         let _permit = match purpose {
-            Purpose::Preload => Some(self.throttle.source_reads.acquire().await),
+            Purpose::Preload => Some(self.throttle.admit(bytes.end - bytes.start).await),
             _ => None,
         };
         let _lock = self.locks.lock((ino, chunk)).await;
@@ -210,15 +210,25 @@ impl ChunkLoader {
     }
 
     /// A chunk that is not kept, or cannot be read. It is kept if there is space.
-    async fn load(&self, ino: Ino, item: &Item, chunk: u64, purpose: Purpose) -> Result<Checksummed> {
+    async fn load(
+        &self,
+        ino: Ino,
+        item: &Item,
+        chunk: u64,
+        purpose: Purpose,
+    ) -> Result<Checksummed> {
         let is_kept = self.store.datasets.has(ino, chunk);
         let passing = self.passing.borrow().iter().find(|it| it.0 == (ino, chunk)).cloned();
         if let Some((_, content)) = passing.filter(|_| !is_kept) {
             return Ok(content);
         }
+        if purpose != Purpose::Preload {
+            self.throttle.note_demand();
+        }
         let bytes = self.reader.read(ino, item, chunk).await?;
-        if purpose == Purpose::Preload {
-            self.throttle.give_way().await;
+        match purpose {
+            Purpose::Preload => self.throttle.give_way().await,
+            _ => self.throttle.note_demand(),
         }
         let content = Checksummed::of(self.catalog.rpc.workers(), bytes).await;
         match self.keep(ino, item, chunk, content.clone()).await {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use mayfly_base::{Error, Result, USER, assemble, ensure};
+use mayfly_base::{Error, Result, assemble, ensure};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind};
 use mayfly_rpc::Rpc;
@@ -59,7 +59,7 @@ impl Mount {
     /// The user, who may copy a tree in or out even where they have made it read-only or
     /// unreadable.
     pub(crate) fn caller(&self) -> Caller {
-        Caller::unchecked(USER.uid, USER.gid)
+        Caller::staging()
     }
 
     /// What a name leads to. It needs only the name's daemon, not its directory's.

@@ -6,7 +6,7 @@ use mayfly_base::clock::Stamp;
 use mayfly_cluster::in_dataset;
 use mayfly_protocol::Ino;
 use mayfly_protocol::Partition;
-use mayfly_server::api::{Facts, FindWriters, GetFacts, History, Writer};
+use mayfly_server::api::{Facts, FindWriters, GetFacts, Writer};
 use std::collections::BTreeMap;
 
 use super::access::Mount;
@@ -21,9 +21,11 @@ impl Mount {
         let (mut answers, mut by_owner) = (BTreeMap::new(), BTreeMap::<Partition, Vec<Ino>>::new());
         for ino in inos {
             if in_dataset(ino) {
-                let facts = |attr| Facts { attr, history: History::default(), failed: None };
                 let described = self.vfs.attributes.get(ino).await;
-                answers.insert(ino, described.map(|it| Some((facts(it), Some(Writer::None)))));
+                answers.insert(
+                    ino,
+                    described.map(|it| Some((Facts::unwritten(it), Some(Writer::None)))),
+                );
             } else {
                 by_owner.entry(ino.partition()).or_default().push(ino);
             }

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use super::attempt::{AttemptError, Mode, Route, Stats};
 use super::leader::{WriteBack, WriteBacks};
+use super::locality;
 use crate::job::{REPORT_INTERVAL, beside};
 use crate::location::{Location, Options};
 use crate::report::{DrainStatus, Outcome, Progress, Totals, printable};
@@ -174,7 +175,8 @@ impl Drains {
 
     async fn serve_start(self: &Rc<Self>, StartDrain(route): StartDrain) -> Result<()> {
         if self.find(&route).is_none() {
-            self.lead(route, false);
+            let drain = self.lead(route, false);
+            locality::announce(self.rpc(), &drain.route.path).await;
         }
         self.save()
     }

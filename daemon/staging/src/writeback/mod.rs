@@ -12,6 +12,7 @@ mod drain;
 mod export;
 mod leader;
 mod ledger;
+pub(crate) mod locality;
 mod manifest;
 mod names;
 mod phases;

@@ -149,8 +149,8 @@ impl CachedBlocks {
         for part in missing.runs().map(|blocks| blocks::byte_range(chunk, &blocks)) {
             let data_end = part.end.min(size).min(start + bytes.len() as u64).max(part.start);
             if part.start < data_end {
-let data = bytes.slice(blocks::place(&(part.start..data_end), start));
-operations.push(Operation::Write(part.start, data));
+                let data = bytes.slice(blocks::place(&(part.start..data_end), start));
+                operations.push(Operation::Write(part.start, data));
             }
             if data_end < part.end.min(size) {
                 operations.push(Operation::Punch(data_end..part.end));
@@ -158,7 +158,8 @@ operations.push(Operation::Write(part.start, data));
         }
         self.files.bring_in(lock, chunk, operations).await?;
         if is_current()
-            && let Some(chunk) = self.by_file.borrow_mut().get_mut(&ino).and_then(|it| it.get_mut(&chunk))
+            && let Some(chunk) =
+                self.by_file.borrow_mut().get_mut(&ino).and_then(|it| it.get_mut(&chunk))
         {
             chunk.present = chunk.present.with(missing);
         }
@@ -241,7 +242,9 @@ operations.push(Operation::Write(part.start, data));
     }
 
     fn stores_any(&self, ino: Ino) -> Result<bool> {
-        Ok(self.files.arriving(ino).is_some() || self.stored.has_any(Side::Own, ino)? || self.datasets.has_any(ino)?)
+        Ok(self.files.arriving(ino).is_some()
+            || self.stored.has_any(Side::Own, ino)?
+            || self.datasets.has_any(ino)?)
     }
 
     /// Spares the chunks that are stored here.

@@ -73,7 +73,8 @@ impl Extent {
             Content::Summed(summed) => {
                 let (first, end) = (part.start.div_ceil(BLOCK_BYTES), part.end / BLOCK_BYTES);
                 let skipped = (first - self.offset.div_ceil(BLOCK_BYTES)) as usize;
-                let sums = summed.sums.iter().skip(skipped).take(end.saturating_sub(first) as usize);
+                let sums =
+                    summed.sums.iter().skip(skipped).take(end.saturating_sub(first) as usize);
                 let (bytes, sums) = (summed.bytes.slice(within), sums.copied().collect());
                 Content::Summed(Arc::new(Summed { bytes, sums }))
             }
@@ -124,7 +125,7 @@ impl Extent {
                 let mut after = before.clone();
                 let collided = patch.apply(&mut after);
                 file.write_changes(self.offset, &before, &after)?;
-return Ok(collided);
+                return Ok(collided);
             }
             Content::Zeros(_) => file.punch(self.range())?,
         }

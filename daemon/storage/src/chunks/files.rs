@@ -52,7 +52,11 @@ struct OpenFiles {
 }
 
 impl BackingFiles {
-    pub(super) fn new(device: Rc<dyn Device>, open_max: usize, client: &ClientSlot) -> Result<BackingFiles> {
+    pub(super) fn new(
+        device: Rc<dyn Device>,
+        open_max: usize,
+        client: &ClientSlot,
+    ) -> Result<BackingFiles> {
         let open_dir = |path: &Path| {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             File::open(path)
@@ -60,7 +64,7 @@ impl BackingFiles {
         let path = device.dir().join("backing");
         let dirs = [open_dir(&path)?, open_dir(&device.dir().join("replica"))?];
         let twins = Twins::load(device.dir())?;
-let (client, (open, locks, arriving)) = (client.clone(), Default::default());
+        let (client, (open, locks, arriving)) = (client.clone(), Default::default());
         Ok(BackingFiles { device, path, dirs, open, open_max, twins, client, locks, arriving })
     }
 

@@ -39,7 +39,7 @@ impl MappedFiles {
     /// Has the twin cover the start of a range that no program can store to yet, up to the end of a
     /// chunk with data. Returns how far that is.
     pub async fn extend_twin(&self, ino: Ino, range: Range<u64>) -> Result<u64> {
- let _lock = self.files.lock(Side::Own, ino).await;
+        let _lock = self.files.lock(Side::Own, ino).await;
         let file = self.files.open(ino)?;
         let data = file.next_data(range.clone()).unwrap_or(range.end..range.end);
         if !self.allocator.make_space(data.end - data.start) {
@@ -88,7 +88,7 @@ impl MappedFiles {
         twin.end_writes(keeps)?;
         let holes = covered_parts(&twin, extents).into_iter().filter(|part| part.bytes().is_none());
         let mut holes = holes.filter(|hole| keeps(hole.offset));
-Ok(holes.try_for_each(|hole| twin.bytes.punch(hole.range()))?)
+        Ok(holes.try_for_each(|hole| twin.bytes.punch(hole.range()))?)
     }
 
     /// Removes a twin. Changes that could not be sent leave the backing file, whose checksums do

@@ -41,7 +41,8 @@ impl Run {
     }
 
     fn leads_to(&self, next: &Extent) -> bool {
-        let is_plain = |extent: &Extent| matches!(extent.content, Content::Data(_) | Content::Summed(_));
+        let is_plain =
+            |extent: &Extent| matches!(extent.content, Content::Data(_) | Content::Summed(_));
         is_plain(&self.extents[0]) && is_plain(next) && self.range().end == next.offset
     }
 
@@ -53,7 +54,8 @@ impl Run {
         if shares_block {
             let (mut block, start) = ([0; BLOCK], offset / BLOCK_BYTES * BLOCK_BYTES);
             self.copy_to(&mut block, start);
-            self.sums[seam] = blocks::checksum(&block[self.range().start.saturating_sub(start) as usize..]);
+            self.sums[seam] =
+                blocks::checksum(&block[self.range().start.saturating_sub(start) as usize..]);
         }
     }
 

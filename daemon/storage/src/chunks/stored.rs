@@ -86,7 +86,11 @@ impl StoredChunks {
         self.read_locked(&self.files.share(side, range.ino).await, range).await
     }
 
-    pub(super) async fn read_locked(&self, lock: &FileLock, range: &BlockRange) -> Result<Checksummed> {
+    pub(super) async fn read_locked(
+        &self,
+        lock: &FileLock,
+        range: &BlockRange,
+    ) -> Result<Checksummed> {
         range.check()?;
         let (side, _) = lock.key();
         let mut sums = self.sums(side, range.ino, range.chunk)?.of(&range.blocks);
@@ -115,7 +119,9 @@ impl StoredChunks {
         (ino, chunk): (Ino, u64),
     ) -> Result<BlockSet> {
         match self.read(side, &BlockRange::whole(ino, chunk)).await {
-            Ok(content) => Ok(workers.run_on(content.bytes.len(), move || content.mismatches()).await),
+            Ok(content) => {
+                Ok(workers.run_on(content.bytes.len(), move || content.mismatches()).await)
+            }
             Err(_) => self.data(side, ino, chunk),
         }
     }

@@ -65,7 +65,10 @@ pub struct Checksummed {
 impl Checksummed {
     pub async fn of(workers: &ThreadPool, bytes: Bytes) -> Checksummed {
         let length = bytes.len();
-        let sum = move || Checksummed { sums: bytes.chunks(BLOCK).map(blocks::checksum).collect(), bytes };
+        let sum = move || Checksummed {
+            sums: bytes.chunks(BLOCK).map(blocks::checksum).collect(),
+            bytes,
+        };
         workers.run_on(length, sum).await
     }
 
@@ -77,7 +80,10 @@ impl Checksummed {
     /// The places of the blocks that do not match their checksums.
     pub(super) fn mismatches(&self) -> BlockSet {
         let blocks = self.bytes.chunks(BLOCK).zip(&self.sums).enumerate();
-        blocks.filter(|(_, (block, sum))| !blocks::matches(block, **sum)).map(|(at, _)| at).collect()
+        blocks
+            .filter(|(_, (block, sum))| !blocks::matches(block, **sum))
+            .map(|(at, _)| at)
+            .collect()
     }
 
     /// The bytes, if they match their checksums.

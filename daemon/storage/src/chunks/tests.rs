@@ -51,7 +51,8 @@ impl Device for TearingDevice {
         file: BackingFile,
         operations: Vec<Operation>,
     ) -> LocalBoxFuture<'_, io::Result<()>> {
-        let (Some(fault), [Operation::Write(offset, bytes)]) = (self.next.take(), &operations[..]) else {
+        let (Some(fault), [Operation::Write(offset, bytes)]) = (self.next.take(), &operations[..])
+        else {
             return self.real.change(file, operations);
         };
         file.write(*offset, &bytes[..bytes.len() / 2]).unwrap();
@@ -100,8 +101,9 @@ fn write(store: &ChunkStore, extent: Extent) -> Result<Option<Written>> {
 }
 
 fn content(store: &ChunkStore) -> Option<Vec<u8>> {
-    let mut bytes =
-        Vec::from(now(store.stored.read(Side::Own, &BlockRange::whole(FILE, 0))).unwrap().verified()?);
+    let mut bytes = Vec::from(
+        now(store.stored.read(Side::Own, &BlockRange::whole(FILE, 0))).unwrap().verified()?,
+    );
     bytes.resize(BYTES, 0);
     Some(bytes)
 }
@@ -178,8 +180,7 @@ fn a_write_to_part_of_a_corrupt_block_waits_for_its_repair() {
     store.files.open(FILE).unwrap().write(BLOCK_BYTES + 9, b"x").unwrap();
     let corrupt = now(store.stored.find_corruption(&ThreadPool::default(), Side::Own, (FILE, 0)));
     assert_eq!(corrupt.unwrap(), BlockSet::of(1..2));
-    let write =
-        || write(&store, Extent::data(BLOCK_BYTES, vec![1].into())).unwrap();
+    let write = || write(&store, Extent::data(BLOCK_BYTES, vec![1].into())).unwrap();
     assert!(write().is_none() && content(&store).is_none());
     now(store.writer.repair(&lock(&store), &BlockRange::whole(FILE, 0), &good)).unwrap();
     assert!(write().is_some() && content(&store) == Some(good));
@@ -189,8 +190,9 @@ fn a_write_to_part_of_a_corrupt_block_waits_for_its_repair() {
 fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
     let (scratch, size) = (Scratch::new(), 8 * CHUNK_BYTES);
     let store = scratch.open();
-    let keep =
-        |holding, chunk| now(store.datasets.keep(holding, Ino(9), chunk, size, chunk_of(2))).unwrap();
+    let keep = |holding, chunk| {
+        now(store.datasets.keep(holding, Ino(9), chunk, size, chunk_of(2))).unwrap()
+    };
     let kept = |store: &ChunkStore| [0, 1, 2, 3, 4].map(|chunk| store.datasets.has(Ino(9), chunk));
     assert!(keep(Holding::Copied, 0) && keep(Holding::Owned, 1) && keep(Holding::Owned, 2));
     assert!(!keep(Holding::Copied, 3) && keep(Holding::Owned, 3) && !keep(Holding::Owned, 4));
@@ -199,9 +201,7 @@ fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
 
     let store = scratch.open();
     assert_eq!(store.space.usage().cached_bytes, 3 * CHUNK_BYTES);
-    let write = |chunk| {
-        write(&store, Extent::data(chunk * CHUNK_BYTES, chunk_of(1).bytes))
-    };
+    let write = |chunk| write(&store, Extent::data(chunk * CHUNK_BYTES, chunk_of(1).bytes));
     (0..4).for_each(|chunk| assert!(write(chunk).is_ok()));
     assert_eq!(write(4).err().map(|error| error.errno), Some(Errno::ENOSPC));
     assert_eq!(kept(&store), [false; 5]);
@@ -214,8 +214,8 @@ fn releasing_cached_blocks_spares_the_stored_ones() {
     let store = scratch.open();
     write(&store, Extent::data(0, vec![1; BYTES].into())).unwrap();
     let (range, size) = (BlockRange::whole(FILE, 1), CHUNK_BYTES + 100);
-    let content = (&range, &Bytes::from(vec![2; 2 * BLOCK]));
-    now(store.cached.fill(&lock(&store), content, size, BlockSet::default(), || true)).unwrap();
+    let fetched = (&range, &Bytes::from(vec![2; 2 * BLOCK]));
+    now(store.cached.fill(&lock(&store), fetched, size, BlockSet::default(), || true)).unwrap();
     assert_eq!(store.cached.present(FILE, 1), BlockSet::of(0..1));
     assert_eq!(store.files.open(FILE).unwrap().read(&range.bytes()).unwrap(), [2; 100]);
     store.cached.release(FILE);

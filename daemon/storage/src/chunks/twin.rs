@@ -186,10 +186,15 @@ impl Twin {
                     file.write(part.start, &bytes[place(&part, *offset)])?;
                 }
                 let covered = self.ranges().within(range);
-                covered.iter().try_for_each(|part| self.merge(file, part, &bytes[place(part, *offset)]))
+                covered
+                    .iter()
+                    .try_for_each(|part| self.merge(file, part, &bytes[place(part, *offset)]))
             }
             Operation::Punch(range) => {
-                self.ranges().outside(range.clone()).into_iter().try_for_each(|part| file.punch(part))?;
+                self.ranges()
+                    .outside(range.clone())
+                    .into_iter()
+                    .try_for_each(|part| file.punch(part))?;
                 self.merge_hole(file, range.clone())
             }
             _ => Ok(file.apply(operation)?),
@@ -197,12 +202,7 @@ impl Twin {
     }
 
     /// The backing file comes first: after a kill in between, the bytes are sent again but not undone.
-    fn merge(
-        &self,
-        file: &BackingFile,
-        range: &Range<u64>,
-        incoming: &[u8],
-    ) -> Result<()> {
+    fn merge(&self, file: &BackingFile, range: &Range<u64>, incoming: &[u8]) -> Result<()> {
         let (old, shown) = (self.bytes.read_padded(range)?, file.read_padded(range)?);
         let mut merged = shown.clone();
         let (mut in_flight, mut interrupted) =

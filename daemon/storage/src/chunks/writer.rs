@@ -76,7 +76,7 @@ impl ChunkWriter {
     /// Refuses a truncate sequence that is older than the file's newest here. A newer one takes
     /// its place, so that a writer that was cut off cannot overwrite what came after it.
     pub fn raise_fence(&self, lock: &FileLock, truncate_seq: u32) -> Result<()> {
-let (_, ino) = lock.key();
+        let (_, ino) = lock.key();
         let Fence(newest) = self.metadata.get(Side::Own, ino.0, 0)?.unwrap_or(Fence(0));
         match truncate_seq.cmp(&newest) {
             Ordering::Less => Err(fenced()),
@@ -122,10 +122,17 @@ let (_, ino) = lock.key();
     }
 
     /// A patch is applied to whole blocks that have been verified, which get new checksums.
-    async fn write_patch(&self, lock: &FileLock, extent: &Extent, patch: &Patch) -> Result<Option<Written>> {
+    async fn write_patch(
+        &self,
+        lock: &FileLock,
+        extent: &Extent,
+        patch: &Patch,
+    ) -> Result<Option<Written>> {
         let (_, ino) = lock.key();
         let range = BlockRange::around(ino, &extent.range());
-        let Some(sound) = self.stored.read_locked(lock, &range).await?.verified() else { return Ok(None) };
+        let Some(sound) = self.stored.read_locked(lock, &range).await?.verified() else {
+            return Ok(None);
+        };
         let mut bytes = Vec::from(sound);
         bytes.resize(range.blocks.len() * BLOCK, 0);
         let place = blocks::place(&extent.range(), range.bytes().start);
@@ -166,7 +173,8 @@ let (_, ino) = lock.key();
             }
             run.copy_to(&mut bytes, whole.start);
             // No commit announces a block that only zeros were written to, so it must stay a hole.
-            let is_hole = run.is_hole() && (old.get(block) == HOLE || blocks::matches(&bytes, HOLE));
+            let is_hole =
+                run.is_hole() && (old.get(block) == HOLE || blocks::matches(&bytes, HOLE));
             sums[block - range.blocks.start] =
                 if is_hole { HOLE } else { blocks::checksum(&bytes) };
         }

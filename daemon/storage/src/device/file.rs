@@ -146,7 +146,8 @@ impl BackingFile {
             let start = offset + run.start as u64;
             // A store to a hole could report a full disk only by `SIGBUS`.
             self.allocate(start..start + run.len() as u64)?;
-            let mapping = MmapOptions::new().offset(start).len(run.len()).map_raw(self.as_file())?;
+            let mapping =
+                MmapOptions::new().offset(start).len(run.len()).map_raw(self.as_file())?;
             for place in run.clone().filter(|place| before[*place] != after[*place]) {
                 // SAFETY: the place lies in the mapping, to which there is no reference.
                 unsafe { mapping.as_mut_ptr().add(place - run.start).write_volatile(after[place]) };

@@ -77,7 +77,11 @@ impl Backlog {
 
     /// Offers `take` the items after the first `skipped`, oldest first, until it declines one.
     /// Returns how many it took.
-    pub fn take_while(&self, skipped: usize, mut take: impl FnMut(&[Key], BlockSet) -> bool) -> usize {
+    pub fn take_while(
+        &self,
+        skipped: usize,
+        mut take: impl FnMut(&[Key], BlockSet) -> bool,
+    ) -> usize {
         let queue = self.queue.borrow();
         queue.range(skipped..).take_while(|(_, item)| take(&item.keys, item.blocks)).count()
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use mayfly_base::{Background, Error, Result, Wire};
+use mayfly_base::{Background, Error, Result, Wire, disk_wait};
 
 use super::backlog::Backlog;
 use super::database::Database;
@@ -282,7 +282,13 @@ impl MetadataStore {
         let full = written > self.journal_bytes_max;
         let is_done =
             |frozen: &Frozen| frozen.checkpoint.as_ref().is_some_and(JoinHandle::is_finished);
-        if !full && !self.frozen.borrow().as_ref().is_some_and(is_done) {
+        let is_due = match &*self.frozen.borrow() {
+            Some(frozen) if is_done(frozen) => true,
+            // A checkpoint's sync can take long on a disk that programs are filling.
+            Some(Frozen { checkpoint: Some(_), .. }) => written > 2 * self.journal_bytes_max,
+            _ => full,
+        };
+        if !is_due {
             return Ok(());
         }
         match self.finish_checkpoint().and_then(|()| if full { self.freeze() } else { Ok(()) }) {
@@ -303,13 +309,12 @@ impl MetadataStore {
             Some(checkpoint) => checkpoint,
             None => database.checkpoint(frozen.overlay.clone())?,
         };
-        let result =
-            checkpoint.join().unwrap_or_else(|_| Err(Error::io("the checkpoint thread panicked")));
+        let result = disk_wait::through(|| checkpoint.join())
+            .unwrap_or_else(|_| Err(Error::io("the checkpoint thread panicked")));
         database.catch_up(result.is_err())?;
         result?;
         if let Some(Frozen { overlay, .. }) = slot.take() {
             // Freeing so many small values would hold up every client for milliseconds.
-
             _ = std::thread::Builder::new().spawn(move || drop(overlay));
         }
         Ok(journal::delete_before(&self.dir, self.journal.borrow().generation())?)

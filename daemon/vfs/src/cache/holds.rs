@@ -176,7 +176,7 @@ impl Holds {
             hold.unlinked |= inode.is_orphan();
             let unregistered = !hold.fresh && inode.attr.kind() == Kind::File;
             hold.forgotten = ticket.is_none() && (hold.forgotten || unregistered);
-            if std::mem::replace(&mut state.inode, inode).version != state.inode.version {
+            if self.cache.replace_inode(state, inode) != state.inode.version {
                 self.cache.invalidate_blocks(state);
             }
         }

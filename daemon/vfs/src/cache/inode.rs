@@ -89,6 +89,11 @@ impl State {
         self.writes.overlay(self.inode.attr)
     }
 
+    /// Whether `inode` is known to have come from its owner.
+    pub(crate) fn is_described(&self) -> bool {
+        self.hold.ticket > 0
+    }
+
     /// The size without the writes that are still queued: every byte below it can be fetched.
     pub(crate) fn flushed_size(&self) -> u64 {
         self.inode.attr.size.max(self.writes.flushed.map_or(0, |flushed| flushed.end))

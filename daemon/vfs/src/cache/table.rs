@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use mayfly_base::shared_memory::Shared;
 use mayfly_base::{Background, Counter, Result, USER};
-use mayfly_cluster::in_dataset;
+use mayfly_cluster::{Layout, in_dataset};
 use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder, WRITER_BYTE};
 use mayfly_protocol::shared_cache::{SharedCache, View};
 use mayfly_protocol::{Attr, Ino, Kind, Partition};
@@ -191,8 +191,30 @@ impl Cache {
         }
     }
 
+    /// A chunk that is not known to be placed counts as a hole that is stored here. It must not be
+    /// cached: it may be this node's by now, and the cached hole would erase another writer's bytes.
     pub(crate) fn owner_of(&self, state: &State, chunk: u64) -> Partition {
-        state.inode.chunks(self.rpc.placement()).owner(chunk)
+        match state.inode.layout.is_placed(chunk) {
+            true => state.inode.chunks(self.rpc.placement()).owner(chunk),
+            false => self.rpc.partition(),
+        }
+    }
+
+    /// Takes in a layout, unless a later one is known. The caller publishes the file.
+    pub(crate) fn learn_layout(&self, state: &mut State, heard: Layout) {
+        let known = state.inode.layout;
+        state.inode.layout = known.merged(heard);
+        if known != Layout::Hashed && known != state.inode.layout {
+            self.invalidate_blocks(state);
+        }
+    }
+
+    /// Takes in an inode, and returns the version that it replaces. The caller publishes the file.
+    pub(crate) fn replace_inode(&self, state: &mut State, inode: Inode) -> u64 {
+        // The version does not tell which of two layouts is the later one.
+        self.learn_layout(state, inode.layout);
+        let inode = Inode { layout: state.inode.layout, ..inode };
+        std::mem::replace(&mut state.inode, inode).version
     }
 
     /// Whether a chunk's bytes are in the backing file because they are stored here.

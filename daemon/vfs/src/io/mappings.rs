@@ -7,6 +7,7 @@ use std::time::Duration;
 use mayfly_base::{Error, KeyedLock, Result, ensure};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_protocol::message::PinUse;
+use mayfly_protocol::shared_cache::STREAM_BUFFERS;
 use mayfly_protocol::{Errno, Ino, Kind};
 use mayfly_rpc::Router;
 use mayfly_storage::blocks::{self, BlockSet};
@@ -15,12 +16,14 @@ use tokio::time::Instant;
 
 use super::flusher::Flusher;
 use super::mapper::Mapper;
+use super::placer::Placer;
 use super::refresher::Refresher;
 use super::sender::check_writable;
 use super::twins::TwinScanner;
 use crate::cache::{Cache, CachedInode, CheckMapping, Holds};
 
-const FETCHES_IN_FLIGHT: usize = 8;
+/// Half of the stream buffers, which keeps as many owners busy as one link can take.
+const FETCHES_IN_FLIGHT: usize = STREAM_BUFFERS / 2;
 /// Mappings are also scanned unasked, at about this rate: a small one a few times a second.
 const SCANNED_BYTES_PER_SECOND: u64 = 16 << 20;
 
@@ -36,6 +39,7 @@ pub struct Mappings {
     pub(crate) flusher: Rc<Flusher>,
     pub(crate) refresher: Rc<Refresher>,
     pub(crate) mapper: Rc<Mapper>,
+    pub(crate) placer: Rc<Placer>,
     pub(crate) twins: Rc<TwinScanner>,
     /// Held while a file's writable mapping begins, is scanned or ends.
     pub(crate) locks: KeyedLock<Ino>,
@@ -78,6 +82,9 @@ impl Mappings {
         let pinned = async {
             self.flusher.flush(&file).await?;
             file.state().check_not_lost(&range)?;
+            if usage != PinUse::Read {
+                self.placer.place_mapping(&file, range.end).await?;
+            }
             self.refresher.fill_pins(&file, FETCHES_IN_FLIGHT).await?;
             if usage != PinUse::Read {
                 self.begin_writable(&file, range, usage).await?;

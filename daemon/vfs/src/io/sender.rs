@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Error, Result};
+use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use mayfly_rpc::{Bulk, Call, Rpc};
 use mayfly_server::api::{Commit, Committed, Discard, Stored, WriteBatch};
@@ -15,6 +16,7 @@ use mayfly_storage::chunks::{Content, Extent};
 use mayfly_storage::metadata::{Batch, MetadataStore, Op};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::placer::Placer;
 use crate::cache::{ANYWHERE, BlockCache, Cache, CachedInode, Holds, State};
 
 /// Has a file's mapper write for another node.
@@ -48,6 +50,7 @@ pub(crate) struct Sender {
     pub(crate) cache: Rc<Cache>,
     pub(crate) holds: Rc<Holds>,
     pub(crate) blocks: Rc<BlockCache>,
+    pub(crate) placer: Rc<Placer>,
 }
 
 impl Sender {
@@ -118,6 +121,7 @@ impl Sender {
         extents: &[Extent],
         commit: Option<Commit>,
     ) -> Result<Stored> {
+        self.placer.place_writes(file, extents).await?;
         let layout = file.state().inode.layout;
         write_extents(&self.rpc, (file.ino, layout), truncate_seq, extents, commit).await
     }
@@ -197,8 +201,13 @@ impl Sender {
         match error.errno {
             // Deleted while this node was cut off: its owner does not know of these bytes.
             Errno::ESTALE => {
-                let owners =
-                    file.state().inode.chunks(self.rpc.placement()).owners(0..flushed.high_water);
+                let placement = self.rpc.placement();
+                // A restart has forgotten the layout.
+                let owners = if file.state().is_described() || flushed.high_water <= CHUNK_BYTES {
+                    file.state().inode.chunks(placement).owners(0..flushed.high_water)
+                } else {
+                    placement.partitions().collect()
+                };
                 self.rpc.call_each(owners, Discard { ino: file.ino }).await?;
             }
             Errno::EAGAIN => {}
@@ -226,7 +235,7 @@ impl Sender {
         state.writes.last_exposed.clone_from(&exposed);
         if inode.version > state.inode.version {
             let alone = inode.version == state.inode.version + 1;
-            state.inode = inode;
+            self.cache.replace_inode(&mut state, inode);
             if !alone {
                 state.hold.fresh = false;
                 self.cache.invalidate_blocks(&mut state);

@@ -18,13 +18,15 @@ pub struct Caller {
     pub gid: u32,
     groups: Rc<[u32]>,
     checked: bool,
+    /// Its files are hashed wherever they are made.
+    pub(super) is_staging: bool,
     /// Names the operation, if the caller may repeat it after this daemon has restarted.
     op: Option<Op>,
 }
 
 impl Caller {
     pub fn new(uid: u32, gid: u32, groups: &[u32]) -> Caller {
-        Caller { uid, gid, groups: groups.into(), checked: true, op: None }
+        Caller { uid, gid, groups: groups.into(), checked: true, is_staging: false, op: None }
     }
 
     /// The daemon's own user.
@@ -35,6 +37,11 @@ impl Caller {
     /// A caller whose permissions have been checked already, or do not matter.
     pub fn unchecked(uid: u32, gid: u32) -> Caller {
         Caller { checked: false, ..Caller::new(uid, gid, &[]) }
+    }
+
+    /// The daemon's own user, who copies files in or out whatever their permissions.
+    pub fn staging() -> Caller {
+        Caller { is_staging: true, ..Caller::unchecked(USER.uid, USER.gid) }
     }
 
     pub fn repeating(&self, op: Op) -> Caller {

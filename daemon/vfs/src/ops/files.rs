@@ -87,9 +87,9 @@ impl Files {
             let (name, parent) = self.names.name(caller, directory, name).await?;
             match caller.check(&parent, WRITE) {
                 Ok(()) => {
-                    let inode =
-                        NewInode { mode: libc::S_IFREG | mode & 0o7777, ..NewInode::default() }
-                            .build(caller, &parent)?;
+                    let new =
+                        NewInode { mode: libc::S_IFREG | mode & 0o7777, ..NewInode::default() };
+                    let inode = self.names.build(caller, &parent, &name.bytes, new).await?;
                     self.lookups
                         .find_or_create(*caller.op(&self.ops), Some(&name), &inode, Hold::Always)
                         .await?
@@ -120,8 +120,8 @@ impl Files {
     ) -> Result<OpenFile> {
         let parent = self.names.searchable(caller, directory).await?;
         caller.check(&parent, WRITE)?;
-        let inode = NewInode { mode: libc::S_IFREG | mode & 0o7777, ..NewInode::default() }
-            .build(caller, &parent)?;
+        let new = NewInode { mode: libc::S_IFREG | mode & 0o7777, ..NewInode::default() };
+        let inode = self.names.build(caller, &parent, b"", new).await?;
         let (resolved, _) =
             self.lookups.find_or_create(*caller.op(&self.ops), None, &inode, Hold::Always).await?;
         Ok(OpenFile::new(held(resolved)?, true, true))

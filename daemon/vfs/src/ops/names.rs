@@ -11,6 +11,7 @@ use mayfly_server::client::{self, Ops, trace_path};
 
 use super::attributes::Attributes;
 use super::caller::{Caller, SEARCH, WRITE};
+use super::local_paths::LocalPaths;
 use crate::cache::{Cache, Holds, Lookups, Resolved};
 use crate::datasets::Datasets;
 use crate::io::Writer;
@@ -24,7 +25,7 @@ pub struct NewInode {
 }
 
 impl NewInode {
-    pub(super) fn build(self, caller: &Caller, parent: &Attr) -> Result<Inode> {
+    fn build(self, caller: &Caller, parent: &Attr) -> Result<Inode> {
         let NewInode { mut mode, device, target } = self;
         match mode & libc::S_IFMT {
             libc::S_IFLNK => {
@@ -54,6 +55,7 @@ fn gone(error: Error) -> Error {
 }
 
 pub struct Names {
+    pub local_paths: Rc<LocalPaths>,
     pub(crate) rpc: Rc<Rpc>,
     pub(crate) ops: Rc<Ops>,
     pub(crate) cache: Rc<Cache>,
@@ -88,6 +90,21 @@ impl Names {
             Errno::EINVAL,
         )?;
         Ok((Name::new(directory, name), parent))
+    }
+
+    /// An inode for a name in `parent`. `name` is empty for a file that gets none.
+    pub(super) async fn build(
+        &self,
+        caller: &Caller,
+        parent: &Attr,
+        name: &[u8],
+        new: NewInode,
+    ) -> Result<Inode> {
+        let mut inode = new.build(caller, parent)?;
+        if inode.attr.kind() == Kind::File {
+            inode.layout = self.local_paths.layout_for(caller, parent.ino, name).await;
+        }
+        Ok(inode)
     }
 
     /// What a name leads to, with no check of permissions and no hold.
@@ -171,7 +188,7 @@ impl Names {
     ) -> Result<Attr> {
         let (name, parent) = self.name(caller, directory, name).await?;
         self.check_addable(caller, &name, &parent).await?;
-        let inode = new.build(caller, &parent)?;
+        let inode = self.build(caller, &parent, &name.bytes, new).await?;
         let (resolved, created) = self
             .lookups
             .find_or_create(*caller.op(&self.ops), Some(&name), &inode, Hold::ForPaths)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mayfly_base::Result;
 use mayfly_protocol::{Attr, Kind};
-use mayfly_server::api::{Facts, FindWriters, GetFacts, History, Writer};
+use mayfly_server::api::{Facts, FindWriters, GetFacts, Writer};
 use mayfly_storage::blocks;
 use mayfly_vfs::OpenFile;
 use ring::digest::{Context, SHA256};
@@ -51,7 +51,7 @@ impl Content<'_> {
             }
             Export::File(attr) => {
                 content._linked = Some(mount.pin(attr.ino).await?);
-                content.facts = Facts { attr, history: History::default(), failed: None };
+                content.facts = Facts::unwritten(attr);
                 if !attr.immutable {
                     content.facts = content.current_facts().await?;
                 }

@@ -1,4 +1,4 @@
-//! The copy of one file into a draft, which its owner makes.
+//! The copy of one file into a draft.
 //!
 //! A draft is complete only after every block has matched its checksum, the copy has been synced,
 //! and the file has been seen not to have changed meanwhile. No final name is touched here.

@@ -1,4 +1,4 @@
-//! The copy of a large file, whose ranges all daemons write.
+//! The copy of a large file, whose ranges all daemons write, apart from those that one node has.
 
 use std::ops::Range;
 
@@ -16,6 +16,7 @@ use crate::job::{Job, JobSpec};
 use crate::mount::Mount;
 use crate::paths::{join, split};
 use crate::writeback::destination::{LargeFile, write_extents};
+use crate::writeback::locality;
 
 /// Long enough that nodes rarely contend for a parallel file system's locks.
 const RANGE_BYTES: u64 = 64 << 20;
@@ -73,6 +74,8 @@ async fn distribute(
         let rank = Rank(
             ((u64::from(job.rpc.map().primary(attr.ino.partition()).0) + index) % nodes) as u16,
         );
+        let middle = range.start.midpoint(range.end);
+        let rank = locality::keeper(&job.rpc, &content.facts, middle).unwrap_or(rank);
         let (spec, path, name) = (job.spec.clone(), path.into(), name.into());
         let call = WriteRange { spec, path, name, attr: *attr, draft: draft.into(), index, range };
         Ok::<_, Error>(job.delegate(rank, call).await??.map(|etag| (index, etag)))

@@ -21,6 +21,7 @@ use crate::writeback::attempt::Mode;
 use crate::writeback::destination::{Destination, posix};
 use crate::writeback::export::ExportFile;
 use crate::writeback::ledger::{COPY_TASKS, Cursor, Ledger, Note, PAGE, Ready, SPARE_DRAFTS, Step};
+use crate::writeback::locality;
 use crate::writeback::names::draft_path;
 use crate::writeback::task::{CopyResult, CopyTask, Draft, FileId, version_of};
 
@@ -158,7 +159,8 @@ impl Copier<'_> {
     }
 }
 
-/// Has the file's owner make a draft. `saved` is a copy at the destination that can serve as one.
+/// Has the node with most of the file, or else its owner, make a draft. `saved` is a copy at the
+/// destination that can serve as one.
 pub(crate) async fn export(
     destination: &Destination,
     path: &[u8],
@@ -183,7 +185,8 @@ pub(crate) async fn export(
         task: task.clone(),
         wants_digest,
     };
-    job.delegate(job.rpc.map().primary(owner), call).await?
+    let keeper = locality::keeper(&job.rpc, &task.facts, task.facts.attr.size / 2);
+    job.delegate(keeper.unwrap_or(job.rpc.map().primary(owner)), call).await?
 }
 
 /// Removes the drafts that no step needs, which frees space at the destination.

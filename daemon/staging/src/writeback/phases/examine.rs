@@ -161,7 +161,7 @@ impl Examiner<'_> {
         writer: Option<Writer>,
         findings: &mut Findings,
     ) -> Result<()> {
-        let Facts { attr, history, failed } = &mut file.facts;
+        let Facts { attr, history, failed, .. } = &mut file.facts;
         if attr.kind() == Kind::Special {
             self.ledger.outcome.skipped_count += 1;
             return self.ledger.update(&file.path, |row| row.pending = None);

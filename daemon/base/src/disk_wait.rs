@@ -1,0 +1,24 @@
+//! Whether the deciding thread is held up by its disk.
+//!
+//! It appends to the journal and makes and removes files itself, which a stalled disk blocks.
+//! Other threads then vouch for the daemon, so that it counts as slow and not as dead.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::process_table;
+
+static IS_DELEGATED: AtomicBool = AtomicBool::new(false);
+
+/// For a `wait` on another thread, which in turn waits for the disk.
+pub fn through<T>(wait: impl FnOnce() -> T) -> T {
+    IS_DELEGATED.store(true, Relaxed);
+    let result = wait();
+    IS_DELEGATED.store(false, Relaxed);
+    result
+}
+
+/// For any thread of a process whose first one decides.
+pub fn is_under_way() -> bool {
+    IS_DELEGATED.load(Relaxed) || process_table::is_blocked_in_kernel(std::process::id() as i32)
+}
