@@ -42,8 +42,8 @@ pub(crate) struct Settings {
     /// Nothing may then reach a destination that has not been asked for again.
     pub(crate) is_rescue: bool,
     pub(crate) clock: LogicalClock,
-    /// This node's own scratch.
-    pub(crate) device: Rc<dyn Device>,
+    /// This node's own scratch. The first also has all that is not file data.
+    pub(crate) devices: Vec<Rc<dyn Device>>,
     pub(crate) transport: Rc<dyn Transport>,
     pub(crate) workers: ThreadPool,
 }
@@ -61,7 +61,7 @@ impl Node {
     /// Starts a daemon on this thread, or resumes the one that was killed here. It serves nothing
     /// until the caller awaits, so that may still add handlers.
     pub(crate) fn start(settings: Settings) -> Result<Node> {
-        let (scratch, is_rescue) = (settings.device.dir().to_owned(), settings.is_rescue);
+        let (scratch, is_rescue) = (settings.devices[0].dir().to_owned(), settings.is_rescue);
         let shared = open_shared_cache(&settings.node_dir)
             .with_context(|| format!("cannot use {}", settings.node_dir.display()))?;
         ensure!(
@@ -74,6 +74,9 @@ impl Node {
             .with_context(|| format!("cannot use {}", scratch.display()))?;
         let Dependencies { rpc, metadata, chunks, .. } = &node.dependencies;
         shared.backing_dir.set(chunks.files.path().as_os_str().as_bytes());
+        let second = chunks.drives.all.get(1).and_then(|drive| drive.path().file_name());
+        shared.device_name.set(second.unwrap_or_default().as_bytes());
+        shared.block_sums.set_required(chunks.drives.has_disk());
         shared.deadline_ms.store(rpc.deadline().as_millis().try_into().unwrap_or(u32::MAX), SeqCst);
         shared.version.store(VERSION, SeqCst);
         rpc.listen(&node.router);
@@ -100,13 +103,13 @@ impl Node {
             open_files,
             deadline,
             clock,
-            device,
+            devices,
             transport,
             workers,
             ..
         } = settings;
         let (scratch, background, router) =
-            (device.dir().to_owned(), Background::default(), Router::new());
+            (devices[0].dir().to_owned(), Background::default(), Router::new());
         let metadata = Rc::new(MetadataStore::open(
             &scratch,
             memory_bytes,
@@ -114,7 +117,7 @@ impl Node {
         )?);
         let Identity { store_id, incarnation } = Identity::renew(&metadata)?;
         let limits = Limits { rank, capacity_bytes, copies: map.copies(), open_files };
-        let chunks = Rc::new(ChunkStore::open(device, &metadata, limits)?);
+        let chunks = Rc::new(ChunkStore::open(devices, &metadata, limits)?);
 
         let buffers = Some(StreamPool::new(shared.clone()));
         let config = mayfly_rpc::Config {

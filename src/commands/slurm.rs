@@ -54,14 +54,14 @@ enum SlurmCommand {
     #[command(hide = true)]
     Reclaim {
         job_id: u32,
-        scratch: PathBuf,
+        scratch: Vec<PathBuf>,
     },
 }
 
 impl Slurm {
     pub(super) fn run(self) -> Result<u8> {
         match self.command {
-            SlurmCommand::Init(init) => install::run(&init.dir, init.scratch.as_deref())?,
+            SlurmCommand::Init(init) => install::run(&init.dir, &init.scratch)?,
             SlurmCommand::Prolog { site_dir } => root::prolog(&site_dir),
             SlurmCommand::Epilog { site_dir } => root::epilog(&site_dir),
             SlurmCommand::TaskProlog => return task::prolog(),
@@ -91,7 +91,7 @@ struct Init {
     #[arg(value_name = "DIR")]
     dir: PathBuf,
 
-    /// The node-local storage that jobs pool. Needed the first time
+    /// The node-local storage that jobs pool. Needed the first time. May repeat, once for each drive
     #[arg(long, value_name = "PATH")]
-    scratch: Option<PathBuf>,
+    scratch: Vec<PathBuf>,
 }

@@ -15,7 +15,7 @@ use crate::slurm::site::{KEY_BYTES, KEY_FILE, SETTINGS_FILE, Site};
 const USUAL_DIR: &str = "/etc/mayfly";
 
 /// Also returns the site's scratch, if the hooks are set up.
-pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Option<PathBuf>) {
+pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Vec<PathBuf>) {
     let config = Config::load();
     let of_prolog = config.as_ref().and_then(Config::prolog).and_then(Path::parent);
     let mut usual = of_prolog.into_iter().chain([Path::new(USUAL_DIR)]);
@@ -33,7 +33,7 @@ pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Option<PathBuf>)
             None => Finding::ok("slurm", "there is no slurm.conf here to check"),
         });
     }
-    let Some(dir) = dir else { return (findings, None) };
+    let Some(dir) = dir else { return (findings, Vec::new()) };
     let site = Site::load(dir);
     findings.push(match &site {
         Ok(_) => Finding::ok("site", format!("{} is sound", dir.join(SETTINGS_FILE).display())),
@@ -41,7 +41,7 @@ pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Option<PathBuf>)
     });
     findings.extend(HOOKS.iter().filter_map(|(name, _)| hook(&dir.join(name))));
     findings.push(key(&dir.join(KEY_FILE)));
-    (findings, site.ok().map(|site| site.scratch))
+    (findings, site.map(|site| site.scratch).unwrap_or_default())
 }
 
 /// A prolog or epilog that cannot be run drains its node.

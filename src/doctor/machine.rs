@@ -50,7 +50,9 @@ pub(super) fn limits() -> Vec<Finding> {
 
 pub(super) fn directories(spec: &Spec) -> Vec<Finding> {
     let daemons = if matches!(spec.role, Role::Local) { spec.nodes.into() } else { 1 };
-    let mut findings = scratch(spec, daemons);
+    let dirs = spec.scratches();
+    let wanted = spec.capacity_bytes.map(|bytes| bytes.saturating_mul(daemons) / dirs.len() as u64);
+    let mut findings = Vec::from_iter(dirs.iter().flat_map(|dir| scratch(dir, wanted, daemons)));
     findings.extend(mount(&spec.mount));
     let runtime = storage::nearest_existing(&spec.dir);
     let (free, wanted) =
@@ -65,9 +67,10 @@ pub(super) fn directories(spec: &Spec) -> Vec<Finding> {
     findings
 }
 
-fn scratch(spec: &Spec, daemons: u64) -> Vec<Finding> {
+/// `wanted` is its part of the capacity that was asked for.
+fn scratch(dir: &Path, wanted: Option<u64>, daemons: u64) -> Vec<Finding> {
     const ANOTHER: &str = "name a local disk or /dev/shm with --scratch";
-    let (dir, shown) = (spec.scratch.as_path(), spec.scratch.display());
+    let shown = dir.display();
     let problem =
         |text: &str, remedy: &str| Problem.of("scratch", format!("{shown} {text}"), remedy);
     if !dir.exists() {
@@ -83,7 +86,7 @@ fn scratch(spec: &Spec, daemons: u64) -> Vec<Finding> {
     }
     let free = storage::free_bytes(dir).unwrap_or(0);
     let has_only = format!("is small: it has only {} free", units::size(free));
-    match spec.capacity_bytes.map(|bytes| bytes.saturating_mul(daemons)) {
+    match wanted {
         Some(wanted) if wanted > free => findings.push(problem(
             &format!("{has_only}, and --capacity asks for {}", units::size(wanted)),
             "lower --capacity, free some space, or name a larger disk with --scratch",

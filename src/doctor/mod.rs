@@ -18,7 +18,9 @@ use crate::ui::options::LaunchOptions;
 /// Checks this machine for an instance with these options.
 pub(crate) fn examine_node(mut launch: LaunchOptions, site_dir: Option<PathBuf>) -> Vec<Finding> {
     let (of_slurm, site_scratch) = hooks::examine(site_dir);
-    launch.start.scratch = launch.start.scratch.or(site_scratch);
+    if launch.start.scratch.is_empty() {
+        launch.start.scratch = site_scratch;
+    }
     let mut findings = machine::limits();
     match Spec::for_user(&format!("doctor-{}", std::process::id()), &launch) {
         Ok(spec) => {

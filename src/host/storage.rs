@@ -1,5 +1,6 @@
 //! What this machine's file systems are like, and which of them suit what.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -114,8 +115,14 @@ pub(crate) fn free_bytes(scratch: &Path) -> Result<u64> {
     Ok(metadata.blocks_available().saturating_mul(metadata.fragment_size()))
 }
 
-/// The bytes that an instance may put in `scratch` by default. Kept results count as free.
-pub(crate) fn default_capacity(scratch: &Path, kept_bytes: u64) -> Result<u64> {
+/// The bytes that an instance may put in `scratches` by default. Kept results count as free.
+pub(crate) fn default_capacity(scratches: &[PathBuf], kept_bytes: &[u64]) -> Result<u64> {
+    let by_disk =
+        BTreeMap::from_iter(scratches.iter().zip(kept_bytes).map(|it| (device(it.0), it)));
+    by_disk.into_values().map(|(scratch, kept_bytes)| capacity_of(scratch, *kept_bytes)).sum()
+}
+
+fn capacity_of(scratch: &Path, kept_bytes: u64) -> Result<u64> {
     let metadata =
         statfs(scratch).with_context(|| format!("cannot examine {}", scratch.display()))?;
     let capacity = free_bytes(scratch)?.saturating_add(kept_bytes) / 100 * DISK_PERCENT;

@@ -11,7 +11,7 @@ use anyhow::Result;
 use mayfly_daemon::control::Note;
 use mayfly_daemon::process::clear_stale_mount;
 
-use super::kept::{Search, Share, links, share};
+use super::kept::{Search, Share, devices, links, share};
 use super::record;
 use super::record::Record;
 use crate::host::dirs;
@@ -42,7 +42,9 @@ pub(crate) fn sweep(search: &Search) {
     let removed: Vec<_> = dead.map(|it| remove_if_dead(&it.spec.dir).map(drop)).collect();
     let idle = search.shares([]).into_iter().filter(|share| !share.in_use);
     let settled = idle.map(|share| share::settle(&share.dir, None));
-    for error in removed.into_iter().chain(settled).filter_map(Result::err) {
+    let further = search.candidates().into_iter().filter(|dir| devices::is_device(dir));
+    let orphans = further.map(|dir| devices::remove_if_orphan(&dir));
+    for error in removed.into_iter().chain(settled).chain(orphans).filter_map(Result::err) {
         output::say_error(&error);
     }
     links::prune();

@@ -122,7 +122,7 @@ impl Instance {
     pub(crate) fn unsaved_shares(&self) -> Vec<Share> {
         let spec = self.spec();
         let scratches = self.local_nodes().iter().map(|node| node.scratch.clone());
-        let mut shares = Search::new(Some(&spec.scratch)).shares(scratches);
+        let mut shares = Search::new([spec.scratch.as_path()]).shares(scratches);
         shares.retain(|share| share.description().is_ok_and(|it| it.began == spec.began));
         shares
     }

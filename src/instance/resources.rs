@@ -12,7 +12,7 @@ use mayfly_daemon::control::{Note, unsaved_mark};
 
 use super::cleanup;
 use super::held_files::HeldFiles;
-use super::kept::{Description, Share, share};
+use super::kept::{Description, Share, devices, share};
 use super::record::{LocalNode, RECORD_FILE, Record};
 use super::role::Role;
 use super::spec::Spec;
@@ -73,6 +73,11 @@ impl Resources {
         let scratches: Vec<_> = nodes.iter().map(|node| node.scratch.as_path()).collect();
         self.take_scratches(&scratches)
             .with_context(|| format!("cannot use {} as scratch", spec.scratch.display()))?;
+        for parent in spec.further_scratch.iter().filter(|_| !nodes.is_empty()) {
+            self.create_missing(parent)
+                .with_context(|| format!("cannot use {} as scratch", parent.display()))?;
+        }
+        scratches.iter().try_for_each(|scratch| devices::attach(scratch, &spec.further_scratch))?;
 
         let extra = nodes.iter().map(|node| &node.mount).filter(|mount| **mount != spec.mount);
         let shim_dir = spec.shim.as_deref().and_then(Path::parent).filter(|it| *it != spec.dir);

@@ -38,6 +38,8 @@ pub(crate) struct Spec {
     pub(crate) dir: PathBuf,
     /// Holds each node's scratch.
     pub(crate) scratch: PathBuf,
+    /// On each further device, what holds the nodes' directories for file data.
+    pub(crate) further_scratch: Vec<PathBuf>,
     pub(crate) mount: PathBuf,
     /// Where the shim is written, if programs are to load it.
     pub(crate) shim: Option<PathBuf>,
@@ -108,18 +110,19 @@ pub(crate) struct HookJob {
 /// The directories that an instance gets unless its options say otherwise.
 pub(crate) struct DefaultPaths {
     pub(crate) dir: PathBuf,
-    pub(crate) scratch: PathBuf,
+    /// At least one.
+    pub(crate) scratch: Vec<PathBuf>,
     pub(crate) mount: PathBuf,
 }
 
 impl DefaultPaths {
     /// The places of an instance that its user starts. `base` is the working directory.
     pub(crate) fn of_user(name: &str, options: &StartOptions, base: &Path) -> Result<DefaultPaths> {
-        let scratch = match &options.scratch {
-            Some(scratch) => storage::resolve(&base.join(scratch)),
-            None => storage::default_scratch()?,
+        let scratch = match &options.scratch[..] {
+            [] => vec![storage::default_scratch()?],
+            named => named.iter().map(|scratch| storage::resolve(&base.join(scratch))).collect(),
         };
-        let temporary = storage::temporary_dirs().next().unwrap_or_else(|| scratch.clone());
+        let temporary = storage::temporary_dirs().next().unwrap_or_else(|| scratch[0].clone());
         Ok(DefaultPaths {
             dir: names::dir_of(name),
             scratch,
@@ -161,7 +164,8 @@ impl Spec {
             monitoring,
             began: SystemTime::now(),
             dir: defaults.dir,
-            scratch: defaults.scratch,
+            scratch: defaults.scratch[0].clone(),
+            further_scratch: defaults.scratch[1..].to_vec(),
             mount,
             access: options.access,
             allow_other: options.allow_other,
@@ -198,8 +202,18 @@ impl Spec {
         Ok(spec)
     }
 
+    /// One for each device.
+    pub(crate) fn scratches(&self) -> Vec<PathBuf> {
+        [self.scratch.clone()].into_iter().chain(self.further_scratch.iter().cloned()).collect()
+    }
+
     fn check_paths(&self) -> Result<()> {
-        for (what, path) in [("mount", &self.mount), ("scratch", &self.scratch)] {
+        let all = self.scratches();
+        for (index, path) in all.iter().enumerate() {
+            ensure!(!all[..index].contains(path), "{} is named twice as scratch", path.display());
+        }
+        let scratches = || all.iter().map(|path| ("scratch", path));
+        for (what, path) in scratches().chain([("mount", &self.mount)]) {
             let printable = path.to_str().is_some_and(|text| !text.contains(char::is_control));
             ensure!(printable, "the {what} path {path:?} is not printable UTF-8; choose another");
         }
@@ -208,7 +222,7 @@ impl Spec {
             "{} is too long a path for sockets; shorten --name or MAYFLY_RUNTIME_DIR",
             self.dir.display()
         );
-        for (what, path) in [("scratch", &self.scratch), ("the instance's folder", &self.dir)] {
+        for (what, path) in scratches().chain([("the instance's folder", &self.dir)]) {
             ensure!(
                 !path.starts_with(&self.mount),
                 "the mount {} would hide {what} ({}); choose another --mount",
@@ -241,9 +255,16 @@ impl Spec {
         private.extend(self.shim.as_deref().and_then(Path::parent).map(Path::to_owned));
         match &self.job {
             // The hooks make these for the job, and remove them whole.
-            Some(job) => private.extend([state_dir(job.attempt.job_id), self.scratch.clone()]),
+            Some(job) => {
+                private.extend(self.scratches().into_iter().chain([state_dir(job.attempt.job_id)]))
+            }
             // Machines may share a disk.
-            None => private.extend((0..self.nodes).map(|rank| self.node_scratch(rank))),
+            None => {
+                for scratch in (0..self.nodes).map(|rank| self.node_scratch(rank)) {
+                    private.extend(process::further_devices(&scratch));
+                    private.push(scratch);
+                }
+            }
         }
         let (exports, datasets) = (self.transfers.exports(), self.transfers.datasets());
         InstancePaths { mounts, private, exports, datasets }

@@ -91,6 +91,9 @@ impl Overview {
             sentence("down, and not counted", |node| node.state == NodeState::Down),
             sentence("slow to answer; check the load, disk and network there", |node| node.slow),
             sentence("restarted, and counted only since then", |node| node.restarted),
+            sentence("a device is failing, and gets no new files", |node| {
+                node.devices.iter().any(|it| it.errors > 0)
+            }),
             unserved_programs(self),
             stray_writes(self),
         ]

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use mayfly_daemon::activity::{Activity, TransferKind, TransferState, TransferStatus};
-use mayfly_daemon::control::{NodeState, NodeStatus, Verb};
+use mayfly_daemon::control::{DeviceStatus, NodeState, NodeStatus, Verb};
 use mayfly_staging::{DrainStatus, printable};
 
 use super::overview::Overview;
@@ -15,6 +15,8 @@ use crate::ui::units;
 const SUMS: [&str; 3] = ["READ", "WRITTEN", "OPS"];
 const RATES: [&str; 3] = ["READ/s", "WRITTEN/s", "OPS/s"];
 const LEVELS: [&str; 7] = ["P50", "P99", "LOCAL", "ENTRIES", "STORED", "CACHED", "CAPACITY"];
+const DEVICES: [&str; 9] =
+    ["NODE", "STATE", "DEVICE", "READ", "WRITTEN", "QUEUED", "ERRORS", "FREE", "SIZE"];
 /// The columns before these hold words, and are set flush left.
 const FIRST_FIGURE: usize = 3;
 /// Keeps most columns of `top` from moving as their figures change.
@@ -23,7 +25,34 @@ const FIGURE_WIDTH_MIN: usize = 5;
 /// The lines of `mayfly status`.
 pub(crate) fn sums(overview: &Overview) -> Vec<String> {
     let activities = overview.nodes.iter().map(|node| node.activity.clone()).collect();
-    lines(overview, activities, (SUMS, 1.0), usize::MAX)
+    let mut lines = lines(overview, activities, (SUMS, 1.0), usize::MAX);
+    if overview.nodes.iter().any(|node| node.devices.len() > 1) {
+        lines.push(String::new());
+        lines.extend(devices(overview));
+    }
+    lines
+}
+
+fn devices(overview: &Overview) -> impl Iterator<Item = String> {
+    let row = |rank: u16, device: &DeviceStatus| {
+        let size = |bytes: Option<u64>| bytes.map_or("-".into(), units::short_size);
+        vec![
+            rank.to_string(),
+            if device.errors == 0 { "ok" } else { "failing" }.into(),
+            device.path.parent().unwrap_or(&device.path).display().to_string(),
+            units::short_size(device.read_bytes),
+            units::short_size(device.written_bytes),
+            units::short_number(device.queued),
+            units::short_number(device.errors),
+            size(device.free_bytes),
+            size(device.total_bytes),
+        ]
+    };
+    let mut rows = vec![DEVICES.map(String::from).into()];
+    for node in &overview.nodes {
+        rows.extend(node.devices.iter().map(|device| row(node.rank, device)));
+    }
+    align(&rows).into_iter().map(|line| printable(line.as_bytes()))
 }
 
 /// The lines of `mayfly top`: no more than `height`, if a few nodes still fit.

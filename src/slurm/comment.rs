@@ -48,7 +48,7 @@ pub(crate) fn parse(comment: &[u8], variables: &Variables, nodes: u16) -> Result
             lines.filter(|line| !line.is_empty() && !line.starts_with("For more")).collect();
         anyhow!("{}", lines.join(" ").trim_start_matches("error: "))
     })?;
-    ensure!(parsed.options.scratch.is_none(), "--scratch is for the site to choose; leave it out");
+    ensure!(parsed.options.scratch.is_empty(), "--scratch is for the site to choose; leave it out");
     ensure!(
         parsed.nodes.is_none_or(|asked| asked == nodes),
         "a job gets one daemon on each of its nodes; leave --nodes out"
@@ -180,7 +180,7 @@ mod tests {
             rest in r#"( --stage-in| --scratch| --capacity| --copies| --help| [0-9]G?| \PC{0,3}|[ '"\\$~{}=`-]|HOME){0,10}"#
         ) {
             match parse(format!("mayfly{rest}").as_bytes(), VARIABLES, 3) {
-                Ok(options) => prop_assert!(options.scratch.is_none() && options.staging.stage_in.len() % 2 == 0),
+                Ok(options) => prop_assert!(options.scratch.is_empty() && options.staging.stage_in.len() % 2 == 0),
                 Err(error) => prop_assert!(!error.to_string().is_empty()),
             }
         }

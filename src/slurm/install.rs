@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
@@ -24,20 +24,22 @@ pub(crate) const HOOKS: [(&str, &str); 3] = [
 ];
 
 /// Writes the site's directory, and prints the lines for slurm.conf.
-pub(crate) fn run(dir: &Path, scratch: Option<&Path>) -> Result<()> {
+pub(crate) fn run(dir: &Path, scratch: &[PathBuf]) -> Result<()> {
     // Users must be able to run the task prolog, whatever root's umask is.
     umask(Mode::from_bits_truncate(0o022));
     let dir = storage::resolve(&std::path::absolute(dir)?);
-    let scratch = scratch.map(std::path::absolute).transpose()?;
+    let scratch = scratch.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
     let settings = dir.join(SETTINGS_FILE);
-    ensure!(scratch.is_some() || settings.exists(), "name the nodes' local storage with --scratch");
+    ensure!(
+        !scratch.is_empty() || settings.exists(),
+        "name the nodes' local storage with --scratch"
+    );
     let shown = dir.display();
     let created = fs::DirBuilder::new().recursive(true).mode(0o755).create(&dir);
     created.with_context(|| format!("cannot create {shown}"))?;
 
-    if let Some(scratch) = &scratch {
-        let text = scratch.to_str().context("the path of --scratch is not UTF-8")?;
-        let line = format!("scratch = {}", toml::Value::from(text));
+    if !scratch.is_empty() {
+        let line = format!("scratch = {}", setting(&scratch)?);
         create(&settings, set_line(SETTINGS, "scratch = ", &line).as_bytes(), 0o644)?;
     }
     create(&dir.join(KEY_FILE), &random::bytes::<KEY_BYTES>()?, 0o600)?;
@@ -47,8 +49,11 @@ pub(crate) fn run(dir: &Path, scratch: Option<&Path>) -> Result<()> {
 
     let site = Site::load(&dir)?;
     site::read_key(&dir)?;
-    if scratch.is_some_and(|scratch| scratch != site.scratch) {
-        let (settings, kept) = (settings.display(), site.scratch.display());
+    if !scratch.is_empty() && scratch != site.scratch {
+        let (settings, kept) = (
+            settings.display(),
+            Vec::from_iter(site.scratch.iter().map(|it| it.to_string_lossy())).join(", "),
+        );
         output::say(format_args!("scratch stays {kept}; to change it, edit {settings}"));
     }
     for obstacle in Config::load().iter().flat_map(Config::obstacles) {
@@ -62,6 +67,12 @@ pub(crate) fn run(dir: &Path, scratch: Option<&Path>) -> Result<()> {
              # For `sbatch -C {0}`, add {0} to the Features of each NodeName line.\n",
         site.feature
     ))?)
+}
+
+fn setting(scratch: &[PathBuf]) -> Result<toml::Value> {
+    let texts: Option<Vec<_>> = scratch.iter().map(|path| path.to_str()).collect();
+    let texts = texts.context("the path of --scratch is not UTF-8")?;
+    Ok(if let [only] = texts[..] { only.into() } else { texts.into() })
 }
 
 /// Writes a file, unless it exists.
@@ -121,7 +132,7 @@ mod tests {
         assert!(active.contains("\nports = "));
         assert_eq!(
             Site::parse(active.as_bytes()).unwrap(),
-            Site { scratch: "/nvme".into(), ..Site::default() }
+            Site { scratch: vec!["/nvme".into()], ..Site::default() }
         );
     }
 }

@@ -34,8 +34,8 @@ pub(crate) struct Job {
     version: u32,
     pub(crate) id: u32,
     pub(crate) user: User,
-    /// Root's directory in scratch, once the site's settings have been read.
-    pub(crate) scratch: Option<PathBuf>,
+    /// Root's directory on each device, once the site's settings have been read.
+    pub(crate) scratch: Vec<PathBuf>,
     /// How long a task may wait for stage-in, and the epilog for stage-out.
     pub(crate) start_timeout: Duration,
     pub(crate) end_timeout: Duration,
@@ -95,10 +95,11 @@ impl Job {
         // Nobody can take a name first that they cannot guess.
         let random = u64::from_le_bytes(random::bytes()?);
         let dir = site_scratch.join(format!("{SCRATCH_PREFIX}{}-{random:016x}", self.id));
-        self.scratch = Some(dir.clone());
+        self.scratch.push(dir.clone());
         self.save()?;
-        DirBuilder::new().mode(0o711).create(&dir).with_context(context)?;
-        make_user_dir(&dir, &self.user, 0o700).with_context(context)?;
+        let made = DirBuilder::new().mode(0o711).create(&dir);
+        let made = made.and_then(|()| make_user_dir(&dir, &self.user, 0o700));
+        made.inspect_err(|_| _ = self.scratch.pop()).with_context(context)?;
         Ok(user_dir(&dir))
     }
 

@@ -32,7 +32,8 @@ const PORT_CANDIDATES: u32 = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Site {
-    pub(crate) scratch: PathBuf,
+    /// One for each device, and at least one.
+    pub(crate) scratch: Vec<PathBuf>,
     pub(crate) capacity_bytes: Option<u64>,
     pub(crate) memory_bytes: u64,
     pub(crate) interface: Option<String>,
@@ -50,7 +51,7 @@ pub(crate) struct Site {
 impl Default for Site {
     fn default() -> Site {
         Site {
-            scratch: PathBuf::new(),
+            scratch: Vec::new(),
             capacity_bytes: None,
             memory_bytes: MEMORY_DEFAULT_BYTES,
             interface: None,
@@ -90,15 +91,24 @@ impl Site {
         entries.sort_by_key(|(key, _)| key.span().start);
         let mut site = Site::default();
         for (key, value) in entries {
-            let value = match value.get_ref() {
+            let text_of = |value: &DeValue| match value {
                 DeValue::String(text) => Some(text.trim().to_owned()),
                 DeValue::Integer(number) => Some(number.to_string()),
                 _ => None,
             };
             let (line, key) = (line_at(key.span().start), key.get_ref());
-            site.set(key, value.as_deref()).map_err(|why| anyhow!("line {line}: {key}: {why}"))?;
+            let values = match value.get_ref() {
+                DeValue::Array(list) if key == "scratch" => {
+                    list.iter().map(|it| text_of(it.get_ref())).collect()
+                }
+                value => vec![text_of(value)],
+            };
+            for value in values {
+                site.set(key, value.as_deref())
+                    .map_err(|why| anyhow!("line {line}: {key}: {why}"))?;
+            }
         }
-        ensure!(site.scratch.is_absolute(), "it needs a line such as scratch = \"/nvme\"");
+        ensure!(!site.scratch.is_empty(), "it needs a line such as scratch = \"/nvme\"");
         Ok(site)
     }
 
@@ -114,7 +124,10 @@ impl Site {
             };
         match key {
             "version" if value == VERSION => {}
-            "scratch" if Path::new(value).is_absolute() => self.scratch = value.into(),
+            "scratch" if self.scratch.contains(&value.into()) => {
+                return Err(format!("{value:?} is named twice"));
+            }
+            "scratch" if Path::new(value).is_absolute() => self.scratch.push(value.into()),
             "scratch" => return Err(format!("{value:?} is not an absolute path")),
             "capacity" => self.capacity_bytes = Some(parse_capacity(value)?),
             "memory" => self.memory_bytes = parse_memory(value)?,
@@ -282,6 +295,20 @@ mod tests {
     }
 
     #[test]
+    fn scratch_may_be_a_list_of_different_absolute_paths() {
+        let parse = |list: &str| Site::parse(format!("scratch = {list}").as_bytes());
+        assert_eq!(
+            parse("[\n\"/a\", # first\n'/b',\n]").unwrap().scratch,
+            ["/a", "/b"].map(PathBuf::from)
+        );
+        for (list, named) in
+            [("[]", "needs a line"), (r#"["/a", "/a/"]"#, "twice"), (r#"["/a", "b"]"#, "absolute")]
+        {
+            assert!(parse(list).unwrap_err().to_string().contains(named), "{list}");
+        }
+    }
+
+    #[test]
     fn only_the_site_can_allow_file_data_in_the_clear() {
         let settle = |line: &str, encrypt| {
             let site = Site::parse(format!("{PLAIN}{line}").as_bytes()).unwrap();
@@ -328,7 +355,7 @@ mod tests {
             let mut bytes = PLAIN.as_bytes().to_vec();
             edits.into_iter().for_each(|(place, byte)| bytes[place] = byte);
             match Site::parse(&bytes) {
-                Ok(site) => prop_assert!(site.scratch.is_absolute() && !site.ports_of(1).is_empty()),
+                Ok(site) => prop_assert!(site.scratch[0].is_absolute() && !site.ports_of(1).is_empty()),
                 Err(error) => prop_assert!(error.to_string().contains("line")),
             }
         }

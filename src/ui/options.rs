@@ -69,9 +69,9 @@ pub(crate) struct StartOptions {
     #[arg(long, value_name = "PATH")]
     pub(crate) mount: Option<PathBuf>,
 
-    /// Node-local storage to pool [default: $SLURM_TMPDIR, $TMPDIR or /tmp]
+    /// Node-local storage to pool. May repeat, once for each drive [default: $SLURM_TMPDIR, $TMPDIR or /tmp]
     #[arg(long, value_name = "DIR", env = "MAYFLY_SCRATCH", hide_env_values = true)]
-    pub(crate) scratch: Option<PathBuf>,
+    pub(crate) scratch: Vec<PathBuf>,
 
     /// Scratch to use per node; 1G is 2^30 bytes [default: 90% of what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_capacity, allow_hyphen_values = true)]

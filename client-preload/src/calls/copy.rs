@@ -41,8 +41,8 @@ impl End {
         End { fd: fd as i32, ours, offset_address }
     }
 
-    fn is_backing_file(&self) -> bool {
-        self.ours.is_some_and(|file| file.is(fact::BACKING_FILE))
+    fn needs_shim(&self) -> bool {
+        self.ours.is_some_and(|file| file.is(fact::BACKING_FILE) || reading::must_verify())
     }
 
     fn file_type(&self) -> Result<u32> {
@@ -100,7 +100,7 @@ impl End {
 
 pub(crate) fn copy(kind: Kind, from: (usize, usize), to: (usize, usize), length: usize) -> Outcome {
     let (from, to) = (End::new(from), End::new(to));
-    if !from.is_backing_file() && !to.is_backing_file() {
+    if !from.needs_shim() && !to.needs_shim() {
         return Outcome::Pass;
     }
     let length = length.min(TRANSFER_BYTES_MAX);

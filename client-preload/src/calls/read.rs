@@ -20,10 +20,10 @@ pub(crate) fn read(
     position: Position,
 ) -> Outcome {
     match descriptors::get(call.args[0] as i32) {
-        Some(file) if file.is(fact::WHOLE_FILE) => {
+        Some(file) if file.is(fact::WHOLE_FILE) && !reading::must_verify() => {
             Outcome::Served(kernel::run(call).inspect(|bytes| reading::count(file, *bytes)))
         }
-        Some(file) if file.is(fact::BACKING_FILE) => {
+        Some(file) if file.is(fact::BACKING_FILE | fact::WHOLE_FILE) => {
             Outcome::Served(buffers().and_then(|buffers| {
                 match read_complete(call, file, position) {
                     Some(result) => result,
@@ -35,9 +35,11 @@ pub(crate) fn read(
     }
 }
 
-/// Makes the program's own call, if the backing file has the whole file.
+/// Makes the program's own call, if the backing file has the whole file and lies in memory.
 fn read_complete(call: &Call, file: Descriptor, position: Position) -> Option<Result<usize>> {
-    let shared_cache = attach::shared_cache().ok().filter(|_| file.is(fact::READS))?;
+    let shared_cache = attach::shared_cache()
+        .ok()
+        .filter(|it| file.is(fact::READS) && !it.block_sums.is_required())?;
     let stamp = shared_cache.stamp(file.ino);
     shared_cache.view(file.ino, kernel::coarse_now_ms()).filter(|view| view.complete)?;
     let result = kernel::run(call);

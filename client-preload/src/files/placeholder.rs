@@ -6,6 +6,7 @@
 use core::ffi::CStr;
 
 use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder, WRITER_BYTE};
+use mayfly_protocol::shared_cache::SharedPath;
 use mayfly_protocol::{Errno, Ino};
 
 use crate::client::attach;
@@ -23,8 +24,11 @@ const KEPT_FLAGS: i32 = libc::O_CLOEXEC | libc::O_APPEND | libc::O_NONBLOCK | li
 const NAME_BYTES: usize = 17;
 
 pub(crate) fn backing_dir() -> Result<Text> {
-    let shared_cache = attach::shared_cache()?;
-    Text::filled(|space| shared_cache.backing_dir.get(space).map(<[u8]>::len).ok_or(Errno::EIO))
+    text_of(&attach::shared_cache()?.backing_dir)
+}
+
+fn text_of(path: &SharedPath) -> Result<Text> {
+    Text::filled(|space| path.get(space).map(<[u8]>::len).ok_or(Errno::EIO))
 }
 
 pub(crate) fn path(kind: Placeholder, ino: Ino) -> Result<Text> {
@@ -58,7 +62,12 @@ pub(crate) fn identify(path: &[u8]) -> Option<(Placeholder, Ino)> {
     let Ok(own) = backing_dir() else { return Some((kind, ino)) };
     // A directory holds no state, so one from another daemon on this machine serves as well.
     let neighbour = kind == Placeholder::Directory && split_path(dir).1 == split_path(&own).1;
-    (dir == &*own || neighbour).then_some((kind, ino))
+    (dir == &*own || neighbour || is_on_further_device(dir)).then_some((kind, ino))
+}
+
+fn is_on_further_device(dir: &[u8]) -> bool {
+    let name = attach::shared_cache().and_then(|shared_cache| text_of(&shared_cache.device_name));
+    name.is_ok_and(|name| !name.is_empty() && split_path(split_path(dir).0).1 == &*name)
 }
 
 /// What a link in `/proc` leads to, if that is a placeholder.
@@ -125,9 +134,23 @@ pub(super) fn open_backing_file(ino: Ino, flags: i32, create: bool) -> Result<Fd
     };
     let path = path(Placeholder::BackingFile, ino)?;
     let flags = flags & KEPT_FLAGS | access | MARK | if create { libc::O_CREAT } else { 0 };
-    let backing_file = kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0o600)
-        .map_err(attach::as_seen_by_program)?;
+    let open = |path: &Text| kernel::open_at(libc::AT_FDCWD, path.c_str(), flags, 0o600);
+    let backing_file = match open(&path) {
+        // The mark for writing only keeps the kernel from following a link to another device.
+        Err(Errno::ELOOP) => open(&behind(&path)?),
+        opened => opened,
+    };
+    let backing_file = backing_file.map_err(attach::as_seen_by_program)?;
     undo_umask(&path, 0o600);
     kernel::lock_bytes(backing_file.0, IN_USE_BYTE, last_locked - IN_USE_BYTE + 1)?;
     Ok(backing_file)
+}
+
+/// Where a link in the backing directory leads.
+#[cold]
+fn behind(link: &Text) -> Result<Text> {
+    let mut path = backing_dir()?;
+    path.push(b"/")?;
+    path.push(&Text::filled(|space| kernel::read_link_at(libc::AT_FDCWD, link.c_str(), space))?)?;
+    Ok(path)
 }

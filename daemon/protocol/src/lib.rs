@@ -6,6 +6,7 @@
 #![cfg_attr(not(test), no_std)]
 
 mod attr;
+pub mod block_sums;
 pub mod busy_files;
 pub mod checksum;
 mod ids;

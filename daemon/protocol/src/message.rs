@@ -149,6 +149,8 @@ pub enum Request {
         ino: Ino,
         offset: u64,
         length: u64,
+        /// The client could not verify the backing file's bytes, and wants them streamed.
+        distrusts: bool,
     },
     /// Shows this node's posted writes in the backing file where they are mapped, reports a failed
     /// write-back, and publishes the file's view. Replies `Attr`.

@@ -20,6 +20,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Orde
 
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
+use crate::block_sums::BlockSums;
 use crate::busy_files::BusyFiles;
 use crate::limits::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, NODES_MAX, PATH_BYTES_MAX, SESSIONS_MAX,
@@ -161,6 +162,10 @@ pub struct SharedCache {
     pub totals: ClientTotals,
     pub busy_files: BusyFiles,
     pub backing_dir: SharedPath,
+    /// The last name of the node's directory on each further device, which has a backing
+    /// directory too. The first has symbolic links to the files there.
+    pub device_name: SharedPath,
+    pub block_sums: BlockSums,
     leases_ms: [AtomicU64; NODES_MAX],
     buckets: [Bucket; BUCKETS],
     views: [Seqlock<{ Attr::WORDS + 2 }>; VIEWS],

@@ -45,7 +45,8 @@ impl ChunkServer {
             this.relays.pass_on(owner, generation, this.rpc.call(owner, Fetch(range))).await
         });
         routes.add(&this, async |this, call: Truncate, _| {
-            this.truncate(this.lock(call.ino).await, call).await
+            let lock = this.lock(call.ino).await;
+            this.replicator.copy(call.ino, this.truncate(lock, call)).await
         });
         routes.add(&this, async |this, TruncateCached(call, expiry), _| {
             let lock = this.lock(call.ino).await;

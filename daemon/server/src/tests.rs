@@ -45,7 +45,7 @@ fn with_two(test: impl AsyncFnOnce(&[Dependencies])) {
             );
             let limits = Limits { rank, capacity_bytes: 1 << 30, copies: 2, open_files: 4 };
             let device = Rc::new(LocalDevice::open(dir.path(), 0).unwrap());
-            let chunks = Rc::new(ChunkStore::open(device, &metadata, limits).unwrap());
+            let chunks = Rc::new(ChunkStore::open(vec![device], &metadata, limits).unwrap());
             let (rpc, ops) = (Rpc::new(config, &router), Rc::new(Ops::new(rank, 1)));
             rpc.listen(&router);
             nodes.push(Dependencies { rpc, metadata, chunks, ops, background, memory_bytes });

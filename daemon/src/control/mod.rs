@@ -30,6 +30,6 @@ pub use messages::Request;
 pub use notes::Note;
 pub(crate) use service::{Control, Site};
 pub(crate) use socket::listen;
-pub use status::{NodeState, NodeStatus};
+pub use status::{DeviceStatus, NodeState, NodeStatus};
 pub use transfer::{Transfer, Verb};
 pub use unsaved::{Unsaved, remove_unsaved_mark, unsaved_mark};

@@ -10,7 +10,7 @@ use mayfly_protocol::Rank;
 use mayfly_rpc::{Call, Ping, Router, Rpc};
 use mayfly_server::Server;
 use mayfly_staging::Staging;
-use mayfly_storage::chunks::ChunkStore;
+use mayfly_storage::chunks::{ChunkStore, DriveReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
@@ -46,6 +46,7 @@ pub struct NodeStatus {
     /// Its daemon has been killed and started again, and has counted its activity since then.
     pub restarted: bool,
     pub scratch: Option<PathBuf>,
+    pub devices: Vec<DeviceStatus>,
     pub entries: u64,
     pub stored_bytes: u64,
     pub cached_bytes: u64,
@@ -58,6 +59,29 @@ pub struct NodeStatus {
     pub staging: mayfly_staging::Status,
     #[serde(flatten)]
     pub bypass: Bypass,
+}
+
+/// One of a node's devices. The field names are a promise to users.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeviceStatus {
+    pub path: PathBuf,
+    /// Of its file system, whoever uses that.
+    pub total_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub queued: u64,
+    /// By the daemon. Programs on the shim read past it.
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    /// With any, it gets no new files.
+    pub errors: u64,
+}
+
+impl From<DriveReport> for DeviceStatus {
+    fn from(report: DriveReport) -> DeviceStatus {
+        let DriveReport { path, usage, queued, read_bytes, written_bytes, errors } = report;
+        let (total_bytes, free_bytes) = usage.map(|it| (it.total_bytes, it.free_bytes)).unzip();
+        DeviceStatus { path, total_bytes, free_bytes, queued, read_bytes, written_bytes, errors }
+    }
 }
 
 impl NodeStatus {
@@ -104,6 +128,7 @@ impl Reporter {
             pid: Some(std::process::id()),
             restarted: self.rpc.incarnation() > 1,
             scratch: Some(self.scratch.clone()),
+            devices: self.chunks.drives.all.iter().map(|drive| drive.report().into()).collect(),
             entries: self.server.entries(),
             stored_bytes: usage.stored_bytes,
             cached_bytes: usage.cached_bytes,

@@ -57,9 +57,10 @@ pub struct Config {
     pub launcher: Option<i32>,
     /// Its scratch is what a failed job has left.
     pub is_rescue: bool,
-    /// Where it can ask for the space that kept results take, and how much that is at the start.
+    /// Where it can ask for the space that kept results take, and how much that is on each device
+    /// at the start.
     pub reclaim_socket: PathBuf,
-    pub reclaimable_bytes: u64,
+    pub reclaimable_bytes: Vec<u64>,
 }
 
 /// Where and how a daemon mounts FUSE.

@@ -4,11 +4,13 @@
 //! standard input and its *lifeline*, a socket to the supervisor, on standard output. The secret
 //! travels over the lifeline, so it is in no file, command line or environment.
 
+mod devices;
 mod lifeline;
 mod reclaim;
 mod server;
 mod supervisor;
 
+pub use devices::{further_devices, link_devices};
 pub use lifeline::{Config, FuseMount, is_served, release};
 pub use reclaim::reclaimable_bytes;
 pub use server::serve;

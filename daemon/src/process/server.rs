@@ -8,6 +8,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -18,13 +19,14 @@ use mayfly_base::{ThreadPool, disk_wait, process_table};
 use mayfly_cluster::ClusterMap;
 use mayfly_protocol::Rank;
 use mayfly_rpc::transport::{Tcp, TcpSettings};
-use mayfly_storage::device::LocalDevice;
+use mayfly_storage::device::{Device, LocalDevice};
 use mayfly_storage::metadata::MetadataStore;
 use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::devices::further_devices;
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, RELEASED_MARK, SCRATCH_MARK};
 use super::reclaim::KeptResults;
 use crate::activity::Recorder;
@@ -164,6 +166,11 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         encrypts_lanes: config.encrypts_data,
         deadline: config.deadline,
     };
+    let dirs = [scratch.clone()].into_iter().chain(further_devices(scratch));
+    let open = |dir: &Path| {
+        LocalDevice::open(dir, threads.max(DISK_THREADS_MIN))
+            .map(|it| Rc::new(it) as Rc<dyn Device>)
+    };
     let node = Node::start(Settings {
         rank: Rank(config.rank),
         map: ClusterMap::first(u16::try_from(config.peers.len())?, config.copies),
@@ -176,21 +183,17 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         deadline: config.deadline,
         is_rescue: config.is_rescue,
         clock: LogicalClock::starting_at(now_ns() as u64),
-        device: Rc::new(
-            LocalDevice::open(scratch, threads.max(DISK_THREADS_MIN))
-                .with_context(|| format!("cannot use {}", scratch.display()))?,
-        ),
+        devices: dirs.map(|dir| open(&dir)).collect::<io::Result<_>>()?,
         transport: Rc::new(Tcp::new(listener, network)?),
         workers: ThreadPool::new("mayfly-work", threads)?,
     })?;
     let Node { router, dependencies, vfs, .. } = &node;
-    // The wait stalls this daemon, so it must end well before peers take that for a fault.
-    let kept = KeptResults::new(
-        config.reclaim_socket.clone(),
-        config.reclaimable_bytes,
-        config.deadline / 4,
-    );
-    dependencies.chunks.space.set_reclaimer(kept);
+    for (index, drive) in dependencies.chunks.drives.all.iter().enumerate() {
+        let bytes = config.reclaimable_bytes.get(index).copied().unwrap_or(0);
+        // The wait stalls this daemon, so it must end well before peers take that for a fault.
+        let (socket, timeout) = (config.reclaim_socket.clone(), config.deadline / 4);
+        drive.set_reclaimer(KeptResults::new((socket, index), bytes, timeout));
+    }
 
     let recorder = Rc::new(Recorder::new(vfs));
     let recovered = {

@@ -45,6 +45,7 @@ pub(super) struct Setup {
     pub(super) capacity_bytes: u64,
     pub(super) memory_bytes: u64,
     pub(super) delay_ms_max: u64,
+    pub(super) devices: usize,
     pub(super) disk_delay_ms_max: u64,
     /// What a connection takes before its writer has to wait.
     pub(super) window_bytes: usize,
@@ -65,6 +66,7 @@ impl Setup {
             capacity_bytes,
             memory_bytes,
             delay_ms_max: 8,
+            devices: 1,
             disk_delay_ms_max: 2,
             window_bytes: 300 << 10,
             lane_bytes_min: 64 << 10,
@@ -209,7 +211,7 @@ impl Cluster {
             is_rescue: false,
             // A simulation must not depend on when it runs.
             clock: LogicalClock::starting_at(0),
-            device: self.disks[rank.index()].mount(&scratch),
+            devices: self.disks[rank.index()].mount(&scratch, self.setup.devices),
             transport: self.network.listen(rank),
         }
     }

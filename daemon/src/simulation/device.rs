@@ -4,13 +4,14 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::future::LocalBoxFuture;
+use mayfly_storage::chunks::DEVICES_DIR;
 use mayfly_storage::device::{BackingFile, Device, DiskUsage, LocalDevice, Operation};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -28,8 +29,13 @@ impl Disk {
         Rc::new(Disk { random: RefCell::new(random), delay_ms_max, stalled_until, failing_until })
     }
 
-    pub(super) fn mount(self: &Rc<Self>, dir: &Path) -> Rc<dyn Device> {
-        Rc::new(Mounted { disk: self.clone(), real: LocalDevice::open(dir, 0).unwrap() })
+    pub(super) fn mount(self: &Rc<Self>, scratch: &Path, count: usize) -> Vec<Rc<dyn Device>> {
+        let further = (1..count).map(|index| scratch.join(format!("{DEVICES_DIR}/{index}")));
+        let mount = |dir: PathBuf| {
+            std::fs::create_dir_all(&dir).unwrap();
+            Rc::new(Mounted { disk: self.clone(), real: LocalDevice::open(&dir, 0).unwrap() }) as _
+        };
+        [scratch.to_owned()].into_iter().chain(further).map(mount).collect()
     }
 
     /// No call ends for so long.
@@ -76,6 +82,10 @@ struct Mounted {
 impl Device for Mounted {
     fn dir(&self) -> &Path {
         self.real.dir()
+    }
+
+    fn is_memory(&self) -> bool {
+        self.disk.delay_ms_max == 0
     }
 
     fn read(&self, file: BackingFile, range: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>> {

@@ -115,6 +115,7 @@ fn run_seed(seed: u64) -> Vec<String> {
     let setup = Setup {
         seed,
         delay_ms_max,
+        devices: random.usize(1..=3),
         disk_delay_ms_max: random.choice([0, 2, 20]).unwrap(),
         lane_bytes_min: random.choice([1000, 64 << 10]).unwrap(),
         is_drained: random.bool(),

@@ -48,7 +48,7 @@ fn with_two(test: impl AsyncFnOnce(&Staging, &Vfs, &Path)) {
             let metadata = Rc::new(MetadataStore::open(&scratch, memory_bytes, None).unwrap());
             let limits = Limits { rank, capacity_bytes: 1 << 30, copies: 1, open_files: 4 };
             let device = Rc::new(LocalDevice::open(&scratch, 0).unwrap());
-            let chunks = Rc::new(ChunkStore::open(device, &metadata, limits).unwrap());
+            let chunks = Rc::new(ChunkStore::open(vec![device], &metadata, limits).unwrap());
             let (rpc, ops, background) =
                 (Rpc::new(config, &router), Rc::new(Ops::new(rank, 1)), Background::default());
             rpc.listen(&router);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::{Bytes, BytesMut};
 pub use mayfly_protocol::checksum::HOLE;
 use mayfly_protocol::checksum::of_block;
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
@@ -65,6 +66,17 @@ pub fn byte_range(chunk: u64, blocks: &Range<usize>) -> Range<u64> {
 /// Where `part` lies in bytes that begin at `start`.
 pub fn place(part: &Range<u64>, start: u64) -> Range<usize> {
     (part.start - start) as usize..(part.end - start) as usize
+}
+
+/// `part` of a file, out of `bytes`, which start at `start` and are followed by a hole.
+pub fn slice_padded(bytes: &Bytes, start: u64, part: &Range<u64>) -> Bytes {
+    let within = place(part, start);
+    if within.end <= bytes.len() {
+        return bytes.slice(within);
+    }
+    let mut padded = BytesMut::from(bytes.get(within.start..).unwrap_or_default());
+    padded.resize(within.len(), 0);
+    padded.freeze()
 }
 
 /// The runs of blocks that differ, each from its first changed byte to its last.

@@ -44,7 +44,7 @@ fn with_two(test: impl AsyncFnOnce(&Vfs, &Vfs, &Caller)) {
             let limits = Limits { rank, capacity_bytes: 1 << 30, copies: 1, open_files: 4 };
             let chunks = Rc::new(
                 ChunkStore::open(
-                    Rc::new(LocalDevice::open(dir.path(), 0).unwrap()),
+                    vec![Rc::new(LocalDevice::open(dir.path(), 0).unwrap())],
                     &metadata,
                     limits,
                 )

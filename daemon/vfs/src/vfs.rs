@@ -14,7 +14,8 @@ use crate::cache::{BlockCache, Cache, CachedInode, Evictor, Fetcher, Holds, Look
 use crate::datasets::{DatasetSource, Datasets};
 use crate::fronts::Fronts;
 use crate::io::{
-    Flusher, Mapper, Mappings, OpenWriters, Placer, Reader, Refresher, Sender, TwinScanner, Writer,
+    Flusher, Mapper, Mappings, OpenWriters, Placer, Reader, Refresher, Sender, TwinScanner,
+    Verifier, Writer,
 };
 use crate::ops::{Attributes, Caller, Files, Listings, LocalPaths, Locks, Names, Walk, WalkError};
 
@@ -61,6 +62,7 @@ impl Vfs {
         let lookups = Rc::new(assemble!(Lookups { rpc, cache, holds, blocks, datasets; reading }));
 
         let refresher = assemble!(Refresher { rpc, cache, holds, blocks }).serve(router);
+        let verifier = Rc::new(assemble!(Verifier { cache, blocks }));
         let placer = Rc::new(assemble!(Placer { rpc, cache; claimed, locks }));
         let sender = Rc::new(assemble!(Sender { rpc, metadata, cache, holds, blocks, placer }));
         let flusher =
@@ -68,9 +70,17 @@ impl Vfs {
         let mapper = Rc::new(assemble!(Mapper { rpc, ops, chunks, cache, flusher, refresher }));
         let twins = Rc::new(assemble!(TwinScanner { chunks, cache, holds, flusher, refresher }));
         let mappings =
-            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, placer, twins; locks })
+            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, placer, twins, verifier; locks })
                 .serve(router);
-        let reader = Rc::new(assemble!(Reader { chunks, cache, holds, blocks, flusher, mappings }));
+        let reader = Rc::new(assemble!(Reader {
+            chunks,
+            cache,
+            holds,
+            blocks,
+            flusher,
+            mappings,
+            verifier
+        }));
         let writer = assemble!(Writer { rpc, ops, cache, holds, flusher, refresher, mappings })
             .serve(router);
         let open_writers = assemble!(OpenWriters { rpc, cache, writer, run_id; unreported, opened, creating, is_reporting }).serve(router);

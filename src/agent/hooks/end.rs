@@ -13,7 +13,7 @@ use crate::agent::protocol::ShutdownRequest;
 use crate::agent::{finish, outcome, stop};
 use crate::host::dirs;
 use crate::host::dirs::remove_tree;
-use crate::instance::kept::{Share, share};
+use crate::instance::kept::{Share, devices, share};
 use crate::instance::{Instance, Role};
 use crate::slurm::alarm;
 use crate::slurm::job_dirs::{instance_dir, state_dir, user_dir};
@@ -92,6 +92,11 @@ pub(super) fn clear(dir: &Path, removal: Option<&str>) -> Result<Option<u64>> {
     let entries = || dirs::entries(dir).map(|entry| entry.path());
     let mut removed = Vec::new();
     for path in entries().filter(|path| fs::remove_file(path).is_err()) {
+        // What lies on a further device is of no use without the rest, nor that without it.
+        let path = Some(&path)
+            .filter(|it| devices::is_device(it))
+            .and_then(|it| devices::owner(it))
+            .unwrap_or(path);
         let Some(share) = Share::open(&path).filter(|share| !share.in_use) else {
             share::settle(&path, None)?;
             continue;
@@ -114,6 +119,10 @@ pub(super) fn clear(dir: &Path, removal: Option<&str>) -> Result<Option<u64>> {
         alarm::raise(share.job_id.unwrap_or(0), None, &message);
         share.record_removal(&format!("on {}, {why}", share.host));
     }
-    let bytes = |path: PathBuf| Share::open(&path).map_or(0, |share| share.end().bytes);
+    let bytes = |path: PathBuf| {
+        let scratch = devices::owner(&path).unwrap_or(path);
+        Share::open(&scratch)
+            .map_or(0, |share| share.end().bytes / devices::all_of(&scratch).len() as u64)
+    };
     Ok(entries().map(bytes).reduce(u64::saturating_add))
 }

@@ -29,10 +29,10 @@ pub(super) struct Leftover {
 }
 
 /// Those in the site's scratch, and any in an earlier one that have kept results.
-pub(super) fn all(site_scratch: Option<&Path>) -> Vec<Leftover> {
+pub(super) fn all(site_scratch: &[PathBuf]) -> Vec<Leftover> {
     let list = |dir: &Path| dirs::entries(dir);
-    let scratch = site_scratch.and_then(|scratch| scratch.canonicalize().ok());
-    let mut dirs: Vec<_> = scratch.iter().flat_map(|it| list(it)).map(|it| it.path()).collect();
+    let scratch = site_scratch.iter().filter_map(|scratch| scratch.canonicalize().ok());
+    let mut dirs: Vec<_> = scratch.flat_map(|it| list(&it)).map(|it| it.path()).collect();
     dirs.extend(list(&kept_dir()).filter_map(|link| fs::read_link(link.path()).ok()));
     dirs.sort();
     dirs.dedup();
@@ -47,7 +47,7 @@ impl Leftover {
         let is_roots = metadata.is_dir() && metadata.uid() == 0 && metadata.mode() & 0o777 == 0o711;
         // A requeued job has a new directory, beside that of its earlier attempt.
         let is_current = state_dir(job_id).exists()
-            && Job::load(job_id).is_none_or(|job| job.scratch.as_ref() == Some(&dir));
+            && Job::load(job_id).is_none_or(|job| job.scratch.contains(&dir));
         (is_roots && !is_current).then_some(Leftover { dir, job_id })
     }
 

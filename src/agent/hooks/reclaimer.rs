@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -28,20 +28,23 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Gives each of this node's jobs a reclaimer, if any results are kept here.
 pub(super) fn start_all() -> Result<()> {
-    if !leftovers::all(None).iter().any(|leftover| leftover.kept().is_some()) {
+    if !leftovers::all(&[]).iter().any(|leftover| leftover.kept().is_some()) {
         return Ok(());
     }
     for job in job_ids().into_iter().filter_map(Job::load) {
         let socket = reclaim_socket(job.id);
         // Binding fails if another hook has been here, or the job has just ended.
-        let Some((scratch, Ok(listener))) = job.scratch.map(|it| (it, UnixListener::bind(&socket)))
-        else {
+        let Some(Ok(listener)) = job.scratch.first().map(|_| UnixListener::bind(&socket)) else {
             continue;
         };
         fs::set_permissions(&socket, fs::Permissions::from_mode(0o600))?;
         chown(&socket, Some(job.user.uid), None)?;
         let mut command = process::myself("slurm");
-        command.args(["reclaim", &job.id.to_string()]).arg(scratch).env_clear().current_dir("/");
+        command
+            .args(["reclaim", &job.id.to_string()])
+            .args(job.scratch)
+            .env_clear()
+            .current_dir("/");
         // Slurm kills a hook's process group, and waits for the end of its output.
         command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null());
         command.stdin(OwnedFd::from(listener)).spawn().context("cannot offer room")?;
@@ -73,21 +76,21 @@ fn next_request(listener: &UnixListener, job_id: u32) -> Option<UnixStream> {
     }
 }
 
-/// The process that [`start_all`] starts. `scratch` is the job's own.
-pub(crate) fn serve(job_id: u32, scratch: &Path) -> Result<()> {
+/// The process that [`start_all`] starts. `scratches` are the job's own.
+pub(crate) fn serve(job_id: u32, scratches: &[PathBuf]) -> Result<()> {
     process::become_background(c"mayfly-room");
     let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     while let Some(stream) = next_request(&listener, job_id) {
-        let request = reclaim::read_request(&stream);
+        let request = reclaim::read_request(&stream, scratches);
         if !reclaim_socket(job_id).exists() {
             // Its end tells the epilog that this process has gone.
             std::mem::forget(stream);
             break;
         }
-        let Some(wanted_bytes) = request else { continue };
+        let Some((scratch, wanted_bytes)) = request else { continue };
         // Two jobs that are short at once must not each remove something.
         let _turn = File::open(kept_dir()).inspect(|dir| drop(dir.lock()));
-        let here = leftovers::all(None)
+        let here = leftovers::all(&[])
             .into_iter()
             .filter(|it| storage::device(&it.dir) == storage::device(scratch));
         let mut kept: Vec<_> = here.filter_map(|it| Some((it.kept()?, it))).collect();

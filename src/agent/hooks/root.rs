@@ -54,8 +54,9 @@ pub(crate) fn epilog(site_dir: &Path) {
     if let Some(job) = job_id().and_then(Job::load) {
         let _lock = await_lock(&job, LOCK_TIMEOUT);
         log(close_job(&job, Some(job.end_timeout), job.end_timeout + STOP_TIMEOUT + HELPER_MARGIN));
-        let leftover = job.scratch.and_then(Leftover::at);
-        log(leftover.map_or(Ok(()), |it| it.settle(site.as_ref(), STOP_TIMEOUT)));
+        for leftover in job.scratch.into_iter().filter_map(Leftover::at) {
+            log(leftover.settle(site.as_ref(), STOP_TIMEOUT));
+        }
     }
     sweep(site.as_ref(), EPILOG_SWEEP_TIME);
 }
@@ -113,7 +114,17 @@ fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Re
 
     job.start_timeout = site.barrier_deadline + site.stage_in_deadline + HELPER_MARGIN;
     job.end_timeout = site.barrier_deadline * 2 + site.stage_out_deadline + HELPER_MARGIN;
-    let scratch = job.take_scratch(&site.scratch)?;
+    let mut scratch = vec![job.take_scratch(&site.scratch[0])?];
+    for further in &site.scratch[1..] {
+        // One drive that has failed must not keep all jobs off the node.
+        match job.take_scratch(further) {
+            Ok(dir) => scratch.push(dir),
+            Err(error) => {
+                system_log::write(&format!("job {} does without a drive: {error:#}", job.id));
+                job.notices.push(format!("for your admin: {error:#}"));
+            }
+        }
+    }
     log(reclaimer::start_all());
     let working_directory = env::var_os("SLURM_JOB_WORK_DIR").unwrap_or_else(|| "/".into());
     let start = JobStart {
@@ -167,7 +178,7 @@ fn sweep(site: Option<&Site>, time: Duration) {
     let time_left = || until.checked_duration_since(Instant::now());
     // First, since a running job that is slow to answer would use up the time at every hook.
     let settle_leftovers = |skipped: &[Leftover]| {
-        let all = leftovers::all(site.map(|site| site.scratch.as_path()));
+        let all = leftovers::all(site.map_or(&[], |site| &site.scratch));
         for leftover in all.iter().filter(|it| !skipped.contains(it)) {
             log(time_left().map_or(Ok(()), |left| leftover.settle(site, left)));
         }

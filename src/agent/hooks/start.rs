@@ -36,7 +36,7 @@ pub(super) struct JobStart {
     pub(super) hosts: Vec<String>,
     pub(super) rank: u16,
     pub(super) site: Site,
-    pub(super) scratch: PathBuf,
+    pub(super) scratch: Vec<PathBuf>,
     pub(super) secret: [u8; 32],
 }
 
@@ -98,9 +98,11 @@ impl JobStart {
         let mut options = comment::parse(&self.comment, &variables, self.hosts.len() as u16)?;
         self.site.limit(&mut options)?;
         if let (Some(asked), None) = (options.capacity, self.site.capacity_bytes) {
-            let kept_bytes = reclaimable_bytes(&reclaim_socket(self.job_id), RECLAIMER_TIMEOUT);
+            let kept_on =
+                |device| reclaimable_bytes(&reclaim_socket(self.job_id), device, RECLAIMER_TIMEOUT);
+            let kept_bytes: Vec<_> = (0..self.scratch.len()).map(kept_on).collect();
             options.capacity =
-                Some(asked.min(storage::default_capacity(&self.scratch, kept_bytes)?));
+                Some(asked.min(storage::default_capacity(&self.scratch, &kept_bytes)?));
         }
         Ok(options)
     }

@@ -44,16 +44,18 @@ pub(super) fn run(
     let (ranks, scope) = local_ranks(spec)?;
     let rescued = spec.rescued.iter().filter(|share| ranks.contains(&share.rank));
     resources.adopt(rescued.map(|share| (share.rank, share.scratch.clone())).collect())?;
-    cleanup::sweep(&Search::new(Some(&spec.scratch)));
+    let scratches = spec.scratches();
+    cleanup::sweep(&Search::new(scratches.iter().map(PathBuf::as_path)));
     // Under the hooks root answers, for every user's results.
     let reclaim_socket = match &spec.job {
         Some(job) => job_dirs::reclaim_socket(job.attempt.job_id),
         None => spec.dir.join(RECLAIM_SOCKET),
     };
     if spec.job.is_none() && !spec.is_rescue() {
-        serve_reclaims(UnixListener::bind(&reclaim_socket)?, spec.scratch.clone());
+        serve_reclaims(UnixListener::bind(&reclaim_socket)?, scratches.clone());
     }
-    let kept_bytes = reclaimable_bytes(&reclaim_socket, RECLAIMER_TIMEOUT);
+    let kept_on = |device| reclaimable_bytes(&reclaim_socket, device, RECLAIMER_TIMEOUT);
+    let kept_bytes: Vec<_> = (0..scratches.len()).map(kept_on).collect();
 
     let fuse = if ranks.is_empty() { Ok(false) } else { spec.use_fuse()? };
     let scrapes = spec.monitoring.metrics.filter(|_| !ranks.is_empty());
@@ -82,7 +84,7 @@ pub(super) fn run(
             node_dir: node.dir.clone(),
             capacity_bytes: match spec.capacity_bytes {
                 Some(bytes) => bytes,
-                None => storage::default_capacity(&spec.scratch, kept_bytes)? / ranks.len() as u64,
+                None => storage::default_capacity(&scratches, &kept_bytes)? / ranks.len() as u64,
             },
             memory_bytes: spec.memory_bytes,
             copies: spec.copies,
@@ -100,7 +102,7 @@ pub(super) fn run(
                 .then_some(launcher.as_raw()),
             is_rescue: spec.is_rescue(),
             reclaim_socket: reclaim_socket.clone(),
-            reclaimable_bytes: kept_bytes,
+            reclaimable_bytes: kept_bytes.clone(),
         };
         daemons.start(config, listener, events)?;
     }
@@ -159,15 +161,17 @@ fn addresses(spec: &Spec, listener: &TcpListener) -> Result<Vec<String>> {
     Ok(hosts.iter().map(|host| format!("{host}:{}", address.port())).collect())
 }
 
-/// Removes this user's kept results when the daemons need their space in `scratch`.
-fn serve_reclaims(listener: UnixListener, scratch: PathBuf) {
+/// Removes this user's kept results when the daemons need their space in `scratches`.
+fn serve_reclaims(listener: UnixListener, scratches: Vec<PathBuf>) {
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let Some(wanted_bytes) = reclaim::read_request(&stream) else { continue };
+            let Some((scratch, wanted_bytes)) = reclaim::read_request(&stream, &scratches) else {
+                continue;
+            };
             reclaim::grant(
                 &stream,
-                (&scratch, wanted_bytes),
-                reclaim::own_results(&scratch),
+                (scratch, wanted_bytes),
+                reclaim::own_results(scratch),
                 |share| {
                     share.remove()?;
                     tracing::warn!("removed the kept results of {}, to make room", share.name);

@@ -98,6 +98,7 @@ pub(super) fn build(
         dir: names::dir_of(&name),
         name,
         scratch: found.first().dir.parent().context("a share has no folder")?.to_owned(),
+        further_scratch: Vec::new(),
         mount: mount_of(description)?.to_owned(),
         shim: None,
         access: Access::Preload,

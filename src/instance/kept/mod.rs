@@ -7,6 +7,7 @@
 //! reboots.
 
 mod description;
+pub(crate) mod devices;
 pub(super) mod links;
 pub(crate) mod reclaim;
 mod search;

@@ -5,11 +5,12 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 
+use super::devices;
 use super::search::Search;
 use super::share::Share;
 use crate::host::storage;
@@ -17,10 +18,15 @@ use crate::host::storage;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUEST_BYTES_MAX: u64 = 32;
 
-/// Reads how many bytes a daemon wants free.
-pub(crate) fn read_request(stream: &UnixStream) -> Option<u64> {
+/// Reads on which of its `scratches` a daemon wants how many bytes free.
+pub(crate) fn read_request<'a>(
+    stream: &UnixStream,
+    scratches: &'a [PathBuf],
+) -> Option<(&'a Path, u64)> {
     stream.set_read_timeout(Some(REQUEST_TIMEOUT)).ok()?;
-    BufReader::new(stream.take(REQUEST_BYTES_MAX)).lines().next()?.ok()?.parse().ok()
+    let line = BufReader::new(stream.take(REQUEST_BYTES_MAX)).lines().next()?.ok()?;
+    let (device, bytes) = line.split_once(' ')?;
+    Some((scratches.get(device.parse::<usize>().ok()?)?, bytes.parse().ok()?))
 }
 
 /// Removes the first of `kept` until `scratch` has `wanted_bytes` free, and replies with the bytes
@@ -48,10 +54,15 @@ pub(crate) fn grant<Item>(
 /// This user's kept results on the disk of `scratch`, oldest first, with their bytes.
 pub(crate) fn own_results(scratch: &Path) -> Vec<(Share, u64)> {
     let mut shares = Search::new(Some(scratch)).shares([]);
-    shares.retain(|it| {
-        !it.in_use && it.expiry().is_some() && storage::device(&it.dir) == storage::device(scratch)
-    });
+    shares.retain(|it| !it.in_use && it.expiry().is_some());
     // The shares of one instance are of no use apart, so they go one after the other.
     shares.sort_by_key(|share| (share.end().time, share.id.clone()));
-    shares.into_iter().map(|share| (share.clone(), share.end().bytes)).collect()
+    let part_here = |share: Share| {
+        let dirs = devices::all_of(&share.dir);
+        let here =
+            dirs.iter().filter(|dir| storage::device(dir) == storage::device(scratch)).count();
+        let bytes = share.end().bytes / dirs.len() as u64 * here as u64;
+        (here > 0).then_some((share, bytes))
+    };
+    shares.into_iter().filter_map(part_here).collect()
 }

@@ -21,10 +21,10 @@ pub(crate) struct Search {
 }
 
 impl Search {
-    /// The usual places, and a scratch that the user has named.
-    pub(crate) fn new(scratch: Option<&Path>) -> Search {
-        let named = scratch.and_then(|scratch| scratch.canonicalize().ok());
-        let scratches = named.into_iter().chain(storage::temporary_dirs()).collect();
+    /// The usual places, and those that the user has named.
+    pub(crate) fn new<'a>(scratch: impl IntoIterator<Item = &'a Path>) -> Search {
+        let named = scratch.into_iter().filter_map(|scratch| scratch.canonicalize().ok());
+        let scratches = named.chain(storage::temporary_dirs()).collect();
         Search { runtime: storage::runtime_dir(), scratches }
     }
 
@@ -53,7 +53,7 @@ impl Search {
     }
 
     /// The directories that may be shares of this user's. No other user's link is followed.
-    fn candidates(&self) -> BTreeSet<PathBuf> {
+    pub(crate) fn candidates(&self) -> BTreeSet<PathBuf> {
         let mut found = BTreeSet::new();
         for (path, metadata) in self.entries() {
             let target = fs::read_link(&path).unwrap_or_else(|_| path.clone());

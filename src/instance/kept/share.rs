@@ -12,7 +12,7 @@ use mayfly_daemon::process::is_served;
 use serde::{Deserialize, Serialize};
 
 use super::description::{Description, End};
-use super::links;
+use super::{devices, links};
 use crate::host::dirs::{is_own, remove_tree};
 use crate::host::{dirs, network, storage};
 use crate::instance::names;
@@ -74,7 +74,12 @@ impl Share {
         let recorded = self.description.as_ref().ok().and_then(|it| it.end.clone());
         recorded.unwrap_or_else(|| {
             let (time, last_change) = (SystemTime::now(), self.last_change);
-            End { time, last_change, bytes: bytes_below(&self.dir), error: None }
+            End {
+                time,
+                last_change,
+                bytes: devices::all_of(&self.dir).iter().map(|dir| bytes_below(dir)).sum(),
+                error: None,
+            }
         })
     }
 
@@ -125,9 +130,11 @@ pub(crate) fn take(scratch: &Path) -> Option<File> {
 fn erase(scratch: &Path) -> Result<()> {
     // If this is cut short, what is left must not pass for whole.
     remove_unsaved_mark(scratch);
-    let removed = remove_tree(scratch);
+    // A device that has failed keeps no other from being freed.
+    let removed: Vec<_> =
+        devices::all_of(scratch).iter().rev().map(|dir| remove_tree(dir)).collect();
     links::prune();
-    removed
+    removed.into_iter().collect()
 }
 
 /// Deals with a scratch whose instance is over: removes it, or sets it aside as kept results.
@@ -136,6 +143,8 @@ fn erase(scratch: &Path) -> Result<()> {
 pub(crate) fn settle(scratch: &Path, error: Option<String>) -> Result<()> {
     if !is_own(scratch) {
         return Ok(());
+    } else if devices::is_device(scratch) {
+        return devices::remove_if_orphan(scratch);
     }
     let _ = fs::set_permissions(scratch, fs::Permissions::from_mode(0o700));
     let share = Share::open(scratch);

@@ -66,6 +66,19 @@ async fn fetch_again(
     }
 }
 
+/// Makes a range of this node's own sound, from the second copy if need be.
+pub async fn repair(rpc: &Rpc, range: &BlockRange) -> Result<()> {
+    let here = rpc.partition();
+    for has_repaired in [false, true] {
+        if rpc.call(here, Fetch(range.clone())).await?.verify(rpc.workers()).await.is_some() {
+            return Ok(());
+        } else if !has_repaired {
+            rpc.call(here, Repair(range.clone())).await?;
+        }
+    }
+    Err(report_corruption(rpc, here, range).await)
+}
+
 /// Logs that a range is corrupt beyond repair, and returns the error for the program.
 pub(crate) async fn report_corruption(rpc: &Rpc, owner: Partition, range: &BlockRange) -> Error {
     let path = Box::pin(display_path(rpc, range.ino)).await;

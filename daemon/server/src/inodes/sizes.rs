@@ -70,9 +70,9 @@ impl Sizes {
 
     async fn write_and_commit(&self, call: WriteExtents, from: Rank) -> Result<Stored> {
         let WriteExtents { ino, truncate_seq, batch, commit, expiry } = call;
-        let mut stored = self.chunks.write(ino, truncate_seq, batch).await?;
+        let mut stored =
+            self.replicator.copy(ino, self.chunks.write(ino, truncate_seq, batch)).await?;
         if let Some(mut commit) = commit {
-            self.replicator.sync().await?;
             commit.allocated -= stored.freed_bytes as i64;
             // A writer that is still waiting commits by itself otherwise.
             if expiry.check().is_ok() {

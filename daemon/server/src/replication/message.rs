@@ -1,5 +1,6 @@
 //! What a primary sends to its replica.
 
+use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::{Bulk, Call, Effect};
 use mayfly_storage::chunks::BlockRange;
 use mayfly_storage::metadata::Change;
@@ -7,7 +8,8 @@ use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-/// The reply says whether the replica has taken it.
+/// The reply names the files whose blocks the replica could not store, or is `None` if it has
+/// refused the message.
 #[derive(Archive, Serialize, Deserialize, Default)]
 pub(super) struct Replicate {
     pub(super) ranges: Vec<(BlockRange, Vec<u32>)>,
@@ -20,7 +22,7 @@ pub(super) struct Replicate {
 }
 
 impl Call for Replicate {
-    type Reply = bool;
+    type Reply = Option<Vec<(Ino, Errno)>>;
     const EFFECT: Effect = Effect::Urgent;
 
     fn bulk(&mut self) -> Option<&mut Bulk> {

@@ -17,6 +17,7 @@ use mayfly_rpc::{Rpc, Target};
 use mayfly_storage::blocks::BlockSet;
 use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore};
 use mayfly_storage::metadata::{Key, MetadataStore, Side, Table};
+use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use super::message::{Replicate, digest};
@@ -41,6 +42,8 @@ pub(crate) struct Pump {
     has_progressed: Notify,
     failures: Counter,
     last_failure: RefCell<Option<Error>>,
+    /// The files that are being changed, each with why some of its blocks have no second copy.
+    changing: RefCell<FxHashMap<Ino, Rc<Cell<Option<Errno>>>>>,
 }
 
 /// The part of the backlog that one message covers.
@@ -75,6 +78,33 @@ impl Replicator {
             progress.await;
         }
         Ok(())
+    }
+
+    /// Makes a change to a file's chunks, and waits for its second copy. A device at either end that
+    /// fails over those blocks fails only this change, and holds up no other.
+    pub(crate) async fn copy<T>(
+        self: &Rc<Self>,
+        ino: Ino,
+        change: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        if self.replica().is_none() {
+            return change.await;
+        }
+        let failure = self.pump.changing.borrow_mut().entry(ino).or_default().clone();
+        let changed = match change.await {
+            Ok(result) => self.sync().await.map(|()| result),
+            failed => failed,
+        };
+        if Rc::strong_count(&failure) == 2 {
+            self.pump.changing.borrow_mut().remove(&ino);
+        }
+        let failure =
+            failure.get().map(|errno| Error::new(errno, "the second copy could not be made"));
+        failure.map_or(changed, Err)
+    }
+
+    fn note_uncopied(&self, (ino, errno): (Ino, Errno)) {
+        self.pump.changing.borrow().get(&ino).inspect(|failure| failure.set(Some(errno)));
     }
 
     /// Has the backlog sent, also what a silent replica has held up. Returns whether there is any.
@@ -154,7 +184,8 @@ impl Replicator {
         for with_digest in [false, true] {
             let mut message = self.current_content(&flight).await?;
             message.digest = with_digest.then(|| digest(&message.bytes));
-            if self.rpc.call(replica, message).await? {
+            if let Some(failed) = self.rpc.call(replica, message).await? {
+                failed.into_iter().for_each(|failure| self.note_uncopied(failure));
                 return Ok(());
             }
         }
@@ -165,14 +196,17 @@ impl Replicator {
         let read = async |key: &Key, blocks| {
             let range = BlockRange { ino: Ino(key.major), chunk: key.minor, blocks };
             let content = match self.metadata.read(*key, |_| ())? {
-                Some(()) => self.store.stored.read(Side::Own, &range).await?,
-                None => Checksummed::default(),
+                Some(()) => self.store.stored.read(Side::Own, &range).await,
+                None => Ok(Checksummed::default()),
             };
-            Ok::<_, Error>((range, content))
+            let content = content.inspect_err(|error| self.note_uncopied((range.ino, error.errno)));
+            Ok::<_, Error>(content.ok().map(|content| (range, content)))
         };
         let runs = flight.chunks.iter().flat_map(|(key, all)| all.runs().map(move |it| (key, it)));
         let mut message = Replicate::default();
-        for (range, content) in try_join_all(runs.map(|(key, blocks)| read(key, blocks))).await? {
+        for (range, content) in
+            try_join_all(runs.map(|(key, blocks)| read(key, blocks))).await?.into_iter().flatten()
+        {
             message.ranges.push((range, content.sums));
             message.bytes.push(content.bytes);
         }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use futures::future::{OptionFuture, join_all, join3};
 use mayfly_base::{Error, KeyedLock, Result, ensure};
-use mayfly_protocol::{Errno, Rank};
+use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::{Bulk, Router, Rpc};
 use mayfly_storage::blocks::{self, BLOCK};
 use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore};
@@ -26,7 +26,7 @@ impl Replica {
         router.add(&Rc::new(self), async |this, call, from| this.receive(call, from).await);
     }
 
-    async fn receive(&self, message: Replicate, from: Rank) -> Result<bool> {
+    async fn receive(&self, message: Replicate, from: Rank) -> Result<Option<Vec<(Ino, Errno)>>> {
         let map = self.rpc.map();
         ensure(
             map.replicated_on(self.rpc.rank()).is_some_and(|it| map.primary(it) == from),
@@ -41,14 +41,16 @@ impl Replica {
             self.rpc.workers().run_on(bytes.len(), move || verify(ranges, digest, bytes)),
         )
         .await;
-        let Some(contents) = contents? else { return Ok(false) };
+        let Some(contents) = contents? else { return Ok(None) };
+        let mut failed = Vec::new();
         for lock in locks {
             for (range, content) in contents.iter().filter(|(range, _)| range.ino == lock.key().1) {
-                self.store.stored.write_replica(&lock, range, content).await?;
+                let written = self.store.stored.write_replica(&lock, range, content).await;
+                failed.extend(written.err().map(|error| (range.ino, error.errno)));
             }
         }
         let records = records.into_iter().map(|(key, value)| (key.on(Side::Replica), value));
-        self.metadata.commit(Batch::of(records.collect())).map(|()| true)
+        self.metadata.commit(Batch::of(records.collect())).map(|()| Some(failed))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::join_all;
 use mayfly_base::{Error, Result};
-use mayfly_protocol::limits::FILE_BYTES_MAX;
+use mayfly_protocol::limits::{CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_protocol::message::{At, PinUse, Reply, Request, Span};
 use mayfly_protocol::{Errno, Ino, Kind};
 use mayfly_vfs::{Change, PageUse, Readable};
@@ -65,9 +65,20 @@ impl Serving<'_> {
         }
     }
 
-    pub(super) async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Reply> {
+    pub(super) async fn read(
+        &self,
+        ino: Ino,
+        offset: u64,
+        length: u64,
+        distrusts: bool,
+    ) -> Result<Reply> {
         self.catch_up(ino);
-        let mut bytes = match self.vfs.reader.prepare(ino, offset, length).await? {
+        let mut readable = self.vfs.reader.prepare(ino, offset, length).await?;
+        if let (Readable::InBackingFile(length @ 1..), true) = (&readable, distrusts) {
+            let length = (CHUNK_BYTES - offset % CHUNK_BYTES).min(*length);
+            readable = Readable::Fetched(self.vfs.reader.read(ino, offset, length).await?);
+        }
+        let mut bytes = match readable {
             Readable::InBackingFile(length) => {
                 self.recorder.count_read(ino, length);
                 return Ok(Reply::Present { length });

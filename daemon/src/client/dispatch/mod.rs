@@ -90,8 +90,8 @@ impl Serving<'_> {
             Request::Open { at, flags, mode } => Box::pin(self.open(at, flags, mode)).await,
             Request::Stat { at, follow } => Box::pin(self.stat(at, follow)).await,
             Request::Remove { at, directory } => Box::pin(self.remove(at, directory)).await,
-            Request::Read { ino, offset, length } => {
-                Ok(Box::pin(self.read(ino, offset, length)).await?)
+            Request::Read { ino, offset, length, distrusts } => {
+                Ok(Box::pin(self.read(ino, offset, length, distrusts)).await?)
             }
             Request::Commit { ino } | Request::Sync { ino } => {
                 Ok(Box::pin(self.commit(ino)).await?)

@@ -186,7 +186,7 @@ impl ChunkLoader {
             return Ok(Offer::Blocks(kept.into()));
         }
         let is_admitted =
-            || self.store.datasets.admit(self.holding(&item, chunk), bytes.end - bytes.start);
+            || self.store.datasets.admit(self.holding(&item, chunk), ino, bytes.end - bytes.start);
         ensure(purpose != Purpose::Preload || is_admitted(), Errno::ENOSPC)?;
         let loaded = self.load(ino, &item, chunk, purpose).await?;
         let sums = loaded.sums.iter().take(range.blocks.end).skip(range.blocks.start);
@@ -253,9 +253,11 @@ impl ChunkLoader {
         let (store, vfs) = (self.store.clone(), self.vfs.clone());
         let (holding, size) = (self.holding(item, chunk), item.stat.size);
         let whole = (size <= CHUNK_BYTES).then(|| (self.catalog.mount_path(item), item.attr(ino)));
+        let sums = whole.as_ref().map(|_| content.sums.clone()).unwrap_or_default();
         task::finish(Box::pin(async move {
             let is_kept = store.datasets.keep(holding, ino, chunk, size, content).await?;
             if let Some((path, attr)) = whole.filter(|_| store.datasets.has(ino, chunk)) {
+                vfs.shared_cache().block_sums.publish(ino, 0..sums.len() as u64, &sums);
                 vfs.shared_cache().publish_whole_file(&path, &attr);
             }
             Ok(is_kept)

@@ -104,7 +104,7 @@ impl CachedBlocks {
     /// Takes space for some blocks, which may evict others of the same file.
     pub fn reserve(&self, ino: Ino, chunk: u64, blocks: BlockSet) -> Result<()> {
         let added = || blocks.without(self.chunk(ino, chunk).unwrap_or_default().occupied).bytes();
-        if added() > 0 && !self.allocator.make_space(added()) {
+        if added() > 0 && !self.allocator.make_space((Side::Own, ino), added()) {
             return Err(self.allocator.space.full("has no room for a copy of the file"));
         }
         self.allocator.space.cached.add(added());

@@ -6,6 +6,9 @@ use std::rc::{Rc, Weak};
 
 use mayfly_protocol::Ino;
 
+/// Says whether evicting from a file would free the space that is short.
+pub type Helps<'a> = &'a dyn Fn(Ino) -> bool;
+
 /// The defaults are for a store that no program uses.
 pub trait ChunkClient {
     /// `range` is about to be stored in the backing file, for any writer.
@@ -29,7 +32,7 @@ pub trait ChunkClient {
     }
 
     /// Has some cached blocks evicted. Returns false if none can go.
-    fn evict_cached(&self) -> bool {
+    fn evict_cached(&self, _helps: Helps) -> bool {
         false
     }
 

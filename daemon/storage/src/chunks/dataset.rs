@@ -12,7 +12,7 @@ use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::client::ClientSlot;
+use super::client::{ClientSlot, Helps};
 use super::files::BackingFiles;
 use super::space::{Space, Usage};
 use super::sums::{BlockRange, Checksummed, Sums};
@@ -105,6 +105,11 @@ impl DatasetChunks {
         matches!(self.get(ino, chunk), Ok(Some(_)))
     }
 
+    /// The checksums of a chunk's blocks, if it is kept.
+    pub fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
+        Ok(self.get(ino, chunk)?.map(|kept| kept.sums.0).unwrap_or_default())
+    }
+
     pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
         let any = |holding: Holding| {
             self.metadata.scan::<Kept>(holding.side(), ino.0, 0, 1).map(|found| !found.is_empty())
@@ -145,16 +150,18 @@ impl DatasetChunks {
     }
 
     /// Makes space for a chunk if it deserves any: only copies give way, and only to an own chunk.
-    pub fn admit(&self, holding: Holding, bytes: u64) -> bool {
+    pub fn admit(&self, holding: Holding, ino: Ino, bytes: u64) -> bool {
         let bytes = bytes.next_multiple_of(BLOCK_BYTES);
         let may_displace = holding == Holding::Owned && self.has_space(bytes, &[Holding::Owned]);
-        let displace = || may_displace && self.evict_one(Holding::Copied);
+        let displace = |helps: Helps| may_displace && self.evict_one(Holding::Copied, helps);
         while !self.has_space(bytes, &Holding::ALL) {
-            if !displace() {
+            if !displace(&|_| true) {
                 return false;
             }
         }
-        self.space.make(bytes, || self.client.get().evict_cached() || displace())
+        self.space.make((Side::Own, ino), bytes, |helps| {
+            self.client.get().evict_cached(helps) || displace(helps)
+        })
     }
 
     /// Keeps a chunk of a file of `size` bytes if it is admitted, and says whether it is kept now.
@@ -176,7 +183,7 @@ impl DatasetChunks {
         let (length, write) = (bytes.len() as u64, vec![Operation::Write(start, bytes)]);
         if self.has(ino, chunk) {
             return self.files.bring_in(&lock, chunk, write).await.map(|()| true);
-        } else if !self.admit(holding, length) {
+        } else if !self.admit(holding, ino, length) {
             return Ok(false);
         }
         let kept = Kept { sums: Sums(sums), whole: size <= CHUNK_BYTES };
@@ -194,16 +201,16 @@ impl DatasetChunks {
     }
 
     /// Evicts a chunk if written data has pushed the datasets into the cache's share.
-    pub(super) fn trim(&self) -> bool {
-        !self.has_space(0, &Holding::ALL) && self.evict()
+    pub(super) fn trim(&self, helps: Helps) -> bool {
+        !self.has_space(0, &Holding::ALL) && self.evict(helps)
     }
 
     /// Returns false if no chunk can go.
-    pub(super) fn evict(&self) -> bool {
-        self.evict_one(Holding::Copied) || self.evict_one(Holding::Owned)
+    pub(super) fn evict(&self, helps: Helps) -> bool {
+        self.evict_one(Holding::Copied, helps) || self.evict_one(Holding::Owned, helps)
     }
 
-    fn evict_one(&self, holding: Holding) -> bool {
+    fn evict_one(&self, holding: Holding, helps: Helps) -> bool {
         let (mut from, client) = ((0, 0), self.client.get());
         for _ in 0..EVICTION_ROUNDS_MAX {
             let Ok((candidates, _)) = self.metadata.page::<Kept>(holding.side(), from, CANDIDATES)
@@ -215,6 +222,7 @@ impl DatasetChunks {
             from = (last.major + 1, 0);
             let free = candidates.iter().find(|(key, kept)| {
                 self.files.arriving(Ino(key.major)) != Some(key.minor)
+                    && helps(Ino(key.major))
                     && client.release_chunk(Ino(key.major), key.minor, kept.whole)
             });
             if free.is_some_and(|(key, kept)| {

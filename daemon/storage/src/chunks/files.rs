@@ -6,11 +6,10 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -18,23 +17,24 @@ use bytes::Bytes;
 use mayfly_base::{KeyGuard, KeyedLock, Result};
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
-use nix::fcntl::{AtFlags, OFlag, openat};
+use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
-use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
+use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
 use rustc_hash::FxHashMap;
 
 use super::client::ClientSlot;
+use super::drives::{DEVICES_DIR, Drive, Drives, FILE_DIRS, Length};
 use super::twin::{Twin, Twins};
 use crate::blocks::place;
-use crate::device::{BackingFile, Device, Operation};
+use crate::device::{BackingFile, Operation};
 use crate::metadata::Side;
 
 pub type FileLock = KeyGuard<(Side, Ino)>;
 
 pub struct BackingFiles {
-    device: Rc<dyn Device>,
+    drives: Rc<Drives>,
     path: PathBuf,
-    /// By [`Side`].
+    /// Those of the first drive, by [`Side`].
     dirs: [File; 2],
     open: RefCell<OpenFiles>,
     open_max: usize,
@@ -47,25 +47,23 @@ pub struct BackingFiles {
 
 #[derive(Default)]
 struct OpenFiles {
-    files: FxHashMap<(Side, Ino), BackingFile>,
+    /// Each with its drive.
+    files: FxHashMap<(Side, Ino), (BackingFile, usize)>,
     order: VecDeque<(Side, Ino)>,
 }
 
 impl BackingFiles {
     pub(super) fn new(
-        device: Rc<dyn Device>,
+        drives: &Rc<Drives>,
         open_max: usize,
         client: &ClientSlot,
     ) -> Result<BackingFiles> {
-        let open_dir = |path: &Path| {
-            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            File::open(path)
-        };
-        let path = device.dir().join("backing");
-        let dirs = [open_dir(&path)?, open_dir(&device.dir().join("replica"))?];
-        let twins = Twins::load(device.dir())?;
-        let (client, (open, locks, arriving)) = (client.clone(), Default::default());
-        Ok(BackingFiles { device, path, dirs, open, open_max, twins, client, locks, arriving })
+        let first = &drives.all[0];
+        let dirs = [first.dir(Side::Own)?.try_clone()?, first.dir(Side::Replica)?.try_clone()?];
+        let (path, twins) = (first.path().join(FILE_DIRS[0]), Twins::load(first.path())?);
+        let (drives, client, (open, locks, arriving)) =
+            (drives.clone(), client.clone(), Default::default());
+        Ok(BackingFiles { drives, path, dirs, open, open_max, twins, client, locks, arriving })
     }
 
     /// The directory in which clients find them.
@@ -79,31 +77,123 @@ impl BackingFiles {
     }
 
     pub(super) fn open_on(&self, side: Side, ino: Ino) -> Result<BackingFile> {
-        Ok(self.open_with(side, ino, OFlag::O_CREAT)?)
+        Ok(self.open_or_create(side, ino, Length::Short)?.0)
+    }
+
+    /// Gives a file its device, before a client creates it on the first.
+    pub fn place(&self, ino: Ino, length: Length) -> Result<()> {
+        self.place_on(Side::Own, ino, length)
+    }
+
+    /// As [`BackingFiles::place`], before a write to `chunk`.
+    pub(super) fn place_chunk(&self, lock: &FileLock, chunk: u64) -> Result<()> {
+        let (side, ino) = lock.key();
+        self.place_on(side, ino, if chunk == 0 { Length::Short } else { Length::Long })
+    }
+
+    fn place_on(&self, side: Side, ino: Ino, length: Length) -> Result<()> {
+        if self.drives.all.len() > 1 {
+            self.open_or_create(side, ino, length)?;
+        }
+        Ok(())
+    }
+
+    /// The drive that has the file, or that would get it.
+    pub(super) fn drive_for(&self, side: Side, ino: Ino) -> usize {
+        let open = || Some(self.open.borrow().files.get(&(side, ino))?.1);
+        match self.drives.all.len() {
+            1 => 0,
+            _ => open()
+                .or_else(|| self.locate(side, &Placeholder::BackingFile.name(ino)))
+                .unwrap_or_else(|| self.drives.next(Length::Short)),
+        }
+    }
+
+    /// The drive on which a name lies. `None` if it has none yet.
+    fn locate(&self, side: Side, name: &[u8]) -> Option<usize> {
+        if self.drives.all.len() == 1 {
+            return Some(0);
+        }
+        match readlinkat(&self.dirs[side as usize], name) {
+            Ok(link) => link
+                .to_str()?
+                .split('/')
+                .nth(2)?
+                .parse()
+                .ok()
+                .filter(|it| *it < self.drives.all.len()),
+            Err(error) => (error != nix::Error::ENOENT).then_some(0),
+        }
+    }
+
+    fn link_to(&self, index: usize, side: Side, name: &[u8]) -> nix::Result<()> {
+        let dir = format!("../{DEVICES_DIR}/{index}/{}/", FILE_DIRS[side as usize]);
+        symlinkat(&[dir.as_bytes(), name].concat()[..], &self.dirs[side as usize], name)
     }
 
     pub(super) fn find(&self, side: Side, ino: Ino) -> Result<Option<BackingFile>> {
-        match self.open_with(side, ino, OFlag::empty()) {
+        if let Some((file, _)) = self.open.borrow().files.get(&(side, ino)) {
+            return Ok(Some(file.clone()));
+        }
+        let Some(index) = self.locate(side, &Placeholder::BackingFile.name(ino)) else {
+            return Ok(None);
+        };
+        match self.open_at(index, side, ino, OFlag::empty()) {
             Err(nix::Error::ENOENT) => Ok(None),
-            file => Ok(Some(file?)),
+            file => file.map(Some).map_err(|error| self.drives.all[index].blame(error.into())),
         }
     }
 
-    fn open_with(&self, side: Side, ino: Ino, flags: OFlag) -> nix::Result<BackingFile> {
-        let mut open = self.open.borrow_mut();
-        if let Some(file) = open.files.get(&(side, ino)) {
-            return Ok(file.clone());
+    fn open_or_create(
+        &self,
+        side: Side,
+        ino: Ino,
+        length: Length,
+    ) -> Result<(BackingFile, &Drive)> {
+        let (name, drives) = (Placeholder::BackingFile.name(ino), &self.drives);
+        if let Some((file, index)) = self.open.borrow().files.get(&(side, ino)) {
+            return Ok((file.clone(), &drives.all[*index]));
         }
-        let (name, flags) =
-            (Placeholder::BackingFile.name(ino), flags | OFlag::O_RDWR | OFlag::O_CLOEXEC);
-        let file = openat(&self.dirs[side as usize], &name[..], flags, Mode::S_IRWXU)?;
-        let file = BackingFile::new(file.into());
-        open.files.insert((side, ino), file.clone());
+        let create = |index: usize| match self.open_at(index, side, ino, OFlag::O_CREAT) {
+            Ok(file) => Ok((file, &drives.all[index])),
+            Err(error) => Err(drives.all[index].blame(error.into())),
+        };
+        if let Some(index) = self.locate(side, &name) {
+            return create(index);
+        }
+        let index = drives.next(length);
+        drives.note_chosen(length, index);
+        // The link comes first and goes last, so that no file is ever without one.
+        if index > 0 && self.link_to(index, side, &name).is_ok() {
+            match create(index) {
+                Ok(created) => return Ok(created),
+                Err(_) => self.unlink(side, &name),
+            }
+        }
+        create(0)
+    }
+
+    fn open_at(
+        &self,
+        index: usize,
+        side: Side,
+        ino: Ino,
+        flags: OFlag,
+    ) -> nix::Result<BackingFile> {
+        let (dir, name) = (self.drives.all[index].dir(side)?, Placeholder::BackingFile.name(ino));
+        let open = |flags| openat(dir, &name[..], flags | OFlag::O_CLOEXEC, Mode::S_IRWXU);
+        let file = BackingFile::new(match open(flags | OFlag::O_RDWR) {
+            // Linux makes a file system read-only when its disk fails, and much can still be read.
+            Err(nix::Error::EROFS) => open(OFlag::O_RDONLY).or(Err(nix::Error::EROFS))?.into(),
+            file => file?.into(),
+        });
+        let mut open = self.open.borrow_mut();
+        open.files.insert((side, ino), (file.clone(), index));
         open.order.push_back((side, ino));
         for _ in self.open_max..open.order.len() {
             let Some(oldest) = open.order.pop_front() else { break };
             // All who use a file at once need the same `BackingFile`, for its `begin_change`.
-            match open.files.get(&oldest).is_some_and(BackingFile::is_in_use) {
+            match open.files.get(&oldest).is_some_and(|(file, _)| file.is_in_use()) {
                 true => open.order.push_back(oldest),
                 false => _ = open.files.remove(&oldest),
             }
@@ -117,12 +207,16 @@ impl BackingFiles {
     }
 
     pub(super) fn remove(&self, side: Side, ino: Ino) {
-        _ = unlinkat(
-            &self.dirs[side as usize],
-            &Placeholder::BackingFile.name(ino)[..],
-            UnlinkatFlags::NoRemoveDir,
-        );
+        self.unlink(side, &Placeholder::BackingFile.name(ino));
         self.open.borrow_mut().files.remove(&(side, ino));
+    }
+
+    fn unlink(&self, side: Side, name: &[u8]) {
+        let other = self.locate(side, name).filter(|index| *index > 0);
+        let other = other.and_then(|index| self.drives.all[index].dir(side).ok());
+        for dir in other.into_iter().chain([&self.dirs[side as usize]]) {
+            _ = unlinkat(dir, name, UnlinkatFlags::NoRemoveDir);
+        }
     }
 
     fn own_dir(&self) -> &File {
@@ -132,22 +226,29 @@ impl BackingFiles {
     /// Gives a backing file that will never change its second name, as a [`Placeholder::WholeFile`].
     pub(super) fn link_whole(&self, ino: Ino) -> Result<()> {
         let (file, whole) = (Placeholder::BackingFile.name(ino), Placeholder::WholeFile.name(ino));
-        Ok(linkat(self.own_dir(), &file[..], self.own_dir(), &whole[..], AtFlags::empty())?)
+        let index = self.drive_for(Side::Own, ino);
+        if index > 0 {
+            self.link_to(index, Side::Own, &whole)?;
+        }
+        let dir = self.drives.all[index].dir(Side::Own)?;
+        Ok(linkat(dir, &file[..], dir, &whole[..], AtFlags::empty())?)
     }
 
     /// Removes a placeholder other than the backing file, if it exists.
     pub fn remove_placeholder(&self, placeholder: Placeholder, ino: Ino) {
-        let flags = match placeholder {
-            Placeholder::Directory => UnlinkatFlags::RemoveDir,
-            _ => UnlinkatFlags::NoRemoveDir,
-        };
-        _ = unlinkat(self.own_dir(), &placeholder.name(ino)[..], flags);
+        let name = placeholder.name(ino);
+        match placeholder {
+            Placeholder::Directory => {
+                _ = unlinkat(self.own_dir(), &name[..], UnlinkatFlags::RemoveDir)
+            }
+            _ => self.unlink(Side::Own, &name),
+        }
     }
 
     /// Whether a client has locked `byte` of a placeholder. In doubt, one has.
     pub fn is_locked(&self, placeholder: Placeholder, ino: Ino, byte: i64) -> bool {
         if placeholder == Placeholder::BackingFile
-            && let Some(open) = self.open.borrow().files.get(&(Side::Own, ino))
+            && let Some((open, _)) = self.open.borrow().files.get(&(Side::Own, ino))
         {
             return mayfly_base::io::is_locked(open.as_file(), byte);
         }
@@ -200,7 +301,7 @@ impl BackingFiles {
     pub async fn read_shown(&self, ino: Ino, range: Range<u64>) -> Result<Bytes> {
         match self.is_mapped_for_writing(ino) {
             true => Ok(self.open(ino)?.read_padded(&range)?.into()),
-            false => Ok(self.device.read(self.open(ino)?, range).await?),
+            false => self.read(Side::Own, ino, range).await,
         }
     }
 
@@ -208,7 +309,10 @@ impl BackingFiles {
     pub(super) async fn read(&self, side: Side, ino: Ino, range: Range<u64>) -> Result<Bytes> {
         match self.is_mapped(side, ino) {
             true => self.read_now(side, ino, range).map(Bytes::from),
-            false => Ok(self.device.read(self.open_on(side, ino)?, range).await?),
+            false => {
+                let (file, drive) = self.open_or_create(side, ino, Length::Short)?;
+                drive.read(file, range).await
+            }
         }
     }
 
@@ -226,9 +330,9 @@ impl BackingFiles {
     /// Changes the locked file, around the changes that a twin shows. A hole lies within one chunk.
     pub(super) async fn change(&self, lock: &FileLock, operations: Vec<Operation>) -> Result<()> {
         let (side, ino) = lock.key();
-        let file = self.open_on(side, ino)?;
+        let (file, drive) = self.open_or_create(side, ino, Length::Short)?;
         if !self.is_mapped(side, ino) && !operations.is_empty() {
-            return Ok(self.device.change(file, operations).await?);
+            return drive.change(file, operations).await;
         }
         operations.iter().try_for_each(|operation| match self.twin(ino) {
             Some(twin) => twin.apply(&file, operation),
@@ -253,10 +357,10 @@ impl BackingFiles {
 
     /// As [`BackingFiles::remove`], for a large file, whose blocks the device frees.
     pub(super) async fn remove_large(&self, ino: Ino) {
-        let file = self.find(Side::Own, ino);
+        let (file, index) = (self.find(Side::Own, ino), self.drive_for(Side::Own, ino));
         self.remove(Side::Own, ino);
         if let Ok(Some(file)) = file {
-            _ = self.device.change(file, vec![Operation::Close]).await;
+            _ = self.drives.all[index].change(file, vec![Operation::Close]).await;
         }
     }
 }

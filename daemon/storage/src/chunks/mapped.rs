@@ -42,7 +42,7 @@ impl MappedFiles {
         let _lock = self.files.lock(Side::Own, ino).await;
         let file = self.files.open(ino)?;
         let data = file.next_data(range.clone()).unwrap_or(range.end..range.end);
-        if !self.allocator.make_space(data.end - data.start) {
+        if !self.allocator.make_space((Side::Own, ino), data.end - data.start) {
             return Err(self.allocator.space.full("has no room for a copy of the mapping"));
         }
         self.files.twins.get_or_create(ino)?.cover(&file, range.start..data.end, &data)?;

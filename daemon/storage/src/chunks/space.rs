@@ -1,18 +1,14 @@
 //! Space: how much of this node's capacity is taken, and by what.
 
-use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use mayfly_base::{Counter, Error};
-use mayfly_protocol::{Errno, Rank};
+use mayfly_protocol::{Errno, Ino, Rank};
 
-use crate::device::{Device, DiskUsage};
+use super::client::Helps;
+use super::drives::Drives;
+use super::files::BackingFiles;
 use crate::metadata::Side;
-
-/// Data never takes the last of a disk: the journal and the database need it, even to delete.
-const DISK_RESERVE_BYTES_MAX: u64 = 128 << 20;
-/// The disk's free space is looked up again after this much has been written.
-const DISK_CHECK_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -33,33 +29,18 @@ pub struct Usage {
     pub cached_bytes: u64,
 }
 
-/// Whoever can remove what earlier jobs have left on the disk.
-pub trait Reclaimer {
-    /// About how much that is.
-    fn bytes(&self) -> u64;
-
-    /// Asks that the disk have `free_bytes`, and returns whether the space `suffices` afterwards.
-    fn reclaim(&self, free_bytes: u64, suffices: &dyn Fn() -> bool) -> bool;
-}
-
 pub struct Space {
-    device: Rc<dyn Device>,
+    drives: Rc<Drives>,
+    files: Rc<BackingFiles>,
     limits: Limits,
     stored: [Counter; 2],
     pub(super) cached: Counter,
-    reclaimer: OnceCell<Box<dyn Reclaimer>>,
-    /// What may be written before the disk is looked at again.
-    unchecked_bytes: Cell<u64>,
 }
 
 impl Space {
-    pub(super) fn new(device: Rc<dyn Device>, limits: Limits) -> Space {
-        let (stored, cached, reclaimer, unchecked_bytes) = Default::default();
-        Space { device, limits, stored, cached, reclaimer, unchecked_bytes }
-    }
-
-    pub fn set_reclaimer(&self, reclaimer: impl Reclaimer + 'static) {
-        _ = self.reclaimer.set(Box::new(reclaimer));
+    pub(super) fn new(drives: &Rc<Drives>, files: &Rc<BackingFiles>, limits: Limits) -> Space {
+        let (stored, cached) = Default::default();
+        Space { drives: drives.clone(), files: files.clone(), limits, stored, cached }
     }
 
     pub(super) fn stored(&self, side: Side) -> &Counter {
@@ -82,10 +63,17 @@ impl Space {
 
     /// What is left of that. Cached blocks and earlier jobs' results give way, so they count as free.
     pub fn pool_free_bytes(&self) -> u64 {
-        let reclaimable = self.reclaimer.get().map_or(0, |reclaimer| reclaimer.bytes());
-        let on_disk = self.disk_free_bytes() + self.cached.get() + reclaimable;
+        self.pool_part_of(self.drives.available_bytes())
+    }
+
+    /// What one file can take of that, since it lies on one device.
+    pub fn pool_free_bytes_for(&self, ino: Ino) -> u64 {
+        self.pool_part_of(self.drives.all[self.files.drive_for(Side::Own, ino)].available_bytes())
+    }
+
+    fn pool_part_of(&self, available_bytes: u64) -> u64 {
         let unused = self.pool_bytes().saturating_sub(self.stored(Side::Own).get());
-        unused.min(on_disk / u64::from(self.limits.copies))
+        unused.min((available_bytes + self.cached.get()) / u64::from(self.limits.copies))
     }
 
     /// The error for a lack of space. `what` follows the node's name.
@@ -93,49 +81,28 @@ impl Space {
         Error::new(Errno::ENOSPC, format!("node {} {what}", self.limits.rank))
     }
 
-    /// Calls `evict`, which says whether it has freed anything, until `bytes` more fit. Returns
-    /// whether they do.
-    pub(super) fn make(&self, bytes: u64, evict: impl Fn() -> bool) -> bool {
+    /// Calls `evict`, which says whether it has freed anything, until `bytes` more fit into a file.
+    /// Returns whether they do.
+    pub(super) fn make(
+        &self,
+        (side, ino): (Side, Ino),
+        bytes: u64,
+        evict: impl Fn(Helps) -> bool,
+    ) -> bool {
+        let index = self.files.drive_for(side, ino);
+        let is_neighbour = |other| self.files.drive_for(Side::Own, other) == index;
         loop {
             let Usage { stored_bytes, replica_bytes, cached_bytes } = self.usage();
-            let is_within_capacity =
-                stored_bytes + replica_bytes + cached_bytes + bytes <= self.capacity_bytes();
-            if is_within_capacity && self.fits_on_disk(bytes) {
-                return true;
-            }
-            if !(evict() || is_within_capacity && self.reclaim(bytes)) {
+            let (drive, total) =
+                (&self.drives.all[index], stored_bytes + replica_bytes + cached_bytes);
+            let has_freed = match total + bytes <= self.capacity_bytes() {
+                true if drive.take(bytes) => return true,
+                true => evict(&is_neighbour) || drive.reclaim(bytes),
+                false => evict(&|_| true),
+            };
+            if !has_freed {
                 return false;
             }
         }
     }
-
-    /// Has earlier jobs' results removed until `bytes` more fit on the disk, and says whether they do.
-    fn reclaim(&self, bytes: u64) -> bool {
-        let (Some(reclaimer), Ok(Some(disk))) = (self.reclaimer.get(), self.device.usage()) else {
-            return false;
-        };
-        reclaimer.reclaim(bytes + reserve_bytes(disk), &|| self.disk_free_bytes() >= bytes)
-    }
-
-    fn fits_on_disk(&self, bytes: u64) -> bool {
-        let unchecked = &self.unchecked_bytes;
-        if unchecked.get() < bytes {
-            // Other daemons and other programs may be filling the same disk.
-            let free = self.disk_free_bytes();
-            unchecked.set(free.min(bytes.max(DISK_CHECK_BYTES.min(free / 16))));
-        }
-        unchecked.get().checked_sub(bytes).map(|left| unchecked.set(left)).is_some()
-    }
-
-    fn disk_free_bytes(&self) -> u64 {
-        match self.device.usage() {
-            Ok(Some(disk)) => disk.free_bytes.saturating_sub(reserve_bytes(disk)),
-            Ok(None) => self.capacity_bytes(),
-            Err(_) => 0,
-        }
-    }
-}
-
-fn reserve_bytes(disk: DiskUsage) -> u64 {
-    DISK_RESERVE_BYTES_MAX.min(disk.total_bytes / 16)
 }

@@ -8,6 +8,7 @@ use super::allocator::Allocator;
 use super::cached::CachedBlocks;
 use super::client::{ChunkClient, ClientSlot};
 use super::dataset::DatasetChunks;
+use super::drives::Drives;
 use super::files::BackingFiles;
 use super::mapped::MappedFiles;
 use super::space::{Limits, Space};
@@ -17,6 +18,7 @@ use crate::device::Device;
 use crate::metadata::MetadataStore;
 
 pub struct ChunkStore {
+    pub drives: Rc<Drives>,
     pub files: Rc<BackingFiles>,
     pub space: Rc<Space>,
     /// The chunks that this node owns, or keeps as a replica.
@@ -30,22 +32,22 @@ pub struct ChunkStore {
 }
 
 impl ChunkStore {
-    /// Opens what is on `device`, and mends a write that a kill has torn.
+    /// Opens what is on `devices`, and mends a write that a kill has torn.
     pub fn open(
-        device: Rc<dyn Device>,
+        devices: Vec<Rc<dyn Device>>,
         metadata: &Rc<MetadataStore>,
         limits: Limits,
     ) -> Result<ChunkStore> {
-        let client = ClientSlot::default();
-        let files = Rc::new(BackingFiles::new(device.clone(), limits.open_files, &client)?);
-        let space = Rc::new(Space::new(device, limits));
+        let (client, drives) = (ClientSlot::default(), Rc::new(Drives::open(devices)?));
+        let files = Rc::new(BackingFiles::new(&drives, limits.open_files, &client)?);
+        let space = Rc::new(Space::new(&drives, &files, limits));
         let datasets = Rc::new(DatasetChunks::load(metadata, &files, &space, &client)?);
         let allocator = Allocator::new(&space, &datasets, &client);
         let stored = Rc::new(StoredChunks::load(metadata, &files, &allocator, &client)?);
         let cached = Rc::new(CachedBlocks::new(&files, &allocator, &stored, &datasets));
         let writer = ChunkWriter::new(metadata, &files, &stored, &cached, &client);
         let mapped = MappedFiles::load(&files, &allocator)?;
-        Ok(ChunkStore { files, space, stored, writer, cached, datasets, mapped, client })
+        Ok(ChunkStore { drives, files, space, stored, writer, cached, datasets, mapped, client })
     }
 
     pub fn attach(&self, client: Weak<dyn ChunkClient>) {

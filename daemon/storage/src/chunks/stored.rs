@@ -53,7 +53,10 @@ impl StoredChunks {
         }
         // The note stays until this is done, however often the daemon is killed meanwhile.
         for (key, WriteInFlight(side, range)) in chunks.metadata.all()? {
-            chunks.recompute_sums(side, &range)?;
+            // On a device that has failed, the range then counts as corrupt.
+            if let Err(error) = chunks.recompute_sums(side, &range) {
+                tracing::warn!("cannot mend a write to inode {}: {error}", range.ino);
+            }
             chunks.metadata.delete_soon::<WriteInFlight>(key.major, key.minor);
         }
         Ok(chunks)
@@ -66,6 +69,11 @@ impl StoredChunks {
     /// The blocks of a chunk that are no holes.
     pub fn data(&self, side: Side, ino: Ino, chunk: u64) -> Result<BlockSet> {
         Ok(self.sums(side, ino, chunk)?.data())
+    }
+
+    /// The checksums of a chunk's blocks, without the holes at its end.
+    pub fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
+        Ok(self.sums(Side::Own, ino, chunk)?.0)
     }
 
     pub(super) fn has_any(&self, side: Side, ino: Ino) -> Result<bool> {
@@ -167,6 +175,7 @@ impl StoredChunks {
             sums.len() <= range.blocks.len() && bytes.len() == sums.len() * BLOCK,
             Errno::EINVAL,
         )?;
+        self.files.place_chunk(lock, range.chunk)?;
         let mut padded = sums.clone();
         padded.resize(range.blocks.len(), HOLE);
         let data: BlockSet = range
@@ -182,7 +191,14 @@ impl StoredChunks {
         };
         let holes = emptied.runs().map(bytes_of).map(Operation::Punch);
         let operations = data.runs().map(bytes_of).map(write).chain(holes).collect();
-        self.change(lock, range, &padded, self.files.change(lock, operations)).await?;
+        // Nobody sends a deletion again, so its record goes whatever becomes of the bytes.
+        let write = async {
+            self.files
+                .change(lock, operations)
+                .await
+                .or_else(|error| if sums.is_empty() { Ok(()) } else { Err(error) })
+        };
+        self.change(lock, range, &padded, write).await?;
         if sums.is_empty() && !self.has_any(Side::Replica, range.ino)? {
             self.files.remove(Side::Replica, range.ino);
         }
@@ -204,8 +220,8 @@ impl StoredChunks {
         let filled_bytes =
             range.blocks.clone().zip(sums).filter(is_filled).count() as u64 * BLOCK_BYTES;
         match side {
-            Side::Own => self.allocator.make_space_to_own(filled_bytes)?,
-            Side::Replica => _ = self.allocator.make_space(filled_bytes),
+            Side::Own => self.allocator.make_space_to_own(ino, filled_bytes)?,
+            Side::Replica => _ = self.allocator.make_space((side, ino), filled_bytes),
         }
         self.files.open_on(side, ino)?;
         let batch = Batch::default().put(ino.0, side as u64, &WriteInFlight(side, range.clone()));

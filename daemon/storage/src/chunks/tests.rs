@@ -42,6 +42,10 @@ impl Device for TearingDevice {
         self.real.dir()
     }
 
+    fn is_memory(&self) -> bool {
+        true
+    }
+
     fn read(&self, file: BackingFile, range: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>> {
         self.real.read(file, range)
     }
@@ -83,7 +87,7 @@ impl Scratch {
         let metadata = Rc::new(MetadataStore::open(self.device.dir(), 64 << 20, None).unwrap());
         let limits =
             Limits { rank: Rank(0), capacity_bytes: 4 * CHUNK_BYTES, copies: 1, open_files: 4 };
-        ChunkStore::open(self.device.clone(), &metadata, limits).unwrap()
+        ChunkStore::open(vec![self.device.clone()], &metadata, limits).unwrap()
     }
 }
 

@@ -97,6 +97,7 @@ impl ChunkWriter {
         }
         let (_, ino) = lock.key();
         let range = BlockRange::around(ino, &run.range());
+        self.files.place_chunk(lock, range.chunk)?;
         let Some(sums) = self.block_sums(&range, run).await? else { return Ok(None) };
         let pair = self.new_pair(ino, run);
         self.client.get().storing(ino, pair.as_ref().unwrap_or(&run.range()));
@@ -117,7 +118,7 @@ impl ChunkWriter {
             |chunk| self.stored.data(Side::Own, ino, chunk).is_ok_and(|data| data.is_empty());
         ((pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES).all(is_new)
             && !self.files.is_mapped_for_writing(ino)
-            && self.stored.allocator.make_space_to_own(PAIR_BYTES).is_ok())
+            && self.stored.allocator.make_space_to_own(ino, PAIR_BYTES).is_ok())
         .then_some(pair)
     }
 

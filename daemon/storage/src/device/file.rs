@@ -30,6 +30,12 @@ pub enum Operation {
     Close,
 }
 
+impl Operation {
+    pub(crate) fn bytes(&self) -> u64 {
+        if let Operation::Write(_, bytes) = self { bytes.len() as u64 } else { 0 }
+    }
+}
+
 /// A sparse file with bytes at their natural offsets. Other crates can only read it.
 #[derive(Clone)]
 pub struct BackingFile(Arc<(File, Mutex<()>)>);

@@ -20,6 +20,9 @@ pub struct DiskUsage {
 pub trait Device {
     fn dir(&self) -> &Path;
 
+    /// If so, its bytes need no check when they are read.
+    fn is_memory(&self) -> bool;
+
     /// The result has zeros for what lies past the end of the file.
     fn read(&self, file: BackingFile, range: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>>;
 

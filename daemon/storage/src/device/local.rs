@@ -26,24 +26,25 @@ pub struct LocalDevice {
 
 impl LocalDevice {
     /// Up to `threads` reads, and as many changes, are under way at once. With none, the caller's
-    /// thread does the work.
+    /// thread does the work. A directory that is missing shows when it is used.
     pub fn open(dir: &Path, threads: usize) -> io::Result<LocalDevice> {
         // Clients compare it with what the kernel says of their descriptors.
-        let dir = dir.canonicalize()?;
-        let huge_pages = (statfs(&dir)?.filesystem_type() == TMPFS_MAGIC).then(Arc::default);
+        let dir = dir.canonicalize().unwrap_or_else(|_| dir.into());
+        let huge_pages =
+            statfs(&dir).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC).then(Arc::default);
         let readers = ThreadPool::new("mayfly-read", threads)?;
         let writers = ThreadPool::new("mayfly-write", threads)?;
         Ok(LocalDevice { dir, readers, writers, huge_pages })
-    }
-
-    fn is_memory(&self) -> bool {
-        self.huge_pages.is_some()
     }
 }
 
 impl Device for LocalDevice {
     fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    fn is_memory(&self) -> bool {
+        self.huge_pages.is_some()
     }
 
     fn read(&self, file: BackingFile, range: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>> {

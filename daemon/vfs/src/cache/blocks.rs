@@ -6,13 +6,13 @@ use std::rc::Rc;
 use bytes::Bytes;
 use mayfly_base::{Counter, KeyedLock, Result, task};
 use mayfly_cluster::in_dataset;
-use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Ino, Partition};
 use mayfly_rpc::Rpc;
 use mayfly_server::api::Blocks;
 use mayfly_server::client;
 use mayfly_storage::blocks::{self, BlockSet};
-use mayfly_storage::chunks::{BlockRange, ChunkStore, Content, Extent, FileLock};
+use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore, Content, Extent, FileLock};
 use mayfly_storage::metadata::Side;
 
 use super::inode::CachedInode;
@@ -156,6 +156,7 @@ impl BlockCache {
             let chunk = part.offset / CHUNK_BYTES;
             if !self.cache.is_stored_here(&state, chunk) {
                 let mapped = state.mapped_blocks(chunk);
+                self.cache.shared.block_sums.withdraw(file.ino, &part.range());
                 state.writes.collided |=
                     self.chunks.cached.write_through(file.ino, &part, mapped)?;
             }
@@ -171,6 +172,21 @@ impl BlockCache {
     }
 }
 
+/// Shows clients the checksums of fetched bytes, as far as the file goes.
+pub(crate) async fn publish_sums(
+    cache: &Cache,
+    file: &CachedInode,
+    range: &BlockRange,
+    bytes: &Bytes,
+) {
+    if cache.shared.block_sums.is_required() {
+        let Range { start, end } = range.bytes();
+        let length = file.state().flushed_size().saturating_sub(start).min(bytes.len() as u64);
+        let sums = Checksummed::of(cache.rpc.workers(), bytes.slice(..length as usize)).await.sums;
+        cache.shared.block_sums.publish(file.ino, start / BLOCK_BYTES..end / BLOCK_BYTES, &sums);
+    }
+}
+
 /// Puts fetched bytes into the backing file. It must be awaited to its end.
 async fn keep(
     cache: &Cache,
@@ -178,6 +194,7 @@ async fn keep(
     content: (&BlockRange, &Bytes),
     is_current: impl Fn() -> bool,
 ) -> Result<()> {
+    publish_sums(cache, file, content.0, content.1).await;
     let (lock, chunk) = (cache.chunks.files.lock(Side::Own, file.ino).await, content.0.chunk);
     // Fetching a dataset's chunk may have stored it here.
     if !is_current() || cache.is_stored_here(&file.state(), chunk) {

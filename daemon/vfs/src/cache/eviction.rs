@@ -10,7 +10,7 @@ use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Kind, Partition};
 use mayfly_server::api::{Release, Use};
-use mayfly_storage::chunks::ChunkClient;
+use mayfly_storage::chunks::{ChunkClient, Helps};
 use rustc_hash::FxHashSet;
 
 use super::inode::CachedInode;
@@ -196,6 +196,7 @@ impl Evictor {
 
 impl ChunkClient for Evictor {
     fn storing(&self, ino: Ino, range: &Range<u64>) {
+        self.cache.shared.block_sums.withdraw(ino, range);
         let Some(file) = self.cache.get(ino) else { return };
         // A plain `read` would run past the size, through holes where other bytes are yet to come.
         if file.state_mut().blocks.complete_size.take_if(|size| range.end > *size).is_some() {
@@ -236,11 +237,13 @@ impl ChunkClient for Evictor {
         self.cache.get(ino).is_some_and(|file| file.is_mapper())
     }
 
-    fn evict_cached(&self) -> bool {
+    fn evict_cached(&self, helps: Helps) -> bool {
         let cached = &self.cache.chunks.cached;
         cached.sweep(|ino| {
-            let Some(file) =
-                self.cache.get(ino).filter(|file| !std::mem::take(&mut file.state_mut().hold.used))
+            let Some(file) = self
+                .cache
+                .get(ino)
+                .filter(|file| helps(ino) && !std::mem::take(&mut file.state_mut().hold.used))
             else {
                 return false;
             };

@@ -90,8 +90,10 @@ impl Holds {
         {
             if chunks.files.is_locked(placeholder, ino, IN_USE_BYTE) {
                 self.entry(ino);
-            } else if cache.get(ino).is_none() {
-                chunks.cached.release_unknown(ino)?;
+            } else if cache.get(ino).is_none()
+                && let Err(error) = chunks.cached.release_unknown(ino)
+            {
+                tracing::warn!("cannot free cached blocks of inode {ino}: {error}");
             }
         }
         for file in cache.inodes.borrow().values() {

@@ -10,7 +10,7 @@ mod streams;
 mod table;
 mod writes;
 
-pub(crate) use blocks::{BlockCache, Fetcher};
+pub(crate) use blocks::{BlockCache, Fetcher, publish_sums};
 pub(crate) use eviction::Evictor;
 pub(crate) use holds::Holds;
 pub(crate) use inode::{CachedInode, State};

@@ -20,6 +20,7 @@ use super::placer::Placer;
 use super::refresher::Refresher;
 use super::sender::check_writable;
 use super::twins::TwinScanner;
+use super::verifier::Verifier;
 use crate::cache::{Cache, CachedInode, CheckMapping, Holds};
 
 /// Half of the stream buffers, which keeps as many owners busy as one link can take.
@@ -41,6 +42,7 @@ pub struct Mappings {
     pub(crate) mapper: Rc<Mapper>,
     pub(crate) placer: Rc<Placer>,
     pub(crate) twins: Rc<TwinScanner>,
+    pub(crate) verifier: Rc<Verifier>,
     /// Held while a file's writable mapping begins, is scanned or ends.
     pub(crate) locks: KeyedLock<Ino>,
 }
@@ -84,6 +86,9 @@ impl Mappings {
             file.state().check_not_lost(&range)?;
             if usage != PinUse::Read {
                 self.placer.place_mapping(&file, range.end).await?;
+            }
+            for part in before.outside(range.clone()) {
+                self.verifier.prepare_mapping(&file, part).await?;
             }
             self.refresher.fill_pins(&file, FETCHES_IN_FLIGHT).await?;
             if usage != PinUse::Read {
@@ -142,7 +147,9 @@ impl Mappings {
     /// Backs a range with disk blocks. One that cannot fit, as key-value stores map them, is left sparse.
     fn allocate(&self, file: &CachedInode, range: &Range<u64>) {
         let range = range.start..range.end.min(file.state().flushed_size());
-        if range.is_empty() || range.end - range.start > self.chunks.space.pool_free_bytes() / 2 {
+        if range.is_empty()
+            || range.end - range.start > self.chunks.space.pool_free_bytes_for(file.ino) / 2
+        {
             return;
         }
         let parts = blocks::split(range.clone(), CHUNK_BYTES).map(|part| blocks::locate(&part));

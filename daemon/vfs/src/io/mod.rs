@@ -10,6 +10,7 @@ mod reader;
 mod refresher;
 mod sender;
 mod twins;
+mod verifier;
 mod writer;
 
 pub(crate) use flusher::Flusher;
@@ -21,4 +22,5 @@ pub use reader::{Readable, Reader};
 pub(crate) use refresher::Refresher;
 pub(crate) use sender::{Sender, check_writable};
 pub(crate) use twins::TwinScanner;
+pub(crate) use verifier::Verifier;
 pub use writer::Writer;

@@ -88,6 +88,10 @@ impl Placer {
                 return Placing::Full { lead };
             }
         }
+        let room = self.cache.chunks.space.pool_free_bytes_for(file.ino);
+        if self.cache.chunks.drives.all.len() > 1 && until.saturating_sub(written) > room / 4 {
+            return Placing::Shared;
+        }
         self.claimed.borrow_mut().insert(file.ino, until);
         Placing::Here { until: until / CHUNK_BYTES }
     }

@@ -3,16 +3,17 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::future::try_join_all;
 use mayfly_base::{Result, ensure, task};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino, Kind};
-use mayfly_storage::blocks;
+use mayfly_storage::blocks::{self, slice_padded};
 use mayfly_storage::chunks::{BlockRange, ChunkStore};
 
 use super::flusher::Flusher;
 use super::mappings::Mappings;
+use super::verifier::Verifier;
 use crate::cache::{BlockCache, Cache, CachedInode, Holds};
 
 /// Reads of at least this size, in files larger than the next, bypass the backing file.
@@ -40,6 +41,7 @@ pub struct Reader {
     pub(crate) blocks: Rc<BlockCache>,
     pub(crate) flusher: Rc<Flusher>,
     pub(crate) mappings: Rc<Mappings>,
+    pub(crate) verifier: Rc<Verifier>,
 }
 
 impl Reader {
@@ -81,6 +83,7 @@ impl Reader {
             // The read itself reports a failure.
             if self.cache.has_all(file, &whole) || self.blocks.fill(file, whole).await.is_ok() {
                 _ = self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await);
+                _ = self.verifier.publish_stored(file, 0, false);
             }
         }
         self.cache.publish(file);
@@ -145,6 +148,7 @@ impl Reader {
             );
             end = part.end;
         }
+        self.verifier.publish_stored(file, offset, asked_bytes >= STREAMED_READ_BYTES_MIN)?;
         self.cache.publish(file);
         Ok(Readable::InBackingFile(end - offset))
     }
@@ -165,20 +169,10 @@ impl Reader {
             parts.push(match self.obtain(file, &part, asked_bytes).await? {
                 Some(bytes) => bytes,
                 None if has_sums(&part) => self.fetch_part(file, part).await?,
-                None => self.read_present(file, part).await?,
+                None => self.verifier.read(file, part).await?,
             });
         }
         Ok(concatenate(parts))
-    }
-
-    /// Reads what the backing file has, or asks its owner if it has gone meanwhile.
-    async fn read_present(&self, file: &CachedInode, part: Range<u64>) -> Result<Bytes> {
-        let generation = file.state().blocks.generation;
-        match self.chunks.files.read_shown(file.ino, part.clone()).await {
-            Ok(bytes) if file.state().blocks.generation == generation => Ok(bytes),
-            Err(error) if self.cache.is_mapped_for_writing(file) => Err(error),
-            _ => self.fetch_part(file, part).await,
-        }
     }
 
     /// Gets a part of one chunk: its bytes, or `None` if the backing file has them now.
@@ -285,17 +279,6 @@ impl Reader {
         let range = BlockRange::around(file.ino, &part);
         Ok(slice_padded(&self.blocks.fetch(file, &range).await?, range.bytes().start, &part))
     }
-}
-
-/// `part` of a file, out of `bytes`, which start at `start` and are followed by a hole.
-fn slice_padded(bytes: &Bytes, start: u64, part: &Range<u64>) -> Bytes {
-    let within = blocks::place(part, start);
-    if within.end <= bytes.len() {
-        return bytes.slice(within);
-    }
-    let mut padded = BytesMut::from(bytes.get(within.start..).unwrap_or_default());
-    padded.resize(within.len(), 0);
-    padded.freeze()
 }
 
 fn concatenate(mut parts: Vec<Bytes>) -> Bytes {

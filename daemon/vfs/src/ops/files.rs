@@ -9,7 +9,7 @@ use mayfly_rpc::Rpc;
 use mayfly_server::api::{FindBlock, GetSpace, Hold};
 use mayfly_server::client::Ops;
 use mayfly_storage::blocks;
-use mayfly_storage::chunks::{BlockRange, Extent};
+use mayfly_storage::chunks::{BlockRange, Extent, Length};
 
 use super::attributes::Attributes;
 use super::caller::{Caller, READ, WRITE};
@@ -168,6 +168,15 @@ impl Files {
 
     /// Fetches a small file that has just been opened for reading, and publishes its view.
     pub async fn prepare_open(&self, open: &OpenFile, reading: bool) {
+        if open.attr.kind() == Kind::File {
+            let is_short = reading && BlockRange::of_small_file(&open.attr).is_some();
+            // The client's own open reports a failure.
+            _ = self
+                .cache
+                .chunks
+                .files
+                .place(open.attr.ino, if is_short { Length::Short } else { Length::Long });
+        }
         match open.attr.kind() {
             Kind::File if reading => self.reader.prefetch(&open.file).await,
             Kind::File => self.cache.publish(&open.file),
