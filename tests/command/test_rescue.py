@@ -59,6 +59,25 @@ def assert_whole(directory, weights=WEIGHTS):
     assert found == {str(n): b"%d\n" % n for n in range(1, 21)} | {"weights": weights}
 
 
+def test_results_on_several_devices_are_kept_and_go_together(box):
+    first, second = (box.temporary / name for name in ("first", "second"))
+    scratch = ["--scratch", first, "--scratch", second]
+    crash(box, "job", *scratch, "--nodes", 2, *SAVE)
+    box("run", "--scratch", second, "--", "true")
+    assert listed(box)[0]["bytes"] > len(WEIGHTS) and list(second.rglob("backing/*"))
+    box("rescue", "job")
+    assert_whole(box.work / "out")
+    assert list(first.iterdir()) == list(second.iterdir()) == []
+
+    # The first disk is wiped, as a tmpfs is by a reboot.
+    crash(box, "wiped", *scratch, *SAVE)
+    for wiped in (first, box.runtime):
+        run("find", wiped, "-mindepth", 1, "-delete")
+    box("run", *scratch, "--", "true")
+    assert list(second.iterdir()) == []
+    run("find", box.temporary, "-mindepth", 1, "-delete")
+
+
 def test_a_job_goes_on_without_its_keeper(box):
     box("up", "--nodes", 2, *SAVE)
     kill_keeper(box, "default")

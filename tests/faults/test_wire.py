@@ -55,6 +55,26 @@ def test_what_a_relay_changes_is_never_taken(cluster):
     assert len(nodes.relays[0, 1].connections) > 3
 
 
+def test_with_control_encrypted_only_long_data_shows_and_damage_to_it_is_found(cluster):
+    nodes = cluster(2, "--encrypt", "control")
+    writer, reader, data = nodes.agent(0), nodes.agent(1), b"the weights. " * CHUNK
+    for flips in (0, 2):
+        nodes.relays[0, 1].flips[REQUESTS] = nodes.relays[1, 0].flips[REPLIES] = flips
+        writer(write, f"classified-{flips}", data)
+        assert reader(read, f"classified-{flips}") == data
+        assert nodes.relays[0, 1].flips == nodes.relays[1, 0].flips == [0, 0]
+    seen = [bytes for it in nodes.relays.values() for both in it.connections for bytes in both]
+    assert any(b"weights" in bytes for bytes in seen)
+    assert not any(b"classified" in bytes for bytes in seen)
+
+    # Whoever has listened cannot open a connection for data, with the ticket seen or the next one.
+    ticket = next(
+        bytes(it[:36]) for it, _ in reversed(nodes.relays[0, 1].connections) if it[:1] == b"P"
+    )
+    for number in range(ticket[3], ticket[3] + 2):
+        assert answer_to(nodes.ports[1], ticket[:3] + bytes([number]) + ticket[4:]) == b""
+
+
 def test_a_relay_cannot_pass_one_daemon_off_as_another(cluster):
     nodes = cluster(3, "--deadline", "3s")
     program, relay = nodes.agent(0), nodes.relays[0, 1]

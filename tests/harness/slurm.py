@@ -81,8 +81,9 @@ class Cluster:
         log = f"{self.directory}/state/log/hooks"
         return f"{key}={self._script(key, f'{skip}; {hook} 2>>{log}')}"
 
-    def configure(self, more=""):
-        (self.site / "site.toml").write_text(self._settings + more)
+    def configure(self, more="", scratch="/mnt"):
+        settings = self._settings.replace('"/mnt"', json.dumps(scratch))
+        (self.site / "site.toml").write_text(settings + more)
 
     def lab(self, *arguments, **options):
         return run(REPOSITORY / "scripts/slurm-lab", self.directory, *arguments, **options)

@@ -103,6 +103,26 @@ def test_a_job_with_nothing_unsaved_or_a_site_that_keeps_nothing_leaves_nothing(
     assert "limit of 0" in cluster.submit("true", f"{SAVE} --keep-for 1h").wait("FAILED").output()
 
 
+def test_results_on_several_drives_are_kept_rescued_and_expire_together(cluster):
+    drives = ["/mnt/a", "/mnt/b", "/missing"]
+    cluster.configure(scratch=drives)
+    job = cluster.submit(f"{WRITE}; {STATUS}", MISTYPED).wait()
+    assert "for your admin: cannot use the site's scratch /missing" in job.output()
+    nodes = json.loads((job.directory / "status.json").read_text())["nodes"]
+    assert [len(node["devices"]) for node in nodes] == [2, 2, 2]
+    cluster.submit(WRITE, SAVE, user="bob").wait()
+    rescue(job, "--stage-out ckpt out").wait()
+    assert_saved(job)
+
+    expiring = cluster.submit(WRITE, MISTYPED).wait()
+    cluster.configure('keep_for = "1s"\n', scratch=drives[::-1][1:])
+    time.sleep(1)
+    cluster.submit("true").wait()
+    assert "this site keeps them for 1.0 s" in expiring.result()["error"]
+    for node in NODES:
+        cluster.run("rmdir", *drives[:2], host=node)
+
+
 def test_results_go_when_the_site_says_or_when_another_user_needs_the_space(cluster):
     fill = 'head -c {}M /dev/urandom > "$MAYFLY_MOUNT/a"; sync "$MAYFLY_MOUNT/a"'
     on_n1 = ["-N1", "-wn1"]

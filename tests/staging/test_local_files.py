@@ -9,9 +9,9 @@ import pytest
 from harness import wait_until
 from harness.commands import BINARY, run
 from harness.faults import check, daemon_pid
-from harness.saving import lose_node
 from harness.files import CHUNK, noise, read, write
 from harness.fronts import ACCESS_MODES
+from harness.trees import lose_node
 from harness.wire import RelayedCluster
 
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::client::{Action, STREAM_CALL_BYTES, STRIDE_BYTES, Task};
 use crate::options::Options;
+use crate::report::names::UNENCRYPTED;
 use crate::report::{Report, Unit};
 use crate::rig::host::{dir_name, has_fuse, touch_memory};
 use crate::rig::target::Target;
@@ -60,6 +61,11 @@ pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let mut targets = Target::all(options)?;
     if has_fuse(report) {
         targets.insert(2, Target::fuse(options, options.nodes, &[])?);
+    }
+    if !options.baseline.is_empty() && !options.start.contains("--encrypt") {
+        // Other file systems seldom encrypt.
+        let start = ["--access", "preload", "--encrypt", "control"];
+        targets.push(Target::mayfly(options, UNENCRYPTED, options.nodes, &start)?);
     }
     let mut teams = Team::start_all(&targets, options.clients())?;
     let stored_bytes =

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod daemons;
 mod dataset;
+mod disks;
 mod drain;
 mod files;
 mod growth;
@@ -36,7 +37,7 @@ const fn part(name: &'static str, measure: Measure, setting: Setting, about: &'s
 }
 
 const ALL: &str = "all";
-static PARTS: [Part; 17] = [
+static PARTS: [Part; 18] = [
     part("files", files::measure, Anywhere, "Names, small files, streams, random reads"),
     part("checkpoint", checkpoint::measure, OneMachine, "One client's 4 GiB file"),
     part("dataset", dataset::measure, OneMachine, "Epochs over a --dataset"),
@@ -49,6 +50,7 @@ static PARTS: [Part; 17] = [
     part("daemons", daemons::measure, OneMachine, "64 daemons: start, memory, idle time"),
     part("growth", growth::measure, Anywhere, "From 100,000 files to 1,000,000"),
     part("model", model::measure, Private, "Four nodes with slow links and disks; needs root"),
+    part("disks", disks::measure, Private, "One node with several slow disks; needs root"),
     part("fio", fio::measure, Anywhere, "Streams and random reads, by fio"),
     part("dd", dd::measure, Anywhere, "Streams, by dd"),
     part("ior", ior::measure, Mpi, "IOR in the shapes of IO500, scaled down"),

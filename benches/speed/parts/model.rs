@@ -27,6 +27,14 @@ const STAT_PAUSE: Duration = Duration::from_millis(20);
 const SHARDS: &str = "ckpt";
 
 pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
+    with_model(options, report, measure_on)
+}
+
+pub(super) fn with_model(
+    options: &Options,
+    report: &mut Report,
+    measure: fn(&Model, &Options, &mut Report) -> Result<()>,
+) -> Result<()> {
     if !nix::unistd::geteuid().is_root() {
         report.note("the scale model is left out: it needs root".to_owned());
         return Ok(());
@@ -35,7 +43,7 @@ pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
         return Ok(());
     }
     with_dir(&options.disk, "model", |images| {
-        with_dir("/run", "model", |dir| measure_on(&Model::build(dir, images)?, options, report))
+        with_dir("/run", "model", |dir| measure(&Model::build(dir, images)?, options, report))
     })
 }
 
@@ -62,7 +70,7 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     fn start(&self, more: &[&str]) -> Result<Cluster<'a>> {
-        self.model.start(self.options, &[&["--scratch", &self.scratch], more].concat())
+        self.model.start(self.options, NODES, &[&["--scratch", &self.scratch], more].concat())
     }
 
     fn start_draining(&self, name: &str, more: &[&str]) -> Result<Cluster<'a>> {
@@ -125,13 +133,22 @@ impl<'a> Run<'a> {
         let all_to_all = self.exchange(NODES - 1, self.mib / u64::from(NODES))?;
         let cluster = self.start(&[])?;
         let daemons = cluster.daemons()?;
-        let used = || daemons.iter().map(Daemon::busiest_thread_seconds).sum::<Result<f64>>();
+        let used = || daemons.iter().map(Daemon::deciding_thread_seconds).sum::<Result<f64>>();
         let before = used()?;
-        let own = self.write(&cluster.target)?.1;
-        let gib = (self.mib * u64::from(NODES)) as f64 / 1024.0;
+        let (mut team, own) = self.write(&cluster.target)?;
+        let after_writing = used()?;
+        team.run(
+            &Task { owner: 1, ..Task::own(Action::ReadStream, SHARDS, self.mib) },
+            STREAM_CALL_BYTES,
+        )?;
         self.compare("hashed shards", own, (TCP, all_to_all), 1.1);
-        let work = "hashed shards, time on the busiest threads for a GiB";
-        self.limit(work, Unit::Milliseconds, (used()? - before) * 1e3 / gib, 50.0);
+        let gib = (self.mib * u64::from(NODES)) as f64 / 1024.0;
+        for (what, seconds) in
+            [("written", after_writing - before), ("read", used()? - after_writing)]
+        {
+            let work = format!("the deciding threads' time for a GiB {what}, with their polling");
+            self.limit(&work, Unit::Milliseconds, seconds * 1e3 / gib, 50.0);
+        }
         Ok(())
     }
 
@@ -145,7 +162,7 @@ impl<'a> Run<'a> {
         let straight = team.run(&read, STREAM_CALL_BYTES)?.value;
         drop(team);
 
-        let cluster = self.model.start(self.options, &["--scratch", &disk])?;
+        let cluster = self.model.start(self.options, NODES, &["--scratch", &disk])?;
         let mut readers = self.write(&cluster.target)?.0;
         let batches = self.options.scaled(NAMES).div_ceil(NAMES_PER_BATCH);
         let batch = |action, number| Task::own(action, &format!("names{number}"), NAMES_PER_BATCH);

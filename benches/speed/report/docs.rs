@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use super::chart;
-use super::names::{FUSE, SHIM, is_mayfly, is_reference};
+use super::names::{FUSE, SHIM, UNENCRYPTED, is_mayfly, is_reference};
 use super::results::{Results, Row, times};
 
 const BEGIN: &str = "<!-- Begin of what the benchmark's --publish writes. -->\n";
@@ -129,7 +129,8 @@ fn summary(results: &Results) -> String {
     for rows in headlines(results) {
         let work = Work::of(rows);
         let Some(shim) = work.shim else { continue };
-        let others = work.reference.iter().chain(&work.baselines).filter_map(|other| {
+        let others = work.reference.iter().chain(&work.baselines);
+        let others = others.filter(|other| other.file_system != UNENCRYPTED).filter_map(|other| {
             Some(format!(", {} {}", times(shim.speed_beside(other)?), other.file_system))
         });
         _ = writeln!(text, "- {}: {}{}", shim.work, shim.amount(), join(others, ""));

@@ -95,14 +95,11 @@ impl Daemon {
         Ok(Duration::from(clock.now()?).as_secs_f64())
     }
 
-    /// What the thread that has run longest has used.
-    pub(crate) fn busiest_thread_seconds(&self) -> Result<f64> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.0))?;
-        let nanoseconds = threads.filter_map(|thread| {
-            let figures = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
-            figures.split(' ').next()?.parse::<u64>().ok()
-        });
-        Ok(nanoseconds.max().context("the kernel keeps no schedstat")? as f64 / 1e9)
+    /// What its first thread has used, which makes all decisions and polls for clients.
+    pub(crate) fn deciding_thread_seconds(&self) -> Result<f64> {
+        let figures = fs::read_to_string(format!("/proc/{0}/task/{0}/schedstat", self.0));
+        let nanoseconds = figures.ok().and_then(|it| it.split(' ').next()?.parse::<u64>().ok());
+        Ok(nanoseconds.context("the kernel keeps no schedstat")? as f64 / 1e9)
     }
 
     /// One of the sizes in /proc/PID/status.

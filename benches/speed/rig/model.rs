@@ -26,6 +26,7 @@ pub(crate) const DISK_MB_PER_S: u64 = 40;
 const DISK_BYTES: u64 = 4 << 30;
 const DAEMON_PORT: u16 = 7700;
 const CGROUP_V1: &str = "/sys/fs/cgroup/blkio";
+const MEMORY_CGROUP_V1: &str = "/sys/fs/cgroup/memory";
 const CGROUP_V2: &str = "/sys/fs/cgroup";
 
 pub(crate) struct Model {
@@ -34,6 +35,8 @@ pub(crate) struct Model {
     /// Where the disks' images lie, until they are mounted.
     images: String,
     cgroup: String,
+    /// With cgroups of version 2, the same.
+    memory_cgroup: String,
 }
 
 fn shell(script: &str, arguments: &[&str]) -> Result<String> {
@@ -48,10 +51,17 @@ pub(crate) fn addresses(port: u16) -> Vec<String> {
 impl Model {
     /// Both are empty directories: `dir` with a path short enough for sockets, `images` on a disk.
     pub(crate) fn build(dir: &str, images: &str) -> Result<Model> {
-        let top = if Path::new(CGROUP_V1).is_dir() { CGROUP_V1 } else { CGROUP_V2 };
-        let cgroup = format!("{top}/{}", dir_name("model"));
-        fs::create_dir(&cgroup).with_context(|| format!("cannot make the cgroup {cgroup}"))?;
-        let model = Model { dir: dir.to_owned(), images: images.to_owned(), cgroup };
+        let tops = if Path::new(CGROUP_V1).is_dir() {
+            [CGROUP_V1, MEMORY_CGROUP_V1]
+        } else {
+            [CGROUP_V2; 2]
+        };
+        let [cgroup, memory_cgroup] = tops.map(|top| format!("{top}/{}", dir_name("model")));
+        let model = Model { dir: dir.to_owned(), images: images.to_owned(), cgroup, memory_cgroup };
+        for cgroup in [&model.cgroup, &model.memory_cgroup] {
+            fs::create_dir_all(cgroup)
+                .with_context(|| format!("cannot make the cgroup {cgroup}"))?;
+        }
         let setup = r#"mount -t tmpfs model "$1"; ip link add switch up type bridge"#;
         shell(setup, &[&model.dir])?;
         let limit = format!("root tbf rate {LINK_MB_PER_S}mbps burst 256k latency 5ms");
@@ -84,6 +94,14 @@ impl Model {
         Ok(format!("{}/{{node}}/{name}", self.dir))
     }
 
+    /// For all nodes together, with what they put in the page cache.
+    pub(crate) fn limit_memory(&self, bytes: u64) -> Result<()> {
+        let file =
+            if self.cgroup == self.memory_cgroup { "memory.max" } else { "memory.limit_in_bytes" };
+        fs::write(format!("{}/{file}", self.memory_cgroup), bytes.to_string())
+            .context("cannot limit memory")
+    }
+
     fn limit_disk(&self, device: u64) -> std::io::Result<()> {
         let (device, rate) =
             (format!("{}:{}", major(device), minor(device)), DISK_MB_PER_S * 1_000_000);
@@ -98,10 +116,12 @@ impl Model {
 
     /// The words that run a program on the node `{node}`.
     fn enter(&self) -> Vec<String> {
-        let script = r#"echo $$ >"$1/cgroup.procs"; node=$2; shift 2
+        let script = r#"echo $$ >"$1/cgroup.procs"; echo $$ >"$2/cgroup.procs"; node=$3; shift 3
             MAYFLY_RUNTIME_DIR=$node exec nsenter --net="$node/net" "$@""#;
         let node = format!("{}/{{node}}", self.dir);
-        ["sh", "-ec", script, "sh", &self.cgroup, &node].map(String::from).into()
+        ["sh", "-ec", script, "sh", &self.cgroup, &self.memory_cgroup, &node]
+            .map(String::from)
+            .into()
     }
 
     fn command(&self, node: u16, words: &[&str]) -> std::process::Command {
@@ -123,13 +143,19 @@ impl Model {
         Ok(ports.iter().filter_map(|port| port["stats64"]["rx"]["bytes"].as_u64()).sum())
     }
 
-    /// Starts a daemon on each node. `start` are their options, in which `{node}` may stand.
-    pub(crate) fn start(&self, options: &Options, start: &[&str]) -> Result<Cluster<'_>> {
+    /// Starts a daemon on the first `nodes`. `start` are their options, in which `{node}` may stand.
+    pub(crate) fn start(
+        &self,
+        options: &Options,
+        nodes: u16,
+        start: &[&str],
+    ) -> Result<Cluster<'_>> {
         let (secret, mut bytes) = (format!("{}/secret", self.dir), [0; 32]);
         fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
         fs::write(&secret, bytes)?;
         fs::set_permissions(&secret, fs::Permissions::from_mode(0o600))?;
-        let (peers, mount) = (addresses(DAEMON_PORT).join(","), format!("{}/mount", self.dir));
+        let (peers, mount) =
+            (addresses(DAEMON_PORT)[..nodes.into()].join(","), format!("{}/mount", self.dir));
         let mut words = vec![&options.mayfly, "daemon", "--rank", "{node}", "--peers", &peers];
         let own_mount = format!("{mount}{{node}}");
         words.extend(["--secret-file", &secret, "--mount", &own_mount]);
@@ -140,7 +166,7 @@ impl Model {
         let target = Target::new(SHIM, [self.enter(), attach.into()].concat(), None);
         let mayfly = options.mayfly.clone();
         let mut cluster = Cluster { model: self, mayfly, launchers: Vec::new(), target };
-        for node in 0..NODES {
+        for node in 0..nodes {
             cluster.launchers.push(self.command(node, &words).stdout(Stdio::piped()).spawn()?);
         }
         for launcher in &mut cluster.launchers {
@@ -156,6 +182,7 @@ impl Drop for Model {
     fn drop(&mut self) {
         _ = shell(r#"umount --lazy "$1""#, &[&self.dir]);
         _ = fs::remove_dir(&self.cgroup);
+        _ = fs::remove_dir(&self.memory_cgroup);
     }
 }
 

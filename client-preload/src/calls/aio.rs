@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
-use crate::files::descriptors::{self, Descriptor, fact};
+use crate::files::descriptors::{self, Descriptor};
 use crate::files::reading::{self, Position};
 use crate::files::writing;
 use crate::paths::route::Outcome;
@@ -24,8 +24,7 @@ const WRITE_VECTORS: u16 = 8;
 fn request(call: &Call, index: usize) -> Result<(libc::iocb, usize, Option<Descriptor>)> {
     let address = memory::load(call.args[2].wrapping_add(index * size_of::<usize>()))?;
     let request: libc::iocb = memory::load(address)?;
-    let backing_file =
-        descriptors::get(request.aio_fildes as i32).filter(|file| file.is(fact::BACKING_FILE));
+    let backing_file = descriptors::get(request.aio_fildes as i32).filter(reading::needs_shim);
     Ok((request, address, backing_file))
 }
 

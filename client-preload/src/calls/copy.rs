@@ -42,7 +42,7 @@ impl End {
     }
 
     fn needs_shim(&self) -> bool {
-        self.ours.is_some_and(|file| file.is(fact::BACKING_FILE) || reading::must_verify())
+        self.ours.as_ref().is_some_and(reading::needs_shim)
     }
 
     fn file_type(&self) -> Result<u32> {

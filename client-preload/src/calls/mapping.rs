@@ -12,7 +12,7 @@ use mayfly_protocol::message::PinUse;
 
 use super::through_fuse;
 use crate::files::descriptors::{self, Descriptor, fact};
-use crate::files::pins;
+use crate::files::{pins, reading};
 use crate::paths::route::Outcome;
 use crate::process::mappings::{self, Access, Mapping};
 use crate::process::rings;
@@ -49,7 +49,8 @@ pub(crate) fn map(call: &Call) -> Outcome {
     }
     match descriptors::get(fd as i32) {
         Some(file) if file.is(fact::BACKING_FILE) => Outcome::Served(map_backing_file(call, file)),
-        Some(_) => Outcome::Pass,
+        Some(file) => reading::verify_if_whole(file)
+            .map_or_else(|error| Outcome::Served(Err(error)), |()| Outcome::Pass),
         None => map_ring(call).map_or(Outcome::Pass, Outcome::Native),
     }
 }

@@ -4,7 +4,7 @@ use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
 use super::closing;
-use crate::files::descriptors::{self, Descriptor, fact};
+use crate::files::descriptors::{self, Descriptor};
 use crate::files::reading::{self, Position};
 use crate::files::{pins, writing};
 use crate::paths::mount_point;
@@ -90,7 +90,7 @@ impl Done {
 }
 
 fn backing_file(fd: i32) -> Option<Descriptor> {
-    descriptors::get(fd).filter(|file| file.is(fact::BACKING_FILE))
+    descriptors::get(fd).filter(reading::needs_shim)
 }
 
 /// Makes the descriptors in a program's array right for a ring that is about to register them.

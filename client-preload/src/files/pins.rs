@@ -9,6 +9,7 @@ use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::message::{PinUse, Reply, Request};
 
 use super::descriptors::{self, Descriptor, fact};
+use super::reading;
 use crate::client::{self, Client};
 use crate::process::mappings::{self, Access};
 use crate::sys::kernel::Result;
@@ -37,7 +38,7 @@ pub(crate) fn expose(file: Descriptor) -> Result<()> {
         pin(file.ino, 0, FILE_BYTES_MAX, usage)?;
         file.set(fact::EXPOSED, file.is(fact::WRITES));
     }
-    Ok(())
+    reading::verify_if_whole(file)
 }
 
 /// Exposes every descriptor, present and future, for a ring whose requests the shim cannot read.

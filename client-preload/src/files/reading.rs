@@ -6,7 +6,7 @@
 
 use libc::SEEK_CUR;
 use mayfly_protocol::block_sums::ROW_BYTES;
-use mayfly_protocol::limits::BLOCK_BYTES;
+use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::message::{Reply, Request};
 use mayfly_protocol::shared_cache::{STREAM_BUFFER_BYTES, STREAM_BUFFERS, SharedCache};
 use mayfly_protocol::{Attr, Errno};
@@ -44,6 +44,20 @@ pub(crate) fn attr_of(file: Descriptor) -> Result<Attr> {
 
 pub(crate) fn must_verify() -> bool {
     attach::shared_cache().is_ok_and(|shared_cache| shared_cache.block_sums.is_required())
+}
+
+/// Whether the kernel must not be left to read or write it.
+pub(crate) fn needs_shim(file: &Descriptor) -> bool {
+    file.is(fact::BACKING_FILE) || file.is(fact::WHOLE_FILE) && must_verify()
+}
+
+/// Before the kernel reads a whole file unseen: has the daemon repair it if need be.
+pub(crate) fn verify_if_whole(file: Descriptor) -> Result<()> {
+    if file.is(fact::WHOLE_FILE) && must_verify() {
+        let mut bytes = TempBuffer::take(CHUNK_BYTES as usize)?;
+        read_from(file, Buffers::over(&raw mut bytes[..CHUNK_BYTES as usize]), Position::At(0))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn count(file: Descriptor, bytes: usize) {

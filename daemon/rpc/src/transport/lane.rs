@@ -14,10 +14,13 @@ use crate::bulk::{Bulk, read_bulk};
 
 type Done<T> = oneshot::Sender<T>;
 
+/// How many bytes to receive, and where to put them if not in a new buffer.
+type Wanted = (usize, Option<StreamBuffer>);
+
 /// Transfers in one direction happen in the order of their calls. Dropping it ends the connection.
 pub struct Lane {
     sends: mpsc::UnboundedSender<(Bulk, Done<()>)>,
-    receives: mpsc::UnboundedSender<((usize, Option<StreamBuffer>), Done<Bytes>)>,
+    receives: mpsc::UnboundedSender<(Wanted, Done<Bytes>)>,
     _alive: oneshot::Sender<()>,
 }
 

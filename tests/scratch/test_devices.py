@@ -1,0 +1,141 @@
+"""Scratch on several devices, and disks that stall, fill up or fail."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import time
+
+import pytest
+
+from harness import BINARY, run, undocumented, wait_until
+from harness.agent import Agent
+from harness.disks import break_disk, disk, frozen
+from harness.faults import check, daemon_pid
+from harness.files import CHUNK, error_of, map_file, noise, read, write
+from harness.fronts import ACCESS_MODES
+from harness.trees import contents, make_files
+
+
+def also(*directories):
+    return [word for directory in directories for word in ("--scratch", directory)]
+
+
+def devices(instance, rank=0):
+    return instance.status()["nodes"][rank]["devices"]
+
+
+def save_shards(prefix, count, chunks=4):
+    for number in range(count):
+        write(f"{prefix}-{number}", noise(chunks * CHUNK, number))
+
+
+def shard_errors(prefix, count, chunks=4):
+    def verify(number):
+        assert read(f"{prefix}-{number}") == noise(chunks * CHUNK, number)
+
+    return [error_of(verify, number) for number in range(count)]
+
+
+@pytest.fixture
+def disks(tmp_path):
+    """Makes disks that outlast the test's instances, if it is asked for before `up`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda name, *size: stack.enter_context(disk(tmp_path / name, *size))
+
+
+@pytest.mark.parametrize("access", ACCESS_MODES)
+def test_files_are_spread_and_work_on_every_device(up, tmp_path, access):
+    (tmp_path / "source").mkdir()
+    dataset = make_files(tmp_path / "source", 9, 5000)
+    further = [tmp_path / "second", tmp_path / "missing/third"]
+    instance = up(*also(*further), "--dataset", tmp_path / "source", "data", nodes=1, access=access)
+    program = instance.agent()
+    program(save_shards, "shard", 6)
+    assert [it["written_bytes"] // CHUNK for it in devices(instance)] == [8, 8, 8]
+    assert undocumented(instance.status(), "monitoring.md") == set()
+    assert str(further[1]) in instance.mayfly("status").stdout
+
+    # Each kind of descriptor is known again after exec.
+    script = """for n in 0 1 2; do
+        (echo old; /bin/echo new) > log$n; /bin/echo more >> log$n; cat < log$n
+        cp /bin/echo echo$n; ./echo$n ran
+    done"""
+    assert instance.shell(script) == "old\nnew\nmore\nran\n" * 3
+    assert program(contents, "data") == program(contents, "data") == dataset
+    assert (
+        program(lambda: [map_file(f"shard-{n}")[:] == noise(4 * CHUNK, n) for n in range(3)])
+        == [True] * 3
+    )
+    os.kill(daemon_pid(instance, 0), signal.SIGKILL)
+    daemon_pid(instance, 0)
+    assert instance.agent()(shard_errors, "shard", 6) == [None] * 6
+    check(instance)
+
+    instance.shell("rm shard-*")
+    large = lambda: [it for it in tmp_path.rglob("backing/*") if it.stat().st_size > CHUNK]  # noqa: E731
+    wait_until(lambda: not large(), "the shards to be freed")
+    instance.down()
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_device_is_named_once(mayfly, tmp_path):
+    refusal = run(mayfly, "run", *also(tmp_path, tmp_path / "."), "--", "true", status=125)
+    assert "named twice" in refusal.stderr
+
+
+@pytest.mark.needs_root
+def test_a_full_device_takes_no_other_with_it(disks, up):
+    instance = up(*also(small := disks("small", 64)), nodes=1)
+    program = instance.agent()
+    assert error_of(write, small / "other", bytes(64 * CHUNK)) == "ENOSPC"
+    program(save_shards, "shard", 6)
+    assert program(shard_errors, "shard", 6) == [None] * 6
+    assert [(it["written_bytes"], it["errors"]) for it in devices(instance)] == [
+        (24 * CHUNK, 0),
+        (0, 0),
+    ]
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_failed_device_takes_only_its_own_files(disks, tmp_path, copies):
+    failing = disks("failing")
+    name = ["--name", f"test-{secrets.token_hex(4)}"]
+    # Both would otherwise count on a disk that is many times larger.
+    start = [*also(disks("first"), failing), "--nodes", 2, "--copies", copies]
+    run(BINARY, "up", *name, *start, "--access", "preload", "--mount", tmp_path / "mount")
+    program = Agent([str(BINARY), "exec", *name, "--"])
+    try:
+        program(os.chdir, tmp_path / "mount")
+        program(save_shards, "old", 8, 1)
+        break_disk(failing)
+        assert set(program(shard_errors, "old", 8, 1)) == {None, "EIO"}
+        program(save_shards, "new", 8)
+        assert program(shard_errors, "new", 8) == [None] * 8
+        program(lambda: [os.unlink(f"old-{number}") for number in range(8)])
+        for node in json.loads(run(BINARY, "status", "--json", *name).stdout)["nodes"]:
+            assert [it["errors"] > 0 for it in node["devices"]] == [False, True]
+        assert "a device is failing" in run(BINARY, "status", *name).stdout
+    finally:
+        program.kill()
+        run(BINARY, "down", *name, status=None)
+    assert [path.name for path in (tmp_path / "first").iterdir()] == ["lost+found"]
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("access", ["preload", "fuse"])
+def test_a_disk_that_stalls_for_many_deadlines_is_only_slow(disks, monkeypatch, up, access):
+    stalling = disks("stalling")
+    monkeypatch.setattr("tempfile.tempdir", str(stalling))
+    instance = up("--deadline", "2s", "--copies", 2, nodes=3, access=access)
+    programs, pids = [instance.agent(0), instance.agent(1)], [daemon_pid(instance, 0)]
+    with frozen(stalling):
+        calls = [it.start(save_shards, f"shard-{rank}", 2) for rank, it in enumerate(programs)]
+        # Longer than the supervisor would wait for a daemon that hangs, too.
+        time.sleep(16)
+    assert [call.result() for call in calls] == [None, None]
+    assert instance.agent(2)(shard_errors, "shard-1", 2) == [None, None]
+    assert [daemon_pid(instance, 0)] == pids
+    check(instance)
