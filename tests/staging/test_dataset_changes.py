@@ -93,3 +93,21 @@ def test_a_name_that_was_missing_is_found_when_it_is_back(up, tmp_path, access):
         for node in nodes:
             wait_until(lambda: node(os.path.exists, f"data/{name}"), name)  # noqa: B023
             assert node(read, f"data/{name}") == b"back"
+
+
+def look_often(paths):
+    calls = (os.stat, read, os.listdir)
+    return {error_of(call, path) for _ in range(300) for path in paths for call in calls}
+
+
+def test_a_missing_name_is_answered_without_the_daemon(up, tmp_path):
+    (tmp_path / "source/lib").mkdir(parents=True)
+    write(tmp_path / "source/lib/libm", b"here")
+    instance = up("--dataset", tmp_path / "source", "data")
+    node = instance.agent(1)
+    paths = [f"{instance.mount_on(1)}/data/lib/{name}" for name in ("lib", "tls/x86_64/libm")]
+    assert node(look_often, paths) == {"ENOENT"}
+    operations = instance.status()["nodes"][1]["activity"]["operations"]
+    assert 0 < sum(kind["count"] for kind in operations.values()) < 100
+    assert node(read, "data/lib/libm") == b"here"
+    assert node(error_of, write, paths[0], b"") == "EROFS"

@@ -261,6 +261,7 @@ pub(crate) fn access(call: &Call, operand: Operand, mask: usize) -> Outcome {
         return Outcome::Pass;
     }
     route::try_first(call, operand, |target| {
+        client::check_not_missing(target)?;
         client::ask_at(target, |at| Request::Access { at, follow, mask }).map(|_| 0)
     })
 }

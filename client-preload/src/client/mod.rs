@@ -12,7 +12,7 @@ mod totals;
 mod write_buffer;
 
 pub(crate) use link::{Link, start, totals};
-pub(crate) use lookup::{attr_at, held_file, whole_file};
+pub(crate) use lookup::{attr_at, check_not_missing, held_file, whole_file};
 pub(crate) use requests::{ask, ask_at, attr_in, offset_in, path_of};
 pub(crate) use session::{Client, Exchange};
 pub(crate) use target::{Stop, Target};

@@ -54,6 +54,9 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
         client::totals().count_native_open();
         return Ok(opened);
     }
+    if !creates(flags) {
+        client::check_not_missing(target)?;
+    }
     let mode = if creates(flags) { mode & !umask::get() } else { 0 };
     let client = Client::begin()?;
     let mut exchange = client.exchange()?;

@@ -14,6 +14,7 @@ pub mod layout;
 pub mod limits;
 mod lock;
 pub mod message;
+pub mod missing_names;
 mod polling;
 mod seqlock;
 pub mod session;

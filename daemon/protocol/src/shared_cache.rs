@@ -25,6 +25,7 @@ use crate::busy_files::BusyFiles;
 use crate::limits::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, NODES_MAX, PATH_BYTES_MAX, SESSIONS_MAX,
 };
+use crate::missing_names::MissingNames;
 use crate::seqlock::Seqlock;
 use crate::spread::spread;
 use crate::{Attr, Ino, Kind, Partition};
@@ -166,6 +167,7 @@ pub struct SharedCache {
     /// directory too. The first has symbolic links to the files there.
     pub device_name: SharedPath,
     pub block_sums: BlockSums,
+    pub missing_names: MissingNames,
     leases_ms: [AtomicU64; NODES_MAX],
     buckets: [Bucket; BUCKETS],
     views: [Seqlock<{ Attr::WORDS + 2 }>; VIEWS],

@@ -6,8 +6,9 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 
-use mayfly_base::{KeyedLock, Result, assemble, ensure};
+use mayfly_base::{KeyedLock, Result, assemble, clock, ensure};
 use mayfly_cluster::{Layout, in_dataset, next_dataset_id};
 use mayfly_protocol::Partition;
 use mayfly_protocol::{Errno, Ino, Kind};
@@ -18,9 +19,12 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::item::{Item, describe_at_source, described};
 use super::misses::Misses;
-use super::source::Dataset;
+use super::source::{Dataset, Gone};
 use crate::external::Stat;
 use crate::paths::{join, split};
+
+/// An item, or for how long its name counts as missing.
+type Answer = Result<Item, Duration>;
 
 /// Asks a path's owner what is there.
 #[derive(Archive, Serialize, Deserialize, Clone)]
@@ -31,7 +35,7 @@ struct DescribeItem {
 }
 
 impl Call for DescribeItem {
-    type Reply = Result<Option<Item>>;
+    type Reply = Result<Answer>;
 }
 
 pub(super) struct Catalog {
@@ -120,18 +124,21 @@ impl Catalog {
             (ino, Some(item)) => return Ok((ino, item)),
             (ino, None) => ino,
         };
-        ensure(!self.misses.is_missing(dataset, path), Errno::ENOENT)?;
-        let call = DescribeItem { dataset, path: path.into(), listed };
-        match Box::pin(self.ask_owner(ino.partition(), call)).await? {
-            Some(item) => self.adopt_item(item),
+        let belief = match self.misses.belief(dataset, path) {
+            Some(belief) => belief,
             None => {
-                // An owner has entered it, if it asked the source.
-                if !self.rpc.is_local(ino.partition()) {
-                    self.misses.enter(dataset, path);
+                let call = DescribeItem { dataset, path: path.into(), listed };
+                match Box::pin(self.ask_owner(ino.partition(), call)).await? {
+                    Ok(item) => return self.adopt_item(item),
+                    Err(belief) => belief,
                 }
-                Err(Errno::ENOENT.into())
             }
-        }
+        };
+        self.misses.believe(dataset, path, belief);
+        let Dataset { spec, mount, .. } = &*self.dataset(dataset)?;
+        let until_ms = clock::coarse_ms() + belief.as_millis() as u64;
+        mount.vfs.shared_cache().missing_names.publish(&join(&spec.path, path), until_ms);
+        Err(Errno::ENOENT.into())
     }
 
     fn top_item(&self, dataset: &Dataset) -> Result<(Ino, Item)> {
@@ -166,29 +173,36 @@ impl Catalog {
         Ok(described(ino, item, name))
     }
 
-    async fn serve_describe(&self, call: DescribeItem) -> Result<Result<Option<Item>>> {
+    async fn serve_describe(&self, call: DescribeItem) -> Result<Result<Answer>> {
         let DescribeItem { dataset: id, path, listed } = call;
         let dataset = self.dataset(id)?;
         if path.is_empty() {
-            return Ok(Ok(Some(self.top_item(&dataset)?.1)));
+            return Ok(Ok(Ok(self.top_item(&dataset)?.1)));
         }
         let _lock = self.locks.lock(self.id(id, &path)).await;
         if let (_, Some(item)) = self.id_and_record(id, &path)? {
-            return Ok(Ok(Some(item)));
+            return Ok(Ok(Ok(item)));
         }
-        if self.misses.is_missing(id, &path) || dataset.is_own(&path).await {
-            return Ok(Ok(None));
+        if let Some(belief) = self.misses.belief(id, &path) {
+            return Ok(Ok(Err(belief)));
+        }
+        if dataset.is_own(&path).await {
+            return Ok(Ok(Err(self.misses.enter(id, &path, None))));
         }
         let mut described = describe_at_source(&dataset, &path, listed).await;
-        if !matches!(described, Ok(Some(_))) && dataset.close_if_gone(split(&path).0).await {
-            described = describe_at_source(&dataset, &path, None).await;
+        let mut unchanged = None;
+        if !matches!(described, Ok(Some(_))) {
+            match dataset.unchanged_for(split(&path).0).await {
+                Ok(time) => unchanged = time,
+                Err(Gone) => {
+                    described = describe_at_source(&dataset, &path, None).await;
+                    unchanged = Some(Duration::ZERO);
+                }
+            }
         }
         Ok(match described {
-            Ok(Some(item)) => Ok(Some(self.adopt_item(item)?.1)),
-            Ok(None) => {
-                self.misses.enter(id, &path);
-                Ok(None)
-            }
+            Ok(Some(item)) => Ok(Ok(self.adopt_item(item)?.1)),
+            Ok(None) => Ok(Err(self.misses.enter(id, &path, unchanged))),
             Err(error) => Err(dataset.failure(&path, error)),
         })
     }

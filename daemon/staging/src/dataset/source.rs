@@ -1,6 +1,6 @@
 //! One dataset, and the open directories of its source.
 
-use mayfly_base::Error;
+use mayfly_base::{Error, clock};
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Call;
 use mayfly_server::api::{Inode, Name};
@@ -8,6 +8,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use crate::external::{Dir, DirAddress, Stat};
 use crate::mount::Mount;
@@ -36,6 +37,9 @@ pub(super) struct DatasetSpec {
 impl Call for DatasetSpec {
     type Reply = ();
 }
+
+/// A directory of the source has been replaced, or the source has been mounted again.
+pub(super) struct Gone;
 
 pub(crate) struct Dataset {
     pub spec: DatasetSpec,
@@ -83,24 +87,36 @@ impl Dataset {
         Ok(dir)
     }
 
-    /// Closes the open directories if the one at `path` is gone, as when it has been replaced or
-    /// the source mounted again, and says whether it was.
-    pub(super) async fn close_if_gone(&self, path: &[u8]) -> bool {
-        let is_gone = async |path| match self.dir(path).await {
-            Ok(dir @ Dir::Posix(_)) => {
-                !matches!(dir.stat(b"").await, Ok(Some(Stat { links: 1.., .. })))
+    /// Closes the open directories if the one at `path` is gone.
+    pub(super) async fn close_if_gone(&self, path: &[u8]) {
+        _ = self.unchanged_for(path).await;
+    }
+
+    /// The time since a name last came or went in the directory at `path`; `None` in S3. If the
+    /// directory is gone, the open ones are closed.
+    pub(super) async fn unchanged_for(&self, path: &[u8]) -> Result<Option<Duration>, Gone> {
+        let Ok(stat) = self.stat_open_dir(path).await else {
+            if self.stat_open_dir(b"").await.is_err() {
+                self.top.take();
             }
-            Ok(Dir::S3(..)) => false,
-            Err(_) => true,
+            self.dirs.borrow_mut().clear();
+            return Err(Gone);
         };
-        if !is_gone(path).await {
-            return false;
+        Ok(stat.map(|stat| match path.is_empty() && stat.ctime_ns != self.spec.stat.ctime_ns {
+            // It may be the bare mount point.
+            true => Duration::ZERO,
+            false => Duration::from_nanos((clock::now_ns() - stat.ctime_ns).max(0) as u64),
+        }))
+    }
+
+    async fn stat_open_dir(&self, path: &[u8]) -> Result<Option<Stat>, Gone> {
+        match self.dir(path).await.or(Err(Gone))? {
+            Dir::S3(..) => Ok(None),
+            dir @ Dir::Posix(_) => match dir.stat(b"").await {
+                Ok(stat @ Some(Stat { links: 1.., .. })) => Ok(stat),
+                _ => Err(Gone),
+            },
         }
-        if is_gone(b"").await {
-            self.top.take();
-        }
-        self.dirs.borrow_mut().clear();
-        true
     }
 
     /// Whether `path` is the mount or scratch, which a source may hold but a dataset leaves out.
