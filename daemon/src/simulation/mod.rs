@@ -30,6 +30,7 @@ use std::rc::Rc;
 
 use futures::future::join_all;
 use mayfly_protocol::Rank;
+use mayfly_server::api::Finding;
 use mayfly_storage::chunks::Usage;
 use proptest::prelude::*;
 
@@ -38,6 +39,7 @@ use self::cluster::{Cluster, DEADLINE, Setup, simulate};
 
 use self::program::Program;
 use self::scenario::{Profile, Scenario};
+use crate::control;
 
 const WORKLOADS_PER_SEED: usize = 2;
 const PROFILES: [Profile; 7] = {
@@ -57,12 +59,19 @@ fn tiny(setup: Setup) -> Setup {
 }
 
 async fn assert_check_finds_nothing(program: &Program, may_lose_writes: bool) {
-    let check =
-        program.call(async |node, _| Ok(crate::control::check(&node.dependencies.rpc).await)).await;
-    let mut report = check.unwrap();
-    report.damaged.retain(|finding| !(may_lose_writes && finding.reason.contains("was lost")));
-    let is_clean = report.damaged.is_empty() && report.repaired.is_empty();
-    assert!(is_clean && report.unchecked.is_empty(), "{report:?}");
+    let check = async || {
+        let check = program.call(async |node, _| Ok(control::check(&node.dependencies.rpc).await));
+        let mut report = check.await.unwrap();
+        let is_lost = |it: &mut Finding| may_lose_writes && it.reason.contains("was lost");
+        let lost = Vec::from_iter(report.damaged.extract_if(.., is_lost).map(|it| it.path));
+        assert!(report.damaged.is_empty() && report.unchecked.is_empty(), "{report:?}");
+        (report.repaired, lost)
+    };
+    // A write that one of its two disks has refused counts as lost, and the other may have it.
+    let (repaired, lost) = check().await;
+    let is_explained = |it: &Finding| it.reason.contains("differed") && lost.contains(&it.path);
+    assert!(repaired.iter().all(is_explained), "{repaired:?}, with writes lost in {lost:?}");
+    assert!(repaired.is_empty() || check().await.0.is_empty(), "{repaired:?} did not last");
 }
 
 /// Once everything is removed, no name, byte or backing file is left on any node.

@@ -202,8 +202,15 @@ impl ChunkWriter {
     pub async fn finish_truncate(&self, lock: &FileLock, size: u64) -> Result<()> {
         let (_, ino) = lock.key();
         // The bytes first: after a kill in between, the inode's owner asks again.
-        if self.files.find(Side::Own, ino)?.map_or(Ok(0), |file| file.length())? > size {
-            self.files.change(lock, vec![Operation::Truncate(size)]).await?;
+        let is_longer = || -> Result<bool> {
+            Ok(self.files.find(Side::Own, ino)?.map_or(Ok(0), |file| file.length())? > size)
+        };
+        // A device that fails may have done it all the same.
+        if is_longer()?
+            && let Err(error) = self.files.change(lock, vec![Operation::Truncate(size)]).await
+            && is_longer()?
+        {
+            return Err(error);
         }
         self.stored.delete_from(Batch::default(), ino, size.div_ceil(CHUNK_BYTES))?;
         self.remove_if_unused(ino)

@@ -255,10 +255,12 @@ impl Names {
         }
         match client::rename(&self.rpc, *caller.op(&self.ops), from, to.clone(), flags == 0).await {
             // That the new name exists is the more telling error.
-            Err(Error { errno: Errno::EINVAL, .. })
-                if flags != 0 && self.lookups.find(&to, Hold::Never).await.is_ok() =>
-            {
-                Err(Errno::EEXIST.into())
+            Err(invalid @ Error { errno: Errno::EINVAL, .. }) if flags != 0 => {
+                Err(match self.lookups.find(&to, Hold::Never).await {
+                    Ok(_) => Errno::EEXIST.into(),
+                    Err(Error { errno: Errno::ENOENT, .. }) => invalid,
+                    Err(error) => error,
+                })
             }
             renamed => renamed,
         }
