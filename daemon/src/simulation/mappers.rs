@@ -6,11 +6,14 @@ use fastrand::Rng;
 use futures::future::join_all;
 use libc::{O_CREAT, O_RDONLY, O_RDWR};
 use mayfly_base::Result;
-use mayfly_protocol::AttrChange;
 use mayfly_protocol::limits::{BLOCK_BYTES, PAIR_BYTES};
+use mayfly_protocol::{AttrChange, Rank};
+use mayfly_storage::chunks::Extent;
+use mayfly_vfs::Origin;
 use tokio::time::sleep;
 
 use super::agreement::assert_same;
+use super::cluster::{Setup, simulate};
 use super::program::Descriptor;
 use super::scenario::Scenario;
 
@@ -108,4 +111,40 @@ pub(super) async fn mappers_keep_their_bytes(scenario: &Scenario) {
     let array = file.read(START, 2 * BYTES).await.unwrap();
     assert_eq!(array.len() as u64, BYTES);
     columns.iter().for_each(|column| column.check(&array, "a rival's bytes in the end"));
+}
+
+#[test]
+fn a_store_that_a_scan_finds_does_not_undo_a_later_write() {
+    for seed in 0..20 {
+        simulate(Setup { seed, delay_ms_max: 8, ..Setup::ample(2, 1) }, async |cluster| {
+            let mut files = Vec::new();
+            for rank in cluster.ranks() {
+                let file = cluster.program(rank).open("array", O_CREAT | O_RDWR).await.unwrap();
+                file.write(0, vec![0; 2].into()).await.unwrap();
+                file.commit().await.unwrap();
+                file.map(0, 2, true).await.unwrap();
+                files.push(file);
+            }
+            let file = &files[1];
+            let node = cluster.node(Rank(1)).unwrap();
+            let store_and_write = async {
+                for value in 1..=50 {
+                    file.write_backing_file(0, &[100 + value]);
+                    node.vfs.writer.queue(
+                        file.ino,
+                        Extent::data(0, vec![value].into()),
+                        Origin::Daemon,
+                    );
+                    sleep(Duration::from_millis(3)).await;
+                }
+                Ok(())
+            };
+            tokio::try_join!(store_and_write, file.commit()).unwrap();
+            file.commit().await.unwrap();
+            for rank in cluster.ranks() {
+                cluster.node(rank).unwrap().vfs.writer.check_no_collision(file.ino).unwrap();
+            }
+            assert_eq!(files[0].read(0, 2).await.unwrap(), [50, 0]);
+        });
+    }
 }

@@ -84,6 +84,13 @@ impl Flusher {
         self.queue(file.ino, extent, Origin::Daemon);
     }
 
+    /// As [`Flusher::queue_mapped`], but before the writes that are waiting, which came later than
+    /// the stores. The caller holds the file's `flushing`.
+    pub(super) fn queue_patch(self: &Rc<Self>, file: &CachedInode, extent: Extent) {
+        self.queue_mapped(file, extent);
+        file.state_mut().writes.queue.rotate_right(1);
+    }
+
     /// Flushes the writes that are queued now. One that is lost sticks to the file.
     pub(crate) async fn flush(self: &Rc<Self>, file: &Rc<CachedInode>) -> Result<()> {
         self.flush_first(file, false, |state| state.writes.queue.len()).await

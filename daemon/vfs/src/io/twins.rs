@@ -57,13 +57,15 @@ impl TwinScanner {
         for Range { mut start, end } in ranges.0 {
             let end = || end.min(file.state().flushed_size());
             while let Some(part) = backing.next_data(start..end()) {
+                // The backing file shows no write that is queued, and must show none half way.
+                let turn = file.flushing.lock().await;
                 for (place, patch) in twin.changes(&backing, &part)?.runs() {
-                    self.flusher.queue_mapped(
-                        file,
-                        Extent { offset: part.start + place, content: Content::Patch(patch) },
-                    );
+                    let offset = part.start + place;
+                    self.flusher
+                        .queue_patch(file, Extent { offset, content: Content::Patch(patch) });
                     changed = true;
                 }
+                drop(turn);
                 self.flusher.flush(file).await?;
                 tokio::task::yield_now().await;
                 start = part.end.next_multiple_of(BLOCK_BYTES);
