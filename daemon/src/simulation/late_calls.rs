@@ -202,6 +202,6 @@ fn a_removal_that_outlasts_its_caller_leaves_no_name_without_a_directory() {
         cluster.start(OWNER);
         sleep(DEADLINE).await;
         assert_eq!(program.list(".").await.unwrap(), [""; 0]);
-        assert_check_finds_nothing(&program, false).await;
+        assert_check_finds_nothing(&program, None).await;
     });
 }

@@ -30,7 +30,6 @@ use std::rc::Rc;
 
 use futures::future::join_all;
 use mayfly_protocol::Rank;
-use mayfly_server::api::Finding;
 use mayfly_storage::chunks::Usage;
 use proptest::prelude::*;
 
@@ -58,20 +57,24 @@ fn tiny(setup: Setup) -> Setup {
     Setup { memory_bytes: 16 << 10, window_bytes: 20 << 10, open_files: 0, ..cramped(setup) }
 }
 
-async fn assert_check_finds_nothing(program: &Program, may_lose_writes: bool) {
-    let check = async || {
+/// Without a scenario, no call has failed.
+async fn assert_check_finds_nothing(program: &Program, scenario: Option<&Scenario>) {
+    let may_lose_writes = scenario.is_some_and(Scenario::may_fail);
+    let repairs = async || {
         let check = program.call(async |node, _| Ok(control::check(&node.dependencies.rpc).await));
         let mut report = check.await.unwrap();
-        let is_lost = |it: &mut Finding| may_lose_writes && it.reason.contains("was lost");
-        let lost = Vec::from_iter(report.damaged.extract_if(.., is_lost).map(|it| it.path));
+        report.damaged.retain(|finding| !(may_lose_writes && finding.reason.contains("was lost")));
         assert!(report.damaged.is_empty() && report.unchecked.is_empty(), "{report:?}");
-        (report.repaired, lost)
+        report.repaired
     };
-    // A write that one of its two disks has refused counts as lost, and the other may have it.
-    let (repaired, lost) = check().await;
-    let is_explained = |it: &Finding| it.reason.contains("differed") && lost.contains(&it.path);
-    assert!(repaired.iter().all(is_explained), "{repaired:?}, with writes lost in {lost:?}");
-    assert!(repaired.is_empty() || check().await.0.is_empty(), "{repaired:?} did not last");
+    let mut repaired = repairs().await;
+    // A write fails if one of its two disks refuses it, and the other may have it.
+    if scenario.is_some_and(|it| it.has_had_disk_errors.get())
+        && repaired.iter().all(|finding| finding.reason.contains("differed"))
+    {
+        repaired = repairs().await;
+    }
+    assert!(repaired.is_empty(), "{repaired:?}");
 }
 
 /// Once everything is removed, no name, byte or backing file is left on any node.
@@ -145,7 +148,7 @@ fn run_seed(seed: u64) -> Vec<String> {
         let contention = workloads.iter().take(WORKLOADS_PER_SEED).map(|work| work(&scenario));
         tokio::join!(scenario.direct(), agree(&scenario, "script", &script), join_all(contention));
         if !scenario.has_lost_a_node() {
-            assert_check_finds_nothing(&scenario.anyone(), scenario.may_fail()).await;
+            assert_check_finds_nothing(&scenario.anyone(), Some(&scenario)).await;
             assert_nothing_leaks(cluster).await;
         }
         cluster.history()

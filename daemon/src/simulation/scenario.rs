@@ -1,6 +1,6 @@
 //! Scenarios: workloads that run while the faults of a profile strike.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -40,12 +40,19 @@ pub(super) struct Scenario {
     profile: Profile,
     acts: Barrier,
     random: RefCell<Rng>,
+    pub(super) has_had_disk_errors: Cell<bool>,
 }
 
 impl Scenario {
     pub(super) fn new(cluster: &Rc<Cluster>, profile: Profile, workloads: usize) -> Scenario {
         let (acts, random) = (Barrier::new(workloads + 1), RefCell::new(cluster.random()));
-        Scenario { cluster: cluster.clone(), profile, acts, random }
+        Scenario {
+            cluster: cluster.clone(),
+            profile,
+            acts,
+            random,
+            has_had_disk_errors: false.into(),
+        }
     }
 
     /// A program on any node that is not lost.
@@ -169,6 +176,8 @@ impl Scenario {
         let mut ranks = self.cluster.living();
         random.shuffle(&mut ranks);
         let pair = [ranks[0], ranks[ranks.len() - 1]];
-        self.cluster.suffer(*random.choice(faults).unwrap(), pair, duration).await;
+        let fault = *random.choice(faults).unwrap();
+        self.has_had_disk_errors.update(|had| had || matches!(fault, DiskErrors));
+        self.cluster.suffer(fault, pair, duration).await;
     }
 }
