@@ -2,6 +2,7 @@
 //! machine's cores. A result is then a share of the hardware's rate, and one round is enough.
 
 use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -55,7 +56,24 @@ fn measure_on(model: &Model, options: &Options, report: &mut Report) -> Result<(
     run.below_a_drain()?;
     run.with_two_copies()?;
     run.hashed()?;
+    run.deciding_threads()?;
     run.cold_reads()
+}
+
+fn with_all_cores_busy<T>(work: impl FnOnce() -> T) -> T {
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+        let result = work();
+        is_done.store(true, Relaxed);
+        result
+    })
 }
 
 struct Run<'a> {
@@ -132,22 +150,25 @@ impl<'a> Run<'a> {
     fn hashed(&mut self) -> Result<()> {
         let all_to_all = self.exchange(NODES - 1, self.mib / u64::from(NODES))?;
         let cluster = self.start(&[])?;
-        let daemons = cluster.daemons()?;
-        let used = || daemons.iter().map(Daemon::deciding_thread_seconds).sum::<Result<f64>>();
-        let before = used()?;
-        let (mut team, own) = self.write(&cluster.target)?;
-        let after_writing = used()?;
-        team.run(
-            &Task { owner: 1, ..Task::own(Action::ReadStream, SHARDS, self.mib) },
-            STREAM_CALL_BYTES,
-        )?;
+        let own = self.write(&cluster.target)?.1;
         self.compare("hashed shards", own, (TCP, all_to_all), 1.1);
+        Ok(())
+    }
+
+    /// A daemon does not poll while other threads want its core, so what is left is its work.
+    fn deciding_threads(&mut self) -> Result<()> {
+        let cluster = self.start(&[])?;
+        let (daemons, mut team) = (cluster.daemons()?, Team::start(&cluster.target, NODES)?);
+        team.once(Action::MakeDir, SHARDS)?;
+        let used = || daemons.iter().map(Daemon::deciding_thread_seconds).sum::<Result<f64>>();
         let gib = (self.mib * u64::from(NODES)) as f64 / 1024.0;
-        for (what, seconds) in
-            [("written", after_writing - before), ("read", used()? - after_writing)]
-        {
-            let work = format!("the deciding threads' time for a GiB {what}, with their polling");
-            self.limit(&work, Unit::Milliseconds, seconds * 1e3 / gib, 50.0);
+        let write = Task::own(Action::WriteStream, SHARDS, self.mib);
+        let read = Task { owner: 1, ..Task::own(Action::ReadStream, SHARDS, self.mib) };
+        for (what, task) in [("written", write), ("read", read)] {
+            let before = used()?;
+            with_all_cores_busy(|| team.run(&task, STREAM_CALL_BYTES))?;
+            let work = format!("the deciding threads' time for a GiB {what}");
+            self.limit(&work, Unit::Milliseconds, (used()? - before) * 1e3 / gib, 50.0);
         }
         Ok(())
     }

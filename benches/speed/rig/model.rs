@@ -189,7 +189,9 @@ impl Drop for Model {
 /// Writes the files below each node's `dir` to their disk, and drops them from the page cache.
 pub(crate) fn evict(dir: &str) -> Result<()> {
     fn walk(path: &Path) -> Result<()> {
-        if path.is_dir() {
+        if path.is_symlink() {
+            // A scratch and its further drives lead to each other.
+        } else if path.is_dir() {
             fs::read_dir(path)?.try_for_each(|entry| walk(&entry?.path()))?;
         } else if path.is_file() {
             let file = fs::File::open(path)?;
