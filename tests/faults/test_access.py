@@ -32,7 +32,7 @@ def scribble_on_the_session(seed):
     """Fills this process's slots and posted writes with noise, and spares the header."""
     os.stat(".")
     (line,) = (line for line in open("/proc/self/maps") if "/sessions/" in line)
-    arena_bytes = 8 << 20
+    arena_bytes = 16 << 20
     start = int(line.split("-")[0], 16) + arena_bytes
     words = bytearray(noise(64 << 10, seed))
     for offset in range(0, len(words), 8):

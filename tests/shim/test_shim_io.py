@@ -58,7 +58,7 @@ def test_a_remote_file_is_copied_without_read_or_write(shared, shim_io, way):
 
 
 def test_a_write_larger_than_the_arena_from_many_buffers(shared):
-    parts = [noise(length, seed=length) for length in (1, 0, 5 * CHUNK + 3, 7 * CHUNK)]
+    parts = [noise(length, seed=length) for length in (1, 0, 5 * CHUNK + 3, 15 * CHUNK)]
 
     def write_and_read():
         file = os.open("vectors", os.O_RDWR | os.O_CREAT)
@@ -66,7 +66,7 @@ def test_a_write_larger_than_the_arena_from_many_buffers(shared):
         counts = os.writev(file, parts), os.preadv(file, buffers, 0)
         return counts, buffers == parts
 
-    assert shared.agent()(write_and_read) == ((12 * CHUNK + 4,) * 2, True)
+    assert shared.agent()(write_and_read) == ((20 * CHUNK + 4,) * 2, True)
 
 
 def test_a_read_fills_an_unaligned_buffer_no_further_than_its_count(up, tmp_path):

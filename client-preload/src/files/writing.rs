@@ -19,7 +19,7 @@ use crate::sys::kernel::{self, Result};
 use crate::sys::memory::Buffers;
 
 /// A longer append is made in parts, between which another writer's bytes may fall.
-const APPEND_BYTES_MAX: usize = ARENA_BYTES;
+const APPEND_BYTES_MAX: usize = ARENA_BYTES / 2;
 
 const RWF_NOAPPEND: i32 = 0x20;
 

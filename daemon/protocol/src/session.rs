@@ -25,7 +25,7 @@ pub const POSTED_WRITES: usize = 1024;
 /// Descriptors whose numbers differ by a multiple of this share a mark in [`Session::unclosed`].
 pub const UNCLOSED_FILES: usize = 1024;
 /// Space for the bytes of posted writes and of appends. The client decides what goes where.
-pub const ARENA_BYTES: usize = 8 << 20;
+pub const ARENA_BYTES: usize = 16 << 20;
 /// A posted write of this size comes with the checksums of its whole blocks. The writer has the
 /// bytes in its cache, and a node has many writers but one daemon.
 const SUMMED_BYTES_MIN: usize = 32 << 10;

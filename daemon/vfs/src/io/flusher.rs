@@ -30,8 +30,8 @@ const FLUSH_WRITES: usize = 256;
 const BATCH_BYTES_MAX: u64 = 4 << 20;
 /// All that a writer's arena holds.
 const WINDOW_BATCHES: usize = ARENA_BYTES / FLUSH_BYTES as usize;
-/// Readers and commits of the file get their turn after this many batches.
-const BATCHES_PER_TURN: usize = 16;
+/// Readers and commits of the file get their turn after this many batches, and the links run dry.
+const BATCHES_PER_TURN: usize = 8 * WINDOW_BATCHES;
 
 pub(crate) struct Flusher {
     pub(crate) cache: Rc<Cache>,
