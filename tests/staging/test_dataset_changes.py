@@ -96,11 +96,12 @@ def test_a_name_that_was_missing_is_found_when_it_is_back(up, tmp_path, access):
 
 
 def look_often(paths):
+    assert len({os.lstat(os.path.dirname(paths[0])).st_ino for _ in range(300)}) == 1
     calls = (os.stat, read, os.listdir)
     return {error_of(call, path) for _ in range(300) for path in paths for call in calls}
 
 
-def test_a_missing_name_is_answered_without_the_daemon(up, tmp_path):
+def test_a_folder_and_a_missing_name_are_answered_without_the_daemon(up, tmp_path):
     (tmp_path / "source/lib").mkdir(parents=True)
     write(tmp_path / "source/lib/libm", b"here")
     instance = up("--dataset", tmp_path / "source", "data")

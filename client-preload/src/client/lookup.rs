@@ -23,7 +23,7 @@ pub(crate) fn check_not_missing(target: Target) -> Result<()> {
     }
 }
 
-/// Any other file whose path this node holds.
+/// Any other file, or a dataset's directory, whose path this node holds.
 pub(crate) fn held_file(target: Target) -> Option<View> {
     let (shared_cache, now_ms) = (attach::shared_cache().ok()?, kernel::coarse_now_ms());
     shared_cache.find(target.start, target.path, |owner| shared_cache.has_lease(owner, now_ms))

@@ -40,7 +40,8 @@ fn open_natively(target: Target, flags: i32) -> Option<Opened> {
     {
         return Some(Opened::new(fd, Placeholder::WholeFile, attr, flags));
     }
-    let View { attr, generation, .. } = client::held_file(target).filter(|view| view.complete)?;
+    let View { attr, generation, .. } =
+        client::held_file(target).filter(|view| view.complete && view.attr.kind() == Kind::File)?;
     let fd = placeholder::open_backing_file(attr.ino, flags, false).ok()?;
     // Unless the view has outlasted the lock, the daemon may have removed that backing file.
     let view = client::held_file(target).filter(|view| view.generation == generation)?;

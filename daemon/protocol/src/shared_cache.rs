@@ -209,7 +209,7 @@ impl SharedCache {
         self.leases_ms.get(owner.index()).is_some_and(|lease| now_ms < lease.load(SeqCst))
     }
 
-    /// The readable file at a relative path, if this node holds every name on the way.
+    /// The readable file or unchanging directory at a relative path, if this node holds every name on the way.
     pub fn find(
         &self,
         start: Ino,
@@ -228,7 +228,12 @@ impl SharedCache {
                 view = findable(ino).filter(|_| self.named(directory, name) == Some(ino))?;
             }
         }
-        (view.attr.kind() == Kind::File).then_some(view)
+        match view.attr.kind() {
+            Kind::File => Some(view),
+            // The times of any other lie with the nodes that have its entries.
+            Kind::Directory if view.attr.immutable => Some(view),
+            _ => None,
+        }
     }
 
     /// Whether a write that has just been posted may return without `Request::Settle`.
