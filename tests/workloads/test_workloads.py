@@ -63,6 +63,7 @@ def job(cluster):
     return Job(cluster)
 
 
+@pytest.mark.timeout(300)  # One of them compiles C++, beside other tests.
 @pytest.mark.parametrize("workload", ["checkpoints.py", "hugging_face.py", "compile_cache.py"])
 def test_a_workload_passes_its_own_checks(job, workload):
     job.python(workload, node=1)
