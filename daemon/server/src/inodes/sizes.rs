@@ -221,11 +221,12 @@ impl Sizes {
             self.rpc.call_holder(holder, TruncateCached(call.clone(), Expiry::default()))
         }));
         tokio::join!(self.rpc.call_each(owners.iter().copied(), call.clone()), at_holders).0?;
-        let inode = self.table.get(ino)?;
-        self.table.save(&Inode {
-            is_truncating: false,
-            high_water: inode.high_water.min(size),
-            ..inode
-        })
+        let now = self.table.get(ino)?;
+        // A late commit may meanwhile have told of bytes at other owners, which a deletion must find.
+        let high_water = match now.high_water > inode.high_water {
+            true => now.high_water,
+            false => now.high_water.min(size),
+        };
+        self.table.save(&Inode { is_truncating: false, high_water, ..now })
     }
 }
