@@ -16,6 +16,7 @@ use mayfly_protocol::{AttrChange, Errno, Ino, LockMode};
 
 use super::aftermath::{removals_spare_newer_files, saved_bytes_stay};
 use super::agreement::assert_same;
+use super::cluster::DEADLINE;
 use super::program::{Descriptor, Program};
 use super::rivals::{RIVALS, ROUNDS, Turn, compete, unless_raced};
 use super::scenario::Scenario;
@@ -192,6 +193,9 @@ async fn stripes_do_not_clash(scenario: &Scenario) {
         verify(random.choice(&readers).unwrap(), stripe).await
     })
     .await;
+    // A node that has lost a write refuses reads until all its programs have closed the file.
+    drop(readers);
+    tokio::time::sleep(DEADLINE).await;
     let file = scenario.anyone().open("stripes", O_RDONLY).await.unwrap();
     for stripe in committed.take() {
         verify(&file, stripe).await.unwrap();
