@@ -142,7 +142,8 @@ impl Mapper {
         }
         match self.rpc.call(ino.partition(), SetMapper { ino, mapped: false }).await {
             Err(error) if error.errno != Errno::ESTALE => return Err(error),
-            _ => file.state_mut().inode.mapper = None,
+            // The next mapper may be known here already, and writes must not go around it.
+            _ => _ = file.state_mut().inode.mapper.take_if(|mapper| *mapper == self.rpc.rank()),
         }
         Ok(())
     }
