@@ -199,7 +199,7 @@ impl Scrubber {
             reasons.extend(look_twice(async || self.judge_link(&inode, link).await).await?);
         }
         let lost = inode.failed.filter(|_| !inode.is_orphan());
-        let lost = lost.map(|errno| format!("a write to it was lost: {}", Error::from(errno)));
+        let lost = lost.map(|it| format!("a write to it was lost: {}", Error::from(it.errno)));
         for reason in reasons.into_iter().map(String::from).chain(lost) {
             report.add_damage(self.finding(ino, self.rpc.rank(), reason).await);
         }

@@ -91,3 +91,32 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_truncated() {
         assert!(beyond == vec![0; 2 * PAIR_BYTES as usize]);
     });
 }
+
+#[test]
+fn only_a_truncation_to_before_a_lost_write_clears_its_error() {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
+        let (writer, flags) = (Rank(1), libc::O_CREAT | libc::O_RDWR);
+        let file = cluster.program(writer).open("long", flags).await.unwrap();
+        let is_remote =
+            |chunk: &u64| ![writer, owner_of(file.ino)].contains(&chunk_owner(file.ino, *chunk));
+        let chunk = (2..).find(is_remote).unwrap();
+        let (offset, owner) = (chunk * CHUNK_BYTES, chunk_owner(file.ino, chunk));
+        file.write(offset, noise(0, 1000)).await.unwrap();
+        file.commit().await.unwrap();
+
+        cluster.network.block(writer, owner);
+        file.write(offset + 100, noise(1, 100)).await.unwrap();
+        assert_eq!(file.commit().await.unwrap_err().errno, Errno::EIO);
+        cluster.network.unblock(writer, owner);
+        sleep(DEADLINE).await;
+        for (kept, is_sound) in [(500, false), (100, true)] {
+            let size = Some(offset + kept);
+            file.change(AttrChange { size, ..AttrChange::default() }).await.unwrap();
+            let inode = file.call(async |node, ino| node.vfs.attributes.inode(ino).await).await;
+            assert_eq!(
+                [inode.unwrap().failed.is_none(), file.commit().await.is_ok()],
+                [is_sound; 2]
+            );
+        }
+    });
+}

@@ -10,7 +10,7 @@ use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::history::History;
-use super::inode::Inode;
+use super::inode::{Inode, Loss};
 
 /// What a node has written since its last commit. It keeps this record until the owner has it.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default)]
@@ -28,7 +28,7 @@ pub struct Commit {
     /// An upper bound on the growth of the allocated bytes.
     pub allocated: i64,
     pub written_ns: i64,
-    pub failed: Option<Errno>,
+    pub failed: Option<Loss>,
 }
 
 impl Record for Commit {

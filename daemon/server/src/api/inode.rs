@@ -55,8 +55,8 @@ pub struct Inode {
     pub is_truncating: bool,
     /// The first node with a writable mapping. Other nodes write through it.
     pub mapper: Option<Rank>,
-    /// Why a write that had returned was lost. Truncating the file clears it.
-    pub failed: Option<Errno>,
+    /// Writes that had returned, and were lost.
+    pub failed: Option<Loss>,
     pub history: History,
 }
 
@@ -188,4 +188,19 @@ pub(crate) struct CountMoves {
 
 impl Call for CountMoves {
     type Reply = Option<u32>;
+}
+
+/// Writes to a file that could not be stored.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loss {
+    /// Why the first was not.
+    pub errno: Errno,
+    /// The lowest offset among them. Only a truncation to no more than this makes the file sound.
+    pub start: u64,
+}
+
+impl Loss {
+    pub fn after(self, earlier: Option<Loss>) -> Loss {
+        earlier.map_or(self, |earlier| Loss { start: earlier.start.min(self.start), ..earlier })
+    }
 }

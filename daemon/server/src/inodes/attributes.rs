@@ -135,8 +135,12 @@ impl Attributes {
     }
 
     fn get_facts(&self, GetFacts(inodes): GetFacts, side: Side) -> Result<Vec<Option<Facts>>> {
-        let facts =
-            |Inode { attr, history, layout, failed, .. }| Facts { attr, history, layout, failed };
+        let facts = |Inode { attr, history, layout, failed, .. }| Facts {
+            attr,
+            history,
+            layout,
+            failed: failed.map(|loss| loss.errno),
+        };
         inodes.into_iter().map(|ino| Ok(self.table.find(side, ino)?.map(facts))).collect()
     }
 }

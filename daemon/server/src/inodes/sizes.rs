@@ -102,7 +102,7 @@ impl Sizes {
         let rewrites = commit.start.is_some_and(|start| start < inode.attr.size);
         inode.history.commit(commit.opened, rewrites, self.rpc.clock().tick());
         commit.show(&mut inode.attr);
-        inode.failed = inode.failed.or(commit.failed);
+        inode.failed = commit.failed.map(|loss| loss.after(inode.failed)).or(inode.failed);
         self.table.save_with(batch, &inode)?;
         self.changes.log_content(&inode.attr);
         let exposed = self.holders.recall(ino, Outdated::Attributes, writer).await;
@@ -195,7 +195,7 @@ impl Sizes {
         // A silent writer may still have bytes in flight.
         inode.truncate_seq += u32::from(!is_quiet);
         inode.version += 1;
-        inode.failed = inode.failed.filter(|_| size > inode.attr.size);
+        inode.failed = inode.failed.filter(|loss| size > inode.attr.size.min(loss.start));
         inode.history.resize(inode.attr.size, size, self.rpc.clock().tick());
         inode.attr.size = size;
         inode.attr.allocated = inode.attr.allocated.min(size.next_multiple_of(BLOCK_BYTES));

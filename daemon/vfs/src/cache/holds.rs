@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mayfly_base::{Counter, Error, Result, clock};
+use mayfly_base::{Counter, Result, clock};
 use mayfly_cluster::in_dataset;
 use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
 use mayfly_protocol::{Ino, Kind, Partition, Rank};
@@ -76,8 +76,9 @@ impl Holds {
         for (_, flushed) in cache.metadata.all::<Commit>()? {
             let file = self.entry(Ino(flushed.ino));
             let writes = &mut file.state_mut().writes;
-            (writes.flushed, writes.error) = (Some(flushed), flushed.failed.map(Error::from));
-            writes.note_lost(flushed.failed.map(|_| ANYWHERE));
+            (writes.flushed, writes.error) =
+                (Some(flushed), flushed.failed.map(|it| it.errno.into()));
+            writes.note_lost(flushed.failed.map(|loss| loss.start..ANYWHERE.end));
         }
         for (key, pins) in cache.metadata.all::<SavedPins>()? {
             self.entry(Ino(key.major)).state_mut().pins = Some(Box::new(pins.resume()));

@@ -186,11 +186,10 @@ impl Flusher {
     /// Flushes the first `count` writes, or drops them if an earlier one was lost.
     async fn flush_batch(&self, file: &CachedInode, count: usize, commit: bool) -> Exposed {
         let taken = TakenWrites::take(&mut file.state_mut().writes, count);
-        let has_failed = file.state().writes.error.is_some();
-        let sent = if has_failed {
-            Ok(None)
-        } else {
-            self.sender.send(file, &taken.extents, commit).await
+        let failure = file.state().writes.error.clone();
+        let sent = match failure {
+            Some(error) => Err(error),
+            None => self.sender.send(file, &taken.extents, commit).await,
         };
         let exposed = sent.unwrap_or_else(|error| {
             self.sender.note_lost(file, &taken.extents, error);

@@ -10,7 +10,7 @@ use mayfly_base::{Error, Result};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use mayfly_rpc::{Bulk, Call, Rpc};
-use mayfly_server::api::{Commit, Committed, Discard, Stored, WriteBatch};
+use mayfly_server::api::{Commit, Committed, Discard, Loss, Stored, WriteBatch};
 use mayfly_server::client::write_extents;
 use mayfly_storage::chunks::{Content, Extent};
 use mayfly_storage::metadata::{Batch, MetadataStore, Op};
@@ -174,13 +174,17 @@ impl Sender {
     }
 
     pub(super) fn note_lost(&self, file: &CachedInode, extents: &[Extent], error: Error) {
-        tracing::warn!("a write to inode {} is lost: {error}", file.ino);
+        if file.state().writes.error.is_none() {
+            tracing::warn!("a write to inode {} is lost: {error}", file.ino);
+        }
         let error = if matches!(error.errno, Errno::EAGAIN) { Error::io(error) } else { error };
         let mut state = file.state_mut();
         let mut sum = next_commit(&state);
         sum.high_water =
             extents.iter().map(|extent| extent.range().end).fold(sum.high_water, u64::max);
-        sum.failed = Some(error.errno);
+        let starts = extents.iter().filter(|it| it.range().end > 0).map(|it| it.offset);
+        let start = starts.min().unwrap_or(ANYWHERE.end);
+        sum.failed = Some(Loss { errno: error.errno, start }.after(sum.failed));
         // If even this fails, the commit that follows still tells the owner.
         _ = self.metadata.commit(Batch::default().put(sum.ino, 0, &sum));
         (state.writes.flushed, state.writes.error, state.hold.fresh) =

@@ -104,10 +104,13 @@ impl Writer {
         Ok(())
     }
 
-    /// Lets writing begin anew after a failure: on a truncation, or when every writer has gone.
-    pub(crate) fn clear_error(&self, file: &CachedInode, even_if_open: bool) {
+    /// Lets writing begin anew after a failure: when every writer has gone, or when the file has
+    /// been `truncated` to a size that no lost write lies below.
+    pub(crate) fn clear_error(&self, file: &CachedInode, truncated: Option<u64>) {
         let failed = file.state().writes.error.is_some() || file.state().writes.collided;
-        if failed && (even_if_open || !self.cache.is_open(file)) {
+        let is_mended =
+            |size| file.state().writes.lost.iter().all(|it| it.end == 0 || it.start >= size);
+        if failed && truncated.map_or_else(|| !self.cache.is_open(file), is_mended) {
             let writes = &mut file.state_mut().writes;
             (writes.error, writes.lost, writes.collided) = (None, Vec::new(), false);
         }

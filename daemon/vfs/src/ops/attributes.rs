@@ -115,7 +115,7 @@ impl Attributes {
         let op = caller.op(&self.ops);
         let committed = self.rpc.call(ino.partition(), SetAttr { op: *op, ino, change }).await?;
         if change.size.is_some() {
-            self.writer.clear_error(&file, true);
+            self.writer.clear_error(&file, change.size);
             self.refresher.refresh_exposed(&file, committed.exposed).await;
         }
         Ok(committed.inode.attr)

@@ -136,7 +136,7 @@ impl Files {
     ) -> Result<OpenFile> {
         let attr = file.attr();
         ensure(flags & libc::O_DIRECTORY == 0 || attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
-        self.writer.clear_error(&file, false);
+        self.writer.clear_error(&file, None);
         self.evictor.note_opened(&file, created);
         let writes = flags & libc::O_PATH == 0 && flags & libc::O_ACCMODE != libc::O_RDONLY;
         if writes {
