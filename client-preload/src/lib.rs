@@ -68,6 +68,8 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
         Ok(_) => {}
         Err(Errno::EACCES) => {
             settings.serves_paths = !kernel::is_on_fuse(settings.mount);
+            // Another user has the real folders.
+            settings.in_place = b"";
             // SAFETY: likewise.
             unsafe { settings.publish() };
         }

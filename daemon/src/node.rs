@@ -106,6 +106,7 @@ impl Node {
             devices,
             transport,
             workers,
+            is_rescue,
             ..
         } = settings;
         let (scratch, background, router) =
@@ -139,7 +140,7 @@ impl Node {
         // A rescue has another secret.
         let run_id = xxhash_rust::xxh3::xxh3_64(&secret) as u32;
         let vfs = Vfs::load(&router, &dependencies, shared.clone(), run_id)?;
-        let settings = mayfly_staging::Settings { scratch, secret, store_id };
+        let settings = mayfly_staging::Settings { scratch, secret, store_id, is_rescue };
         let staging =
             Rc::new(Staging::load(&router, &dependencies, &vfs, server.change_signal(), settings)?);
         staging.set_paths(paths);

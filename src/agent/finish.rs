@@ -154,9 +154,9 @@ fn stage_out_unattended(instance: &Instance, check: CancelCheck) -> (bool, Resul
         true => error,
         false => anyhow!("{error:#}\n{}", instance.advice()),
     });
-    let unfinished = staged.as_ref().map(StageOutResult::unfinished).unwrap_or_default();
-    if !unfinished.is_empty() {
-        outcome::raise(instance, &unfinished.join("\n"));
+    let warnings = staged.as_ref().map(StageOutResult::warnings).unwrap_or_default();
+    if !warnings.is_empty() {
+        outcome::raise(instance, &warnings.join("\n"));
     }
     let announce = |error: &anyhow::Error| outcome::raise(instance, &format!("{error:#}"));
     let verdict = verdict.inspect_err(announce);

@@ -7,8 +7,8 @@ use clap::Args;
 
 use crate::agent::rescue::survey;
 use crate::agent::{ShutdownRequest, finish, outcome, rescue, stop};
-use crate::host::files;
 use crate::host::signals::Signals;
+use crate::host::{files, shim};
 use crate::instance::Instance;
 use crate::monitor::final_report;
 use crate::ui::options::{Selection, parse_report};
@@ -33,6 +33,8 @@ pub(super) struct Down {
 
 impl Down {
     pub(super) fn run(self) -> Result<()> {
+        // Reports and logs are written after a buffer's last write-back.
+        shim::leave_views()?;
         let name = self.selection.name.as_deref();
         let instance = match Instance::find_dead_or_alive(name) {
             Ok(instance) => instance,

@@ -102,7 +102,7 @@ impl Drain {
         let instance = Instance::find(self.selection.name.as_deref())?;
         if self.wait {
             let outcome: Outcome = instance.ask(&Request::WaitForDrains)?;
-            staging::unfinished(&outcome).iter().for_each(output::say);
+            staging::warnings(&outcome).iter().for_each(output::say);
             ensure!(outcome.is_complete(), "the drain failed: {}", staging::shortfall(&outcome));
             return Ok(());
         }

@@ -2,6 +2,7 @@
 
 pub(crate) mod dirs;
 pub(crate) mod files;
+pub(crate) mod namespaces;
 pub(crate) mod network;
 pub(crate) mod process;
 pub(crate) mod random;

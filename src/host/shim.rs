@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE, is_shim};
+use mayfly_protocol::layout::{IN_PLACE_VARIABLE, MOUNT_VARIABLE, NODE_DIR_VARIABLE, is_shim};
 
 use super::{network, storage};
 
@@ -39,7 +40,17 @@ pub(crate) fn preload_with(shim: Option<&Path>) -> OsString {
 pub(crate) fn detach(command: &mut Command) -> &mut Command {
     command.env(PRELOAD_VARIABLE, preload_with(None));
     // The shim would put back a variable that is missing.
-    command.env_remove(MOUNT_VARIABLE).env(NODE_DIR_VARIABLE, "")
+    command.env_remove(MOUNT_VARIABLE).env_remove(IN_PLACE_VARIABLE).env(NODE_DIR_VARIABLE, "")
+}
+
+/// Starts this command anew if it sees folders in place, so that it sees the real ones.
+pub(crate) fn leave_views() -> Result<()> {
+    if env::var_os(IN_PLACE_VARIABLE).is_none_or(|views| views.is_empty()) {
+        return Ok(());
+    }
+    let mut again = Command::new("/proc/self/exe");
+    again.arg0("mayfly").args(env::args_os().skip(1)).env(IN_PLACE_VARIABLE, "");
+    Err(again.exec()).context("cannot start again outside the folders that are served in place")
 }
 
 /// Writes the shim to `path`, for programs to load.

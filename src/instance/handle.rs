@@ -9,14 +9,14 @@ use anyhow::{Context, Result, anyhow, bail};
 use mayfly_daemon::control::{
     Client, NodeState, NodeStatus, Note, Request, Watcher, remove_unsaved_mark, unsaved_mark,
 };
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE};
+use mayfly_protocol::layout::{IN_PLACE_VARIABLE, MOUNT_VARIABLE, NODE_DIR_VARIABLE};
 use serde::de::DeserializeOwned;
 
 use super::kept::{Description, Search, Share};
 use super::record::{LocalNode, Record};
 use super::role::Role;
 use super::spec::Spec;
-use super::{names, record};
+use super::{in_place, names, record};
 use crate::host::dirs::is_locked;
 use crate::host::shim::{PRELOAD_VARIABLE, preload_with, surrounding_node};
 use crate::host::storage;
@@ -167,6 +167,11 @@ impl Instance {
             None => (spec.mount.clone(), spec.node_dir(0)),
         };
         let mut variables = vec![(MOUNT_VARIABLE, mount.into()), (NODE_DIR_VARIABLE, dir.into())];
+        let in_place = in_place::variable(spec.transfers.in_place());
+        // An empty one ends the views of a surrounding instance.
+        if !in_place.is_empty() || env::var_os(IN_PLACE_VARIABLE).is_some() {
+            variables.push((IN_PLACE_VARIABLE, in_place));
+        }
         if spec.shim.is_some() || env::var_os(PRELOAD_VARIABLE).is_some() {
             variables.push((PRELOAD_VARIABLE, preload_with(spec.shim.as_deref())));
         }

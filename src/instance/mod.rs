@@ -8,6 +8,7 @@
 pub(crate) mod cleanup;
 pub(crate) mod handle;
 mod held_files;
+pub(crate) mod in_place;
 pub(crate) mod inventory;
 pub(crate) mod kept;
 pub(crate) mod names;

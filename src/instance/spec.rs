@@ -186,6 +186,7 @@ impl Spec {
         };
         spec.check_paths()?;
         spec.shim = spec.place_shim()?;
+        spec.check_in_place()?;
         Ok(spec)
     }
 
@@ -229,6 +230,31 @@ impl Spec {
                 self.mount.display(),
                 path.display()
             );
+        }
+        Ok(())
+    }
+
+    fn check_in_place(&self) -> Result<()> {
+        for real in self.transfers.in_place() {
+            let shown = real.display();
+            ensure!(
+                self.shim.is_some(),
+                "only the shim can serve {shown} in place; leave out --access fuse, or give a PATH after it"
+            );
+            let own = [
+                ("the mount", "--mount", &self.mount),
+                ("the instance's folder", "MAYFLY_RUNTIME_DIR", &self.dir),
+            ];
+            let scratches = self.scratches();
+            let scratches = scratches.iter().map(|path| ("scratch", "--scratch", path));
+            let shim = self.shim.iter().map(|path| ("the shim", "--scratch", path));
+            for (what, option, path) in own.into_iter().chain(scratches).chain(shim) {
+                ensure!(
+                    !path.starts_with(real),
+                    "{shown} cannot be served in place, since {what} ({}) lies in it; move that with {option}",
+                    path.display()
+                );
+            }
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::activity::{TransferKind, TransferState};
 use mayfly_daemon::control::{NodeStatus, Request, Transfer, Unsaved, Verb};
-use mayfly_staging::{Outcome, Totals, printable};
+use mayfly_staging::{Outcome, Totals, shown};
 
 use super::handle::Instance;
 use super::transfers::Transfers;
@@ -47,7 +47,7 @@ impl StageOutResult {
         let (excused, due): (Vec<_>, Vec<_>) =
             self.copy_outs.iter().partition(|it| it.absent && excuse_absent);
         for copy_out in excused {
-            let path = printable(&copy_out.transfer.path);
+            let path = shown(&copy_out.transfer.path);
             output::say(format_args!("nothing to stage out: {path} does not exist"));
         }
         verdict(due)
@@ -65,15 +65,14 @@ impl StageOutResult {
         self.copy_outs.iter().all(is_saved)
     }
 
-    /// A line for each file that was saved as its writer left it, up to a few.
-    pub(crate) fn unfinished(&self) -> Vec<String> {
-        self.copy_outs.iter().flat_map(|it| unfinished(&it.outcome)).collect()
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        self.copy_outs.iter().flat_map(|it| warnings(&it.outcome)).collect()
     }
 
     /// Each copy, as a job's result file shows it.
     pub(crate) fn copy_results(&self) -> Vec<CopyResult<'_>> {
         let results = self.copy_outs.iter().map(|it| CopyResult {
-            path: printable(&it.transfer.path),
+            path: shown(&it.transfer.path),
             destination: it.transfer.location.to_string(),
             drained: it.drained,
             outcome: &it.outcome,
@@ -118,7 +117,7 @@ fn count_unsaved(instance: &Instance, transfers: &Transfers) -> Option<Unsaved> 
     let mut saved: Vec<_> = transfers.at_end().map(|(_, it)| it.path.clone()).collect();
     // What the job itself has had copied in or out since its start is safe too.
     let at_start: Vec<_> =
-        instance.spec().transfers.at_start().map(|(_, it)| printable(&it.path)).collect();
+        instance.spec().transfers.at_start().map(|(_, it)| shown(&it.path)).collect();
     let on_request = nodes.iter().flat_map(|node| &node.transfers).filter(|it| {
         it.state == TransferState::Complete
             && (it.kind == TransferKind::StageOut || !at_start.contains(&it.path))
@@ -134,7 +133,7 @@ fn drained(instance: &Instance, Transfer { path, location }: &Transfer) -> Total
     let nodes: Vec<NodeStatus> = instance.ask(&Request::Status).unwrap_or_default();
     let mut sum = Totals::default();
     for drain in nodes.iter().flat_map(|node| &node.staging.drains) {
-        if drain.path == printable(path) && drain.destination == location.to_string() {
+        if drain.path == shown(path) && drain.destination == location.to_string() {
             sum += drain.drained;
         }
     }
@@ -145,7 +144,7 @@ pub(crate) fn amount(totals: Totals) -> String {
     format!("{} in {}", units::size(totals.bytes), units::count(totals.files, "file"))
 }
 
-/// Stages in, attaches datasets and starts drains. It stops at the first that fails.
+/// Stages in, attaches datasets and buffers, and starts drains. It stops at the first that fails.
 pub(crate) fn copy_in(
     instance: &Instance,
     transfers: &Transfers,
@@ -173,10 +172,14 @@ pub(crate) fn copy_all_out(
     let mut copy_outs = Vec::new();
     for (verb, transfer) in transfers.at_end() {
         let absent = instance.ask(&Request::IsAbsent { path: transfer.path.clone() });
-        let absent = absent.unwrap_or(false);
+        // A buffer has no PATH to mistype.
+        let absent = absent.unwrap_or(false) && *verb != Verb::AttachBuffer;
         let outcome = match verb {
             Verb::StageOut if absent => Ok(Outcome::refused(ABSENT)),
             Verb::StageOut => run(instance, transfers, Verb::StageOut, transfer, check),
+            Verb::AttachBuffer if is_final => {
+                run(instance, transfers, Verb::FinishBuffer, transfer, check)
+            }
             _ if is_final => run(instance, transfers, Verb::FinishDrain, transfer, check),
             _ => instance.ask(&Request::WaitForDrains),
         };
@@ -194,7 +197,7 @@ pub(crate) fn copy_all_out(
                 Outcome { copied: drained, unchanged: Totals::default(), ..outcome.clone() };
             output::say(format_args!("{}: {} in all", title(*verb, transfer), summary(&whole)));
         }
-        unfinished(&outcome).iter().for_each(output::say);
+        warnings(&outcome).iter().for_each(output::say);
         // A PATH that the job has drained and then removed is no mistake.
         let absent = absent && (*verb == Verb::StageOut || drained.is_some_and(|it| it.files == 0));
         let (verb, transfer) = (*verb, transfer.clone());
@@ -216,14 +219,14 @@ fn run(
     let mut meter = Meter::new(&title, check);
     let outcome: Outcome = instance.follow(&request, &mut meter)?;
     let elapsed = units::duration(meter.finish());
-    if outcome.is_complete() && matches!(verb, Verb::StageIn | Verb::StageOut) {
+    if outcome.is_complete() && matches!(verb, Verb::StageIn | Verb::Unpack | Verb::StageOut) {
         output::say(format_args!("{title}: {} in {elapsed}", summary(&outcome)));
     }
     Ok(outcome)
 }
 
 fn title(verb: Verb, Transfer { path, location }: &Transfer) -> String {
-    transfers::title(verb, &printable(path), location)
+    transfers::title(verb, &shown(path), location)
 }
 
 fn summary(outcome: &Outcome) -> String {
@@ -238,12 +241,21 @@ fn summary(outcome: &Outcome) -> String {
     text
 }
 
-pub(crate) fn unfinished(outcome: &Outcome) -> Vec<String> {
+/// A line for each file that is unfinished or in conflict, up to a few.
+pub(crate) fn warnings(outcome: &Outcome) -> Vec<String> {
     const SHOWN_MAX: usize = 5;
-    let files = outcome.unfinished.iter().take(SHOWN_MAX);
-    let more = outcome.unfinished.len().saturating_sub(SHOWN_MAX);
-    let lines = files.map(|file| format!("unfinished: {}: {}", file.path, file.reason));
-    lines.chain((more > 0).then(|| format!("and {more} more unfinished files"))).collect()
+    let mut lines = Vec::new();
+    for (word, plural, files) in [
+        ("unfinished", "unfinished files", &outcome.unfinished),
+        ("conflict", "conflicts", &outcome.conflicts),
+    ] {
+        let first = files.iter().take(SHOWN_MAX);
+        lines.extend(first.map(|file| format!("{word}: {}: {}", file.path, file.reason)));
+        if let more @ 1.. = files.len().saturating_sub(SHOWN_MAX) {
+            lines.push(format!("and {more} more {plural}"));
+        }
+    }
+    lines
 }
 
 fn failure(verb: Verb, transfer: &Transfer, outcome: &Outcome) -> String {

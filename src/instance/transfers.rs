@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{Transfer, Verb};
-use mayfly_staging::{InstancePaths, Location, Options, Unreachable, printable};
+use mayfly_staging::{InstancePaths, Location, Options, Unreachable, shown};
 use serde::{Deserialize, Serialize};
 
+use super::in_place;
 use crate::host::storage;
 use crate::ui::options::{S3Options, StagingOptions};
 use crate::ui::output;
+use crate::ui::view_options::View;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Transfers {
@@ -27,13 +29,22 @@ impl Transfers {
     pub(crate) fn new(staging: &StagingOptions, base: &Path, mount: &Path) -> Result<Transfers> {
         let mut transfers = Transfers::empty(&staging.s3, staging.manifest.as_deref(), base);
         transfers.options.drain_deletes = staging.drain_deletes;
-        for (verb, words) in [
-            (Verb::StageIn, &staging.stage_in),
-            (Verb::AttachDataset, &staging.dataset),
-            (Verb::StartDrain, &staging.drain),
-            (Verb::StageOut, &staging.stage_out),
+        let pairs = |words: &[OsString]| words.as_chunks().0.to_vec();
+        let with_paths = |views: &[View]| {
+            Vec::from_iter(
+                views.iter().filter_map(|it| Some([it.source.clone(), it.path.clone()?])),
+            )
+        };
+        transfers.list = in_place::plan(&staging.views, base, mount)?;
+        for (verb, pairs) in [
+            (Verb::AttachBuffer, with_paths(&staging.views.buffers)),
+            (Verb::StageIn, pairs(&staging.stage_in)),
+            (Verb::Unpack, pairs(&staging.unpack)),
+            (Verb::AttachDataset, with_paths(&staging.views.datasets)),
+            (Verb::StartDrain, pairs(&staging.drain)),
+            (Verb::StageOut, pairs(&staging.stage_out)),
         ] {
-            for pair in words.as_chunks().0 {
+            for pair in &pairs {
                 transfers.add(verb, pair, base, &[mount])?;
             }
         }
@@ -96,21 +107,42 @@ impl Transfers {
         base: &Path,
         mounts: &[&Path],
     ) -> Result<()> {
-        let (path, location) = if goes_out(verb) { (from, to) } else { (to, from) };
-        let path = path_in(mounts, path)?;
+        let is_path_first = verb.goes_out() && verb != Verb::AttachBuffer;
+        let (word, location) = if is_path_first { (from, to) } else { (to, from) };
+        let path = path_in(mounts, word)?;
+        ensure!(
+            is_path_first || in_place::real_path(&path).is_none(),
+            "the PATH {} is kept for what is served in place; choose another",
+            word.display()
+        );
         let transfer = Transfer { path, location: for_daemons(Location::parse(location, base)?) };
         self.list.push((verb, transfer));
         Ok(())
     }
 
-    /// What is done at the start: stage-ins, datasets, and the start of drains.
+    /// For a rescue: writes back a buffer that the job has had at `path`.
+    pub(crate) fn add_kept_buffer(&mut self, path: &OsStr, source: Location) {
+        self.list.push((
+            Verb::AttachBuffer,
+            Transfer { path: path.as_bytes().into(), location: source },
+        ));
+    }
+
+    /// The real path of each dataset and buffer that is served in place.
+    pub(crate) fn in_place(&self) -> impl Iterator<Item = &Path> {
+        let views =
+            self.list.iter().filter(|it| matches!(it.0, Verb::AttachDataset | Verb::AttachBuffer));
+        views.filter_map(|(_, view)| in_place::real_path(&view.path))
+    }
+
+    /// What is done at the start: all but the stage-outs.
     pub(super) fn at_start(&self) -> impl Iterator<Item = &(Verb, Transfer)> {
         self.list.iter().filter(|(verb, _)| *verb != Verb::StageOut)
     }
 
-    /// What is done at the end: drains and stage-outs.
+    /// What is done at the end: the last round of buffers and drains, and stage-outs.
     pub(crate) fn at_end(&self) -> impl Iterator<Item = &(Verb, Transfer)> {
-        self.list.iter().filter(|(verb, _)| goes_out(*verb))
+        self.list.iter().filter(|(verb, _)| verb.goes_out())
     }
 
     /// The options for one of the transfers. Only a stage-out has a manifest.
@@ -121,7 +153,7 @@ impl Transfers {
         options
     }
 
-    /// Each drain and stage-out: its PATH, and its destination.
+    /// Each buffer, drain and stage-out: its PATH, and its destination.
     pub(crate) fn exports(&self) -> Vec<(Vec<u8>, Location)> {
         self.at_end().map(pair).collect()
     }
@@ -143,10 +175,14 @@ impl Transfers {
                 bail!("{error:#}; the order is SOURCE PATH, and PATH DEST");
             }
             let real = paths.check_outside(location)?;
-            if !goes_out(*verb) {
+            if !verb.goes_out() {
                 mayfly_staging::check_source(location, &self.options)?;
                 continue;
             }
+            ensure!(
+                *verb != Verb::AttachBuffer || !real.path().is_some_and(Path::is_file),
+                "the buffer {location} is a file; name the folder that it is in"
+            );
             ensure!(manifest.as_ref() != Some(&real), "the manifest would replace {location}");
             // Directories may be merged. A file that both have is found when they are copied.
             let rival = taken.iter().find(|(place, other)| *place == real && other != path);
@@ -154,14 +190,14 @@ impl Transfers {
                 bail!(
                     "{} and {} both go to {location}, where one would replace the other; give \
                      each a destination of its own",
-                    printable(other),
-                    printable(path)
+                    shown(other),
+                    shown(path)
                 );
             }
             ensure!(
                 !(self.is_known_dir(path) && real.path().is_some_and(Path::is_file)),
                 "{} is a folder, and its destination {location} is a file",
-                printable(path)
+                shown(path)
             );
             mayfly_staging::check_destination(location, &self.options)?;
             taken.push((real, path));
@@ -183,7 +219,7 @@ impl Transfers {
     /// Whether `path` is sure to be a directory in the mount.
     fn is_known_dir(&self, path: &[u8]) -> bool {
         let as_path = |path| Path::new(OsStr::from_bytes(path));
-        let mut incoming = self.list.iter().filter(|(verb, _)| !goes_out(*verb));
+        let mut incoming = self.list.iter().filter(|(verb, _)| !verb.goes_out());
         path.is_empty()
             || incoming.any(|(_, source)| match source.path == path {
                 true => is_dir(&source.location),
@@ -213,10 +249,6 @@ fn is_dir(location: &Location) -> bool {
         Location::Path(path) => Path::new(path).is_dir(),
         Location::S3 { key, .. } => key.is_empty(),
     }
-}
-
-fn goes_out(verb: Verb) -> bool {
-    !matches!(verb, Verb::StageIn | Verb::AttachDataset)
 }
 
 /// Reads a PATH, which is relative to the mount or absolute inside it.
@@ -250,9 +282,18 @@ fn path_in(mounts: &[&Path], text: &OsStr) -> Result<Vec<u8>> {
 
 /// What a transfer is called, wherever it is shown.
 pub(crate) fn title(verb: Verb, path: &str, location: impl Display) -> String {
+    let is_in_place = path == location.to_string();
     match verb {
         Verb::StageIn => format!("stage-in {location} -> {path}"),
+        Verb::Unpack => format!("unpack {location} -> {path}"),
+        Verb::AttachDataset if is_in_place => format!("dataset {path}"),
         Verb::AttachDataset => format!("dataset {location} -> {path}"),
+        Verb::AttachBuffer | Verb::FinishBuffer | Verb::StartDrain | Verb::FinishDrain
+            if is_in_place =>
+        {
+            format!("buffer {path}")
+        }
+        Verb::AttachBuffer | Verb::FinishBuffer => format!("buffer {path} -> {location}"),
         Verb::StageOut => format!("stage-out {path} -> {location}"),
         Verb::StartDrain | Verb::FinishDrain => format!("drain {path} -> {location}"),
     }

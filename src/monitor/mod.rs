@@ -4,6 +4,7 @@
 //! [`table`], a [`summary`], a [`report`] or [`metrics`]. Text that users chose is escaped on its
 //! way to a terminal or a page.
 
+mod benefit;
 mod chart;
 pub(crate) mod final_report;
 pub(crate) mod logs;

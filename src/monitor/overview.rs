@@ -9,6 +9,7 @@ use mayfly_daemon::activity::{Activity, TransferStatus};
 use mayfly_daemon::control::{Bypass, NodeState, NodeStatus};
 use serde::Serialize;
 
+use super::benefit::Spared;
 use crate::instance::{Instance, Role};
 
 const HOSTS_SHOWN: usize = 8;
@@ -24,6 +25,7 @@ pub(crate) struct Overview {
     /// Of the nodes that are up.
     pub(super) activity: Activity,
     local_share: Option<f64>,
+    pub(super) spared: Spared,
     pub(crate) nodes: Vec<NodeStatus>,
 }
 
@@ -49,6 +51,7 @@ impl Overview {
             started_unix_seconds: started.as_secs(),
             elapsed_seconds: spec.age().as_secs_f64(),
             local_share: activity.local_share(),
+            spared: Spared::of(&activity, &nodes),
             activity,
             nodes,
         })

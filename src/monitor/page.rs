@@ -8,7 +8,7 @@ use mayfly_daemon::control::NodeStatus;
 use super::chart::{Series, Unit};
 use super::overview::Overview;
 use super::report::{Report, Step};
-use super::{chart, table};
+use super::{benefit, chart, table};
 use crate::ui::units;
 use crate::ui::units::{count, latency, percent, size};
 
@@ -31,6 +31,7 @@ pub(super) fn render(report: &Report) -> String {
         format!("<h1>Mayfly: {name}</h1>\n<p>{age} on {nodes}, at {mount}</p>\n"),
         overview.troubles().iter().map(trouble).collect(),
         cards(overview),
+        benefit(overview),
         timelines(report),
         balance(overview),
         busiest_files(report),
@@ -71,6 +72,19 @@ fn cards(overview: &Overview) -> String {
     ];
     let cards = cards.map(|(figure, words)| format!("<div><b>{figure}</b>{words}</div>\n"));
     format!("<div class=\"cards\">\n{}</div>\n", cards.concat())
+}
+
+fn benefit(overview: &Overview) -> String {
+    let rows = benefit::checkpoints(&overview.nodes).into_iter().map(|(place, it)| {
+        let [held, arrived] = [it.held_seconds, it.arrived_seconds].map(Some).map(latency);
+        [place, it.saved.files.to_string(), size(it.saved.bytes), held, arrived]
+    });
+    let spared = match overview.activity.read_of_sources.bytes {
+        0 => String::new(),
+        _ => format!("<p>Mayfly {}.</p>\n", overview.spared.sentence()),
+    };
+    let head = ["Checkpoint", "Files", "Bytes", "Held the job", "Took to arrive"];
+    format!("{spared}<h2>Checkpoints</h2>\n{}", grid(head, rows))
 }
 
 fn timelines(report: &Report) -> String {

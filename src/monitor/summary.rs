@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use mayfly_daemon::activity::TransferKind;
-use mayfly_staging::{Totals, printable};
+use mayfly_staging::{Totals, shown};
 
+use super::benefit;
 use super::overview::Overview;
 use crate::instance::StageOutResult;
 use crate::instance::staging::amount;
@@ -24,6 +25,8 @@ pub(crate) fn lines(overview: &Overview, staged: Option<&StageOutResult>) -> Vec
     ]
     .into_iter()
     .chain(staging(overview))
+    .chain((activity.read_of_sources.bytes > 0).then(|| overview.spared.sentence()))
+    .chain(benefit::checkpoint_lines(&overview.nodes))
     .chain(staged.into_iter().flat_map(unsaved))
     .chain([format!("programs waited {waited} on Mayfly, in {operations}")])
     .chain(overview.troubles());
@@ -59,6 +62,6 @@ fn unsaved(staged: &StageOutResult) -> Vec<String> {
         format!("written and not saved: {}, such as {}", amount(it.totals), it.examples.join(", "))
     });
     let failed = staged.copy_outs.iter().filter(|it| !it.outcome.is_complete() && !it.absent);
-    let failed = failed.map(|it| format!("not saved in full: {}", printable(&it.transfer.path)));
+    let failed = failed.map(|it| format!("not saved in full: {}", shown(&it.transfer.path)));
     elsewhere.chain(failed).collect()
 }

@@ -166,7 +166,7 @@ fn notes(overview: &Overview) -> Vec<String> {
 }
 
 pub(crate) fn drain_line(drain: &DrainStatus) -> String {
-    let DrainStatus { path, destination, drained, pending, error, unfinished } = drain;
+    let DrainStatus { path, destination, drained, pending, error, unfinished, .. } = drain;
     let [drained, pending] = [drained, pending]
         .map(|it| format!("{}, {}", units::count(it.files, "file"), units::size(it.bytes)));
     let error = error.as_ref().map(|error| format!("; failing: {error}")).unwrap_or_default();

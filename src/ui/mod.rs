@@ -8,3 +8,4 @@ pub(crate) mod output;
 pub(crate) mod progress;
 pub(crate) mod screen;
 pub(crate) mod units;
+pub(crate) mod view_options;

@@ -11,6 +11,7 @@ use mayfly_protocol::limits::NODES_MAX;
 use serde::{Deserialize, Serialize};
 
 use super::units;
+use super::view_options::ViewOptions;
 
 const NAME_BYTES_MAX: usize = 48;
 const CAPACITY_MIN_BYTES: u64 = 1 << 20;
@@ -121,13 +122,16 @@ pub(crate) struct StartOptions {
     next_help_heading = "Staging (PATH is in the mount; SOURCE and DEST are paths or s3:// URLs)"
 )]
 pub(crate) struct StagingOptions {
+    #[command(flatten)]
+    pub(crate) views: ViewOptions,
+
     /// Make PATH a writable copy of SOURCE at the start. May repeat
     #[arg(long, num_args = 2, value_names = ["SOURCE", "PATH"])]
     pub(crate) stage_in: Vec<OsString>,
 
-    /// Make PATH a read-only view of SOURCE, loaded as it is used. May repeat
-    #[arg(long, num_args = 2, value_names = ["SOURCE", "PATH"])]
-    pub(crate) dataset: Vec<OsString>,
+    /// Fill PATH with what is in a tar (plain, gzip or zstd) or zip ARCHIVE at the start. May repeat
+    #[arg(long, num_args = 2, value_names = ["ARCHIVE", "PATH"])]
+    pub(crate) unpack: Vec<OsString>,
 
     /// Copy PATH to DEST at the end. May repeat
     #[arg(long, num_args = 2, value_names = ["PATH", "DEST"])]

@@ -11,7 +11,7 @@ use crate::files::descriptors::{self, Descriptor, fact};
 use crate::paths::location::Location;
 use crate::paths::operand::Operand;
 use crate::paths::route::{self, Outcome};
-use crate::paths::working_directory;
+use crate::paths::{in_place, working_directory};
 use crate::sys::kernel::{self, Result};
 use crate::sys::memory;
 use crate::sys::text::Text;
@@ -82,7 +82,7 @@ pub(crate) fn change_to_descriptor(call: &Call) -> Outcome {
 pub(crate) fn current(call: &Call) -> Outcome {
     let Some(ino) = working_directory::get() else { return Outcome::Pass };
     let gone = |error| if error == Errno::ESTALE { Errno::ENOENT } else { error };
-    Outcome::Served(client::path_of(ino).map_err(gone).and_then(|path| {
+    Outcome::Served(in_place::path_of(ino).map_err(gone).and_then(|path| {
         let path = path.c_str().to_bytes_with_nul();
         if path.len() > call.args[1] {
             return Err(Errno::ERANGE);

@@ -9,11 +9,12 @@ use crate::client::attach;
 use crate::exec::environment::{Environment, Strings};
 use crate::exec::invocation::Invocation;
 use crate::exec::launch::Launch;
+use crate::exec::namespace;
 use crate::files::descriptors::{self, fact};
 use crate::files::pins;
 use crate::paths::operand::Operand;
 use crate::paths::route::Outcome;
-use crate::paths::working_directory;
+use crate::paths::{in_place, working_directory};
 use crate::process::fork::{self, PROCESS};
 use crate::sys::kernel::{self, Result};
 use crate::sys::text::Text;
@@ -68,8 +69,14 @@ fn hand_over(name: &[u8], invocation: &Invocation, environment: &Environment) ->
         };
         descriptors::each(expose)?;
     }
+    if invocation.takes_namespace && in_place::has_views() && !environment.leaves_views {
+        // Where this fails, the program sees the real folders.
+        _ = namespace::show_views();
+    }
     if is_unserved || environment.leaves_mount {
         working_directory::prepare_for_unserved()?;
+    } else if environment.leaves_views {
+        working_directory::leave_view();
     }
     spawning::commit_before_exit();
     if PROCESS.locked_files.may_hold_any() && !fork::is_vfork_child() {

@@ -11,6 +11,7 @@ use mayfly_protocol::Errno;
 use mayfly_protocol::message::PinUse;
 
 use super::through_fuse;
+use crate::client;
 use crate::files::descriptors::{self, Descriptor, fact};
 use crate::files::{pins, reading};
 use crate::paths::route::Outcome;
@@ -47,11 +48,27 @@ pub(crate) fn map(call: &Call) -> Outcome {
     {
         return Outcome::Pass;
     }
-    match descriptors::get(fd as i32) {
-        Some(file) if file.is(fact::BACKING_FILE) => Outcome::Served(map_backing_file(call, file)),
-        Some(file) => reading::verify_if_whole(file)
-            .map_or_else(|error| Outcome::Served(Err(error)), |()| Outcome::Pass),
-        None => map_ring(call).map_or(Outcome::Pass, Outcome::Native),
+    let Some(file) = descriptors::get(fd as i32) else {
+        return map_ring(call).map_or(Outcome::Pass, Outcome::Native);
+    };
+    let mapped = match file.is(fact::BACKING_FILE) {
+        true => map_backing_file(call, file),
+        false => reading::verify_if_whole(file).and_then(|()| kernel::run(call)),
+    };
+    Outcome::Served(mapped.inspect(|_| count(call, file)))
+}
+
+fn count(call: &Call, file: Descriptor) {
+    let [_, length, protection, flags, _, offset] = call.args;
+    let is_shared = flags as i32 & libc::MAP_TYPE != libc::MAP_PRIVATE;
+    let writes = is_shared && protection as i32 & libc::PROT_WRITE != 0;
+    // ld.so maps a whole library, and then its parts over that.
+    if !writes
+        && flags as i32 & libc::MAP_FIXED == 0
+        && let Ok(attr) = reading::attr_of(file)
+    {
+        let bytes = attr.size.saturating_sub(offset as u64).min(length as u64);
+        client::totals().count_mapped(file.ino, offset as u64, bytes);
     }
 }
 

@@ -7,6 +7,7 @@ use mayfly_protocol::{Attr, Errno};
 
 use crate::client::{self, Client, Stop, Target};
 use crate::files::placeholder;
+use crate::paths::in_place;
 use crate::paths::location::Location;
 use crate::paths::operand::Operand;
 use crate::paths::route::{self, Outcome};
@@ -73,11 +74,22 @@ pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, space: usize
 /// What a link in `/proc` should show, if the kernel has shown a placeholder in `length` bytes.
 fn path_behind(link: &Location, shown: usize, length: usize, space: usize) -> Option<Result<Text>> {
     let read = |space: &mut [u8]| kernel::read_link_at(link.directory, link.path(), space);
-    let (_, ino) = match length < space {
-        true => placeholder::identify(memory::bytes(shown, length).ok()?),
-        false => placeholder::identify(&Text::filled(read).ok()?),
-    }?;
-    Some(match client::path_of(ino) {
+    let whole;
+    let target = match length < space {
+        true => memory::bytes(shown, length).ok()?,
+        false => {
+            whole = Text::filled(read).ok()?;
+            &whole
+        }
+    };
+    // The kernel has reached a view through FUSE, as it does to run a program.
+    if let Some(real) =
+        in_place::real_path(target).filter(|_| link.path().to_bytes().starts_with(b"/proc/"))
+    {
+        return Some(Text::of(&[real]));
+    }
+    let (_, ino) = placeholder::identify(target)?;
+    Some(match in_place::path_of(ino) {
         Err(Errno::ENOENT | Errno::ESTALE) => {
             client::path_of(mayfly_protocol::Ino::ROOT).and_then(|mut path| {
                 // As the kernel shows a file that never had a name.

@@ -14,21 +14,11 @@ use crate::client::{Stop, Target};
 use crate::files::opening::{self, creates, only_reads};
 use crate::files::{descriptors, pins};
 use crate::paths::location::Location;
-use crate::paths::mount_point;
 use crate::paths::operand::Operand;
 use crate::paths::route::{self, Outcome};
-use crate::paths::screening;
-use crate::sys::kernel::{self, Result, sys};
+use crate::paths::{mount_point, screening};
+use crate::sys::kernel::{self, How, Result};
 use crate::sys::memory;
-
-/// The argument of `openat2`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct How {
-    flags: u64,
-    mode: u64,
-    resolve: u64,
-}
 
 /// Set on a kernel before 5.6, or under a filter that refuses the call.
 static LACKS_OPENAT2: AtomicBool = AtomicBool::new(false);
@@ -85,7 +75,8 @@ fn open_anywhere(
 /// would refuse them.
 pub(crate) fn open_with_rules(call: &Call) -> Outcome {
     let Ok(how) = memory::load::<How>(call.args[2]) else { return Outcome::Pass };
-    if how.resolve != 0 && mount_point::is_on_fuse() {
+    let enters_view = || Operand::at(call, 0).locate(call).is_some_and(|it| it.is_rewritten());
+    if how.resolve != 0 && mount_point::is_on_fuse() && !enters_view() {
         return through_fuse::open_with_rules(call, how.resolve);
     }
     let (operand, flags) = interpret(Operand::at(call, 0), how.flags as i32);
@@ -105,10 +96,7 @@ fn try_outside(directory: i32, path: &CStr, flags: i32, mode: u32) -> Result<usi
     let follows_links = only_reads(flags);
     let resolve =
         if follows_links { libc::RESOLVE_NO_MAGICLINKS } else { libc::RESOLVE_NO_SYMLINKS };
-    let how = How { flags: flags as u32 as u64, mode: mode.into(), resolve };
-    // SAFETY: the kernel only reads the path and the rules.
-    let fd =
-        unsafe { sys!(SYS_openat2, directory, path.as_ptr(), &raw const how, size_of::<How>()) }?;
+    let fd = kernel::open_with_rules(directory, path, flags, mode, resolve)?.release() as usize;
     let ends_as_named =
         || flags & O_NOFOLLOW != 0 && !screening::may_name_mount_point(path.to_bytes());
     descriptors::remember_foreign(fd as i32, !follows_links || ends_as_named());

@@ -155,7 +155,8 @@ impl RingRequest {
             let operand = operand.with(libc::AT_EMPTY_PATH as usize);
             operand.locate(&call).is_some_and(|location| {
                 // The kernel finds an absolute path through FUSE, in its own time.
-                let is_absolute = location.path().to_bytes().starts_with(b"/");
+                let is_absolute =
+                    location.path().to_bytes().starts_with(b"/") && !location.is_rewritten();
                 location.target().is_some() && !(is_absolute && mount_point::is_on_fuse())
             })
         };

@@ -11,6 +11,7 @@ use mayfly_protocol::{Errno, Ino};
 use super::names;
 use crate::client::{self, Stop, Target};
 use crate::files::{descriptors, pins, placeholder};
+use crate::paths::in_place;
 use crate::paths::location::Location;
 use crate::paths::operand::Operand;
 use crate::paths::route::{self, Outcome};
@@ -154,7 +155,7 @@ fn path_in_mount(call: &Call) -> Option<Text> {
         true => placeholder::parse(path),
         false => placeholder::identify(path),
     }?;
-    client::path_of(ino).ok().filter(|path| FAMILY.len() + path.len() < ADDRESS_BYTES_MAX)
+    in_place::path_of(ino).ok().filter(|path| FAMILY.len() + path.len() < ADDRESS_BYTES_MAX)
 }
 
 /// `getsockname` and `getpeername`.

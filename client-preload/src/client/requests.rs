@@ -36,7 +36,7 @@ pub(crate) fn offset_in(reply: Reply) -> Result<u64> {
     }
 }
 
-/// The absolute path by which programs know an inode.
+/// An inode's absolute path in the mount.
 pub(crate) fn path_of(ino: Ino) -> Result<Text> {
     let mut path = Text::of(&[settings::get().mount.to_bytes()])?;
     if ino != Ino::ROOT {

@@ -17,6 +17,10 @@ pub(crate) struct Totals {
     read_bytes: AtomicU64,
     opens: AtomicU64,
     waited_ns: AtomicU64,
+    source_read_bytes: AtomicU64,
+    source_opens: AtomicU64,
+    /// Stands for the range that was mapped last.
+    last_mapped: AtomicU64,
     /// The file that was read last, and how much of it since another one was.
     run_ino: AtomicU64,
     run_bytes: AtomicU64,
@@ -29,10 +33,24 @@ impl Totals {
             self.run_ino.store(ino.0, Relaxed);
         }
         self.run_bytes.fetch_add(bytes as u64, Relaxed);
+        if ino.is_from_source() {
+            self.source_read_bytes.fetch_add(bytes as u64, Relaxed);
+        }
         self.add(&self.read_bytes, bytes as u64, BATCH_READ_BYTES);
     }
 
-    pub(crate) fn count_native_open(&self) {
+    /// A mapped range counts as read. Loaders of models map a file twice, and read it once.
+    pub(crate) fn count_mapped(&self, ino: Ino, offset: u64, bytes: u64) {
+        let range = ino.0 ^ offset.rotate_left(16) ^ bytes.rotate_left(32);
+        if self.last_mapped.swap(range, Relaxed) != range {
+            self.count_native_read(ino, bytes as usize);
+        }
+    }
+
+    pub(crate) fn count_native_open(&self, ino: Ino) {
+        if ino.is_from_source() {
+            self.source_opens.fetch_add(1, Relaxed);
+        }
         self.add(&self.opens, 1, BATCH_OPENS);
     }
 
@@ -56,9 +74,16 @@ impl Totals {
 
     pub(crate) fn flush(&self) {
         let Some(shared_cache) = attach::mapped_shared_cache() else { return };
-        shared_cache.totals.native_read_bytes.fetch_add(self.read_bytes.swap(0, Relaxed), Relaxed);
-        shared_cache.totals.native_opens.fetch_add(self.opens.swap(0, Relaxed), Relaxed);
-        shared_cache.totals.waited_ns.fetch_add(self.waited_ns.swap(0, Relaxed), Relaxed);
+        let totals = &shared_cache.totals;
+        for (total, own) in [
+            (&totals.native_read_bytes, &self.read_bytes),
+            (&totals.native_opens, &self.opens),
+            (&totals.source_read_bytes, &self.source_read_bytes),
+            (&totals.source_opens, &self.source_opens),
+            (&totals.waited_ns, &self.waited_ns),
+        ] {
+            total.fetch_add(own.swap(0, Relaxed), Relaxed);
+        }
         self.end_run();
     }
 }

@@ -5,11 +5,12 @@
 //! is meant to leave this instance and is left alone.
 
 use mayfly_protocol::Errno;
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE};
+use mayfly_protocol::layout::{IN_PLACE_VARIABLE, MOUNT_VARIABLE, NODE_DIR_VARIABLE};
 
 use super::auditor::{self, AUDIT_VARIABLE, TUNABLE, TUNABLES_VARIABLE};
 use super::program::Service;
 use crate::client::attach;
+use crate::paths::in_place;
 use crate::process::fork::{self, PROCESS};
 use crate::process::settings::{self, LOCKER_VARIABLE, PRELOAD_VARIABLE, libraries, value_of};
 use crate::sys::kernel::{self, Result};
@@ -18,7 +19,7 @@ use crate::sys::text::Text;
 
 /// The longest entry that Linux passes on.
 const ENTRY_BYTES_MAX: usize = 128 << 10;
-const ADDED_MAX: usize = 6;
+const ADDED_MAX: usize = 7;
 
 /// A list of strings as exec takes it. A null pointer ends it, or stands for an empty list.
 #[derive(Clone, Copy)]
@@ -54,6 +55,8 @@ pub(crate) struct Environment {
     /// The child will not be a client of this node's daemon.
     pub(crate) leaves_node: bool,
     pub(crate) leaves_mount: bool,
+    /// It is to see the real folders beneath this process's views.
+    pub(crate) leaves_views: bool,
 }
 
 impl Environment {
@@ -62,8 +65,10 @@ impl Environment {
         let (node, mount) = (given.value(NODE_DIR_VARIABLE), given.value(MOUNT_VARIABLE));
         let leaves_node = node.is_some_and(|node| node != own.node_dir);
         let leaves_mount = node == Some(b"") || leaves_node && mount != Some(own.mount.to_bytes());
-        let mut child =
-            Environment { given, added: [const { None }; ADDED_MAX], leaves_node, leaves_mount };
+        let views = given.value(IN_PLACE_VARIABLE);
+        let leaves_views = views.map_or(leaves_node, |views| views != own.in_place);
+        let added = [const { None }; ADDED_MAX];
+        let mut child = Environment { given, added, leaves_node, leaves_mount, leaves_views };
         let audited = service.filter(|service| !leaves_node && child.needs_auditor(service));
         let auditor = audited.map(|service| auditor::for_loader(&service.loader)).transpose()?;
         child.list_library(AUDIT_VARIABLE, auditor::is_shim, auditor.as_deref())?;
@@ -82,6 +87,9 @@ impl Environment {
         if mount.is_none() {
             child.add(MOUNT_VARIABLE, own.mount.to_bytes())?;
         }
+        if views.is_none() && in_place::has_views() {
+            child.add(IN_PLACE_VARIABLE, own.in_place)?;
+        }
         if PROCESS.locked_files.may_hold_any() && !fork::is_vfork_child() {
             let id = Text::numbered(b"", kernel::query(libc::SYS_getpid).into())?;
             child.add(LOCKER_VARIABLE, &id)?;
@@ -94,7 +102,8 @@ impl Environment {
         let looks_inside = service.links_into_mount
             || auditor::lists_mount(value("LD_LIBRARY_PATH"), false)
             || auditor::names_mount(value(PRELOAD_VARIABLE), false);
-        looks_inside && !attach::has_fuse()
+        // FUSE does not show a view at its real path.
+        looks_inside && (in_place::has_views() || !attach::has_fuse())
     }
 
     fn add(&mut self, name: &'static str, value: &[u8]) -> Result<()> {

@@ -20,13 +20,15 @@ pub(crate) struct Invocation {
     pub(crate) service: Option<Service>,
     /// It is known to be a program that cannot load the shim.
     pub(crate) unservable: bool,
+    /// And it would lose no privileges in a user namespace.
+    pub(crate) takes_namespace: bool,
     /// Some file on the way is in the mount, or was reached through it.
     pub(crate) served: bool,
 }
 
 /// The name by which an interpreter finds its script.
 fn script_name(location: &Location) -> Result<Text> {
-    let path = location.path().to_bytes();
+    let path = location.given().to_bytes();
     if location.directory == libc::AT_FDCWD || path.starts_with(b"/") {
         return Text::of(&[path]);
     }
@@ -49,6 +51,7 @@ impl Invocation {
                 }
                 self.service = current.service();
                 self.unservable = self.service.is_none() && current.is_elf();
+                self.takes_namespace = self.unservable && !current.gains_privileges();
                 self.path = current.runnable_path()?.or(self.path.take());
                 return Ok(());
             };

@@ -5,4 +5,5 @@ mod elf;
 pub(crate) mod environment;
 pub(crate) mod invocation;
 pub(crate) mod launch;
+pub(crate) mod namespace;
 pub(crate) mod program;

@@ -123,14 +123,17 @@ impl Program {
     pub(crate) fn service(&self) -> Option<Service> {
         let read = |into: &mut [u8], offset| self.read(into, offset);
         let elf = Elf::new(&self.head, &read).filter(|elf| !elf.is_go())?;
-        let loader = elf.glibc_loader().filter(|_| self.is_inside() || !self.gains_privileges())?;
+        let loader = elf.glibc_loader().filter(|_| !self.gains_privileges())?;
         let links_into_mount = elf.links_into_mount(self.is_inside()) == Some(true);
         Some(Service { loader, links_into_mount })
     }
 
     /// ld.so ignores `LD_PRELOAD` in a program that does.
-    fn gains_privileges(&self) -> bool {
+    pub(super) fn gains_privileges(&self) -> bool {
         const CAPABILITIES: &CStr = c"security.capability";
+        if self.is_inside() {
+            return false;
+        }
         let Ok(stat) = kernel::stat_at(self.fd.0, c"") else { return true };
         let uid = kernel::query(libc::SYS_getuid);
         stat.st_mode & libc::S_ISUID != 0 && stat.st_uid != uid

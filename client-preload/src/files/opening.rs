@@ -52,7 +52,7 @@ pub(crate) fn open_inside(target: Target, flags: i32, mode: u32) -> Result<Opene
     if only_reads(flags)
         && let Some(opened) = open_natively(target, flags)
     {
-        client::totals().count_native_open();
+        client::totals().count_native_open(opened.attr.ino);
         return Ok(opened);
     }
     if !creates(flags) {

@@ -10,6 +10,7 @@ use core::ops::Range;
 use mayfly_protocol::limits::SYMLINK_DEPTH_MAX;
 use mayfly_protocol::{Errno, Ino};
 
+use super::in_place::{self, Way};
 use super::proc_links::{inode_behind, is_link_to_elsewhere, process_link};
 use super::screening::{is_plainly_outside, trim_end};
 use super::{mount_point, origin, working_directory};
@@ -30,6 +31,8 @@ pub(crate) struct Location<'a> {
     pub(crate) is_entry: bool,
     /// The inode that the path starts from once this many bytes are skipped.
     inside: Option<(Ino, usize)>,
+    /// It is known to stay outside.
+    is_plain: bool,
     links: usize,
 }
 
@@ -37,20 +40,54 @@ impl<'a> Location<'a> {
     /// An empty path names `directory` itself.
     #[inline(always)]
     pub(crate) fn new(directory: i32, path: &'a CStr, follow: bool) -> Location<'a> {
+        Location::of_entry(directory, path, follow, false)
+    }
+
+    #[inline(always)]
+    pub(super) fn of_entry(
+        directory: i32,
+        path: &'a CStr,
+        follow: bool,
+        is_entry: bool,
+    ) -> Location<'a> {
         let mut location = Location {
             directory,
             given: path,
             rewritten: None,
             follow,
-            is_entry: false,
+            is_entry,
             inside: None,
+            is_plain: false,
             links: 0,
         };
         let settings = settings::get();
         if settings.is_auditor || !is_plainly_outside(path.to_bytes(), settings.mount.to_bytes()) {
             location.inside = location.guess();
         }
+        location.enter_view();
         location
+    }
+
+    /// Takes the way into a folder that is served in place, if the path has one.
+    #[inline(always)]
+    fn enter_view(&mut self) {
+        if !in_place::has_views() || self.inside.is_some() || self.path().is_empty() {
+            return;
+        }
+        let follows_last = self.follow || !self.is_entry && self.path().to_bytes().ends_with(b"/");
+        match in_place::find_way(self.directory, self.path(), follows_last) {
+            Way::Into(path) => {
+                self.inside = settings::below_mount(&path).map(|skip| (Ino::ROOT, skip));
+                self.rewritten = Some(path);
+            }
+            Way::Plain => self.is_plain = true,
+            Way::Other => {}
+        }
+    }
+
+    /// The path as the program has given it.
+    pub(crate) fn given(&self) -> &CStr {
+        self.given
     }
 
     pub(crate) fn path(&self) -> &CStr {
@@ -127,7 +164,8 @@ impl<'a> Location<'a> {
             return Err(Errno::ELOOP);
         }
         self.rewritten = Some(path);
-        self.inside = self.guess();
+        (self.inside, self.is_plain) = (self.guess(), false);
+        self.enter_view();
         Ok(())
     }
 
@@ -151,7 +189,7 @@ impl<'a> Location<'a> {
         if self.inside.is_some() {
             return true;
         }
-        if is_link_to_elsewhere(self.path().to_bytes()) {
+        if self.is_plain || is_link_to_elsewhere(self.path().to_bytes()) {
             return false;
         }
         let mut trial = Location { rewritten: None, ..*self };

@@ -1,5 +1,6 @@
 //! Decides which side of the mount a path is on, and sends its call there.
 
+pub(crate) mod in_place;
 pub(crate) mod location;
 pub(crate) mod mount_point;
 pub(crate) mod operand;

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
 
-use super::working_directory;
+use super::{in_place, working_directory};
 use crate::client::attach;
 use crate::files::descriptors::{self, Descriptor};
 use crate::files::{device, placeholder};
@@ -48,7 +48,10 @@ fn identity() -> Option<(u64, u64)> {
 /// `/proc/self/cwd` would still end at a placeholder, if those are in the mount.
 #[inline(always)]
 pub(crate) fn kernel_finds_way() -> bool {
-    is_on_fuse() && working_directory::get().is_none() && !descriptors::has_stream_in_mount()
+    !in_place::has_views()
+        && is_on_fuse()
+        && working_directory::get().is_none()
+        && !descriptors::has_stream_in_mount()
 }
 
 #[inline(always)]

@@ -3,8 +3,7 @@
 use mayfly_patcher::Call;
 
 use super::location::Location;
-use super::mount_point;
-use super::screening;
+use super::{mount_point, screening};
 use crate::files::descriptors::{self, fact};
 use crate::sys::memory;
 
@@ -116,9 +115,7 @@ impl Operand {
                 memory::path(address).ok().filter(|path| self.may_be_empty || !path.is_empty())?
             }
         };
-        let mut location = Location::new(self.directory, path, self.follow);
-        location.is_entry = self.is_entry;
-        Some(location)
+        Some(Location::of_entry(self.directory, path, self.follow, self.is_entry))
     }
 
     /// The call, with its path replaced by what the location has come to.

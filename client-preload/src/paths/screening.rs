@@ -2,7 +2,7 @@
 
 use core::ffi::CStr;
 
-use super::working_directory;
+use super::{in_place, working_directory};
 use crate::files::descriptors;
 use crate::process::settings;
 use crate::sys::memory;
@@ -59,6 +59,7 @@ pub(super) fn starts_outside(directory: i32, address: usize) -> bool {
         return false;
     };
     !settings.is_auditor
+        && !in_place::has_views()
         && match memory::peek::<8>(address) {
             Some(start @ [b'/', ..]) => {
                 is_ordinary(&start)
@@ -76,7 +77,8 @@ fn is_outside(directory: i32) -> bool {
     }
 }
 
-/// Whether the path at `address` is one name in a directory outside, and not the mount's. Only a
+/// Whether the path at `address` is one name in a directory outside, and not the mount's or a view's.
+/// Only a
 /// link of that name can then lead in.
 #[inline(always)]
 pub(super) fn is_name_outside(directory: i32, address: usize) -> bool {
@@ -84,7 +86,10 @@ pub(super) fn is_name_outside(directory: i32, address: usize) -> bool {
     let mount_name = settings::get().mount_name;
     // The last byte settles most names without a function call.
     let is_mount_name = name.last() == mount_name.last() && name == mount_name;
-    !matches!(name, b"" | b"." | b"..") && !is_mount_name && is_outside(directory)
+    !matches!(name, b"" | b"." | b"..")
+        && !is_mount_name
+        && !(in_place::has_views() && in_place::is_view_name(name))
+        && is_outside(directory)
 }
 
 /// Whether a path is relative to something outside, and does not pass the mount's name.

@@ -5,10 +5,11 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::SeqCst;
 
-use mayfly_protocol::layout::Placeholder;
+use mayfly_protocol::layout::{IN_PLACE_DIR, Placeholder};
 use mayfly_protocol::message::Request;
 use mayfly_protocol::{Errno, Ino};
 
+use super::in_place;
 use crate::client::{self, Target, attach};
 use crate::files::placeholder;
 use crate::process::{fork, settings};
@@ -52,6 +53,9 @@ fn find() -> Option<Ino> {
     let found = match path {
         Ok(path) => match settings::below_mount(&path) {
             Some(skip) => return really_in_mount(&path[skip..]),
+            None if in_place::covers(&path) => {
+                return really_in_mount(&Text::of(&[IN_PLACE_DIR.as_bytes(), &path]).ok()?);
+            }
             None => placeholder::identify(&path),
         },
         Err(Errno::ENOENT) => placeholder::behind_link(c"/proc/thread-self/cwd"),
@@ -60,7 +64,8 @@ fn find() -> Option<Ino> {
     found.filter(|(kind, _)| *kind == Placeholder::Directory).map(|(_, ino)| ino)
 }
 
-/// The kernel's working directory is the mount's own directory, or one that FUSE serves.
+/// The kernel's working directory is the mount's own directory, one that FUSE serves, or the real
+/// one beneath a view.
 fn really_in_mount(path: &[u8]) -> Option<Ino> {
     if path.is_empty() {
         return Some(Ino::ROOT);
@@ -76,6 +81,18 @@ pub(crate) fn enter(ino: Ino) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn leave_view() {
+    if let Some(Ok(path)) = get().map(client::path_of) {
+        enter_real(&path);
+    }
+}
+
+/// Goes to the real folder beneath a view, if `path` is in one. Returns whether it has.
+fn enter_real(path: &[u8]) -> bool {
+    let real = in_place::real_path(path).and_then(|real| Text::of(&[real]).ok());
+    real.is_some_and(|real| kernel::change_dir(real.c_str()).is_ok())
+}
+
 /// Gives a program that the shim cannot serve the best working directory there is.
 ///
 /// Without FUSE that is a removed directory: what the program tried to create in a placeholder
@@ -83,8 +100,12 @@ pub(crate) fn enter(ino: Ino) -> Result<()> {
 /// name.
 pub(crate) fn prepare_for_unserved() -> Result<()> {
     let Some(ino) = get() else { return Ok(()) };
+    let path = client::path_of(ino);
+    if path.as_deref().is_ok_and(enter_real) {
+        return Ok(());
+    }
     if attach::has_fuse()
-        && let Ok(path) = client::path_of(ino)
+        && let Ok(path) = path
     {
         return kernel::change_dir(path.c_str());
     }

@@ -5,7 +5,9 @@
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_char, c_int, c_void};
 
-use mayfly_protocol::layout::{MOUNT_VARIABLE, NODE_DIR_VARIABLE, is_shim};
+use mayfly_protocol::layout::{
+    IN_PLACE_BYTES_MAX, IN_PLACE_VARIABLE, MOUNT_VARIABLE, NODE_DIR_VARIABLE, is_shim,
+};
 
 use crate::sys::kernel;
 use crate::sys::text::{Text, skip_slashes};
@@ -15,7 +17,7 @@ const TRACE_VARIABLE: &str = "MAYFLY_TRACE";
 /// Holds the id of a process that had `fcntl` locks when it last called exec.
 pub(crate) const LOCKER_VARIABLE: &str = "MAYFLY_LOCKER";
 
-const STRING_BYTES_MAX: usize = 16 << 10;
+const STRING_BYTES_MAX: usize = (16 << 10) + IN_PLACE_BYTES_MAX;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
@@ -24,6 +26,8 @@ pub(crate) struct Settings {
     /// The last component of the mount's path.
     pub(crate) mount_name: &'static [u8],
     pub(crate) node_dir: &'static [u8],
+    /// As [`IN_PLACE_VARIABLE`] lists them; empty if nothing is served in place.
+    pub(crate) in_place: &'static [u8],
     /// The path by which `LD_PRELOAD` names this library.
     pub(crate) shim: &'static [u8],
     /// This copy of the shim was loaded through `LD_AUDIT`.
@@ -43,6 +47,7 @@ static SETTINGS: SetOnce<Settings> = SetOnce(UnsafeCell::new(Settings {
     mount: c"",
     mount_name: b"",
     node_dir: b"",
+    in_place: b"",
     shim: b"",
     is_auditor: false,
     trace: c"",
@@ -109,6 +114,7 @@ impl Settings {
             mount,
             mount_name: mount.to_bytes().rsplit(|&byte| byte == b'/').next()?,
             node_dir: keep(absolute(NODE_DIR_VARIABLE)?)?.to_bytes(),
+            in_place: keep(absolute(IN_PLACE_VARIABLE).unwrap_or_default())?.to_bytes(),
             shim: shim.to_bytes(),
             is_auditor: !saw_program,
             trace: keep(environment.get(TRACE_VARIABLE).filter(|&on| on != b"0").unwrap_or(b""))?,

@@ -57,6 +57,29 @@ pub(crate) fn open_at(directory: i32, path: &CStr, flags: i32, mode: u32) -> Res
     unsafe { sys!(SYS_openat, directory, path.as_ptr(), flags, mode) }.map(|fd| Fd(fd as i32))
 }
 
+/// The argument of `openat2`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct How {
+    pub(crate) flags: u64,
+    pub(crate) mode: u64,
+    pub(crate) resolve: u64,
+}
+
+#[inline(always)]
+pub(crate) fn open_with_rules(
+    directory: i32,
+    path: &CStr,
+    flags: i32,
+    mode: u32,
+    resolve: u64,
+) -> Result<Fd> {
+    let how = How { flags: flags as u32 as u64, mode: mode.into(), resolve };
+    // SAFETY: the kernel only reads the path and the rules.
+    unsafe { sys!(SYS_openat2, directory, path.as_ptr(), &raw const how, size_of::<How>()) }
+        .map(|fd| Fd(fd as i32))
+}
+
 /// Opens a file for the shim's own passing use.
 pub(crate) fn open(path: &CStr, flags: i32) -> Result<Fd> {
     open_at(libc::AT_FDCWD, path, flags | libc::O_CLOEXEC, 0o600)

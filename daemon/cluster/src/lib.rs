@@ -9,4 +9,6 @@ mod placement;
 
 pub use layout::{ChunkMap, Layout};
 pub use map::{ClusterMap, Epoch};
-pub use placement::{FIRST_NAME_HASH, Placement, in_dataset, name_hash, next_dataset_id};
+pub use placement::{
+    FIRST_NAME_HASH, Placement, imported_id, in_dataset, is_imported, name_hash, next_dataset_id,
+};

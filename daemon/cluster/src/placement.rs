@@ -12,17 +12,24 @@ use crate::layout::{ChunkMap, Layout};
 pub const FIRST_NAME_HASH: u64 = 2;
 const NAME_HASH_BITS: u32 = 62;
 
-/// Set in the id of everything in a dataset. A server would have to make 2^47 inodes to get there.
-const DATASET_MARK: u64 = 1 << 47;
-
 /// Whether an inode is part of a dataset, of which no server has records.
 pub fn in_dataset(ino: Ino) -> bool {
-    ino.0 & DATASET_MARK != 0
+    ino.0 & Ino::DATASET_MARK != 0
+}
+
+/// Whether an inode was made for something that a buffer's source had.
+pub fn is_imported(ino: Ino) -> bool {
+    ino.0 & (Ino::DATASET_MARK | Ino::IMPORTED_MARK) == Ino::IMPORTED_MARK
+}
+
+/// The id for such an inode, from one that its owner has given out.
+pub fn imported_id(ino: Ino) -> Ino {
+    Ino(ino.0 | Ino::IMPORTED_MARK)
 }
 
 /// The id that a path of a dataset gets if another has taken `ino`.
 pub fn next_dataset_id(ino: Ino) -> Ino {
-    Ino::new(ino.partition(), DATASET_MARK | ((ino.0 + 1) % DATASET_MARK))
+    Ino::new(ino.partition(), Ino::DATASET_MARK | ((ino.0 + 1) % Ino::DATASET_MARK))
 }
 
 /// A name's place in its directory. One more than it still fits a positive `off_t`.
@@ -60,7 +67,7 @@ impl Placement {
     /// The id that a path of a dataset gets unless another has taken it. It names the path's owner.
     pub fn dataset_id(self, dataset: Ino, path: &[u8]) -> Ino {
         let hash = name_hash(dataset, path);
-        Ino::new(self.name_by_hash(hash), DATASET_MARK | (hash % DATASET_MARK))
+        Ino::new(self.name_by_hash(hash), Ino::DATASET_MARK | (hash % Ino::DATASET_MARK))
     }
 
     pub fn chunks(self, ino: Ino, layout: Layout) -> ChunkMap {

@@ -42,6 +42,15 @@ pub struct Ino(pub u64);
 impl Ino {
     /// The top directory of the mount.
     pub const ROOT: Ino = Ino(1);
+    /// Set in the id of all that is in a dataset.
+    pub const DATASET_MARK: u64 = 1 << 47;
+    /// Set in the id of what a buffer has had from its source. No server makes 2^46 inodes.
+    pub const IMPORTED_MARK: u64 = 1 << 46;
+
+    /// Whether the inode has come from the source of a dataset or a buffer.
+    pub fn is_from_source(self) -> bool {
+        self.0 & (Ino::DATASET_MARK | Ino::IMPORTED_MARK) != 0
+    }
 
     /// The id of the `serial`th inode made in `partition`.
     pub fn new(partition: Partition, serial: u64) -> Ino {

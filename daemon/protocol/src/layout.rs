@@ -11,6 +11,13 @@ pub const MOUNT_VARIABLE: &str = "MAYFLY_MOUNT";
 /// The variable that holds the node directory's path.
 pub const NODE_DIR_VARIABLE: &str = "MAYFLY_NODE_DIR";
 
+/// The variable that lists the real paths of what is served in place. Two slashes stand between one
+/// path's last name and the next one's first, which no real path has within it.
+pub const IN_PLACE_VARIABLE: &str = "MAYFLY_IN_PLACE";
+/// At the top of the mount: has what is served in place, each at its real path.
+pub const IN_PLACE_DIR: &str = ".in-place";
+/// The longest value of [`IN_PLACE_VARIABLE`].
+pub const IN_PLACE_BYTES_MAX: usize = 8 << 10;
 /// The name of every instance's copy of the shim.
 pub const SHIM_FILE: &str = "libmayfly.so";
 
@@ -34,6 +41,9 @@ pub const SESSION_DIR: &str = "sessions";
 pub const PLAN_DIR: &str = "plans";
 /// In the node directory: a link to each program that ran with neither the shim nor FUSE.
 pub const UNSERVED_DIR: &str = "unserved";
+
+/// In the node directory: present if a process can make a user namespace, and mount in it.
+pub const NAMESPACES_FILE: &str = "namespaces";
 
 /// A read OFD lock on this byte says that a backing file or a session is in use.
 pub const IN_USE_BYTE: i64 = 0;

@@ -98,6 +98,9 @@ struct Bucket {
 pub struct ClientTotals {
     pub native_read_bytes: AtomicU64,
     pub native_opens: AtomicU64,
+    /// The part of those two that falls on files from a source.
+    pub source_read_bytes: AtomicU64,
+    pub source_opens: AtomicU64,
     /// Time spent waiting for the daemon.
     pub waited_ns: AtomicU64,
 }

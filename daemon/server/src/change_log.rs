@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use crate::api::{Binding, Change, ChangePage, GetTime, Name, ReadChanges, SetWatch};
+use crate::api::{Binding, Change, ChangePage, GetTime, Imported, Name, ReadChanges, SetWatch};
 use crate::routes::Routes;
 
 /// The watches of a daemon share one part in this many of its memory.
@@ -73,6 +73,10 @@ impl ChangeLog {
 
     pub(crate) fn log_content(self: &Rc<Self>, attr: &Attr) {
         self.log(|| Change::Content(attr.ino, attr.size));
+    }
+
+    pub(crate) fn log_imported(self: &Rc<Self>, imported: &Imported) {
+        self.log(|| Change::Imported(Box::new(imported.clone())));
     }
 
     fn log(self: &Rc<Self>, change: impl Fn() -> Change) {

@@ -89,7 +89,9 @@ impl ChunkServer {
     /// The bytes to send along with a small file's inode, if they are in memory.
     pub(crate) fn small_file(&self, inode: &Inode, reader: Rank) -> Option<Blocks> {
         let range = BlockRange::of_small_file(&inode.attr);
-        let range = range.filter(|_| reader != self.rpc.rank() && inode.mapper.is_none())?;
+        let range = range.filter(|_| {
+            reader != self.rpc.rank() && inode.mapper.is_none() && inode.stub.is_none()
+        })?;
         self.relays
             .refer(&range, reader)
             .is_none()

@@ -15,9 +15,9 @@ use crate::api::{GetSpace, RecallAll};
 use crate::change_log::{ChangeLog, ChangeSignal};
 use crate::chunks::ChunkServer;
 use crate::client::Ops;
-use crate::inodes::{Attributes, Directories, Holders, InodeTable, Inodes, Locks, Sizes};
+use crate::inodes::{Attributes, Directories, Holders, InodeTable, Inodes, Locks, Sizes, Stubs};
 use crate::intents::Intents;
-use crate::names::{Entries, JoinRelay, Namespace, Renames, Shards};
+use crate::names::{Entries, Imports, JoinRelay, Namespace, Renames, Shards};
 use crate::replication::{Replica, Replicator};
 use crate::routes::Routes;
 use crate::scrub::Scrubber;
@@ -75,7 +75,9 @@ impl Server {
         Locks::serve(routes, rpc, &table);
         let sizes =
             assemble!(Sizes { rpc, table, holders, chunks, replicator, changes }).serve(routes);
-        assemble!(Attributes { rpc, table, holders, directories, sizes, changes }).serve(routes);
+        let stubs = assemble!(Stubs { rpc, table, holders, sizes, changes }).serve(routes);
+        assemble!(Attributes { rpc, table, holders, directories, sizes, stubs, changes })
+            .serve(routes);
         let inodes = assemble!(Inodes { rpc, ops, table, holders, directories, sizes, chunks, intents; is_watching_orphans }).serve(routes);
 
         let shards = Shards::new(rpc, JoinRelay::new(routes, rpc), *memory_bytes);
@@ -83,6 +85,7 @@ impl Server {
         let namespace =
             assemble!(Namespace { rpc, ops, metadata, entries, inodes, chunks, intents })
                 .serve(routes);
+        assemble!(Imports { namespace, changes }).serve(routes);
         let renames =
             assemble!(Renames { rpc, ops, metadata, entries, namespace, intents; attempts })
                 .serve(routes);

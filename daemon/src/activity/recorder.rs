@@ -25,6 +25,8 @@ pub(crate) struct Recorder {
     vfs: Rc<Vfs>,
     read_files: Counter,
     read_bytes: Counter,
+    source_files: Counter,
+    source_bytes: Counter,
     written_files: Counter,
     written_bytes: Counter,
     fuse_waited_ns: Counter,
@@ -43,7 +45,7 @@ pub(crate) struct Timer {
 
 impl Recorder {
     pub(crate) fn new(vfs: &Rc<Vfs>) -> Recorder {
-        mayfly_base::assemble!(Recorder { vfs; read_files, read_bytes, written_files, written_bytes, fuse_waited_ns, operations, timeline, transfers })
+        mayfly_base::assemble!(Recorder { vfs; read_files, read_bytes, source_files, source_bytes, written_files, written_bytes, fuse_waited_ns, operations, timeline, transfers })
     }
 
     pub(crate) fn busy_files(&self) -> impl Iterator<Item = Traffic> {
@@ -93,12 +95,16 @@ impl Recorder {
         if attr.kind() == Kind::File && flags & libc::O_PATH == 0 {
             let reads = flags & libc::O_ACCMODE == libc::O_RDONLY;
             if reads { &self.read_files } else { &self.written_files }.add(1);
+            self.source_files.add((reads && attr.ino.is_from_source()).into());
         }
     }
 
     /// Counts bytes that the daemon has handed to a program.
     pub(crate) fn count_read(&self, ino: Ino, bytes: u64) {
         self.read_bytes.add(bytes);
+        if ino.is_from_source() {
+            self.source_bytes.add(bytes);
+        }
         self.vfs.shared_cache().busy_files.add_read(ino, bytes);
     }
 
@@ -124,6 +130,13 @@ impl Recorder {
         Activity {
             read,
             written: Totals { files: self.written_files.get(), bytes: self.written_bytes.get() },
+            read_of_sources: Totals {
+                files: self.source_files.get().saturating_add(native.source_opens.load(Relaxed)),
+                bytes: self
+                    .source_bytes
+                    .get()
+                    .saturating_add(native.source_read_bytes.load(Relaxed)),
+            },
             fetched_bytes: self.vfs.reader.fetched_bytes(),
             waited_seconds: Duration::from_nanos(waited_ns).as_secs_f64(),
             staged_in: self.transfers.staged_in.get(),

@@ -13,6 +13,8 @@ pub struct Activity {
     /// By programs. A file counts each time that it is opened for the purpose.
     pub read: Totals,
     pub written: Totals,
+    /// The part of `read` that falls on datasets, and on what buffers have had from their sources.
+    pub read_of_sources: Totals,
     /// What was brought from other nodes for those reads.
     pub fetched_bytes: u64,
     /// Summed over all threads.
@@ -56,6 +58,7 @@ impl Activity {
         Activity {
             read: totals(self.read, other.read),
             written: totals(self.written, other.written),
+            read_of_sources: totals(self.read_of_sources, other.read_of_sources),
             fetched_bytes: join(self.fetched_bytes, other.fetched_bytes),
             waited_seconds: (self.waited_seconds + sign * other.waited_seconds).max(0.0),
             staged_in: totals(self.staged_in, other.staged_in),

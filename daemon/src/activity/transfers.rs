@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use mayfly_base::Counter;
-use mayfly_staging::{Location, Outcome, Progress, Totals, printable};
+use mayfly_staging::{Location, Outcome, Progress, Totals, shown};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -69,7 +69,7 @@ impl Transfers {
     ) -> Watch<'a> {
         let status = Rc::new(RefCell::new(TransferStatus {
             kind,
-            path: printable(path),
+            path: shown(path),
             location: location.to_string(),
             state: TransferState::Running,
             done: Totals::default(),

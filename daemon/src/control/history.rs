@@ -12,7 +12,7 @@ use futures::stream::FuturesUnordered;
 use mayfly_protocol::Ino;
 use mayfly_protocol::busy_files::Traffic;
 use mayfly_rpc::{Call, Router, Rpc};
-use mayfly_staging::printable;
+use mayfly_staging::shown;
 use mayfly_vfs::Vfs;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -105,7 +105,7 @@ pub(super) async fn collect(rpc: &Rpc, vfs: &Vfs, span: Duration) -> History {
     let named = busiest(files.into_values(), FILES_SHOWN).into_iter().map(|file| async move {
         let path = timeout(SILENT, vfs.names.path_of(file.ino)).await.ok().and_then(Result::ok);
         let Traffic { read_bytes, written_bytes, .. } = file;
-        BusyFile { path: path.as_deref().map(printable), read_bytes, written_bytes }
+        BusyFile { path: path.as_deref().map(shown), read_bytes, written_bytes }
     });
     History { elapsed_seconds: span.as_secs_f64(), samples, busiest_files: join_all(named).await }
 }

@@ -24,10 +24,20 @@ pub struct Transfer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Verb {
     StageIn,
+    Unpack,
     AttachDataset,
+    AttachBuffer,
     StartDrain,
     StageOut,
     FinishDrain,
+    FinishBuffer,
+}
+
+impl Verb {
+    /// Whether it writes to its location, at once or in the course of the job.
+    pub fn goes_out(self) -> bool {
+        !matches!(self, Verb::StageIn | Verb::Unpack | Verb::AttachDataset)
+    }
 }
 
 pub(super) struct Transfers {
@@ -56,7 +66,7 @@ impl Transfers {
         let staging = &self.staging;
         let begun =
             |result: anyhow::Result<()>| result.err().map(Outcome::refused).unwrap_or_default();
-        if !matches!(verb, Verb::StageIn | Verb::AttachDataset)
+        if verb.goes_out()
             && let Err(error) =
                 staging.check_conflicts(path, location, options.manifest.as_deref()).await
         {
@@ -66,12 +76,15 @@ impl Transfers {
             Verb::AttachDataset => {
                 return begun(staging.attach_dataset(location, path, options).await);
             }
+            Verb::AttachBuffer => {
+                return begun(staging.attach_buffer(location, path, options).await);
+            }
             Verb::StartDrain => {
                 return begun(staging.start_drain(path, location, options).await);
             }
-            Verb::StageIn => TransferKind::StageIn,
+            Verb::StageIn | Verb::Unpack => TransferKind::StageIn,
             Verb::StageOut => TransferKind::StageOut,
-            Verb::FinishDrain => TransferKind::Drain,
+            Verb::FinishDrain | Verb::FinishBuffer => TransferKind::Drain,
         };
         let watch = self.recorder.watch(kind, path, location);
         let progress = |latest: &Progress| {
@@ -80,11 +93,16 @@ impl Transfers {
         };
         let mut outcome = if verb == Verb::StageIn {
             staging.stage_in(location, path, options, progress).await
+        } else if verb == Verb::Unpack {
+            staging.unpack(location, path, options, progress).await
         } else {
             let _turn = self.staging_out.lock().await;
             let mut outcome = commit_everywhere(&self.rpc).await;
             let copied = match verb {
                 Verb::StageOut => staging.stage_out(path, location, options, progress).await,
+                Verb::FinishBuffer => {
+                    staging.finish_buffer(path, location, options, progress).await
+                }
                 _ => staging.finish_drain(path, location, options, progress).await,
             };
             outcome.merge(copied);

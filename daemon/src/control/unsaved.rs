@@ -17,7 +17,7 @@ use mayfly_base::Result;
 use mayfly_protocol::{Ino, Kind, Rank};
 use mayfly_rpc::{Call, Router, Rpc};
 use mayfly_server::api::Inode;
-use mayfly_staging::{Totals, printable};
+use mayfly_staging::{Totals, shown};
 use mayfly_storage::metadata::{MetadataStore, Side};
 use mayfly_vfs::{Caller, Vfs};
 use serde::{Deserialize, Serialize};
@@ -162,7 +162,7 @@ impl UnsavedCounter {
                 if let Some(path) = self.unsaved_path(&saved, &inode, &mut directories).await {
                     unsaved.totals += Totals::file(inode.attr.size);
                     if unsaved.examples.len() < EXAMPLES_MAX {
-                        unsaved.examples.push(printable(&path));
+                        unsaved.examples.push(shown(&path));
                     }
                 }
             }

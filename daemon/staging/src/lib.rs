@@ -1,10 +1,11 @@
 //! Staging: copies between the file system and sources or destinations, spread over all daemons.
 //!
-//! [`Staging`] puts three parts together: `stage_in`, `writeback` and `dataset`. Each runs as a
-//! `job` on all daemons, and reaches the file system through `mount`, and a POSIX tree or S3
+//! [`Staging`] puts the parts together: `stage_in`, `unpack`, `writeback`, `dataset`, and `buffer`,
+//! which is made of the last two. A copy runs as a `job` on all daemons, and reaches the file system through `mount`, and a POSIX tree or S3
 //! through `external`. Locations and the checks of `preflight` need no daemon, so the command can
 //! refuse a mistake before it starts one.
 
+mod buffer;
 mod dataset;
 mod external;
 mod instance_paths;
@@ -20,6 +21,7 @@ mod settings;
 mod stage_in;
 #[cfg(test)]
 mod tests;
+mod unpack;
 mod writeback;
 
 pub use self::dataset::ScrubDatasets;
@@ -28,7 +30,8 @@ pub use self::instance_paths::InstancePaths;
 pub use self::location::{Location, Options};
 pub use self::preflight::{Unreachable, check_destination, check_source};
 pub use self::report::{
-    DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes, printable,
+    Checkpoint, DrainStatus, Failure, Outcome, Progress, Status, Totals, human_bytes, printable,
+    shown,
 };
 pub use self::service::Staging;
 pub use self::settings::Settings;

@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::paths::in_place;
+
 /// The space for failures in one outcome. Those beyond it are counted, and are in the daemons'
 /// logs.
 const FAILURE_BYTES_MAX: usize = 768 << 10;
@@ -115,6 +117,9 @@ pub struct Outcome {
     /// The directory at the destination in which the files of an incomplete copy wait for a retry.
     #[serde(default)]
     pub waiting: Option<String>,
+    /// Files of a buffer that somebody else has changed at its source too, and what became of those.
+    #[serde(default)]
+    pub conflicts: Vec<Failure>,
 }
 
 impl Outcome {
@@ -129,7 +134,7 @@ impl Outcome {
     }
 
     pub(crate) fn failure(path: &[u8], reason: impl std::fmt::Display) -> Outcome {
-        let failure = Failure { path: printable(path), reason: reason.to_string() };
+        let failure = Failure { path: shown(path), reason: reason.to_string() };
         tracing::warn!(path = failure.path, reason = failure.reason, "not staged");
         Outcome { failed: vec![failure], failed_count: 1, ..Outcome::default() }
     }
@@ -144,6 +149,7 @@ impl Outcome {
         self.waiting = self.waiting.take().or(other.waiting);
         extend_within_limit(&mut self.failed, other.failed);
         extend_within_limit(&mut self.unfinished, other.unfinished);
+        extend_within_limit(&mut self.conflicts, other.conflicts);
     }
 }
 
@@ -168,15 +174,18 @@ impl FromIterator<Outcome> for Outcome {
 }
 
 /// What staging is doing in the background on one node.
-#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Status {
-    /// Bytes that this node has read from the sources of datasets.
+    /// Bytes that this node has read from the sources of datasets and buffers.
     pub dataset_source_bytes: u64,
+    /// How often it has read the start of a file there, and for how long it was reading any.
+    pub dataset_source_files: u64,
+    pub dataset_source_seconds: f64,
     /// The drains that this node runs.
     pub drains: Vec<DrainStatus>,
 }
 
-#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct DrainStatus {
     pub path: String,
     pub destination: String,
@@ -189,6 +198,19 @@ pub struct DrainStatus {
     /// The first few files that were saved as a killed or failed writer left them.
     #[serde(default)]
     pub unfinished: Vec<Failure>,
+    /// The latest ones, oldest first.
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+/// Files that the job has written in one go.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Checkpoint {
+    /// From the drain's top.
+    pub path: String,
+    pub saved: Totals,
+    /// From its first open to its last write, and to its arrival at the destination.
+    pub held_seconds: f64,
+    pub arrived_seconds: f64,
 }
 
 /// A size for people: `1.5 GiB`.
@@ -200,6 +222,11 @@ pub fn human_bytes(bytes: u64) -> String {
             format!("{:.1} {}", bytes as f64 / 1024f64.powf(power.into()), UNITS[power as usize])
         }
     }
+}
+
+/// A path in the mount, for people. What is served in place goes by its real path.
+pub fn shown(path: &[u8]) -> String {
+    printable(in_place(path).unwrap_or(path))
 }
 
 /// A path on one line, with control characters and bytes that are not UTF-8 escaped.

@@ -11,14 +11,16 @@ use mayfly_rpc::Router;
 use mayfly_server::{ChangeSignal, Dependencies};
 use mayfly_vfs::Vfs;
 
+use crate::buffer::Buffers;
 use crate::dataset::Datasets;
 use crate::instance_paths::InstancePaths;
 use crate::job::Jobs;
 use crate::location::{Location, Options};
 use crate::mount::Mount;
-use crate::report::{Outcome, Progress, Status, printable};
+use crate::report::{Outcome, Progress, Status, printable, shown};
 use crate::settings::Settings;
 use crate::stage_in::StageIn;
+use crate::unpack;
 use crate::writeback::{Drains, Exporter, StageOut, WriteBacks, check_conflicts, locality};
 
 pub struct Staging {
@@ -27,6 +29,8 @@ pub struct Staging {
     stage_out: StageOut,
     drains: Rc<Drains>,
     datasets: Rc<Datasets>,
+    buffers: Rc<Buffers>,
+    settings: Rc<Settings>,
 }
 
 impl Staging {
@@ -44,12 +48,16 @@ impl Staging {
         let write_backs = assemble!(WriteBacks { mount, jobs, settings, memory_bytes });
         Exporter::serve(router, &mount, &jobs);
         locality::serve(router, &mount, &settings)?;
+        let drains = Drains::serve(router, &write_backs, changes);
+        let datasets = Datasets::load(router, &mount, &jobs, &settings, metadata, chunks)?;
         Ok(Staging {
             stage_in: StageIn::serve(router, &mount, &jobs, &settings),
-            drains: Drains::serve(router, &write_backs, changes),
             stage_out: StageOut::new(write_backs),
-            datasets: Datasets::load(router, &mount, &jobs, &settings, metadata, chunks)?,
+            buffers: Buffers::serve(router, &mount, &settings, &datasets, &drains),
+            drains,
+            datasets,
             mount,
+            settings,
         })
     }
 
@@ -63,7 +71,13 @@ impl Staging {
     }
 
     pub fn status(&self) -> Status {
-        Status { dataset_source_bytes: self.datasets.source_bytes(), drains: self.drains.status() }
+        let meter = self.datasets.meter();
+        Status {
+            dataset_source_bytes: meter.bytes.get(),
+            dataset_source_files: meter.files.get(),
+            dataset_source_seconds: meter.busy.get().as_secs_f64(),
+            drains: self.drains.status(),
+        }
     }
 
     /// Makes `path` a writable copy of `source`.
@@ -85,7 +99,40 @@ impl Staging {
         options: &Options,
     ) -> anyhow::Result<()> {
         let attached = self.datasets.attach(source, path, options).await;
-        attached.with_context(|| format!("cannot show {source} at {}", printable(path)))
+        attached.with_context(|| format!("cannot show {source} at {}", shown(path)))
+    }
+
+    /// Fills `path` with what is in an archive.
+    pub async fn unpack(
+        &self,
+        archive: &Location,
+        path: &[u8],
+        options: &Options,
+        progress: impl Fn(&Progress),
+    ) -> Outcome {
+        conclude(unpack::run(&self.mount, &self.settings, archive, path, options, progress).await)
+    }
+
+    /// Shows `source` at `path` for reading and writing, and from now on writes changes back.
+    pub async fn attach_buffer(
+        &self,
+        source: &Location,
+        path: &[u8],
+        options: &Options,
+    ) -> anyhow::Result<()> {
+        let attached = self.buffers.attach(source, path, options).await;
+        attached.with_context(|| format!("cannot show {source} at {}", shown(path)))
+    }
+
+    /// As [`Staging::finish_drain`], for a buffer.
+    pub async fn finish_buffer(
+        &self,
+        path: &[u8],
+        source: &Location,
+        options: &Options,
+        progress: impl Fn(&Progress),
+    ) -> Outcome {
+        conclude(self.buffers.finish(path, source, options, progress).await)
     }
 
     /// Refuses a copy of `path` of which any part would land in the mount, in scratch, or on a file
@@ -117,7 +164,7 @@ impl Staging {
         to: &Location,
         options: &Options,
     ) -> anyhow::Result<()> {
-        let started = self.drains.start(path, to, options).await;
+        let started = self.drains.start(path, to, options, None).await;
         started.with_context(|| format!("cannot drain {} to {to}", printable(path)))
     }
 
@@ -134,7 +181,7 @@ impl Staging {
         options: &Options,
         progress: impl Fn(&Progress),
     ) -> Outcome {
-        conclude(self.drains.finish(path, to, options, progress).await)
+        conclude(self.drains.finish(path, to, options, None, progress).await)
     }
 }
 

@@ -9,4 +9,6 @@ pub struct Settings {
     pub secret: [u8; 32],
     /// The same over this daemon's restarts, and different in another job.
     pub store_id: u64,
+    /// The job is over, and only what it has left in the pool is of interest.
+    pub is_rescue: bool,
 }

@@ -57,7 +57,7 @@ fn with_two(test: impl AsyncFnOnce(&Staging, &Vfs, &Path)) {
             let server = Server::load(&router, &dependencies).unwrap();
             let shared = Shared::map(&tempfile::tempfile().unwrap()).unwrap();
             let vfs = Vfs::load(&router, &dependencies, shared, 1).unwrap();
-            let settings = Settings { scratch, secret: [1; 32], store_id: 1 };
+            let settings = Settings { scratch, secret: [1; 32], store_id: 1, is_rescue: false };
             let staging =
                 Staging::load(&router, &dependencies, &vfs, server.change_signal(), settings);
             server.recover(&router).await;

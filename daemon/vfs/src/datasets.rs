@@ -23,6 +23,9 @@ pub trait DatasetSource {
     /// What a name leads to that is in a dataset, or is the top of one.
     fn lookup(self: Rc<Self>, name: Name) -> LocalBoxFuture<'static, Result<Described>>;
 
+    /// The name that stands in for one in a dataset, if that is the top of a buffer.
+    fn graft(&self, name: &Name) -> Option<Name>;
+
     /// An inode that has been looked up on this node.
     fn describe(&self, ino: Ino) -> Result<Described>;
 
@@ -36,12 +39,34 @@ pub trait DatasetSource {
 #[derive(Default)]
 pub(crate) struct Datasets {
     pub(crate) source: OnceCell<Weak<dyn DatasetSource>>,
-    /// Each with the directories that lead to it, as they were. Their names cannot change any more.
-    covered: RefCell<Vec<(Name, Vec<Inode>)>>,
+    /// Each with the directories that lead to it, as they were. Their names cannot change any more. A buffer covers no name.
+    covered: RefCell<Vec<(Option<Name>, Vec<Inode>)>>,
+    /// The directories that hold what is served in place, each with the path that it stands for.
+    exits: RefCell<Vec<(Ino, Vec<u8>)>>,
 }
 
 impl Datasets {
-    pub(crate) fn cover(&self, name: Name, ancestors: Vec<Inode>) {
+    pub(crate) fn add_exit(&self, directory: Ino, path: Vec<u8>) {
+        self.exits.borrow_mut().push((directory, path));
+    }
+
+    pub(crate) fn has_exits(&self) -> bool {
+        !self.exits.borrow().is_empty()
+    }
+
+    pub(crate) fn exit(&self, directory: Ino) -> Option<Vec<u8>> {
+        self.exits
+            .borrow()
+            .iter()
+            .find(|(exit, _)| *exit == directory)
+            .map(|(_, path)| path.clone())
+    }
+
+    pub(crate) fn graft(&self, name: &Name) -> Option<Name> {
+        in_dataset(name.directory).then(|| self.source().ok()?.graft(name))?
+    }
+
+    pub(crate) fn cover(&self, name: Option<Name>, ancestors: Vec<Inode>) {
         self.covered.borrow_mut().push((name, ancestors));
     }
 
@@ -50,7 +75,7 @@ impl Datasets {
     }
 
     fn is_covered(&self, name: &Name) -> bool {
-        self.covered.borrow().iter().any(|(covered, _)| covered == name)
+        self.covered.borrow().iter().any(|(covered, _)| covered.as_ref() == Some(name))
     }
 
     /// What a name leads to, if a dataset decides that.

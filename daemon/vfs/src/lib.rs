@@ -4,6 +4,7 @@
 //! From the top down: `ops` checks names and permissions and chooses calls, `io` moves bytes, and
 //! `cache` holds inodes, names and blocks until their owners recall them.
 
+mod buffers;
 mod cache;
 mod datasets;
 mod fronts;
@@ -13,6 +14,7 @@ mod ops;
 mod tests;
 mod vfs;
 
+pub use buffers::BufferSource;
 pub use cache::Origin;
 pub use datasets::{DatasetSource, Page};
 pub use fronts::{Change, Clients, Fronts, KernelLocks, PageCache, PageUse, Watchers};

@@ -10,14 +10,17 @@ use mayfly_rpc::Router;
 use mayfly_server::Dependencies;
 use mayfly_server::api::{Inode, Name};
 
-use crate::cache::{BlockCache, Cache, CachedInode, Evictor, Fetcher, Holds, Lookups};
+use crate::buffers::{BufferSource, Buffers};
+use crate::cache::{BlockCache, Cache, CachedInode, Evictor, Fetcher, Holds, Imports, Lookups};
 use crate::datasets::{DatasetSource, Datasets};
 use crate::fronts::Fronts;
 use crate::io::{
     Flusher, Mapper, Mappings, OpenWriters, Placer, Reader, Refresher, Sender, TwinScanner,
     Verifier, Writer,
 };
-use crate::ops::{Attributes, Caller, Files, Listings, LocalPaths, Locks, Names, Walk, WalkError};
+use crate::ops::{
+    Attributes, Caller, Files, Listings, LocalPaths, Locks, Names, Stubs, Walk, WalkError,
+};
 
 /// The file system as one node's programs see it.
 pub struct Vfs {
@@ -35,6 +38,7 @@ pub struct Vfs {
     evictor: Rc<Evictor>,
     flusher: Rc<Flusher>,
     datasets: Rc<Datasets>,
+    buffers: Rc<Buffers>,
 }
 
 impl Vfs {
@@ -59,18 +63,22 @@ impl Vfs {
         let fetcher = assemble!(Fetcher { rpc, datasets });
         let blocks =
             Rc::new(assemble!(BlockCache { cache, chunks, fetcher; fills, fetched_bytes }));
-        let lookups = Rc::new(assemble!(Lookups { rpc, cache, holds, blocks, datasets; reading }));
+        let buffers = Rc::<Buffers>::default();
+        let imports = Rc::new(assemble!(Imports { holds, buffers }));
+        let lookups =
+            Rc::new(assemble!(Lookups { rpc, cache, holds, blocks, datasets, imports; reading }));
 
         let refresher = assemble!(Refresher { rpc, cache, holds, blocks }).serve(router);
         let verifier = Rc::new(assemble!(Verifier { cache, blocks }));
         let placer = Rc::new(assemble!(Placer { rpc, cache; claimed, locks }));
-        let sender = Rc::new(assemble!(Sender { rpc, metadata, cache, holds, blocks, placer }));
+        let sender =
+            Rc::new(assemble!(Sender { rpc, metadata, cache, holds, blocks, placer, buffers }));
         let flusher =
             assemble!(Flusher { cache, holds, sender, refresher; buffered_bytes }).serve(router);
         let mapper = Rc::new(assemble!(Mapper { rpc, ops, chunks, cache, flusher, refresher }));
         let twins = Rc::new(assemble!(TwinScanner { chunks, cache, holds, flusher, refresher }));
         let mappings =
-            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, placer, twins, verifier; locks })
+            assemble!(Mappings { chunks, cache, holds, flusher, refresher, mapper, placer, twins, verifier, buffers; locks })
                 .serve(router);
         let reader = Rc::new(assemble!(Reader {
             chunks,
@@ -81,13 +89,16 @@ impl Vfs {
             mappings,
             verifier
         }));
-        let writer = assemble!(Writer { rpc, ops, cache, holds, flusher, refresher, mappings })
-            .serve(router);
+        let writer =
+            assemble!(Writer { rpc, ops, cache, holds, flusher, refresher, mappings, buffers })
+                .serve(router);
         let open_writers = assemble!(OpenWriters { rpc, cache, writer, run_id; unreported, opened, creating, is_reporting }).serve(router);
 
         let attributes =
             Rc::new(assemble!(Attributes { rpc, ops, cache, holds, writer, refresher }));
         let local_paths = Rc::new(assemble!(LocalPaths { cache, holds; paths }));
+        let listings = Rc::new(assemble!(Listings { rpc, datasets, imports }));
+        let stubs = Rc::new(assemble!(Stubs { rpc, holds, lookups, listings, buffers }));
         let names = Rc::new(assemble!(Names {
             local_paths,
             rpc,
@@ -96,6 +107,7 @@ impl Vfs {
             holds,
             lookups,
             datasets,
+            stubs,
             attributes,
             writer
         }));
@@ -110,9 +122,10 @@ impl Vfs {
             attributes,
             reader,
             writer,
-            open_writers
+            open_writers,
+            buffers
         }));
-        let listings = Rc::new(assemble!(Listings { rpc, datasets }));
+
         let locks = assemble!(Locks { rpc, cache, writer, refresher }).serve(router);
 
         if rpc.incarnation() > 1 {
@@ -133,6 +146,7 @@ impl Vfs {
             evictor,
             flusher,
             datasets,
+            buffers,
         }))
     }
 
@@ -165,7 +179,18 @@ impl Vfs {
     /// Leaves `name`, and all below it, to the dataset source. `ancestors` lead to it.
     pub fn attach_dataset(&self, name: Name, ancestors: Vec<Inode>) {
         self.cache.drop_name(&name);
-        self.datasets.cover(name, ancestors);
+        self.datasets.cover(Some(name), ancestors);
+    }
+
+    /// Has `source` serve the buffers, of which one lies in the last of `ancestors`.
+    pub fn attach_buffer(&self, source: Weak<dyn BufferSource>, ancestors: Vec<Inode>) {
+        _ = self.buffers.source.set(source);
+        self.datasets.cover(None, ancestors);
+    }
+
+    /// Makes a walk that comes to `directory` by `..` leave the mount, for this absolute path.
+    pub fn add_exit(&self, directory: Ino, path: Vec<u8>) {
+        self.datasets.add_exit(directory, path);
     }
 
     /// Call when [`PageCache::usage`](crate::PageCache::usage) has risen. Writers on the shim see

@@ -10,12 +10,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mayfly_daemon::activity::log;
 use mayfly_daemon::process::{Config, FuseMount, reclaimable_bytes};
+use mayfly_protocol::layout::NAMESPACES_FILE;
 
 use super::daemons::Daemons;
 use super::events::{Event, Events};
 use crate::agent::protocol::{KeeperReport, Order};
 use crate::host::network::ListenScope;
-use crate::host::{network, storage};
+use crate::host::{namespaces, network, storage};
 use crate::instance::kept::{Search, reclaim};
 use crate::instance::{Instance, Resources, Role, Route, Spec, cleanup};
 use crate::monitor::metrics_server;
@@ -109,6 +110,10 @@ pub(super) fn run(
     let without_fuse = daemons.await_ready(events)?.or(fuse.clone().err());
     if without_fuse.is_some() {
         resources.seal_mount()?;
+    } else if spec.transfers.in_place().next().is_some() && namespaces::are_usable() {
+        for node in &resources.record.nodes {
+            File::create(node.dir.join(NAMESPACES_FILE))?;
+        }
     }
     let in_job = spec.job.is_some() || matches!(spec.role, Role::Step { .. });
     if in_job && fuse == Ok(true) {

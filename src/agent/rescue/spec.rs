@@ -12,7 +12,7 @@ use super::options::RescueOptions;
 use super::survey::KeptResults;
 use crate::host::storage;
 use crate::instance::kept::{Description, Output};
-use crate::instance::{RescuedShare, Role, Route, Spec, Transfers, names};
+use crate::instance::{RescuedShare, Role, Route, Spec, Transfers, in_place, names};
 use crate::slurm::environment::this_node;
 use crate::ui::options::{Access, BARRIER_DEADLINE_DEFAULT, S3Options};
 
@@ -22,6 +22,7 @@ pub(super) fn transfers(description: &Description, options: &RescueOptions) -> R
     if !options.stage_out.is_empty() {
         let output = |[path, destination]: &[OsString; 2]| Output {
             is_drain: false,
+            is_buffer: false,
             path: path.clone(),
             destination: destination.clone(),
         };
@@ -34,10 +35,12 @@ pub(super) fn transfers(description: &Description, options: &RescueOptions) -> R
         });
         let is_alone = outputs.len() == 1;
         for output in &mut outputs {
-            output.destination = to.clone();
+            (output.destination, output.is_buffer) = (to.clone(), false);
             if !is_alone {
                 output.destination.push(if to.as_bytes().ends_with(b"/") { "" } else { "/" });
-                output.destination.push(&output.path);
+                let real = in_place::real_path(output.path.as_bytes());
+                let below = real.and_then(|real| real.strip_prefix("/").ok());
+                output.destination.push(below.map_or(&*output.path, Path::as_os_str));
             }
         }
     }
@@ -50,7 +53,11 @@ pub(super) fn transfers(description: &Description, options: &RescueOptions) -> R
     };
     transfers.inherit_s3(&Transfers::empty(&jobs_keys, None, &base));
     transfers.default_to(&description.s3_settings);
-    for Output { is_drain, path, destination } in outputs {
+    for Output { is_drain, is_buffer, path, destination } in outputs {
+        if is_buffer {
+            transfers.add_kept_buffer(&path, Location::parse(&destination, &base)?);
+            continue;
+        }
         let verb = if is_drain { Verb::StartDrain } else { Verb::StageOut };
         transfers.add(verb, &[path, destination], &base, &[mount_of(description)?])?;
     }

@@ -74,10 +74,11 @@ pub(crate) struct Description {
     pub(crate) end: Option<End>,
 }
 
-/// A `--stage-out` or a `--drain`, in the words of the command line.
+/// A `--stage-out`, `--drain` or `--buffer`, in the words of the command line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Output {
     pub(crate) is_drain: bool,
+    pub(crate) is_buffer: bool,
     pub(crate) path: OsString,
     pub(crate) destination: OsString,
 }
@@ -97,6 +98,7 @@ impl Description {
         let word = |it: &Location| it.path().map_or_else(|| it.to_string().into(), OsString::from);
         let outputs = spec.transfers.at_end().map(|(verb, transfer)| Output {
             is_drain: *verb != Verb::StageOut,
+            is_buffer: *verb == Verb::AttachBuffer,
             path: OsStr::from_bytes(if transfer.path.is_empty() { b"." } else { &transfer.path })
                 .to_owned(),
             destination: word(&transfer.location),

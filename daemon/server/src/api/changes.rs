@@ -6,8 +6,10 @@ use mayfly_rpc::{Call, Effect};
 use mayfly_storage::metadata::OpId;
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::files::Facts;
 use super::inode::Name;
 use super::names::Entry;
+use super::source::Stub;
 
 /// What a name leads to.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +46,30 @@ pub enum Change {
     Name(Name, Option<Binding>),
     /// An inode's bytes or attributes have changed, and this is its size.
     Content(Ino, u64),
+    Imported(Box<Imported>),
+}
+
+/// Says that a source had this inode's content. Write-back starts from these.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub struct Imported {
+    pub stub: Stub,
+    pub binding: Binding,
+    /// See [`Facts::version`].
+    pub version: u64,
+    pub rewrites: u32,
+    pub stamp: Stamp,
+}
+
+impl Imported {
+    pub(crate) fn new(stub: Stub, binding: Binding, facts: &Facts, stamp: Stamp) -> Imported {
+        Imported {
+            stub,
+            binding,
+            version: facts.version(),
+            rewrites: facts.history.rewrites,
+            stamp,
+        }
+    }
 }
 
 /// Starts or ends a watch. The reply is the server's time, from which on a new one has all.

@@ -11,6 +11,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::history::History;
 use super::inode::{Inode, Loss};
+use super::source::Stub;
 
 /// What a node has written since its last commit. It keeps this record until the owner has it.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default)]
@@ -198,12 +199,30 @@ pub struct Facts {
     pub layout: Layout,
     /// Why a write that had returned was lost.
     pub failed: Option<Errno>,
+    pub stub: Option<Box<Stub>>,
+    /// It takes space in the pool.
+    pub has_bytes: bool,
 }
 
 impl Facts {
     /// For a file of a dataset.
     pub fn unwritten(attr: Attr) -> Facts {
-        Facts { attr, history: History::default(), layout: Layout::Hashed, failed: None }
+        let (history, layout) = (History::default(), Layout::Hashed);
+        Facts { attr, history, layout, failed: None, stub: None, has_bytes: false }
+    }
+
+    pub(crate) fn of(inode: Inode) -> Facts {
+        let Inode { attr, history, layout, failed, stub, high_water, .. } = inode;
+        let failed = failed.map(|loss| loss.errno);
+        Facts { attr, history, layout, failed, stub, has_bytes: high_water > 0 }
+    }
+
+    /// Differs whenever a copy of the file would.
+    pub fn version(&self) -> u64 {
+        let Attr { ino, size, mtime_ns, mode, .. } = self.attr;
+        let History { began, rewrites, .. } = self.history;
+        let numbers = [ino.0, size, mtime_ns as u64, mode.into(), began, rewrites.into()];
+        xxhash_rust::xxh3::xxh3_64(numbers.map(u64::to_le_bytes).as_flattened())
     }
 }
 

@@ -26,6 +26,21 @@ impl History {
         History { began: now, changed: now, ..History::default() }
     }
 
+    /// For what a buffer's source had before any other change.
+    pub(crate) fn imported() -> History {
+        History { changed: 1, ..History::default() }
+    }
+
+    /// Whether it was imported, and has been neither written nor, as a directory, given attributes.
+    pub fn is_as_imported(&self) -> bool {
+        self.changed == History::imported().changed
+    }
+
+    /// From the latest writer's open to its last change.
+    pub fn writing(&self) -> std::ops::Range<Stamp> {
+        self.began.max(self.opened).min(self.changed)..self.changed
+    }
+
     /// `opened` is when its writer opened the file. It `rewrites` if it began below the old size.
     pub(crate) fn commit(&mut self, opened: Stamp, rewrites: bool, now: Stamp) {
         (self.changed, self.opened) = (now, self.opened.max(opened));

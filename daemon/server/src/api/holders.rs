@@ -10,6 +10,8 @@ pub enum Outdated {
     Attributes,
     /// Those, and the names.
     Names,
+    /// The file is to be evicted: the holder lets go unless it has it open.
+    Hold,
     /// The last name is gone: the holder lets go unless it has the file open.
     Existence,
 }

@@ -13,6 +13,7 @@ use mayfly_storage::metadata::{OpId, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::history::History;
+use super::source::Stub;
 
 /// A description carries no more links than this. A node caches only the names among them.
 const LINKS_DESCRIBED: usize = 4;
@@ -58,6 +59,8 @@ pub struct Inode {
     /// Writes that had returned, and were lost.
     pub failed: Option<Loss>,
     pub history: History,
+    /// Present while a buffer's source has its bytes, or may have more of its names.
+    pub stub: Option<Box<Stub>>,
 }
 
 impl Record for Inode {
@@ -103,6 +106,7 @@ impl Inode {
             mapper: None,
             failed: None,
             history: History::default(),
+            stub: None,
         }
     }
 
@@ -116,6 +120,22 @@ impl Inode {
 
     pub fn chunks(&self, placement: Placement) -> ChunkMap {
         placement.chunks(self.attr.ino, self.layout)
+    }
+
+    /// Makes the inode stand for what the source has now.
+    pub fn take_stub(&mut self, stub: Stub) {
+        let (attr, stat) = (&mut self.attr, &stub.stat);
+        (attr.mode, attr.ctime_ns) = (stat.mode, stat.ctime_ns);
+        (attr.atime_ns, attr.mtime_ns) = (stat.mtime_ns, stat.mtime_ns);
+        if stat.kind() == Kind::File {
+            (attr.size, attr.allocated) = (stat.size, stat.allocated);
+        }
+        self.stub = Some(Box::new(stub));
+    }
+
+    /// How far chunk owners may keep its bytes after a truncation.
+    pub(crate) fn kept_bytes(&self) -> u64 {
+        if self.stub.is_some() { 0 } else { self.attr.size }
     }
 
     /// The inode as other nodes get it.

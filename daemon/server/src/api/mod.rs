@@ -9,6 +9,8 @@ mod inode;
 mod locks;
 mod names;
 mod scrub;
+mod source;
+mod stubs;
 mod write_batch;
 
 pub use changes::*;
@@ -20,4 +22,6 @@ pub use inode::*;
 pub use locks::*;
 pub use names::*;
 pub use scrub::*;
+pub use source::*;
+pub use stubs::*;
 pub use write_batch::*;

@@ -188,6 +188,8 @@ impl Call for Install {
 pub(crate) struct Join {
     pub(crate) directory: Ino,
     pub(crate) members: Vec<Partition>,
+    /// The change is only an import, which leaves the times alone.
+    pub(crate) is_import: bool,
 }
 
 impl Call for Join {

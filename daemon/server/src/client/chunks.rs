@@ -9,14 +9,15 @@ use futures::future::join_all;
 use mayfly_base::{Error, Result, task};
 use mayfly_cluster::Layout;
 use mayfly_protocol::limits::CHUNK_BYTES;
-use mayfly_protocol::{Ino, Partition};
+use mayfly_protocol::{Errno, Ino, Partition};
 use mayfly_rpc::{Expiry, Rpc, Target};
 use mayfly_storage::chunks::{BlockRange, Extent};
 
-use super::paths::display_path;
+use super::paths::{display_path, fetch_inode};
 use super::relays::accept_offer;
 use crate::api::{
-    Commit, Fetch, FetchFromRelay, FetchOrRefer, Repair, Stored, WriteBatch, WriteExtents,
+    Commit, Fetch, FetchFromRelay, FetchOrRefer, ReadStub, Repair, Stored, Stub, WriteBatch,
+    WriteExtents,
 };
 
 /// A range's bytes, verified, without the holes at their end.
@@ -63,6 +64,26 @@ async fn fetch_again(
     match failure {
         Some(error) => Err(error),
         None => Err(report_corruption(rpc, owner, range).await),
+    }
+}
+
+/// As [`fetch`], for a file that was last known as this stub.
+pub async fn fetch_stub(rpc: &Rc<Rpc>, mut stub: Stub, range: &BlockRange) -> Result<Bytes> {
+    loop {
+        let call = ReadStub { stub: stub.clone(), range: range.clone() };
+        let error = match rpc.call(rpc.rank(), call).await {
+            Err(error) if error.errno == Errno::ESTALE => error,
+            read => return Ok(read?.unverified().bytes),
+        };
+        // Write-back may have moved the bytes, or had them loaded to make way.
+        let Some(inode) = fetch_inode(rpc, range.ino).await? else { return Err(error) };
+        match inode.stub {
+            None => {
+                return fetch(rpc, inode.chunks(rpc.placement()).owner(range.chunk), range).await;
+            }
+            Some(now) if *now == stub => return Err(error),
+            Some(now) => stub = *now,
+        }
     }
 }
 

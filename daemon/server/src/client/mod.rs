@@ -7,7 +7,7 @@ mod relays;
 mod rename;
 
 pub(crate) use chunks::report_corruption;
-pub use chunks::{fetch, repair, write_extents};
+pub use chunks::{fetch, fetch_stub, repair, write_extents};
 pub use ops::{OpGuard, Ops};
 pub use paths::trace_path;
 pub(crate) use paths::{display_name, display_path, fetch_inode, fetch_path};

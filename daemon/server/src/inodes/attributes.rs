@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure};
+use mayfly_cluster::is_imported;
 use mayfly_protocol::{Errno, Kind, SetTime};
 use mayfly_rpc::Rpc;
 use mayfly_storage::metadata::{Batch, Record, Side, Table};
@@ -12,6 +13,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::directories::Directories;
 use super::holders::Holders;
 use super::sizes::Sizes;
+use super::stubs::Stubs;
 use super::table::InodeTable;
 use crate::api::{
     Abandon, AnnounceWriter, Committed, Facts, GetFacts, GetXattrs, Inode, Outdated, SetAttr,
@@ -38,6 +40,7 @@ pub(crate) struct Attributes {
     pub(crate) holders: Rc<Holders>,
     pub(crate) directories: Rc<Directories>,
     pub(crate) sizes: Rc<Sizes>,
+    pub(crate) stubs: Rc<Stubs>,
     pub(crate) changes: Rc<ChangeLog>,
 }
 
@@ -58,10 +61,19 @@ impl Attributes {
         }
         let _lock = self.table.locks.lock(ino).await;
         if self.table.metadata.saved_reply(op)?.is_none() {
+            let Inode { attr, stub, .. } = self.table.get(ino)?;
+            let shows_at_source = change.mtime.is_some()
+                || change.mode.is_some_and(|mode| (mode ^ attr.mode) & 0o7777 != 0);
+            if stub.is_some() && change.size.map_or(shows_at_source, |size| size > 0) {
+                Box::pin(self.stubs.load(ino)).await?;
+            }
             let mut inode = match change.size {
                 Some(size) => self.sizes.resize(ino, size).await?,
                 None => self.table.get(ino)?,
             };
+            if shows_at_source && is_imported(ino) && inode.attr.kind() == Kind::Directory {
+                inode.history.changed = self.rpc.clock().tick();
+            }
             let (attr, now) = (&mut inode.attr, now_ns());
             let time = |time| if let SetTime::Nanoseconds(time) = time { time } else { now };
             attr.mode =
@@ -135,12 +147,6 @@ impl Attributes {
     }
 
     fn get_facts(&self, GetFacts(inodes): GetFacts, side: Side) -> Result<Vec<Option<Facts>>> {
-        let facts = |Inode { attr, history, layout, failed, .. }| Facts {
-            attr,
-            history,
-            layout,
-            failed: failed.map(|loss| loss.errno),
-        };
-        inodes.into_iter().map(|ino| Ok(self.table.find(side, ino)?.map(facts))).collect()
+        inodes.into_iter().map(|ino| Ok(self.table.find(side, ino)?.map(Facts::of))).collect()
     }
 }

@@ -71,12 +71,12 @@ impl Directories {
         Ok(members.into_iter().map(|(partition, _)| Partition(partition as u16)).collect())
     }
 
-    async fn join(&self, Join { directory, members }: Join) -> Result<()> {
+    async fn join(&self, Join { directory, members, is_import }: Join) -> Result<()> {
         ensure(members.iter().all(|member| self.rpc.placement().contains(*member)), Errno::EINVAL)?;
         let _lock = self.table.locks.lock(directory).await;
         let mut inode = self.living(Side::Own, directory)?;
         let changed = !inode.attr.immutable;
-        if changed {
+        if changed && !is_import {
             inode.attr.mtime_ns = now_ns();
             inode.attr.ctime_ns = inode.attr.mtime_ns;
         }

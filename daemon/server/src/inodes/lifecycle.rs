@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure, task};
+use mayfly_cluster::imported_id;
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use mayfly_rpc::Rpc;
 use mayfly_storage::metadata::{Batch, Key, Record, Side, Table};
@@ -83,6 +84,9 @@ impl Inodes {
         self.table.metadata.check_space()?;
         inode.attr.ino = self.table.new_id()?;
         inode.history = History::begin(self.rpc.clock().tick());
+        if inode.stub.is_some() {
+            (inode.attr.ino, inode.history) = (imported_id(inode.attr.ino), History::imported());
+        }
         Ok(inode.attr.ino)
     }
 
@@ -116,6 +120,8 @@ impl Inodes {
             _ = Box::pin(self.sizes.finish_truncate(ino)).await;
             inode = self.table.get(ino)?;
         }
+        // The truncation that ends an eviction would reach a holder of the stub unannounced.
+        let holds = holds && !(inode.is_truncating && inode.stub.is_some());
         // An immutable inode is never recalled.
         let ticket = holds
             .then(|| if inode.attr.immutable { 0 } else { self.holders.register(ino, from, true) });

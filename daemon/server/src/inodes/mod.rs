@@ -7,6 +7,7 @@ mod lifecycle;
 mod lock_table;
 mod locks;
 mod sizes;
+mod stubs;
 mod table;
 
 pub(crate) use attributes::Attributes;
@@ -15,4 +16,5 @@ pub(crate) use holders::Holders;
 pub(crate) use lifecycle::Inodes;
 pub(crate) use locks::Locks;
 pub(crate) use sizes::Sizes;
+pub(crate) use stubs::Stubs;
 pub(crate) use table::InodeTable;

@@ -178,8 +178,7 @@ impl Sizes {
         inode.chunks(self.rpc.placement()).owners(offset..inode.high_water)
     }
 
-    /// Stops the file's writers, and returns its inode with the new size. The caller has locked
-    /// the inode; it saves that, and calls [`Sizes::finish_truncate`].
+    /// Stops the file's writers, and returns its inode with the new size. The caller has locked the inode, and loaded a stub unless the size is 0; it saves that, and calls [`Sizes::finish_truncate`].
     pub(super) async fn resize(&self, ino: Ino, size: u64) -> Result<Inode> {
         let kind = self.table.get(ino)?.attr.kind();
         ensure(
@@ -197,7 +196,7 @@ impl Sizes {
         inode.version += 1;
         inode.failed = inode.failed.filter(|loss| size > inode.attr.size.min(loss.start));
         inode.history.resize(inode.attr.size, size, self.rpc.clock().tick());
-        inode.attr.size = size;
+        (inode.attr.size, inode.stub) = (size, None);
         inode.attr.allocated = inode.attr.allocated.min(size.next_multiple_of(BLOCK_BYTES));
         Ok(inode)
     }
@@ -210,7 +209,7 @@ impl Sizes {
         }
         // Or the second copy could lose the bytes while its size still covers them.
         self.replicator.sync().await?;
-        let size = inode.attr.size;
+        let size = inode.kept_bytes();
         let call = Truncate { ino, size, truncate_seq: inode.truncate_seq };
         let owners = self.owners_past(&inode, size);
         let others = self

@@ -3,11 +3,13 @@
 use std::rc::Rc;
 
 use mayfly_base::{Counter, KeyedLock, Result, ensure};
+use mayfly_cluster::is_imported;
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Rpc;
 use mayfly_storage::metadata::{Batch, MetadataStore, Record, Side, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::settled;
 use super::shards::Shards;
 use crate::api::{Binding, Entry, ListBindings, ListShard, Listed, Name, PollShard, Polled};
 use crate::change_log::ChangeLog;
@@ -90,6 +92,25 @@ impl Entries {
     /// Adds that change to `batch`. The caller saves it before it waits, and then calls the closure.
     pub(super) fn stage(
         &self,
+        batch: Batch,
+        name: &Name,
+        entry: Option<Entry>,
+    ) -> Result<(Batch, impl FnOnce())> {
+        let batch = match entry {
+            None if is_imported(name.directory) => settled::add(&self.metadata, batch, name, None)?,
+            _ => batch,
+        };
+        let entry = entry.map(|entry| Entry { stamp: self.rpc.clock().tick(), ..entry });
+        let (batch, saved) = self.stage_unstamped(batch, name, entry)?;
+        Ok((batch, move || {
+            self.shards.note_change(name.directory);
+            saved();
+        }))
+    }
+
+    /// As [`Entries::stage`], for an entry that counts as there from the start.
+    pub(super) fn stage_unstamped(
+        &self,
         mut batch: Batch,
         name: &Name,
         entry: Option<Entry>,
@@ -105,7 +126,6 @@ impl Entries {
                 Subdirectories((self.subdirectories(directory)? + after).saturating_sub(before));
             batch = batch.set(Side::Own, directory.0, 0, Some(&count).filter(|count| count.0 > 0));
         }
-        let entry = entry.map(|entry| Entry { stamp: self.rpc.clock().tick(), ..entry });
         let added = entry.as_ref().map(Binding::of);
         bucket.0.extend(entry);
         let saved = move || {
@@ -114,7 +134,7 @@ impl Entries {
             }
             self.count.add(added.is_some().into());
             self.count.subtract(old.is_some().into());
-            self.shards.note_change(directory);
+
             self.changes.log_name(name, added);
         };
         Ok((

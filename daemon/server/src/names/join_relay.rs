@@ -89,8 +89,11 @@ impl JoinRelay {
             let waiters = self.waiting.borrow_mut().get_mut(&directory).map(std::mem::take);
             let Some(waiters) = waiters.filter(|waiters| !waiters.is_empty()) else { break };
             let members = waiters.iter().map(|(member, _)| *member).collect();
-            let joined =
-                self.rpc.call(directory.partition(), Join { directory, members }).await.is_ok();
+            let joined = self
+                .rpc
+                .call(directory.partition(), Join { directory, members, is_import: false })
+                .await
+                .is_ok();
             waiters.into_iter().for_each(|(_, waiter)| _ = waiter.send(joined));
             sleep(GATHERING).await;
         }

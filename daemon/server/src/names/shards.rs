@@ -62,11 +62,16 @@ impl Shards {
 
     /// Returns once this partition may store an entry of `directory`, which it must do at once.
     pub(super) async fn join(&self, directory: Ino) -> Result<()> {
+        self.join_for(directory, false).await
+    }
+
+    /// As [`Shards::join`], perhaps only for an import.
+    pub(super) async fn join_for(&self, directory: Ino, is_import: bool) -> Result<()> {
         let joined = || self.with(directory, |shard| shard.joined);
         while !joined() {
             let _lock = self.joins.lock(directory).await;
             if !joined() {
-                Box::pin(self.tell_owner(directory)).await?;
+                Box::pin(self.tell_owner(directory, is_import)).await?;
             }
         }
         Ok(())
@@ -78,18 +83,22 @@ impl Shards {
 
     /// Makes sure that the owner knows of a change. If it is down, only the times suffer.
     pub(super) async fn announce_change(&self, directory: Ino) {
+        self.announce(directory, false).await
+    }
+
+    pub(super) async fn announce(&self, directory: Ino, is_import: bool) {
         if !self.with(directory, |shard| shard.announced) {
-            _ = Box::pin(self.tell_owner(directory)).await;
+            _ = Box::pin(self.tell_owner(directory, is_import)).await;
         }
     }
 
-    async fn tell_owner(&self, directory: Ino) -> Result<()> {
+    async fn tell_owner(&self, directory: Ino, is_import: bool) -> Result<()> {
         let before = self.with(directory, |shard| *shard);
-        if before.joined || !self.relay.try_join(directory).await {
+        if before.joined || is_import || !self.relay.try_join(directory).await {
             self.rpc
                 .call(
                     directory.partition(),
-                    Join { directory, members: vec![self.rpc.partition()] },
+                    Join { directory, members: vec![self.rpc.partition()], is_import },
                 )
                 .await?;
         }

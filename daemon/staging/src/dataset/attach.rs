@@ -6,23 +6,26 @@ use futures::future::LocalBoxFuture;
 use mayfly_base::{Error, Result, assemble};
 use mayfly_protocol::{Errno, Ino, Kind};
 use mayfly_rpc::Router;
-use mayfly_server::api::{Described, Inode, Name};
-use mayfly_storage::chunks::{BlockRange, ChunkStore};
+use mayfly_server::api::{Blocks, Described, Inode, Name, ReadStub};
+use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore};
 use mayfly_storage::metadata::MetadataStore;
-use mayfly_vfs::{DatasetSource, NewInode, Page};
-use std::rc::Rc;
+use mayfly_vfs::{BufferSource, DatasetSource, NewInode, Page};
+use std::cell::OnceCell;
+use std::rc::{Rc, Weak};
 
 use super::catalog::Catalog;
 use super::chunks::ChunkLoader;
+use super::item::Item;
 use super::listing::Listings;
+use super::meter::SourceMeter;
 use super::preload::Preloader;
 use super::source::{Dataset, DatasetSpec};
 use super::versions::SourceReader;
-use crate::external::{Dir, Source};
+use crate::external::{Dir, Source, Stat};
 use crate::job::Jobs;
 use crate::location::{Location, Options};
 use crate::mount::Mount;
-use crate::paths::{components, split};
+use crate::paths::{in_place, split};
 use crate::saved;
 use crate::settings::Settings;
 
@@ -36,6 +39,7 @@ pub(crate) struct Datasets {
     reader: Rc<SourceReader>,
     loader: Rc<ChunkLoader>,
     preloader: Rc<Preloader>,
+    buffers: OnceCell<Weak<dyn BufferSource>>,
 }
 
 impl Datasets {
@@ -59,9 +63,8 @@ impl Datasets {
             catalog,
             listings,
             reader,
-            loader,
-            preloader
-        }));
+            loader, preloader; buffers }));
+        router.add(&this, async |this, call, _| this.read_stub(call).await);
         router.add(&this, async |this, spec, _| this.attach_here(spec).await);
         mount.vfs.set_dataset_source(Rc::<Datasets>::downgrade(&this));
         for spec in saved::load(&settings.scratch, SAVED_AS)? {
@@ -71,8 +74,30 @@ impl Datasets {
     }
 
     /// What this node has read from sources.
-    pub(crate) fn source_bytes(&self) -> u64 {
-        self.reader.bytes.get()
+    pub(crate) fn meter(&self) -> &SourceMeter {
+        &self.reader.meter
+    }
+
+    pub(crate) fn get(&self, id: Ino) -> Result<Rc<Dataset>> {
+        self.catalog.dataset(id)
+    }
+
+    pub(crate) fn buffer_at(&self, path: &[u8]) -> Option<Rc<Dataset>> {
+        self.catalog.buffer_at(path)
+    }
+
+    /// Has `buffers` serve the buffers that are attached, now or later.
+    pub(crate) fn set_buffer_source(&self, buffers: Weak<dyn BufferSource>) {
+        for dataset in self.catalog.attached.borrow().iter().filter(|it| it.spec.is_buffer) {
+            self.mount.vfs.attach_buffer(buffers.clone(), dataset.spec.ancestors.clone());
+        }
+        _ = self.buffers.set(buffers);
+    }
+
+    async fn read_stub(&self, ReadStub { stub, range }: ReadStub) -> Result<Blocks> {
+        let (ino, _) = self.catalog.adopt_item(Item::of_stub(stub))?;
+        let bytes = self.loader.fetch(&BlockRange { ino, ..range }).await?;
+        Ok(Checksummed { sums: Vec::new(), bytes }.into())
     }
 
     pub(crate) async fn attach(
@@ -89,7 +114,16 @@ impl Datasets {
             "it is neither a file nor a folder"
         );
         let (id, name, ancestors) = self.make_cover(path, stat.kind()).await?;
-        let spec = DatasetSpec { id, name, ancestors, path: path.into(), address, file, stat };
+        let spec = DatasetSpec {
+            id,
+            name,
+            ancestors,
+            path: path.into(),
+            address,
+            file,
+            stat,
+            is_buffer: false,
+        };
         self.mount.rpc.call_each(self.mount.rpc.map().ranks(), spec).await?;
         let dataset = self.catalog.dataset(id)?;
         tokio::task::spawn_local(self.preloader.clone().run(dataset, self.settings.secret));
@@ -99,12 +133,7 @@ impl Datasets {
     /// Makes what the dataset will cover, so that its name shows in its parent's listing.
     async fn make_cover(&self, path: &[u8], kind: Kind) -> anyhow::Result<(Ino, Name, Vec<Inode>)> {
         let (mount, (above, name)) = (&self.mount, split(path));
-        let mut directory = Ino::ROOT;
-        let mut ancestors = vec![mount.vfs.attributes.inode(directory).await?];
-        for name in components(above) {
-            directory = mount.make_directory(directory, name).await?;
-            ancestors.push(mount.vfs.attributes.inode(directory).await?);
-        }
+        let (directory, ancestors) = mount.make_ancestors(above).await?;
         let mode = if kind == Kind::Directory { libc::S_IFDIR } else { libc::S_IFREG };
         match mount
             .vfs
@@ -112,6 +141,12 @@ impl Datasets {
             .make(&mount.caller(), directory, name, NewInode { mode, ..NewInode::default() })
             .await
         {
+            // A buffer has it from the same source, or lies in it.
+            Err(error) if error.errno == Errno::EEXIST && in_place(path).is_some() => Ok((
+                mount.lookup(directory, name).await?.ino,
+                Name::new(directory, name),
+                ancestors,
+            )),
             Err(error) if error.errno == Errno::EEXIST => {
                 bail!("that path is in use; give the dataset one of its own")
             }
@@ -120,22 +155,35 @@ impl Datasets {
     }
 
     async fn attach_here(&self, mut spec: DatasetSpec) -> Result<()> {
-        let top = spec.address.open(&self.settings.secret).await.map_err(|error| {
-            Error::io(format!(
-                "node {} cannot open it: {error}; use --stage-in for what only one node sees",
-                self.mount.rpc.rank()
-            ))
-        })?;
+        let top = match spec.address.open(&self.settings.secret).await {
+            // Write-back makes a buffer's source when the job does.
+            Err(_) if spec.is_buffer && spec.stat == Stat::default() => None,
+            top => Some(top.map_err(|error| {
+                Error::io(format!(
+                    "node {} cannot open it: {error}; use --stage-in for what only one node sees",
+                    self.mount.rpc.rank()
+                ))
+            })?),
+        };
         spec.address.set_sentinel(None);
+        // A rescue attaches a buffer again, with its own keys.
+        self.catalog.attached.borrow_mut().retain(|it| !(spec.is_buffer && it.spec.id == spec.id));
         if self.catalog.dataset(spec.id).is_err() {
-            self.add(spec, Some(top));
+            self.add(spec, top);
         }
         let specs = Vec::from_iter(self.catalog.attached.borrow().iter().map(|it| it.spec.clone()));
         saved::store(&self.settings.scratch, SAVED_AS, &specs)
     }
 
     fn add(&self, spec: DatasetSpec, top: Option<Dir>) {
-        self.mount.cover(&spec.name, &spec.ancestors);
+        if !spec.is_buffer {
+            self.mount.cover(&spec.name, &spec.ancestors);
+        } else if let Some(buffers) = self.buffers.get() {
+            self.mount.vfs.attach_buffer(buffers.clone(), spec.ancestors.clone());
+        }
+        if let Some(real) = in_place(split(&spec.path).0) {
+            self.mount.vfs.add_exit(spec.name.directory, real.into());
+        }
         let dataset = Dataset::new(spec, top, &self.mount, self.settings.secret);
         self.catalog.attached.borrow_mut().push(Rc::new(dataset));
     }
@@ -144,6 +192,10 @@ impl Datasets {
 impl DatasetSource for Datasets {
     fn lookup(self: Rc<Self>, name: Name) -> LocalBoxFuture<'static, Result<Described>> {
         Box::pin(async move { self.catalog.lookup(name).await })
+    }
+
+    fn graft(&self, name: &Name) -> Option<Name> {
+        self.catalog.graft(name)
     }
 
     fn describe(&self, ino: Ino) -> Result<Described> {

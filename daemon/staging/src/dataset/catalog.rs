@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use mayfly_base::{KeyedLock, Result, assemble, clock, ensure};
 use mayfly_cluster::{Layout, in_dataset, next_dataset_id};
-use mayfly_protocol::Partition;
-use mayfly_protocol::{Errno, Ino, Kind};
+use mayfly_protocol::{Errno, Ino, Kind, Partition};
 use mayfly_rpc::{Call, Router, Rpc};
 use mayfly_server::api::{Described, Name};
 use mayfly_storage::metadata::{Batch, MetadataStore, Side};
@@ -88,10 +87,21 @@ impl Catalog {
 
     /// The path's id here, and its record if there is one.
     fn id_and_record(&self, dataset: Ino, path: &[u8]) -> Result<(Ino, Option<Item>)> {
-        let mut ino = self.id(dataset, path);
+        self.id_of_version(dataset, path, None)
+    }
+
+    fn id_of_version(
+        &self,
+        dataset: Ino,
+        path: &[u8],
+        version: Option<u64>,
+    ) -> Result<(Ino, Option<Item>)> {
+        let mut ino = self.id(Ino(dataset.0 ^ version.unwrap_or(0)), path);
         loop {
             match self.metadata.get::<Item>(Side::Own, ino.0, 0)? {
-                Some(item) if (item.dataset, &*item.path) != (dataset, path) => {
+                Some(item)
+                    if (item.dataset, &*item.path, item.version) != (dataset, path, version) =>
+                {
                     ino = next_dataset_id(ino);
                 }
                 item => return Ok((ino, item)),
@@ -105,7 +115,7 @@ impl Catalog {
 
     /// Enters an item, unless its path is known already: the first description stands.
     pub(super) fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
-        match self.id_and_record(item.dataset, &item.path)? {
+        match self.id_of_version(item.dataset, &item.path, item.version)? {
             (ino, Some(known)) => Ok((ino, known)),
             (ino, None) => {
                 self.metadata.commit(Batch::default().put(ino.0, 0, &item)).map(|()| (ino, item))
@@ -151,6 +161,19 @@ impl Catalog {
         join(&top.unwrap_or_default(), &item.path)
     }
 
+    /// The buffer at this path from the top of the mount.
+    pub(super) fn buffer_at(&self, path: &[u8]) -> Option<Rc<Dataset>> {
+        self.attached.borrow().iter().find(|it| it.spec.is_buffer && it.spec.path == path).cloned()
+    }
+
+    /// The real name of the buffer that lies at this name of a dataset.
+    pub(super) fn graft(&self, name: &Name) -> Option<Name> {
+        let is_namesake = |it: &Rc<Dataset>| it.spec.is_buffer && it.spec.name.bytes == name.bytes;
+        let parent =
+            self.attached.borrow().iter().any(is_namesake).then(|| self.item(name.directory))?;
+        Some(self.buffer_at(&join(&self.mount_path(&parent.ok()?), &name.bytes))?.spec.name.clone())
+    }
+
     /// What a name leads to that is in a dataset, or is the top of one.
     pub(crate) async fn lookup(&self, name: Name) -> Result<Described> {
         let (ino, item) = if in_dataset(name.directory) {
@@ -159,7 +182,12 @@ impl Catalog {
             self.find_item(parent.dataset, &join(&parent.path, &name.bytes), None).await?
         } else {
             let attached = self.attached.borrow();
-            self.top_item(attached.iter().find(|it| it.spec.name == name).ok_or(Errno::ESTALE)?)?
+            self.top_item(
+                attached
+                    .iter()
+                    .find(|it| it.spec.name == name && !it.spec.is_buffer)
+                    .ok_or(Errno::ESTALE)?,
+            )?
         };
         Ok(described(ino, item, name))
     }

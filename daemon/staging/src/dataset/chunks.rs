@@ -11,7 +11,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_base::{Error, KeyedLock, Result, ensure, task};
-use mayfly_protocol::limits::{BLOCKS_PER_CHUNK, CHUNK_BYTES};
+use mayfly_protocol::limits::BLOCKS_PER_CHUNK;
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::{Bulk, Call, Router};
 use mayfly_server::api::{Blocks, Finding, Offer, Report};
@@ -127,7 +127,7 @@ impl ChunkLoader {
             true => rpc.partition(),
             false => self.catalog.chunk_owner(&item, chunk),
         };
-        let copies = !rpc.is_local(owner) && item.stat.size <= CHUNK_BYTES && chunk == 0;
+        let copies = !rpc.is_local(owner) && item.is_opened_by_path() && chunk == 0;
         let blocks = if copies { 0..BLOCKS_PER_CHUNK } else { range.blocks.clone() };
         let path = || printable(&self.catalog.mount_path(&item));
         for purpose in [Purpose::ReadOrRefer, Purpose::Read, Purpose::Repair] {
@@ -252,7 +252,8 @@ impl ChunkLoader {
     async fn keep(&self, ino: Ino, item: &Item, chunk: u64, content: Checksummed) -> Result<bool> {
         let (store, vfs) = (self.store.clone(), self.vfs.clone());
         let (holding, size) = (self.holding(item, chunk), item.stat.size);
-        let whole = (size <= CHUNK_BYTES).then(|| (self.catalog.mount_path(item), item.attr(ino)));
+        let whole =
+            item.is_opened_by_path().then(|| (self.catalog.mount_path(item), item.attr(ino)));
         let sums = whole.as_ref().map(|_| content.sums.clone()).unwrap_or_default();
         task::finish(Box::pin(async move {
             let is_kept = store.datasets.keep(holding, ino, chunk, size, content).await?;

@@ -1,18 +1,19 @@
 //! One path of a dataset, and how it is learnt from the source.
 
-use mayfly_base::USER;
+use mayfly_base::{USER, Wire};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Attr, Ino, Kind};
-use mayfly_server::api::{Described, Inode, InodeLink, Name};
+use mayfly_server::api::{Described, Inode, InodeLink, Name, Stub};
 use mayfly_storage::metadata::{OpId, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::io;
 use std::ops::Range;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::source::Dataset;
-use crate::external::{Dir, Import, PosixDir, Stat, import_symlink};
+use crate::external::{Dir, Import, Stat, import_symlink};
 use crate::location::is_key_segment;
-use crate::paths::join;
+use crate::paths::{in_place, join};
 
 const OBJECT_LINK_BYTES_MAX: u64 = 1024;
 
@@ -25,6 +26,8 @@ pub(crate) struct Item {
     target: Vec<u8>,
     /// Where a file's bytes are, if the source has only a link to them.
     pub(crate) origin: Option<Vec<u8>>,
+    /// In a buffer, where a path has one content after another: tells which.
+    pub(super) version: Option<u64>,
 }
 
 impl Record for Item {
@@ -39,7 +42,12 @@ impl Item {
             stat: normalized(stat),
             target: Vec::new(),
             origin: None,
+            version: None,
         }
+    }
+
+    pub(super) fn of_stub(Stub { buffer, path, stat }: Stub) -> Item {
+        Item { version: Some(xxh3_64(&stat.encode())), ..Item::new(buffer, &path, stat) }
     }
 
     pub(crate) fn attr(&self, ino: Ino) -> Attr {
@@ -59,6 +67,11 @@ impl Item {
             mtime_ns: stat.mtime_ns,
             ctime_ns: stat.ctime_ns,
         }
+    }
+
+    /// Whether the shim opens the file by its path, once a node keeps it.
+    pub(super) fn is_opened_by_path(&self) -> bool {
+        self.stat.size <= CHUNK_BYTES && self.version.is_none()
     }
 
     /// The bytes of the file that lie in a chunk.
@@ -106,12 +119,10 @@ pub(super) async fn describe_at_source(
     let Some(stat) = stat else { return Ok(None) };
     let mut item = Item::new(dataset.spec.id, path, stat);
     if item.stat.kind() == Kind::Symlink {
-        let target = match &dir {
-            Dir::Posix(dir) => dir.with(name, PosixDir::read_link).await?,
-            Dir::S3(bucket, above) => {
-                bucket.read(&join(above, name), &item.stat, 0..item.stat.size).await?.into()
-            }
-        };
+        let target = dir.read_link(name, &item.stat).await?;
+        if in_place(&dataset.spec.path).is_some() {
+            return Ok(Some(Item { target, ..item }));
+        }
         match import_symlink(dataset.mount.paths(), (&dataset.spec.address, &dir), path, target)
             .await?
         {

@@ -10,6 +10,7 @@ mod catalog;
 mod chunks;
 mod item;
 mod listing;
+mod meter;
 mod misses;
 mod preload;
 mod source;
@@ -18,3 +19,4 @@ mod versions;
 
 pub(crate) use self::attach::Datasets;
 pub use self::chunks::ScrubDatasets;
+pub(crate) use self::source::{Dataset, DatasetSpec};

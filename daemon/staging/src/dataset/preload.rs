@@ -97,6 +97,9 @@ impl Preloader {
         let ChunkLoader { catalog, throttle, .. } = &*self.loader;
         throttle.give_way().await;
         job.check()?;
+        if catalog.buffer_at(&join(&job.spec.top, path)).is_some() {
+            return Ok(Outcome::default());
+        }
         let (ino, item) = catalog.find_item(dataset, path, None).await?;
         let pages = stream::try_unfold(Some(0), async |number| {
             let Some(number) = number else { return Ok(None) };

@@ -13,15 +13,15 @@ use std::time::Duration;
 use crate::external::{Dir, DirAddress, Stat};
 use crate::mount::Mount;
 use crate::paths::{join, split};
-use crate::report::printable;
+use crate::report::shown;
 
 /// Directories of a source that a daemon keeps open.
 const OPEN_DIRS_MAX: usize = 256;
 
 /// What is saved of a dataset. As a call, it makes the dataset known to a daemon.
 #[derive(Archive, Serialize, Deserialize, Clone)]
-pub(super) struct DatasetSpec {
-    /// The inode that the dataset covers, which also names the dataset.
+pub(crate) struct DatasetSpec {
+    /// Names the dataset: the inode that it covers, or for a buffer a hash of its path.
     pub id: Ino,
     pub name: Name,
     /// The directories that lead to it, as they were. Their names cannot change any more.
@@ -32,6 +32,8 @@ pub(super) struct DatasetSpec {
     /// The name in `address`, if the dataset is one file.
     pub file: Option<Vec<u8>>,
     pub stat: Stat,
+    /// It covers nothing, and only serves the bytes of a buffer's stubs.
+    pub is_buffer: bool,
 }
 
 impl Call for DatasetSpec {
@@ -79,6 +81,10 @@ impl Dataset {
             }
         };
         let dir = top.descend(path).await?;
+        if self.spec.is_buffer {
+            // Write-back swaps directories.
+            return Ok(dir);
+        }
         let mut dirs = self.dirs.borrow_mut();
         if dirs.len() >= OPEN_DIRS_MAX {
             dirs.clear();
@@ -135,7 +141,7 @@ impl Dataset {
             }
             _ => Errno::EIO,
         };
-        let path = printable(&join(&self.spec.path, path));
+        let path = shown(&join(&self.spec.path, path));
         let error = Error::new(errno, format!("cannot load {path} from its source: {error}"));
         tracing::warn!("{error}");
         error

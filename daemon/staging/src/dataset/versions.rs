@@ -12,7 +12,7 @@ use std::io;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::{Counter, KeyedLock, Result, assemble};
+use mayfly_base::{KeyedLock, Result, assemble};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::{Call, Router};
@@ -23,6 +23,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::catalog::Catalog;
 use super::item::Item;
+use super::meter::SourceMeter;
 use super::source::Dataset;
 use crate::external::{Dir, Stat, changed, flatten, open_origin};
 use crate::paths::split;
@@ -61,8 +62,7 @@ impl Call for CompareSeen {
 
 pub(super) struct SourceReader {
     catalog: Rc<Catalog>,
-    /// How much it has read.
-    pub bytes: Counter,
+    pub meter: SourceMeter,
     /// The ctime with which a file is known to hold all that the job has read of it.
     passed: RefCell<FxHashMap<Ino, i64>>,
     /// Held while this daemon asks all to compare a file, and while it compares its own share.
@@ -72,7 +72,7 @@ pub(super) struct SourceReader {
 
 impl SourceReader {
     pub(crate) fn serve(router: &Router, catalog: &Rc<Catalog>) -> Rc<SourceReader> {
-        let this = Rc::new(assemble!(SourceReader { catalog; bytes, passed, asking, comparing }));
+        let this = Rc::new(assemble!(SourceReader { catalog; meter, passed, asking, comparing }));
         router.add(&this, async |this, call, _| this.compare(call).await);
         this
     }
@@ -115,8 +115,10 @@ impl SourceReader {
     ) -> io::Result<Bytes> {
         let (stat, range) = (Stat { ctime_ns, ..item.stat.clone() }, item.chunk_range(chunk));
         let (dir, name) = self.locate_bytes(dataset, item).await?;
+        let _reading = self.meter.begin();
         let extents = dir.read(name, &stat, range.clone()).await?;
-        self.bytes.add(extents.iter().map(|(_, bytes)| bytes.len() as u64).sum());
+        self.meter.files.add((chunk == 0).into());
+        self.meter.bytes.add(extents.iter().map(|(_, bytes)| bytes.len() as u64).sum());
         Ok(flatten(extents, &range))
     }
 

@@ -1,5 +1,6 @@
 //! A source or destination in the form that is sent to every daemon, and how each opens it.
 
+use mayfly_server::api::Stat;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -9,7 +10,6 @@ use anyhow::{Context, ensure};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::dir::Dir;
-use super::file::Stat;
 use super::posix::PosixDir;
 use super::s3::{Bucket, Credentials};
 use super::threads::blocking;

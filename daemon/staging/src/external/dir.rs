@@ -1,10 +1,11 @@
 //! An open directory of a source or destination, and what can be asked of either kind.
 
+use mayfly_server::api::Stat;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::file::{DirEntry, Extent, Fetched, FileEntry, Stat};
+use super::file::{DirEntry, Extent, Fetched, FileEntry};
 use super::posix::{Names, PosixDir};
 use super::s3::Bucket;
 use super::threads::blocking;
@@ -49,6 +50,16 @@ impl Dir {
             Dir::Posix(dir) if name.is_empty() => dir.with(b".", PosixDir::stat).await,
             Dir::Posix(dir) => dir.with(name, PosixDir::stat).await,
             Dir::S3(bucket, dir) => bucket.stat(&join(dir, name)).await,
+        }
+    }
+
+    /// The target of the link that `stat` describes.
+    pub(crate) async fn read_link(&self, name: &[u8], stat: &Stat) -> io::Result<Vec<u8>> {
+        match self {
+            Dir::Posix(dir) => dir.with(name, PosixDir::read_link).await,
+            Dir::S3(bucket, above) => {
+                Ok(bucket.read(&join(above, name), stat, 0..stat.size).await?.into())
+            }
         }
     }
 

@@ -4,36 +4,8 @@ use std::io;
 
 use bytes::Bytes;
 use mayfly_protocol::Kind;
+use mayfly_server::api::Stat;
 use nix::unistd::{getegid, geteuid};
-use rkyv::{Archive, Deserialize, Serialize};
-
-/// What a source or destination says about a file.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Stat {
-    pub mode: u32,
-    pub links: u32,
-    pub size: u64,
-    /// Bytes that take up space.
-    pub allocated: u64,
-    pub mtime_ns: i64,
-    pub ctime_ns: i64,
-    /// The inode number. The device is left out, because each node numbers its mounts itself.
-    pub inode: u64,
-    /// An object's ETag.
-    pub tag: Option<String>,
-}
-
-impl Stat {
-    pub(crate) fn kind(&self) -> Kind {
-        Kind::of(self.mode)
-    }
-
-    /// What tells one content of a POSIX file from the next. The inode number is no part of it,
-    /// because some file systems make one up on each node.
-    pub(crate) fn version(&self) -> (u64, i64, i64) {
-        (self.size, self.mtime_ns, self.ctime_ns)
-    }
-}
 
 /// A name in a listing.
 pub(crate) struct DirEntry {

@@ -11,14 +11,16 @@ mod s3;
 mod symlinks;
 mod threads;
 
+pub(crate) use mayfly_server::api::Stat;
+
 pub(crate) use self::address::{DirAddress, Sentinel, Source};
 pub(crate) use self::dir::Dir;
 pub(crate) use self::errors::{changed, failure, is_transient};
 pub(crate) use self::file::{
-    DirEntry, EntryKind, Extent, Fetched, FileEntry, Stat, copied_mode, flatten, hidden_name,
+    DirEntry, EntryKind, Extent, Fetched, FileEntry, copied_mode, flatten, hidden_name,
 };
 pub use self::posix::PosixDir;
 pub(crate) use self::s3::{Bucket, Credentials, part_bytes};
-pub(crate) use self::symlinks::{Import, import_symlink, locate, open_origin};
-pub(crate) use self::threads::{block_on, detach};
+pub(crate) use self::symlinks::{Import, import_symlink, locate, open_origin, stays_by_its_form};
+pub(crate) use self::threads::{begin, block_on, detach};
 pub use self::threads::{blocking, run_blocking_calls_inline};

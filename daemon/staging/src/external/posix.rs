@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use mayfly_protocol::Kind;
+use mayfly_server::api::Stat;
 use nix::dir::{OwningIter, Type};
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag};
@@ -20,7 +21,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags, Whence};
 
 use super::errors::changed;
-use super::file::{DirEntry, Extent, Fetched, Stat, copied_mode};
+use super::file::{DirEntry, Extent, Fetched, copied_mode};
 use super::threads::blocking;
 use crate::paths::components;
 
@@ -65,6 +66,31 @@ impl PosixDir {
             Err(Errno::ENOENT) => Ok(None),
             Err(errno) => Err(errno.into()),
         }
+    }
+
+    /// As [`PosixDir::stat`], for a view in which the user owns all. The owner's bits of somebody
+    /// else's file say what this user may do with it, by whatever group or ACL.
+    pub(crate) fn stat_as_own(&self, name: &[u8]) -> io::Result<Option<Stat>> {
+        let found = match stat::fstatat(&self.0, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            Err(Errno::ENOENT) => return Ok(None),
+            found => found?,
+        };
+        let mut stat = convert(&found);
+        if ![0, found.st_uid].contains(&unistd::geteuid().as_raw()) && stat.kind() != Kind::Symlink
+        {
+            let rights = unistd::AccessFlags::all().iter();
+            let granted =
+                rights.filter(|it| unistd::faccessat(&self.0, name, *it, AtFlags::empty()).is_ok());
+            stat.mode =
+                granted.fold(stat.mode & !libc::S_IRWXU, |mode, it| mode | (it.bits() as u32) << 6);
+        }
+        Ok(Some(stat))
+    }
+
+    /// Lets the owner add and remove names, if the directory is the user's own.
+    pub(crate) fn open_up(&self) -> io::Result<()> {
+        let mode = permissions(stat::fstat(&self.0)?.st_mode) | Mode::S_IRWXU;
+        Ok(stat::fchmodat(&self.0, ".", mode, stat::FchmodatFlags::FollowSymlink)?)
     }
 
     pub(crate) fn names(&self) -> io::Result<Names> {

@@ -13,11 +13,12 @@ use std::sync::Arc;
 
 use mayfly_protocol::Kind;
 use mayfly_protocol::limits::{PATH_BYTES_MAX, SYMLINK_DEPTH_MAX};
+use mayfly_server::api::Stat;
 use nix::unistd::geteuid;
 
 use super::address::DirAddress;
 use super::dir::Dir;
-use super::file::{Fetched, Stat, flatten};
+use super::file::{Fetched, flatten};
 use super::posix::PosixDir;
 use super::s3::Bucket;
 use super::threads::blocking;
@@ -79,7 +80,7 @@ pub(crate) async fn locate<'a>(
 }
 
 /// Whether `..` comes only at the start of `target`, and no more often than `directory` is deep.
-fn stays_by_its_form(directory: &[u8], target: &[u8]) -> bool {
+pub(crate) fn stays_by_its_form(directory: &[u8], target: &[u8]) -> bool {
     let ups = components(target).take_while(|name| *name == b"..").count();
     ups <= components(directory).count() && components(target).skip(ups).all(|name| name != b"..")
 }

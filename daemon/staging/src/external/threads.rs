@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::RemoteHandle;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 
@@ -53,9 +54,16 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 pub(super) async fn networked<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> T {
+    begin(work).await
+}
+
+/// Starts requests at once, whose result is fetched later. Dropping the handle stops them.
+pub(crate) fn begin<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> RemoteHandle<T> {
     let (work, result) = work.remote_handle();
     RUNTIME.spawn(work);
-    result.await
+    result
 }
 
 /// Starts a clean-up that nobody waits for.

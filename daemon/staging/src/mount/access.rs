@@ -47,6 +47,11 @@ impl Mount {
         self.chunks.space.pool_free_bytes() < self.chunks.space.pool_bytes() / 2
     }
 
+    /// About how large the whole pool is.
+    pub(crate) fn pool_bytes(&self) -> u64 {
+        self.chunks.space.pool_bytes().saturating_mul(self.rpc.map().nodes().into())
+    }
+
     /// Where the instance lies in this machine's own tree.
     pub(crate) fn paths(&self) -> Arc<InstancePaths> {
         self.paths.borrow().clone()
@@ -122,6 +127,17 @@ impl Mount {
         ensure(attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
         ensure(!attr.immutable, Errno::EROFS)?;
         Ok(attr.ino)
+    }
+
+    /// As [`Mount::make_directories`], and also returns each directory from the top on.
+    pub(crate) async fn make_ancestors(&self, path: &[u8]) -> Result<(Ino, Vec<Inode>)> {
+        let mut directory = Ino::ROOT;
+        let mut ancestors = vec![self.vfs.attributes.inode(directory).await?];
+        for name in components(path) {
+            directory = self.make_directory(directory, name).await?;
+            ancestors.push(self.vfs.attributes.inode(directory).await?);
+        }
+        Ok((directory, ancestors))
     }
 
     pub(crate) async fn make_directories(&self, path: &[u8]) -> Result<Ino> {

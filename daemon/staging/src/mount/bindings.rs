@@ -4,8 +4,8 @@
 use futures::future::join_all;
 use mayfly_base::Result;
 use mayfly_cluster::in_dataset;
-use mayfly_protocol::Partition;
-use mayfly_protocol::{Errno, Ino};
+use mayfly_protocol::layout::IN_PLACE_DIR;
+use mayfly_protocol::{Errno, Ino, Partition};
 use mayfly_server::api::{Binding, ListBindings, ListMembers, Name};
 
 use super::access::Mount;
@@ -26,13 +26,30 @@ impl Part {
     }
 }
 
+/// Which names a listing shows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    /// What programs see, apart from what is served in place.
+    All,
+    /// What servers have entries for: nothing of datasets, and of buffers only what has been used.
+    Entries,
+}
+
 /// Names, and the parts that follow.
 pub(crate) type PartPage = (Vec<(Vec<u8>, Binding)>, Vec<Part>);
 
 impl Mount {
-    pub(crate) async fn list_part(&self, directory: Ino, part: Part) -> Result<PartPage> {
+    pub(crate) async fn list_part(
+        &self,
+        directory: Ino,
+        part: Part,
+        scope: Scope,
+    ) -> Result<PartPage> {
         match part {
             Part::Members => {
+                if scope == Scope::All {
+                    self.vfs.listings.import(directory).await?;
+                }
                 let members = ListMembers { directory, first: Partition(0), limit: u16::MAX };
                 let partitions = match self.rpc.call(directory.partition(), members).await {
                     Err(error) if error.errno == Errno::EIO => {
@@ -48,8 +65,11 @@ impl Mount {
             Part::Shard(partition, cursor) => {
                 let call = ListBindings { directory, cursor, limit: PAGE_NAMES };
                 let (mut names, next) = self.rpc.call(partition, call).await?;
+                names.retain(|(name, _)| {
+                    (directory, &name[..]) != (Ino::ROOT, IN_PLACE_DIR.as_bytes())
+                });
                 for (name, binding) in &mut names {
-                    *binding = self.uncover(&Name::new(directory, name), *binding).await?;
+                    *binding = self.uncover(&Name::new(directory, name), *binding, scope).await?;
                 }
                 Ok((names, next.map(|cursor| Part::Shard(partition, cursor)).into_iter().collect()))
             }
@@ -67,7 +87,7 @@ impl Mount {
         }
     }
 
-    pub(crate) async fn find_binding(&self, name: &Name) -> Result<Option<Binding>> {
+    pub(crate) async fn find_binding(&self, name: &Name, scope: Scope) -> Result<Option<Binding>> {
         let (directory, cursor) = name.key();
         if in_dataset(directory) {
             let attr = self.find(directory, &name.bytes).await?;
@@ -76,14 +96,19 @@ impl Mount {
         let call = ListBindings { directory, cursor, limit: 1 };
         let (names, _) = self.rpc.call(name.owner(self.rpc.placement()), call).await?;
         match names.into_iter().find(|(found, _)| *found == name.bytes) {
-            Some((_, binding)) => self.uncover(name, binding).await.map(Some),
+            Some((_, binding)) => self.uncover(name, binding, scope).await.map(Some),
             None => Ok(None),
         }
     }
 
     /// The top of a dataset in place of the entry that it covers, and any other binding as it is.
-    pub(crate) async fn uncover(&self, name: &Name, binding: Binding) -> Result<Binding> {
-        if !self.covered.borrow().contains(name) {
+    pub(crate) async fn uncover(
+        &self,
+        name: &Name,
+        binding: Binding,
+        scope: Scope,
+    ) -> Result<Binding> {
+        if scope == Scope::Entries || !self.covered.borrow().contains(name) {
             return Ok(binding);
         }
         self.vfs.names.find(name).await.map(|attr| Binding::fixed(attr.ino, attr.mode))

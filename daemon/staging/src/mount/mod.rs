@@ -6,5 +6,5 @@ mod facts;
 mod symlinks;
 
 pub(crate) use self::access::{Mount, stale};
-pub(crate) use self::bindings::{Part, PartPage};
+pub(crate) use self::bindings::{Part, PartPage, Scope};
 pub(crate) use self::symlinks::{Export, export_symlink, follow_symlinks, real_path};

@@ -2,6 +2,7 @@
 //!
 //! | The link leads | Its copy is |
 //! |---|---|
+//! | Anywhere, from a buffer that is served in place | The same link |
 //! | Within the staged tree | A relative link |
 //! | Out of the mount | An absolute link |
 //! | Into another staged tree or a dataset | An absolute link to that tree's counterpart |
@@ -17,7 +18,7 @@ use mayfly_protocol::{Attr, Errno, Kind};
 use super::access::Mount;
 use crate::external::blocking;
 use crate::instance_paths::Resolved;
-use crate::paths::{below, components, is_within, join, relative, split};
+use crate::paths::{below, components, in_place, is_within, join, relative, split};
 use crate::report::printable;
 
 pub(crate) enum Export {
@@ -36,7 +37,9 @@ pub(crate) async fn export_symlink(
     link: Attr,
 ) -> Result<Export> {
     let target = mount.vfs.names.read_link(link.ino).await?;
-    if !target.starts_with(b"/") && components(&target).all(|name| name != b"..") {
+    if in_place(top).is_some()
+        || !target.starts_with(b"/") && components(&target).all(|name| name != b"..")
+    {
         return Ok(Export::Link(target));
     }
     let directory = split(path).0;

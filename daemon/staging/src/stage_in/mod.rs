@@ -12,4 +12,5 @@ mod large;
 mod run;
 mod tree;
 
+pub(crate) use self::file::set_mode_and_time;
 pub(crate) use self::tree::StageIn;

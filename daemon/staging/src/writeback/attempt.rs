@@ -1,13 +1,15 @@
 //! What an attempt is given, and how it can fail.
 
 use mayfly_base::Error;
-use mayfly_protocol::Errno;
+use mayfly_protocol::{Errno, Ino};
+use mayfly_server::api::Name;
 use rkyv::{Archive, Deserialize, Serialize};
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::checkpoints::Checkpoints;
 use crate::external::{Dir, DirAddress};
 use crate::report::{Outcome, Progress, Totals};
 
@@ -21,9 +23,22 @@ pub(crate) struct Route {
     /// What the job deletes is removed there too.
     pub deletes: bool,
     pub is_drain: bool,
+    /// Present if the destination is the source of this buffer.
+    pub buffer: Option<BufferTop>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone)]
+pub(crate) struct BufferTop {
+    pub id: Ino,
+    /// It need not exist, and no path may lead to it.
+    pub name: Name,
 }
 
 impl Route {
+    pub(crate) fn buffer_id(&self) -> Option<Ino> {
+        self.buffer.as_ref().map(|buffer| buffer.id)
+    }
+
     /// The same for every try at this transfer, over restarts too, and different in another job.
     pub(crate) fn tag(&self, store_id: u64) -> u64 {
         let parts = [&self.path, &[0, self.is_drain.into()][..], self.label.as_bytes()];
@@ -72,6 +87,7 @@ pub(crate) struct Stats {
     pub published: Cell<Totals>,
     pub pending: Cell<Totals>,
     pub progress: Cell<Progress>,
+    pub checkpoints: RefCell<Checkpoints>,
     /// The destination, during an attempt.
     pub top: RefCell<Option<Dir>>,
 }

@@ -10,7 +10,7 @@ use mayfly_protocol::Kind;
 
 use crate::external::blocking;
 use crate::location::Location;
-use crate::mount::{Mount, Part, follow_symlinks};
+use crate::mount::{Mount, Part, Scope, follow_symlinks};
 use crate::paths::join;
 use crate::report::printable;
 
@@ -77,7 +77,8 @@ async fn first_collision(mount: &Mount, one: &[u8], other: &[u8]) -> Option<Vec<
         let mut parts = vec![Part::first(one)];
         while let Some(part) = parts.pop() {
             // What cannot be listed or found is the copy's to report.
-            let (names, next) = mount.list_part(one, part).await.unwrap_or_default();
+            let (names, next) =
+                mount.list_part(one, part, Scope::Entries).await.unwrap_or_default();
             parts.extend(next);
             for (name, binding) in names {
                 if let Ok(attr) = mount.lookup(other, &name).await {

@@ -17,12 +17,13 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
-use super::attempt::{AttemptError, Mode, Route, Stats};
+use super::attempt::{AttemptError, BufferTop, Mode, Route, Stats};
 use super::leader::{WriteBack, WriteBacks};
 use super::locality;
+use super::pressure::Pressure;
 use crate::job::{REPORT_INTERVAL, beside};
 use crate::location::{Location, Options};
-use crate::report::{DrainStatus, Outcome, Progress, Totals, printable};
+use crate::report::{DrainStatus, Outcome, Progress, Totals, shown};
 use crate::saved;
 
 const LEADER: Rank = Rank(0);
@@ -34,6 +35,9 @@ const OPEN_FILE_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE_MIN: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE_MAX: Duration = Duration::from_secs(15);
 const UNFINISHED_SHOWN_MAX: usize = 16;
+/// Buffers keep one part in this many of the pool free, so that a writer seldom has to wait for an
+/// attempt to end. One that has found the pool full gets half as much at a time.
+const FREE_SHARE: u64 = 4;
 
 struct Drain {
     route: Route,
@@ -42,6 +46,7 @@ struct Drain {
     /// What the latest attempt has left wrong.
     latest: RefCell<Outcome>,
     stopped: Cell<bool>,
+    pressure: Pressure,
 }
 
 #[derive(Archive, Serialize, Deserialize)]
@@ -84,6 +89,14 @@ impl Call for PollDrain {
     type Reply = Option<Progress>;
 }
 
+/// From a node whose writer has found the pool full. The reply says whether to try again.
+#[derive(Archive, Serialize, Deserialize)]
+struct MakeSpace;
+
+impl Call for MakeSpace {
+    type Reply = bool;
+}
+
 pub(crate) struct Drains {
     write_backs: WriteBacks,
     changes: ChangeSignal,
@@ -105,6 +118,7 @@ impl Drains {
         router.add(&this, async |this, call, _| this.serve_wait(call).await);
         router.add(&this, async |this, call, _| this.serve_finish(call).await);
         router.add(&this, async |this, call, _| this.serve_poll(call).await);
+        router.add(&this, async |this, MakeSpace, _| Ok(this.serve_make_space().await));
         this
     }
 
@@ -117,9 +131,14 @@ impl Drains {
         path: &[u8],
         destination: &Location,
         options: &Options,
+        buffer: Option<BufferTop>,
     ) -> anyhow::Result<()> {
-        let route = self.write_backs.route(path, destination, options, true).await?;
+        let route = self.write_backs.route(path, destination, options, true, buffer).await?;
         Ok(self.rpc().call(LEADER, StartDrain(route)).await?)
+    }
+
+    pub(crate) async fn make_space(&self) -> bool {
+        self.rpc().call(LEADER, MakeSpace).await.unwrap_or(false)
     }
 
     pub(crate) async fn wait(&self) -> Outcome {
@@ -131,9 +150,10 @@ impl Drains {
         path: &[u8],
         destination: &Location,
         options: &Options,
+        buffer: Option<BufferTop>,
         progress: impl Fn(&Progress),
     ) -> anyhow::Result<Outcome> {
-        let route = (self.write_backs.route(path, destination, options, true).await)
+        let route = (self.write_backs.route(path, destination, options, true, buffer).await)
             .with_context(|| format!("cannot write to {destination}"))?;
         let (rpc, timeout_ms) = (self.rpc(), options.timeout.map(|it| it.as_millis() as u64));
         let finish_on = async |rank: Rank| {
@@ -184,7 +204,9 @@ impl Drains {
     async fn serve_wait(&self, _: WaitForDrains) -> Result<Outcome> {
         let drains = self.led.borrow().clone();
         if drains.is_empty() {
-            return Err(Error::io("nothing is being drained: start with --drain PATH DEST"));
+            return Err(Error::io(
+                "nothing is being drained: start with --drain PATH DEST or --buffer SOURCE",
+            ));
         }
         let settled = drains.iter().map(|drain| self.settle(drain, Mode::Awaited, None));
         Ok(futures::future::join_all(settled).await.into_iter().collect())
@@ -202,6 +224,21 @@ impl Drains {
 
     async fn serve_poll(&self, PollDrain(route): PollDrain) -> Result<Option<Progress>> {
         Ok(self.find(&route).map(|drain| drain.stats.progress.get()))
+    }
+
+    async fn serve_make_space(&self) -> bool {
+        let (drains, mount) = (self.led.borrow().clone(), &self.write_backs.mount);
+        let bytes = mount.pool_bytes() / FREE_SHARE / 2;
+        let buffers = drains.iter().filter(|it| it.route.buffer.is_some());
+        let reliefs = buffers.map(|it| it.pressure.relieve(&it.write_back, &it.stats, bytes));
+        futures::future::join_all(reliefs).await.contains(&true)
+    }
+
+    async fn keep_space_free(&self, write_back: &mut WriteBack) {
+        let Ok(space) = self.write_backs.mount.vfs.files.space().await else { return };
+        if let lack @ 1.. = (space.total_bytes / FREE_SHARE).saturating_sub(space.free_bytes) {
+            write_back.evict(lack).await;
+        }
     }
 
     fn find(&self, route: &Route) -> Option<Rc<Drain>> {
@@ -230,6 +267,7 @@ impl Drains {
             write_back: Mutex::new(write_back),
             latest: RefCell::default(),
             stopped: stopped.into(),
+            pressure: Pressure::default(),
         });
         self.led.borrow_mut().push(drain.clone());
         spawn_local(self.clone().run(drain.clone()));
@@ -258,6 +296,12 @@ impl Drains {
             }
             let attempt = Box::pin(write_back.attempt(Mode::Background)).await;
             let mut outcome = write_back.ledger.report(Mode::Background).await;
+            drain.pressure.note_attempt(&attempt, write_back.default_timeout);
+            if drain.route.buffer.is_some()
+                && (outcome.copied.files > 0 || matches!(attempt, Err(AttemptError::Failed { .. })))
+            {
+                self.keep_space_free(&mut write_back).await;
+            }
             drop(write_back);
             let (mut has_failed, mut look_again) = (false, Some(OPEN_FILE_INTERVAL));
             match attempt {
@@ -314,7 +358,8 @@ impl Drain {
         let first = latest.failed.first().map(|it| format!("{}: {}", it.path, it.reason));
         let outage = self.stats.top.borrow().as_ref().and_then(|top| top.outage_reason());
         DrainStatus {
-            path: printable(&self.route.path),
+            path: shown(&self.route.path),
+            checkpoints: self.stats.checkpoints.borrow().latest(),
             destination: self.route.label.clone(),
             drained: self.stats.published.get(),
             pending: self.stats.pending.get(),

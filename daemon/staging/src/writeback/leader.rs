@@ -7,19 +7,21 @@ use mayfly_base::clock::Stamp;
 use mayfly_base::{Error, Result};
 use tokio::time::{Instant, sleep};
 
-use super::attempt::{AttemptError, Mode, Route, Stall, Stats};
+use super::attempt::{AttemptError, BufferTop, Mode, Route, Stall, Stats};
 use super::destination::{Destination, Opener};
+use super::eviction;
 use super::ledger::{DIRS, Ledger, STEPS};
 use super::manifest::Manifest;
 use super::names::WAITING;
 use super::phases::{
     Copier, Cut, Examiner, Findings, Finisher, Holds, OpenFiles, Publisher, Remover, Tracker,
-    remove_spare_drafts, set_drafts_aside,
+    keep_outsiders_files, remove_spare_drafts, set_drafts_aside,
 };
-use crate::external::DirAddress;
+use crate::external::{DirAddress, blocking};
 use crate::job::Jobs;
 use crate::location::{Location, Options};
 use crate::mount::{Mount, stale};
+use crate::paths::as_path;
 use crate::report::{Outcome, Progress, Totals, printable};
 use crate::settings::Settings;
 
@@ -48,21 +50,23 @@ impl WriteBacks {
         to: &Location,
         options: &Options,
         is_drain: bool,
+        buffer: Option<BufferTop>,
     ) -> anyhow::Result<Route> {
         let address = DirAddress::of(to, options, &self.settings.secret).await?;
-        let deletes = is_drain && options.drain_deletes;
-        Ok(Route { path: path.into(), address, label: to.to_string(), deletes, is_drain })
+        let deletes = is_drain && options.drain_deletes || buffer.is_some();
+        Ok(Route { path: path.into(), address, label: to.to_string(), deletes, is_drain, buffer })
     }
 
     /// Takes up the ledger that an earlier run of the daemon has saved for this route, if any.
     pub(super) fn open(&self, route: Route) -> WriteBack {
-        let Settings { ref scratch, secret, store_id } = *self.settings;
+        let Settings { ref scratch, secret, store_id, .. } = *self.settings;
         let tag = route.tag(store_id);
         let file = scratch.join(format!("ledger-{tag:016x}"));
         WriteBack {
             mount: self.mount.clone(),
+            settings: self.settings.clone(),
             default_timeout: self.mount.rpc.deadline() * TIMEOUT_IN_DEADLINES,
-            tracker: Tracker::new(self.mount.clone(), &route.path),
+            tracker: Tracker::new(self.mount.clone(), &route),
             ledger: Ledger::open(
                 file,
                 (self.memory_bytes / MEMORY_SHARE) as usize,
@@ -78,6 +82,7 @@ impl WriteBacks {
             holds: Holds::default(),
             deferred_removals: Vec::new(),
             swaps_dirs: true,
+            has_had_top: false,
         }
     }
 }
@@ -88,7 +93,8 @@ pub(super) struct WriteBack {
     pub stats: Rc<Stats>,
     pub ledger: Ledger,
     mount: Rc<Mount>,
-    default_timeout: Duration,
+    settings: Rc<Settings>,
+    pub default_timeout: Duration,
     tracker: Tracker,
     opener: Opener,
     holds: Holds,
@@ -99,6 +105,7 @@ pub(super) struct WriteBack {
     open_files: OpenFiles,
     deferred_removals: Vec<Vec<u8>>,
     swaps_dirs: bool,
+    has_had_top: bool,
 }
 
 impl WriteBack {
@@ -124,7 +131,12 @@ impl WriteBack {
             match attempt {
                 // What a killed writer has left is committed by the first look at it.
                 Ok(true) if std::mem::take(&mut looks_twice) => {}
-                Ok(_) => return self.ledger.report(mode).await,
+                Ok(_) => {
+                    if mode == Mode::Last {
+                        self.remove_top_if_gone().await;
+                    }
+                    return self.ledger.report(mode).await;
+                }
                 Err(AttemptError::Held) => sleep(PAUSE_WHILE_HELD).await,
                 Err(AttemptError::Changed(paths)) if is_over() => {
                     let failure = |path: &Vec<u8>| self.ledger.failure(path, stale());
@@ -155,15 +167,27 @@ impl WriteBack {
         self.holds.reconsider_companions(&mut self.ledger)?;
         let cut = self.tracker.advance(&mut self.ledger).await?;
         self.ledger.top.clone_from(&cut.top);
+        self.has_had_top |= self.ledger.row(b"")?.have.is_some();
         if mode != Mode::Last && !cut.missing.is_complete() {
             return Err(AttemptError::failed(cut.missing, true));
         }
         let WriteBack { mount, ledger, open_files, began, .. } = self;
         let in_s3 = matches!(self.route.address, DirAddress::S3 { .. });
-        let mut findings =
-            Examiner { mount, ledger, open_files, cut: &cut, mode, began: *began, in_s3 }
-                .run()
-                .await?;
+        let buffer = self.route.buffer_id();
+        let skips_stubs = self.settings.is_rescue && buffer.is_none();
+        let mut findings = Examiner {
+            mount,
+            ledger,
+            open_files,
+            cut: &cut,
+            mode,
+            began: *began,
+            in_s3,
+            buffer,
+            skips_stubs,
+        }
+        .run()
+        .await?;
         let mut open = Totals::default();
         findings.open.iter().for_each(|file| open += Totals::file(file.facts.attr.size));
         let mut pending = self.ledger.drafted;
@@ -224,6 +248,9 @@ impl WriteBack {
         if mode != Mode::Last {
             holds.check_rewrites(ledger, destination, cut, findings, mode).await?;
         }
+        if destination.buffer.is_some() {
+            keep_outsiders_files(ledger, &destination.top).await?;
+        }
         Publisher { ledger, destination, stats, mode, deletes, swaps_dirs }.run().await?;
         Remover { ledger, destination, deletes }.run(&mut self.deferred_removals).await?;
         remove_spare_drafts(ledger, destination).await?;
@@ -268,6 +295,33 @@ impl WriteBack {
             None => label,
         };
         Some(format!("{dir}/{}", printable(&name)))
+    }
+
+    /// Removes a buffer's source if the job has removed the buffer's top, and it is empty.
+    async fn remove_top_if_gone(&self) {
+        if let (Some(_), DirAddress::Posix { path, .. }) =
+            (&self.route.buffer, self.route.address.clone())
+            && self.ledger.row(b"").is_ok_and(|row| row.want.is_none())
+            && self.has_had_top
+        {
+            _ = blocking(move || std::fs::remove_dir(as_path(&path))).await;
+        }
+    }
+
+    /// Has a buffer's saved files evicted, the oldest first, until they have given up `bytes`.
+    /// Returns whether any has.
+    pub(super) async fn evict(&mut self, bytes: u64) -> bool {
+        let evicted = eviction::evict(
+            &self.mount.rpc,
+            &mut self.ledger,
+            &self.route,
+            &self.settings.secret,
+            bytes,
+        );
+        evicted.await.unwrap_or_else(|error| {
+            tracing::warn!("cannot evict what is saved in {}: {error}", self.route.label);
+            false
+        })
     }
 
     /// Frees the ledger's space in scratch.

@@ -6,9 +6,11 @@
 //! have their names yet. Drafts outlast an attempt, so the next one copies only what has changed.
 
 mod attempt;
+mod checkpoints;
 mod conflicts;
 mod destination;
 mod drain;
+mod eviction;
 mod export;
 mod leader;
 mod ledger;
@@ -16,11 +18,14 @@ pub(crate) mod locality;
 mod manifest;
 mod names;
 mod phases;
+mod pressure;
 mod stage_out;
 mod task;
 
+pub(crate) use self::attempt::BufferTop;
 pub(crate) use self::conflicts::check_conflicts;
 pub(crate) use self::drain::Drains;
 pub(crate) use self::export::Exporter;
 pub(crate) use self::leader::WriteBacks;
+pub(crate) use self::names::is_hidden_name;
 pub(crate) use self::stage_out::StageOut;

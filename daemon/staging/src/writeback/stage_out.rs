@@ -36,7 +36,7 @@ impl StageOut {
         follow_symlinks(&self.write_backs.mount, path)
             .await
             .with_context(|| format!("cannot find {} in the mount", printable(path)))?;
-        let route = (self.write_backs.route(path, location, options, false).await)
+        let route = (self.write_backs.route(path, location, options, false, None).await)
             .with_context(|| format!("cannot write to the destination {location}"))?;
         let lock = self.locks.lock(route.tag(self.write_backs.settings.store_id)).await;
         let mut manifest = None;

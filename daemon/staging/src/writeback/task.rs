@@ -1,10 +1,9 @@
 //! The copy of one file: what the leader asks of its owner, and what comes of it.
 
 use mayfly_base::clock::Stamp;
-use mayfly_protocol::{Attr, Errno};
+use mayfly_protocol::Errno;
 use mayfly_server::api::Facts;
 use rkyv::{Archive, Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::external::Stat;
 
@@ -47,14 +46,6 @@ impl CopyTask {
         let (extends, spare, is_renamed, clears, reopens) = Default::default();
         CopyTask { facts, state, replaceable, extends, spare, is_renamed, clears, reopens }
     }
-}
-
-/// Differs whenever the copy of a file would.
-pub(super) fn version_of(Facts { attr, history, .. }: &Facts) -> u64 {
-    let Attr { ino, size, mtime_ns, mode, .. } = *attr;
-    let numbers =
-        [ino.0, size, mtime_ns as u64, mode.into(), history.began, history.rewrites.into()];
-    xxh3_64(numbers.map(u64::to_le_bytes).as_flattened())
 }
 
 /// A complete copy that does not have its name yet.

@@ -31,12 +31,13 @@ pub enum Table {
     DatasetChunk,
     DatasetDigest,
     SavedReply,
+    Settled,
 }
 
 impl Table {
     /// Those that have a second copy, if the instance has.
-    pub const REPLICATED: [Table; 5] =
-        [Table::Entry, Table::Inode, Table::Member, Table::Xattrs, Table::Chunk];
+    pub const REPLICATED: [Table; 6] =
+        [Table::Entry, Table::Inode, Table::Member, Table::Xattrs, Table::Chunk, Table::Settled];
 }
 
 /// Whose records or bytes: this daemon's own, or those that it keeps as another's replica.

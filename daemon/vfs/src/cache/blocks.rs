@@ -9,13 +9,13 @@ use mayfly_cluster::in_dataset;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Ino, Partition};
 use mayfly_rpc::Rpc;
-use mayfly_server::api::Blocks;
+use mayfly_server::api::{Blocks, Stub};
 use mayfly_server::client;
 use mayfly_storage::blocks::{self, BlockSet};
 use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore, Content, Extent, FileLock};
 use mayfly_storage::metadata::Side;
 
-use super::inode::CachedInode;
+use super::inode::{CachedInode, State};
 use super::table::Cache;
 use crate::datasets::Datasets;
 
@@ -28,12 +28,19 @@ pub(crate) struct Fetcher {
 
 impl Fetcher {
     /// A range's bytes, verified, without the holes at their end.
-    async fn fetch(&self, owner: Partition, range: &BlockRange) -> Result<Bytes> {
-        match in_dataset(range.ino) {
-            true => self.datasets.source()?.fetch(range.clone()).await,
-            false => client::fetch(&self.rpc, owner, range).await,
+    async fn fetch(&self, whence: Whence, range: &BlockRange) -> Result<Bytes> {
+        match whence {
+            _ if in_dataset(range.ino) => self.datasets.source()?.fetch(range.clone()).await,
+            Whence::Owner(owner) => client::fetch(&self.rpc, owner, range).await,
+            Whence::Source(stub) => Box::pin(client::fetch_stub(&self.rpc, *stub, range)).await,
         }
     }
+}
+
+/// Where a chunk's bytes are.
+enum Whence {
+    Owner(Partition),
+    Source(Box<Stub>),
 }
 
 pub(crate) struct BlockCache {
@@ -49,16 +56,20 @@ pub(crate) struct BlockCache {
 impl BlockCache {
     /// A range's bytes from their owner, verified, without the holes at their end.
     pub(crate) async fn fetch(&self, file: &CachedInode, range: &BlockRange) -> Result<Bytes> {
-        let owner = self.cache.owner_of(&file.state(), range.chunk);
-        self.fetcher.fetch(owner, range).await
+        self.fetcher.fetch(self.whence(file, range.chunk), range).await
+    }
+
+    fn whence(&self, file: &CachedInode, chunk: u64) -> Whence {
+        let state = file.state();
+        let owner = || Whence::Owner(self.cache.owner_of(&state, chunk));
+        state.inode.stub.clone().map_or_else(owner, Whence::Source)
     }
 
     pub(crate) fn begin_stream(&self, file: &CachedInode, chunk: u64) {
-        let (ino, owner, fetcher) =
-            (file.ino, self.cache.owner_of(&file.state(), chunk), self.fetcher.clone());
+        let (ino, whence, fetcher) = (file.ino, self.whence(file, chunk), self.fetcher.clone());
         self.cache.background.wake();
         self.cache.streams.begin(ino, chunk, async move {
-            fetcher.fetch(owner, &BlockRange::whole(ino, chunk)).await
+            fetcher.fetch(whence, &BlockRange::whole(ino, chunk)).await
         });
     }
 
@@ -196,6 +207,11 @@ async fn keep(
 ) -> Result<()> {
     publish_sums(cache, file, content.0, content.1).await;
     let (lock, chunk) = (cache.chunks.files.lock(Side::Own, file.ino).await, content.0.chunk);
+    // A stub may have been loaded since, and its chunks here have been written.
+    let is_trusted = |state: &State| state.hold.fresh && cache.rpc.has_lease(file.ino.partition());
+    if file.state().inode.stub.is_some() && !is_trusted(&file.state()) {
+        return Ok(());
+    }
     // Fetching a dataset's chunk may have stored it here.
     if !is_current() || cache.is_stored_here(&file.state(), chunk) {
         return Ok(());

@@ -196,10 +196,13 @@ impl Holds {
         if outdated != Outdated::Attributes {
             self.cache.drop_names(&mut file.state_mut());
         }
-        if outdated == Outdated::Existence {
-            file.state_mut().hold.unlinked = true;
+        if matches!(outdated, Outdated::Existence | Outdated::Hold) {
+            file.state_mut().hold.unlinked |= outdated == Outdated::Existence;
             if self.cache.withdraw_if_idle(&file) {
                 self.evictor.forget(&file);
+                if outdated == Outdated::Hold {
+                    self.cache.fronts.abandon_pages(ino);
+                }
                 return Use::None;
             }
             self.cache.mark_busy(ino);

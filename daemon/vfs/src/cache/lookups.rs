@@ -11,6 +11,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::blocks::BlockCache;
 use super::holds::{Holds, Request};
+use super::imports::Imports;
 use super::inode::CachedInode;
 use super::table::Cache;
 use crate::datasets::Datasets;
@@ -43,6 +44,7 @@ pub(crate) struct Lookups {
     pub(crate) holds: Rc<Holds>,
     pub(crate) blocks: Rc<BlockCache>,
     pub(crate) datasets: Rc<Datasets>,
+    pub(crate) imports: Rc<Imports>,
     /// Held while a name is looked up for reading, which may bring its bytes.
     pub(crate) reading: KeyedLock<(Ino, u64)>,
 }
@@ -69,13 +71,19 @@ impl Lookups {
         } else {
             hold
         };
-        let mut gone = None;
+        let (mut gone, mut has_imported) = (None, false);
         loop {
             let request = self.holds.begin_request();
             let found = self
                 .rpc
                 .call(name.owner(self.rpc.placement()), Lookup { name: name.clone(), hold })
                 .await;
+            if found.as_ref().is_err_and(|error| error.errno == Errno::ENOENT)
+                && !std::mem::replace(&mut has_imported, true)
+                && self.imports.name(name).await?
+            {
+                continue;
+            }
             let ancestor = || self.datasets.ancestor(|inode| inode.has_name(name)).map(Found::Here);
             let (found, blocks) =
                 found.or_else(|error| ancestor().map(|found| (found, None)).ok_or(error))?;
@@ -99,6 +107,9 @@ impl Lookups {
             && let Some(resolved) = self.find_in_dataset(name, hold).await?
         {
             return Ok((resolved, false));
+        }
+        if let Some(name) = name {
+            self.imports.name(name).await?;
         }
         let owner = name.map_or(self.rpc.partition(), |name| name.owner(self.rpc.placement()));
         let mut gone = None;

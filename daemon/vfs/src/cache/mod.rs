@@ -3,6 +3,7 @@
 mod blocks;
 mod eviction;
 mod holds;
+mod imports;
 mod inode;
 mod lookups;
 mod pins;
@@ -13,6 +14,7 @@ mod writes;
 pub(crate) use blocks::{BlockCache, Fetcher, publish_sums};
 pub(crate) use eviction::Evictor;
 pub(crate) use holds::Holds;
+pub(crate) use imports::Imports;
 pub(crate) use inode::{CachedInode, State};
 pub(crate) use lookups::{CheckMapping, Lookups, Resolved};
 pub(crate) use pins::Mapping;

@@ -221,7 +221,7 @@ impl Cache {
     pub(crate) fn is_stored_here(&self, state: &State, chunk: u64) -> bool {
         match state.inode.attr.ino {
             ino if in_dataset(ino) => self.chunks.datasets.has(ino, chunk),
-            _ => self.rpc.is_local(self.owner_of(state, chunk)),
+            _ => state.inode.stub.is_none() && self.rpc.is_local(self.owner_of(state, chunk)),
         }
     }
 

@@ -21,6 +21,7 @@ use super::refresher::Refresher;
 use super::sender::check_writable;
 use super::twins::TwinScanner;
 use super::verifier::Verifier;
+use crate::buffers::Buffers;
 use crate::cache::{Cache, CachedInode, CheckMapping, Holds};
 
 /// Half of the stream buffers, which keeps as many owners busy as one link can take.
@@ -43,6 +44,7 @@ pub struct Mappings {
     pub(crate) placer: Rc<Placer>,
     pub(crate) twins: Rc<TwinScanner>,
     pub(crate) verifier: Rc<Verifier>,
+    pub(crate) buffers: Rc<Buffers>,
     /// Held while a file's writable mapping begins, is scanned or ends.
     pub(crate) locks: KeyedLock<Ino>,
 }
@@ -90,7 +92,9 @@ impl Mappings {
             for part in before.outside(range.clone()) {
                 self.verifier.prepare_mapping(&file, part).await?;
             }
-            self.refresher.fill_pins(&file, FETCHES_IN_FLIGHT).await?;
+            self.buffers
+                .with_space(async || self.refresher.fill_pins(&file, FETCHES_IN_FLIGHT).await)
+                .await?;
             if usage != PinUse::Read {
                 self.begin_writable(&file, range, usage).await?;
             }

@@ -159,7 +159,16 @@ impl OpenWriters {
         let is_left =
             |file: &Rc<CachedInode>| file.state().writes.is_dirty() && !self.cache.is_open(file);
         let left = files.iter().filter_map(|ino| self.cache.get(*ino)).filter(is_left);
-        join_all(left.map(|file| self.writer.commit(file.ino))).await;
+        let commits = join_all(left.map(|file| {
+            let (writer, ino) = (self.writer.clone(), file.ino);
+            task::finish(Box::pin(async move { writer.commit(ino).await }))
+        }));
+        // A commit that waits for space waits for the write-back that is asking.
+        tokio::select! {
+            biased;
+            _ = commits => {}
+            () = self.writer.buffers.shortage.notified() => {}
+        }
         let unclosed = self.cache.fronts.unclosed_files();
         let is_unreported = |ino: &Ino| self.unreported.borrow().contains_key(ino);
         if files.iter().any(is_unreported) {

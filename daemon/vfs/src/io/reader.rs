@@ -53,6 +53,7 @@ impl Reader {
     /// Makes the start of a range readable for a client, and shows that in the shared cache.
     pub async fn prepare(&self, ino: Ino, offset: u64, length: u64) -> Result<Readable> {
         self.cache.fronts.collect_pages(ino, offset..offset.saturating_add(length)).await?;
+        self.flush(ino).await?;
         self.read_stable(ino, offset, length, async |file, range| {
             self.prepare_range(file, range, length).await
         })
@@ -61,6 +62,7 @@ impl Reader {
 
     /// Reads through the cache. The result is short only at the end of the file.
     pub async fn read(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
+        self.flush(ino).await?;
         self.read_stable(ino, offset, length, async |file, range| {
             self.read_range(file, range, length).await
         })
@@ -68,6 +70,7 @@ impl Reader {
     }
 
     /// As [`Reader::read`], but from the owners, with every block checked and none cached.
+    /// It leaves out the writes that are still queued, which may be waiting for its caller.
     pub async fn read_verified(&self, ino: Ino, offset: u64, length: u64) -> Result<Bytes> {
         let read = async |file: &Rc<CachedInode>, range| {
             let parts = blocks::split(range, CHUNK_BYTES).map(|part| self.fetch_part(file, part));
@@ -89,6 +92,13 @@ impl Reader {
         self.cache.publish(file);
     }
 
+    /// Lets a read see this node's own writes.
+    async fn flush(&self, ino: Ino) -> Result<()> {
+        let Some(file) = self.cache.get(ino) else { return Ok(()) };
+        self.mappings.follow_length(&file).await?;
+        self.flusher.flush(&file).await
+    }
+
     /// Repeats `read` if a truncation or a deletion may have overtaken it: an owner answers for
     /// bytes that are gone as it does for a hole. It is given the range, within the file's size.
     async fn read_stable<T>(
@@ -100,10 +110,6 @@ impl Reader {
     ) -> Result<T> {
         let end = offset.saturating_add(length);
         loop {
-            if let Some(file) = self.cache.get(ino) {
-                self.mappings.follow_length(&file).await?;
-                self.flusher.flush(&file).await?;
-            }
             let file = self.holds.current(ino).await?;
             let kind = file.attr().kind();
             ensure(

@@ -17,6 +17,7 @@ use mayfly_storage::metadata::{Batch, MetadataStore, Op};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::placer::Placer;
+use crate::buffers::Buffers;
 use crate::cache::{ANYWHERE, BlockCache, Cache, CachedInode, Holds, State};
 
 /// Has a file's mapper write for another node.
@@ -51,6 +52,7 @@ pub(crate) struct Sender {
     pub(crate) holds: Rc<Holds>,
     pub(crate) blocks: Rc<BlockCache>,
     pub(crate) placer: Rc<Placer>,
+    pub(crate) buffers: Rc<Buffers>,
 }
 
 impl Sender {
@@ -123,7 +125,10 @@ impl Sender {
     ) -> Result<Stored> {
         self.placer.place_writes(file, extents).await?;
         let layout = file.state().inode.layout;
-        write_extents(&self.rpc, (file.ino, layout), truncate_seq, extents, commit).await
+        let write = async || {
+            write_extents(&self.rpc, (file.ino, layout), truncate_seq, extents, commit).await
+        };
+        self.buffers.with_space(write).await
     }
 
     async fn send_to_mapper(

@@ -17,6 +17,7 @@ use super::flusher::Flusher;
 use super::mappings::Mappings;
 use super::refresher::Refresher;
 use super::sender::WriteMapped;
+use crate::buffers::Buffers;
 use crate::cache::{Cache, CachedInode, FLUSH_BYTES, Holds, Origin, WriteQueue};
 
 /// A writer whose bytes lie in this process waits while a file, or the node, has this much queued.
@@ -31,6 +32,7 @@ pub struct Writer {
     pub(crate) flusher: Rc<Flusher>,
     pub(crate) refresher: Rc<Refresher>,
     pub(crate) mappings: Rc<Mappings>,
+    pub(crate) buffers: Rc<Buffers>,
 }
 
 impl Writer {
@@ -189,13 +191,12 @@ impl Writer {
         let file = self.holds.entry(ino);
         self.flusher.commit(&file).await?;
         self.check(ino)?;
-        let call = Append {
-            op,
-            ino,
-            digest: xxhash_rust::xxh3::xxh3_64(&bytes),
-            bytes: Bulk::of(bytes.clone()),
+        let digest = xxhash_rust::xxh3::xxh3_64(&bytes);
+        let append = async || {
+            let call = Append { op, ino, digest, bytes: Bulk::of(bytes.clone()) };
+            self.rpc.call(ino.partition(), call).await
         };
-        let (Committed { inode, exposed }, end) = self.rpc.call(ino.partition(), call).await?;
+        let (Committed { inode, exposed }, end) = self.buffers.with_space(append).await?;
         if let Some(end) = end {
             self.refresher.refresh_exposed(&file, exposed).await;
             return Ok(end);

@@ -113,7 +113,9 @@ impl Attributes {
         // Earlier writes must not move the time or the size afterwards. Close reports a lost one.
         _ = self.writer.commit(ino).await;
         let op = caller.op(&self.ops);
-        let committed = self.rpc.call(ino.partition(), SetAttr { op: *op, ino, change }).await?;
+        // A stub is loaded first.
+        let set = async || self.rpc.call(ino.partition(), SetAttr { op: *op, ino, change }).await;
+        let committed = self.writer.buffers.with_space(set).await?;
         if change.size.is_some() {
             self.writer.clear_error(&file, change.size);
             self.refresher.refresh_exposed(&file, committed.exposed).await;

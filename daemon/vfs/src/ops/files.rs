@@ -15,6 +15,7 @@ use super::attributes::Attributes;
 use super::caller::{Caller, READ, WRITE};
 use super::names::{Names, NewInode};
 use super::series::Series;
+use crate::buffers::Buffers;
 use crate::cache::{Cache, CachedInode, Evictor, Holds, Lookups, Origin, Resolved};
 use crate::io::{OpenWriters, Reader, Writer, check_writable};
 
@@ -63,6 +64,7 @@ pub struct Files {
     pub(crate) reader: Rc<Reader>,
     pub(crate) writer: Rc<Writer>,
     pub(crate) open_writers: Rc<OpenWriters>,
+    pub(crate) buffers: Rc<Buffers>,
 }
 
 impl Files {
@@ -130,10 +132,23 @@ impl Files {
     async fn finish_open(
         &self,
         caller: &Caller,
-        file: Rc<CachedInode>,
+        mut file: Rc<CachedInode>,
         flags: i32,
         created: bool,
     ) -> Result<OpenFile> {
+        let truncates = flags & libc::O_TRUNC != 0;
+        let mask = match flags & libc::O_ACCMODE {
+            libc::O_RDONLY if !truncates => READ,
+            libc::O_WRONLY => WRITE,
+            _ => READ | WRITE,
+        };
+        if file.state().inode.stub.is_some()
+            && file.attr().kind() == Kind::File
+            && flags & (libc::O_PATH | libc::O_DIRECTORY) == 0
+        {
+            caller.check(&file.attr(), mask)?;
+            file = Box::pin(self.names.stubs.prepare_open(file, flags)).await?;
+        }
         let attr = file.attr();
         ensure(flags & libc::O_DIRECTORY == 0 || attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
         self.writer.clear_error(&file, None);
@@ -146,12 +161,6 @@ impl Files {
         if flags & libc::O_PATH != 0 || created {
             return Ok(open);
         }
-        let truncates = flags & libc::O_TRUNC != 0;
-        let mask = match flags & libc::O_ACCMODE {
-            libc::O_RDONLY if !truncates => READ,
-            libc::O_WRONLY => WRITE,
-            _ => READ | WRITE,
-        };
         ensure(attr.kind() != Kind::Symlink, Errno::ELOOP)?;
         ensure(
             attr.kind() != Kind::Directory || (mask == READ && flags & libc::O_CREAT == 0),
@@ -220,11 +229,12 @@ impl Files {
         match mode & !libc::FALLOC_FL_KEEP_SIZE {
             0 => {
                 let needed = length.saturating_sub(attr.allocated);
-                ensure(
-                    needed <= self.cache.chunks.space.pool_free_bytes()
-                        || needed <= self.space().await?.free_bytes,
-                    Errno::ENOSPC,
-                )?;
+                let check = async || {
+                    let fits = needed <= self.cache.chunks.space.pool_free_bytes()
+                        || needed <= self.space().await?.free_bytes;
+                    ensure(fits, Errno::ENOSPC)
+                };
+                self.buffers.with_space(check).await?;
             }
             libc::FALLOC_FL_PUNCH_HOLE if !keep_size => return Err(Errno::EOPNOTSUPP.into()),
             libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE => {
@@ -249,7 +259,10 @@ impl Files {
         ensure(offset < size, Errno::ENXIO)?;
         let (mapper, layout) = (file.state().inode.mapper, file.state().inode.layout);
         // Owners know neither what a mapping elsewhere has changed, nor what a source holds.
-        if immutable || mapper.is_some_and(|mapper| mapper != self.rpc.rank()) {
+        if immutable
+            || file.state().inode.stub.is_some()
+            || mapper.is_some_and(|mapper| mapper != self.rpc.rank())
+        {
             return Ok(if hole { size } else { offset });
         }
         let owners = self.rpc.placement().chunks(ino, layout).owners(offset..size);

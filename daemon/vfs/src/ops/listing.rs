@@ -7,11 +7,12 @@ use std::rc::Rc;
 
 use futures::future::join_all;
 use mayfly_base::Result;
-use mayfly_cluster::in_dataset;
+use mayfly_cluster::{FIRST_NAME_HASH, in_dataset};
 use mayfly_protocol::Ino;
 use mayfly_rpc::Rpc;
 use mayfly_server::api::{ListMembers, ListShard, Listed};
 
+use crate::cache::Imports;
 use crate::datasets::{Datasets, Page};
 
 /// The daemons that are asked at once, and the names that they are asked for together.
@@ -21,9 +22,15 @@ const PAGE_ENTRIES: u32 = 512;
 pub struct Listings {
     pub(crate) rpc: Rc<Rpc>,
     pub(crate) datasets: Rc<Datasets>,
+    pub(crate) imports: Rc<Imports>,
 }
 
 impl Listings {
+    /// Gives a directory in a buffer the names that its source has.
+    pub async fn import(&self, directory: Ino) -> Result<()> {
+        self.imports.listing(directory).await
+    }
+
     /// The names that follow `cursor`. Cursors up to 2 stand for the start.
     pub async fn list(&self, directory: Ino, cursor: u64) -> Result<Page> {
         self.list_some(directory, cursor, PAGE_ENTRIES).await
@@ -33,6 +40,9 @@ impl Listings {
     pub async fn list_some(&self, directory: Ino, cursor: u64, wanted: u32) -> Result<Page> {
         if in_dataset(directory) {
             return self.datasets.source()?.list(directory, cursor).await;
+        }
+        if cursor <= FIRST_NAME_HASH {
+            self.import(directory).await?;
         }
         let mut entries: Vec<Listed> = Vec::new();
         let mut first = self.rpc.placement().name_by_hash(cursor);

@@ -8,6 +8,7 @@ mod local_paths;
 mod locks;
 mod names;
 mod series;
+mod stubs;
 mod walk;
 
 pub use attributes::Attributes;
@@ -18,4 +19,5 @@ pub use local_paths::LocalPaths;
 pub use locks::{Conflict, LockRequest, Locks};
 pub use names::{Names, NewInode};
 pub use series::Series;
+pub(crate) use stubs::Stubs;
 pub use walk::{Walk, WalkError};

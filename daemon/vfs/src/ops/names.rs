@@ -12,6 +12,7 @@ use mayfly_server::client::{self, Ops, trace_path};
 use super::attributes::Attributes;
 use super::caller::{Caller, SEARCH, WRITE};
 use super::local_paths::LocalPaths;
+use super::stubs::Stubs;
 use crate::cache::{Cache, Holds, Lookups, Resolved};
 use crate::datasets::Datasets;
 use crate::io::Writer;
@@ -62,6 +63,7 @@ pub struct Names {
     pub(crate) holds: Rc<Holds>,
     pub(crate) lookups: Rc<Lookups>,
     pub(crate) datasets: Rc<Datasets>,
+    pub(crate) stubs: Rc<Stubs>,
     pub(crate) attributes: Rc<Attributes>,
     pub(crate) writer: Rc<Writer>,
 }
@@ -89,7 +91,13 @@ impl Names {
                 && !name.iter().any(|byte| matches!(byte, b'/' | 0)),
             Errno::EINVAL,
         )?;
-        Ok((Name::new(directory, name), parent))
+        let name = Name::new(directory, name);
+        match self.datasets.graft(&name) {
+            Some(name) => {
+                Ok((name.clone(), Box::pin(self.searchable(caller, name.directory)).await?))
+            }
+            None => Ok((name, parent)),
+        }
     }
 
     /// An inode for a name in `parent`. `name` is empty for a file that gets none.
@@ -208,6 +216,7 @@ impl Names {
         self.check_addable(caller, &name, &parent).await?;
         let attr = self.holds.current(ino).await.map_err(gone)?.attr();
         ensure(!attr.immutable, Errno::EXDEV)?;
+        self.lookups.imports.name(&name).await?;
         let op = caller.op(&self.ops);
         self.rpc
             .call(name.owner(self.rpc.placement()), Link { op: *op, name, ino, mode: attr.mode })
@@ -225,6 +234,7 @@ impl Names {
     ) -> Result<()> {
         let (name, parent) = self.name(caller, directory, name).await?;
         self.check_removable(caller, &name, &parent).await?;
+        self.stubs.prepare_removal(&name, is_directory).await?;
         let op = caller.op(&self.ops);
         self.rpc
             .call(
@@ -249,6 +259,7 @@ impl Names {
             Err(error) if error.errno == Errno::ENOENT => caller.check(&to_parent, WRITE)?,
             checked => checked?,
         }
+        self.stubs.prepare_rename(&from, &to).await?;
         // A file that is renamed into place while it is open should arrive with what was written.
         if let Some(ino) = self.cache.named(&from) {
             self.writer.commit(ino).await?;

@@ -61,7 +61,7 @@ impl<'a> Walk<'a> {
             if self.path[self.name.end..].iter().all(|byte| *byte == b'/') {
                 return Ok(());
             }
-            self.stay_inside()?;
+            self.stay_inside().await?;
             let (directory, name) = self.last();
             let attr = self.files.names.lookup(self.caller, directory, name).await?;
             match attr.kind() {
@@ -73,11 +73,20 @@ impl<'a> Walk<'a> {
     }
 
     /// Comes before each lookup of the current name.
-    fn stay_inside(&self) -> Result<(), WalkError> {
-        match self.last() {
-            (Ino::ROOT, b"..") => Err(WalkError::Escaped(self.path[self.name.start..].to_vec())),
-            _ => Ok(()),
+    async fn stay_inside(&self) -> Result<(), WalkError> {
+        let (directory, b"..") = self.last() else { return Ok(()) };
+        let names = &self.files.names;
+        if directory == Ino::ROOT {
+            return Err(WalkError::Escaped(self.path[self.name.start..].to_vec()));
+        } else if names.datasets.has_exits()
+            && let Some(outside) = names.datasets.exit(Box::pin(names.parent_of(directory)).await?)
+        {
+            Box::pin(names.searchable(self.caller, directory)).await?;
+            return Err(WalkError::Escaped(
+                [&outside, &b"/."[..], &self.path[self.name.end..]].concat(),
+            ));
         }
+        Ok(())
     }
 
     /// Puts a symbolic link's target in place of the current name.
@@ -102,7 +111,7 @@ impl<'a> Walk<'a> {
     pub async fn resolve(&mut self, follow: bool) -> Result<Attr, WalkError> {
         loop {
             self.reach_last().await?;
-            self.stay_inside()?;
+            self.stay_inside().await?;
             let attr = match self.last() {
                 (start, b"") => self.files.attributes.cached(start).await?,
                 (directory, name) => self.files.names.lookup(self.caller, directory, name).await?,
@@ -130,7 +139,7 @@ impl<'a> Walk<'a> {
         ensure(!creates || flags & libc::O_DIRECTORY == 0, Errno::EINVAL)?;
         loop {
             self.reach_last().await?;
-            self.stay_inside()?;
+            self.stay_inside().await?;
             ensure(!creates || !self.ends_in_slash(), Errno::EISDIR)?;
             let flags = if self.ends_in_slash() { flags | libc::O_DIRECTORY } else { flags };
             let open = match self.last() {

@@ -2,6 +2,7 @@
 //!
 //! Every ranged read names the ETag that it expects, so no two versions of an object are mixed.
 
+use mayfly_server::api::Stat;
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
@@ -23,7 +24,7 @@ use super::refusals::explain;
 use super::retry::Retries;
 use super::transport::{Connector, client};
 use crate::external::errors::changed;
-use crate::external::file::{EntryKind, Fetched, Stat};
+use crate::external::file::{EntryKind, Fetched};
 use crate::external::threads::networked;
 use crate::paths::join;
 

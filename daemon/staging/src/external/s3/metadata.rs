@@ -5,9 +5,8 @@
 
 use chrono::{DateTime, Utc};
 use mayfly_protocol::Kind;
+use mayfly_server::api::Stat;
 use object_store::{Attribute, Attributes, GetResult};
-
-use crate::external::file::Stat;
 
 const MODE: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mode"));
 const MTIME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("mtime"));

@@ -14,6 +14,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use mayfly_base::{Error, Result};
+use mayfly_protocol::Ino;
 
 pub(crate) use self::area::Area;
 pub(crate) use self::draft::{LargeFile, put_file, write_extents};
@@ -38,6 +39,8 @@ pub(super) struct Destination {
     pub label: String,
     /// The name that the area has, or would have.
     pub area_name: Vec<u8>,
+    /// Names the buffer, if this is the source of one.
+    pub buffer: Option<Ino>,
 }
 
 impl Destination {
@@ -118,7 +121,15 @@ impl Opener {
         };
         let coordinator = Coordinator::start(&self.jobs, path, (address, top.clone()), file)?;
         let (label, area_name) = (route.label.clone(), self.area_name.clone());
-        Ok(Destination { coordinator, top, area, has_waiting, label, area_name })
+        Ok(Destination {
+            coordinator,
+            top,
+            area,
+            has_waiting,
+            label,
+            area_name,
+            buffer: route.buffer_id(),
+        })
     }
 
     /// Removes the area, in which nothing is needed any more.

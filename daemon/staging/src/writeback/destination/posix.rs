@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 
+use mayfly_base::io::read_up_to;
 use mayfly_protocol::Kind;
 use nix::fcntl::OFlag;
 
@@ -140,6 +141,38 @@ fn duplicate(from: &PosixDir, name: &[u8], to: &PosixDir, new_name: &[u8]) -> io
         }
         _ => Err(refusal),
     }
+}
+
+/// Gives the file at `path` a second name in its directory.
+pub(crate) fn add_name(top: &PosixDir, path: &[u8], new_name: &[u8]) -> io::Result<()> {
+    let (dir, name) = split(path);
+    let dir = top.descend(dir)?;
+    draft::replace(&dir, new_name, |dir, hidden| duplicate(dir, name, dir, hidden))?;
+    dir.sync()
+}
+
+/// For two files, or two links, of the same size.
+pub(crate) fn have_same_bytes(top: &PosixDir, one: &[u8], other: &[u8]) -> io::Result<bool> {
+    const STEP_BYTES: usize = 1 << 20;
+    let [one, other] = [one, other].map(split);
+    let (one_dir, other_dir) = (top.descend(one.0)?, top.descend(other.0)?);
+    if let Ok(target) = one_dir.read_link(one.1) {
+        return Ok(other_dir.read_link(other.1)? == target);
+    }
+    let one = one_dir.open_file(one.1, OFlag::O_RDONLY)?;
+    let other = other_dir.open_file(other.1, OFlag::O_RDONLY)?;
+    for offset in (0..one.metadata()?.len()).step_by(STEP_BYTES) {
+        if read_up_to(&one, offset, STEP_BYTES)? != read_up_to(&other, offset, STEP_BYTES)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Lets names be added to a directory and removed from it. The last copy sets its mode again.
+pub(crate) fn open_up_if_closed(top: &PosixDir, path: &[u8]) -> io::Result<()> {
+    let dir = top.descend(path)?;
+    dir.check_writable().or_else(|_| dir.open_up())
 }
 
 /// Gives a draft its name. A `shared` one stays where it is too. `NotFound` if it is gone.

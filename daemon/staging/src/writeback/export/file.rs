@@ -21,9 +21,7 @@ use crate::paths::{join, split};
 use crate::report::{Totals, printable};
 use crate::writeback::destination::{posix, put_file, stat_file};
 use crate::writeback::names::{WAITING, draft_path, unfinished_name};
-use crate::writeback::task::{
-    CopyInfo, CopyResult, CopyTask, Draft, FileId, FileState, draft_key, version_of,
-};
+use crate::writeback::task::{CopyInfo, CopyResult, CopyTask, Draft, FileId, FileState, draft_key};
 
 /// How much of a file's name the key of its draft in S3 shows.
 const NAME_CHARS_SHOWN: usize = 40;
@@ -151,7 +149,7 @@ impl ExportFile {
         {
             return Ok(None);
         }
-        let version = version_of(&content.facts);
+        let version = content.facts.version();
         let path = draft_path(&self.area.clone()?, &attr, version ^ tail.start);
         dir.with(&path, posix::prepare_draft).await.map_err(failure)?;
         let _permit = job.io.reserve(tail.end - tail.start).await;
@@ -176,8 +174,8 @@ impl ExportFile {
     ) -> Result<(Draft, u64)> {
         let (area, attr) = (self.area.clone()?, content.facts.attr);
         let in_s3 = matches!(top, Dir::S3(..));
-        let key = draft_key(version_of(&self.task.facts), in_s3.then_some(&self.path));
-        let mut version = version_of(&content.facts);
+        let key = draft_key(self.task.facts.version(), in_s3.then_some(&self.path));
+        let mut version = content.facts.version();
         if in_s3 || self.task.facts.attr.kind() == Kind::Symlink {
             version = xxh3_64(&[&version.to_le_bytes(), target].concat());
         }

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use mayfly_base::Result;
 use mayfly_protocol::Errno;
 use mayfly_rpc::Router;
+use mayfly_server::api::Facts;
 use tokio::sync::Semaphore;
 
 pub(crate) use self::file::ExportFile;
@@ -37,6 +38,12 @@ impl Exporter {
         let top = job.top().await?;
         let _permit = self.files.acquire().await;
         Ok(match Box::pin(call.run(&self.mount, &job, &top)).await {
+            Err(error)
+                if error.errno == Errno::ESTALE
+                    && self.has_lost_its_bytes(&call.task.facts).await =>
+            {
+                Ok(CopyResult::Refused(format!("its bytes are no longer at the source: {error}")))
+            }
             Err(error) if error.errno == Errno::ENOENT => Err(stale()),
             // What is left of it must hold nothing back.
             Err(error)
@@ -47,6 +54,18 @@ impl Exporter {
             }
             result => result,
         })
+    }
+
+    /// Whether a file that could not be read is a stub that even an open does not mend.
+    async fn has_lost_its_bytes(&self, facts: &Facts) -> bool {
+        let (vfs, ino) = (&self.mount.vfs, facts.attr.ino);
+        facts.stub.is_some()
+            && vfs.files.open(&self.mount.caller(), ino, libc::O_RDONLY).await.is_ok()
+            && vfs
+                .attributes
+                .inode(ino)
+                .await
+                .is_ok_and(|now| now.stub == facts.stub && !now.is_orphan())
     }
 
     async fn write_range(&self, call: WriteRange) -> Result<Result<Option<String>>> {

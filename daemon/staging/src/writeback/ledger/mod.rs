@@ -14,8 +14,8 @@ use mayfly_protocol::Ino;
 use mayfly_server::api::Binding;
 
 pub(crate) use self::rows::{
-    COPY_TASKS, DIRS, DIRTY, Have, Note, PLACED, ROWS, Ready, Row, SPARE_DRAFTS, STEPS, Step,
-    UNLISTED, Want, path_of_step, rows_below,
+    CONFLICTS, COPY_TASKS, DIRS, DIRTY, EVICTABLE, Have, IMPORTS_SEEN, Note, PLACED, ROWS, Ready,
+    Row, SPARE_DRAFTS, STEPS, Step, UNLISTED, Want, path_of_step, rows_below,
 };
 use self::rows::{NOTES, Pending, REPLACING, SAVED, WANTED};
 pub(crate) use self::tables::{Cursor, PAGE};
@@ -24,7 +24,7 @@ use super::attempt::{AttemptError, Mode};
 use super::task::Draft;
 use crate::external::is_transient;
 use crate::paths::join;
-use crate::report::{Failure, Outcome, Totals, printable};
+use crate::report::{Failure, Outcome, Totals, shown};
 
 pub(super) struct Ledger {
     pub tables: Tables,
@@ -207,10 +207,21 @@ impl Ledger {
                         }
                         None => continue,
                     };
-                    list.push(Failure { path: printable(&join(&self.top, &path)), reason });
+                    list.push(Failure { path: shown(&join(&self.top, &path)), reason });
                 }
                 part.failed_count = part.failed.len() as u64;
                 outcome.merge(part);
+            }
+            let mut conflicts = Cursor::all(&CONFLICTS);
+            while let Some(page) = self.tables.page(&mut conflicts).await? {
+                let describe = |(path, reason): (Vec<u8>, _)| Failure {
+                    path: shown(&join(&self.top, &path)),
+                    reason,
+                };
+                outcome.merge(Outcome {
+                    conflicts: page.into_iter().map(describe).collect(),
+                    ..Outcome::default()
+                });
             }
             Ok::<_, Error>(())
         };
@@ -233,7 +244,7 @@ impl Ledger {
     /// Ends a row's change with something that the user has to be told.
     pub(crate) fn note(&mut self, path: &[u8], note: Note) -> Result<()> {
         let (Note::Refused(reason) | Note::Damaged(reason) | Note::Unfinished(reason)) = &note;
-        tracing::warn!(path = printable(&join(&self.top, path)), reason, "not staged whole");
+        tracing::warn!(path = shown(&join(&self.top, path)), reason, "not staged whole");
         self.update(path, |row| (row.pending, row.note) = (None, Some(note)))
     }
 

@@ -2,7 +2,7 @@
 
 use mayfly_base::clock::Stamp;
 use mayfly_protocol::Ino;
-use mayfly_server::api::{Binding, Facts};
+use mayfly_server::api::{Binding, Facts, Stub};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::tables::{Cursor, Table};
@@ -32,6 +32,12 @@ pub(crate) const SPARE_DRAFTS: Table<Draft> = Table::new(9);
 pub(crate) const DIRS: Table<Ino> = Table::new(10);
 /// What has been put into a directory that has yet to get its name.
 pub(crate) const PLACED: Table<FileId> = Table::new(11);
+/// By age and path: a buffer's files that are safe, and still take space in the pool.
+pub(crate) const EVICTABLE: Table<()> = Table::new(12);
+/// One record: the ledger has had all of a buffer's imports up to this time.
+pub(crate) const IMPORTS_SEEN: Table<Stamp> = Table::new(13);
+/// What has become of other people's changes at a buffer's source.
+pub(crate) const CONFLICTS: Table<String> = Table::new(14);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Default)]
 pub(crate) struct Row {
@@ -65,12 +71,27 @@ pub(crate) struct Have {
     pub whole: bool,
     pub file_id: FileId,
     pub digest: Option<[u8; 32]>,
+    pub is_evictable: bool,
 }
 
 impl Have {
     pub(super) fn of_directory(binding: Binding) -> Have {
         let file_id = FileId::default();
-        Have { binding, version: 0, rewrites: 0, finished: 0, whole: true, file_id, digest: None }
+        Have {
+            binding,
+            version: 0,
+            rewrites: 0,
+            finished: 0,
+            whole: true,
+            file_id,
+            digest: None,
+            is_evictable: false,
+        }
+    }
+
+    /// What a buffer's source had before the job.
+    pub(crate) fn of_stub(binding: Binding, stub: &Stub, (version, rewrites): (u64, u32)) -> Have {
+        Have { version, rewrites, file_id: FileId::of(&stub.stat), ..Have::of_directory(binding) }
     }
 
     pub(crate) fn id_of_file(&self) -> Option<FileId> {
@@ -153,7 +174,12 @@ impl Row {
         keys.extend(self.want.iter().filter(|it| it.unlisted).map(|_| (&UNLISTED, path.into())));
         keys.extend(self.note.iter().map(|_| (&NOTES, path.into())));
         match self.pending.as_ref().map(|pending| &pending.step) {
-            None => {}
+            None => {
+                let have = self.have.iter().filter(|have| have.is_evictable && self.want.is_some());
+                keys.extend(
+                    have.map(|have| (&EVICTABLE, [&have.finished.to_be_bytes(), path].concat())),
+                );
+            }
             Some(None) => keys.push((&DIRTY, path.into())),
             Some(Some(((placed, finished), _))) => {
                 let key = [&placed.to_be_bytes(), &finished.to_be_bytes(), path].concat();

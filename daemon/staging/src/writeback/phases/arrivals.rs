@@ -10,7 +10,7 @@ use crate::writeback::attempt::{Mode, Stats};
 use crate::writeback::destination::{Destination, posix, remove_if_ours};
 use crate::writeback::ledger::{Have, Ledger, Note, Ready};
 use crate::writeback::names::{WAITING, unfinished_name};
-use crate::writeback::task::{CopyInfo, CopyTask, FileId, FileState, version_of};
+use crate::writeback::task::{CopyInfo, CopyTask, FileId, FileState};
 
 /// Enters a file that has got its name, and removes what that makes useless.
 pub(super) async fn arrive(
@@ -32,6 +32,11 @@ pub(super) async fn arrive(
             None => Totals::file(info.size),
         };
         stats.published.set(published);
+        let history = &task.facts.history;
+        if task.state == FileState::Whole && !history.appended && !history.is_as_imported() {
+            let now = destination.coordinator.job.rpc.clock().now();
+            stats.checkpoints.borrow_mut().note(path, info.size, history.writing(), now);
+        }
     }
     record(ledger, destination, path, task, info, file_id, mode)?;
     if let Some(beside) = row.beside.filter(|_| !info.beside) {
@@ -68,12 +73,13 @@ pub(crate) fn record(
         let Some(want) = row.want else { return };
         let have = Have {
             binding: want.binding,
-            version: version_of(facts),
+            version: facts.version(),
             rewrites: facts.history.rewrites,
             finished: facts.history.changed,
             whole: matches!(state, FileState::Whole | FileState::Empty),
             file_id,
             digest: info.digest,
+            is_evictable: destination.buffer.is_some() && facts.has_bytes && !path.is_empty(),
         };
         *if info.beside { &mut row.beside } else { &mut row.have } = Some(have);
         // An open file is looked at until it is closed.

@@ -23,7 +23,7 @@ use crate::writeback::export::ExportFile;
 use crate::writeback::ledger::{COPY_TASKS, Cursor, Ledger, Note, PAGE, Ready, SPARE_DRAFTS, Step};
 use crate::writeback::locality;
 use crate::writeback::names::draft_path;
-use crate::writeback::task::{CopyResult, CopyTask, Draft, FileId, version_of};
+use crate::writeback::task::{CopyResult, CopyTask, Draft, FileId};
 
 /// Few, to leave the daemons to the job.
 const BACKGROUND_COPIES_PER_NODE: usize = 8;
@@ -64,8 +64,8 @@ impl Copier<'_> {
                 task.clears = self.has_own_obstacle(&path)?;
                 let dir = self.ledger.row(split(&path).0)?;
                 let is_read_only = |mode: &u32| mode & libc::S_IWUSR == 0;
-                task.reopens =
-                    matches!(dir.step(), Some(Step::Directory { mode }) if is_read_only(mode));
+                task.reopens = destination.buffer.is_some()
+                    || matches!(dir.step(), Some(Step::Directory { mode }) if is_read_only(mode));
                 let saved = self.saved_elsewhere(&path, &task)?;
                 running.push(async move {
                     let target = destination.target(&path);
@@ -115,7 +115,7 @@ impl Copier<'_> {
 
     /// Where the destination has this version under another name.
     fn saved_elsewhere(&self, path: &[u8], task: &CopyTask) -> Result<Option<(Vec<u8>, FileId)>> {
-        let (attr, version) = (&task.facts.attr, version_of(&task.facts));
+        let (attr, version) = (&task.facts.attr, task.facts.version());
         for other in self.ledger.saved_paths(attr.ino)? {
             let have = self.ledger.row(&other)?.have.filter(|have| have.version == version);
             if let Some(have) = have.filter(|_| other != path && attr.kind() == Kind::File) {
@@ -171,7 +171,7 @@ pub(crate) async fn export(
 ) -> Result<CopyResult> {
     let Destination { coordinator, top, area, has_waiting, .. } = destination;
     if let (Dir::Posix(top), Ok(area), Some((from, file_id))) = (top, area, saved) {
-        let draft = draft_path(area, &task.facts.attr, version_of(&task.facts));
+        let draft = draft_path(area, &task.facts.attr, task.facts.version());
         let link = move |top: &_, from: &[u8]| posix::link_draft(top, from, file_id, &draft);
         task.is_renamed = top.with(&from, link).await;
     }

@@ -13,11 +13,12 @@ use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_server::api::{Binding, Change, GetTime, Name, ReadChanges, SetWatch};
 use tokio::task::spawn_local;
 
-use super::listing;
-use crate::mount::{Mount, real_path};
+use super::{imports, listing};
+use crate::mount::{Mount, Scope, real_path};
 use crate::paths::{below, is_within, join, split};
 use crate::report::{Outcome, Totals};
-use crate::writeback::ledger::{Cursor, Ledger, ROWS, UNLISTED, Want, rows_below};
+use crate::writeback::attempt::{BufferTop, Route};
+use crate::writeback::ledger::{Cursor, IMPORTS_SEEN, Ledger, ROWS, UNLISTED, Want, rows_below};
 
 /// How often in a row the job may change more than the logs hold while its tree is being listed.
 const LISTINGS_MAX: usize = 3;
@@ -43,6 +44,7 @@ enum Anchor {
 pub(crate) struct Tracker {
     mount: Rc<Mount>,
     path: Vec<u8>,
+    buffer: Option<BufferTop>,
     watch: Option<Watch>,
 }
 
@@ -54,6 +56,7 @@ struct Watch {
     /// The ledger has all changes up to here.
     time: Stamp,
     anchor: Anchor,
+    buffer: Option<BufferTop>,
 }
 
 impl Drop for Watch {
@@ -66,8 +69,8 @@ impl Drop for Watch {
 }
 
 impl Tracker {
-    pub(crate) fn new(mount: Rc<Mount>, path: &[u8]) -> Tracker {
-        Tracker { mount, path: path.into(), watch: None }
+    pub(crate) fn new(mount: Rc<Mount>, route: &Route) -> Tracker {
+        Tracker { mount, path: route.path.clone(), buffer: route.buffer.clone(), watch: None }
     }
 
     /// Makes the next cut start from a listing, after which every row counts as changed.
@@ -81,7 +84,7 @@ impl Tracker {
             // If this is interrupted or fails, the ledger is behind its watch.
             let mut watch = match self.watch.take() {
                 Some(watch) => watch,
-                None => Watch::start(&self.mount, ledger).await?,
+                None => Watch::start(&self.mount, ledger, self.buffer.clone()).await?,
             };
             if let Some(cut) = watch.advance(ledger, &self.path).await? {
                 self.watch = cut.missing.is_complete().then_some(watch);
@@ -93,7 +96,15 @@ impl Tracker {
 }
 
 impl Watch {
-    async fn start(mount: &Rc<Mount>, ledger: &mut Ledger) -> Result<Watch> {
+    fn scope(&self) -> Scope {
+        if self.buffer.is_some() { Scope::Entries } else { Scope::All }
+    }
+
+    async fn start(
+        mount: &Rc<Mount>,
+        ledger: &mut Ledger,
+        buffer: Option<BufferTop>,
+    ) -> Result<Watch> {
         let mut rows = Cursor::all(&ROWS);
         while let Some(page) = ledger.tables.page(&mut rows).await? {
             for (path, _) in page {
@@ -103,7 +114,8 @@ impl Watch {
         ledger.drafted = Totals::default();
         let id = getrandom::u64().map_err(Error::io)?;
         let (rpc, ranks) = (&mount.rpc, mount.rpc.map().ranks().collect());
-        let mut watch = Watch { mount: mount.clone(), id, ranks, time: 0, anchor: Anchor::Nowhere };
+        let mut watch =
+            Watch { mount: mount.clone(), id, ranks, time: 0, anchor: Anchor::Nowhere, buffer };
         let start =
             async |rank| Some((rank, rpc.call(rank, SetWatch { id, watching: true }).await.ok()?));
         let started: Vec<_> = join_all(rpc.map().ranks().map(start)).await;
@@ -112,18 +124,25 @@ impl Watch {
         watch.time = rpc.clock().tick();
         // A listing must miss nothing that a slower clock stamps before that time.
         watch.read(watch.time).await;
+        if let Some(buffer) = &watch.buffer {
+            // Before the listing, which then has each name that the job has not removed.
+            imports::catch_up(rpc, ledger, buffer.id).await?;
+        }
         Ok(watch)
     }
 
     /// `None` if changes have been lost.
     async fn advance(&mut self, ledger: &mut Ledger, path: &[u8]) -> Result<Option<Cut>> {
         let (mount, mut missing) = (self.mount.clone(), Outcome::default());
-        let (top, anchor) = find_anchor(&mount, path).await?;
+        let (top, anchor) = match &self.buffer {
+            Some(buffer) => (path.into(), Anchor::Name(buffer.name.clone())),
+            None => find_anchor(&mount, path).await?,
+        };
         if anchor != self.anchor {
             unbind(ledger, b"", self.time, false).await?;
             let binding = match &anchor {
                 Anchor::Root => Some(Binding::fixed(Ino::ROOT, libc::S_IFDIR)),
-                Anchor::Name(name) => mount.find_binding(name).await?,
+                Anchor::Name(name) => mount.find_binding(name, self.scope()).await?,
                 Anchor::Nowhere => None,
             };
             if let Some(binding) = binding {
@@ -132,7 +151,8 @@ impl Watch {
             self.anchor = anchor;
         }
         loop {
-            missing.merge(listing::list_all(&mount, ledger, &top, self.time).await?);
+            missing
+                .merge(listing::list_all(&mount, ledger, (&top, self.scope()), self.time).await?);
             let Some(time) = self.take_time().await else { return Ok(None) };
             let mut is_outdated = false;
             while self.time < time {
@@ -146,6 +166,9 @@ impl Watch {
                 ledger.tables.pause().await;
             }
             if !ledger.has_any(&UNLISTED)? {
+                if self.buffer.is_some() && missing.is_complete() {
+                    ledger.tables.set(&IMPORTS_SEEN, b"", Some(&time));
+                }
                 return Ok(Some(Cut { time, top, missing, is_outdated }));
             }
         }
@@ -179,6 +202,10 @@ impl Watch {
     async fn replay(&self, ledger: &mut Ledger, at: Stamp, change: Change) -> Result<()> {
         let (name, binding) = match change {
             Change::Name(name, binding) => (name, binding),
+            Change::Imported(imported) => {
+                let is_ours = self.buffer.as_ref().is_some_and(|it| it.id == imported.stub.buffer);
+                return if is_ours { imports::enter(ledger, &imported) } else { Ok(()) };
+            }
             Change::Content(ino, size) => {
                 for path in ledger.wanted_paths(ino)? {
                     ledger.change(&path, at, |want, _| {
@@ -200,7 +227,10 @@ impl Watch {
         for (path, placed) in places {
             match binding {
                 Some(binding) => {
-                    let binding = self.mount.uncover(&name, binding).await?;
+                    let binding = self.mount.uncover(&name, binding, self.scope()).await?;
+                    // An import is no change that the buffer's source lacks.
+                    let at =
+                        if binding.stamp == 0 && self.buffer.is_some() { Stamp::MAX } else { at };
                     rebind(ledger, &path, binding, placed, at).await?
                 }
                 None => unbind(ledger, &path, at, true).await?,

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mayfly_base::Result;
 use mayfly_base::clock::Stamp;
-use mayfly_protocol::Kind;
-use mayfly_server::api::{Facts, Writer};
+use mayfly_protocol::{Ino, Kind};
+use mayfly_server::api::{Facts, Stub, Writer};
 use tokio::time::Instant;
 
 use super::cut::Cut;
@@ -18,7 +18,7 @@ use crate::writeback::attempt::Mode;
 use crate::writeback::ledger::{
     COPY_TASKS, Cursor, DIRS, DIRTY, Have, Ledger, Row, STEPS, Step, Want,
 };
-use crate::writeback::task::{CopyTask, FileState, draft_key, version_of};
+use crate::writeback::task::{CopyTask, FileState, draft_key};
 
 /// An open log is copied this often, and less often as it gets large.
 const LOG_INTERVAL: Duration = Duration::from_secs(4);
@@ -76,6 +76,10 @@ pub(crate) struct Examiner<'a> {
     /// When the last copy was asked for.
     pub began: Stamp,
     pub in_s3: bool,
+    /// Names the buffer, if the destination is the source of one.
+    pub buffer: Option<Ino>,
+    /// What only stands for a file at some other source is left out.
+    pub skips_stubs: bool,
 }
 
 impl Examiner<'_> {
@@ -104,7 +108,12 @@ impl Examiner<'_> {
                     (answer, true) => {
                         let facts = answer.as_ref().ok().and_then(Option::as_ref);
                         let bits = facts.map_or(DIRECTORY_MODE, |(facts, _)| facts.attr.mode);
-                        self.plan_directory(&path, &want, bits)?
+                        let is_as_imported =
+                            facts.is_some_and(|(facts, _)| facts.history.is_as_imported());
+                        match self.buffer.is_some() && is_as_imported && want.placed == 0 {
+                            true => self.ledger.record_directory(&path)?,
+                            false => self.plan_directory(&path, &want, bits)?,
+                        }
                     }
                     (Ok(Some((facts, writer))), _) => {
                         let file = ChangedFile {
@@ -161,6 +170,13 @@ impl Examiner<'_> {
         writer: Option<Writer>,
         findings: &mut Findings,
     ) -> Result<()> {
+        if let Some(stub) = &file.facts.stub {
+            if (Some(stub.buffer), &stub.path) == (self.buffer, &file.path) {
+                return self.note_untouched(&file, stub);
+            } else if self.skips_stubs && file.facts.attr.kind() == Kind::File {
+                return self.ledger.update(&file.path, |row| row.pending = None);
+            }
+        }
         let Facts { attr, history, failed, .. } = &mut file.facts;
         if attr.kind() == Kind::Special {
             self.ledger.outcome.skipped_count += 1;
@@ -197,6 +213,25 @@ impl Examiner<'_> {
             }
         };
         self.queue(&file, state, findings)
+    }
+
+    /// Enters a file whose stub stands for its own path.
+    fn note_untouched(
+        &mut self,
+        ChangedFile { path, facts, .. }: &ChangedFile,
+        stub: &Stub,
+    ) -> Result<()> {
+        self.ledger.update(path, |row| {
+            let Some(want) = row.want else { return };
+            let have = Have::of_stub(want.binding, stub, (facts.version(), facts.history.rewrites));
+            // A load that has failed leaves bytes.
+            row.have = Some(Have {
+                finished: facts.history.changed,
+                is_evictable: facts.has_bytes,
+                ..have
+            });
+            row.pending = None;
+        })
     }
 
     /// Queues the open files that are to be copied as they are.
@@ -240,19 +275,23 @@ impl Examiner<'_> {
         findings: &mut Findings,
     ) -> Result<()> {
         let ChangedFile { path, row, facts, .. } = file;
-        let (version, whole) = (version_of(facts), state == FileState::Whole);
+        let (version, whole) = (facts.version(), state == FileState::Whole);
         let is_saved = |have: &Option<Have>| have.as_ref().is_some_and(|it| it.version == version);
-        if self.mode != Mode::Last
+        // An old file that is only open has not changed.
+        if (self.mode != Mode::Last || facts.history.is_as_imported())
             && state == FileState::Open
             && (is_saved(&row.have) || is_saved(&row.beside))
         {
             return Ok(());
         }
-        if self.mode != Mode::Last && whole && is_saved(&row.have) {
+        // What others have done to a buffer's file since stands, as it would without Mayfly.
+        if (self.mode != Mode::Last || self.buffer.is_some()) && whole && is_saved(&row.have) {
             return self.ledger.update(path, |row| {
                 row.pending = None;
                 if let (Some(have), Some(want)) = (&mut row.have, row.want) {
                     (have.whole, have.binding) = (true, want.binding);
+                    have.is_evictable =
+                        self.buffer.is_some() && facts.has_bytes && !path.is_empty();
                 }
             });
         }

@@ -8,7 +8,7 @@ use mayfly_base::clock::Stamp;
 use mayfly_cluster::in_dataset;
 use mayfly_protocol::Errno;
 
-use crate::mount::{Mount, Part, PartPage};
+use crate::mount::{Mount, Part, PartPage, Scope};
 use crate::paths::join;
 use crate::report::Outcome;
 use crate::writeback::ledger::{Cursor, Ledger, UNLISTED, Want};
@@ -19,7 +19,7 @@ const PAGES_AT_ONCE: usize = 32;
 pub(super) async fn list_all(
     mount: &Mount,
     ledger: &mut Ledger,
-    top: &[u8],
+    (top, scope): (&[u8], Scope),
     at: Stamp,
 ) -> Result<Outcome> {
     let mut missing = Outcome::default();
@@ -43,7 +43,7 @@ pub(super) async fn list_all(
         while running.len() < PAGES_AT_ONCE
             && let Some((path, ino, part)) = queue.pop_front()
         {
-            running.push(async move { (path, mount.list_part(ino, part).await) });
+            running.push(async move { (path, mount.list_part(ino, part, scope).await) });
         }
         let Some((path, page)) = running.next().await else { return Ok(missing) };
         let (names, parts) = page.unwrap_or_else(|error| {

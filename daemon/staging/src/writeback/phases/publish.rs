@@ -10,9 +10,9 @@ use mayfly_base::clock::Stamp;
 use mayfly_base::{Error, Result};
 use mayfly_protocol::Kind;
 
-use super::arrivals;
 use super::removals::Remover;
 use super::steps::{take_one_step, take_steps};
+use super::{arrivals, stubs};
 use crate::external::{Dir, PosixDir, hidden_name, is_transient};
 use crate::paths::{below, is_within, join, split};
 use crate::writeback::attempt::{AttemptError, Mode, Stats};
@@ -70,25 +70,35 @@ impl Publisher<'_> {
                     && row.ready().is_some_and(|it| !it.replaces() || is_unguarded(path))
             };
             batch.extend(self.next_steps(&mut steps, follows)?);
-            let results = take_steps(
-                &self.destination.top,
-                steps_of(&batch, |it| self.destination.target(it)),
-            )
-            .await;
-            for ((path, row), placed) in batch.iter().zip(results) {
-                match (self.check_placed(path, placed)?, row.ready()) {
-                    (Some(file_id), Some(ready)) => self.arrive(path, ready, file_id).await?,
-                    (Some(_), None) => self.ledger.record_directory(path)?,
-                    (None, _) => {}
+            let needed = stubs::needed_among(self.destination, &batch).await?;
+            // An earlier step may make the copy to which a stub moves.
+            for part in batch.chunk_by(|_, (next, _)| !needed.contains(next)) {
+                if needed.contains(&part[0].0) {
+                    stubs::free(self.ledger, self.destination, &part[0].0, &part[0].0).await?;
                 }
-                touched
-                    .add(&self.destination.top, path)
-                    .await
-                    .map_err(|it| self.ledger.error_at(path, it))?;
+                self.publish(part, &mut touched).await?;
             }
             self.ledger.tables.pause().await;
         }
         touched.sync(&self.destination.top).await.map_err(|error| self.ledger.error_at(b"", error))
+    }
+
+    async fn publish(
+        &mut self,
+        batch: &[(Vec<u8>, Row)],
+        touched: &mut Touched,
+    ) -> Result<(), AttemptError> {
+        let top = &self.destination.top;
+        let results = take_steps(top, steps_of(batch, |it| self.destination.target(it))).await;
+        for ((path, row), placed) in batch.iter().zip(results) {
+            match (self.check_placed(path, placed)?, row.ready()) {
+                (Some(file_id), Some(ready)) => self.arrive(path, ready, file_id).await?,
+                (Some(_), None) => self.ledger.record_directory(path)?,
+                (None, _) => {}
+            }
+            touched.add(top, path).await.map_err(|it| self.ledger.error_at(path, it))?;
+        }
+        Ok(())
     }
 
     fn remover(&mut self) -> Remover<'_> {
@@ -189,6 +199,7 @@ impl Publisher<'_> {
         bits: u32,
         steps: &mut Cursor<()>,
     ) -> Result<(), AttemptError> {
+        stubs::free_below(self.ledger, self.destination, dir).await?;
         let built = &join(area, hidden_name().map_err(Error::io)?.as_bytes());
         let (mut again, mut count) = (steps.clone(), 0);
         let swapped = async {

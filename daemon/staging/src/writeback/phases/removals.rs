@@ -6,6 +6,7 @@ use std::io;
 
 use mayfly_base::{Error, Result};
 
+use super::stubs;
 use crate::external::{Dir, hidden_name};
 use crate::paths::{join, split};
 use crate::writeback::attempt::AttemptError;
@@ -118,6 +119,7 @@ impl Remover<'_> {
                 return Ok(false);
             }
         }
+        stubs::free_below(self.ledger, self.destination, dir).await?;
         let known = self.unwanted_below(dir)?;
         let trash = join(area, hidden_name().map_err(Error::io)?.as_bytes());
         if top.with(dir, move |top, path| posix::discard(top, path, &known, &trash)).await.is_err()
@@ -144,6 +146,7 @@ impl Remover<'_> {
     }
 
     pub(super) async fn remove_saved(&mut self, path: &[u8]) -> Result<(), AttemptError> {
+        stubs::free(self.ledger, self.destination, path, path).await?;
         let (Row { have, beside, .. }, target) =
             (self.ledger.row(path)?, self.destination.target(path));
         let beside = beside.map(|have| (unfinished_name(&target), have));

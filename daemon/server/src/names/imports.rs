@@ -1,0 +1,72 @@
+//! Giving names to what a buffer's source has.
+
+use std::rc::Rc;
+
+use mayfly_base::Result;
+use mayfly_protocol::Errno;
+use mayfly_storage::metadata::{Batch, Side};
+
+use super::namespace::Namespace;
+use super::settled::{self, Settled};
+use crate::api::{Binding, Entry, Facts, FindUnsettled, Import, Imported, ListImported, Name};
+use crate::change_log::ChangeLog;
+use crate::routes::Routes;
+
+const RECORDS_PER_PAGE: usize = 128;
+
+pub(crate) struct Imports {
+    pub(crate) namespace: Rc<Namespace>,
+    pub(crate) changes: Rc<ChangeLog>,
+}
+
+impl Imports {
+    pub(crate) fn serve(self, routes: &Routes) {
+        let this = Rc::new(self);
+        routes.add(&this, async |this, call, _| this.import(call).await);
+        routes.add_read(&this, |this, FindUnsettled { directory, names }, side| {
+            let mut unsettled = Vec::new();
+            for bytes in names {
+                let name = Name { directory, bytes };
+                if !this.is_settled(side, &name)? {
+                    unsettled.push(name.bytes);
+                }
+            }
+            Ok(unsettled)
+        });
+        routes.add_read(&this, |this, ListImported(from), side| {
+            let (page, next) =
+                this.namespace.metadata.page::<Settled>(side, from, RECORDS_PER_PAGE)?;
+            let names = page.into_iter().flat_map(|(_, Settled(names))| names);
+            Ok((names.filter_map(|(_, imported)| imported).collect(), next))
+        });
+    }
+
+    fn is_settled(&self, side: Side, name: &Name) -> Result<bool> {
+        let Namespace { entries, metadata, .. } = &*self.namespace;
+        Ok(entries.get(side, name)?.is_some() || settled::has(metadata, side, name)?)
+    }
+
+    async fn import(&self, Import { name, mut inode }: Import) -> Result<()> {
+        let Namespace { rpc, ops, metadata, entries, inodes, .. } = &*self.namespace;
+        let _lock = entries.locks.lock(name.key()).await;
+        if self.is_settled(Side::Own, &name)? {
+            return Ok(());
+        }
+        let stub = *inode.stub.clone().ok_or(Errno::EINVAL)?;
+        entries.shards.join_for(name.directory, true).await?;
+        let ino = inodes.begin(&mut inode)?;
+        let entry = Entry::new(&name, ino, inode.attr.mode, ops.new_id());
+        inode.links.push(entry.as_link(name.directory));
+        let batch = Batch::default().put(ino.0, 0, &inode);
+        let imported =
+            Imported::new(stub, Binding::of(&entry), &Facts::of(inode), rpc.clock().tick());
+        let batch = settled::add(metadata, batch, &name, Some(imported.clone()))?;
+        let (batch, saved) = entries.stage_unstamped(batch, &name, Some(entry))?;
+        metadata.commit(batch)?;
+        self.changes.log_imported(&imported);
+        saved();
+        // The directory's count of links must come to show a subdirectory.
+        entries.shards.announce(name.directory, true).await;
+        Ok(())
+    }
+}
