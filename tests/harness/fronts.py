@@ -9,6 +9,7 @@ import pytest
 
 from harness.agent import Agent
 from harness.instance import Instance
+from harness.trees import make_files
 
 # Where only root may mount FUSE, the tests of it need root.
 NEEDS_FUSE = [] if os.access("/dev/fuse", os.R_OK | os.W_OK) else [pytest.mark.needs_root]
@@ -16,12 +17,14 @@ ACCESS_MODES = ["preload", *(pytest.param(mode, marks=NEEDS_FUSE) for mode in ("
 
 # Each arrangement: `--access`, then the front and node of the first place and of the second.
 # "local" is a plain directory. It shows that the tests ask for nothing that Linux does not do.
+# "buffer" is a folder with content that is served in place.
 ARRANGEMENTS = {
     "local": (None, ("local", 0), ("local", 0)),
     "preload": ("preload", ("shim", 0), ("shim", 1)),
     "fuse": ("fuse", ("fuse", 0), ("fuse", 1)),
     "both": ("both", ("shim", 0), ("fuse", 1)),
     "both-on-one-node": ("both", ("fuse", 1), ("shim", 1)),
+    "buffer": ("preload", ("shim", 0), ("shim", 1)),
 }
 EVERY_ARRANGEMENT = [
     pytest.param(name, marks=NEEDS_FUSE if access in ("fuse", "both") else [])
@@ -71,6 +74,11 @@ def arrange(name):
         if access is None:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
             places = [Place(front, [], directory) for front, _ in seats]
+        elif name == "buffer":
+            source = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
+            make_files(source, 20, 1000, directories=4)
+            instance = stack.enter_context(Instance("--capacity", "1G", "--buffer", source))
+            places = [Place(front, instance.prefix(node), source) for front, node in seats]
         else:
             instance = stack.enter_context(Instance("--capacity", "1G", access=access))
             # A FUSE mount needs no `mayfly exec`, which with `both` would add the shim.

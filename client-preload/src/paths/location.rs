@@ -165,15 +165,17 @@ impl<'a> Location<'a> {
         }
         self.rewritten = Some(path);
         (self.inside, self.is_plain) = (self.guess(), false);
-        self.enter_view();
         Ok(())
     }
 
     /// Goes on with what the daemon could not resolve.
     pub(crate) fn escape(&mut self, rest: Text) -> Result<()> {
-        let Some(after_parent) = rest.strip_prefix(b"..") else { return self.rewrite(rest) };
         let (parent, _) = split_path(settings::get().mount.to_bytes());
-        self.rewrite(Text::of(&[parent, b"/.", after_parent])?)
+        let path = match rest.strip_prefix(b"..") {
+            Some(after_parent) => Text::of(&[parent, b"/.", after_parent])?,
+            None => rest,
+        };
+        self.rewrite(path).map(|()| self.enter_view())
     }
 
     /// As [`Self::follow_links`], for a call that FUSE serves as well as the shim would.

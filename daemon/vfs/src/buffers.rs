@@ -1,7 +1,7 @@
 //! Buffers: trees whose old names and bytes come from a source as they are used, and whose saved
 //! files give way when space is short.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -24,6 +24,9 @@ pub trait BufferSource {
         directory: Stub,
     ) -> LocalBoxFuture<'static, Result<()>>;
 
+    /// Imports the top of a buffer whose source was missing, if somebody else has made that since.
+    fn import_top(self: Rc<Self>, name: Name) -> LocalBoxFuture<'static, Result<()>>;
+
     /// Imports all names of a directory.
     fn import_listing(
         self: Rc<Self>,
@@ -42,6 +45,7 @@ pub trait BufferSource {
 pub(crate) struct Buffers {
     /// Set once the instance has a buffer.
     pub(crate) source: OnceCell<Weak<dyn BufferSource>>,
+    pub(crate) missing_tops: RefCell<Vec<Name>>,
     /// Held by the one caller on this node that is asking for space.
     asking: Mutex<()>,
     /// When the latest answer came, and whether it gave hope.

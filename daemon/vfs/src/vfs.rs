@@ -188,6 +188,11 @@ impl Vfs {
         self.datasets.cover(None, ancestors);
     }
 
+    /// Says that the source of the buffer at `name` was missing at the start.
+    pub fn await_buffer(&self, name: Name) {
+        self.buffers.missing_tops.borrow_mut().push(name);
+    }
+
     /// Makes a walk that comes to `directory` by `..` leave the mount, for this absolute path.
     pub fn add_exit(&self, directory: Ino, path: Vec<u8>) {
         self.datasets.add_exit(directory, path);

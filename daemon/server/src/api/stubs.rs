@@ -28,6 +28,15 @@ impl Call for Import {
     const EFFECT: Effect = Effect::Changes;
 }
 
+/// To a name's owner: settles the top of a buffer, before write-back makes a source for it.
+#[derive(Archive, Serialize, Deserialize)]
+pub struct Settle(pub Name);
+
+impl Call for Settle {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+}
+
 /// To the owner of some names: which of them are not settled?
 #[derive(Archive, Serialize, Deserialize)]
 pub struct FindUnsettled {

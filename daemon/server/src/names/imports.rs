@@ -8,7 +8,9 @@ use mayfly_storage::metadata::{Batch, Side};
 
 use super::namespace::Namespace;
 use super::settled::{self, Settled};
-use crate::api::{Binding, Entry, Facts, FindUnsettled, Import, Imported, ListImported, Name};
+use crate::api::{
+    Binding, Entry, Facts, FindUnsettled, Import, Imported, ListImported, Name, Settle,
+};
 use crate::change_log::ChangeLog;
 use crate::routes::Routes;
 
@@ -23,6 +25,11 @@ impl Imports {
     pub(crate) fn serve(self, routes: &Routes) {
         let this = Rc::new(self);
         routes.add(&this, async |this, call, _| this.import(call).await);
+        routes.add(&this, async |this, Settle(name), _| {
+            let Namespace { metadata, entries, .. } = &*this.namespace;
+            let _lock = entries.locks.lock(name.key()).await;
+            metadata.commit(settled::add(metadata, Batch::default(), &name, None)?)
+        });
         routes.add_read(&this, |this, FindUnsettled { directory, names }, side| {
             let mut unsettled = Vec::new();
             for bytes in names {

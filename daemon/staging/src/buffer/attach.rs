@@ -116,8 +116,12 @@ impl Buffers {
         options: &Options,
         progress: impl Fn(&Progress),
     ) -> anyhow::Result<Outcome> {
-        let mut spec =
-            self.datasets.buffer_at(path).context("there is no buffer at that path")?.spec.clone();
+        let mut spec = self
+            .datasets
+            .find_buffer(|it| it.path == path)
+            .context("there is no buffer at that path")?
+            .spec
+            .clone();
         if self.settings.is_rescue {
             // A stub that was renamed may have to be read. A node that is missing reads none.
             spec.address = DirAddress::of(source, options, &self.settings.secret).await?;
@@ -138,6 +142,10 @@ impl BufferSource for Buffers {
         directory: Stub,
     ) -> LocalBoxFuture<'static, Result<()>> {
         Box::pin(async move { self.importer.import_name(name, &directory).await })
+    }
+
+    fn import_top(self: Rc<Self>, name: Name) -> LocalBoxFuture<'static, Result<()>> {
+        Box::pin(async move { self.importer.import_top(name).await })
     }
 
     fn import_listing(

@@ -69,6 +69,18 @@ impl Importer {
         self.import_all(name.directory, stub, names).await
     }
 
+    pub(super) async fn import_top(&self, name: Name) -> Result<()> {
+        if let Some(buffer) = self.datasets.find_buffer(|it| it.name == name)
+            && !self.unsettled(name.directory, vec![name.bytes.clone()]).await?.is_empty()
+            && let Some(top) = open(&buffer, b"").await?
+            && let Some(stat) = describe(&top, b".").await.map_err(|it| buffer.failure(b"", it))?
+        {
+            let stub = Stub { buffer: buffer.spec.id, path: Vec::new(), stat };
+            self.import(name, stub, Vec::new()).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn import_listing(&self, directory: Ino, stub: Stub) -> Result<()> {
         self.rpc.call(directory.partition(), ImportListing { directory, stub }).await
     }

@@ -21,7 +21,7 @@ use super::meter::SourceMeter;
 use super::preload::Preloader;
 use super::source::{Dataset, DatasetSpec};
 use super::versions::SourceReader;
-use crate::external::{Dir, Source, Stat};
+use crate::external::{Dir, Source};
 use crate::job::Jobs;
 use crate::location::{Location, Options};
 use crate::mount::Mount;
@@ -82,8 +82,13 @@ impl Datasets {
         self.catalog.dataset(id)
     }
 
-    pub(crate) fn buffer_at(&self, path: &[u8]) -> Option<Rc<Dataset>> {
-        self.catalog.buffer_at(path)
+    pub(crate) fn find_buffer(&self, is_it: impl Fn(&DatasetSpec) -> bool) -> Option<Rc<Dataset>> {
+        self.catalog
+            .attached
+            .borrow()
+            .iter()
+            .find(|it| it.spec.is_buffer && is_it(&it.spec))
+            .cloned()
     }
 
     /// Has `buffers` serve the buffers that are attached, now or later.
@@ -157,7 +162,7 @@ impl Datasets {
     async fn attach_here(&self, mut spec: DatasetSpec) -> Result<()> {
         let top = match spec.address.open(&self.settings.secret).await {
             // Write-back makes a buffer's source when the job does.
-            Err(_) if spec.is_buffer && spec.stat == Stat::default() => None,
+            Err(_) if spec.is_missing_buffer() => None,
             top => Some(top.map_err(|error| {
                 Error::io(format!(
                     "node {} cannot open it: {error}; use --stage-in for what only one node sees",
@@ -180,6 +185,9 @@ impl Datasets {
             self.mount.cover(&spec.name, &spec.ancestors);
         } else if let Some(buffers) = self.buffers.get() {
             self.mount.vfs.attach_buffer(buffers.clone(), spec.ancestors.clone());
+        }
+        if spec.is_missing_buffer() {
+            self.mount.vfs.await_buffer(spec.name.clone());
         }
         if let Some(real) = in_place(split(&spec.path).0) {
             self.mount.vfs.add_exit(spec.name.directory, real.into());

@@ -51,6 +51,13 @@ pub(crate) struct Dataset {
     dirs: RefCell<HashMap<Vec<u8>, Dir>>,
 }
 
+impl DatasetSpec {
+    /// Whether it is a buffer whose source was missing at the start.
+    pub(super) fn is_missing_buffer(&self) -> bool {
+        self.is_buffer && self.stat == Stat::default()
+    }
+}
+
 impl Dataset {
     /// Without `top`, the source is opened when it is first needed.
     pub(crate) fn new(

@@ -1,5 +1,6 @@
 //! Reads a tar or zip archive into a series of events. All of it blocks.
 
+use std::borrow::Cow;
 use std::io::{self, Read, Seek};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -106,10 +107,26 @@ impl<R: Read> Read for Watched<R> {
     }
 }
 
+/// The tar crate passes over a pax record with a line break, and takes the header's cut name.
+fn has_lost_name(entry: &mut tar::Entry<impl Read>) -> io::Result<bool> {
+    const NAME_FIELD_BYTES: usize = 100;
+    let header = entry.header();
+    let may_be_cut = |whole: Option<Cow<[u8]>>, field| {
+        whole.as_ref().is_some_and(|it| it.len() >= NAME_FIELD_BYTES) && whole == field
+    };
+    let is_suspect = may_be_cut(Some(entry.path_bytes()), Some(header.path_bytes()))
+        || may_be_cut(entry.link_name_bytes(), header.link_name_bytes());
+    Ok(is_suspect && entry.pax_extensions()?.is_some_and(|mut all| all.any(|it| it.is_err())))
+}
+
 fn read_tar(bytes: impl Read, events: &Sender<Event>) -> Result<()> {
     let mut archive = tar::Archive::new(Watched(bytes, false));
     for entry in archive.entries().map_err(damaged)? {
-        let entry = entry.map_err(damaged)?;
+        let mut entry = entry.map_err(damaged)?;
+        ensure!(
+            !has_lost_name(&mut entry).map_err(damaged)?,
+            "it has a long name with a line break in the pax format; make it with `tar --format=gnu`"
+        );
         let (header, target) = (entry.header(), || entry.link_name_bytes().unwrap_or_default());
         let kind = match header.entry_type() {
             EntryType::XGlobalHeader => continue,

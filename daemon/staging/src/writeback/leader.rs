@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use mayfly_base::clock::Stamp;
 use mayfly_base::{Error, Result};
+use mayfly_server::api::Settle;
 use tokio::time::{Instant, sleep};
 
 use super::attempt::{AttemptError, BufferTop, Mode, Route, Stall, Stats};
@@ -167,7 +168,17 @@ impl WriteBack {
         self.holds.reconsider_companions(&mut self.ledger)?;
         let cut = self.tracker.advance(&mut self.ledger).await?;
         self.ledger.top.clone_from(&cut.top);
-        self.has_had_top |= self.ledger.row(b"")?.have.is_some();
+        let top = self.ledger.row(b"")?;
+        if let Some(BufferTop { name, .. }) = &self.route.buffer
+            && !self.has_had_top
+            && (top.want.is_some() || top.have.is_some())
+        {
+            self.mount
+                .rpc
+                .call(name.owner(self.mount.rpc.placement()), Settle(name.clone()))
+                .await?;
+            self.has_had_top = true;
+        }
         if mode != Mode::Last && !cut.missing.is_complete() {
             return Err(AttemptError::failed(cut.missing, true));
         }

@@ -33,6 +33,10 @@ impl Imports {
 
     /// Returns whether the name may have come to exist.
     pub(crate) async fn name(&self, name: &Name) -> Result<bool> {
+        let is_missing_top = self.buffers.missing_tops.borrow().contains(name);
+        if is_missing_top && let Some(source) = self.buffers.source() {
+            return source.import_top(name.clone()).await.map(|()| true);
+        }
         match self.stub_of(name.directory).await? {
             Some((source, stub)) => source.import_name(name.clone(), stub).await.map(|()| true),
             // The directory may have been completed since the caller missed the name.
