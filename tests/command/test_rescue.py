@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import as_ordinary_user, is_running, run, undocumented, wait_until
+from harness import ORDINARY_UID, as_ordinary_user, is_running, run, undocumented, wait_until
 from harness.commands import small_tmpfs
 from harness.s3 import Minio
 from harness.sandbox import OWN_FAILURE, free_ports, script, waiting_script
@@ -381,3 +381,21 @@ def test_a_rescue_puts_no_torn_file_over_a_whole_one(box):
     kill(box.processes())
     assert "unfinished: ckpt/weights" in box("rescue", "job").stderr
     assert (box.work / "out/weights").read_bytes() == WEIGHTS
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("to", [None, "elsewhere"])
+def test_a_buffers_changes_are_rescued(box, to):
+    make = "mkdir run; cd run; for name in same gone moved; do echo $name > $name; done"
+    run(*as_ordinary_user(), "sh", "-c", make, cwd=box.work)
+    box("up", "--name", "job", "--nodes", 2, "--access", "preload", "--buffer", "run")
+    box("exec", "--name", "job", *script("cat run/same"))
+    # Nothing goes back while the source is somebody else's.
+    os.chown(box.work / "run", 0, -1)
+    box("exec", "--name", "job", *script("cd run; rm gone; mv moved here; echo new > new"))
+    kill(box.processes())
+    os.chown(box.work / "run", ORDINARY_UID, -1)
+    assert sorted(os.listdir(box.work / "run")) == ["gone", "moved", "same"]
+    box("rescue", "job", *(["--to", to] if to else []))
+    found = {path.name: path.read_text() for path in (box.work / (to or "run")).iterdir()}
+    assert found == {"new": "new\n"} | ({} if to else {"here": "moved\n", "same": "same\n"})

@@ -53,8 +53,8 @@ def test_a_job_keeps_its_callers_huge_pages_and_a_daemon_has_them_off(box, allow
 def test_the_readmes_job_runs(box):
     job = re.search(r"&& mayfly (run .*?)\n```", (REPOSITORY / "README.md").read_text(), re.S)[1]
     shutil.copytree(REPOSITORY / "src", box.work / "src")
-    box(*shlex.split(job.replace("\\\n", "").replace("/tmp/bb", f"{box.temporary}/bb")))
-    assert "data/main.rs\n" in run("tar", "tf", box.work / "results/data.tar.gz").stdout
+    box(*shlex.split(job.replace("\\\n", "")))
+    assert "src/main.rs\n" in run("tar", "tf", box.work / "results/src.tar.gz").stdout
 
 
 def test_one_instance_runs_inside_another(box):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shlex
 import shutil
 import sys
 
@@ -337,3 +338,25 @@ def test_host_lists_are_read_as_slurm_reads_them(cluster):
         *words, "--barrier-deadline", "0.1", "--access=preload", user="ada", cwd=directory, status=1
     )
     assert f" on {', '.join(f'{host}:7700' for host in expected)} within" in failed.stderr
+
+
+@pytest.mark.parametrize("has_hooks", [True, False])
+def test_one_line_serves_the_jobs_own_folder_to_every_node(cluster, has_hooks):
+    directory = cluster.new_dir()
+    cluster.run(
+        "sh", "-c", "mkdir data; echo old > data/file; touch gone", user="ada", cwd=directory
+    )
+    script = """rm gone; mkdir out; ! touch data/file 2> /dev/null
+        srun sh -ec 'cp data/file out/$(hostname); stat -f -c %t out'"""
+    line = "--dataset data --buffer ."
+    if has_hooks:
+        job = cluster.submit(script, f"--comment=mayfly {line}", cwd=directory)
+    else:
+        command = f"mayfly run --scratch /mnt {line} -- bash -ec {shlex.quote(script)}"
+        job = cluster.submit(command, cwd=directory)
+    output = job.wait().output()
+    assert output.count("4d464c59") == len(NODES) and "conflict" not in output, output
+    assert {path.name: path.read_text() for path in directory.glob("out/*")} == dict.fromkeys(
+        NODES, "old\n"
+    )
+    assert not (directory / "gone").exists()

@@ -54,12 +54,12 @@ def attempt(top, function, arguments):
         return "error", errno.ENOTEMPTY if is_either else error.errno
 
 
-def pick_step(random, plain):
+def pick_step(random, plain, sizes):
     there = [os.path.relpath(path, plain) for path in walk(plain)]
     directories = [path for path in there if os.path.isdir(plain / path)]
     new = os.path.normpath(f"{random.choice(directories)}/{random.choice(NAMES)}")
     old, other = (random.choice(there[1:] or [new]) for _ in range(2))
-    data = noise(random.choice(SIZES), random.randrange(1000))
+    data = noise(random.choice(sizes), random.randrange(1000))
     return random.choice(
         [
             (write, new, data),
@@ -67,7 +67,7 @@ def pick_step(random, plain):
             (save, new, data),
             (append, old, data[:5000]),
             (write_at, old, data[:5000], random.choice(SIZES)),
-            (os.truncate, old, random.choice(SIZES)),
+            (os.truncate, old, random.choice(sizes)),
             (os.mkdir, new),
             (os.mkdir, new),
             (os.rmdir, old),
@@ -111,7 +111,9 @@ def test_a_buffer_ends_as_a_plain_folder_does(up, tmp_path, monkeypatch, seed):
     instance = up("--buffer", source, "--capacity", "3M", nodes=3)
     agents = [instance.agent(node) for node in range(3)]
     for step in range(STEPS):
-        function, *arguments = pick_step(random, plain)
+        kill_is_ahead = seed % 4 == 3 and step <= STEPS // 2
+        # A file that is empty when a daemon is killed counts as unfinished.
+        function, *arguments = pick_step(random, plain, SIZES[kill_is_ahead:])
         expected = attempt(plain, function, arguments)
         found = random.choice(agents)(attempt, source, function, arguments)
         assert found == expected, (step, function.__name__, [str(it)[:30] for it in arguments])
@@ -120,7 +122,7 @@ def test_a_buffer_ends_as_a_plain_folder_does(up, tmp_path, monkeypatch, seed):
             instance.drain()
             # Directories get their modes from the last copy.
             assert state(source, dir_modes=False) == state(plain, dir_modes=False), step
-        if seed % 4 == 3 and step == STEPS // 2:
+        if kill_is_ahead and step == STEPS // 2:
             killed = daemon_pid(instance, rank := random.randrange(3))
             os.kill(killed, signal.SIGKILL)
             wait_until(lambda: daemon_pid(instance, rank) != killed, "the restart")  # noqa: B023

@@ -66,6 +66,20 @@ def test_an_evicted_file_is_renamed_changed_and_read_through_an_old_descriptor(u
         assert reader(read, "1") == noise(size, 1) + b"more"
 
 
+def test_an_old_file_is_appended_to_while_new_ones_fill_the_pool(up, tmp_path):
+    write(tmp_path / "log", noise(7 * CHUNK))
+    instance = up("--buffer", tmp_path, "--capacity", "16M", "--deadline", "1h", nodes=1)
+
+    def fill_and_append():
+        write_shards(tmp_path, range(6), 2 * CHUNK)
+        with open(tmp_path / "log", "ab") as file:
+            file.write(b"more")
+
+    instance.agent()(fill_and_append)
+    instance.down()
+    assert read(tmp_path / "log") == noise(7 * CHUNK) + b"more"
+
+
 def test_one_file_that_is_larger_than_the_pool_is_refused_and_spoils_nothing(up, tmp_path):
     write(tmp_path / "model", b"whole")
     instance = up("--buffer", tmp_path, *POOL)

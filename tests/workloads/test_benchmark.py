@@ -45,6 +45,7 @@ def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
         ("stage in 100 files of 4 KiB, slow source", "cp -a"),
         ("train 3 epochs on 60 images, slow source", "direct"),
         ("drain beside 1,000 old files: a later file arrives", SHIM),
+        ("buffer beside 1,000 old files: the start", SHIM),
         ("outside the mount: import torch", SHIM),
         ("outside the mount: tar x", "no shim"),
         ("outside the mount: cp -a", FUSE),

@@ -9,6 +9,7 @@ import pytest
 
 from harness import REPOSITORY, Instance, run
 from harness.fronts import NEEDS_FUSE
+from harness.trees import contents, make_files
 
 EXAMPLES = REPOSITORY / "examples"
 WORKLOADS = EXAMPLES / "workloads"
@@ -30,13 +31,13 @@ OFFLINE = {
 class Job:
     """Runs commands in one new dir of the mount, with temporary files and caches there too."""
 
-    def __init__(self, instance):
+    def __init__(self, instance, top):
         self.instance = instance
-        self.directory = secrets.token_hex(4)
-        instance.shell(f"mkdir {self.directory}")
+        self.directory = f"{top}/{secrets.token_hex(4)}"
+        instance.shell(f'mkdir "{self.directory}"')
 
     def prefix(self, node):
-        enter = f'cd "$MAYFLY_MOUNT/{self.directory}" && TMPDIR=$PWD HF_HOME=$PWD/hf exec "$@"'
+        enter = f'cd "{self.directory}" && TMPDIR=$PWD HF_HOME=$PWD/hf exec "$@"'
         return [*self.instance.prefix(node), "sh", "-c", enter, "sh"]
 
     def run(self, *command, node=0):
@@ -52,15 +53,31 @@ def together(function, values):
 
 
 # With `both`, these programs use the shim; the behaviour suite covers what that mode adds.
-@pytest.fixture(scope="module", params=["preload", pytest.param("fuse", marks=NEEDS_FUSE)])
-def cluster(request):
-    with Instance(nodes=NODES, access=request.param) as instance:
-        yield instance
+@pytest.fixture(
+    scope="module",
+    params=[
+        "preload",
+        pytest.param("fuse", marks=NEEDS_FUSE),
+        pytest.param("buffer", marks=pytest.mark.long),
+    ],
+)
+def cluster(request, tmp_path_factory):
+    """An instance, and the directory to work in: the mount, or a buffer with content in place."""
+    if request.param != "buffer":
+        with Instance(nodes=NODES, access=request.param) as instance:
+            yield instance, "$MAYFLY_MOUNT"
+        return
+    source = tmp_path_factory.mktemp("buffer")
+    make_files(source, 20, 1000, directories=4)
+    with Instance("--buffer", source, nodes=NODES) as instance:
+        yield instance, source
+        left = instance.agent()(contents, source)
+    assert contents(source) == left
 
 
 @pytest.fixture
 def job(cluster):
-    return Job(cluster)
+    return Job(*cluster)
 
 
 @pytest.mark.timeout(300)  # One of them compiles C++, beside other tests.
@@ -104,6 +121,31 @@ def test_mpi_io_with_a_rank_on_each_node(job, tmp_path):
     alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     run(*alone, "mpiexec.mpich", "-hosts", "127.0.0.1", "-iface", "lo", *ranks[1:])
     assert int(job.run("stat", "--format=%s", "shared")) == NODES * 32 * 47008
+
+
+DATASETS = """if True:
+    import datasets, os, sys
+    loaded = datasets.load_dataset("json", data_files="corpus.jsonl", split="train")
+    if not os.path.exists(saved := os.environ["HF_HOME"] + "/saved"):
+        loaded.save_to_disk(saved)
+    shuffled = datasets.load_from_disk(saved).shuffle(seed=int(sys.argv[1]))
+    print(sorted(shuffled["n"]) == list(loaded["n"]) != list(shuffled["n"]), len(shuffled))
+"""
+
+
+@pytest.mark.long
+def test_the_hugging_face_cache_as_a_buffer_serves_one_job_after_another(mayfly, tmp_path):
+    home = tmp_path / "hf"
+    (tmp_path / "corpus.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(1000)))
+    job = [mayfly, "run", "--nodes", 2, "--buffer", home, "--", sys.executable, "-c", DATASETS]
+    prepared = []
+    for seed in (1, 2):
+        printed = run(*job, seed, env=OFFLINE | {"HF_HOME": home}, cwd=tmp_path, timeout=TIMEOUT_S)
+        assert printed.stdout == "True 1000\n"
+        [table] = home.glob("datasets/json/**/json-train.arrow")
+        prepared.append(table.stat().st_ctime_ns)
+    assert prepared[0] == prepared[1]
+    assert len(list(home.glob("saved/cache-*.arrow"))) == 2
 
 
 @pytest.fixture(scope="module")

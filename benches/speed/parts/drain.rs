@@ -1,6 +1,5 @@
-//! A drain beside many old files: its cost must follow the changes, and not the tree.
-//!
-//! The old files are staged in from the drain's destination, as when a job resumes.
+//! Write-back beside many old files, as when a job resumes: its cost must follow the changes, and
+//! not the tree. A buffer leaves them where they are. For a drain they are staged in.
 
 use std::path::Path;
 use std::thread;
@@ -12,6 +11,7 @@ use crate::client::{Action, Task};
 use crate::options::Options;
 use crate::report::names::SHIM;
 use crate::report::{Goal, Report, Unit, with_commas};
+use crate::rig::host::timed;
 use crate::rig::instance::{Instance, Usage, busiest_share, largest_mib};
 use crate::rig::source::make_files;
 use crate::rig::target::Target;
@@ -23,6 +23,7 @@ const NEW_DIRS: u64 = 8000;
 const MEMORY_MIB: u32 = 256;
 const SETTLE_MS: u64 = 5000;
 const IDLE_MS: u64 = 30_000;
+const START_GOAL: Goal = Goal::AtMost(2.0);
 const ARRIVAL_GOAL: Goal = Goal::AtMost(2.0);
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(900);
 /// In percent of a core.
@@ -32,34 +33,52 @@ const MEMORY_POLL_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let files = options.scaled(OLD_FILES);
-    let title = format!("drain beside {} old files", with_commas(files));
     with_dir(&options.scratch, "drain", |destination| {
         make_files(destination, files, 0, FILES_PER_DIR)?;
-        let memory = format!("{MEMORY_MIB}M");
-        let mut start = vec!["--access", "preload", "--memory", &memory];
-        start.extend(["--stage-in", destination, "out", "--drain", "out", destination]);
-        let instance = Instance::start(options, options.nodes, &start, &[])?;
-        let mut peak = 0.0_f64;
-        thread::scope(|scope| {
-            let work =
-                scope.spawn(|| change_and_rest(options, &instance, destination, &title, report));
-            while !work.is_finished() {
-                // Without the files and the clients' memory that a daemon maps.
-                peak = peak.max(largest_mib(&instance.daemons, "RssAnon")?);
-                thread::sleep(MEMORY_POLL_PERIOD);
-            }
-            work.join().map_err(|_| anyhow!("the measurement has panicked"))?
-        })?;
-        let work = format!("{title}: a daemon's own memory, with --memory {memory}");
-        report.add(&work, SHIM, Unit::Mib, peak).aim_for(Goal::AtMost(MEMORY_MIB.into()));
+        let buffer = ["--buffer", destination, "out"];
+        let drain = ["--stage-in", destination, "out", "--drain", "out", destination];
+        for (kind, staging) in [("buffer", &buffer[..]), ("drain", &drain)] {
+            let title = format!("{kind} beside {} old files", with_commas(files));
+            measure_one(options, (kind, staging), destination, &title, report)?;
+        }
         Ok(())
     })
+}
+
+fn measure_one(
+    options: &Options,
+    (kind, staging): (&str, &[&str]),
+    destination: &str,
+    title: &str,
+    report: &mut Report,
+) -> Result<()> {
+    let memory = format!("{MEMORY_MIB}M");
+    let start = [&["--access", "preload", "--memory", &memory], staging].concat();
+    let (seconds, instance) = timed(|| Instance::start(options, options.nodes, &start, &[]))?;
+    let start = report.add(&format!("{title}: the start"), SHIM, Unit::Seconds, seconds);
+    if kind == "buffer" {
+        start.aim_for(START_GOAL);
+    }
+    let mut peak = 0.0_f64;
+    thread::scope(|scope| {
+        let work =
+            scope.spawn(|| change_and_rest(options, &instance, (kind, destination), title, report));
+        while !work.is_finished() {
+            // Without the files and the clients' memory that a daemon maps.
+            peak = peak.max(largest_mib(&instance.daemons, "RssAnon")?);
+            thread::sleep(MEMORY_POLL_PERIOD);
+        }
+        work.join().map_err(|_| anyhow!("the measurement has panicked"))?
+    })?;
+    let work = format!("{title}: a daemon's own memory, with --memory {memory}");
+    report.add(&work, SHIM, Unit::Mib, peak).aim_for(Goal::AtMost(MEMORY_MIB.into()));
+    Ok(())
 }
 
 fn change_and_rest(
     options: &Options,
     instance: &Instance,
-    destination: &str,
+    (kind, destination): (&str, &str),
     title: &str,
     report: &mut Report,
 ) -> Result<()> {
@@ -71,21 +90,23 @@ fn change_and_rest(
     let target = Target::new(SHIM, prefix, None);
     let mut team = Team::start(&target, 1)?;
     for round in 0..=options.rounds {
-        let dir = format!("0/new-{round}");
+        let dir = format!("0/{kind}-{round}");
         team.once(Action::MakeDir, &format!("out/{dir}"))?;
         team.once(Action::Create, &format!("out/{dir}"))?;
         let seconds = arrival(Path::new(&format!("{destination}/{dir}/file.0.0")))?;
         let what = if round == 0 { "the job's first file arrives" } else { "a later file arrives" };
         report.add(&format!("{title}: {what}"), SHIM, Unit::Seconds, seconds).aim_for(ARRIVAL_GOAL);
         wait()?;
-        if round == 0 {
+        if round == 0 && kind == "drain" {
             let work = format!("{title}: the first pass over them");
             report.add(&work, SHIM, Unit::Seconds, began.elapsed().as_secs_f64());
         }
     }
 
+    let many = format!("out/{kind}");
+    team.once(Action::MakeDir, &many)?;
     let (before, dirs) = (Usage::of(&instance.daemons)?, options.scaled(NEW_DIRS));
-    team.run(&Task::own(Action::MakeDirs, "out", dirs), 0)?;
+    team.run(&Task::own(Action::MakeDirs, &many, dirs), 0)?;
     wait()?;
     let work = format!("{title}: processor time for {} new directories", with_commas(dirs));
     report.add(

@@ -84,7 +84,7 @@ impl Files {
         mode: u32,
     ) -> Result<OpenFile> {
         let creates = flags & libc::O_CREAT != 0 && flags & libc::O_PATH == 0;
-        let _creating = creates.then(|| self.open_writers.begin_creating());
+        let creating = creates.then(|| self.open_writers.begin_creating());
         let (resolved, created) = if creates && name != b"." && name != b".." {
             let (name, parent) = self.names.name(caller, directory, name).await?;
             match caller.check(&parent, WRITE) {
@@ -106,6 +106,8 @@ impl Files {
             let hold = if reads { Hold::ForReading } else { Hold::Always };
             (self.names.resolve(caller, directory, name, hold).await?, false)
         };
+        // Write-back waits for a creation, and an old file's load may wait for write-back.
+        let _creating = creating.filter(|_| created);
         ensure(created || !creates || flags & libc::O_EXCL == 0, Errno::EEXIST)?;
         if resolved.attr.kind() == Kind::Symlink {
             return Ok(OpenFile::new(held(resolved)?, false, false));
