@@ -21,8 +21,9 @@ WRITE = (
 )
 WRITE_AND_WAIT = f"{WRITE}; echo written; sleep 300"
 # The login host's /proc also shows the nodes' processes, which have a second id there.
+# A killed PyTorch leaves OpenMP's files.
 LEFTOVERS = r"""
-    find /mnt /dev/shm /run/mayfly -mindepth 1 2>/dev/null
+    find /mnt /dev/shm /run/mayfly -mindepth 1 ! -name '__KMP_*' 2>/dev/null
     grep mayfly /proc/mounts | grep fuse
     grep -ls '^Name:\smayfly' /proc/[0-9]*/status | xargs -r grep -ls '^NSpid:\s[0-9]*$'
     true"""

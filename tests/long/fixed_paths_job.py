@@ -1,7 +1,7 @@
 """A seeded training job that resumes from its newest checkpoint: FRAMEWORK DATA OUTPUT.
 
-It knows nothing of Mayfly. Under Slurm, each attempt but the last comes to rest a few steps in, prints
-"waiting", and is requeued there.
+It knows nothing of Mayfly. Under Slurm, each attempt but the last comes to rest a few steps in,
+prints "waiting", and is requeued there.
 """
 
 import os

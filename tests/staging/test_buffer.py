@@ -110,6 +110,21 @@ def test_old_files_are_changed_in_the_middle_cut_and_mapped(up, source):
     assert contents(source).items() >= expected.items()
 
 
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_a_file_that_is_mapped_at_an_exit_is_finished_and_at_a_kill_is_not(mayfly, source, ending):
+    program = f"""if True:
+        import mmap, os
+        view = mmap.mmap(os.open("log", os.O_RDWR), 0)
+        view[:3] = b"two"
+        {ending}
+        os._exit(0)"""
+    start = ["--access", "preload", "--buffer", "."]
+    run(mayfly, "run", *start, "--", "python", "-c", program, cwd=source, status=None)
+    logs = {path.name: read(path) for path in source.glob("log*")}
+    killed = {"log": b"one\n", "log.unfinished": b"two\n"}
+    assert logs == ({"log": b"two\n"} if ending == "pass" else killed)
+
+
 def test_a_folder_with_names_that_were_never_used_is_not_empty(up, source):
     a, b = agents_in(up("--buffer", source), source)
     assert a(error_of, os.rmdir, "old/deep") == "ENOTEMPTY"

@@ -86,10 +86,8 @@ pub(super) fn is_name_outside(directory: i32, address: usize) -> bool {
     let mount_name = settings::get().mount_name;
     // The last byte settles most names without a function call.
     let is_mount_name = name.last() == mount_name.last() && name == mount_name;
-    !matches!(name, b"" | b"." | b"..")
-        && !is_mount_name
-        && !(in_place::has_views() && in_place::is_view_name(name))
-        && is_outside(directory)
+    let leads_in = is_mount_name || in_place::has_views() && in_place::is_view_name(name);
+    !matches!(name, b"" | b"." | b"..") && !leads_in && is_outside(directory)
 }
 
 /// Whether a path is relative to something outside, and does not pass the mount's name.

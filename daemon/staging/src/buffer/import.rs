@@ -27,6 +27,9 @@ const NAMES_AT_ONCE: usize = 32;
 /// When more directories have been read, all are forgotten.
 const DIRECTORIES_MAX: usize = 1 << 16;
 
+/// As [`Stat::version`]. A prefix in S3 has none.
+type Version = Option<(u64, i64, i64)>;
+
 /// To a directory's owner, so that the job reads it at the source once.
 #[derive(Archive, Serialize, Deserialize)]
 struct ImportListing {
@@ -42,7 +45,7 @@ pub(super) struct Importer {
     rpc: Rc<Rpc>,
     datasets: Rc<Datasets>,
     /// The version that each directory had at the source before it was last read there.
-    listed: RefCell<FxHashMap<Ino, Option<(u64, i64, i64)>>>,
+    listed: RefCell<FxHashMap<Ino, Version>>,
     listing: KeyedLock<Ino>,
 }
 

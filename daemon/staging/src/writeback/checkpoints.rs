@@ -13,6 +13,8 @@ use crate::report::{Checkpoint, Totals, printable};
 const GAP: Duration = Duration::from_millis(500);
 /// Less is a log or a marker.
 const BYTES_MIN: u64 = 1 << 20;
+/// A marker is smaller than the rest of its checkpoint by this factor at least.
+const MARKER_SHARE: u64 = 256;
 const REMEMBERED_MAX: usize = 64;
 
 #[derive(Default)]
@@ -32,9 +34,11 @@ impl Checkpoints {
         match self.0.back_mut() {
             Some(last) if writing.start <= last.writing.end + GAP.as_nanos() as u64 => {
                 // A marker elsewhere says nothing of where the checkpoint is.
-                if last.totals.bytes < BYTES_MIN {
+                let is_marker =
+                    |part: u64, rest: u64| part < BYTES_MIN && part < rest / MARKER_SHARE;
+                if is_marker(last.totals.bytes, bytes) {
                     last.path = path.into();
-                } else if bytes >= BYTES_MIN {
+                } else if !is_marker(bytes, last.totals.bytes) {
                     let shared =
                         components(&last.path).zip(components(path)).take_while(|(a, b)| a == b);
                     last.path = shared.map(|(name, _)| name).collect::<Vec<_>>().join(&b'/');

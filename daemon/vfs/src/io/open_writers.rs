@@ -155,13 +155,25 @@ impl OpenWriters {
     async fn find(&self, files: &[Ino]) -> Vec<api::Writer> {
         let is_certain = self.outwait_creations().await;
         self.cache.fronts.take_posted_writes();
-        // What a killed writer has left must not pass for the work of a living one.
-        let is_left =
-            |file: &Rc<CachedInode>| file.state().writes.is_dirty() && !self.cache.is_open(file);
-        let left = files.iter().filter_map(|ino| self.cache.get(*ino)).filter(is_left);
-        let commits = join_all(left.map(|file| {
-            let (writer, ino) = (self.writer.clone(), file.ino);
-            task::finish(Box::pin(async move { writer.commit(ino).await }))
+        // What a writer that has gone has left must not pass for the work of a living one.
+        let is_unmapped = |file: &CachedInode| {
+            self.cache.is_mapped_for_writing(file) && !self.cache.has_writable_description(file.ino)
+        };
+        let is_left = |file: &Rc<CachedInode>| {
+            is_unmapped(file) || file.state().writes.is_dirty() && !self.cache.is_open(file)
+        };
+        let left =
+            Vec::from_iter(files.iter().filter_map(|ino| self.cache.get(*ino)).filter(is_left));
+        if !left.is_empty() {
+            // A kill is noticed only while its mappings count.
+            self.cache.fronts.unclosed_files();
+        }
+        let commits = join_all(left.into_iter().map(|file| {
+            let writer = self.writer.clone();
+            task::finish(Box::pin(async move {
+                writer.mappings.tend(&file).await?;
+                writer.commit(file.ino).await
+            }))
         }));
         // A commit that waits for space waits for the write-back that is asking.
         tokio::select! {
