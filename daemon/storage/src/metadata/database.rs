@@ -3,8 +3,8 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, OnceLock};
 
 use redb::{
     AccessGuard, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError,
@@ -19,6 +19,10 @@ type RawValue = &'static [u8];
 /// Its name ends in the version of the records.
 const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records 1");
 
+/// Gets its result when the checkpoint has ended.
+pub(super) type Checkpoint = Arc<OnceLock<Result<()>>>;
+type Work = Box<dyn FnOnce() + Send>;
+
 pub(super) struct Database {
     path: PathBuf,
     cache_bytes: usize,
@@ -27,6 +31,8 @@ pub(super) struct Database {
     database: Option<Arc<redb::Database>>,
     /// Records exist that cannot be read, and must not seem absent.
     lost: bool,
+    /// One thread makes all checkpoints. The allocator keeps memory for each that has made one.
+    thread: Option<Sender<Work>>,
 }
 
 fn failure(error: impl Into<redb::Error>) -> Error {
@@ -44,6 +50,7 @@ impl Database {
             snapshot: None,
             database: None,
             lost: false,
+            thread: None,
         };
         database.catch_up(true)?;
         Ok(database)
@@ -73,8 +80,8 @@ impl Database {
         }))
     }
 
-    /// Starts a thread that commits `overlay` durably.
-    pub(super) fn checkpoint(&mut self, overlay: Arc<Overlay>) -> Result<JoinHandle<Result<()>>> {
+    /// Begins to commit `overlay` durably.
+    pub(super) fn checkpoint(&mut self, overlay: Arc<Overlay>) -> Result<Checkpoint> {
         if !self.path.exists() {
             // A kill while redb lays out the file must not leave half a database in its place.
             let unfinished = self.path.with_extension("new");
@@ -91,9 +98,28 @@ impl Database {
         }
         let database =
             self.database.clone().ok_or_else(|| Error::io("the metadata database is gone"))?;
-        Ok(std::thread::Builder::new()
-            .name("checkpoint".into())
-            .spawn(move || write(&database, &overlay).map_err(failure))?)
+        let checkpoint = Checkpoint::default();
+        let result = checkpoint.clone();
+        self.in_background(move || {
+            let written = write(&database, &overlay).map_err(failure);
+            // After a failure it is opened again.
+            drop(database);
+            _ = result.set(written);
+        })?;
+        Ok(checkpoint)
+    }
+
+    pub(super) fn in_background(&mut self, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = match &self.thread {
+            Some(thread) => thread,
+            None => {
+                let (sender, queue) = channel::<Work>();
+                let serve = move || queue.into_iter().for_each(|work| work());
+                std::thread::Builder::new().name("checkpoint".into()).spawn(serve)?;
+                self.thread.insert(sender)
+            }
+        };
+        thread.send(Box::new(work)).map_err(|_| Error::io("the checkpoint thread has ended"))
     }
 
     /// Moves on to what the last checkpoint committed. After a failed write, redb must be reopened.

@@ -8,21 +8,23 @@ use std::cell::{Cell, RefCell};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use mayfly_base::{Background, Error, Result, Wire, disk_wait};
 
 use super::backlog::Backlog;
-use super::database::Database;
+use super::database::{Checkpoint, Database};
 use super::dentries::Dentries;
 use super::journal::{self, Journal};
 use super::record::{Batch, Change, Key, Overlay, Page, Position, Record, Side, Table};
 use super::saved_replies::{Op, SavedReply};
 
+/// redb's cache gets one part in this many of the daemon's memory. The page cache is behind it.
+const CACHE_SHARE: u64 = 6;
+
 struct Frozen {
     overlay: Arc<Overlay>,
     /// `None` after a failed checkpoint, which is tried again.
-    checkpoint: Option<JoinHandle<Result<()>>>,
+    checkpoint: Option<Checkpoint>,
 }
 
 pub struct MetadataStore {
@@ -48,7 +50,7 @@ impl MetadataStore {
         memory_bytes: u64,
         replication: Option<Background>,
     ) -> Result<MetadataStore> {
-        let database = Database::open(dir, (memory_bytes / 2) as usize)?;
+        let database = Database::open(dir, (memory_bytes / CACHE_SHARE) as usize)?;
         let (journal, changes) = Journal::open(dir)?;
         let store = MetadataStore {
             dentries: Dentries::new(memory_bytes),
@@ -281,7 +283,7 @@ impl MetadataStore {
         let written = self.journal.borrow().length();
         let full = written > self.journal_bytes_max;
         let is_done =
-            |frozen: &Frozen| frozen.checkpoint.as_ref().is_some_and(JoinHandle::is_finished);
+            |frozen: &Frozen| frozen.checkpoint.as_ref().is_some_and(|it| it.get().is_some());
         let is_due = match &*self.frozen.borrow() {
             Some(frozen) if is_done(frozen) => true,
             // A checkpoint's sync can take long on a disk that programs are filling.
@@ -309,13 +311,12 @@ impl MetadataStore {
             Some(checkpoint) => checkpoint,
             None => database.checkpoint(frozen.overlay.clone())?,
         };
-        let result = disk_wait::through(|| checkpoint.join())
-            .unwrap_or_else(|_| Err(Error::io("the checkpoint thread panicked")));
+        let result = disk_wait::through(|| checkpoint.wait()).clone();
         database.catch_up(result.is_err())?;
         result?;
         if let Some(Frozen { overlay, .. }) = slot.take() {
             // Freeing so many small values would hold up every client for milliseconds.
-            _ = std::thread::Builder::new().spawn(move || drop(overlay));
+            _ = database.in_background(move || drop(overlay));
         }
         Ok(journal::delete_before(&self.dir, self.journal.borrow().generation())?)
     }
@@ -332,7 +333,7 @@ impl MetadataStore {
 impl Drop for MetadataStore {
     fn drop(&mut self) {
         if let Some(checkpoint) = self.frozen.take().and_then(|frozen| frozen.checkpoint) {
-            _ = checkpoint.join();
+            checkpoint.wait();
         }
     }
 }

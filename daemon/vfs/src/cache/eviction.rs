@@ -1,6 +1,6 @@
 //! Letting go of inodes and of cached blocks, by a second-chance clock or because the chunk store says so.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
@@ -22,6 +22,8 @@ const MEMORY_BYTES_PER_INODE: u64 = 4096;
 const RELEASE_BATCH: usize = 256;
 /// Owners hear of ended holds this many at a time, to spare messages.
 const HOLDS_PER_REPORT: usize = 64;
+/// So that releases keep up when each turn of the calls makes many files.
+const TURNS_MAX: usize = 1024;
 const CHUNKS_PER_EVICTION: usize = 16;
 /// A program often goes on to change the attributes or the name of what it has just made.
 const LATEST_SPARED: usize = 16;
@@ -35,13 +37,21 @@ pub(crate) struct Evictor {
     created: RefCell<Vec<Ino>>,
     /// Holds that have ended, with their tickets, and whose owners have yet to be told.
     ended: RefCell<Vec<(Ino, u64)>>,
+    is_releasing: Cell<bool>,
 }
 
 impl Evictor {
     pub(crate) fn new(cache: &Rc<Cache>, memory_bytes: u64) -> Rc<Evictor> {
-        let (inodes_max, (clock, created, ended)) =
+        let (inodes_max, (clock, created, ended, is_releasing)) =
             ((memory_bytes / MEMORY_BYTES_PER_INODE) as usize, Default::default());
-        let this = Rc::new(Evictor { cache: cache.clone(), inodes_max, clock, created, ended });
+        let this = Rc::new(Evictor {
+            cache: cache.clone(),
+            inodes_max,
+            clock,
+            created,
+            ended,
+            is_releasing,
+        });
         cache.chunks.attach(Rc::<Evictor>::downgrade(&this));
         this
     }
@@ -117,13 +127,18 @@ impl Evictor {
     /// peer that waits out a batch would stand idle.
     pub(crate) fn release_closed(self: &Rc<Self>, files: Vec<Ino>) {
         self.created.take();
+        // The files are offered again in the next round.
+        if self.is_releasing.replace(true) {
+            return;
+        }
         let this = self.clone();
         task::start(async move {
-            for ino in files {
-                this.release_if_closed(ino);
+            for turn in files.chunks(files.len() / TURNS_MAX + 1) {
+                turn.iter().for_each(|ino| _ = this.release_if_closed(*ino));
                 tokio::task::yield_now().await;
             }
             this.tell_owners();
+            this.is_releasing.set(false);
         });
     }
 
