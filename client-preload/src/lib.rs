@@ -60,8 +60,12 @@ extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *con
     // SAFETY: likewise.
     unsafe { settings.publish() };
     let auditors = environment.get(auditor::AUDIT_VARIABLE).unwrap_or_default();
-    if !settings.is_auditor && settings::libraries(auditors).any(auditor::is_shim) {
-        return;
+    if !settings.is_auditor
+        && let Some(entry) = settings::libraries(auditors).find(|it| auditor::is_shim(it))
+    {
+        // `srun` would pass it on to nodes that lack the file. An exec here adds it when it is needed.
+        // SAFETY: the entry ends its list, which is writable, and ld.so has finished with it.
+        return unsafe { entry.as_ptr().cast_mut().write_bytes(0, entry.len()) };
     }
     let shared_cache = attach::in_node_dir(SHARED_CACHE_FILE);
     match shared_cache.and_then(|path| kernel::stat_at(libc::AT_FDCWD, path.c_str())) {

@@ -346,7 +346,7 @@ def test_one_line_serves_the_jobs_own_folder_to_every_node(cluster, has_hooks):
     cluster.run(
         "sh", "-c", "mkdir data; echo old > data/file; touch gone", user="ada", cwd=directory
     )
-    script = """rm gone; mkdir out; ! touch data/file 2> /dev/null
+    script = """export LD_LIBRARY_PATH=$PWD/data; rm gone; mkdir out; ! touch data/file 2> /dev/null
         srun sh -ec 'cp data/file out/$(hostname); stat -f -c %t out'"""
     line = "--dataset data --buffer ."
     if has_hooks:
@@ -356,6 +356,7 @@ def test_one_line_serves_the_jobs_own_folder_to_every_node(cluster, has_hooks):
         job = cluster.submit(command, cwd=directory)
     output = job.wait().output()
     assert output.count("4d464c59") == len(NODES) and "conflict" not in output, output
+    assert "ld.so" not in output
     assert {path.name: path.read_text() for path in directory.glob("out/*")} == dict.fromkeys(
         NODES, "old\n"
     )

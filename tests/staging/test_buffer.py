@@ -9,7 +9,14 @@ import pytest
 from harness import run, wait_until
 from harness.faults import check, daemon_pid
 from harness.files import CHUNK, error_of, map_file, names, noise, read, store, write
-from harness.trees import WatchedSource, contents, describe, make_awkward_tree, make_files
+from harness.trees import (
+    WatchedSource,
+    contents,
+    describe,
+    lose_node,
+    make_awkward_tree,
+    make_files,
+)
 
 LARGE = noise(3 * CHUNK + 5)
 
@@ -249,6 +256,38 @@ def test_a_restarted_daemon_forgets_no_change(up, source, rank):
     assert b(contents, ".") == expected
     instance.down()
     assert contents(source) == expected
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("rank", range(3))
+def test_a_lost_node_costs_no_file_at_the_source(up, source, copies, rank):
+    old = make_files(source, 30, 10, directories=3) | contents(source)
+    instance = up("--buffer", source, "--copies", copies, "--deadline", "1s", nodes=3)
+    agent = instance.agent((rank + 1) % 3)
+    assert agent(contents, source) == old
+    new = agent(make_files, source / "step-1", 9, 10)
+    agent(os.unlink, source / "log")
+    lose_node(instance, rank)
+    if instance.down(status=None).returncode:
+        assert copies == 1
+        instance.down("--discard")
+    found = {path: data for path, data in contents(source).items() if not path.startswith(".may")}
+    final = {path: data for path, data in old.items() if path != "log"}
+    final |= {f"step-1/{path}": data for path, data in new.items()}
+    if copies == 2 or "log" not in found:
+        assert found == final
+    assert old.items() - {("log", old["log"])} <= found.items() <= (old | final).items()
+
+
+@pytest.mark.parametrize("rank", range(3))
+def test_with_two_copies_renamed_old_files_arrive_after_a_loss(up, tmp_path, rank):
+    old = make_files(tmp_path, 12, 1000, directories=1)
+    instance = up("--buffer", tmp_path, "--copies", 2, "--deadline", "1s", nodes=3)
+    agent = instance.agent((rank + 1) % 3)
+    agent(lambda: [os.rename(tmp_path / name, tmp_path / f"{name}.old") for name in old])
+    lose_node(instance, rank)
+    instance.down()
+    assert contents(tmp_path) == {f"{name}.old": data for name, data in old.items()}
 
 
 def test_a_prefix_in_s3(up, bucket):

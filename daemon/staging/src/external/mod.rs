@@ -22,5 +22,5 @@ pub(crate) use self::file::{
 pub use self::posix::PosixDir;
 pub(crate) use self::s3::{Bucket, Credentials, part_bytes};
 pub(crate) use self::symlinks::{Import, import_symlink, locate, open_origin, stays_by_its_form};
-pub(crate) use self::threads::{begin, block_on, detach};
+pub(crate) use self::threads::{begin, block_on, detach, on_one_thread};
 pub use self::threads::{blocking, run_blocking_calls_inline};

@@ -2,6 +2,7 @@
 //!
 //! They start on first use, and the blocking ones end again when idle.
 
+use mayfly_base::ThreadPool;
 use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -35,6 +36,8 @@ static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
 
 thread_local! {
     static RUNS_INLINE: Cell<bool> = const { Cell::new(false) };
+    static OWN_THREAD: ThreadPool =
+        ThreadPool::new("mayfly-ledger", 1).expect("the process can make a runtime");
 }
 
 /// For a thread with a simulated clock, which would run on while another thread works.
@@ -48,6 +51,16 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         return work();
     }
     join(RUNTIME.spawn_blocking(work)).await
+}
+
+/// As [`blocking`], for work that allocates much. The allocator keeps that memory for each thread.
+pub(crate) async fn on_one_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if RUNS_INLINE.get() {
+        return work();
+    }
+    OWN_THREAD.with(ThreadPool::clone).run(work).await
 }
 
 /// Runs requests on the thread that does HTTP and TLS. Dropping the future stops them.

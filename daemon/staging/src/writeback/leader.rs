@@ -173,10 +173,11 @@ impl WriteBack {
             && !self.has_had_top
             && (top.want.is_some() || top.have.is_some())
         {
-            self.mount
-                .rpc
-                .call(name.owner(self.mount.rpc.placement()), Settle(name.clone()))
-                .await?;
+            // The last copy must get by without a lost node, and no lookup follows it.
+            if mode != Mode::Last {
+                let rpc = &self.mount.rpc;
+                rpc.call(name.owner(rpc.placement()), Settle(name.clone())).await?;
+            }
             self.has_had_top = true;
         }
         if mode != Mode::Last && !cut.missing.is_complete() {
@@ -215,7 +216,8 @@ impl WriteBack {
             self.holds.check_whole(&mut self.ledger, &cut, &mut findings, mode)?;
             return Ok(has_more);
         }
-        let destination = self.open_destination(false).await?;
+        let destination =
+            Destination { is_last: mode == Mode::Last, ..self.open_destination(false).await? };
         let (stats, coordinator) = (self.stats.clone(), &destination.coordinator);
         let found = Totals { files: pending.files - open.files, bytes: pending.bytes - open.bytes };
         let done = self.ledger.drafted;

@@ -41,6 +41,8 @@ pub(super) struct Destination {
     pub area_name: Vec<u8>,
     /// Names the buffer, if this is the source of one.
     pub buffer: Option<Ino>,
+    /// The job has ended, so nothing will read its files.
+    pub is_last: bool,
 }
 
 impl Destination {
@@ -129,6 +131,7 @@ impl Opener {
             label,
             area_name,
             buffer: route.buffer_id(),
+            is_last: false,
         })
     }
 

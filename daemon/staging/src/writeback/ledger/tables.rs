@@ -11,7 +11,7 @@ use std::sync::Arc;
 use mayfly_base::{Error, Result, Wire};
 use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError};
 
-use crate::external::blocking;
+use crate::external::on_one_thread;
 
 type Bytes = &'static [u8];
 /// The latest value of each key that has changed since the last save; `None` if it is deleted.
@@ -186,7 +186,7 @@ impl Tables {
             write(&database, &recent).map_err(failure)?;
             Saved::of(database)
         };
-        let written = blocking(write).await;
+        let written = on_one_thread(write).await;
         self.recent_bytes = 0;
         match written {
             Ok(saved) => (self.saved, self.recent) = (saved, Arc::default()),

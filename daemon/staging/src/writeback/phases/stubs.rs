@@ -97,6 +97,8 @@ pub(super) async fn free(
             Err(error) if error.errno == Errno::ESTALE => return Ok(()),
             // Readers of a removed file get `ESTALE` sooner than checkpoints are held back.
             Err(_) if facts.attr.links == 0 => return Ok(()),
+            // No stub changes while a node that has it is lost. The file's new copy is made by now.
+            Err(error) if error.errno == Errno::EIO && destination.is_last => return Ok(()),
             Err(error) if error.errno == Errno::ENOSPC => {
                 return Err(Error::new(Errno::EAGAIN, error));
             }
