@@ -152,8 +152,9 @@ def test_an_old_file_stays_readable_while_it_is_open(up, source):
 def test_a_new_file_stays_on_its_writers_node(up, source):
     instance = up("--buffer", source, nodes=3)
     instance.agent(2)(write, source / "old/shard", noise(12 * CHUNK))
-    stored = [node["stored_bytes"] >= CHUNK for node in instance.status()["nodes"]]
-    assert stored == [False, False, True]
+    chunks = [node["stored_bytes"] // CHUNK for node in instance.status()["nodes"]]
+    # The first chunk lies with the name, on any node.
+    assert chunks in ([1, 0, 11], [0, 1, 11], [0, 0, 12])
 
 
 def test_a_missing_source_is_missing_until_the_job_makes_it(up, tmp_path):
