@@ -13,6 +13,7 @@ use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::{Shared, StreamPool};
 use mayfly_base::{Background, ThreadPool};
 use mayfly_cluster::ClusterMap;
+use mayfly_membership::{Membership, load_known};
 use mayfly_protocol::shared_cache::SharedCache;
 use mayfly_protocol::{Ino, Rank, VERSION, layout};
 use mayfly_rpc::transport::Transport;
@@ -28,7 +29,10 @@ use mayfly_vfs::Vfs;
 
 pub(crate) struct Settings {
     pub(crate) rank: Rank,
+    /// The first map.
     pub(crate) map: ClusterMap,
+    /// Where others find this node if it takes the place of a lost one.
+    pub(crate) addresses: Vec<String>,
     pub(crate) secret: [u8; 32],
     /// See [`layout`].
     pub(crate) node_dir: PathBuf,
@@ -52,6 +56,7 @@ pub(crate) struct Settings {
 pub(crate) struct Node {
     pub(crate) router: Rc<Router>,
     pub(crate) dependencies: Dependencies,
+    membership: Rc<Membership>,
     pub(crate) server: Rc<Server>,
     pub(crate) vfs: Rc<Vfs>,
     pub(crate) staging: Rc<Staging>,
@@ -86,8 +91,6 @@ impl Node {
             for (key, _) in metadata.all::<Commit>()? {
                 node.vfs.open_writers.abandon(Ino(key.major), rpc.clock().tick());
             }
-        } else if rpc.incarnation() > 1 {
-            node.staging.resume_drains().context("cannot resume the drains")?;
         }
         Ok(node)
     }
@@ -96,6 +99,7 @@ impl Node {
         let Settings {
             rank,
             map,
+            addresses,
             secret,
             paths,
             capacity_bytes,
@@ -111,19 +115,20 @@ impl Node {
         } = settings;
         let (scratch, background, router) =
             (devices[0].dir().to_owned(), Background::default(), Router::new());
-        let metadata = Rc::new(MetadataStore::open(
-            &scratch,
-            memory_bytes,
-            map.has_replicas().then(|| background.clone()),
-        )?);
+        let metadata = Rc::new(MetadataStore::open(&scratch, memory_bytes)?);
         let Identity { store_id, incarnation } = Identity::renew(&metadata)?;
-        let limits = Limits { rank, capacity_bytes, copies: map.copies(), open_files };
+        let limits = Limits {
+            rank,
+            placement: map.placement(),
+            capacity_bytes,
+            copies: map.copies(),
+            open_files,
+        };
         let chunks = Rc::new(ChunkStore::open(devices, &metadata, limits)?);
 
         let buffers = Some(StreamPool::new(shared.clone()));
         let config = mayfly_rpc::Config {
             rank,
-            map,
             store_id,
             incarnation,
             deadline,
@@ -133,10 +138,12 @@ impl Node {
             transport,
             workers,
         };
-        let (rpc, ops) = (Rpc::new(config, &router), Rc::new(Ops::new(rank, incarnation)));
+        let rpc = Rpc::new(config, load_known(&metadata, map, is_rescue)?, &router);
+        let (ops, membership) =
+            (Rc::new(Ops::new(&rpc)), Membership::load(&router, &rpc, &metadata, addresses));
         let dependencies = Dependencies { rpc, metadata, chunks, ops, background, memory_bytes };
 
-        let server = Server::load(&router, &dependencies)?;
+        let server = Server::load(&router, &dependencies, &membership.proposer)?;
         // A rescue has another secret.
         let run_id = xxhash_rust::xxh3::xxh3_64(&secret) as u32;
         let vfs = Vfs::load(&router, &dependencies, shared.clone(), run_id)?;
@@ -144,13 +151,22 @@ impl Node {
         let staging =
             Rc::new(Staging::load(&router, &dependencies, &vfs, server.change_signal(), settings)?);
         staging.set_paths(paths);
-        Ok(Node { router, dependencies, server, vfs, staging })
+        Ok(Node { router, dependencies, membership, server, vfs, staging })
     }
 
     async fn run(self) {
-        self.server.recover(&self.router).await;
-        let round = || self.server.run_background_tasks() | self.vfs.run_background_tasks();
-        self.dependencies.background.run(round).await;
+        let serve = async {
+            self.server.recover(&self.router).await;
+            let round = || self.server.run_background_tasks() | self.vfs.run_background_tasks();
+            self.dependencies.background.run(round).await;
+        };
+        let keep_up = async {
+            loop {
+                self.dependencies.rpc.roster().readmitted().await;
+                self.staging.catch_up().await;
+            }
+        };
+        futures::join!(serve, self.membership.run(self.staging.catch_up()), keep_up);
     }
 
     /// Tells clients that the instance is gone for good.

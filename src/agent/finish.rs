@@ -14,7 +14,7 @@ use mayfly_protocol::layout::SESSION_DIR;
 use super::protocol::ShutdownRequest;
 use super::start::ENDED_EARLY;
 use super::{outcome, stop};
-use crate::instance::{CopyOut, Instance, LocalNode, Role, StageOutResult, staging};
+use crate::instance::{CopyOut, Instance, LocalNode, Role, StageOutResult};
 use crate::monitor::{final_report, logs};
 use crate::slurm::batch_script;
 use crate::ui::progress::CancelCheck;
@@ -98,7 +98,10 @@ pub(super) fn leave(instance: &Instance, grace: Duration) -> Result<()> {
         let gathered = instance.ask(&Request::Gather { barrier, timeout, trouble: None });
         let Ok::<Passage, _>(passage) = gathered else { break };
         let since = Instant::now();
-        if passage.leader == rank {
+        if passage.is_alone && others_go_on_without(instance, rank) {
+            save_meanwhile(instance);
+            return instance.ask(&Request::Stop { spared: passage.absent, discard: true });
+        } else if passage.leader == rank {
             return lead_out(instance, passage.absent, stage_out_deadline);
         }
         // The leader ends this daemon when it has finished, and then the question fails.
@@ -113,6 +116,21 @@ pub(super) fn leave(instance: &Instance, grace: Duration) -> Result<()> {
         }
     }
     bail!("this node could not take part in stage-out; see the other nodes' logs")
+}
+
+/// Whether the job goes on elsewhere, and loses nothing with this node.
+fn others_go_on_without(instance: &Instance, rank: u16) -> bool {
+    let is_sound = |node: &NodeStatus| {
+        node.lost
+            || node.state == NodeState::Up
+                && node.single_copies.single_copy_bytes + node.single_copies.single_copy_entries
+                    == 0
+    };
+    let can_spare = |nodes: Vec<NodeStatus>| {
+        nodes.iter().all(is_sound)
+            && nodes.iter().filter(|it| !it.lost && it.rank != rank).count() > 1
+    };
+    instance.note(Note::Over).is_none() && instance.status().is_ok_and(can_spare)
 }
 
 fn lead_out(instance: &Instance, absent: Vec<u16>, deadline: Duration) -> Result<()> {

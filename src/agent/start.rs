@@ -14,7 +14,7 @@ use super::membership::Membership;
 use super::protocol::ShutdownRequest;
 use crate::host::random;
 use crate::host::signals::{Interrupted, Received, Signals};
-use crate::instance::{Instance, Role, Spec, handle, staging};
+use crate::instance::{Instance, Role, Spec, handle};
 use crate::monitor::logs;
 use crate::ui::options::LaunchOptions;
 use crate::ui::progress::CancelCheck;
@@ -25,6 +25,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LEADER_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) const ENDED_EARLY: &str = "the job ended during stage-in";
+
+const FIRST_LOST: &str = "node 0 was lost during stage-in";
 
 struct CancelWatcher<'a>(CancelCheck<'a>);
 
@@ -71,13 +73,14 @@ fn open(instance: &Instance, check: CancelCheck) -> Result<()> {
 
 /// Waits until every node has started, bringing along any `start_error` of this one.
 ///
-/// `name_of` gives the name of a rank's machine.
+/// `name_of` gives the name of a rank's machine. Returns whether this node has to stage in, which
+/// rank 0 does unless it replaces a lost one.
 pub(crate) fn join(
     instance: &Instance,
     start_error: Option<String>,
     name_of: impl Fn(u16) -> String,
     check: CancelCheck,
-) -> Result<()> {
+) -> Result<bool> {
     let timeout = instance.spec().barrier_deadline;
     let gather = Request::Gather { barrier: Barrier::Started, timeout, trouble: start_error };
     let passage: Passage = instance.follow(&gather, &mut CancelWatcher(check))?;
@@ -92,7 +95,9 @@ pub(crate) fn join(
         absent.join(", "),
         units::duration(timeout)
     );
-    Ok(())
+    let is_first = instance.local_nodes().iter().any(|node| node.rank == 0);
+    ensure!(!is_first || !passage.is_replacement || instance.is_open(), FIRST_LOST);
+    Ok(is_first && !passage.is_replacement)
 }
 
 /// After [`join`], on rank 0: checks the transfers and stages in, until some node begins to leave.
@@ -127,12 +132,12 @@ pub(super) fn open_job(
     let ([node], Some(job)) = (instance.local_nodes(), &instance.spec().job) else { return };
     let joined =
         join(instance, start_error, |rank| hosts[usize::from(rank)].clone(), &mut || Ok(()));
-    if let Err(error) = joined {
+    if let Err(error) = &joined {
         if node.rank == 0 {
-            job.attempt.write_failed_start(&error);
+            job.attempt.write_failed_start(error);
         }
         let _ = Note::Failed.write(&node.dir, &format!("{error:#}"));
-    } else if node.rank == 0 {
+    } else if matches!(joined, Ok(true)) {
         let since = Instant::now();
         let _ = open_for_all(instance, &mut || {
             let limit = units::duration(deadline);
@@ -154,7 +159,7 @@ pub(crate) fn await_opening(instance: &Instance, check: CancelCheck) -> Result<(
         let has_joined = spec.job.is_none() || spec.age() > spec.barrier_deadline;
         if has_joined && asked.elapsed() > LEADER_CHECK_INTERVAL {
             let is_alive: bool = instance.ask(&Request::IsAlive { rank: 0 })?;
-            ensure!(is_alive, "node 0 was lost during stage-in");
+            ensure!(is_alive, FIRST_LOST);
             asked = Instant::now();
         }
         sleep(POLL_INTERVAL);

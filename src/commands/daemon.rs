@@ -7,10 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use mayfly_protocol::limits::NODES_MAX;
 
-use crate::agent::{Launch, Membership, ShutdownRequest, finish, start, stop};
-use crate::host::network::ListenScope;
+use crate::agent::{Launch, Membership, ShutdownRequest};
+use crate::host::network::{self, ListenScope};
 use crate::host::signals::{Received, Signals};
-use crate::host::{network, storage};
+use crate::host::storage;
 use crate::instance::{DefaultPaths, Instance, Role, Route, Spec};
 use crate::slurm::host_list;
 use crate::ui::options::{StartOptions, parse_name};
@@ -25,6 +25,9 @@ const LEAVE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 /// Start it once on each machine, with the same options but for --rank. It prints "ready" when all
 /// nodes have met and node 0 has staged in; the other commands then work on any of the machines.
 /// It ends after `mayfly down` on any of them, or after SIGTERM to all, which stages out first.
+///
+/// With --copies 2 and three nodes or more, the others go on when one is lost. To replace it, run its
+/// command again on any machine, with that machine in its place in --peers.
 #[derive(Args)]
 #[command(after_help = "\
 Example:
@@ -100,10 +103,9 @@ impl Daemon {
 
     fn serve(&self, instance: &Instance, addresses: &[String], signals: &Signals) -> Result<()> {
         let check = &mut || signals.check(Received::asks_to_end);
-        start::join(instance, None, |rank| addresses[usize::from(rank)].clone(), check)?;
-        match self.rank {
-            0 => start::open_for_all(instance, check)?,
-            _ => start::await_opening(instance, check)?,
+        match start::join(instance, None, |rank| addresses[usize::from(rank)].clone(), check)? {
+            true => start::open_for_all(instance, check)?,
+            false => start::await_opening(instance, check)?,
         }
         output::print("ready\n")?;
         while instance.is_alive() {

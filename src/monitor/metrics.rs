@@ -21,7 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 type Figure = (&'static str, MetricType, &'static str, fn(&NodeStatus) -> f64);
 
 #[rustfmt::skip]
-const FIGURES: [Figure; 15] = [
+const FIGURES: [Figure; 19] = [
     ("entries", Gauge, "Names that the node owns", |it| it.entries as f64),
     ("stored_bytes", Gauge, "Bytes that the node owns", |it| it.stored_bytes as f64),
     ("cached_bytes", Gauge, "Its copies of other nodes' bytes", |it| it.cached_bytes as f64),
@@ -37,6 +37,10 @@ const FIGURES: [Figure; 15] = [
     ("dataset_source_bytes", Counter, "Bytes read from the sources of datasets", |it| it.staging.dataset_source_bytes as f64),
     ("drain_pending_bytes", Gauge, "Bytes that drains have yet to copy", |it| of_drains(it, |drain| drain.pending.bytes)),
     ("failing_drains", Gauge, "Drains whose latest round failed", |it| of_drains(it, |drain| drain.error.is_some().into())),
+    ("single_copy_entries", Gauge, "Names that only this node has, of two copies", |it| it.single_copies.single_copy_entries as f64),
+    ("single_copy_bytes", Gauge, "Bytes that only this node has, of two copies", |it| it.single_copies.single_copy_bytes as f64),
+    ("recopy_seconds", Gauge, "Time until they have two again, once that is known", |it| it.single_copies.recopy_seconds.unwrap_or(0.0)),
+    ("recopy_lacks_room", Gauge, "No node has room for a second copy", |it| u8::from(it.single_copies.recopy_lacks_room).into()),
 ];
 
 fn of_drains(node: &NodeStatus, figure: fn(&DrainStatus) -> u64) -> f64 {

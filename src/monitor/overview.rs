@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use mayfly_daemon::activity::{Activity, TransferStatus};
@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::benefit::Spared;
 use crate::instance::{Instance, Role};
+use crate::ui::units;
 
 const HOSTS_SHOWN: usize = 8;
 
@@ -92,6 +93,8 @@ impl Overview {
         };
         [
             sentence("down, and not counted", |node| node.state == NodeState::Down),
+            sentence("lost; the job goes on with the others", |node| node.lost),
+            single_copies(self),
             sentence("slow to answer; check the load, disk and network there", |node| node.slow),
             sentence("restarted, and counted only since then", |node| node.restarted),
             sentence("a device is failing, and gets no new files", |node| {
@@ -104,6 +107,30 @@ impl Overview {
         .flatten()
         .collect()
     }
+}
+
+/// Says what another loss could take away, and for how long.
+fn single_copies(overview: &Overview) -> Option<String> {
+    let all = || overview.nodes.iter().map(|node| &node.single_copies);
+    let names = overview.sum(|node| node.single_copies.single_copy_entries);
+    let bytes = overview.sum(|node| node.single_copies.single_copy_bytes);
+    let outlook = match all().filter_map(|it| it.recopy_seconds).reduce(f64::max) {
+        _ if all().any(|it| it.recopy_lacks_room) => {
+            "; no node has room for the second, so remove files that are not needed".into()
+        }
+        Some(seconds) => format!(
+            "; the second is made in about {}",
+            units::duration(Duration::from_secs_f64(seconds.ceil()))
+        ),
+        None => String::new(),
+    };
+    (names > 0 || bytes > 0).then(|| {
+        format!(
+            "only one copy of {} and {}{outlook}",
+            units::count(names, "name"),
+            units::size(bytes)
+        )
+    })
 }
 
 /// Names each program that had neither the shim nor FUSE.

@@ -37,6 +37,15 @@ impl Error {
         self.errno.0 == libc::ETIME
     }
 
+    /// The cluster map has put a request's target elsewhere. The request may have been served.
+    pub fn moved() -> Error {
+        Error::new(Errno(libc::EREMCHG), "a partition has moved to another node")
+    }
+
+    pub fn is_moved(&self) -> bool {
+        self.errno.0 == libc::EREMCHG
+    }
+
     pub fn io(cause: impl fmt::Display) -> Error {
         Error::new(Errno::EIO, cause)
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
-use mayfly_protocol::{Ino, Partition};
+use mayfly_protocol::{Ino, Partition, Rank};
 use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -15,26 +15,26 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub enum Layout {
     /// From chunk 2 on, each pair has one owner.
     ///
-    /// Pairs are dealt out in rounds, one to each partition, so that a long write keeps all evenly
+    /// Pairs are dealt out in rounds, one to each node, so that a long write keeps all evenly
     /// busy and full. Where a round starts is hashed, so that no stride keeps meeting the same one.
     Hashed,
     /// Chunks `1..until` are the writer's. The rest are not placed yet, and are holes.
-    Local { writer: Partition, until: u64 },
+    Local { writer: Rank, until: u64 },
     /// Chunks `1..until` are the writer's, and the rest are hashed. The writer gets none of those
-    /// until every other partition has had `lead` of them.
-    Spilled { writer: Partition, until: u64, lead: u64 },
+    /// until every other node has had `lead` of them.
+    Spilled { writer: Rank, until: u64, lead: u64 },
 }
 
 impl Layout {
     /// For a new file that is to stay with whichever node first writes past chunk 0.
-    pub const UNCLAIMED: Layout = Layout::Local { writer: Partition(0), until: 1 };
+    pub const UNCLAIMED: Layout = Layout::Local { writer: Rank(0), until: 1 };
 
     pub fn is_placed(self, chunk: u64) -> bool {
         !matches!(self, Layout::Local { until, .. } if chunk >= until)
     }
 
-    /// The partition that has kept chunks of the file as their writer, and those chunks.
-    pub fn local_chunks(self) -> Option<(Partition, Range<u64>)> {
+    /// The node that has kept chunks of the file as their writer, and those chunks.
+    pub fn local_chunks(self) -> Option<(Rank, Range<u64>)> {
         match self {
             Layout::Local { writer, until } | Layout::Spilled { writer, until, .. } => {
                 (until > 1).then_some((writer, 1..until))
@@ -43,13 +43,13 @@ impl Layout {
         }
     }
 
-    /// Whether `partition` can be given more chunks.
-    pub fn is_open_to(self, partition: Partition) -> bool {
-        matches!(self, Layout::Local { writer, until } if until == 1 || writer == partition)
+    /// Whether `rank` can be given more chunks.
+    pub fn is_open_to(self, rank: Rank) -> bool {
+        matches!(self, Layout::Local { writer, until } if until == 1 || writer == rank)
     }
 
     /// Gives `writer` the chunks before `wanted`. A second writer ends the local range instead.
-    pub fn extended(self, writer: Partition, wanted: u64) -> Layout {
+    pub fn extended(self, writer: Rank, wanted: u64) -> Layout {
         match self {
             Layout::Local { until, .. } if self.is_open_to(writer) => {
                 Layout::Local { writer, until: until.max(wanted) }
@@ -58,8 +58,8 @@ impl Layout {
         }
     }
 
-    /// Ends the local range because `writer` holds `lead` chunks more than other partitions do.
-    pub fn spilled(self, writer: Partition, lead: u64) -> Layout {
+    /// Ends the local range because `writer` holds `lead` chunks more than other nodes do.
+    pub fn spilled(self, writer: Rank, lead: u64) -> Layout {
         match self {
             Layout::Local { until, .. } if self.is_open_to(writer) => {
                 Layout::Spilled { writer, until, lead }
@@ -93,7 +93,8 @@ impl Layout {
 /// The owners of one file's chunks.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkMap {
-    pub(crate) partitions: u16,
+    pub(crate) nodes: u16,
+    pub(crate) partitions_per_node: u16,
     pub(crate) ino: Ino,
     pub(crate) layout: Layout,
 }
@@ -101,9 +102,9 @@ pub struct ChunkMap {
 impl ChunkMap {
     /// For a chunk that is not placed, a partition that can tell that it is a hole.
     pub fn owner(self, chunk: u64) -> Partition {
-        let others = self.partitions - 1;
-        match self.layout {
-            _ if chunk == 0 => self.ino.partition(),
+        let others = self.nodes - 1;
+        self.at_home(match self.layout {
+            _ if chunk == 0 => Rank(self.ino.partition().0),
             Layout::Local { writer, until } | Layout::Spilled { writer, until, .. }
                 if chunk < until =>
             {
@@ -113,13 +114,27 @@ impl ChunkMap {
                 if chunk - until < lead.saturating_mul(others.into()) =>
             {
                 let index = self.deal(chunk, others);
-                Partition(index + u16::from(index >= writer.0))
+                Rank(index + u16::from(index >= writer.0))
             }
-            _ => Partition(self.deal(chunk, self.partitions)),
-        }
+            _ => Rank(self.deal(chunk, self.nodes)),
+        })
     }
 
-    /// Which of `takers` partitions gets the chunk's pair.
+    /// A file has one partition for each node, so more partitions cost it no more messages.
+    pub(crate) fn at_home(self, rank: Rank) -> Partition {
+        if self.partitions_per_node == 1 || rank.0 == self.ino.partition().0 {
+            return Partition(rank.0);
+        }
+        let index = xxh3_64_with_seed(&[], self.ino.0) % u64::from(self.partitions_per_node);
+        Partition(index as u16 * self.nodes + rank.0)
+    }
+
+    /// Under any layout.
+    pub fn all_owners(self) -> impl Iterator<Item = Partition> {
+        (0..self.nodes).map(move |rank| self.at_home(Rank(rank)))
+    }
+
+    /// Which of `takers` nodes gets the chunk's pair.
     fn deal(self, chunk: u64, takers: u16) -> u16 {
         let (pair, count) = (chunk / (PAIR_BYTES / CHUNK_BYTES), u64::from(takers));
         let first = xxh3_64_with_seed(&(pair / count).to_le_bytes(), self.ino.0) % count;
@@ -134,8 +149,8 @@ impl ChunkMap {
         let (first, end) = (bytes.start / CHUNK_BYTES, bytes.end.div_ceil(CHUNK_BYTES));
         let until = self.layout.local_chunks().map_or(1, |(_, local)| local.end);
         let hashed = first.max(until)..end;
-        if end.saturating_sub(hashed.start) > 4 * u64::from(self.partitions) {
-            return (0..self.partitions).map(Partition).collect();
+        if end.saturating_sub(hashed.start) > 4 * u64::from(self.nodes) {
+            return self.all_owners().collect();
         }
         // Two chunks stand for all before the hashed ones.
         let chunks = (first..end.min(until)).take(2).chain(hashed);
@@ -150,10 +165,15 @@ impl ChunkMap {
 mod tests {
     use super::*;
 
-    const WRITER: Partition = Partition(1);
+    const WRITER: Rank = Rank(1);
 
     fn map(partitions: u16, layout: Layout) -> ChunkMap {
-        ChunkMap { partitions, ino: Ino::new(Partition(0), 77), layout }
+        ChunkMap {
+            nodes: partitions,
+            partitions_per_node: 1,
+            ino: Ino::new(Partition(0), 77),
+            layout,
+        }
     }
 
     #[test]
@@ -163,7 +183,7 @@ mod tests {
             for old in std::mem::take(&mut layouts) {
                 layouts.push(old.closed());
                 let first = layouts.len() - 1;
-                for writer in [Partition(0), WRITER] {
+                for writer in [Rank(0), WRITER] {
                     layouts.extend([2, 6].map(|until| old.extended(writer, until)));
                     layouts.extend([0, 3].map(|lead| old.spilled(writer, lead)));
                 }
@@ -197,6 +217,6 @@ mod tests {
                 assert!((first..end).all(|chunk| owners.contains(&map.owner(chunk))));
             }
         }
-        assert_eq!(map(4, local).owners(0..20 * CHUNK_BYTES), [Partition(0), WRITER]);
+        assert_eq!(map(4, local).owners(0..20 * CHUNK_BYTES), [0, WRITER.0].map(Partition));
     }
 }

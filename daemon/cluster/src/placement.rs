@@ -2,8 +2,11 @@
 //!
 //! Hashes map to partitions in order, so a directory that is read partition by partition is sorted
 //! by hash, and a hash serves as a listing's cursor.
+//!
+//! Each node is the *home* of one partition that has names. Where the map can change it is also that
+//! of a few with only chunks, so that what a lost node had can be copied to several others.
 
-use mayfly_protocol::{Ino, Partition};
+use mayfly_protocol::{Ino, Partition, Rank};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::layout::{ChunkMap, Layout};
@@ -11,6 +14,7 @@ use crate::layout::{ChunkMap, Layout};
 /// Cursors below this one stand for the start of a listing, `.` and `..`.
 pub const FIRST_NAME_HASH: u64 = 2;
 const NAME_HASH_BITS: u32 = 62;
+const PARTITIONS_PER_NODE_MAX: u16 = 8;
 
 /// Whether an inode is part of a dataset, of which no server has records.
 pub fn in_dataset(ino: Ino) -> bool {
@@ -39,20 +43,41 @@ pub fn name_hash(directory: Ino, name: &[u8]) -> u64 {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
-    partitions: u16,
+    nodes: u16,
+    per_node: u16,
 }
 
 impl Placement {
-    pub(crate) fn new(partitions: u16) -> Placement {
-        Placement { partitions }
+    pub(crate) fn new(nodes: u16, can_change: bool) -> Placement {
+        let most = PARTITIONS_PER_NODE_MAX.min(nodes).min(u16::MAX / nodes);
+        Placement { nodes, per_node: if can_change { most } else { 1 } }
     }
 
     pub fn partitions(self) -> impl Iterator<Item = Partition> {
-        (0..self.partitions).map(Partition)
+        (0..self.nodes * self.per_node).map(Partition)
     }
 
-    pub fn contains(self, partition: Partition) -> bool {
-        partition.0 < self.partitions
+    pub fn name_partitions(self) -> impl Iterator<Item = Partition> {
+        (0..self.nodes).map(Partition)
+    }
+
+    pub fn has_names(self, partition: Partition) -> bool {
+        partition.0 < self.nodes
+    }
+
+    /// The partition's primary in the first map.
+    pub fn home(self, partition: Partition) -> Rank {
+        Rank(partition.0 % self.nodes)
+    }
+
+    /// The partitions whose home is `rank`. The first has names.
+    pub fn at_home(self, rank: Rank) -> impl Iterator<Item = Partition> {
+        (0..self.per_node).map(move |index| Partition(index * self.nodes + rank.0))
+    }
+
+    /// The one among those that has chunks of this file.
+    pub fn for_file(self, ino: Ino, rank: Rank) -> Partition {
+        self.chunks(ino, Layout::Hashed).at_home(rank)
     }
 
     pub fn name(self, directory: Ino, name: &[u8]) -> Partition {
@@ -60,8 +85,8 @@ impl Placement {
     }
 
     pub fn name_by_hash(self, hash: u64) -> Partition {
-        let index = (u128::from(hash) * u128::from(self.partitions)) >> NAME_HASH_BITS;
-        Partition(index.min(u128::from(self.partitions) - 1) as u16)
+        let index = (u128::from(hash) * u128::from(self.nodes)) >> NAME_HASH_BITS;
+        Partition(index.min(u128::from(self.nodes) - 1) as u16)
     }
 
     /// The id that a path of a dataset gets unless another has taken it. It names the path's owner.
@@ -71,7 +96,7 @@ impl Placement {
     }
 
     pub fn chunks(self, ino: Ino, layout: Layout) -> ChunkMap {
-        ChunkMap { partitions: self.partitions, ino, layout }
+        ChunkMap { nodes: self.nodes, partitions_per_node: self.per_node, ino, layout }
     }
 }
 
@@ -93,19 +118,19 @@ mod tests {
         ] {
             assert_eq!(name_hash(directory, name), hash);
             assert_eq!(
-                [2, 16, 1250].map(|size| Placement::new(size).name(directory, name).0),
+                [2, 16, 1250].map(|size| Placement::new(size, false).name(directory, name).0),
                 partitions
             );
         }
         let owners = [0, 1, 2, 3, 4, 5]
-            .map(|index| Placement::new(1250).chunks(FILE, Layout::Hashed).owner(index).0);
+            .map(|index| Placement::new(1250, false).chunks(FILE, Layout::Hashed).owner(index).0);
         assert_eq!(owners, [3, 738, 739, 739, 740, 740]);
     }
 
     #[test]
     fn a_round_gives_each_partition_one_pair_and_no_stride_stays_with_one() {
         for size in [1, 2, 3, 16, 1250] {
-            let (placement, count) = (Placement::new(size), u64::from(size));
+            let (placement, count) = (Placement::new(size, false), u64::from(size));
             let owner = |pair: u64| placement.chunks(FILE, Layout::Hashed).owner(2 * pair + 1);
             for round in 0..20 {
                 let mut owners = Vec::from_iter((round * count..(round + 1) * count).map(owner));
@@ -118,10 +143,23 @@ mod tests {
     }
 
     #[test]
+    fn a_file_has_one_partition_on_each_node_and_files_take_them_all() {
+        let (placement, mut used) = (Placement::new(10, true), BTreeSet::new());
+        for ino in (0..200).map(|serial| Ino::new(Partition(serial as u16 % 10), serial)) {
+            let chunks = placement.chunks(ino, Layout::Hashed);
+            let owners = BTreeSet::from_iter((0..60).map(|chunk| chunks.owner(chunk)));
+            assert_eq!(owners, chunks.all_owners().collect());
+            assert_eq!(owners.len(), 10);
+            used.extend(owners);
+        }
+        assert!(used.into_iter().eq(placement.partitions()));
+    }
+
+    #[test]
     fn no_partition_gets_half_as_much_again_as_its_share() {
         const EACH: u64 = 200;
         for size in [2, 16, 128, 1250] {
-            let placement = Placement::new(size);
+            let placement = Placement::new(size, false);
             let mut loads = vec![[0, 0]; size.into()];
             for index in 0..EACH * u64::from(size) {
                 loads[placement.name(Ino::ROOT, format!("{index}.png").as_bytes()).index()][0] += 1;

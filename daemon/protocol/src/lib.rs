@@ -27,4 +27,4 @@ pub use lock::{LockMode, LockRange};
 pub use polling::Polling;
 
 /// The version of the shared memory layouts and of every message.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;

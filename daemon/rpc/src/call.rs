@@ -17,7 +17,7 @@ pub enum Effect {
     Urgent,
     /// If a partition's primary is down, its replica answers.
     Reads,
-    /// The reply waits until the replica has the change.
+    /// The reply waits until the replica has the change. It fails if its node is expelled meanwhile.
     Changes,
 }
 
@@ -25,11 +25,13 @@ pub enum Effect {
 ///
 /// A handler can rely on this much. It never begins after its caller has been told of a failure or
 /// has been restarted; see [`Expiry`]. It runs once while both daemons live, unless its reply has
-/// file data. After a restart of either it may run again, which must be harmless or find a saved
+/// file data. After a restart of either, or a change of the map, it may run again, which must be harmless or find a saved
 /// reply. Calls that are in flight together may be served in any order.
 pub trait Call: Wire {
     type Reply: Wire;
     const EFFECT: Effect = Effect::Plain;
+    /// Whether a node that is not a member may make the call.
+    const FOR_OUTSIDERS: bool = false;
 
     /// The field, skipped by rkyv, that holds the request's bulk bytes.
     fn bulk(&mut self) -> Option<&mut Bulk> {
@@ -56,6 +58,7 @@ pub struct Ping;
 impl Call for Ping {
     type Reply = ();
     const EFFECT: Effect = Effect::Urgent;
+    const FOR_OUTSIDERS: bool = true;
 }
 
 /// A call's number on the wire. It comes from the type's name, so there is no list to keep.

@@ -7,16 +7,18 @@ use std::time::Duration;
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::StreamPool;
 use mayfly_base::{Counter, Error, Result, ThreadPool};
-use mayfly_cluster::ClusterMap;
 use mayfly_protocol::Rank;
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
+use crate::roster::{Known, Roster};
 use crate::transport::Transport;
+
+/// A vote takes a few round trips, however short the deadline is.
+const VERDICT_TIME_MIN: Duration = Duration::from_secs(5);
 
 pub struct Config {
     pub rank: Rank,
-    pub map: ClusterMap,
     /// Drawn when the daemon's scratch was set up: it changes if the daemon has lost its data.
     pub store_id: u64,
     /// Counts the daemon's starts, from 1.
@@ -45,16 +47,16 @@ pub(crate) struct Endpoint {
     pub(crate) config: Config,
     pub(crate) started: Instant,
     pub(crate) counters: Counters,
-    /// The store id with which each peer first greeted this daemon.
-    pub(crate) store_ids: RefCell<FxHashMap<Rank, u64>>,
+    pub(crate) roster: Roster,
     /// Why each peer that counts as down does so.
     down: RefCell<FxHashMap<Rank, Error>>,
 }
 
 impl Endpoint {
-    pub(crate) fn new(config: Config) -> Endpoint {
-        let (counters, store_ids, down) = Default::default();
-        Endpoint { config, started: Instant::now(), counters, store_ids, down }
+    pub(crate) fn new(config: Config, known: Known) -> Endpoint {
+        let (roster, (counters, down)) =
+            (Roster::new(config.rank, config.store_id, known), Default::default());
+        Endpoint { config, started: Instant::now(), counters, roster, down }
     }
 
     /// This daemon's clock, as its callers know it.
@@ -71,6 +73,16 @@ impl Endpoint {
     /// After so much silence a peer is asked for a sign of life.
     pub(crate) fn tick(&self) -> Duration {
         self.config.deadline / 10
+    }
+
+    /// After so much silence a peer is reported to the voters, if there are any.
+    pub(crate) fn suspicion_time(&self) -> Duration {
+        self.config.deadline * 6 / 10
+    }
+
+    /// How long a report may take, until the peer's partitions have moved.
+    pub(crate) fn verdict_time(&self) -> Duration {
+        (self.config.deadline * 3 / 10).max(VERDICT_TIME_MIN)
     }
 
     /// Fails if `rank` is down.

@@ -6,17 +6,19 @@
 use std::io;
 
 use bytes::{Buf, BufMut, Bytes};
+use mayfly_base::clock::Stamp;
+use mayfly_base::shared_memory::{StreamBuffer, StreamPool};
+use mayfly_cluster::Epoch;
+use mayfly_protocol::Partition;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::bulk::{Bulk, read_bulk};
-use mayfly_base::clock::Stamp;
-use mayfly_base::shared_memory::{StreamBuffer, StreamPool};
-use mayfly_cluster::Epoch;
 
 pub(crate) const MESSAGE_BYTES_MAX: usize = 16 << 20;
 pub(crate) const BULK_BYTES_MAX: usize = 16 << 20;
-const HEADER_BYTES: usize = 62;
+const HEADER_BYTES: usize = 68;
+const NO_PARTITION: u16 = u16::MAX;
 const NO_LANE: u8 = u8::MAX;
 /// Bulk bytes from this size on are received straight into a stream buffer, if one is free.
 const STREAMED_BYTES_MIN: usize = 256 << 10;
@@ -29,7 +31,13 @@ pub(crate) struct Frame {
     pub(crate) call: u32,
     /// The sender's cluster map.
     pub(crate) epoch: Epoch,
-    /// In a request: it is for a replica. In a reply: the message is an error.
+    /// That map, unless the connection has carried it before.
+    pub(crate) map: Bytes,
+    /// In a request, the partition that it is for.
+    pub(crate) partition: Option<Partition>,
+    /// In a reply: it renews the caller's lease.
+    pub(crate) grants_lease: bool,
+    /// In a request: it is for a follower. In a reply: the message is an error.
     pub(crate) flag: bool,
     /// In a reply, the caller's lease epoch.
     pub(crate) lease_epoch: u64,
@@ -68,9 +76,16 @@ impl Frame {
         bytes.put_u32_le(self.received);
         bytes.put_u32_le(self.call);
         bytes.put_u32_le(self.epoch.0);
-        bytes.put_u8(u8::from(self.flag) | u8::from(self.follows_repeats) << 1);
+        bytes.put_u32_le(self.map.len() as u32);
+        bytes.put_u16_le(self.partition.map_or(NO_PARTITION, |partition| partition.0));
+        bytes.put_u8(
+            u8::from(self.flag)
+                | u8::from(self.follows_repeats) << 1
+                | u8::from(self.grants_lease) << 2,
+        );
         bytes.put_u8(self.parcel.map_or(NO_LANE, |(lane, _)| lane));
-        bytes.put_u64_le(xxh3_64_with_seed(&self.message, xxh3_64(&bytes[start..])));
+        bytes.put_u64_le(checksum(&bytes[start..], &self.map, &self.message));
+        bytes.extend_from_slice(&self.map);
         bytes.extend_from_slice(&self.message);
     }
 
@@ -89,13 +104,14 @@ impl Frame {
             (fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
         let (stamp, received) = (fields.get_u64_le(), fields.get_u32_le());
         let (call, epoch) = (fields.get_u32_le(), Epoch(fields.get_u32_le()));
+        let (map_bytes, partition) = (fields.get_u32_le() as usize, fields.get_u16_le());
         let (flags, lane) = (fields.get_u8(), fields.get_u8());
-        if message_bytes > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
+        if message_bytes.max(map_bytes) > MESSAGE_BYTES_MAX || bulk_bytes > BULK_BYTES_MAX {
             return Err(invalid("a frame is larger than the limit"));
         }
+        let map = read_bulk(reader, map_bytes, None).await?;
         let message = read_bulk(reader, message_bytes, None).await?;
-        if fields.get_u64_le() != xxh3_64_with_seed(&message, xxh3_64(&header[..HEADER_BYTES - 8]))
-        {
+        if fields.get_u64_le() != checksum(&header[..HEADER_BYTES - 8], &map, &message) {
             return Err(invalid("a frame does not match its checksum"));
         }
         let parcel = (lane != NO_LANE).then_some((lane, bulk_bytes));
@@ -107,6 +123,9 @@ impl Frame {
             id,
             call,
             epoch,
+            map,
+            partition: (partition != NO_PARTITION).then_some(Partition(partition)),
+            grants_lease: flags & 4 != 0,
             flag: flags & 1 != 0,
             follows_repeats: flags & 2 != 0,
             parcel,
@@ -118,6 +137,10 @@ impl Frame {
             bulk: Bulk::of(bulk),
         })
     }
+}
+
+fn checksum(header: &[u8], map: &[u8], message: &[u8]) -> u64 {
+    xxh3_64_with_seed(message, xxh3_64_with_seed(map, xxh3_64(header)))
 }
 
 pub(crate) fn buffer_for(pool: Option<&StreamPool>, bulk_bytes: usize) -> Option<StreamBuffer> {

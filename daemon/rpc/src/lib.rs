@@ -8,6 +8,7 @@
 mod bulk;
 mod call;
 mod condition;
+mod delivery;
 mod endpoint;
 mod expiry;
 mod frame;
@@ -18,8 +19,10 @@ mod link;
 mod listener;
 mod outbox;
 mod reply_cache;
+mod roster;
 mod router;
 mod rpc;
+mod target;
 #[cfg(test)]
 mod tests;
 pub mod transport;
@@ -29,5 +32,7 @@ pub use call::{Call, Effect, Ping};
 pub use endpoint::{Config, Counters};
 pub use expiry::Expiry;
 pub use lease::LeaseObserver;
+pub use roster::{Arbiter, Known, Roster};
 pub use router::Router;
-pub use rpc::{Rpc, Target};
+pub use rpc::{Origin, Rpc};
+pub use target::{Target, expelled};

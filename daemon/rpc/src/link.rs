@@ -2,7 +2,8 @@
 //!
 //! A link reconnects and sends its calls again for as long as the peer may only be restarting.
 //! A peer that stays silent for the deadline is *down*: calls to it fail at once, and the link
-//! keeps trying to connect until it is back.
+//! keeps trying to connect until it is back. Where the map can change, the link first reports the
+//! peer to the voters, and the calls for what moves to another node go there instead.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -11,7 +12,8 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mayfly_base::{Counter, Error, Result};
+use mayfly_base::{Counter, Error, Result, assemble};
+use mayfly_cluster::Epoch;
 use mayfly_protocol::Rank;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
@@ -24,6 +26,7 @@ use crate::greeting::{Greeting, greet_server};
 use crate::lanes::Lanes;
 use crate::lease::Leases;
 use crate::outbox::Outbox;
+use crate::target::Target;
 use crate::transport::Connection;
 
 const RETRY_MIN: Duration = Duration::from_millis(5);
@@ -41,65 +44,68 @@ pub(crate) struct Link {
     heard: Cell<Option<Instant>>,
     /// Its silence until then was due to a disk.
     excused: Cell<Option<Instant>>,
+    /// Set once its present silence has been reported.
+    report: RefCell<Option<Report>>,
     busy: Notify,
     /// The peer's address that worked last.
     candidate: Cell<usize>,
 }
 
+struct Report {
+    due: Instant,
+    is_decided: Rc<Cell<bool>>,
+}
+
+/// How a request is to be sent.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    pub(crate) target: Target,
+    pub(crate) is_for_outsiders: bool,
+    /// When the caller gives up, even if the peer is not silent.
+    pub(crate) until: Option<Instant>,
+}
+
 struct Pending {
     request: Frame,
     asked: Instant,
-    /// When the caller gives up, even if the peer is not silent.
-    until: Option<Instant>,
+    terms: Terms,
     reply: oneshot::Sender<Result<Frame>>,
 }
 
 impl Link {
-    pub(crate) fn new(local: Rc<Endpoint>, leases: Rc<Leases>, peer: Rank) -> Link {
-        let (pending, ids, connections, outbox, is_driven, heard, excused, busy, candidate) =
-            Default::default();
-        Link {
-            local,
-            leases,
-            peer,
-            pending,
-            ids,
-            connections,
-            outbox,
-            is_driven,
-            heard,
-            excused,
-            busy,
-            candidate,
+    pub(crate) fn new(local: &Rc<Endpoint>, leases: &Rc<Leases>, peer: Rank) -> Link {
+        assemble!(Link { local, leases, peer; pending, ids, connections, outbox, is_driven, heard, excused, report, busy, candidate })
+    }
+
+    /// Ends the calls that a new map sends elsewhere, or that this node has made in an earlier tenure.
+    pub(crate) fn follow(&self, has_new_tenure: bool) {
+        let is_over = |_: &u64, Pending { terms, .. }: &mut Pending| {
+            has_new_tenure && !terms.is_for_outsiders
+                || terms.target.resolve(&self.local.roster) != Ok(self.peer)
+        };
+        for (_, pending) in self.pending.borrow_mut().extract_if(.., is_over) {
+            _ = pending.reply.send(Err(Error::moved()));
         }
     }
 
-    /// Sends a request and waits for its reply. An error means that the peer is down.
-    pub(crate) async fn send(
-        self: Rc<Self>,
-        request: Frame,
-        until: Option<Instant>,
-    ) -> Result<Frame> {
+    /// Sends a request and waits for its reply. An error means that the peer is down, or no longer the target.
+    pub(crate) async fn send(self: Rc<Self>, request: Frame, terms: Terms) -> Result<Frame> {
         self.local.check(self.peer)?;
         self.local.counters.calls_sent.add(1);
-        let reply = self.submit(request, until);
+        let reply = self.submit(request, terms);
         if !self.is_driven.replace(true) {
             tokio::task::spawn_local(self.drive());
         }
         reply.await.unwrap_or_else(|_| Err(Error::io("the daemon is stopping")))
     }
 
-    fn submit(
-        &self,
-        mut request: Frame,
-        until: Option<Instant>,
-    ) -> oneshot::Receiver<Result<Frame>> {
+    fn submit(&self, mut request: Frame, terms: Terms) -> oneshot::Receiver<Result<Frame>> {
         request.id = self.ids.next();
         if let Some(outbox) = &*self.outbox.borrow() {
             outbox.push(request.clone());
         }
         let ((reply, receiver), asked) = (oneshot::channel(), Instant::now());
-        self.pending.borrow_mut().insert(request.id, Pending { request, asked, until, reply });
+        self.pending.borrow_mut().insert(request.id, Pending { request, asked, terms, reply });
         self.busy.notify_one();
         receiver
     }
@@ -107,7 +113,11 @@ impl Link {
     async fn drive(self: Rc<Self>) {
         let (peer, mut pause) = (self.peer, RETRY_MIN);
         let last_failure = RefCell::new(String::from("no answer"));
-        while !self.pending.borrow().is_empty() || self.local.check(peer).is_err() {
+        // A node that is out and holds nothing makes itself heard when it is back.
+        let is_gone = || {
+            self.local.roster.is_out(peer) && self.local.roster.map().partitions_on(peer).is_empty()
+        };
+        while !self.pending.borrow().is_empty() || self.local.check(peer).is_err() && !is_gone() {
             let attempt = async {
                 let heard = self.heard.get();
                 let Err(failure) = self.converse().await;
@@ -129,11 +139,44 @@ impl Link {
 
     fn declare_down(&self, reason: &str) {
         self.outbox.take();
+        self.report.take();
         let error = Error::io(format!("node {} is down: {reason}", self.peer));
+        if !self.may_be_starting() {
+            self.local.mark_down(self.peer, error.clone());
+        }
         for pending in self.pending.take().into_values() {
             _ = pending.reply.send(Err(error.clone()));
         }
-        self.local.mark_down(self.peer, error);
+    }
+
+    /// Whether the peer has never been met, and no caller has counted on it.
+    fn may_be_starting(&self) -> bool {
+        let is_casual = |pending: &Pending| matches!(pending.terms.target, Target::Anyone(_));
+        self.local.roster.store_of(self.peer).is_none()
+            && self.pending.borrow().values().all(is_casual)
+    }
+
+    pub(crate) fn silence(&self) -> Duration {
+        self.silent_since().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Has a silent peer reported, once. Returns until when its calls wait for what comes of that.
+    fn await_verdict(&self) -> Option<Instant> {
+        let roster = &self.local.roster;
+        let arbiter =
+            roster.arbiter().filter(|_| roster.has_failover() && !self.may_be_starting())?;
+        let mut report = self.report.borrow_mut();
+        let report = report.get_or_insert_with(|| {
+            let (is_decided, silent) = (Rc::new(Cell::new(false)), roster.map().tenure(self.peer));
+            let decided = is_decided.clone();
+            tokio::task::spawn_local(async move {
+                arbiter.report(silent).await;
+                decided.set(true);
+            });
+            Report { due: Instant::now() + self.local.verdict_time(), is_decided }
+        });
+        // The partitions of a node that is out are about to move.
+        (!report.is_decided.get() || roster.is_out(self.peer)).then_some(report.due)
     }
 
     /// Since when the peer has owed an answer without sending anything.
@@ -149,7 +192,12 @@ impl Link {
     /// The soonest that the caller of a request that leaves now may give up on it.
     fn soonest_failure(&self, request: &Frame) -> Instant {
         let down = self.silent_since().map(|since| since + self.silence_max());
-        let until = self.pending.borrow().get(&request.id).and_then(|call| call.until);
+        // One that is no longer pending has been given up.
+        let until = self
+            .pending
+            .borrow()
+            .get(&request.id)
+            .map_or(Some(self.local.started), |call| call.terms.until);
         down.into_iter()
             .chain(until)
             .fold(Instant::now() + self.local.request_lifetime(), Instant::min)
@@ -159,15 +207,25 @@ impl Link {
     async fn watch(&self) {
         let tick = self.local.tick();
         loop {
-            let silence = self.silent_since().map_or(Duration::ZERO, |since| since.elapsed());
-            if silence >= self.silence_max() {
+            let (silence, now) = (self.silence(), Instant::now());
+            let verdict_due = match silence >= self.local.suspicion_time() {
+                true => self.await_verdict().filter(|due| now < *due),
+                false => self.report.take().and(None),
+            };
+            if silence >= self.silence_max() && verdict_due.is_none() {
                 return;
             } else if silence >= tick && self.outbox.borrow().is_some() {
-                self.submit(encode_request(Ping), None);
+                let terms = Terms { target: self.peer.into(), is_for_outsiders: true, until: None };
+                self.submit(encode_request(Ping), terms);
             } else if self.pending.borrow().is_empty() {
                 self.busy.notified().await;
             }
-            let (due, transport) = (Instant::now() + tick, &self.local.config.transport);
+            let marks = [self.local.suspicion_time(), self.silence_max()];
+            let marks = marks.into_iter().filter(|mark| *mark > self.silence());
+            let pause =
+                marks.map(|mark| mark.saturating_sub(self.silence())).fold(tick, Duration::min);
+            let due = verdict_due.into_iter().fold(Instant::now() + pause, Instant::min);
+            let transport = &self.local.config.transport;
             let is_held_up = silence >= 2 * tick
                 && timeout_at(due, transport.is_held_up(self.peer)).await == Ok(true);
             sleep_until(due).await;
@@ -210,12 +268,12 @@ impl Link {
         self.pending.borrow().values().for_each(|pending| outbox.push(pending.request.clone()));
         *self.outbox.borrow_mut() = Some(outbox.clone());
         let (last_repeat, repeats_left) = (self.ids.get(), Cell::new(self.pending.borrow().len()));
-        let received = Cell::new(0u32);
+        let (received, carried) = (Cell::new(0u32), Cell::new(Epoch::FIRST));
         let complete = |request: &mut Frame| {
             request.clock_us = clock.least_at(self.soonest_failure(request));
             (request.stamp, request.received) = (config.clock.now(), received.get());
-            (request.epoch, request.follows_repeats) =
-                (config.map.epoch(), repeats_left.get() == 0);
+            request.follows_repeats = repeats_left.get() == 0;
+            self.local.roster.complete(request, &carried);
             repeats_left.update(|left| left - usize::from(request.id <= last_repeat));
         };
         let receive = async {
@@ -245,8 +303,9 @@ impl Link {
 
     fn take_reply(self: &Rc<Self>, reply: Frame, lanes: &Rc<Lanes>) -> io::Result<()> {
         self.local.config.clock.observe(reply.stamp);
+        self.local.roster.take_in(&reply)?;
         let asked = self.pending.borrow().get(&reply.id).map(|pending| pending.asked);
-        asked.inspect(|asked| self.leases.renew(self.peer, reply.lease_epoch, *asked));
+        asked.inspect(|asked| self.leases.renew(self.peer, &reply, *asked));
         lanes.note(reply.parcel.map_or(reply.bulk.len(), |(_, length)| length));
         let Some(parcel) = reply.parcel else {
             self.deliver(reply);

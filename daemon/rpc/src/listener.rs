@@ -1,6 +1,7 @@
 //! The listener: accepts peers and answers their calls. Whatever goes wrong ends one connection.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::rc::{Rc, Weak};
@@ -9,8 +10,8 @@ use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 use mayfly_base::task;
+use mayfly_cluster::Epoch;
 use mayfly_protocol::Rank;
-use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
@@ -22,7 +23,7 @@ use crate::greeting::{Greeting, greet_caller};
 use crate::lanes::{LaneKey, Lanes, TICKET_BYTES};
 use crate::lease::Leases;
 use crate::reply_cache::{Channel, ReplyCache};
-use crate::router::Router;
+use crate::router::{Envelope, Router};
 use crate::transport::{Arrival, Connection, Lane};
 
 /// Connections that have not proved themselves yet.
@@ -37,7 +38,8 @@ pub(crate) struct Listener {
     local: Rc<Endpoint>,
     leases: Rc<Leases>,
     router: Rc<Router>,
-    callers: RefCell<FxHashMap<Rank, Rc<Caller>>>,
+    /// By rank and store id.
+    callers: RefCell<BTreeMap<(Rank, u64), Rc<Caller>>>,
 }
 
 /// A peer that calls this daemon.
@@ -75,8 +77,8 @@ impl Listener {
         Rc::new(Listener { local, leases, router, callers: RefCell::default() })
     }
 
-    pub(crate) fn caller(&self, rank: Rank) -> Rc<Caller> {
-        self.callers.borrow_mut().entry(rank).or_default().clone()
+    pub(crate) fn caller(&self, rank: Rank, store_id: u64) -> Rc<Caller> {
+        self.callers.borrow_mut().entry((rank, store_id)).or_default().clone()
     }
 
     pub(crate) async fn run(self: Rc<Self>) {
@@ -99,7 +101,8 @@ impl Listener {
         let ticket = timeout(self.local.config.deadline / 4, lane.receive(TICKET_BYTES, None));
         let Ok(Ok(ticket)) = ticket.await else { return };
         let rank = Rank(u16::from_le_bytes([ticket[0], ticket[1]]));
-        let lanes = self.callers.borrow().get(&rank).map(|caller| caller.lanes.borrow().clone());
+        let caller = self.local.roster.store_of(rank).map(|store_id| self.caller(rank, store_id));
+        let lanes = caller.map(|caller| caller.lanes.borrow().clone());
         if let Some((key, lanes)) = lanes.and_then(|(key, lanes)| Some((key, lanes.upgrade()?))) {
             lanes.admit(&key, &ticket, lane);
         }
@@ -132,8 +135,10 @@ impl Listener {
         greeting: Greeting,
         Connection { mut reader, writer }: Connection,
     ) -> io::Result<Infallible> {
-        let (config, from) = (&self.local.config, greeting.rank);
-        let (caller, channel) = (self.caller(from), Rc::new(Channel::default()));
+        let (config, roster, from) = (&self.local.config, &self.local.roster, greeting.rank);
+        let (is_member, carried) =
+            (|| roster.admits(from, greeting.store_id), Cell::new(Epoch::FIRST));
+        let (caller, channel) = (self.caller(from, greeting.store_id), Rc::new(Channel::default()));
         caller.switch_to(&greeting)?;
         let lanes = Lanes::new(config.transport.lane_limits());
         caller.lanes.replace((greeting.lane_key, Rc::downgrade(&lanes)));
@@ -150,8 +155,11 @@ impl Listener {
                 lanes.keep_up(self.local.tick()).await;
                 // Most calls are answered at once, and the writer below has its turn next.
                 channel.outbox.expect_poll();
-                self.leases.note_request(from);
                 config.clock.observe(request.stamp);
+                roster.take_in(&request)?;
+                if is_member() {
+                    self.leases.note_request(from);
+                }
                 let is_new = caller.replies.borrow().is_new(&request, &channel);
                 let channel = Rc::downgrade(&channel);
                 match request.parcel {
@@ -161,7 +169,7 @@ impl Listener {
                         lanes.receive(parcel, None, move |bulk| {
                             match is_new && caller.newest.get() == serial {
                                 true => this.start_call(
-                                    from,
+                                    &greeting,
                                     &caller,
                                     channel,
                                     Frame { bulk, ..request },
@@ -170,14 +178,16 @@ impl Listener {
                             }
                         })?;
                     }
-                    None if is_new => self.start_call(from, &caller, channel, request)?,
+                    None if is_new => self.start_call(&greeting, &caller, channel, request)?,
                     None => {}
                 }
             }
         };
         let complete = |reply: &mut Frame| {
             (reply.lease_epoch, reply.clock_us) = (self.leases.epoch(from), self.local.clock_us());
-            (reply.stamp, reply.epoch) = (config.clock.now(), config.map.epoch());
+            reply.stamp = config.clock.now();
+            reply.grants_lease = is_member() && self.leases.is_held(config.rank);
+            roster.complete(reply, &carried);
         };
         tokio::select! {
             biased;
@@ -190,7 +200,7 @@ impl Listener {
 
     fn start_call(
         &self,
-        from: Rank,
+        &Greeting { rank: from, store_id, .. }: &Greeting,
         caller: &Caller,
         channel: Weak<Channel>,
         request: Frame,
@@ -200,8 +210,11 @@ impl Listener {
         let replies = Rc::downgrade(&caller.replies.borrow());
         let at = local.started.checked_add(Duration::from_micros(request.clock_us));
         let (id, expiry) = (request.id, Expiry { at, caller: Some(replies.clone()) });
-        let request = Some(request).filter(|request| request.epoch == local.config.map.epoch());
-        let Some(reply) = request.and_then(|request| self.router.answer(from, request, expiry))
+        let (roster, map) = (&local.roster, local.roster.map());
+        // Whoever has made a request before either node's tenure has given it up.
+        let is_current = request.epoch >= map.tenure(from).since.max(roster.tenure().since);
+        let is_from_member = !roster.has_failover() || roster.admits(from, store_id) && is_current;
+        let Some(reply) = self.router.answer(request, Envelope { from, expiry }, is_from_member)
         else {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "a request is not valid"));
         };

@@ -1,63 +1,64 @@
 //! Making calls, on any daemon and this one alike.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{LocalBoxFuture, join_all};
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::StreamPool;
-use mayfly_base::{Error, Result, ThreadPool, task};
+use mayfly_base::{Error, Result, ThreadPool, assemble, task};
 use mayfly_cluster::{ClusterMap, Placement};
 use mayfly_protocol::{Partition, Rank};
-use rustc_hash::FxHashMap;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::call::{Call, Effect, Ping, decode_reply, encode_request};
+use crate::delivery::Delivery;
 use crate::endpoint::{Config, Counters, Endpoint};
 use crate::expiry::Expiry;
 use crate::frame::Frame;
 use crate::lease::{LeaseObserver, Leases};
-use crate::link::Link;
+use crate::link::Terms;
 use crate::listener::Listener;
+use crate::roster::{Known, Roster};
 use crate::router::{Envelope, Router};
+use crate::target::{Target, expelled};
 
-/// No request is damaged on the wire, or expires while its caller waits, this often in a row.
-const REPEATS_MAX: u32 = 5;
+/// A partition's primary, as the origin of calls.
+pub trait Origin {
+    fn partition(&self) -> Partition;
 
-/// Whom a call is for. A [`Rank`] or a [`Partition`] converts into one.
-#[derive(Clone, Copy, Debug)]
-pub enum Target {
-    Node(Rank),
-    Primary(Partition),
-    /// Only for [`Effect::Reads`].
-    Replica(Partition),
-}
+    /// Fails once it is the primary no more.
+    fn check(&self) -> Result<()>;
 
-impl From<Rank> for Target {
-    fn from(rank: Rank) -> Target {
-        Target::Node(rank)
-    }
-}
-
-impl From<Partition> for Target {
-    fn from(partition: Partition) -> Target {
-        Target::Primary(partition)
-    }
+    /// Returns once its followers have its records, so that a successor knows of what it does next.
+    fn secure(self: Rc<Self>) -> LocalBoxFuture<'static, Result<()>>;
 }
 
 pub struct Rpc {
     pub(crate) local: Rc<Endpoint>,
     leases: Rc<Leases>,
-    links: RefCell<FxHashMap<Rank, Rc<Link>>>,
-    router: Weak<Router>,
+    delivery: Rc<Delivery>,
+    placement: Placement,
+    origin: Option<Rc<dyn Origin>>,
+    /// Until then, this node answers reads although it cannot tell that its map is current.
+    salvages_until: Rc<Cell<Instant>>,
 }
 
 impl Rpc {
-    pub fn new(config: Config, router: &Rc<Router>) -> Rc<Rpc> {
-        let local = Rc::new(Endpoint::new(config));
-        let leases = Rc::new(Leases::new(&local));
-        Rc::new(Rpc { local, leases, links: RefCell::default(), router: Rc::downgrade(router) })
+    pub fn new(config: Config, known: Known, router: &Rc<Router>) -> Rc<Rpc> {
+        let (placement, local) = (known.map.placement(), Rc::new(Endpoint::new(config, known)));
+        let (delivery, salvages_until) =
+            (Delivery::new(local.clone(), router), Rc::new(local.started.into()));
+        let leases = delivery.leases.clone();
+        Rc::new(Rpc { local, leases, delivery, placement, origin: None, salvages_until })
+    }
+
+    /// For the calls of one partition's server.
+    pub fn on_behalf_of(&self, origin: Rc<dyn Origin>) -> Rc<Rpc> {
+        let Rpc { local, leases, delivery, placement, salvages_until, .. } = self;
+        let origin = Some(origin);
+        Rc::new(assemble!(Rpc { local, leases, delivery, placement, origin, salvages_until }))
     }
 
     /// Answers peers from now on, in a task that keeps `router` alive.
@@ -77,21 +78,31 @@ impl Rpc {
         self.local.config.incarnation
     }
 
-    pub fn map(&self) -> ClusterMap {
-        self.local.config.map
+    pub fn roster(&self) -> &Roster {
+        &self.local.roster
+    }
+
+    pub fn map(&self) -> Rc<ClusterMap> {
+        self.roster().map()
     }
 
     pub fn placement(&self) -> Placement {
-        self.map().placement()
+        self.placement
     }
 
-    /// The partition that this node is the primary of.
+    /// The origin's partition, or else the name partition whose home this node is.
     pub fn partition(&self) -> Partition {
-        self.map().partition_of(self.rank())
+        self.origin.as_ref().map_or(Partition(self.rank().0), |origin| origin.partition())
     }
 
+    /// Whether this node is the partition's primary.
     pub fn is_local(&self, partition: Partition) -> bool {
         self.map().primary(partition) == self.rank()
+    }
+
+    /// See [`ClusterMap::is_native`].
+    pub fn is_native(&self, partition: Partition) -> bool {
+        self.map().is_native(partition, self.rank())
     }
 
     /// Every frame carries it, and it follows those that arrive.
@@ -125,19 +136,24 @@ impl Rpc {
         self.local.started + self.local.request_lifetime()
     }
 
-    /// Fails if the target is known to be down.
-    pub fn check(&self, target: impl Into<Target>) -> Result<()> {
-        self.local.check(self.resolve(target.into())?)
+    /// When every lease will have run out that `primary` could give by this node's word.
+    pub fn former_primary_expires(&self, primary: Rank) -> Instant {
+        self.leases.expiry(primary) + self.lease_term()
     }
 
-    fn resolve(&self, target: Target) -> Result<Rank> {
-        let rank = match target {
-            Target::Node(rank) => Some(rank),
-            Target::Primary(partition) => Some(self.map().primary(partition)),
-            Target::Replica(partition) => self.map().replica(partition),
-        };
-        let rank = rank.filter(|rank| rank.0 < self.map().nodes());
-        rank.ok_or_else(|| Error::io(format!("the cluster map has no node for {target:?}")))
+    /// How long the voters may take over a silent node.
+    pub fn verdict_time(&self) -> Duration {
+        self.local.verdict_time()
+    }
+
+    /// Fails if the target is known to be down.
+    pub fn check(&self, target: impl Into<Target>) -> Result<()> {
+        self.local.check(target.into().resolve(self.roster())?)
+    }
+
+    /// Whether a node has answered a request that is under a quarter of a lease old.
+    pub fn has_heard_from(&self, rank: Rank) -> bool {
+        self.leases.answered_for(rank) > self.lease_term() * 2 / 3
     }
 
     /// Makes a call. Once begun, it is served to its end.
@@ -152,15 +168,49 @@ impl Rpc {
     /// As [`Rpc::call`], and gives up at `until`.
     pub async fn call_until<C: Call>(
         &self,
-        rank: Rank,
+        target: impl Into<Target>,
         call: C,
         until: Instant,
     ) -> Result<C::Reply> {
-        let call = self.call_with(rank.into(), call, Expiry { at: Some(until), caller: None });
+        let target = target.into();
+        let rank = target.resolve(self.roster())?;
+        let call = self.call_with(target, call, Expiry { at: Some(until), caller: None });
         match timeout_at(until, call).await {
             Ok(reply) if !reply.as_ref().is_err_and(Error::is_expired) => reply,
             _ => Err(Error::io(format!("node {rank} has not answered in time"))),
         }
+    }
+
+    /// As [`Rpc::call`]. `None` means that the node has been lost, and may have served the call.
+    pub async fn call_unless_lost<C: Call>(&self, rank: Rank, call: C) -> Result<Option<C::Reply>> {
+        let tenure = self.map().tenure(rank);
+        match self.call(rank, call).await {
+            Err(_) if self.roster().has_failover() && !self.map().has_lasted(tenure) => Ok(None),
+            reply => reply.map(Some),
+        }
+    }
+
+    /// Makes a call on every node that stays in the instance meanwhile.
+    pub async fn tell_members<C: Call<Reply = ()> + Clone>(&self, call: C) -> Result<()> {
+        let tell = |rank| self.call_unless_lost(rank, call.clone());
+        join_all(self.map().members().into_iter().map(tell))
+            .await
+            .into_iter()
+            .try_for_each(|it| it.map(drop))
+    }
+
+    /// The reply of the first member after this node that gives one.
+    pub async fn ask_any_member<C: Call + Clone>(&self, call: C) -> Result<C::Reply> {
+        let (mut others, mut reply) =
+            (self.map().members(), Err(Error::io("no other node is left")));
+        others.sort_by_key(|rank| *rank < self.rank());
+        for rank in others.into_iter().filter(|rank| *rank != self.rank()) {
+            reply = self.call_until(rank, call.clone(), Instant::now() + self.lease_term()).await;
+            if reply.is_ok() {
+                break;
+            }
+        }
+        reply
     }
 
     /// Makes a call on several daemons at once, and waits for all of them even if one fails.
@@ -179,11 +229,27 @@ impl Rpc {
         if holder == self.rank() {
             return self.call(holder, call).await.ok();
         }
-        if let Ok(reply) = self.call_until(holder, call, Instant::now() + self.lease_term()).await {
-            return Some(reply);
+        let (began, term) = (Instant::now(), self.lease_term());
+        let expiry = Expiry { at: Some(began + term), caller: None };
+        tokio::select! {
+            biased;
+            reply = self.call_with(holder.into(), call, expiry) => if let Ok(reply) = reply { return Some(reply) },
+            () = self.bear_with(holder, began) => {}
         }
         sleep_until(self.leases.revoke(holder)).await;
         None
+    }
+
+    /// A holder that lives gets time to wait for the partitions of a lost node.
+    async fn bear_with(&self, holder: Rank, began: Instant) {
+        sleep_until(began + self.lease_term()).await;
+        let patience = self.deadline() + self.verdict_time() + self.lease_term();
+        while self.roster().has_failover()
+            && began.elapsed() < patience
+            && self.delivery.link(holder).silence() < self.lease_term() * 9 / 10
+        {
+            sleep(self.local.tick()).await;
+        }
     }
 
     pub fn lease_term(&self) -> Duration {
@@ -191,16 +257,60 @@ impl Rpc {
     }
 
     pub fn has_lease(&self, partition: Partition) -> bool {
-        self.is_local(partition) || self.leases.is_held(self.map().primary(partition))
+        self.leases.is_held(self.map().primary(partition))
     }
 
-    /// Renews the lease on a partition's inodes if it has run out.
+    /// Succeeds if what this node holds of the partition was current at some moment of the call.
     pub async fn keep_lease(&self, partition: Partition) -> Result<()> {
         if self.has_lease(partition) { Ok(()) } else { self.call(partition, Ping).await }
     }
 
     pub fn observe_leases(&self, observer: Weak<dyn LeaseObserver>) {
-        _ = self.leases.observer.set(observer);
+        self.leases.set_observer(observer);
+    }
+
+    /// Succeeds if no other node has taken this one's place as a primary.
+    pub async fn confirm_standing(&self) -> Result<()> {
+        if self.leases.is_held(self.rank()) {
+            Ok(())
+        } else {
+            Box::pin(self.regain_standing()).await
+        }
+    }
+
+    async fn regain_standing(&self) -> Result<()> {
+        let renewed = async {
+            while !self.leases.is_held(self.rank()) {
+                self.leases.standing_renewed.notified().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = renewed => Ok(()),
+            confirmed = async {
+                let Err(doubt) = self.confirm_map().await else { return Ok(()) };
+                _ = self.call_each(self.leases.guarantors(), Ping).await;
+                if self.leases.is_held(self.rank()) { Ok(()) } else { Err(doubt) }
+            } => confirmed,
+        }
+    }
+
+    /// Succeeds if no copy in the map was outdated at the time of the call. It asks the voters.
+    pub async fn confirm_map(&self) -> Result<()> {
+        let roster = self.roster();
+        match roster.arbiter().filter(|_| roster.has_failover()) {
+            Some(arbiter) if !self.is_salvaging() => arbiter.confirm_map().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Has this node answer reads for a while without being sure of its map.
+    pub fn salvage_for(&self, duration: Duration) {
+        self.salvages_until.set(Instant::now() + duration);
+    }
+
+    pub fn is_salvaging(&self) -> bool {
+        Instant::now() < self.salvages_until.get()
     }
 
     async fn call_with<C: Call>(
@@ -209,68 +319,49 @@ impl Rpc {
         call: C,
         expiry: Expiry,
     ) -> Result<C::Reply> {
-        let (rank, to_replica) = (self.resolve(target)?, matches!(target, Target::Replica(_)));
-        if rank == self.rank() {
-            return self.call_here(call, to_replica, expiry).await;
-        }
-        let request = Frame { flag: to_replica, ..encode_request(call) };
-        match (self.exchange::<C>(rank, &request, &expiry).await, target) {
-            (Err(_), Target::Primary(partition))
-                if C::EFFECT == Effect::Reads && self.map().has_replicas() =>
+        let terms = Terms { target, is_for_outsiders: C::FOR_OUTSIDERS, until: expiry.at };
+        if let Some(origin) = &self.origin {
+            if C::EFFECT == Effect::Changes
+                && self.roster().has_failover()
+                && target != origin.partition().into()
             {
-                Box::pin(self.call_with(
-                    Target::Replica(partition),
-                    C::decode(&request.message)?,
-                    Expiry::default(),
-                ))
-                .await
+                origin.clone().secure().await?;
             }
-            (reply, _) => reply?,
+            origin.check()?;
+        }
+        if !self.is_here(target) {
+            return decode_reply::<C>(
+                self.deliver(encode_request(call), (terms, C::EFFECT), &expiry).await?,
+            );
+        }
+        let reply =
+            self.delivery.router()?.serve(target, call, Envelope { from: self.rank(), expiry });
+        let reply = match reply {
+            Ok(reply) => task::finish(reply).await,
+            Err(error) => Err(error),
+        };
+        reply.map_err(|error| if error.is_moved() { expelled() } else { error })
+    }
+
+    /// Whether the call is this node's, and is most unlikely to have to go elsewhere.
+    fn is_here(&self, target: Target) -> bool {
+        match target {
+            Target::Node(rank) | Target::Anyone(rank) => rank == self.rank(),
+            Target::Primary(partition) => {
+                self.is_local(partition) && self.leases.is_held(self.rank())
+            }
+            Target::Native(partition) => self.is_native(partition) && self.roster().is_member(),
+            Target::Replica(_) | Target::Follower(..) => false,
         }
     }
 
-    async fn call_here<C: Call>(
+    async fn deliver(
         &self,
-        call: C,
-        to_replica: bool,
-        expiry: Expiry,
-    ) -> Result<C::Reply> {
-        let router = self.router.upgrade().ok_or_else(|| Error::io("the daemon is stopping"))?;
-        let reply = router.serve(call, Envelope { from: self.rank(), to_replica, expiry })?;
-        drop(router);
-        task::finish(reply).await
-    }
-
-    /// Sends a request until it is served. The outer error means that the peer is down.
-    async fn exchange<C: Call>(
-        &self,
-        rank: Rank,
-        request: &Frame,
+        request: Frame,
+        terms: (Terms, Effect),
         expiry: &Expiry,
-    ) -> Result<Result<C::Reply>> {
-        if !request.fits() {
-            return Err(Error::io(format!("a request for node {rank} is larger than a frame")));
-        }
-        let mut repeats_left = REPEATS_MAX;
-        loop {
-            let refusal =
-                match decode_reply::<C>(self.link(rank).send(request.clone(), expiry.at).await?) {
-                    Err(error) if error.is_garbled() || error.is_expired() => error,
-                    reply => return Ok(reply),
-                };
-            if let Err(expired) = expiry.check() {
-                return Ok(Err(expired));
-            }
-            if repeats_left == 0 {
-                return Ok(Err(Error::io(format!("to node {rank}: {refusal}"))));
-            }
-            tracing::warn!("to node {rank}: {refusal}");
-            repeats_left -= 1;
-        }
-    }
-
-    fn link(&self, peer: Rank) -> Rc<Link> {
-        let new = || Rc::new(Link::new(self.local.clone(), self.leases.clone(), peer));
-        self.links.borrow_mut().entry(peer).or_insert_with(new).clone()
+    ) -> Result<Frame> {
+        let is_wanted = || self.origin.as_ref().map_or(Ok(()), |origin| origin.check());
+        self.delivery.deliver(request, terms, expiry, &is_wanted).await
     }
 }

@@ -21,7 +21,7 @@ use crate::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX};
 use crate::greeting::greet_server;
 use crate::outbox::Outbox;
 use crate::transport::{Connection, Loopback};
-use crate::{Bulk, Call, Config, Effect, Ping, Router, Rpc};
+use crate::{Bulk, Call, Config, Effect, Known, Ping, Router, Rpc};
 
 /// Nothing here waits for anything but the other futures that it is joined with.
 fn block_on<T>(work: impl Future<Output = T>) -> T {
@@ -32,7 +32,7 @@ fn content(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
     let bulk = frame.bulk.parts().to_vec();
     (
         frame.id,
-        (frame.call, frame.epoch),
+        (frame.call, frame.epoch, frame.map.clone(), frame.partition, frame.grants_lease),
         (frame.flag, frame.follows_repeats, frame.parcel),
         frame.lease_epoch,
         (frame.clock_us, frame.stamp, frame.received),
@@ -48,6 +48,9 @@ fn frame() -> impl Strategy<Value = Frame> {
             id,
             call,
             epoch: Epoch(!call),
+            map: message.slice(..message.len() / 3),
+            partition: flag.then_some(Partition(call as u16 / 2)),
+            grants_lease: id % 3 == 0,
             flag,
             follows_repeats: id % 2 == 0,
             parcel: None,
@@ -140,7 +143,6 @@ fn with_two(test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
             let config = Config {
                 workers: Default::default(),
                 rank: Rank(rank),
-                map: ClusterMap::first(2, 2),
                 store_id: rank.into(),
                 incarnation: 1,
                 deadline: DEADLINE,
@@ -153,9 +155,13 @@ fn with_two(test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
             let count = async |served: &Rc<Cell<u32>>, _: Count, _| {
                 Ok((served.replace(served.get() + 1) + 1, false))
             };
-            router.add_with_replica(&served, count, async |_, _| Ok((0, true)));
+            router.add(&served, count);
+            let replica = Rc::new(Router::default());
+            replica.add(&served, async |_, _: Count, _| Ok((0, true)));
+            replica.open();
+            router.mount(Partition(1 - rank), true, replica);
             router.open();
-            (Rpc::new(config, &router), router)
+            (Rpc::new(config, Known::fixed(ClusterMap::first(2, 2)), &router), router)
         }))
         .await
     });
@@ -195,6 +201,7 @@ fn a_bad_frame_ends_only_its_connection_and_an_older_connection_is_not_heard() {
             changed(ping.len() - 1, 1),
             encode(&[Frame { call: !number::<Ping>(), ..first_request(Ping) }]),
             encode(&[Frame { epoch: Epoch(2), ..first_request(Ping) }]),
+            encode(&[Frame { epoch: Epoch(2), map: vec![0xff; 90].into(), ..first_request(Ping) }]),
             encode(&[Frame { message: vec![0xff; 40].into(), ..first_request(Count(vec![])) }]),
             vec![0xa5; 100],
         ];
@@ -231,7 +238,7 @@ fn the_reply_cache_holds_only_what_is_in_flight() {
                 }
             };
             tokio::join!(calls, reset).0.unwrap();
-            assert!(listener.caller(Rank(1)).replies.borrow().len() <= 8);
+            assert!(listener.caller(Rank(1), 1).replies.borrow().len() <= 8);
         }
     });
 }

@@ -1,4 +1,4 @@
-//! The change log: what has happened to this partition's names and inodes, for those who watch.
+//! The change log: what has happened to this node's names and inodes, for those who watch.
 //!
 //! A *watch* is a bounded queue in memory. If it overflows, or the daemon restarts, its reader is
 //! told that it has lost track, and lists the tree again. With no watch, a change costs nothing.
@@ -9,14 +9,13 @@ use std::rc::Rc;
 
 use mayfly_base::clock::Stamp;
 use mayfly_protocol::{Attr, Rank};
-use mayfly_rpc::{Call, Rpc};
+use mayfly_rpc::{Call, Router, Rpc};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use crate::api::{Binding, Change, ChangePage, GetTime, Imported, Name, ReadChanges, SetWatch};
-use crate::routes::Routes;
 
 /// The watches of a daemon share one part in this many of its memory.
 const MEMORY_SHARE: u64 = 8;
@@ -53,18 +52,24 @@ pub(crate) struct ChangeLog {
 }
 
 impl ChangeLog {
-    pub(crate) fn new(routes: &Routes, rpc: &Rc<Rpc>, memory_bytes: u64) -> Rc<ChangeLog> {
+    pub(crate) fn new(router: &Router, rpc: &Rc<Rpc>, memory_bytes: u64) -> Rc<ChangeLog> {
         let (changes_max, (queues, signal)) =
             ((memory_bytes / MEMORY_SHARE / CHANGE_BYTES) as usize, Default::default());
         let this = Rc::new(ChangeLog { rpc: rpc.clone(), changes_max, queues, signal });
-        routes.add(&this, async |this, call, reader| Ok(this.set_watch(call, reader)));
-        routes.add(&this, async |this, call, _| Ok(this.read(call)));
-        routes.add(&this, async |this, GetTime, _| Ok(this.rpc.clock().now()));
-        routes.add(&this, async |this, SignalChanges, _| {
+        router.add(&this, async |this, call, reader| Ok(this.set_watch(call, reader)));
+        router.add(&this, async |this, call, _| Ok(this.read(call)));
+        router.add(&this, async |this, GetTime, _| Ok(this.rpc.clock().now()));
+        router.add(&this, async |this, SignalChanges, _| {
             this.signal.send_replace(());
             Ok(())
         });
         this
+    }
+
+    /// Their readers have to list their trees again.
+    pub(crate) fn end_watches(&self) {
+        self.queues.take();
+        self.signal.send_replace(());
     }
 
     pub(crate) fn log_name(self: &Rc<Self>, name: &Name, binding: Option<Binding>) {

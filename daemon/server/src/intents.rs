@@ -6,15 +6,18 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use mayfly_base::{Background, Result};
+use mayfly_base::{Background, Result, assemble};
 use mayfly_protocol::{Ino, Partition};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Op, OpId, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, MetadataStore, Op, OpId, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::api::{ChangeLink, Discard, Install, Name, Rename};
 use crate::replication::Replicator;
+use crate::routes::Routes;
 
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) enum Intent {
@@ -44,6 +47,14 @@ impl Intent {
         Batch::default().delete::<Intent>(id.0, id.1)
     }
 
+    /// The name whose entry is in doubt until the intent is settled.
+    fn name(&self) -> Option<&Name> {
+        match self {
+            Intent::Rename { from: name, .. } | Intent::RemoveDirectory { name, .. } => Some(name),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_rename_of(&self, name: &Name) -> bool {
         matches!(self, Intent::Rename { from, .. } if from == name)
     }
@@ -55,26 +66,26 @@ pub(crate) struct Intents {
     replicator: Rc<Replicator>,
     background: Background,
     deferred: RefCell<FxHashMap<OpId, Intent>>,
+    /// Those among them that no silent peer is known to hold up, each with the name that it leaves in doubt.
+    untried: RefCell<FxHashMap<OpId, Name>>,
+    tried: Notify,
 }
 
 impl Intents {
-    /// Those that a killed daemon has left are deferred.
+    /// Those that an earlier primary has left are deferred.
     pub(crate) fn load(
+        routes: &Routes,
         rpc: &Rc<Rpc>,
         metadata: &Rc<MetadataStore>,
-        replicator: &Rc<Replicator>,
         background: &Background,
     ) -> Result<Rc<Intents>> {
-        let left =
-            metadata.all()?.into_iter().map(|(key, intent)| (OpId(key.major, key.minor), intent));
-        let (rpc, metadata, replicator) = (rpc.clone(), metadata.clone(), replicator.clone());
-        Ok(Rc::new(Intents {
-            rpc,
-            metadata,
-            replicator,
-            background: background.clone(),
-            deferred: RefCell::new(left.collect()),
-        }))
+        let replicator = &routes.replicator;
+        let this =
+            assemble!(Intents { rpc, metadata, replicator, background; deferred, untried, tried });
+        for (key, _) in metadata.all::<Intent>()?.into_iter().filter(|_| routes.is_primary) {
+            this.defer_untried(OpId(key.major, key.minor));
+        }
+        Ok(Rc::new(this))
     }
 
     pub(crate) fn begin(&self, id: OpId, intent: &Intent) -> Result<()> {
@@ -82,7 +93,7 @@ impl Intents {
     }
 
     pub(crate) fn get(&self, id: OpId) -> Result<Option<Intent>> {
-        self.metadata.get(Side::Own, id.0, id.1)
+        self.metadata.get(id.0, id.1)
     }
 
     pub(crate) fn defer(&self, id: OpId) {
@@ -90,6 +101,27 @@ impl Intents {
             self.deferred.borrow_mut().insert(id, intent);
             self.background.wake();
         }
+    }
+
+    /// As [`Intents::defer`], for one that is likely to succeed at the next try.
+    pub(crate) fn defer_untried(&self, id: OpId) {
+        self.defer(id);
+        let name = self.deferred.borrow().get(&id).and_then(Intent::name).cloned();
+        self.untried.borrow_mut().extend(name.map(|name| (id, name)));
+    }
+
+    pub(crate) fn has_untried(&self, concerns: impl Fn(&Name) -> bool) -> bool {
+        self.untried.borrow().values().any(concerns)
+    }
+
+    /// Returns once the intents on some names have had a try, so that no program sees them half done.
+    pub(crate) async fn outwait(&self, concerns: impl Fn(&Name) -> bool) -> Result<()> {
+        while self.has_untried(&concerns) {
+            // A server that has been closed tries nothing more.
+            self.metadata.check_open()?;
+            _ = timeout(self.rpc.lease_term(), self.tried.notified()).await;
+        }
+        Ok(())
     }
 
     /// The deferred intents that `wanted` picks.
@@ -108,13 +140,20 @@ impl Intents {
         id: OpId,
         carry_out: impl AsyncFnOnce(Intent) -> Result<()>,
     ) -> Result<()> {
-        if let Some(intent) = self.get(id)? {
-            let done =
-                carry_out(intent).await.and_then(|()| self.metadata.commit(Intent::settled(id)));
-            done.inspect_err(|_| self.defer(id))?;
+        let done = async {
+            let Some(intent) = self.get(id)? else { return Ok(()) };
+            carry_out(intent).await?;
+            self.metadata.commit(Batch { is_redone: true, ..Intent::settled(id) })
+        };
+        let done = done.await;
+        match done {
+            Ok(()) => _ = self.deferred.borrow_mut().remove(&id),
+            Err(_) => self.defer(id),
         }
-        self.deferred.borrow_mut().remove(&id);
-        Ok(())
+        if self.untried.borrow_mut().remove(&id).is_some() {
+            self.tried.notify_waiters();
+        }
+        done
     }
 
     /// Settles an intent of the kinds that [`Intents::follow_up`] knows.
@@ -134,6 +173,8 @@ impl Intents {
                 Ok(())
             }
             Intent::Discard { ino, owners } => {
+                // Nor must its bytes go while that still has the inode.
+                self.replicator.sync().await?;
                 self.rpc.call_each(owners, Discard { ino }).await.map(drop)
             }
             _ => Err(mayfly_base::Error::io("a change of a name is not settled yet")),

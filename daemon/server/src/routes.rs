@@ -1,55 +1,108 @@
-//! How the server's parts add their handlers, so that no change is acknowledged without its replica.
+//! How the parts of a partition's server add their handlers, so that no reply says more than a
+//! successor would know, and none comes from a node that has been replaced.
 
 use std::rc::Rc;
 
-use mayfly_base::Result;
+use mayfly_base::{Error, Result};
 use mayfly_protocol::Rank;
 use mayfly_rpc::{Call, Effect, Router};
-use mayfly_storage::metadata::Side;
 
 use crate::replication::Replicator;
 
 pub(crate) struct Routes<'a> {
     pub(crate) router: &'a Router,
     pub(crate) replicator: Rc<Replicator>,
+    /// Otherwise only reads are served, and only while the copy is the replica.
+    pub(crate) is_primary: bool,
 }
 
 impl Routes<'_> {
+    /// For the primary.
     pub(crate) fn add<P: 'static, C: Call>(
         &self,
         part: &Rc<P>,
         serve: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
     ) {
-        let replicator = (C::EFFECT == Effect::Changes).then(|| self.replicator.clone());
+        self.add_unless_redone(part, serve, |_| false);
+    }
+
+    /// As [`Routes::add`]. The reply does not wait for the followers if a successor would make the
+    /// same change by itself.
+    pub(crate) fn add_unless_redone<P: 'static, C: Call>(
+        &self,
+        part: &Rc<P>,
+        serve: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
+        is_redone: fn(&C) -> bool,
+    ) {
+        if !self.is_primary {
+            return;
+        }
+        let replicator = self.replicator.clone();
         self.router.add(part, async move |part: &Rc<P>, call: C, from| {
-            replicator.as_ref().map(|replicator| replicator.check()).transpose()?;
-            let reply = serve(part, call, from).await?;
-            if let Some(replicator) = &replicator {
-                replicator.sync().await?;
+            let (changes, is_redone) = (C::EFFECT == Effect::Changes, is_redone(&call));
+            if changes {
+                replicator.admit().await?;
             }
-            Ok(reply)
+            let reply = serve(part, call, from).await;
+            if !is_redone {
+                release(&replicator, changes && reply.is_ok()).await?;
+            }
+            reply
         });
     }
 
-    /// For a read that a primary and a replica answer alike.
+    /// For a read of records, which a replica answers too.
     pub(crate) fn add_read<P: 'static, C: Call>(
         &self,
         part: &Rc<P>,
-        read: fn(&P, C, Side) -> Result<C::Reply>,
+        read: fn(&P, C) -> Result<C::Reply>,
     ) {
-        self.add_device_read(part, async move |part: &Rc<P>, call, side| read(part, call, side));
+        self.add_for_both(part, async move |part: &Rc<P>, call, _| read(part, call));
     }
 
-    /// As [`Routes::add_read`], for one that waits for a device.
-    pub(crate) fn add_device_read<P: 'static, C: Call>(
+    /// As [`Routes::add_read`], for one that may wait.
+    pub(crate) fn add_for_both<P: 'static, C: Call>(
         &self,
         part: &Rc<P>,
-        read: impl AsyncFn(&Rc<P>, C, Side) -> Result<C::Reply> + Copy + 'static,
+        read: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
     ) {
-        self.router.add_with_replica(
-            part,
-            async move |part: &Rc<P>, call, _| read(part, call, Side::Own).await,
-            async move |part: &Rc<P>, call| read(part, call, Side::Replica).await,
-        );
+        if self.is_primary {
+            return self.add(part, read);
+        }
+        let rpc = self.replicator.rpc.clone();
+        self.add_unconfirmed(part, async move |part: &Rc<P>, call, from| {
+            let reply = read(part, call, from).await;
+            rpc.confirm_map().await.and(reply)
+        });
+    }
+
+    /// For a read of either copy that need not be sure of the map. Chunks are such: whoever reads them
+    /// holds their inode, and hears of a newer map with its next change.
+    pub(crate) fn add_unconfirmed<P: 'static, C: Call>(
+        &self,
+        part: &Rc<P>,
+        read: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
+    ) {
+        let (replicator, is_primary) = (self.replicator.clone(), self.is_primary);
+        self.router.add(part, async move |part: &Rc<P>, call, from| {
+            match is_primary || replicator.replica() == Some(replicator.rpc.rank()) {
+                true => read(part, call, from).await,
+                false => Err(Error::moved()),
+            }
+        });
+    }
+}
+
+/// Comes before a primary's reply. If a follower is down and stays in the map, reads go on.
+async fn release(replicator: &Rc<Replicator>, has_changed: bool) -> Result<()> {
+    let rpc = &replicator.rpc;
+    if has_changed {
+        replicator.sync().await?;
+    } else if rpc.roster().has_failover() {
+        _ = replicator.sync().await;
+    }
+    match rpc.placement().has_names(replicator.partition) {
+        true => rpc.confirm_standing().await,
+        false => Ok(()),
     }
 }

@@ -10,8 +10,8 @@ use mayfly_base::{Error, Result, ensure};
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use mayfly_rpc::{Call, Effect, Rpc, Target};
 use mayfly_storage::blocks::{self, BlockSet};
-use mayfly_storage::chunks::{BlockRange, ChunkStore};
-use mayfly_storage::metadata::{Batch, Key, MetadataStore, Position, Side, Table};
+use mayfly_storage::chunks::{BlockRange, StoredChunks};
+use mayfly_storage::metadata::{Batch, Key, MetadataStore, Position, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::Mutex;
 
@@ -50,10 +50,11 @@ impl Call for Fingerprints {
 pub(crate) struct Scrubber {
     pub(crate) rpc: Rc<Rpc>,
     pub(crate) metadata: Rc<MetadataStore>,
-    pub(crate) store: Rc<ChunkStore>,
+    pub(crate) stored: Rc<StoredChunks>,
     pub(crate) chunks: Rc<ChunkServer>,
     pub(crate) entries: Rc<Entries>,
     pub(crate) replicator: Rc<Replicator>,
+    pub(crate) is_primary: bool,
     /// Held while a chunk is read, which leaves the device to programs.
     pub(crate) reading: Mutex<()>,
 }
@@ -61,30 +62,28 @@ pub(crate) struct Scrubber {
 impl Scrubber {
     pub(crate) fn serve(self, routes: &Routes) {
         let this = Rc::new(self);
-        routes.add(&this, async |this, call, _| this.scrub(call).await);
-        routes.add_device_read(&this, async |this, FindCorruption(ino, chunk), side| {
-            this.store.stored.find_corruption(this.rpc.workers(), side, (ino, chunk)).await
+        routes.add_unconfirmed(&this, async |this, call, _| this.scrub(call).await);
+        routes.add_unconfirmed(&this, async |this, FindCorruption(ino, chunk), _| {
+            this.stored.find_corruption(this.rpc.workers(), (ino, chunk)).await
         });
-        routes.add_read(&this, |this, Fingerprints(first, last), side| {
+        routes.add_unconfirmed(&this, async |this, Fingerprints(first, last), _| {
             ensure(first <= last, Errno::EINVAL)?;
-            let found =
-                this.metadata.fingerprints(first.on(side)..=last.on(side), 2 * RECORDS_PER_PAGE)?;
-            Ok(found.into_iter().map(|(key, hash)| (key.on(Side::Own), hash)).collect())
+            this.metadata.fingerprints(first..=last, 2 * RECORDS_PER_PAGE)
         });
     }
 
     async fn scrub(&self, Scrub { part, from }: Scrub) -> Result<(Report, Option<Position>)> {
         match part {
-            ScrubPart::Blocks(side) => {
-                let (page, next) = self.store.stored.page(side, from, CHUNKS_PER_PAGE)?;
+            ScrubPart::Blocks => {
+                let (page, next) = self.stored.page(from, CHUNKS_PER_PAGE)?;
                 Ok((
-                    Report::gather(page.into_iter().map(|range| self.scrub_chunk(side, range)))
-                        .await,
+                    Report::gather(page.into_iter().map(|range| self.scrub_chunk(range))).await,
                     next,
                 ))
             }
+            _ if !self.is_primary => Err(Errno::EINVAL.into()),
             ScrubPart::Entries => {
-                let (page, next) = self.metadata.page(Side::Own, from, RECORDS_PER_PAGE)?;
+                let (page, next) = self.metadata.page(from, RECORDS_PER_PAGE)?;
                 Ok((
                     Report::gather(
                         page.into_iter().map(|(key, bucket)| self.scrub_bucket(key, bucket)),
@@ -94,7 +93,7 @@ impl Scrubber {
                 ))
             }
             ScrubPart::Inodes => {
-                let (page, next) = self.metadata.page(Side::Own, from, RECORDS_PER_PAGE)?;
+                let (page, next) = self.metadata.page(from, RECORDS_PER_PAGE)?;
                 Ok((
                     Report::gather(page.into_iter().map(|(_, inode)| self.scrub_inode(inode)))
                         .await,
@@ -111,24 +110,23 @@ impl Scrubber {
 
     /// The node with the second copy, unless that is down.
     fn living_replica(&self) -> Option<Rank> {
-        self.rpc.map().replica(self.rpc.partition()).filter(|_| self.replicator.check().is_ok())
+        self.replicator.replica().filter(|rank| self.rpc.check(*rank).is_ok())
     }
 
-    async fn scrub_chunk(&self, side: Side, range: BlockRange) -> Result<Report> {
+    async fn scrub_chunk(&self, range: BlockRange) -> Result<Report> {
         let (BlockRange { ino, chunk, .. }, here, stored) =
-            (range.clone(), self.rpc.rank(), &self.store.stored);
-        let mut report =
-            Report { bytes: stored.data(side, ino, chunk)?.bytes(), ..Report::default() };
+            (range.clone(), self.rpc.rank(), &self.stored);
+        let mut report = Report { bytes: stored.data(ino, chunk)?.bytes(), ..Report::default() };
         let describe = |blocks: BlockSet, verdict: &str| {
             let first = blocks.runs().next().map_or(0, |run| blocks::byte_range(chunk, &run).start);
             format!("{} bytes from offset {first} on {verdict}", blocks.bytes())
         };
-        let find_corruption = || stored.find_corruption(self.rpc.workers(), side, (ino, chunk));
+        let find_corruption = || stored.find_corruption(self.rpc.workers(), (ino, chunk));
         let turn = self.reading.lock().await;
         let corrupt = find_corruption().await?;
         drop(turn);
         let mut left = corrupt;
-        if !corrupt.is_empty() && side == Side::Own {
+        if !corrupt.is_empty() && self.is_primary {
             _ = self.chunks.repair(&range).await;
             left = find_corruption().await?;
         }
@@ -141,14 +139,14 @@ impl Scrubber {
                 self.finding(ino, here, describe(left, "do not match their checksums")).await,
             );
         }
-        if let Some(replica) = self.living_replica().filter(|_| side == Side::Own) {
+        if let Some(replica) = self.living_replica().filter(|_| self.is_primary) {
             let found = self
                 .rpc
                 .call(Target::Replica(self.rpc.partition()), FindCorruption(ino, chunk))
                 .await?;
             let mendable = found.without(left);
             if !mendable.is_empty() {
-                self.copy_again(Key::new(Table::Chunk, side, ino.0, chunk), mendable).await?;
+                self.copy_again(Key::new(Table::Chunk, ino.0, chunk), mendable).await?;
                 let reason = describe(mendable, "had rotted in the second copy");
                 report.add_repair(self.finding(ino, replica, reason).await);
             }
@@ -160,8 +158,9 @@ impl Scrubber {
         self.metadata.commit(Batch {
             changes: vec![(key, self.metadata.read(key, <[u8]>::to_vec)?)],
             blocks,
+            ..Batch::default()
         })?;
-        self.replicator.sync().await
+        self.replicator.flush().await
     }
 
     async fn scrub_bucket(&self, key: Key, bucket: Bucket) -> Result<Report> {
@@ -178,7 +177,7 @@ impl Scrubber {
 
     async fn judge_entry(&self, name: &Name) -> Result<Option<&'static str>> {
         let _lock = self.entries.locks.lock(name.key()).await;
-        let Some(entry) = self.entries.get(Side::Own, name)? else { return Ok(None) };
+        let Some(entry) = self.entries.get(name)? else { return Ok(None) };
         if self.rpc.call(entry.ino.partition(), entry.count_moves()).await? != Some(entry.moves) {
             return Ok(Some("the name leads to an inode that is gone, or does not know it"));
         }
@@ -229,7 +228,7 @@ impl Scrubber {
         } else {
             return Ok(None);
         };
-        let now = self.metadata.get::<Inode>(Side::Own, ino.0, 0)?;
+        let now = self.metadata.get::<Inode>(ino.0, 0)?;
         Ok(now.is_some_and(|inode| inode.links.contains(link)).then_some(reason))
     }
 
@@ -240,12 +239,12 @@ impl Scrubber {
     ) -> Result<(Report, Option<Position>)> {
         let mut report = Report::default();
         let Some(replica) = self.living_replica() else { return Ok((report, None)) };
-        let first = Key::new(table, Side::Own, from.0, from.1);
-        let end = Key::new(table, Side::Own, u64::MAX, u64::MAX);
+        let first = Key::new(table, from.0, from.1);
+        let end = Key::new(table, u64::MAX, u64::MAX);
         let before = self.metadata.fingerprints(first..=end, RECORDS_PER_PAGE)?;
         let last = before.get(RECORDS_PER_PAGE - 1).map_or(end, |(key, _)| *key);
         let serial = self.metadata.backlog.last_serial();
-        self.replicator.sync().await?;
+        self.replicator.flush().await?;
         let copy =
             self.rpc.call(Target::Replica(self.rpc.partition()), Fingerprints(first, last)).await?;
         // A record that has changed meanwhile may differ for that reason, and is copied anyway.
@@ -254,7 +253,7 @@ impl Scrubber {
         for &(key, _) in before.iter().filter(|record| !copy.contains(record)) {
             self.copy_again(key, BlockSet::ALL).await?;
             // Each of the two has made its own top directory, at its own time.
-            if unchanged && key != Key::new(Table::Inode, Side::Own, Ino::ROOT.0, 0) {
+            if unchanged && key != Key::new(Table::Inode, Ino::ROOT.0, 0) {
                 let reason = "a record differed in the second copy".into();
                 report.add_repair(self.finding(Ino(key.major), replica, reason).await);
             }

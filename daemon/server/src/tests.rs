@@ -6,10 +6,11 @@ use std::time::Duration;
 use mayfly_base::Background;
 use mayfly_base::clock::LogicalClock;
 use mayfly_cluster::{ClusterMap, Layout};
+use mayfly_membership::Membership;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::transport::Loopback;
-use mayfly_rpc::{Config, Router, Rpc, Target};
+use mayfly_rpc::{Config, Known, Router, Rpc, Target};
 use mayfly_storage::chunks::{BlockRange, ChunkStore, Extent, Limits};
 use mayfly_storage::device::LocalDevice;
 use mayfly_storage::metadata::{MetadataStore, Op};
@@ -31,7 +32,6 @@ fn with_two(test: impl AsyncFnOnce(&[Dependencies])) {
             let config = Config {
                 workers: Default::default(),
                 rank,
-                map,
                 store_id: 1,
                 incarnation: 1,
                 deadline,
@@ -40,16 +40,25 @@ fn with_two(test: impl AsyncFnOnce(&[Dependencies])) {
                 buffers: None,
                 transport,
             };
-            let metadata = Rc::new(
-                MetadataStore::open(dir.path(), memory_bytes, Some(background.clone())).unwrap(),
-            );
-            let limits = Limits { rank, capacity_bytes: 1 << 30, copies: 2, open_files: 4 };
+            let metadata = Rc::new(MetadataStore::open(dir.path(), memory_bytes).unwrap());
+            let limits = Limits {
+                rank,
+                placement: map.placement(),
+                capacity_bytes: 1 << 30,
+                copies: 2,
+                open_files: 4,
+            };
             let device = Rc::new(LocalDevice::open(dir.path(), 0).unwrap());
             let chunks = Rc::new(ChunkStore::open(vec![device], &metadata, limits).unwrap());
-            let (rpc, ops) = (Rpc::new(config, &router), Rc::new(Ops::new(rank, 1)));
+            let rpc = Rpc::new(config, Known::fixed(map), &router);
+            let (ops, membership) =
+                (Rc::new(Ops::new(&rpc)), Membership::load(&router, &rpc, &metadata, Vec::new()));
             rpc.listen(&router);
             nodes.push(Dependencies { rpc, metadata, chunks, ops, background, memory_bytes });
-            Server::load(&router, &nodes[rank.index()]).unwrap().recover(&router).await;
+            Server::load(&router, &nodes[rank.index()], &membership.proposer)
+                .unwrap()
+                .recover(&router)
+                .await;
             dirs.push(dir);
         }
         test(&nodes).await;

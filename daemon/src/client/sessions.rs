@@ -191,7 +191,7 @@ impl Sessions {
         let killed = client.memory.exited.load(SeqCst) == 0;
         mapped.retain(|ino| killed && self.vfs.mappings.is_writable(*ino));
         for ino in client.unclosed().into_iter().chain(mapped) {
-            if self.rpc.placement().contains(ino.partition()) {
+            if self.rpc.placement().has_names(ino.partition()) {
                 self.vfs.open_writers.abandon(ino, at);
             }
         }

@@ -6,16 +6,17 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{Either, join_all, select};
 use mayfly_base::{Error, Result};
 use mayfly_protocol::{Errno, Rank};
-use mayfly_rpc::{Call, Ping, Router, Rpc};
+use mayfly_rpc::{Call, Ping, Roster, Router, Rpc};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::notes::{Note, Notes};
 
@@ -47,13 +48,17 @@ pub enum Barrier {
 
 /// How a barrier opened.
 #[derive(
-    Clone, Debug, Serialize, Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+    Default, Clone, Debug, Serialize, Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
 )]
 pub struct Passage {
     pub leader: u16,
     pub absent: Vec<u16>,
     /// The first trouble that a node brought along.
     pub trouble: Option<String>,
+    /// No other node has come, and the others could go on without this one. They meet anew.
+    pub is_alone: bool,
+    /// This node has taken the place of a lost one, long after the barrier.
+    pub is_replacement: bool,
 }
 
 /// The barriers that this node coordinates.
@@ -68,6 +73,38 @@ pub(super) struct Meeting {
     arrived: BTreeSet<u16>,
     trouble: Option<String>,
     passage: Option<Passage>,
+}
+
+/// As [`gather`] at the start, unless this node turns out to replace another.
+pub(super) async fn start(
+    rpc: &Rpc,
+    notes: &Notes,
+    wait: Duration,
+    trouble: Option<String>,
+) -> Result<Passage> {
+    let (roster, until) = (rpc.roster(), Instant::now() + wait);
+    let replaces = |it: &Roster| {
+        it.has_failover()
+            && (it.has_own_rank() == Some(false) || it.map().replacement(rpc.rank()).is_some())
+    };
+    let first = async {
+        let passage = gather(rpc, Barrier::Started, wait, trouble.clone()).await;
+        if passage.as_ref().is_ok_and(|it| it.absent.is_empty()) {
+            _ = timeout_at(until, roster.wait_until(|it| it.has_own_rank().is_some())).await;
+        }
+        passage
+    };
+    if let Either::Right((passage, _)) =
+        select(pin!(roster.wait_until(replaces)), pin!(first)).await
+        && !replaces(roster)
+    {
+        return passage;
+    }
+    timeout_at(until, roster.wait_until(Roster::is_member)).await.map_err(|_| {
+Error::io(format!("another node has had rank {}, and the others do not let this one take its place: that node still answers, too few others do, or it has data that they lack", rpc.rank()))
+})?;
+    notes.catch_up().await?;
+    Ok(Passage { leader: rpc.rank().0, trouble, is_replacement: true, ..Passage::default() })
 }
 
 /// Arrives at `barrier`, and waits at most about `wait` for the others.
@@ -87,7 +124,12 @@ pub(super) async fn gather(
             Err(_) if barrier != Barrier::Started => coordinator.0 += 1,
             Err(_) if Instant::now() < until => sleep(RETRY_PAUSE).await,
             Err(_) => {
-                return Ok(Passage { leader: rpc.rank().0, absent: vec![0], trouble });
+                return Ok(Passage {
+                    leader: rpc.rank().0,
+                    absent: vec![0],
+                    trouble,
+                    ..Passage::default()
+                });
             }
         }
     }
@@ -102,6 +144,7 @@ struct Arrive {
 
 impl Call for Arrive {
     type Reply = Passage;
+    const FOR_OUTSIDERS: bool = true;
 }
 
 impl Barriers {
@@ -123,6 +166,8 @@ impl Barriers {
         from: Rank,
     ) -> watch::Receiver<Meeting> {
         let mut meetings = self.meetings.borrow_mut();
+        meetings
+            .retain(|_, meeting| meeting.borrow().passage.as_ref().is_none_or(|it| !it.is_alone));
         let meeting = meetings.entry(barrier).or_insert_with(|| {
             let meeting = Rc::new(watch::Sender::new(Meeting::default()));
             let wait = Duration::from_millis(wait_ms);
@@ -173,7 +218,16 @@ async fn coordinate(
     let absent = absent();
     meeting.send_modify(|meeting| {
         let leader = meeting.arrived.first().copied().unwrap_or(rpc.rank().0);
-        meeting.passage = Some(Passage { leader, absent, trouble: meeting.trouble.take() });
+        let is_alone = barrier != Barrier::Started
+            && meeting.arrived.len() == 1
+            && rpc.roster().has_failover();
+        meeting.passage = Some(Passage {
+            leader,
+            absent,
+            trouble: meeting.trouble.take(),
+            is_alone,
+            is_replacement: false,
+        });
     });
 }
 

@@ -40,6 +40,10 @@ pub enum Request {
     Gather { barrier: Barrier, timeout: Duration, trouble: Option<String> },
     /// Whether a node answers: `bool`.
     IsAlive { rank: u16 },
+    /// The lowest rank that has not been lost: `u16`.
+    FirstMember,
+    /// Whether the other nodes have a copy of all that these do: `bool`.
+    IsWholeWithout { ranks: Vec<u16> },
     /// Leaves a note on every node, and names the ranks that it has not reached: `Vec<u16>`.
     Announce { note: Note, text: String },
     /// Ends every daemon but the `spared`. Their data stays, unless this says to `discard` it: `()`.

@@ -8,8 +8,11 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use futures::future::join_all;
+use mayfly_base::Result;
+use mayfly_base::clock::now_ns;
 use mayfly_protocol::Rank;
 use mayfly_rpc::{Call, Router, Rpc};
+use rkyv::Archive;
 use serde::{Deserialize, Serialize};
 
 use super::unsaved;
@@ -73,6 +76,7 @@ impl Note {
 
 /// This node's notes.
 pub(super) struct Notes {
+    pub(super) rpc: Rc<Rpc>,
     pub(super) node_dir: PathBuf,
     pub(super) scratch: PathBuf,
 }
@@ -81,15 +85,49 @@ impl Notes {
     pub(super) fn serve(self, router: &Router) -> Rc<Notes> {
         let this = Rc::new(self);
         router.add(&this, async |this, Post { note, text }, _| Ok(this.write(note, &text)?));
+        router.add(&this, async |this, GetNotes, _| {
+            let read = |note: Note| Some((note, note.read(&this.node_dir)?));
+            let notes =
+                [Note::Ready, Note::Failed, Note::Over, Note::Output].into_iter().filter_map(read);
+            Ok((notes.collect(), unsaved::marked_ns(&this.scratch).ok()))
+        });
         this
     }
 
     pub(super) fn write(&self, note: Note, text: &str) -> io::Result<()> {
+        self.write_dated(note, text, now_ns())
+    }
+
+    fn write_dated(&self, note: Note, text: &str, time_ns: i64) -> io::Result<()> {
         if note == Note::Ready && note.read(&self.node_dir).is_none() {
-            unsaved::write_mark(&self.scratch, text)?;
+            unsaved::write_mark(&self.scratch, text, time_ns)?;
         }
         note.write(&self.node_dir, text)
     }
+
+    /// Gets the notes that were left while this node was out.
+    pub(super) async fn catch_up(&self) -> Result<()> {
+        let (notes, marked_ns) = self.rpc.ask_any_member(GetNotes).await?;
+        let time_ns = marked_ns.unwrap_or_else(now_ns);
+        Ok(notes.into_iter().try_for_each(|(note, text)| self.write_dated(note, &text, time_ns))?)
+    }
+
+    pub(super) async fn keep_up(self: Rc<Self>) {
+        loop {
+            self.rpc.roster().readmitted().await;
+            if let Err(error) = self.catch_up().await {
+                tracing::warn!("cannot find out how far the job has come: {error}");
+            }
+        }
+    }
+}
+
+/// The reply has the notes that all nodes get, and the time of the mark.
+#[derive(Clone, Archive, rkyv::Serialize, rkyv::Deserialize)]
+struct GetNotes;
+
+impl Call for GetNotes {
+    type Reply = (Vec<(Note, String)>, Option<i64>);
 }
 
 /// Leaves a note on every node that can be reached, and returns the ranks of the others.
@@ -108,4 +146,5 @@ struct Post {
 
 impl Call for Post {
     type Reply = ();
+    const FOR_OUTSIDERS: bool = true;
 }

@@ -13,7 +13,7 @@ use mayfly_staging::{Progress, Staging};
 use mayfly_vfs::{Caller, Vfs};
 use serde_json::{Value, to_value};
 
-use super::barrier::{self, Barriers};
+use super::barrier::{self, Barrier, Barriers};
 use super::bypass::BypassWatch;
 use super::messages::Request;
 use super::notes::{self, Notes};
@@ -38,6 +38,7 @@ pub(crate) struct Control {
     pub(super) rpc: Rc<Rpc>,
     vfs: Rc<Vfs>,
     staging: Rc<Staging>,
+    notes: Rc<Notes>,
     reporter: Rc<Reporter>,
     transfers: Rc<Transfers>,
     shutdown: Rc<Shutdown>,
@@ -48,10 +49,11 @@ impl Control {
     pub(crate) fn start(node: &Node, recorder: &Rc<Recorder>, site: Site) -> Rc<Control> {
         let Node {
             router,
-            dependencies: Dependencies { rpc, metadata, chunks, .. },
+            dependencies: Dependencies { rpc, chunks, .. },
             server,
             vfs,
             staging,
+            ..
         } = node;
         let Site { host, scratch, node_dir, bypass } = site;
         let (started, bypass, stirred) = (rpc.started(), Rc::new(bypass), recorder.clone());
@@ -60,16 +62,17 @@ impl Control {
         tokio::task::spawn_local(sampler.clone().run());
 
         history::serve(router, rpc, &sampler, node_dir.parent().unwrap_or(&node_dir).to_owned());
-        let notes = assemble!(Notes { node_dir, scratch }).serve(router);
+        let notes = assemble!(Notes { rpc, node_dir, scratch }).serve(router);
+        tokio::task::spawn_local(notes.clone().keep_up());
         assemble!(Barriers { rpc, notes; meetings }).serve(router);
-        assemble!(UnsavedCounter { vfs, metadata, scratch }).serve(router);
+        assemble!(UnsavedCounter { vfs, server, scratch }).serve(router);
         let reporter =
             assemble!(Reporter { rpc, chunks, server, staging, recorder, host, scratch, bypass })
                 .serve(router);
         let transfers =
             assemble!(Transfers { rpc, staging, recorder; staging_out }).serve(router, vfs);
         let shutdown = assemble!(Shutdown { rpc, transfers, scratch; ordered }).serve(router);
-        Rc::new(assemble!(Control { rpc, vfs, staging, reporter, transfers, shutdown }))
+        Rc::new(assemble!(Control { rpc, vfs, staging, notes, reporter, transfers, shutdown }))
     }
 
     /// Returns when the instance is being removed.
@@ -98,10 +101,17 @@ impl Control {
                 let found = vfs.resolve(&Caller::owner(), Ino::ROOT, &path, false).await;
                 to_value(!path.is_empty() && found.is_err_and(|error| error.errno == Errno::ENOENT))
             }
+            Request::Gather { barrier: Barrier::Started, timeout, trouble } => {
+                to_value(barrier::start(rpc, &self.notes, timeout, trouble).await?)
+            }
             Request::Gather { barrier, timeout, trouble } => {
                 to_value(barrier::gather(rpc, barrier, timeout, trouble).await?)
             }
             Request::IsAlive { rank } => to_value(barrier::is_alive(rpc, Rank(rank)).await),
+            Request::FirstMember => to_value(rpc.map().members().first().map_or(0, |rank| rank.0)),
+            Request::IsWholeWithout { ranks } => {
+                to_value(rpc.map().is_whole_without(|rank| ranks.contains(&rank.0)))
+            }
             Request::Announce { note, text } => to_value(notes::announce(rpc, note, &text).await),
             Request::CountUnsaved { saved, down } => {
                 to_value(unsaved::count(rpc, vfs, saved, &down).await)

@@ -8,7 +8,7 @@ use futures::future::{OptionFuture, join_all};
 use mayfly_base::{Error, Result};
 use mayfly_protocol::Rank;
 use mayfly_rpc::{Call, Ping, Router, Rpc};
-use mayfly_server::Server;
+use mayfly_server::{Server, SingleCopies};
 use mayfly_staging::Staging;
 use mayfly_storage::chunks::{ChunkStore, DriveReport};
 use serde::de::DeserializeOwned;
@@ -38,6 +38,8 @@ pub enum NodeState {
 pub struct NodeStatus {
     pub rank: u16,
     pub state: NodeState,
+    /// The others have gone on without it.
+    pub lost: bool,
     pub slow: bool,
     /// From the node that was asked.
     pub round_trip_seconds: Option<f64>,
@@ -57,6 +59,8 @@ pub struct NodeStatus {
     /// The latest copies that this node was asked for. All nodes share their work.
     pub transfers: Vec<TransferStatus>,
     pub staging: mayfly_staging::Status,
+    #[serde(flatten)]
+    pub single_copies: SingleCopies,
     #[serde(flatten)]
     pub bypass: Bypass,
 }
@@ -95,6 +99,7 @@ struct GetStatus;
 
 impl Call for GetStatus {
     type Reply = Vec<u8>;
+    const FOR_OUTSIDERS: bool = true;
 }
 
 /// Describes this node.
@@ -137,6 +142,8 @@ impl Reporter {
             activity: self.recorder.activity(),
             transfers: self.recorder.transfers(),
             staging: self.staging.status(),
+            single_copies: self.server.single_copies(),
+            lost: self.rpc.roster().is_out(self.rpc.rank()),
             ..NodeStatus::default()
         }
     }
@@ -164,7 +171,11 @@ pub(super) async fn collect(rpc: &Rpc) -> Vec<NodeStatus> {
 async fn examine(rpc: &Rpc, rank: Rank) -> NodeStatus {
     let asked = Instant::now();
     let Some(status) = ask_json(rpc, rank, GetStatus).await else {
-        return NodeStatus { rank: rank.0, ..NodeStatus::default() };
+        return NodeStatus {
+            rank: rank.0,
+            lost: rpc.roster().is_out(rank),
+            ..NodeStatus::default()
+        };
     };
     // The first answer may have had to wait for a connection; the pings have not.
     let mut times = vec![asked.elapsed()];

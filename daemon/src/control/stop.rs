@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_rpc::{Call, Router, Rpc, Target};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -24,6 +24,7 @@ struct Stop {
 
 impl Call for Stop {
     type Reply = ();
+    const FOR_OUTSIDERS: bool = true;
 }
 
 pub(super) struct Shutdown {
@@ -52,8 +53,10 @@ impl Shutdown {
             .map()
             .ranks()
             .filter(|rank| *rank != self.rpc.rank() && !spared.contains(&rank.0));
-        join_all(others.map(|rank| timeout(STOP_TIMEOUT, self.rpc.call(rank, Stop { discard }))))
-            .await;
+        join_all(others.map(|rank| {
+            timeout(STOP_TIMEOUT, self.rpc.call(Target::Anyone(rank), Stop { discard }))
+        }))
+        .await;
         self.obey(discard);
     }
 

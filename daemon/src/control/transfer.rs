@@ -1,14 +1,17 @@
 //! Hands a transfer to staging, after making sure that there is nothing left to wait for.
 
+use std::convert::Infallible;
 use std::rc::Rc;
 
 use futures::future::join_all;
 use mayfly_protocol::Rank;
-use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_rpc::{Call, Effect, Router, Rpc};
 use mayfly_staging::{Location, Options, Outcome, Progress, Staging};
 use mayfly_vfs::Vfs;
+use rkyv::Archive;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
 
 use crate::activity::{Recorder, TransferKind};
 
@@ -52,6 +55,10 @@ impl Transfers {
     pub(super) fn serve(self, router: &Router, vfs: &Rc<Vfs>) -> Rc<Transfers> {
         router.add(vfs, async |vfs, CommitAll, _| {
             Ok(vfs.writer.commit_all().await.err().map(|error| error.to_string()))
+        });
+        router.add(&self.rpc, async |rpc, Salvage, _| {
+            rpc.salvage_for(2 * rpc.deadline());
+            Ok(())
         });
         Rc::new(self)
     }
@@ -97,13 +104,20 @@ impl Transfers {
             staging.unpack(location, path, options, progress).await
         } else {
             let _turn = self.staging_out.lock().await;
+            salvage_if_needed(&self.rpc).await;
             let mut outcome = commit_everywhere(&self.rpc).await;
-            let copied = match verb {
-                Verb::StageOut => staging.stage_out(path, location, options, progress).await,
-                Verb::FinishBuffer => {
-                    staging.finish_buffer(path, location, options, progress).await
+            let copy = async {
+                match verb {
+                    Verb::StageOut => staging.stage_out(path, location, options, progress).await,
+                    Verb::FinishBuffer => {
+                        staging.finish_buffer(path, location, options, progress).await
+                    }
+                    _ => staging.finish_drain(path, location, options, progress).await,
                 }
-                _ => staging.finish_drain(path, location, options, progress).await,
+            };
+            let copied = tokio::select! {
+            copied = copy => copied,
+            never = keep_salvaging(&self.rpc) => match never {},
             };
             outcome.merge(copied);
             outcome
@@ -133,4 +147,29 @@ struct CommitAll;
 
 impl Call for CommitAll {
     type Reply = Option<String>;
+}
+
+/// Has a node answer reads for a while, although the others may have gone on without it.
+#[derive(Archive, rkyv::Serialize, rkyv::Deserialize)]
+struct Salvage;
+
+impl Call for Salvage {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Urgent;
+}
+
+/// With most nodes gone, what the rest have is still worth saving beside the destination.
+async fn salvage_if_needed(rpc: &Rpc) {
+    if rpc.is_salvaging() || rpc.confirm_map().await.is_err() {
+        let until = Instant::now() + rpc.deadline() / 10;
+        join_all(rpc.map().members().into_iter().map(|rank| rpc.call_until(rank, Salvage, until)))
+            .await;
+    }
+}
+
+async fn keep_salvaging(rpc: &Rpc) -> Infallible {
+    loop {
+        sleep(rpc.deadline() / 2).await;
+        salvage_if_needed(rpc).await;
+    }
 }

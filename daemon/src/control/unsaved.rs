@@ -10,15 +10,15 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
 use mayfly_base::Result;
-use mayfly_protocol::{Ino, Kind, Rank};
+use mayfly_protocol::{Errno, Ino, Kind, Partition};
 use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_server::Server;
 use mayfly_server::api::Inode;
 use mayfly_staging::{Totals, shown};
-use mayfly_storage::metadata::{MetadataStore, Side};
 use mayfly_vfs::{Caller, Vfs};
 use serde::{Deserialize, Serialize};
 
@@ -42,11 +42,15 @@ pub fn remove_unsaved_mark(scratch: &Path) {
     let _ = fs::remove_file(scratch.join(MARK));
 }
 
-pub(super) fn write_mark(scratch: &Path, id: &str) -> io::Result<()> {
+pub(super) fn write_mark(scratch: &Path, id: &str, time_ns: i64) -> io::Result<()> {
     let mut mark = File::create(scratch.join(MARK))?;
     mark.write_all(id.as_bytes())?;
     // The kernel's own stamp is coarse, and could be older than the last file of stage-in.
-    mark.set_modified(SystemTime::now())
+    mark.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(time_ns as u64))
+}
+
+pub(super) fn marked_ns(scratch: &Path) -> io::Result<i64> {
+    fs::metadata(scratch.join(MARK)).map(|mark| mark.mtime() * 1_000_000_000 + mark.mtime_nsec())
 }
 
 /// Regular files that were made or changed after stage-in.
@@ -74,15 +78,12 @@ pub(super) async fn count(rpc: &Rpc, vfs: &Vfs, mut saved: Vec<Vec<u8>>, down: &
     if saved.iter().any(Vec::is_empty) {
         return sum;
     }
-    let ask = |rank: Rank| {
-        let replica =
-            rpc.map().replica(rpc.map().partition_of(rank)).filter(|_| down.contains(&rank.0));
-        rpc.call(
-            replica.unwrap_or(rank),
-            CountUnsaved { saved: saved.clone(), second_copy: replica.is_some() },
-        )
+    let ask = |partition| {
+        let primary = rpc.map().primary(partition);
+        let replica = rpc.map().replica(partition).filter(|_| down.contains(&primary.0));
+        rpc.call(replica.unwrap_or(primary), CountUnsaved { saved: saved.clone(), partition })
     };
-    for part in join_all(rpc.map().ranks().map(ask)).await {
+    for part in join_all(rpc.placement().name_partitions().map(ask)).await {
         let part = part.unwrap_or_default();
         sum.totals += part.totals;
         sum.examples.extend(part.examples);
@@ -93,11 +94,11 @@ pub(super) async fn count(rpc: &Rpc, vfs: &Vfs, mut saved: Vec<Vec<u8>>, down: &
     sum
 }
 
-/// Counts among the inodes of one node, by that node's clock. It changes nothing.
+/// Counts among the inodes of one partition, by the clock of the node that is asked. It changes nothing.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 struct CountUnsaved {
     saved: Vec<Vec<u8>>,
-    second_copy: bool,
+    partition: Partition,
 }
 
 impl Call for CountUnsaved {
@@ -106,7 +107,7 @@ impl Call for CountUnsaved {
 
 pub(super) struct UnsavedCounter {
     pub(super) vfs: Rc<Vfs>,
-    pub(super) metadata: Rc<MetadataStore>,
+    pub(super) server: Rc<Server>,
     pub(super) scratch: PathBuf,
 }
 
@@ -146,16 +147,15 @@ impl UnsavedCounter {
         unsaved
     }
 
-    async fn count(&self, CountUnsaved { saved, second_copy }: CountUnsaved) -> Result<Unsaved> {
-        let mark = fs::metadata(self.scratch.join(MARK))?;
-        let opened_ns = mark.mtime() * 1_000_000_000 + mark.mtime_nsec();
+    async fn count(&self, CountUnsaved { saved, partition }: CountUnsaved) -> Result<Unsaved> {
+        let opened_ns = marked_ns(&self.scratch)?;
         let mut unsaved = Unsaved { is_exact: true, ..Unsaved::default() };
         let mut directories = HashMap::new();
-        let side = if second_copy { Side::Replica } else { Side::Own };
+        let copy = self.server.copy_of(partition).ok_or(Errno::EIO)?;
         let mut next = Some((0, 0));
         while let Some(from) = next {
             let page;
-            (page, next) = self.metadata.page::<Inode>(side, from, INODES_PER_TURN)?;
+            (page, next) = copy.metadata.page::<Inode>(from, INODES_PER_TURN)?;
             let is_written =
                 |inode: &Inode| inode.attr.kind() == Kind::File && inode.attr.ctime_ns > opened_ns;
             for inode in page.into_iter().map(|(_, inode)| inode).filter(is_written) {

@@ -19,7 +19,7 @@ pub use supervisor::{Change, Supervisor};
 /// The version of all that a daemon leaves in its scratch: the journal, the database, their records,
 /// the backing files and the saved lists. Kept results outlive a job, so a release that changes any
 /// of these must raise it.
-pub const SCRATCH_VERSION: u32 = 1;
+pub const SCRATCH_VERSION: u32 = 2;
 
 /// Says why this user cannot mount FUSE here, if that is so.
 pub fn fuse_available() -> Result<(), String> {

@@ -174,6 +174,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     let node = Node::start(Settings {
         rank: Rank(config.rank),
         map: ClusterMap::first(u16::try_from(config.peers.len())?, config.copies),
+        addresses: config.peers[usize::from(config.rank)].clone(),
         secret: config.secret,
         node_dir: node_dir.clone(),
         paths: config.paths.clone(),

@@ -215,7 +215,7 @@ impl Agreement<'_> {
     fn compare_mappings(&self) {
         for OpenFile { descriptor, local, mapped } in &self.files {
             if let Some((offset, length)) = *mapped
-                && !self.scenario.may_fail()
+                && !self.scenario.may_fail_on(descriptor.program.rank)
                 && !self.dirty.iter().any(|dirty| dirty.descriptor.ino == descriptor.ino)
             {
                 let what = format!("the mapping of {} from {offset}", descriptor.ino);

@@ -15,7 +15,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use mayfly_base::Counter;
 use mayfly_base::clock::LogicalClock;
-use mayfly_cluster::ClusterMap;
+use mayfly_cluster::{ClusterMap, Epoch};
 use mayfly_protocol::{Ino, Rank};
 use mayfly_staging::InstancePaths;
 use mayfly_storage::chunks::Extent;
@@ -86,6 +86,10 @@ struct Daemon {
 struct Host {
     daemon: RefCell<Option<Daemon>>,
     lost: Cell<bool>,
+    /// Counts the nodes that have had the rank, and have been lost.
+    losses: Counter,
+    /// It has been lost, or been silent for long. Its programs may fail from then on.
+    has_left: Cell<bool>,
     pauses: Rc<Pauses>,
     /// Writes that lie in the programs' shared memory, in order.
     posted: Rc<RefCell<BTreeMap<u64, (Ino, Extent)>>>,
@@ -98,6 +102,36 @@ struct Pauses {
     daemon: Cell<Option<Waker>>,
 }
 
+struct History {
+    began: Instant,
+    lines: RefCell<Vec<String>>,
+    /// Of the newest map that has been noted.
+    epoch: Cell<Epoch>,
+}
+
+impl History {
+    fn note(&self, event: impl std::fmt::Display) {
+        self.lines.borrow_mut().push(format!("{:>9.3?} {event}", self.began.elapsed()));
+    }
+
+    fn note_map(&self, old: &ClusterMap, new: &ClusterMap) {
+        if new.epoch() > self.epoch.get() {
+            let moved =
+                new.placement().partitions().filter(|it| old.copies_of(*it) != new.copies_of(*it));
+            let moved = Vec::from_iter(
+                moved.map(|it| (it.0, new.primary(it).0, new.replica(it).map(|it| it.0))),
+            );
+            let out = Vec::from_iter(new.ranks().filter(|rank| new.is_out(*rank)));
+            self.note(format!(
+                "MAP {}: out {out:?}, voters {:?}, {moved:?}",
+                new.epoch().0,
+                new.voter_sets()
+            ));
+            self.epoch.set(new.epoch());
+        }
+    }
+}
+
 pub(super) struct Cluster {
     pub(super) setup: Setup,
     pub(super) network: Rc<Network>,
@@ -106,8 +140,7 @@ pub(super) struct Cluster {
     random: RefCell<Rng>,
     hosts: Vec<Host>,
     changed: Notify,
-    began: Instant,
-    history: RefCell<Vec<String>>,
+    history: Rc<History>,
     dir: TempDir,
 }
 
@@ -153,8 +186,11 @@ impl Cluster {
             random: RefCell::new(random),
             hosts: (0..setup.nodes).map(|_| Host::default()).collect(),
             changed: Notify::new(),
-            began: Instant::now(),
-            history: RefCell::default(),
+            history: Rc::new(History {
+                began: Instant::now(),
+                lines: RefCell::default(),
+                epoch: Epoch::FIRST.into(),
+            }),
             dir: dir.unwrap(),
         }
     }
@@ -180,12 +216,16 @@ impl Cluster {
         self.dir().join(format!("scratch-{rank}"))
     }
 
+    fn node_dir(&self, rank: Rank) -> PathBuf {
+        self.dir().join(format!("run-{rank}"))
+    }
+
     pub(super) fn note(&self, event: impl std::fmt::Display) {
-        self.history.borrow_mut().push(format!("{:>9.3?} {event}", self.began.elapsed()));
+        self.history.note(event);
     }
 
     pub(super) fn history(&self) -> Vec<String> {
-        self.history.borrow().clone()
+        self.history.lines.borrow().clone()
     }
 
     /// The daemon, if it runs. A kill is complete only once this is dropped.
@@ -195,12 +235,13 @@ impl Cluster {
 
     pub(super) fn settings(&self, rank: Rank) -> Settings {
         let Setup { nodes, copies, capacity_bytes, memory_bytes, .. } = self.setup;
-        let (scratch, node_dir) = (self.scratch(rank), self.dir().join(format!("run-{rank}")));
+        let (scratch, node_dir) = (self.scratch(rank), self.node_dir(rank));
         [&scratch, &node_dir].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
         Settings {
             workers: Default::default(),
             rank,
             map: ClusterMap::first(nodes, copies),
+            addresses: Vec::new(),
             secret: SECRET,
             node_dir,
             paths: InstancePaths::default(),
@@ -235,6 +276,10 @@ impl Cluster {
         let entered = tasks.enter();
         let node = Node::start(self.settings(rank)).unwrap();
         drop(entered);
+        node.dependencies
+            .rpc
+            .roster()
+            .observe(&self.history, |history, old, new| history.note_map(old, new));
         if self.setup.is_drained {
             node.vfs.names.local_paths.add(Vec::new());
         }
@@ -256,12 +301,46 @@ impl Cluster {
         pauses.daemon.take().into_iter().for_each(Waker::wake);
     }
 
-    /// Takes a node away for good, with its scratch.
+    /// Takes a node away for good, with its scratch and its programs.
     pub(super) fn lose(&self, rank: Rank) {
+        let host = &self.hosts[rank.index()];
         self.kill(rank);
-        self.hosts[rank.index()].lost.set(true);
-        std::fs::remove_dir_all(self.scratch(rank)).unwrap();
+        self.leave(rank);
+        host.lost.set(true);
+        host.losses.add(1);
+        host.posted.take();
+        [self.scratch(rank), self.node_dir(rank)]
+            .into_iter()
+            .try_for_each(std::fs::remove_dir_all)
+            .unwrap();
         self.changed.notify_waiters();
+    }
+
+    /// Starts a node with empty scratch in the place of a lost one.
+    pub(super) fn replace(&self, rank: Rank) {
+        self.hosts[rank.index()].lost.set(false);
+        self.start(rank);
+    }
+
+    pub(super) fn leave(&self, rank: Rank) {
+        self.hosts[rank.index()].has_left.set(true);
+    }
+
+    pub(super) fn has_left(&self, rank: Rank) -> bool {
+        self.hosts[rank.index()].has_left.get()
+    }
+
+    /// Tells the nodes apart that have a rank in turn. `None` while none has.
+    pub(super) fn life(&self, rank: Rank) -> Option<u64> {
+        let host = &self.hosts[rank.index()];
+        (!host.lost.get()).then(|| host.losses.get())
+    }
+
+    /// The newest that a running daemon knows.
+    pub(super) fn map(&self) -> Rc<ClusterMap> {
+        let maps = self.ranks().filter_map(|rank| Some(self.node(rank)?.dependencies.rpc.map()));
+        maps.max_by_key(|map| map.epoch())
+            .unwrap_or_else(|| Rc::new(ClusterMap::first(self.setup.nodes, self.setup.copies)))
     }
 
     /// Posts a write, as the shim does: it outlives a daemon that has not flushed it.
@@ -277,8 +356,8 @@ impl Cluster {
         rank: Rank,
         work: impl AsyncFnOnce(&Node) -> T + Clone + 'static,
     ) -> Option<T> {
-        let host = &self.hosts[rank.index()];
-        while !host.lost.get() {
+        let (host, life) = (&self.hosts[rank.index()], self.life(rank)?);
+        while self.life(rank) == Some(life) {
             let task = host.daemon.borrow().as_ref().map(|Daemon { tasks, node }| {
                 let (node, work) = (node.clone(), work.clone());
                 tasks.spawn_local(async move {
@@ -314,7 +393,7 @@ impl Host {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{:?}\n{}", self.setup, self.history.borrow().join("\n"));
+            eprintln!("{:?}\n{}", self.setup, self.history().join("\n"));
         }
         self.ranks().for_each(|rank| self.kill(rank));
     }

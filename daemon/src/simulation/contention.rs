@@ -4,13 +4,14 @@
 //! One that returned must have.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::future::LocalBoxFuture;
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC};
 use mayfly_base::{Error, Result};
+use mayfly_cluster::Tenure;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{AttrChange, Errno, Ino, LockMode};
 
@@ -149,19 +150,30 @@ async fn renames_keep_every_name(scenario: &Scenario) {
 async fn locks_exclude(scenario: &Scenario) {
     let read = async |file: &Descriptor| file.read(0, 1).await.map(|bytes| bytes[0]);
     scenario.anyone().write_file("counter", vec![0].into()).await.unwrap();
-    let (holder, counted, in_doubt) = (Cell::new(None), Cell::new(0), Cell::new(false));
+    let (holders, counted, in_doubt) =
+        (RefCell::new(BTreeMap::new()), Cell::new(0), Cell::new(false));
     compete(scenario, "lock", async |Turn { program, rival, mut random, .. }| {
         let file = program.open("counter", O_RDWR).await?;
+        let tenure = scenario.cluster.map().tenure(program.rank);
         file.lock(LockMode::Exclusive).await?;
-        assert_eq!(holder.replace(Some(rival)), None, "two hold the lock");
+        holders.borrow_mut().insert(rival, (program.clone(), tenure));
+        let map = scenario.cluster.map();
+        let lasts =
+            |(program, tenure): &&(Program, Tenure)| program.is_alive() && map.has_lasted(*tenure);
+        assert!(holders.borrow().values().filter(lasts).count() < 2, "two hold the lock");
+        let doubt = || {
+            in_doubt
+                .update(|in_doubt| in_doubt || scenario.may_fail() && holders.borrow().len() > 1)
+        };
         let count = async {
             let count = read(&file).await?;
+            doubt();
             assert!(in_doubt.get() || count == counted.get(), "read {count}, not {counted:?}");
             counted.set(count + 1);
             file.write(0, vec![count + 1].into()).await
         };
         let count = count.await;
-        holder.set(None);
+        holders.borrow_mut().remove(&rival);
         in_doubt.update(|in_doubt| in_doubt || scenario.may_fail());
         // A holder that dies leaves its write to be committed by whoever wants the lock.
         if random.bool() { count.and(file.lock(LockMode::Unlocked).await) } else { count }

@@ -160,10 +160,8 @@ fn a_torn_write_is_mended_however_often_its_recovery_is_killed() {
             drop(at_owner);
             cluster.kill(owner);
             for _ in 0..failed_starts {
-                Identity::renew(
-                    &MetadataStore::open(&cluster.scratch(owner), 1 << 20, None).unwrap(),
-                )
-                .unwrap();
+                Identity::renew(&MetadataStore::open(&cluster.scratch(owner), 1 << 20).unwrap())
+                    .unwrap();
             }
             cluster.start(owner);
             let reader = cluster.program(Rank(3)).open(&name, O_RDONLY).await.unwrap();

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{AttrChange, Errno, Rank};
-use mayfly_storage::metadata::Side;
 use tokio::time::sleep;
 
 use super::cluster::{DEADLINE, Setup, simulate};
@@ -75,7 +74,7 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_truncated() {
         sleep(Duration::from_secs(1)).await;
         let is_stored = |pair| {
             let chunks = cluster.node(owner(pair)).unwrap().dependencies.chunks;
-            !chunks.stored.data(Side::Own, file.ino, 2 * pair).unwrap().is_empty()
+            !chunks.native.checksums(file.ino, 2 * pair).unwrap().is_empty()
         };
         assert!(is_stored(gap + 1) && !is_stored(gap));
 

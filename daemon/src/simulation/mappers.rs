@@ -72,12 +72,12 @@ impl Column {
                 // Long enough, at times, for the daemon to find the changes by itself.
                 let pause_ms = random.choice([1, 30, 1000]).unwrap();
                 sleep(Duration::from_millis(random.u64(..pause_ms))).await;
-                if !scenario.may_fail() {
+                if !scenario.may_fail_on(file.program.rank) {
                     self.check(&file.read_backing_file(START, BYTES), "a rival's own mapping");
                 }
             }
             file.commit().await?;
-            if !scenario.may_fail() {
+            if !scenario.may_fail_on(file.program.rank) {
                 file.call(async |node, ino| node.vfs.writer.check_no_collision(ino)).await?;
                 let elsewhere = scenario.anyone().open("array", O_RDONLY).await?;
                 self.check(&elsewhere.read(START, BYTES).await?, "what a rival has committed");

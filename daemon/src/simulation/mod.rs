@@ -10,7 +10,9 @@ mod aftermath;
 mod agreement;
 mod cluster;
 mod contention;
+mod departures;
 mod device;
+mod failover;
 mod faults;
 mod late_calls;
 mod local;
@@ -41,9 +43,9 @@ use self::scenario::{Profile, Scenario};
 use crate::control;
 
 const WORKLOADS_PER_SEED: usize = 2;
-const PROFILES: [Profile; 7] = {
+const PROFILES: [Profile; 11] = {
     use Profile::*;
-    [Calm, Brief, Mixed, Loss, Long, Long, Mixed]
+    [Calm, Brief, Mixed, Loss, Long, Long, Mixed, Failover, Havoc, Failover, Havoc]
 };
 
 /// A cluster in which records are checkpointed into redb, and files and blocks are evicted, all the time.
@@ -80,12 +82,14 @@ async fn assert_check_finds_nothing(program: &Program, scenario: Option<&Scenari
 /// Once everything is removed, no name, byte or backing file is left on any node.
 async fn assert_nothing_leaks(cluster: &Rc<Cluster>) {
     cluster.program(cluster.living()[0]).clear(".").await.unwrap();
-    for rank in cluster.ranks() {
+    for rank in cluster.living() {
         // A node that was cut off learns what it has missed when it next talks to each owner.
         cluster.program(rank).call(async |node, _| node.vfs.files.space().await).await.unwrap();
     }
     tokio::time::sleep(2 * DEADLINE).await;
-    for rank in cluster.ranks() {
+    let has_two_copies = cluster.map().has_replicas();
+    assert!(!has_two_copies || cluster.is_mended(), "{:?}", cluster.map());
+    for rank in cluster.living() {
         let node = cluster.node(rank).unwrap();
         let chunks = &node.dependencies.chunks;
         assert_eq!(
@@ -120,10 +124,16 @@ proptest! {
 fn run_seed(seed: u64) -> Vec<String> {
     let mut random = fastrand::Rng::with_seed(seed);
     let profile = PROFILES[seed as usize % PROFILES.len()];
-    let copies = if profile == Profile::Loss { 2 } else { random.u8(1..=2) };
+    let departs = matches!(profile, Profile::Failover | Profile::Havoc);
+    let copies = if departs || profile == Profile::Loss { 2 } else { random.u8(1..=2) };
     let delay_ms_max = random.choice([1, 8, 8, 30]).unwrap();
     // It takes a third node to overtake what is held up between two.
-    let nodes = random.u16(2 + u16::from(profile == Profile::Long)..=5);
+    let nodes = match profile {
+        Profile::Loss => 2,
+        Profile::Long => random.u16(3..=5),
+        _ if departs => random.choice([3, 3, 4, 4, 5, 7]).unwrap(),
+        _ => random.u16(2..=5),
+    };
     let setup = Setup {
         seed,
         delay_ms_max,
@@ -140,6 +150,8 @@ fn run_seed(seed: u64) -> Vec<String> {
     };
     simulate(setup, async |cluster| {
         cluster.note(format!("{profile:?}"));
+        // As at the barrier with which an instance starts, the nodes have met.
+        tokio::time::sleep(DEADLINE / 10).await;
         let script = script::draw_script(&mut random);
         let mut workloads = contention::WORKLOADS;
         // Long faults always meet the first, which they are the most likely to harm.

@@ -27,11 +27,14 @@ use crate::node::Node;
 
 /// Faults can follow each other, so one call may meet several deadlines; more is a hang.
 const DEADLINES_PER_CALL_MAX: u32 = 20;
+/// Begins the errors of programs on a node that has left.
+pub(super) const HAS_LEFT: &str = "the program's own node has been away";
 
 #[derive(Clone)]
 pub(super) struct Program {
     pub(super) cluster: Rc<Cluster>,
     pub(super) rank: Rank,
+    life: Option<u64>,
 }
 
 pub(super) struct Descriptor {
@@ -74,11 +77,19 @@ fn lock_byte(backing: &File, byte: i64, kind: i32) {
 
 impl Cluster {
     pub(super) fn program(self: &Rc<Self>, rank: Rank) -> Program {
-        Program { cluster: self.clone(), rank }
+        Program { cluster: self.clone(), rank, life: self.life(rank) }
     }
 }
 
 impl Program {
+    pub(super) fn is_alive(&self) -> bool {
+        self.life.is_some() && self.life == self.cluster.life(self.rank)
+    }
+
+    fn node(&self) -> Option<Node> {
+        self.cluster.node(self.rank).filter(|_| self.is_alive())
+    }
+
     /// Makes a call, which keeps its id if it is repeated after a restart.
     pub(super) async fn call<T: 'static>(
         &self,
@@ -91,6 +102,9 @@ impl Program {
         &self,
         work: impl AsyncFnOnce(&Node, Op) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
+        if !self.is_alive() {
+            return Err(Error::io(HAS_LEFT));
+        }
         let begun = Rc::new(Cell::new(None));
         let work = async move |node: &Node| {
             let op = node.dependencies.ops.resume(begun.get());
@@ -99,7 +113,12 @@ impl Program {
         };
         let done = timeout(DEADLINE * DEADLINES_PER_CALL_MAX, self.cluster.run(self.rank, work));
         let done = done.await.unwrap_or_else(|_| panic!("a call on node {} hangs", self.rank));
-        done.unwrap_or_else(|| Err(Error::io("the program's own node is lost")))
+        done.unwrap_or(Err(Errno::EIO.into())).map_err(|error| match error.errno {
+            Errno::EIO | Errno::ESTALE if self.cluster.has_left(self.rank) => {
+                Error::new(error.errno, format!("{HAS_LEFT}: {error}"))
+            }
+            _ => error,
+        })
     }
 
     pub(super) async fn open(&self, path: &str, flags: i32) -> Result<Descriptor> {
@@ -125,7 +144,7 @@ impl Program {
     }
 
     pub(super) async fn stat(&self, path: &str) -> Result<Attr> {
-        if let Some(node) = self.cluster.node(self.rank)
+        if let Some(node) = self.node()
             && let Some(view) = node
                 .vfs
                 .shared_cache()
@@ -263,12 +282,14 @@ impl Descriptor {
     }
 
     fn node(&self) -> Option<Node> {
-        self.program.cluster.node(self.program.rank)
+        self.program.node()
     }
 
     pub(super) async fn write(&self, offset: u64, bytes: Bytes) -> Result<()> {
         let extent = Extent::data(offset, bytes);
-        self.program.cluster.post(self.program.rank, self.ino, extent);
+        if self.program.is_alive() {
+            self.program.cluster.post(self.program.rank, self.ino, extent);
+        }
         if self.node().is_some_and(|node| node.vfs.shared_cache().may_write_behind(self.ino)) {
             return Ok(());
         }

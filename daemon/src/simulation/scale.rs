@@ -57,9 +57,13 @@ fn files_per_node_or(default: u64) -> u64 {
     std::env::var("MAYFLY_FILES_PER_NODE").map_or(default, |files| files.parse().unwrap())
 }
 
-fn measure(nodes: u16, files: u64) {
+fn allow_all_descriptors() {
     let (_, descriptors_max) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, descriptors_max, descriptors_max).unwrap();
+}
+
+fn measure(nodes: u16, files: u64) {
+    allow_all_descriptors();
     simulate(Setup { delay_ms_max: 0, ..Setup::ample(nodes, 1) }, async |cluster| {
         tokio::time::sleep(DEADLINE).await;
         assert_eq!(cluster.network.connections.get(), 0, "connections after the start");
@@ -211,6 +215,60 @@ fn members_join_through_a_relay_or_without_one_that_is_lost() {
             assert_eq!(program.list("new").await.unwrap(), names);
         });
     }
+}
+
+/// A loss costs each node a few calls, and an idle node only keeps in touch with its neighbour.
+#[test]
+fn twelve_hundred_and_fifty_nodes_lose_one_with_no_traffic_between_all() {
+    allow_all_descriptors();
+    simulate(Setup { delay_ms_max: 0, ..Setup::ample(1250, 2) }, async |cluster| {
+        let sent = || {
+            Vec::from_iter(cluster.living().into_iter().map(|rank| {
+                cluster.node(rank).unwrap().dependencies.rpc.counters().calls_sent.get()
+            }))
+        };
+        let mean_in_a_deadline = async || {
+            let before = mean(&sent());
+            tokio::time::sleep(DEADLINE).await;
+            mean(&sent()) - before
+        };
+        mean_in_a_deadline().await;
+        let idle = mean_in_a_deadline().await;
+        cluster.lose(Rank(0));
+        let (recovering, idle_again) = (mean_in_a_deadline().await, mean_in_a_deadline().await);
+        let connections = cluster.network.connections.get() as f64 / 1250.0;
+        println!(
+            "calls a node in a deadline: {idle:.1} idle, {recovering:.1} in a loss, {idle_again:.1} after; {connections:.1} connections"
+        );
+        assert!(cluster.is_mended());
+        assert!(
+            idle <= 13.0 && idle_again <= 13.0 && recovering <= idle + 6.0 && connections <= 12.0
+        );
+    });
+}
+
+/// Two nodes have two copies and no failover.
+#[test]
+fn the_means_for_a_failover_add_no_call_to_a_small_file() {
+    const FILES: u64 = 300;
+    let cost = |nodes| {
+        simulate(
+            Setup { delay_ms_max: 0, disk_delay_ms_max: 0, ..Setup::ample(nodes, 2) },
+            async |cluster| {
+                tokio::time::sleep(DEADLINE).await;
+                let work = calls(cluster, async |program| {
+                    for path in (0..FILES).map(|file| format!("{}-{file}", program.rank)) {
+                        program.write_file(&path, noise(0, 100)).await.unwrap();
+                    }
+                });
+                // The create and the write go to another node unless that is the program's own.
+                mean(&work.await) / FILES as f64 - 2.0 * f64::from(nodes - 1) / f64::from(nodes)
+            },
+        )
+    };
+    let (without, with) = (cost(2), cost(6));
+    println!("calls for a file's second copy: {without:.2} without failover, {with:.2} with it");
+    assert!(with <= without + 0.05);
 }
 
 #[test]

@@ -7,13 +7,13 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::future::join_all;
 use mayfly_base::{Error, Result};
-use mayfly_protocol::Errno;
+use mayfly_protocol::{Errno, Rank};
 use tokio::sync::Barrier;
 use tokio::time::sleep;
 
 use super::cluster::{Cluster, DEADLINE};
 use super::faults::{Fault, long_time};
-use super::program::Program;
+use super::program::{HAS_LEFT, Program};
 
 /// Short enough that all the faults of a run together stay within a lease.
 const BRIEF_MS_MAX: u64 = 150;
@@ -30,8 +30,12 @@ pub(super) enum Profile {
     Long,
     /// Many of both lengths, bits flip on the wire, and disks fail. Calls may fail.
     Mixed,
-    /// Brief, and a node is lost with its scratch. Needs two copies.
+    /// Brief, and one of two nodes with two copies is lost with its scratch.
     Loss,
+    /// Brief, and nodes depart one after another. Only calls on those may fail.
+    Failover,
+    /// Long, and nodes depart as well. Calls may fail.
+    Havoc,
 }
 
 /// Where workloads prepare, then run through the faults, and then check what is left.
@@ -72,9 +76,18 @@ impl Scenario {
     }
 
     pub(super) fn may_fail(&self) -> bool {
-        matches!(self.profile, Profile::Long | Profile::Mixed | Profile::Loss)
+        !matches!(self.profile, Profile::Calm | Profile::Brief)
     }
 
+    pub(super) fn may_fail_on(&self, rank: Rank) -> bool {
+        if self.profile == Profile::Failover {
+            self.cluster.has_left(rank)
+        } else {
+            self.may_fail()
+        }
+    }
+
+    /// Whether a lost node leaves the others unable to go on.
     pub(super) fn has_lost_a_node(&self) -> bool {
         self.profile == Profile::Loss
     }
@@ -85,7 +98,9 @@ impl Scenario {
 
     /// Whether the faults explain an error.
     pub(super) fn excuses(&self, error: &Error) -> bool {
-        let excused = self.may_fail() && matches!(error.errno, Errno::EIO | Errno::ESTALE);
+        let excused = self.may_fail()
+            && matches!(error.errno, Errno::EIO | Errno::ESTALE)
+            && (self.profile != Profile::Failover || error.to_string().contains(HAS_LEFT));
         if excused {
             self.cluster.note(format!("a call fails: {error}"));
         }
@@ -108,11 +123,12 @@ impl Scenario {
         let mut random = cluster.random();
         let count = match self.profile {
             Profile::Calm => 0,
-            Profile::Long => random.usize(1..=3),
+            Profile::Long | Profile::Havoc => random.usize(1..=3),
+            Profile::Failover => random.usize(..4),
             _ => random.usize(1..=10),
         };
         let faults = join_all((0..count).map(|_| self.strike(random.fork())));
-        tokio::join!(faults, self.lose_a_node(cluster.random()), self.acts.wait());
+        tokio::join!(faults, self.remove_nodes(cluster.random()), self.acts.wait());
         cluster.network.flips.set(0);
         sleep(if self.may_fail() { 2 * DEADLINE } else { DEADLINE / 6 }).await;
         cluster.note("all is calm");
@@ -125,15 +141,18 @@ impl Scenario {
         Duration::from_millis(random.u64(..span_ms))
     }
 
-    async fn lose_a_node(&self, mut random: Rng) {
-        if self.has_lost_a_node() {
+    async fn remove_nodes(&self, mut random: Rng) {
+        let count = match self.profile {
+            Profile::Loss => 1,
+            Profile::Failover | Profile::Havoc => random.u8(1..=3),
+            _ => 0,
+        };
+        for _ in 0..count {
             sleep(self.moment(&mut random)).await;
-            let rank = self.anyone().rank;
-            self.cluster.note(format!("FAULT: node {rank} is lost"));
-            self.cluster.network.reset(rank);
-            self.cluster.lose(rank);
-            if random.bool() {
-                self.cluster.ranks().for_each(|other| self.cluster.network.block(rank, other));
+            if self.has_lost_a_node() {
+                self.cluster.vanish(self.anyone().rank, &mut random);
+            } else if let Some(rank) = self.cluster.find_spare(&mut random).await {
+                self.cluster.depart(rank, &mut random).await;
             }
         }
     }
@@ -141,7 +160,7 @@ impl Scenario {
     async fn strike(&self, mut random: Rng) {
         use Fault::*;
         let (faults, lasts): (&[Fault], bool) = match self.profile {
-            Profile::Long => (
+            Profile::Long | Profile::Havoc => (
                 &[Kill, Pause, OneWay, OneWayAndReset, Pair, Pair, Isolation, Stall, DiskStall],
                 true,
             ),

@@ -7,9 +7,9 @@ use std::time::Duration;
 use mayfly_base::Result;
 use mayfly_cluster::{ClusterMap, Layout, name_hash};
 use mayfly_protocol::limits::CHUNK_BYTES;
-use mayfly_protocol::{AttrChange, Errno, Ino, Rank};
+use mayfly_protocol::{AttrChange, Errno, Ino, Partition, Rank};
 use mayfly_server::api::Inode;
-use mayfly_storage::metadata::{Batch, Key, Side, Table};
+use mayfly_storage::metadata::{Batch, Key, Table};
 use tokio::time::{Instant, sleep};
 
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
@@ -22,7 +22,7 @@ fn map() -> ClusterMap {
 }
 
 pub(super) fn owner_of(ino: Ino) -> Rank {
-    map().primary(ino.partition())
+    Rank(ino.partition().0)
 }
 
 pub(super) fn chunk_owner(ino: Ino, chunk: u64) -> Rank {
@@ -165,7 +165,8 @@ fn a_read_that_a_truncation_overtakes_is_short() {
 #[test]
 fn a_daemon_without_its_records_does_not_start() {
     simulate(Setup::ample(NODES, 1), async |cluster| {
-        cluster.lose(Rank(2));
+        cluster.kill(Rank(2));
+        std::fs::remove_dir_all(cluster.scratch(Rank(2))).unwrap();
 
         let refusal = crate::node::Node::start(cluster.settings(Rank(2))).err().unwrap();
         assert!(refusal.to_string().contains("has lost its data"), "{refusal}");
@@ -231,18 +232,14 @@ fn the_check_finds_lost_records_and_copies_them_again() {
             inos.push(program.stat(name).await.unwrap().ino);
         }
         let hash = name_hash(Ino::ROOT, names[1].as_bytes());
-        for (rank, loss) in [
-            (1, Batch::default().delete::<Inode>(inos[0].0, 0)),
-            (2, Batch::of(vec![(Key::new(Table::Entry, Side::Own, Ino::ROOT.0, hash), None)])),
-            (0, Batch::default().set::<Inode>(Side::Replica, inos[2].0, 0, None)),
+        for (rank, partition, loss) in [
+            (1, 1, Batch::default().delete::<Inode>(inos[0].0, 0)),
+            (2, 2, Batch::of(vec![(Key::new(Table::Entry, Ino::ROOT.0, hash), None)])),
+            (0, 3, Batch::default().delete::<Inode>(inos[2].0, 0)),
         ] {
-            cluster
-                .node(Rank(rank))
-                .unwrap()
-                .dependencies
-                .metadata
-                .commit_unreplicated(loss)
-                .unwrap();
+            let copy =
+                cluster.node(Rank(rank)).unwrap().server.copy_of(Partition(partition)).unwrap();
+            copy.metadata.commit_unreplicated(loss).unwrap();
         }
         let report = program
             .call(async |node, _| Ok(crate::control::check(&node.dependencies.rpc).await))

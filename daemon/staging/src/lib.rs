@@ -6,6 +6,7 @@
 //! refuse a mistake before it starts one.
 
 mod buffer;
+mod catch_up;
 mod dataset;
 mod external;
 mod instance_paths;

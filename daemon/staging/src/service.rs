@@ -12,6 +12,7 @@ use mayfly_server::{ChangeSignal, Dependencies};
 use mayfly_vfs::Vfs;
 
 use crate::buffer::Buffers;
+use crate::catch_up::CatchUp;
 use crate::dataset::Datasets;
 use crate::instance_paths::InstancePaths;
 use crate::job::Jobs;
@@ -21,7 +22,7 @@ use crate::report::{Outcome, Progress, Status, printable, shown};
 use crate::settings::Settings;
 use crate::stage_in::StageIn;
 use crate::unpack;
-use crate::writeback::{Drains, Exporter, StageOut, WriteBacks, check_conflicts, locality};
+use crate::writeback::{Drains, Exporter, StageOut, WriteBacks, check_conflicts};
 
 pub struct Staging {
     mount: Rc<Mount>,
@@ -30,11 +31,12 @@ pub struct Staging {
     drains: Rc<Drains>,
     datasets: Rc<Datasets>,
     buffers: Rc<Buffers>,
+    catch_up: Rc<CatchUp>,
     settings: Rc<Settings>,
 }
 
 impl Staging {
-    /// Adds the handlers, and attaches again the datasets of a daemon that was killed here.
+    /// Adds the handlers, and takes up the datasets and drains of a daemon that was killed here.
     pub fn load(
         router: &Rc<Router>,
         dependencies: &Dependencies,
@@ -47,13 +49,14 @@ impl Staging {
         let jobs = Jobs::serve(router, rpc, &settings, *memory_bytes);
         let write_backs = assemble!(WriteBacks { mount, jobs, settings, memory_bytes });
         Exporter::serve(router, &mount, &jobs);
-        locality::serve(router, &mount, &settings)?;
-        let drains = Drains::serve(router, &write_backs, changes);
+
+        let drains = Drains::serve(router, &write_backs, changes)?;
         let datasets = Datasets::load(router, &mount, &jobs, &settings, metadata, chunks)?;
         Ok(Staging {
             stage_in: StageIn::serve(router, &mount, &jobs, &settings),
             stage_out: StageOut::new(write_backs),
             buffers: Buffers::serve(router, &mount, &settings, &datasets, &drains),
+            catch_up: assemble!(CatchUp { rpc, datasets, drains }).serve(router),
             drains,
             datasets,
             mount,
@@ -65,9 +68,9 @@ impl Staging {
         self.mount.set_paths(paths);
     }
 
-    /// Takes up the drains that this daemon led before it was restarted.
-    pub fn resume_drains(&self) -> Result<()> {
-        self.drains.resume()
+    /// Learns from another node what has been attached or drained while this one was out.
+    pub async fn catch_up(&self) {
+        self.catch_up.run().await
     }
 
     pub fn status(&self) -> Status {

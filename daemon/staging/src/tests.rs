@@ -9,9 +9,10 @@ use mayfly_base::Background;
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::Shared;
 use mayfly_cluster::ClusterMap;
+use mayfly_membership::Membership;
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::transport::Loopback;
-use mayfly_rpc::{Config, Router, Rpc};
+use mayfly_rpc::{Config, Known, Router, Rpc};
 use mayfly_server::client::Ops;
 use mayfly_server::{Dependencies, Server};
 use mayfly_storage::chunks::{ChunkStore, Limits};
@@ -36,7 +37,6 @@ fn with_two(test: impl AsyncFnOnce(&Staging, &Vfs, &Path)) {
             let config = Config {
                 workers: Default::default(),
                 rank,
-                map,
                 store_id: 1,
                 incarnation: 1,
                 deadline,
@@ -45,16 +45,24 @@ fn with_two(test: impl AsyncFnOnce(&Staging, &Vfs, &Path)) {
                 buffers: None,
                 transport,
             };
-            let metadata = Rc::new(MetadataStore::open(&scratch, memory_bytes, None).unwrap());
-            let limits = Limits { rank, capacity_bytes: 1 << 30, copies: 1, open_files: 4 };
+            let metadata = Rc::new(MetadataStore::open(&scratch, memory_bytes).unwrap());
+            let limits = Limits {
+                rank,
+                placement: map.placement(),
+                capacity_bytes: 1 << 30,
+                copies: 1,
+                open_files: 4,
+            };
             let device = Rc::new(LocalDevice::open(&scratch, 0).unwrap());
             let chunks = Rc::new(ChunkStore::open(vec![device], &metadata, limits).unwrap());
-            let (rpc, ops, background) =
-                (Rpc::new(config, &router), Rc::new(Ops::new(rank, 1)), Background::default());
+            let (rpc, background) =
+                (Rpc::new(config, Known::fixed(map), &router), Background::default());
+            let (ops, membership) =
+                (Rc::new(Ops::new(&rpc)), Membership::load(&router, &rpc, &metadata, Vec::new()));
             rpc.listen(&router);
             let dependencies =
                 Dependencies { rpc, metadata, chunks, ops, background, memory_bytes };
-            let server = Server::load(&router, &dependencies).unwrap();
+            let server = Server::load(&router, &dependencies, &membership.proposer).unwrap();
             let shared = Shared::map(&tempfile::tempfile().unwrap()).unwrap();
             let vfs = Vfs::load(&router, &dependencies, shared, 1).unwrap();
             let settings = Settings { scratch, secret: [1; 32], store_id: 1, is_rescue: false };

@@ -7,10 +7,11 @@ use mayfly_base::Background;
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::Shared;
 use mayfly_cluster::ClusterMap;
+use mayfly_membership::Membership;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::transport::Loopback;
-use mayfly_rpc::{Config, Router, Rpc};
+use mayfly_rpc::{Config, Known, Router, Rpc};
 use mayfly_server::client::Ops;
 use mayfly_server::{Dependencies, Server};
 use mayfly_storage::chunks::{ChunkStore, Limits};
@@ -31,7 +32,6 @@ fn with_two(test: impl AsyncFnOnce(&Vfs, &Vfs, &Caller)) {
             let config = Config {
                 workers: Default::default(),
                 rank,
-                map,
                 store_id: 1,
                 incarnation: 1,
                 deadline,
@@ -40,8 +40,14 @@ fn with_two(test: impl AsyncFnOnce(&Vfs, &Vfs, &Caller)) {
                 buffers: None,
                 transport,
             };
-            let metadata = Rc::new(MetadataStore::open(dir.path(), memory_bytes, None).unwrap());
-            let limits = Limits { rank, capacity_bytes: 1 << 30, copies: 1, open_files: 4 };
+            let metadata = Rc::new(MetadataStore::open(dir.path(), memory_bytes).unwrap());
+            let limits = Limits {
+                rank,
+                placement: map.placement(),
+                capacity_bytes: 1 << 30,
+                copies: 1,
+                open_files: 4,
+            };
             let chunks = Rc::new(
                 ChunkStore::open(
                     vec![Rc::new(LocalDevice::open(dir.path(), 0).unwrap())],
@@ -50,12 +56,17 @@ fn with_two(test: impl AsyncFnOnce(&Vfs, &Vfs, &Caller)) {
                 )
                 .unwrap(),
             );
-            let (rpc, ops, background) =
-                (Rpc::new(config, &router), Rc::new(Ops::new(rank, 1)), Background::default());
+            let (rpc, background) =
+                (Rpc::new(config, Known::fixed(map), &router), Background::default());
+            let (ops, membership) =
+                (Rc::new(Ops::new(&rpc)), Membership::load(&router, &rpc, &metadata, Vec::new()));
             rpc.listen(&router);
             let dependencies =
                 Dependencies { rpc, metadata, chunks, ops, background, memory_bytes };
-            Server::load(&router, &dependencies).unwrap().recover(&router).await;
+            Server::load(&router, &dependencies, &membership.proposer)
+                .unwrap()
+                .recover(&router)
+                .await;
             let shared = Shared::map(&tempfile::tempfile().unwrap()).unwrap();
             nodes.push((Vfs::load(&router, &dependencies, shared, 1).unwrap(), dir));
         }

@@ -52,7 +52,6 @@ impl Vfs {
     ) -> Result<Rc<Vfs>> {
         let Dependencies { rpc, metadata, chunks, ops, background, memory_bytes } = dependencies;
         let (fronts, datasets) = (Rc::new(Fronts::new(rpc.deadline())), Rc::<Datasets>::default());
-        shared.set_lease(rpc.partition(), u64::MAX);
 
         let cache = Rc::new(
             assemble!(Cache { rpc, metadata, chunks, shared, fronts, background; inodes, names, busy, generations, streams }),

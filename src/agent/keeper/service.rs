@@ -5,15 +5,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mayfly_daemon::control::Note;
-use mayfly_daemon::process;
-use mayfly_daemon::process::Change;
+use mayfly_daemon::control::{Note, Request};
+use mayfly_daemon::process::{self, Change};
 
-use super::daemons;
-use super::daemons::Daemons;
+use super::daemons::{self, Daemons};
 use super::events::{Event, Events};
+use crate::agent::outcome;
 use crate::agent::protocol::{Order, ShutdownRequest};
-use crate::agent::{finish, outcome, start};
 use crate::instance::{Instance, Resources, Role};
 use crate::slurm::{batch_script, step};
 
@@ -166,12 +164,13 @@ fn apply_discard(instance: &Instance, request: ShutdownRequest) {
 
 /// Starts to stage out what there is so far, if that falls to this machine.
 fn save(instance: &Instance, may_be_killed: bool) {
-    if !instance.local_nodes().iter().any(|node| node.rank == 0) {
-        return;
-    }
     let (instance, signalled) = (instance.clone(), Instant::now());
     let sleep_until = move |time: Duration| thread::sleep(time.saturating_sub(signalled.elapsed()));
     thread::spawn(move || {
+        let first = instance.ask(&Request::FirstMember).unwrap_or(0);
+        if !instance.local_nodes().iter().any(|node| node.rank == first) {
+            return;
+        }
         let saver = instance.clone();
         let saving = thread::spawn(move || finish::save_meanwhile(&saver));
         let Some(kill_wait) = may_be_killed.then(step::time_to_kill).flatten() else {

@@ -1,17 +1,34 @@
 //! A rescue's stage-out, and the checks that come before it.
 
 use anyhow::{Result, bail};
+use mayfly_daemon::control::Request;
 
 use super::newer;
 use super::options::RescueOptions;
 use super::survey::KeptResults;
 use crate::agent::launcher::Launch;
+use crate::agent::membership::Membership;
 use crate::agent::protocol::ShutdownRequest;
 use crate::host::signals::{Received, Signals};
 use crate::instance::kept::Description;
-use crate::instance::{Instance, Route, StageOutResult, Transfers, staging};
+use crate::instance::{Instance, Route, Spec, StageOutResult, Transfers};
 use crate::monitor::logs;
 use crate::ui::{output, units};
+
+/// Starts the daemons on all that has been found, stages out, and ends them.
+pub(super) fn run(
+    spec: &Spec,
+    found: &KeptResults,
+    options: &RescueOptions,
+    signals: &Signals,
+) -> Result<()> {
+    let (description, launch) =
+        (found.description()?, Launch::start(spec, Membership::fresh()?, signals)?);
+    match check_missing(&launch.instance, description, &found.missing(), options) {
+        Ok(()) => stage_out_and_stop(launch, found, options, signals),
+        Err(error) => launch.end(ShutdownRequest::Stop).and(Err(error)),
+    }
+}
 
 /// Stages out, and ends the daemons of a rescue.
 pub(super) fn stage_out_and_stop(
@@ -65,18 +82,17 @@ fn rest_of(staged: &StageOutResult, name: &str) -> String {
     format!("{name} stays kept, since {rest}; `mayfly rescue {name} --discard` removes it")
 }
 
-/// With two copies, each rank's successor has all that it had.
-fn is_whole_without(description: &Description, missing: &[u16]) -> bool {
-    let has_copy = |rank: &u16| !missing.contains(&((rank + 1) % description.nodes));
-    missing.iter().all(|rank| description.copies > 1 && has_copy(rank))
-}
-
+/// Only the daemons know where the copies are after a loss.
 pub(super) fn check_missing(
+    instance: &Instance,
     description: &Description,
     missing: &[u16],
     options: &RescueOptions,
 ) -> Result<()> {
-    if options.partial || is_whole_without(description, missing) {
+    if options.partial
+        || missing.is_empty()
+        || instance.ask(&Request::IsWholeWithout { ranks: missing.into() })?
+    {
         return Ok(());
     }
     let remedy = match &description.route {

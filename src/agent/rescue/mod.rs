@@ -14,16 +14,15 @@ pub(crate) mod survey;
 use anyhow::{Context, Result, anyhow};
 use mayfly_daemon::control::Note;
 
-pub(crate) use self::options::RescueOptions;
 use self::survey::KeptResults;
-pub(crate) use self::survey::Query;
-use super::launcher::Launch;
-use super::membership::Membership;
 use super::protocol::ShutdownRequest;
 use super::{outcome, stop};
 use crate::host::signals::Signals;
 use crate::instance::{Instance, Route};
 use crate::ui::output;
+
+pub(crate) use self::options::RescueOptions;
+pub(crate) use self::survey::Query;
 /// Stages out what has been `found`, and removes it if all has arrived.
 pub(crate) fn rescue(
     found: &KeptResults,
@@ -56,9 +55,7 @@ pub(crate) fn rescue(
     if matches!(description.route, Route::Daemon { .. }) && !found.missing().is_empty() {
         return rendezvous::rescue(found, spec, options, signals);
     }
-    attempt::check_missing(description, &found.missing(), options)?;
-    let launch = Launch::start(&spec, Membership::fresh()?, signals)?;
-    attempt::stage_out_and_stop(launch, found, options, signals)
+    attempt::run(&spec, found, options, signals)
 }
 
 /// Takes the place of a final stage-out that has failed with `error`, since daemons were killed.
@@ -75,10 +72,9 @@ pub(crate) fn after_kill(
         output::say(format_args!("{name} has lost daemons; they start again to stage out"));
         let description = found.description()?;
         let options = RescueOptions { excuse_absent, ..RescueOptions::default() };
-        attempt::check_missing(description, &found.missing(), &options)?;
+
         let spec = spec::build(&found, description, instance.spec().transfers.clone(), &options)?;
-        let launch = Launch::start(&spec, Membership::fresh()?, signals)?;
-        attempt::stage_out_and_stop(launch, &found, &options, signals)
+        attempt::run(&spec, &found, &options, signals)
     };
     let rescued = match survey::of_instance(instance, true).transpose() {
         Some(found) => {

@@ -52,7 +52,7 @@ pub(super) fn rescue(
     let led = gather(&launch.instance, signals).and_then(|missing| {
         // The leader has finished before this machine has seen everyone.
         let Some(missing) = missing else { return Ok(None) };
-        check_missing(description, &missing, options)?;
+        check_missing(&launch.instance, description, &missing, options)?;
         Ok((0..spec.nodes).find(|rank| !missing.contains(rank)))
     });
     let followed = match led {

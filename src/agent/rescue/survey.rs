@@ -1,5 +1,6 @@
 //! Finds the shares of kept results: on this machine, and in a Slurm job on each of its nodes.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -7,7 +8,6 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::protocol::ShutdownRequest;
-use crate::agent::stop;
 use crate::agent::stop::REMOVAL_TIMEOUT;
 use crate::instance::kept::{Description, Search, Share};
 use crate::instance::{Instance, Role, cleanup, handle};
@@ -126,9 +126,10 @@ pub(crate) fn can_revive(instance: &Instance) -> bool {
 
 impl KeptResults {
     fn new(mut shares: Vec<Share>, scratch: Option<PathBuf>) -> KeptResults {
-        // Machines that share a scratch each find all of them.
+        // Machines that share a scratch each find all of them. A replacement has begun later.
         let rank = |share: &Share| share.description().map(|it| it.rank).ok();
-        shares.sort_by_key(|share| (rank(share), share.host != this_node()));
+        let began = |share: &Share| share.description().map(|it| it.began).ok();
+        shares.sort_by_key(|share| (rank(share), Reverse(began(share)), share.host != this_node()));
         shares.dedup_by(|one, other| rank(one).is_some() && rank(one) == rank(other));
         KeptResults { shares, scratch }
     }

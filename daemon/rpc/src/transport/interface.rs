@@ -48,6 +48,9 @@ pub trait Transport {
     /// If it cannot connect, the lane's transfers fail.
     fn open_lane(&self, rank: Rank, candidate: usize) -> Lane;
 
+    /// Another node has taken the rank.
+    fn readdress(&self, _rank: Rank, _addresses: &[String]) {}
+
     /// Whether a silent daemon lives, and is waiting for its disk.
     fn is_held_up(&self, _rank: Rank) -> LocalBoxFuture<'_, bool> {
         Box::pin(ready(false))

@@ -1,5 +1,6 @@
 //! The transport in production: TLS over TCP.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use mayfly_protocol::Rank;
 use nix::sys::socket::sockopt::TcpCongestion;
 use nix::sys::socket::{getsockopt, setsockopt};
+use rustc_hash::FxHashMap;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tokio::sync::{Mutex, mpsc};
@@ -38,6 +40,8 @@ pub struct TcpSettings {
 
 pub struct Tcp {
     settings: TcpSettings,
+    /// These take the place of those in `settings`.
+    replaced: RefCell<FxHashMap<Rank, Vec<String>>>,
     tls: Tls,
     reactors: Reactors,
     arrivals: Mutex<mpsc::Receiver<(Kind, std::net::TcpStream)>>,
@@ -52,7 +56,24 @@ impl Tcp {
             (Reactors::new(settings.threads), mpsc::channel(ARRIVALS_MAX));
         let door = Door { tls: tls.clone(), patience: settings.deadline / 4, arrivals: sender };
         reactors.spawn(door.run(listener))?;
-        Ok(Tcp { settings, tls, reactors, arrivals: Mutex::new(arrivals) })
+        Ok(Tcp {
+            settings,
+            replaced: RefCell::default(),
+            tls,
+            reactors,
+            arrivals: Mutex::new(arrivals),
+        })
+    }
+
+    fn addresses(&self, rank: Rank) -> Vec<String> {
+        let first = self.settings.peers.get(rank.index());
+        // In a rescue, a replacement's data may be anywhere.
+        let latest = self.replaced.borrow().get(&rank).filter(|it| Some(*it) != first).cloned();
+        latest.into_iter().chain(first.cloned()).flatten().collect()
+    }
+
+    fn address(&self, rank: Rank, candidate: usize) -> String {
+        self.addresses(rank).into_iter().cycle().nth(candidate).unwrap_or_default()
     }
 
     fn drive<S: AsyncRead + AsyncWrite + Send + 'static>(
@@ -103,12 +124,16 @@ async fn dial(address: &str, kind: Kind) -> io::Result<TcpStream> {
 
 impl Transport for Tcp {
     fn candidates(&self, rank: Rank) -> usize {
-        self.settings.peers.get(rank.index()).map_or(0, Vec::len)
+        self.addresses(rank).len()
+    }
+
+    fn readdress(&self, rank: Rank, addresses: &[String]) {
+        self.replaced.borrow_mut().insert(rank, addresses.to_vec());
     }
 
     fn connect(&self, rank: Rank, candidate: usize) -> LocalBoxFuture<'_, io::Result<Connection>> {
         Box::pin(async move {
-            let stream = dial(&self.settings.peers[rank.index()][candidate], Kind::Control).await?;
+            let stream = dial(&self.address(rank, candidate), Kind::Control).await?;
             self.tls.connect(stream).await.map(Connection::over)
         })
     }
@@ -142,8 +167,7 @@ impl Transport for Tcp {
     }
 
     fn open_lane(&self, rank: Rank, candidate: usize) -> Lane {
-        let (address, tls) =
-            (self.settings.peers[rank.index()][candidate].clone(), self.tls.clone());
+        let (address, tls) = (self.address(rank, candidate), self.tls.clone());
         match self.settings.encrypts_lanes {
             true => self.drive(async move { tls.connect(dial(&address, Kind::Lane).await?).await }),
             false => self.drive(async move { dial(&address, Kind::PlainLane).await }),
@@ -151,11 +175,10 @@ impl Transport for Tcp {
     }
 
     fn is_held_up(&self, rank: Rank) -> LocalBoxFuture<'_, bool> {
-        let ask = async |address: &String| {
-            self.tls.connect(dial(address, Kind::Probe).await?).await?.read_u8().await
+        let ask = async |address: String| {
+            self.tls.connect(dial(&address, Kind::Probe).await?).await?.read_u8().await
         };
-        let answers =
-            FuturesUnordered::from_iter(self.settings.peers[rank.index()].iter().map(ask));
+        let answers = FuturesUnordered::from_iter(self.addresses(rank).into_iter().map(ask));
         Box::pin(answers.any(async |answer| matches!(answer, Ok(1))))
     }
 }

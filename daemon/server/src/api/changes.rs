@@ -127,3 +127,27 @@ impl Call for ListBindings {
     type Reply = (Vec<(Vec<u8>, Binding)>, Option<u64>);
     const EFFECT: Effect = Effect::Reads;
 }
+
+/// Sets or deletes rows of a write-back's ledger. The server does not look into them.
+#[derive(Archive, Serialize, Deserialize)]
+pub struct SaveLedger {
+    pub id: u64,
+    pub rows: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+}
+
+impl Call for SaveLedger {
+    type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+pub struct ReadLedger {
+    pub id: u64,
+    pub cursor: u64,
+}
+
+impl Call for ReadLedger {
+    /// Some rows, and the cursor of the next if there may be any.
+    type Reply = (Vec<(Vec<u8>, Vec<u8>)>, Option<u64>);
+    const EFFECT: Effect = Effect::Reads;
+}

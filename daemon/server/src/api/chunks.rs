@@ -160,6 +160,17 @@ pub struct Discard {
 
 impl Call for Discard {
     type Reply = ();
+    const EFFECT: Effect = Effect::Changes;
+}
+
+/// From a chunk's owner to the inodes': these files have a block at these offsets. The reply names
+/// those that are gone.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct NoteBlocks(pub(crate) Vec<(Ino, u64)>);
+
+impl Call for NoteBlocks {
+    type Reply = Vec<Ino>;
+    const EFFECT: Effect = Effect::Changes;
 }
 
 /// Asks for the first hole, or the first data, among the owner's chunks in `offset..end`.

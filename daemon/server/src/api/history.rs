@@ -1,6 +1,7 @@
 //! What an inode records of how it was written: when it was finished, and whether it was.
 
 use mayfly_base::clock::Stamp;
+use mayfly_cluster::{ClusterMap, Tenure};
 use rkyv::{Archive, Deserialize, Serialize};
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,8 +18,8 @@ pub struct History {
     opened: Stamp,
     /// The latest moment at which a writer was at work that was then killed, or whose append failed.
     abandoned: Stamp,
-    /// The latest [`AnnounceWriter`](super::AnnounceWriter): its time, and its run unless it told of a close.
-    announced: (Stamp, Option<u32>),
+    /// The latest [`AnnounceWriter`](super::AnnounceWriter): its time, and unless it told of a close its run and its node.
+    announced: (Stamp, Option<(u32, Tenure)>),
 }
 
 impl History {
@@ -48,7 +49,7 @@ impl History {
     }
 
     /// Returns false if a later announcement has overtaken this one.
-    pub(crate) fn announce(&mut self, at: Stamp, run: Option<u32>) -> bool {
+    pub(crate) fn announce(&mut self, at: Stamp, run: Option<(u32, Tenure)>) -> bool {
         let is_news = self.announced.0 < at;
         if is_news {
             self.announced = (at, run);
@@ -72,10 +73,11 @@ impl History {
     }
 
     /// When the file was last known to be open, if its writer's node can no longer tell of a kill:
-    /// it is silent, or all daemons have ended since. `run` is `None` for a silent one.
-    pub fn left_open(&self, run: Option<u32>) -> Option<Stamp> {
+    /// it is silent or has been lost, or all daemons have ended since. `run` is `None` for a silent one.
+    pub fn left_open(&self, run: Option<u32>, map: &ClusterMap) -> Option<Stamp> {
         let (at, announced_in) = self.announced;
-        let is_lost = announced_in.is_some() && announced_in != run;
+        let is_lost =
+            announced_in.is_some_and(|(known, node)| Some(known) != run || !map.has_lasted(node));
         self.of_latest_writer(at).filter(|_| is_lost).map(|at| at.max(self.changed))
     }
 
@@ -86,6 +88,9 @@ impl History {
 
 #[cfg(test)]
 mod tests {
+    use mayfly_cluster::{Epoch, MapChange};
+    use mayfly_protocol::Rank;
+
     use super::*;
 
     #[test]
@@ -106,13 +111,17 @@ mod tests {
 
     #[test]
     fn an_open_file_is_unfinished_only_if_its_node_cannot_tell() {
-        let mut history = History { announced: (2, Some(7)), ..History::begin(1) };
+        let mut map = ClusterMap::first(3, 2);
+        let node = map.tenure(Rank(1));
+        let mut history = History { announced: (2, Some((7, node))), ..History::begin(1) };
         assert_eq!(
-            [Some(7), Some(8), None].map(|run| history.left_open(run)),
+            [Some(7), Some(8), None].map(|run| history.left_open(run, &map)),
             [None, Some(2), Some(2)]
         );
+        map.apply(&MapChange::Expel(node, 0), Epoch(2));
+        assert_eq!(history.left_open(Some(7), &map), Some(2));
         history.announced = (3, None);
-        assert_eq!([Some(8), None].map(|run| history.left_open(run)), [None, None]);
+        assert_eq!([Some(8), None].map(|run| history.left_open(run, &map)), [None, None]);
     }
 
     #[test]

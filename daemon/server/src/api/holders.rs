@@ -50,7 +50,17 @@ impl Call for Quiesce {
     type Reply = Use;
 }
 
-/// To this node's own cache: a partition's owner has restarted, and forgotten its holders. The
+/// From a primary that does not know the holders of these partitions, to every node. The reply names
+/// their inodes that are in use there.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Rejoin(pub(crate) Vec<Partition>);
+
+impl Call for Rejoin {
+    type Reply = Vec<Ino>;
+    const EFFECT: Effect = Effect::Urgent;
+}
+
+/// To this node's own cache: a partition's primary does not know its holders. The
 /// reply names its inodes that are in use here, and must outlive their last name.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct RecallAll(pub Partition);

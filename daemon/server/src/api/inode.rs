@@ -6,9 +6,9 @@
 
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Error, Result};
-use mayfly_cluster::{ChunkMap, Layout, Placement, name_hash};
+use mayfly_cluster::{ChunkMap, Epoch, Layout, Placement, name_hash};
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Partition, Rank};
-use mayfly_rpc::{Call, Effect};
+use mayfly_rpc::{Call, Effect, expelled};
 use mayfly_storage::metadata::{OpId, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -56,6 +56,8 @@ pub struct Inode {
     pub is_truncating: bool,
     /// The first node with a writable mapping. Other nodes write through it.
     pub mapper: Option<Rank>,
+    /// It is the mapper for as long as the tenure lasts that began then.
+    pub mapper_since: Epoch,
     /// Writes that had returned, and were lost.
     pub failed: Option<Loss>,
     pub history: History,
@@ -104,6 +106,7 @@ impl Inode {
             high_water: 0,
             is_truncating: false,
             mapper: None,
+            mapper_since: Epoch::FIRST,
             failed: None,
             history: History::default(),
             stub: None,
@@ -131,6 +134,11 @@ impl Inode {
             (attr.size, attr.allocated) = (stat.size, stat.allocated);
         }
         self.stub = Some(Box::new(stub));
+    }
+
+    /// Fails for a writer whose file has been evicted, which happens only while its node is out.
+    pub fn check_loaded(&self) -> Result<()> {
+        if self.stub.is_some() { Err(expelled()) } else { Ok(()) }
     }
 
     /// How far chunk owners may keep its bytes after a truncation.
@@ -182,6 +190,8 @@ impl Call for Describe {
 pub(crate) enum LinkChange {
     Add(InodeLink),
     Move(InodeLink),
+    /// As `Move`, if the old name is in the inode's partition, whose intent has the move made again.
+    MoveAway(InodeLink),
     Drop(OpId),
     /// Drops a directory's link, if the directory is empty.
     DropIfEmpty(OpId),

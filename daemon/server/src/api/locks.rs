@@ -1,7 +1,8 @@
 //! File locks, which live at the inode's owner.
 
+use mayfly_cluster::Epoch;
 use mayfly_protocol::{Ino, LockMode, LockRange, Rank};
-use mayfly_rpc::{Call, Expiry};
+use mayfly_rpc::{Call, Effect, Expiry};
 use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -19,6 +20,8 @@ pub enum LockOwner {
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lock {
     pub rank: Rank,
+    /// Set by the server: the lock ends with the tenure of its node that began then.
+    pub since: Epoch,
     /// For an owner in FUSE: the life of the daemon, with which its locks end.
     pub incarnation: u32,
     pub owner: LockOwner,
@@ -44,6 +47,7 @@ pub struct SetLock {
 impl Call for SetLock {
     /// Whether it is an `fcntl` or OFD lock, and the first that the caller's front holds on the file.
     type Reply = bool;
+    const EFFECT: Effect = Effect::Changes;
 
     fn expiry(&mut self) -> Option<&mut Expiry> {
         Some(&mut self.expiry)

@@ -161,6 +161,7 @@ pub(crate) struct Install {
     /// The program may have been told that the rename failed, and have gone on. The saved reply may
     /// be gone, and whatever has the new name now may be newer, so it is not replaced.
     pub(crate) resumed: bool,
+    pub(crate) is_from_inodes_partition: bool,
     #[rkyv(with = Skip)]
     pub(crate) expiry: Expiry,
 }

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use mayfly_base::{Error, Result};
 use mayfly_rpc::Call;
-use mayfly_storage::metadata::{Position, Side, Table};
+use mayfly_storage::metadata::{Position, Table};
 use serde::{Deserialize, Serialize};
 
 /// No list in a report is longer. The counts go on.
@@ -12,7 +12,7 @@ const LISTED_MAX: usize = 1000;
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize, Clone, Copy)]
 pub enum ScrubPart {
     /// A replica's are checked by itself only while their primary is down.
-    Blocks(Side),
+    Blocks,
     Entries,
     Inodes,
     /// The records of one table against their second copy.
@@ -21,14 +21,14 @@ pub enum ScrubPart {
 
 impl ScrubPart {
     /// Blocks come first: mending a second copy must not spread corruption.
-    pub fn of_a_daemon() -> impl Iterator<Item = ScrubPart> {
-        [ScrubPart::Blocks(Side::Own), ScrubPart::Entries, ScrubPart::Inodes]
-            .into_iter()
-            .chain(Table::REPLICATED.map(ScrubPart::Copies))
+    pub fn of_a_partition(has_names: bool) -> impl Iterator<Item = ScrubPart> {
+        let names = [ScrubPart::Entries, ScrubPart::Inodes].into_iter().filter(move |_| has_names);
+        let tables = Table::REPLICATED.into_iter().take(if has_names { usize::MAX } else { 2 });
+        [ScrubPart::Blocks].into_iter().chain(names).chain(tables.map(ScrubPart::Copies))
     }
 }
 
-/// Asks a daemon to check the page that starts at `from`. The reply says where the next one does.
+/// Asks a partition's server to check the page that starts at `from`. The reply says where the next one does.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct Scrub {
     pub part: ScrubPart,

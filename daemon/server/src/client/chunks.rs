@@ -53,7 +53,7 @@ async fn fetch_again(
             return Ok(bytes);
         }
     }
-    if rpc.map().has_replicas()
+    if rpc.map().replica(owner).is_some()
         && rpc.check(owner).is_ok()
         && let Some(bytes) = fetch_from(Target::Replica(owner)).await?
     {
@@ -89,7 +89,7 @@ pub async fn fetch_stub(rpc: &Rc<Rpc>, mut stub: Stub, range: &BlockRange) -> Re
 
 /// Makes a range of this node's own sound, from the second copy if need be.
 pub async fn repair(rpc: &Rpc, range: &BlockRange) -> Result<()> {
-    let here = rpc.partition();
+    let here = rpc.placement().for_file(range.ino, rpc.rank());
     for has_repaired in [false, true] {
         if rpc.call(here, Fetch(range.clone())).await?.verify(rpc.workers()).await.is_some() {
             return Ok(());
@@ -127,9 +127,10 @@ pub async fn write_extents(
     }
     let commit = commit.filter(|_| batches.keys().all(|owner| *owner == ino.partition()));
     let calls = batches.into_iter().map(|(owner, parts)| async move {
-        let batch = WriteBatch::pack(rpc.workers(), parts, !rpc.is_local(owner)).await;
+        let target = if rpc.is_native(owner) { Target::Native(owner) } else { owner.into() };
+        let batch = WriteBatch::pack(rpc.workers(), parts, target != Target::Native(owner)).await;
         rpc.call(
-            owner,
+            target,
             WriteExtents { ino, truncate_seq, batch, commit, expiry: Expiry::default() },
         )
         .await

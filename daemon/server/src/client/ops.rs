@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ops::Deref;
 use std::rc::Rc;
 
-use mayfly_base::Counter;
-use mayfly_protocol::Rank;
+use mayfly_base::{Counter, assemble};
+use mayfly_rpc::Rpc;
 use mayfly_storage::metadata::{Op, OpId};
 
 /// A slot's number is the rank, the incarnation, and an index.
@@ -14,11 +14,10 @@ const INCARNATION_SHIFT: u32 = 24;
 
 /// A daemon has one.
 pub struct Ops {
-    rank: Rank,
-    incarnation: u32,
+    /// Serial numbers come from its clock, so that they rise when another node takes the rank too.
+    rpc: Rc<Rpc>,
     free: Rc<RefCell<Vec<u64>>>,
     slots: Counter,
-    serials: Counter,
 }
 
 /// Keeps a slot for a change, which may be sent any number of times while this lives.
@@ -51,29 +50,28 @@ impl Drop for OpGuard {
 }
 
 impl Ops {
-    pub fn new(rank: Rank, incarnation: u32) -> Ops {
-        let (free, slots, serials) = Default::default();
-        Ops { rank, incarnation, free, slots, serials }
+    pub fn new(rpc: &Rc<Rpc>) -> Ops {
+        assemble!(Ops { rpc; free, slots })
     }
 
     fn first_slot(&self, incarnation: u32) -> u64 {
-        u64::from(self.rank.0) << RANK_SHIFT | u64::from(incarnation) << INCARNATION_SHIFT
+        u64::from(self.rpc.rank().0) << RANK_SHIFT | u64::from(incarnation) << INCARNATION_SHIFT
     }
 
     pub fn begin(&self) -> OpGuard {
-        let new = || self.first_slot(self.incarnation) | self.slots.next();
+        let new = || self.first_slot(self.rpc.incarnation()) | self.slots.next();
         let slot = self.free.borrow_mut().pop().unwrap_or_else(new);
-        OpGuard { op: Op { slot, serial: self.serials.next() }, free: Some(self.free.clone()) }
+        OpGuard { op: Op { slot, serial: self.rpc.clock().tick() }, free: Some(self.free.clone()) }
     }
 
     /// Goes on with a change that a killed daemon of this node had begun, or begins a new one.
     pub fn resume(&self, begun: Option<Op>) -> OpGuard {
-        let earlier = self.first_slot(1)..self.first_slot(self.incarnation);
+        let earlier = self.first_slot(1)..self.first_slot(self.rpc.incarnation());
         begun.filter(|op| earlier.contains(&op.slot)).map_or_else(|| self.begin(), OpGuard::from)
     }
 
     /// An id for a link or an intent, which needs no slot.
     pub(crate) fn new_id(&self) -> OpId {
-        OpId(self.first_slot(self.incarnation), self.serials.next())
+        OpId(self.first_slot(self.rpc.incarnation()), self.rpc.clock().tick())
     }
 }

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use mayfly_base::{Counter, Error, KeyedLock, Result};
+use mayfly_base::{Error, KeyedLock, Result};
 use mayfly_protocol::{Ino, Partition, Rank};
 use mayfly_rpc::{Call, Rpc};
 use mayfly_storage::chunks::{BlockRange, Checksummed};
@@ -36,7 +36,6 @@ const COPIES_MAX: usize = 16;
 pub struct Relays {
     rpc: Rc<Rpc>,
     demand: RefCell<BTreeMap<(Ino, u64), Demand>>,
-    generations: Counter,
     /// The latest ranges that it has passed on, each under its owner and generation.
     copies: RefCell<VecDeque<((Partition, u64), Blocks)>>,
     fetches: KeyedLock<(Partition, u64)>,
@@ -51,8 +50,8 @@ struct Demand {
 
 impl Relays {
     pub fn new(rpc: &Rc<Rpc>) -> Relays {
-        let (demand, generations, copies, fetches) = Default::default();
-        Relays { rpc: rpc.clone(), demand, generations, copies, fetches }
+        let (demand, copies, fetches) = Default::default();
+        Relays { rpc: rpc.clone(), demand, copies, fetches }
     }
 
     /// Counts a request for a range that this node owns. Returns its generation if it is one too many.
@@ -69,7 +68,7 @@ impl Relays {
         }
         let fresh = || Demand {
             blocks: range.blocks.clone(),
-            generation: u64::from(self.rpc.incarnation()) << 40 | self.generations.next(),
+            generation: self.rpc.clock().tick(),
             requests: 0,
             latest: now,
         };

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure};
 use mayfly_cluster::is_imported;
-use mayfly_protocol::{Errno, Kind, SetTime};
+use mayfly_protocol::{Errno, Kind, Rank, SetTime};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::directories::Directories;
@@ -50,7 +50,7 @@ impl Attributes {
         routes.add(&this, async |this, call, _| this.set(call).await);
         routes.add(&this, async |this, call, _| this.set_xattr(call).await);
         routes.add(&this, async |this, call, _| this.abandon(call));
-        routes.add(&this, async |this, call, _| this.announce_writer(call));
+        routes.add(&this, async |this, call, from| this.announce_writer(call, from));
         routes.add_read(&this, Self::get_xattrs);
         routes.add_read(&this, Self::get_facts);
     }
@@ -96,9 +96,9 @@ impl Attributes {
         Ok(Committed { inode, exposed: if resized { exposed } else { Vec::new() } })
     }
 
-    fn get_xattrs(&self, GetXattrs { ino, name }: GetXattrs, side: Side) -> Result<Vec<u8>> {
+    fn get_xattrs(&self, GetXattrs { ino, name }: GetXattrs) -> Result<Vec<u8>> {
         let mut all =
-            self.table.metadata.get::<Xattrs>(side, ino.0, 0)?.unwrap_or_default().0.into_iter();
+            self.table.metadata.get::<Xattrs>(ino.0, 0)?.unwrap_or_default().0.into_iter();
         match name {
             Some(wanted) => Ok(all.find(|(name, _)| *name == wanted).ok_or(Errno::ENODATA)?.1),
             None => Ok(all.flat_map(|(name, _)| name.into_iter().chain([0])).collect()),
@@ -108,7 +108,7 @@ impl Attributes {
     async fn set_xattr(&self, SetXattr { op, ino, name, value, flags }: SetXattr) -> Result<()> {
         if self.table.metadata.saved_reply(op)?.is_none() {
             let mut inode = self.table.get(ino)?;
-            let Xattrs(mut all) = self.table.metadata.get(Side::Own, ino.0, 0)?.unwrap_or_default();
+            let Xattrs(mut all) = self.table.metadata.get(ino.0, 0)?.unwrap_or_default();
             let existed = all.extract_if(.., |(known, _)| *known == name).next().is_some();
             ensure(
                 existed || (value.is_some() && flags & libc::XATTR_REPLACE == 0),
@@ -133,7 +133,7 @@ impl Attributes {
     }
 
     fn abandon(&self, Abandon { ino, at }: Abandon) -> Result<()> {
-        let Some(mut inode) = self.table.find(Side::Own, ino)? else { return Ok(()) };
+        let Some(mut inode) = self.table.find(ino)? else { return Ok(()) };
         self.rpc.clock().observe(at);
         inode.history.abandon(at);
         self.table.save(&inode)?;
@@ -141,12 +141,20 @@ impl Attributes {
         Ok(())
     }
 
-    fn announce_writer(&self, AnnounceWriter { ino, at, run }: AnnounceWriter) -> Result<()> {
-        let Some(mut inode) = self.table.find(Side::Own, ino)? else { return Ok(()) };
-        if inode.history.announce(at, run) { self.table.save(&inode) } else { Ok(()) }
+    fn announce_writer(
+        &self,
+        AnnounceWriter { ino, at, run }: AnnounceWriter,
+        from: Rank,
+    ) -> Result<()> {
+        let Some(mut inode) = self.table.find(ino)? else { return Ok(()) };
+        if inode.history.announce(at, run.zip(Some(self.rpc.map().tenure(from)))) {
+            self.table.save(&inode)
+        } else {
+            Ok(())
+        }
     }
 
-    fn get_facts(&self, GetFacts(inodes): GetFacts, side: Side) -> Result<Vec<Option<Facts>>> {
-        inodes.into_iter().map(|ino| Ok(self.table.find(side, ino)?.map(Facts::of))).collect()
+    fn get_facts(&self, GetFacts(inodes): GetFacts) -> Result<Vec<Option<Facts>>> {
+        inodes.into_iter().map(|ino| Ok(self.table.find(ino)?.map(Facts::of))).collect()
     }
 }

@@ -11,7 +11,7 @@ use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure};
 use mayfly_protocol::{Errno, Ino, Kind, Partition};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -47,34 +47,33 @@ impl Directories {
     }
 
     fn members(&self, directory: Ino) -> Result<impl Iterator<Item = (Partition, Member)>> {
-        let members = self.table.metadata.scan(Side::Own, directory.0, 0, usize::MAX)?;
+        let members = self.table.metadata.scan(directory.0, 0, usize::MAX)?;
         Ok(members.into_iter().map(|(partition, member)| (Partition(partition as u16), member)))
     }
 
-    fn living(&self, side: Side, directory: Ino) -> Result<Inode> {
-        let inode = self
-            .table
-            .find(side, directory)?
-            .filter(|inode| !inode.is_orphan())
-            .ok_or(Errno::ENOENT)?;
+    fn living(&self, directory: Ino) -> Result<Inode> {
+        let inode =
+            self.table.find(directory)?.filter(|inode| !inode.is_orphan()).ok_or(Errno::ENOENT)?;
         ensure(inode.attr.kind() == Kind::Directory, Errno::ENOTDIR).map(|()| inode)
     }
 
     fn list_members(
         &self,
         ListMembers { directory, first, limit }: ListMembers,
-        side: Side,
     ) -> Result<Vec<Partition>> {
-        self.living(side, directory)?;
+        self.living(directory)?;
         let members =
-            self.table.metadata.scan::<Member>(side, directory.0, first.0.into(), limit.into())?;
+            self.table.metadata.scan::<Member>(directory.0, first.0.into(), limit.into())?;
         Ok(members.into_iter().map(|(partition, _)| Partition(partition as u16)).collect())
     }
 
     async fn join(&self, Join { directory, members, is_import }: Join) -> Result<()> {
-        ensure(members.iter().all(|member| self.rpc.placement().contains(*member)), Errno::EINVAL)?;
+        ensure(
+            members.iter().all(|member| self.rpc.placement().has_names(*member)),
+            Errno::EINVAL,
+        )?;
         let _lock = self.table.locks.lock(directory).await;
-        let mut inode = self.living(Side::Own, directory)?;
+        let mut inode = self.living(directory)?;
         let changed = !inode.attr.immutable;
         if changed && !is_import {
             inode.attr.mtime_ns = now_ns();
@@ -83,7 +82,7 @@ impl Directories {
         let mut batch = Batch::default();
         for partition in members.into_iter().map(|member| member.0.into()) {
             let member: Member =
-                self.table.metadata.get(Side::Own, directory.0, partition)?.unwrap_or_default();
+                self.table.metadata.get(directory.0, partition)?.unwrap_or_default();
             batch = batch.put(directory.0, partition, &Member { changed, ..member });
         }
         self.table.save_with(batch, &inode)
@@ -104,7 +103,7 @@ impl Directories {
             (partition, member, polled)
         };
         let polled = join_all(self.members(directory)?.map(poll)).await;
-        let Ok(mut inode) = self.living(Side::Own, directory) else { return Ok(()) };
+        let Ok(mut inode) = self.living(directory) else { return Ok(()) };
         let mut batch = Batch::default();
         inode.attr.links = 2;
         for (partition, mut member, polled) in polled {

@@ -4,29 +4,30 @@
 //! until it asks again, but it stays listed, since it may have the file open. None of this is
 //! journalled.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use futures::future::join_all;
-use mayfly_base::Counter;
+use mayfly_base::{Background, Counter};
 use mayfly_protocol::{Ino, Rank};
 use mayfly_rpc::Rpc;
 use rustc_hash::FxHashMap;
 
-use crate::api::{FindOwnWriters, FindWriters, Outdated, Quiesce, Recall, Use, Writer};
+use crate::api::{FindOwnWriters, FindWriters, Outdated, Quiesce, Recall, Rejoin, Use, Writer};
 use crate::routes::Routes;
 
 pub(crate) struct Holders {
-    rpc: Rc<Rpc>,
-    by_inode: RefCell<FxHashMap<Ino, Vec<Holder>>>,
-    tickets: Counter,
-    /// A silent node has been left off the lists, and may still be writing to any file.
-    pub(crate) is_incomplete: Cell<bool>,
+    pub(crate) rpc: Rc<Rpc>,
+    pub(crate) background: Background,
+    pub(crate) by_inode: RefCell<FxHashMap<Ino, Vec<Holder>>>,
+    /// Silent nodes that have been left off the lists, and may still be writing to any file.
+    pub(crate) unheard: RefCell<BTreeSet<Rank>>,
+    pub(crate) omissions: Counter,
 }
 
 #[derive(Clone, Copy)]
-struct Holder {
+pub(crate) struct Holder {
     rank: Rank,
     /// Tells this registration from an earlier one, whose release or recall may arrive late.
     ticket: u64,
@@ -36,16 +37,16 @@ struct Holder {
 }
 
 impl Holders {
-    pub(crate) fn new(routes: &Routes, rpc: &Rc<Rpc>) -> Rc<Holders> {
-        let (by_inode, tickets, is_incomplete) = Default::default();
-        let this = Rc::new(Holders { rpc: rpc.clone(), by_inode, tickets, is_incomplete });
+    pub(crate) fn serve(self, routes: &Routes) -> Rc<Holders> {
+        let this = Rc::new(self);
         routes.add(&this, async |this, FindWriters(files), _| Ok(this.find_writers(&files).await));
         this
     }
 
     /// Returns the holder's ticket. One that is not `fresh` has only said that it uses the inode.
     pub(crate) fn register(&self, ino: Ino, rank: Rank, fresh: bool) -> u64 {
-        let ticket = u64::from(self.rpc.incarnation()) << 48 | self.tickets.next();
+        // The clock has followed the holder's, which is past every ticket of an earlier primary.
+        let ticket = self.rpc.clock().tick();
         let holder = Holder { rank, ticket, fresh, exposed: !fresh };
         let mut by_inode = self.by_inode.borrow_mut();
         let holders = by_inode.entry(ino).or_insert_with(|| Vec::with_capacity(1));
@@ -57,6 +58,43 @@ impl Holders {
             Err(index) => holders.insert(index, holder),
         }
         ticket
+    }
+
+    /// Takes in a node's answer to [`Rejoin`], if any. If it `may_cache` already, it needs recalls.
+    pub(crate) fn note_rejoined(&self, rank: Rank, in_use: Option<&[Ino]>, may_cache: bool) {
+        let Some(in_use) = in_use else { return self.leave_off(rank) };
+        for &ino in in_use.iter().filter(|ino| ino.partition() == self.rpc.partition()) {
+            self.register(ino, rank, false);
+            if may_cache {
+                self.register(ino, rank, true);
+            }
+        }
+    }
+
+    fn leave_off(&self, rank: Rank) {
+        self.unheard.borrow_mut().insert(rank);
+        self.omissions.add(1);
+        self.background.wake();
+    }
+
+    /// Whether a node that is not out may hold inodes unknown to the lists.
+    pub(crate) fn may_miss_members(&self) -> bool {
+        self.unheard.borrow().iter().any(|rank| !self.rpc.roster().is_out(*rank))
+    }
+
+    /// Puts the nodes on the lists again that have come back.
+    pub(crate) async fn hear_again(&self) {
+        let ranks = self.unheard.borrow().clone();
+        let ask = async |rank| {
+            let before = self.omissions.get();
+            if let Ok(in_use) = self.rpc.call(rank, Rejoin(vec![self.rpc.partition()])).await {
+                self.note_rejoined(rank, Some(&in_use), true);
+                self.unheard
+                    .borrow_mut()
+                    .retain(|other| *other != rank || self.omissions.get() != before);
+            }
+        };
+        join_all(ranks.into_iter().map(ask)).await;
     }
 
     pub(super) fn has_any(&self, ino: Ino) -> bool {
@@ -85,9 +123,11 @@ impl Holders {
         let recall = async |Holder { rank, ticket, .. }| {
             let answer = self.rpc.call_holder(rank, Recall { ino, ticket, outdated }).await;
             // A silent node must not keep a deleted file's space for ever.
-            let assumed = if outdated == Outdated::Existence { Use::None } else { Use::Cached };
+            let is_dropped = outdated == Outdated::Existence
+                || outdated == Outdated::Hold && self.rpc.roster().is_out(rank);
+            let assumed = if is_dropped { Use::None } else { Use::Cached };
             if answer.is_none() && assumed == Use::None {
-                self.is_incomplete.set(true);
+                self.leave_off(rank);
             }
             self.update(ino, rank, ticket, answer.unwrap_or(assumed));
         };
@@ -106,8 +146,9 @@ impl Holders {
             self.update(ino, rank, ticket, answer.unwrap_or(Use::Cached));
             answer.is_some()
         };
+        let was_complete = self.unheard.borrow().is_empty();
         let answered = join_all(self.of(ino).into_iter().map(quiesce)).await;
-        !answered.contains(&false) && !self.is_incomplete.get()
+        !answered.contains(&false) && was_complete && self.unheard.borrow().is_empty()
     }
 
     /// Notes what a node still does with the inode that it held under `ticket`.
@@ -137,7 +178,11 @@ impl Holders {
         }
         let ask = async |(holder, indices): (Rank, Vec<usize>)| {
             let held = indices.iter().map(|index| files[*index]).collect();
-            (indices, self.rpc.call(holder, FindOwnWriters(held)).await.ok())
+            let answer = self.rpc.call(holder, FindOwnWriters(held)).await.ok();
+            let lost =
+                || self.rpc.roster().is_out(holder).then(|| vec![Writer::None; indices.len()]);
+            let answer = answer.or_else(lost);
+            (indices, answer)
         };
         let mut writers = vec![Some(Writer::None); files.len()];
         for (indices, answer) in join_all(by_holder.into_iter().map(ask)).await {

@@ -7,9 +7,10 @@ use std::time::Duration;
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure, task};
 use mayfly_cluster::imported_id;
+use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, Key, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, CHUNKS_PER_ITEM, Key, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
@@ -57,17 +58,20 @@ pub(crate) struct Inodes {
 impl Inodes {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<Inodes> {
         let this = Rc::new(self);
-        routes.router.add_with_replica(
+        let is_primary = routes.is_primary;
+        routes.add_for_both(&this, async move |this, Describe { ino, hold, poll }, from| {
+            if poll && is_primary {
+                this.directories.poll(ino).await?;
+            }
+            // A replica has no holders.
+            this.describe(this.table.get(ino)?, if is_primary { hold } else { Hold::Never }, from)
+                .await
+        });
+        routes.add_unless_redone(
             &this,
-            async |this, Describe { ino, hold, poll }, from| {
-                if poll {
-                    this.directories.poll(ino).await?;
-                }
-                this.describe(this.table.get(ino)?, hold, from).await
-            },
-            async |this, call| Ok(this.describe_replica(call.ino)?.ok_or(Errno::ESTALE)?),
+            async |this, call, _| this.serve_link_change(call).await,
+            |call| matches!(call.change, LinkChange::MoveAway(_)),
         );
-        routes.add(&this, async |this, call, _| this.serve_link_change(call).await);
         routes.add(&this, async |this, call, _| this.count_moves(call).await);
         routes.add(&this, async |this, Release(tickets), from| {
             for (ino, ticket) in tickets {
@@ -128,16 +132,10 @@ impl Inodes {
         Ok(Described { inode: inode.abridged(), ticket })
     }
 
-    /// A replica has no holders.
-    pub(crate) fn describe_replica(&self, ino: Ino) -> Result<Option<Described>> {
-        let inode = self.table.find(Side::Replica, ino)?;
-        Ok(inode.map(|inode| Described { inode: inode.abridged(), ticket: None }))
-    }
-
     async fn count_moves(&self, CountMoves { ino, link }: CountMoves) -> Result<Option<u32>> {
         // A directory's removal may be at work, although its caller has given up.
         let _lock = self.table.locks.lock(ino).await;
-        let links = self.table.find(Side::Own, ino)?.map(|inode| inode.links).unwrap_or_default();
+        let links = self.table.find(ino)?.map(|inode| inode.links).unwrap_or_default();
         Ok(links.iter().find(|known| known.id == link).map(|known| known.moves))
     }
 
@@ -164,8 +162,7 @@ impl Inodes {
     ) -> Result<()> {
         let adds = matches!(change, LinkChange::Add(_));
         // The top has no name, so undoing a refused link would otherwise take it for an orphan.
-        let Some(mut inode) = self.table.find(Side::Own, ino)?.filter(|_| adds || ino != Ino::ROOT)
-        else {
+        let Some(mut inode) = self.table.find(ino)?.filter(|_| adds || ino != Ino::ROOT) else {
             ensure(!adds, Errno::ENOENT)?;
             return self.table.metadata.commit(batch);
         };
@@ -182,7 +179,7 @@ impl Inodes {
                 inode.links.push(link);
                 Outdated::Attributes
             }
-            LinkChange::Move(link) => {
+            LinkChange::Move(link) | LinkChange::MoveAway(link) => {
                 if let Some(known) = inode
                     .links
                     .iter_mut()
@@ -222,14 +219,14 @@ impl Inodes {
     }
 
     fn has_orphan_record(&self, ino: Ino, minor: u64) -> Result<bool> {
-        Ok(self.table.metadata.get::<Orphan>(Side::Own, ino.0, minor)?.is_some())
+        Ok(self.table.metadata.get::<Orphan>(ino.0, minor)?.is_some())
     }
 
     /// Destroys an inode if it is an orphan that no node has open.
     async fn collect_orphan(&self, ino: Ino) -> Result<()> {
         if self.has_orphan_record(ino, 0)?
             && !self.holders.has_any(ino)
-            && let Some(inode) = self.table.find(Side::Own, ino)?.filter(Inode::is_orphan)
+            && let Some(inode) = self.table.find(ino)?.filter(Inode::is_orphan)
         {
             self.destroy(&inode, Batch::default()).await?;
         }
@@ -241,16 +238,18 @@ impl Inodes {
         let mut batch = batch.delete::<Inode>(ino.0, 0);
         let extras =
             [(Table::Orphan, 0), (Table::Orphan, LINKABLE), (Table::Xattrs, 0), (Table::Locks, 0)];
-        for key in extras.map(|(table, minor)| Key::new(table, Side::Own, ino.0, minor)) {
+        for key in extras.map(|(table, minor)| Key::new(table, ino.0, minor)) {
             batch.changes.extend(metadata.read(key, |_| (key, None))?);
         }
         if inode.attr.kind() == Kind::Directory {
             batch = metadata.delete_under(batch, Table::Member, ino.0)?;
         }
         let owners = self.sizes.owners_past(inode, 0);
+        // The followers get a short file's chunks in one step with its records.
+        let is_short = inode.high_water <= CHUNKS_PER_ITEM as u64 * CHUNK_BYTES;
         if owners.is_empty() {
             return metadata.commit(batch);
-        } else if owners == [self.rpc.partition()] {
+        } else if owners == [self.rpc.partition()] && (is_short || !self.rpc.map().has_replicas()) {
             return self.chunks.discard(ino, batch).await;
         }
         let (id, intents) = (self.ops.new_id(), self.intents.clone());

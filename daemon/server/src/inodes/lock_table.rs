@@ -4,6 +4,7 @@
 //! themselves with a read lock on one byte, which they hold while they store to the mapping, as
 //! SQLite and LMDB do. While such a lock is held, every other front gets `EBUSY` for its `fcntl` locks.
 
+use mayfly_cluster::Tenure;
 use mayfly_protocol::{LockMode, LockRange};
 use mayfly_storage::metadata::{Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -11,6 +12,10 @@ use rkyv::{Archive, Deserialize, Serialize};
 use crate::api::{Lock, LockOwner};
 
 impl Lock {
+    pub(super) fn node(&self) -> Tenure {
+        Tenure { rank: self.rank, since: self.since }
+    }
+
     pub(super) fn is_flock(&self) -> bool {
         matches!(
             self.owner,
@@ -19,12 +24,13 @@ impl Lock {
     }
 
     pub(super) fn has_owner_of(&self, other: &Lock) -> bool {
-        (self.rank, self.incarnation, self.owner) == (other.rank, other.incarnation, other.owner)
+        (self.node(), self.incarnation, self.owner)
+            == (other.node(), other.incarnation, other.owner)
     }
 
     /// Whether both are `fcntl` or OFD locks of programs that see the same pages.
     fn has_front_of(&self, other: &Lock) -> bool {
-        (self.rank, self.incarnation) == (other.rank, other.incarnation)
+        (self.node(), self.incarnation) == (other.node(), other.incarnation)
             && matches!(self.owner, LockOwner::Front { .. })
                 == matches!(other.owner, LockOwner::Front { .. })
             && !self.is_flock()
@@ -140,6 +146,7 @@ mod tests {
             Lock {
                 rank: Rank(rank),
                 incarnation: 0,
+                since: Default::default(),
                 owner,
                 mode,
                 range,

@@ -1,7 +1,7 @@
 //! File locks. They live at the inode's owner, in the journal, so they outlast a restart.
 //!
 //! Nobody reports that a holder has died: when a lock is in the way, the server asks the holder's
-//! node, which asks its kernel. A lock on a silent node is never broken; whoever needs it gets `EIO`.
+//! node, which asks its kernel. A lock on a silent node ends if that is expelled; until then whoever needs it waits, or gets `EIO`.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use futures::future::join_all;
 use mayfly_base::{Error, Result, ensure};
 use mayfly_protocol::{Errno, Ino, LockMode};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, Side};
+use mayfly_storage::metadata::Batch;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -36,8 +36,16 @@ impl Locks {
     pub(crate) fn serve(routes: &Routes, rpc: &Rc<Rpc>, inodes: &Rc<InodeTable>) {
         let this =
             Rc::new(Locks { rpc: rpc.clone(), inodes: inodes.clone(), changed: Notify::new() });
-        routes.add(&this, async |this, call, _| this.set(call).await);
-        routes.add(&this, async |this, TestLock { ino, lock }, _| this.conflict(ino, &lock).await);
+        routes.add(&this, async |this, call: SetLock, _| {
+            this.set(SetLock { lock: this.dated(call.lock), ..call }).await
+        });
+        routes.add(&this, async |this, TestLock { ino, lock }, _| {
+            this.conflict(ino, &this.dated(lock)).await
+        });
+    }
+
+    fn dated(&self, lock: Lock) -> Lock {
+        Lock { since: self.rpc.map().tenure(lock.rank).since, ..lock }
     }
 
     async fn set(&self, SetLock { ino, lock, wait, stored, expiry }: SetLock) -> Result<bool> {
@@ -65,7 +73,7 @@ impl Locks {
     }
 
     fn table(&self, ino: Ino) -> Result<LockTable> {
-        Ok(self.inodes.metadata.get(Side::Own, ino.0, 0)?.unwrap_or_default())
+        Ok(self.inodes.metadata.get(ino.0, 0)?.unwrap_or_default())
     }
 
     /// Returns how many locks the file has now.
@@ -76,7 +84,7 @@ impl Locks {
         ensure(table.0.len() <= LOCKS_PER_FILE_MAX, Errno::ENOLCK)?;
         if table.0 != before {
             let record = Some(&table).filter(|table| !table.0.is_empty());
-            self.inodes.metadata.commit(Batch::default().set(Side::Own, ino.0, 0, record))?;
+            self.inodes.metadata.commit(Batch::default().set(ino.0, 0, record))?;
             self.changed.notify_waiters();
         }
         Ok(table.0.len())
@@ -91,7 +99,12 @@ impl Locks {
 
     /// Drops the locks of `lock`'s holder if it is dead. Returns whether it lives.
     async fn probe(&self, ino: Ino, lock: Lock) -> Result<bool> {
-        let alive = self.rpc.call(lock.rank, ProbeLock { ino, lock }).await?;
+        let has_lasted = || self.rpc.map().has_lasted(lock.node());
+        let alive = has_lasted()
+            && match self.rpc.call(lock.rank, ProbeLock { ino, lock }).await {
+                Err(_) if !has_lasted() => false,
+                alive => alive?,
+            };
         if !alive {
             self.change(ino, |table| table.0.retain(|other| !other.has_owner_of(&lock)))?;
         }

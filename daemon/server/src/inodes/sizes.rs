@@ -18,14 +18,15 @@ use mayfly_storage::metadata::Batch;
 use super::holders::Holders;
 use super::table::InodeTable;
 use crate::api::{
-    Append, Commit, Committed, Inode, Outdated, PlaceChunks, Placing, SetMapper, Stored, Truncate,
-    TruncateCached, WriteExtents,
+    Append, Commit, Committed, Inode, NoteBlocks, Outdated, PlaceChunks, Placing, SetMapper,
+    Stored, Truncate, TruncateCached, WriteExtents,
 };
 use crate::change_log::ChangeLog;
 use crate::chunks::ChunkServer;
 use crate::client::write_extents;
 use crate::replication::Replicator;
 use crate::routes::Routes;
+use crate::strays::Strays;
 
 pub(crate) struct Sizes {
     pub(crate) rpc: Rc<Rpc>,
@@ -34,6 +35,7 @@ pub(crate) struct Sizes {
     pub(crate) chunks: Rc<ChunkServer>,
     pub(crate) replicator: Rc<Replicator>,
     pub(crate) changes: Rc<ChangeLog>,
+    pub(crate) strays: Rc<Strays>,
 }
 
 impl Sizes {
@@ -42,7 +44,15 @@ impl Sizes {
         routes.add(&this, async |this, commit, from| {
             this.commit(commit, Batch::default(), Some(from)).await
         });
-        routes.add(&this, async |this, call, from| this.write_and_commit(call, from).await);
+        routes.add(&this, async |this, call: WriteExtents, from| {
+            let (ino, writer) = (call.ino, this.rpc.map().tenure(from));
+            let stored = this.write_and_commit(call, from).await;
+            if !stored.as_ref().is_ok_and(|stored| stored.committed.is_some()) {
+                this.strays.note(writer, ino);
+            }
+            stored
+        });
+        routes.add(&this, async |this, call, _| this.note_blocks(call));
         routes.add(&this, async |this, call, _| this.append(call).await);
         routes.add(&this, async |this, call, from| this.set_mapper(call, from).await);
         routes.add(&this, async |this, call, from| this.place_chunks(call, from));
@@ -56,7 +66,7 @@ impl Sizes {
         PlaceChunks { ino, placing }: PlaceChunks,
         from: Rank,
     ) -> Result<Layout> {
-        let (inode, writer) = (self.table.get(ino)?, self.rpc.map().partition_of(from));
+        let (inode, writer) = (self.table.get(ino)?, from);
         let layout = match placing {
             Placing::Here { until } => inode.layout.extended(writer, until),
             Placing::Full { lead } => inode.layout.spilled(writer, lead),
@@ -66,6 +76,20 @@ impl Sizes {
             self.table.save(&Inode { layout, ..inode })?;
         }
         Ok(layout)
+    }
+
+    fn note_blocks(&self, NoteBlocks(files): NoteBlocks) -> Result<Vec<Ino>> {
+        let mut gone = Vec::new();
+        for (ino, offset) in files {
+            match self.table.find(ino)? {
+                Some(inode) if inode.high_water <= offset => {
+                    self.table.save(&Inode { high_water: offset + BLOCK_BYTES, ..inode })?
+                }
+                Some(_) => {}
+                None => gone.push(ino),
+            }
+        }
+        Ok(gone)
     }
 
     async fn write_and_commit(&self, call: WriteExtents, from: Rank) -> Result<Stored> {
@@ -124,6 +148,7 @@ impl Sizes {
         if done.is_some() || inode.mapper.is_some() {
             return Ok((Committed { inode: inode.abridged(), exposed: Vec::new() }, done));
         }
+        inode.check_loaded()?;
         let extent = Extent::data(inode.attr.size, bytes);
         let (range, truncate_seq) = (extent.range(), inode.truncate_seq);
         let end = range.end;
@@ -161,6 +186,7 @@ impl Sizes {
         SetMapper { ino, mapped }: SetMapper,
         from: Rank,
     ) -> Result<Option<Rank>> {
+        let mapper_since = self.rpc.map().tenure(from).since;
         let _lock = self.table.locks.lock(ino).await;
         let mapper = self.table.get(ino)?.mapper;
         if mapper.is_some_and(|mapper| mapper != from) {
@@ -168,7 +194,11 @@ impl Sizes {
         }
         if mapper.is_some() != mapped {
             self.holders.quiesce(ino).await;
-            self.table.save(&Inode { mapper: mapped.then_some(from), ..self.table.get(ino)? })?;
+            self.table.save(&Inode {
+                mapper: mapped.then_some(from),
+                mapper_since,
+                ..self.table.get(ino)?
+            })?;
         }
         Ok(None)
     }
@@ -212,10 +242,12 @@ impl Sizes {
         let size = inode.kept_bytes();
         let call = Truncate { ino, size, truncate_seq: inode.truncate_seq };
         let owners = self.owners_past(&inode, size);
-        let others = self
-            .holders
-            .ranks(ino)
-            .filter(|holder| !owners.contains(&self.rpc.map().partition_of(*holder)));
+        let (map, placement) = (self.rpc.map(), self.rpc.placement());
+        let stores_in_backing_file = |holder: &Rank| {
+            let partition = placement.for_file(ino, *holder);
+            owners.contains(&partition) && map.is_native(partition, *holder)
+        };
+        let others = self.holders.ranks(ino).filter(|holder| !stores_in_backing_file(holder));
         let at_holders = join_all(others.map(|holder| {
             self.rpc.call_holder(holder, TruncateCached(call.clone(), Expiry::default()))
         }));

@@ -92,7 +92,7 @@ impl Stubs {
     /// Has all holders let go of a locked inode, and says whether they have.
     async fn is_unused(&self, ino: Ino) -> bool {
         self.holders.recall(ino, Outdated::Hold, None).await;
-        !self.holders.has_any(ino) && !self.holders.is_incomplete.get()
+        !self.holders.has_any(ino) && !self.holders.may_miss_members()
     }
 
     /// Saves an unused file as a stub, and frees its chunks.

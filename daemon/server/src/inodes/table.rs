@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use mayfly_base::{KeyedLock, Result, USER};
-use mayfly_protocol::{Errno, Ino, Partition};
+use mayfly_base::{KeyedLock, Result, USER, assemble};
+use mayfly_cluster::{CopyId, Tenure};
+use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, MetadataStore, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::api::Inode;
@@ -26,43 +27,35 @@ pub(crate) struct InodeTable {
     pub(crate) metadata: Rc<MetadataStore>,
     /// New holders of a file wait for it too.
     pub(super) locks: KeyedLock<Ino>,
-    partition: Partition,
+    rpc: Rc<Rpc>,
     next_serial: Cell<u64>,
     reserved_serial: Cell<u64>,
 }
 
 impl InodeTable {
-    pub(crate) fn load(rpc: &Rpc, metadata: &Rc<MetadataStore>) -> Result<Rc<InodeTable>> {
-        let ReservedIds(first) =
-            metadata.get(Side::Own, 0, 0)?.unwrap_or(ReservedIds(Ino::ROOT.0 + 1));
-        let (metadata, locks, partition) =
-            (metadata.clone(), KeyedLock::default(), rpc.partition());
-        let table = InodeTable {
-            metadata,
-            locks,
-            partition,
-            next_serial: first.into(),
-            reserved_serial: first.into(),
-        };
-        let sides =
-            [(Side::Own, Some(partition)), (Side::Replica, rpc.map().replicated_on(rpc.rank()))];
-        if let Some((side, _)) =
-            sides.into_iter().find(|(_, held)| *held == Some(Ino::ROOT.partition()))
-        {
-            table.make_root(side)?;
+    pub(crate) fn load(
+        rpc: &Rc<Rpc>,
+        metadata: &Rc<MetadataStore>,
+        copy: CopyId,
+    ) -> Result<Rc<InodeTable>> {
+        let ReservedIds(first) = metadata.get(0, 0)?.unwrap_or(ReservedIds(Ino::ROOT.0 + 1));
+        let (next_serial, reserved_serial) = (Cell::new(first), Cell::new(first));
+        let table = assemble!(InodeTable { metadata, rpc, next_serial, reserved_serial; locks });
+        if rpc.partition() == Ino::ROOT.partition() && copy.is_first() {
+            table.make_root()?;
         }
         Ok(Rc::new(table))
     }
 
     /// The primary and the replica each make the top directory, which must have its second copy
     /// even if nothing changes.
-    fn make_root(&self, side: Side) -> Result<()> {
-        if self.find(side, Ino::ROOT)?.is_some() {
+    fn make_root(&self) -> Result<()> {
+        if self.find(Ino::ROOT)?.is_some() {
             return Ok(());
         }
         let mut root = Inode::new(libc::S_IFDIR | 0o755, USER.uid, USER.gid, Vec::new());
         root.attr.ino = Ino::ROOT;
-        self.metadata.commit_unreplicated(Batch::default().set(side, Ino::ROOT.0, 0, Some(&root)))
+        self.metadata.commit_unreplicated(Batch::default().set(Ino::ROOT.0, 0, Some(&root)))
     }
 
     pub(super) fn new_id(&self) -> Result<Ino> {
@@ -76,16 +69,22 @@ impl InodeTable {
             self.reserved_serial.set(serial + IDS_PER_RESERVATION);
         }
         self.next_serial.set(serial + 1);
-        Ok(Ino::new(self.partition, serial))
+        Ok(Ino::new(self.rpc.partition(), serial))
     }
 
-    pub(crate) fn find(&self, side: Side, ino: Ino) -> Result<Option<Inode>> {
-        self.metadata.get(side, ino.0, 0)
+    pub(crate) fn find(&self, ino: Ino) -> Result<Option<Inode>> {
+        let mut found: Option<Inode> = self.metadata.get(ino.0, 0)?;
+        if let Some(Inode { mapper, mapper_since, .. }) = &mut found {
+            mapper.take_if(|rank| {
+                !self.rpc.map().has_lasted(Tenure { rank: *rank, since: *mapper_since })
+            });
+        }
+        Ok(found)
     }
 
     /// `ESTALE` if it is gone.
     pub(super) fn get(&self, ino: Ino) -> Result<Inode> {
-        Ok(self.find(Side::Own, ino)?.ok_or(Errno::ESTALE)?)
+        Ok(self.find(ino)?.ok_or(Errno::ESTALE)?)
     }
 
     pub(super) fn save(&self, inode: &Inode) -> Result<()> {

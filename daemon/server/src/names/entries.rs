@@ -6,13 +6,14 @@ use mayfly_base::{Counter, KeyedLock, Result, ensure};
 use mayfly_cluster::is_imported;
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, MetadataStore, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::settled;
 use super::shards::Shards;
 use crate::api::{Binding, Entry, ListBindings, ListShard, Listed, Name, PollShard, Polled};
 use crate::change_log::ChangeLog;
+use crate::intents::Intents;
 use crate::routes::Routes;
 
 const PAGE_ENTRIES_MAX: u32 = 1024;
@@ -37,6 +38,7 @@ pub(crate) struct Entries {
     rpc: Rc<Rpc>,
     metadata: Rc<MetadataStore>,
     changes: Rc<ChangeLog>,
+    intents: Rc<Intents>,
     pub(super) shards: Shards,
     /// A name stays locked until its inode has followed and cached copies are recalled. Lookups
     /// wait too.
@@ -50,36 +52,50 @@ impl Entries {
         rpc: &Rc<Rpc>,
         metadata: &Rc<MetadataStore>,
         changes: &Rc<ChangeLog>,
+        intents: &Rc<Intents>,
         shards: Shards,
     ) -> Result<Rc<Entries>> {
         let (rpc, changes, (locks, count)) = (rpc.clone(), changes.clone(), Default::default());
-        let this =
-            Rc::new(Entries { rpc, metadata: metadata.clone(), changes, shards, locks, count });
-        metadata.visit(Side::Own, (0, 0), |_, bucket: Bucket| {
-            this.count.add(bucket.0.len() as u64);
-            true
+        let this = Rc::new(Entries {
+            rpc,
+            metadata: metadata.clone(),
+            changes,
+            intents: intents.clone(),
+            shards,
+            locks,
+            count,
+        });
+        metadata.visit((0, 0), |_, bucket: Bucket| {
+            // A follower does not keep count.
+            this.count.add(bucket.0.len() as u64 * u64::from(routes.is_primary));
+            routes.is_primary
         })?;
         routes.add(&this, async |this, call, _| this.poll_shard(call));
-        routes.add_read(&this, |this, ListShard { directory, cursor, limit }, side| {
+        routes.add_for_both(&this, async |this, ListShard { directory, cursor, limit }, _| {
+            this.outwait_intents(directory).await?;
             let listed = |Entry { name, ino, mode, .. }, cursor| Listed { name, ino, mode, cursor };
-            this.list(side, directory, cursor, limit, listed)
-                .map(|(names, next)| (names, next.is_none()))
+            this.list(directory, cursor, limit, listed).map(|(names, next)| (names, next.is_none()))
         });
-        routes.add_read(&this, |this, ListBindings { directory, cursor, limit }, side| {
-            this.list(side, directory, cursor, limit, |entry, _| {
+        routes.add_for_both(&this, async |this, ListBindings { directory, cursor, limit }, _| {
+            this.outwait_intents(directory).await?;
+            this.list(directory, cursor, limit, |entry, _| {
                 (entry.name.clone(), Binding::of(&entry))
             })
         });
         Ok(this)
     }
 
+    async fn outwait_intents(&self, directory: Ino) -> Result<()> {
+        self.intents.outwait(|name| name.directory == directory).await
+    }
+
     pub(crate) fn count(&self) -> u64 {
         self.count.get()
     }
 
-    pub(crate) fn get(&self, side: Side, name: &Name) -> Result<Option<Entry>> {
+    pub(crate) fn get(&self, name: &Name) -> Result<Option<Entry>> {
         let (directory, hash) = name.key();
-        let bucket: Bucket = self.metadata.get(side, directory.0, hash)?.unwrap_or_default();
+        let bucket: Bucket = self.metadata.get(directory.0, hash)?.unwrap_or_default();
         Ok(bucket.0.into_iter().find(|entry| entry.name == name.bytes))
     }
 
@@ -116,21 +132,21 @@ impl Entries {
         entry: Option<Entry>,
     ) -> Result<(Batch, impl FnOnce())> {
         let (directory, hash) = name.key();
-        let mut bucket: Bucket =
-            self.metadata.get(Side::Own, directory.0, hash)?.unwrap_or_default();
+        let mut bucket: Bucket = self.metadata.get(directory.0, hash)?.unwrap_or_default();
         let old = bucket.0.extract_if(.., |old| old.name == name.bytes).next();
         let [before, after] =
             [&old, &entry].map(|it| u32::from(it.as_ref().is_some_and(Entry::is_directory)));
         if before != after {
             let count =
                 Subdirectories((self.subdirectories(directory)? + after).saturating_sub(before));
-            batch = batch.set(Side::Own, directory.0, 0, Some(&count).filter(|count| count.0 > 0));
+            batch = batch.set(directory.0, 0, Some(&count).filter(|count| count.0 > 0));
         }
         let added = entry.as_ref().map(Binding::of);
         bucket.0.extend(entry);
         let saved = move || {
-            if let Some(added) = added.filter(|added| self.rpc.is_local(added.ino.partition())) {
-                self.metadata.dentries.note((directory, hash), added.ino);
+            if let Some(added) = added.filter(|added| added.ino.partition() == self.rpc.partition())
+            {
+                self.metadata.dentries().note((directory, hash), added.ino);
             }
             self.count.add(added.is_some().into());
             self.count.subtract(old.is_some().into());
@@ -138,23 +154,18 @@ impl Entries {
             self.changes.log_name(name, added);
         };
         Ok((
-            batch.set(
-                Side::Own,
-                directory.0,
-                hash,
-                Some(&bucket).filter(|bucket| !bucket.0.is_empty()),
-            ),
+            batch.set(directory.0, hash, Some(&bucket).filter(|bucket| !bucket.0.is_empty())),
             saved,
         ))
     }
 
     fn subdirectories(&self, directory: Ino) -> Result<u32> {
-        Ok(self.metadata.get::<Subdirectories>(Side::Own, directory.0, 0)?.unwrap_or_default().0)
+        Ok(self.metadata.get::<Subdirectories>(directory.0, 0)?.unwrap_or_default().0)
     }
 
     fn poll_shard(&self, PollShard { directory, dismiss }: PollShard) -> Result<Polled> {
         ensure(
-            !dismiss || self.metadata.scan::<Bucket>(Side::Own, directory.0, 0, 1)?.is_empty(),
+            !dismiss || self.metadata.scan::<Bucket>(directory.0, 0, 1)?.is_empty(),
             Errno::ENOTEMPTY,
         )?;
         let changed_ns = self.shards.poll(directory, dismiss);
@@ -165,14 +176,13 @@ impl Entries {
     /// with the cursor that follows it.
     fn list<T>(
         &self,
-        side: Side,
         directory: Ino,
         cursor: u64,
         limit: u32,
         show: impl Fn(Entry, u64) -> T + Copy,
     ) -> Result<(Vec<T>, Option<u64>)> {
         let limit = limit.clamp(1, PAGE_ENTRIES_MAX) as usize;
-        let buckets = self.metadata.scan::<Bucket>(side, directory.0, cursor, limit)?;
+        let buckets = self.metadata.scan::<Bucket>(directory.0, cursor, limit)?;
         let next = buckets.get(limit - 1).map(|(hash, _)| hash + 1);
         let shown = buckets.into_iter().flat_map(|(hash, bucket)| {
             bucket.0.into_iter().map(move |entry| show(entry, hash + 1))

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use mayfly_base::Result;
 use mayfly_protocol::Errno;
-use mayfly_storage::metadata::{Batch, Side};
+use mayfly_storage::metadata::Batch;
 
 use super::namespace::Namespace;
 use super::settled::{self, Settled};
@@ -30,33 +30,32 @@ impl Imports {
             let _lock = entries.locks.lock(name.key()).await;
             metadata.commit(settled::add(metadata, Batch::default(), &name, None)?)
         });
-        routes.add_read(&this, |this, FindUnsettled { directory, names }, side| {
+        routes.add_read(&this, |this, FindUnsettled { directory, names }| {
             let mut unsettled = Vec::new();
             for bytes in names {
                 let name = Name { directory, bytes };
-                if !this.is_settled(side, &name)? {
+                if !this.is_settled(&name)? {
                     unsettled.push(name.bytes);
                 }
             }
             Ok(unsettled)
         });
-        routes.add_read(&this, |this, ListImported(from), side| {
-            let (page, next) =
-                this.namespace.metadata.page::<Settled>(side, from, RECORDS_PER_PAGE)?;
+        routes.add_read(&this, |this, ListImported(from)| {
+            let (page, next) = this.namespace.metadata.page::<Settled>(from, RECORDS_PER_PAGE)?;
             let names = page.into_iter().flat_map(|(_, Settled(names))| names);
             Ok((names.filter_map(|(_, imported)| imported).collect(), next))
         });
     }
 
-    fn is_settled(&self, side: Side, name: &Name) -> Result<bool> {
+    fn is_settled(&self, name: &Name) -> Result<bool> {
         let Namespace { entries, metadata, .. } = &*self.namespace;
-        Ok(entries.get(side, name)?.is_some() || settled::has(metadata, side, name)?)
+        Ok(entries.get(name)?.is_some() || settled::has(metadata, name)?)
     }
 
     async fn import(&self, Import { name, mut inode }: Import) -> Result<()> {
         let Namespace { rpc, ops, metadata, entries, inodes, .. } = &*self.namespace;
         let _lock = entries.locks.lock(name.key()).await;
-        if self.is_settled(Side::Own, &name)? {
+        if self.is_settled(&name)? {
             return Ok(());
         }
         let stub = *inode.stub.clone().ok_or(Errno::EINVAL)?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use mayfly_base::{Error, Result};
 use mayfly_protocol::{Ino, Partition};
-use mayfly_rpc::{Call, Rpc};
+use mayfly_rpc::{Call, Router, Rpc};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -18,7 +18,6 @@ use tokio::time::{Instant, sleep};
 
 use crate::api::Join;
 use crate::client::{ask_relay, relay_for};
-use crate::routes::Routes;
 
 /// A relay lets members gather for this long between two calls to one owner.
 const GATHERING: Duration = Duration::from_millis(1);
@@ -48,25 +47,23 @@ pub(crate) struct JoinRelay {
 }
 
 impl JoinRelay {
-    pub(crate) fn new(routes: &Routes, rpc: &Rc<Rpc>) -> Rc<JoinRelay> {
+    pub(crate) fn new(router: &Router, rpc: &Rc<Rpc>) -> Rc<JoinRelay> {
         let this = Rc::new(JoinRelay {
             rpc: rpc.clone(),
             last_join: Cell::new(None),
             waiting: RefCell::default(),
         });
-        routes.add(&this, async |this, call, _| this.gather(call).await);
+        router.add(&this, async |this, call, _| this.gather(call).await);
         this
     }
 
     /// Tries to become a member by way of a relay, and says whether that is done.
-    pub(super) async fn try_join(&self, directory: Ino) -> bool {
+    pub(super) async fn try_join(&self, directory: Ino, member: Partition) -> bool {
         let last_join = self.last_join.replace(Some(Instant::now()));
         let (rpc, owner) = (&self.rpc, directory.partition());
         relay_for(rpc, owner) != rpc.map().primary(owner)
             && last_join.is_none_or(|last| last.elapsed() >= JOIN_GAP_MIN)
-            && ask_relay(rpc, owner, JoinThrough { directory, member: rpc.partition() })
-                .await
-                .is_some()
+            && ask_relay(rpc, owner, JoinThrough { directory, member }).await.is_some()
     }
 
     async fn gather(self: &Rc<Self>, JoinThrough { directory, member }: JoinThrough) -> Result<()> {

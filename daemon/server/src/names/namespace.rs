@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mayfly_base::{Error, KeyGuard, Result, ensure};
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Op, Side};
+use mayfly_storage::metadata::{Batch, MetadataStore, Op};
 
 use super::entries::Entries;
 use crate::api::{
@@ -30,11 +30,11 @@ pub(crate) struct Namespace {
 impl Namespace {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<Namespace> {
         let this = Rc::new(self);
-        routes.router.add_with_replica(
-            &this,
-            async |this, call, from| this.lookup(call, from).await,
-            async |this, call| this.lookup_replica(call),
-        );
+        let is_primary = routes.is_primary;
+        routes.add_for_both(&this, async move |this, Lookup { name, hold }, from| {
+            this.lookup(Lookup { name, hold: if is_primary { hold } else { Hold::Never } }, from)
+                .await
+        });
         routes.add(&this, async |this, call, from| this.create(call, from).await);
         routes.add(&this, async |this, call, _| this.link(call).await);
         routes.add(&this, async |this, call, _| this.unlink(call).await);
@@ -43,8 +43,18 @@ impl Namespace {
 
     /// Locks a name in order to change it.
     pub(super) async fn lock(&self, name: &Name) -> Result<KeyGuard<(Ino, u64)>> {
-        let lock = self.entries.locks.lock(name.key()).await;
+        let lock = self.lock_to_read(name).await?;
         self.check_settled(name).map(|()| lock)
+    }
+
+    async fn lock_to_read(&self, name: &Name) -> Result<KeyGuard<(Ino, u64)>> {
+        loop {
+            self.intents.outwait(|other| other == name).await?;
+            let lock = self.entries.locks.lock(name.key()).await;
+            if !self.intents.has_untried(|other| other == name) {
+                return Ok(lock);
+            }
+        }
     }
 
     /// A name whose rename is unsettled can be read, but not changed.
@@ -58,11 +68,7 @@ impl Namespace {
     }
 
     fn own_inode(&self, ino: Ino) -> Result<Option<Inode>> {
-        if self.rpc.is_local(ino.partition()) {
-            self.inodes.table.find(Side::Own, ino)
-        } else {
-            Ok(None)
-        }
+        if ino.partition() == self.rpc.partition() { self.inodes.table.find(ino) } else { Ok(None) }
     }
 
     async fn found(&self, ino: Ino, inode: Option<Inode>, hold: Hold, from: Rank) -> Result<Found> {
@@ -78,14 +84,14 @@ impl Namespace {
         Lookup { name, hold }: Lookup,
         from: Rank,
     ) -> Result<(Found, Option<Blocks>)> {
-        let lock = self.entries.locks.lock(name.key()).await;
+        let lock = self.lock_to_read(&name).await?;
         let cached =
-            self.metadata.dentries.get(name.key()).map(|ino| self.own_inode(ino)).transpose()?;
+            self.metadata.dentries().get(name.key()).map(|ino| self.own_inode(ino)).transpose()?;
         // The dentry may be that of another name with the same hash.
         let (ino, inode) = match cached.flatten().filter(|inode| inode.has_name(&name)) {
             Some(inode) => (inode.attr.ino, Some(inode)),
             None => {
-                let ino = self.entries.get(Side::Own, &name)?.ok_or(Errno::ENOENT)?.ino;
+                let ino = self.entries.get(&name)?.ok_or(Errno::ENOENT)?.ino;
                 (ino, self.own_inode(ino)?)
             }
         };
@@ -100,18 +106,13 @@ impl Namespace {
         Ok((found, blocks))
     }
 
-    fn lookup_replica(&self, call: Lookup) -> Result<(Found, Option<Blocks>)> {
-        let ino = self.entries.get(Side::Replica, &call.name)?.ok_or(Errno::ENOENT)?.ino;
-        Ok((self.inodes.describe_replica(ino)?.map_or(Found::Elsewhere(ino), Found::Here), None))
-    }
-
     async fn create(
         &self,
         Create { op, name, mut inode, hold }: Create,
         from: Rank,
     ) -> Result<(Found, bool)> {
         let (lock, entry) = match &name {
-            Some(name) => (Some(self.lock(name).await?), self.entries.get(Side::Own, name)?),
+            Some(name) => (Some(self.lock(name).await?), self.entries.get(name)?),
             None => (None, None),
         };
         let done = self.metadata.saved_reply(op)?.map(Ino);
@@ -144,7 +145,7 @@ impl Namespace {
         if self.metadata.saved_reply(op)?.is_some() {
             return Ok(());
         }
-        ensure(self.entries.get(Side::Own, &name)?.is_none(), Errno::EEXIST)?;
+        ensure(self.entries.get(&name)?.is_none(), Errno::EEXIST)?;
         self.rpc.check(ino.partition())?;
         // An attempt that a kill has interrupted may have left a link that would count twice.
         let is_undo =
@@ -177,7 +178,7 @@ impl Namespace {
         if self.metadata.saved_reply(op)?.is_some() {
             return self.intents.complete(op.id()).await;
         }
-        let entry = self.entries.get(Side::Own, &name)?.ok_or(Errno::ENOENT)?;
+        let entry = self.entries.get(&name)?.ok_or(Errno::ENOENT)?;
         ensure(
             entry.is_directory() == directory,
             if directory { Errno::ENOTDIR } else { Errno::EISDIR },
@@ -186,12 +187,12 @@ impl Namespace {
         if directory {
             let batch = self.remove_directory(&name, &entry, Some(op)).await?;
             self.entries.save(batch.save_reply(op, 0), &name, None)?;
-        } else if self.rpc.is_local(ino.partition()) && !self.rpc.map().has_replicas() {
+        } else if ino.partition() == self.rpc.partition() {
             // The usual case needs no intent: the entry and the inode change in one batch.
             let (batch, saved) =
                 self.entries.stage(Batch::default().save_reply(op, 0), &name, None)?;
             let dropped = self.inodes.change_link(ino, change, batch).await;
-            if dropped.is_ok() || self.entries.get(Side::Own, &name)?.is_none() {
+            if dropped.is_ok() || self.entries.get(&name)?.is_none() {
                 saved();
             }
             dropped?;
@@ -230,8 +231,9 @@ impl Namespace {
 
     /// Removes an entry whose inode is gone.
     pub(super) async fn remove_if_dangling(&self, name: &Name, op: Option<Op>) -> Result<()> {
-        let _lock = self.lock(name).await?;
-        let Some(entry) = self.entries.get(Side::Own, name)? else { return Ok(()) };
+        let _lock = self.entries.locks.lock(name.key()).await;
+        self.check_settled(name)?;
+        let Some(entry) = self.entries.get(name)? else { return Ok(()) };
         if self.rpc.call(entry.ino.partition(), entry.count_moves()).await?.is_none() {
             let batch = op.map(|op| Batch::default().save_reply(op, 0)).unwrap_or_default();
             self.entries.save(batch, name, None)?;

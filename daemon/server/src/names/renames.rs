@@ -14,7 +14,7 @@ use std::time::Duration;
 use mayfly_base::{Error, KeyedLock, Result, ensure};
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, OpId, Side};
+use mayfly_storage::metadata::{Batch, MetadataStore, OpId};
 
 use super::entries::Entries;
 use super::namespace::Namespace;
@@ -82,7 +82,7 @@ impl Renames {
                 return Ok(None);
             }
             call.expiry.check()?;
-            let entry = self.entries.get(Side::Own, from)?.ok_or(Errno::ENOENT)?;
+            let entry = self.entries.get(from)?.ok_or(Errno::ENOENT)?;
             if from.key() == to.key() {
                 ensure(from == to, Errno::EXDEV)?;
                 return ensure(replace, Errno::EEXIST).map(|()| None);
@@ -104,17 +104,17 @@ impl Renames {
                 replace,
                 wait: from.key() < to.key(),
                 resumed: false,
+                is_from_inodes_partition: entry.ino.partition() == self.rpc.partition(),
                 expiry: call.expiry.clone(),
             };
             self.intents.begin(
                 attempt.id(),
                 &Intent::Rename { from: from.clone(), install: install.clone() },
             )?;
-            match self
-                .offer(from, install)
-                .await
-                .inspect_err(|_| self.intents.defer(attempt.id()))?
-            {
+            match self.offer(from, install).await.inspect_err(|error| match error.is_expired() {
+                true => self.intents.defer_untried(attempt.id()),
+                false => self.intents.defer(attempt.id()),
+            })? {
                 Installed::Done | Installed::SameInode => return Ok(None),
                 Installed::Refused(refusal) => return Err(refusal),
                 Installed::Busy => drop(lock),
@@ -126,8 +126,16 @@ impl Renames {
     /// Offers an entry to its new owner, and settles the intent. The caller has locked `from`.
     async fn offer(&self, from: &Name, install: Install) -> Result<Installed> {
         let (op, settled) = (install.op, Intent::settled(install.attempt.id()));
+        let (ino, link) = (install.entry.ino, install.entry.as_link(install.name.directory));
+        let redoes_move = install.resumed && ino.partition() == self.rpc.partition();
         let installed = self.rpc.call(install.name.owner(self.rpc.placement()), install).await?;
         if let Installed::Done = installed {
+            if redoes_move {
+                self.namespace
+                    .inodes
+                    .change_link(ino, LinkChange::Move(link), Batch::default())
+                    .await?;
+            }
             self.entries.save(settled.save_reply(op, 0), from, None)?;
             self.entries.shards.announce_change(from.directory).await;
         } else {
@@ -146,7 +154,11 @@ impl Renames {
         };
         // An earlier copy of this call may still be at work, and must not be taken for a rival.
         let _copies = self.attempts.lock(call.attempt.id()).await;
-        let _lock = match self.entries.locks.try_lock(call.name.key()) {
+        let is_in_doubt = || !call.resumed && self.intents.has_untried(|name| *name == call.name);
+        if call.wait && is_in_doubt() {
+            self.intents.outwait(|name| *name == call.name).await?;
+        }
+        let _lock = match self.entries.locks.try_lock(call.name.key()).filter(|_| !is_in_doubt()) {
             Some(lock) => lock,
             None if call.wait => self.entries.locks.lock(call.name.key()).await,
             None if is_done()? => {
@@ -182,14 +194,15 @@ impl Renames {
         let Install { name, entry, .. } = install;
         self.namespace.check_settled(name)?;
         let mut batch = Batch::default();
-        let mut changes = vec![ChangeLink {
-            ino: entry.ino,
-            change: LinkChange::Move(entry.as_link(name.directory)),
-        }];
-        if let Some(old) = self.entries.get(Side::Own, name)? {
+        let moved =
+            if install.is_from_inodes_partition { LinkChange::MoveAway } else { LinkChange::Move };
+        let mut changes =
+            vec![ChangeLink { ino: entry.ino, change: moved(entry.as_link(name.directory)) }];
+        if let Some(old) = self.entries.get(name)? {
             ensure(install.replace, Errno::EEXIST)?;
             if old.ino == entry.ino {
-                return Ok(false);
+                // With the same link, this very rename has been committed.
+                return Ok(old.link == entry.link);
             }
             // A directory that an earlier attempt has removed still has to make way.
             ensure(!install.resumed || self.moves_of(&old).await?.is_none(), Errno::EEXIST)?;
@@ -232,7 +245,7 @@ impl Renames {
         let result = self.rpc.call(owner, rename).await;
         match &result {
             Err(error) if error.errno == Errno::EIO || error.is_expired() => self.intents.defer(id),
-            _ => self.metadata.commit(Intent::settled(id))?,
+            _ => self.metadata.commit(Batch { is_redone: true, ..Intent::settled(id) })?,
         }
         result
     }

@@ -1,7 +1,7 @@
 //! The records of settled names: those in a buffer that its source has no more say in.
 
 use mayfly_base::Result;
-use mayfly_storage::metadata::{Batch, MetadataStore, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, MetadataStore, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::api::{Imported, Name};
@@ -14,15 +14,15 @@ impl Record for Settled {
     const TABLE: Table = Table::Settled;
 }
 
-fn get(metadata: &MetadataStore, side: Side, name: &Name) -> Result<(Settled, bool)> {
+fn get(metadata: &MetadataStore, name: &Name) -> Result<(Settled, bool)> {
     let (directory, hash) = name.key();
-    let all: Settled = metadata.get(side, directory.0, hash)?.unwrap_or_default();
+    let all: Settled = metadata.get(directory.0, hash)?.unwrap_or_default();
     let has_name = all.0.iter().any(|(known, _)| *known == name.bytes);
     Ok((all, has_name))
 }
 
-pub(super) fn has(metadata: &MetadataStore, side: Side, name: &Name) -> Result<bool> {
-    Ok(get(metadata, side, name)?.1)
+pub(super) fn has(metadata: &MetadataStore, name: &Name) -> Result<bool> {
+    Ok(get(metadata, name)?.1)
 }
 
 /// Has `batch` settle a name, unless that is done.
@@ -32,7 +32,7 @@ pub(super) fn add(
     name: &Name,
     imported: Option<Imported>,
 ) -> Result<Batch> {
-    let (mut all, false) = get(metadata, Side::Own, name)? else { return Ok(batch) };
+    let (mut all, false) = get(metadata, name)? else { return Ok(batch) };
     all.0.push((name.bytes.clone(), imported));
     Ok(batch.put(name.directory.0, name.key().1, &all))
 }

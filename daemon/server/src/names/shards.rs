@@ -94,7 +94,8 @@ impl Shards {
 
     async fn tell_owner(&self, directory: Ino, is_import: bool) -> Result<()> {
         let before = self.with(directory, |shard| *shard);
-        if before.joined || is_import || !self.relay.try_join(directory).await {
+        if before.joined || is_import || !self.relay.try_join(directory, self.rpc.partition()).await
+        {
             self.rpc
                 .call(
                     directory.partition(),

@@ -1,5 +1,6 @@
-//! What a primary sends to its replica.
+//! What a primary sends to its followers.
 
+use mayfly_cluster::CopyId;
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::{Bulk, Call, Effect};
 use mayfly_storage::chunks::BlockRange;
@@ -10,8 +11,10 @@ use xxhash_rust::xxh3::Xxh3;
 
 /// The reply names the files whose blocks the replica could not store, or is `None` if it has
 /// refused the message.
-#[derive(Archive, Serialize, Deserialize, Default)]
+#[derive(Archive, Serialize, Deserialize, Clone, Default)]
 pub(super) struct Replicate {
+    /// A late message must not reach a later copy on the same node.
+    pub(super) copy: Option<CopyId>,
     pub(super) ranges: Vec<(BlockRange, Vec<u32>)>,
     pub(super) records: Vec<Change>,
     /// Without it, the replica refuses blocks that do not match their checksums. With it, it takes

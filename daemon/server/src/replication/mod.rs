@@ -1,12 +1,14 @@
 //! The second copy: with `--copies 2`, another node keeps a replica of a partition's records and blocks.
 //!
-//! Every change passes through the partition's primary, so there is nothing to agree on. The primary
-//! sends the current content of its backlog, and replies to its caller after that. The replica only
-//! answers reads, and only when the primary cannot, so the two cannot diverge.
+//! Every change passes through the partition's primary, which sends the current content of its backlog
+//! to its followers. Where the map can change, nothing that a primary has journalled shows outside
+//! before they have it. So a replica can take over as if the primary had only been killed.
 
+mod follower;
 mod message;
 mod primary;
-mod replica;
+mod room;
 
-pub(crate) use primary::Replicator;
-pub(crate) use replica::Replica;
+pub(crate) use follower::Follower;
+pub(crate) use primary::{Piece, Replicator};
+pub(crate) use room::{GetRoom, Room};

@@ -70,7 +70,7 @@ impl Buffers {
             is_buffer: true,
         };
         let rpc = &self.mount.rpc;
-        rpc.call_each(rpc.map().ranks(), spec.clone()).await?;
+        rpc.tell_members(spec.clone()).await?;
         match stat {
             Some(stat) => {
                 let stub = Stub { buffer: spec.id, path: Vec::new(), stat };
@@ -125,7 +125,7 @@ impl Buffers {
         if self.settings.is_rescue {
             // A stub that was renamed may have to be read. A node that is missing reads none.
             spec.address = DirAddress::of(source, options, &self.settings.secret).await?;
-            _ = self.mount.rpc.call_each(self.mount.rpc.map().ranks(), spec.clone()).await;
+            _ = self.mount.rpc.tell_members(spec.clone()).await;
         }
         self.drains.finish(path, source, options, Some(top_of(&spec)), progress).await
     }

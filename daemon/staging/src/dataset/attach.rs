@@ -129,7 +129,7 @@ impl Datasets {
             stat,
             is_buffer: false,
         };
-        self.mount.rpc.call_each(self.mount.rpc.map().ranks(), spec).await?;
+        self.mount.rpc.tell_members(spec).await?;
         let dataset = self.catalog.dataset(id)?;
         tokio::task::spawn_local(self.preloader.clone().run(dataset, self.settings.secret));
         Ok(())
@@ -176,8 +176,19 @@ impl Datasets {
         if self.catalog.dataset(spec.id).is_err() {
             self.add(spec, top);
         }
-        let specs = Vec::from_iter(self.catalog.attached.borrow().iter().map(|it| it.spec.clone()));
-        saved::store(&self.settings.scratch, SAVED_AS, &specs)
+        saved::store(&self.settings.scratch, SAVED_AS, &self.specs())
+    }
+
+    pub(crate) fn specs(&self) -> Vec<DatasetSpec> {
+        self.catalog.attached.borrow().iter().map(|it| it.spec.clone()).collect()
+    }
+
+    /// Attaches what other nodes have, and this one has missed.
+    pub(crate) fn catch_up(&self, specs: Vec<DatasetSpec>) -> Result<()> {
+        for spec in specs.into_iter().filter(|spec| self.catalog.dataset(spec.id).is_err()) {
+            self.add(spec, None);
+        }
+        saved::store(&self.settings.scratch, SAVED_AS, &self.specs())
     }
 
     fn add(&self, spec: DatasetSpec, top: Option<Dir>) {

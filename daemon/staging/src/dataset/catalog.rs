@@ -13,7 +13,7 @@ use mayfly_cluster::{Layout, in_dataset, next_dataset_id};
 use mayfly_protocol::{Errno, Ino, Kind, Partition};
 use mayfly_rpc::{Call, Router, Rpc};
 use mayfly_server::api::{Described, Name};
-use mayfly_storage::metadata::{Batch, MetadataStore, Side};
+use mayfly_storage::metadata::{Batch, MetadataStore};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::item::{Item, describe_at_source, described};
@@ -98,7 +98,7 @@ impl Catalog {
     ) -> Result<(Ino, Option<Item>)> {
         let mut ino = self.id(Ino(dataset.0 ^ version.unwrap_or(0)), path);
         loop {
-            match self.metadata.get::<Item>(Side::Own, ino.0, 0)? {
+            match self.metadata.get::<Item>(ino.0, 0)? {
                 Some(item)
                     if (item.dataset, &*item.path, item.version) != (dataset, path, version) =>
                 {
@@ -110,7 +110,7 @@ impl Catalog {
     }
 
     pub(super) fn item(&self, ino: Ino) -> Result<Item> {
-        Ok(self.metadata.get(Side::Own, ino.0, 0)?.ok_or(Errno::ESTALE)?)
+        Ok(self.metadata.get(ino.0, 0)?.ok_or(Errno::ESTALE)?)
     }
 
     /// Enters an item, unless its path is known already: the first description stands.

@@ -123,17 +123,18 @@ impl ChunkLoader {
     pub(crate) async fn fetch(&self, range: &BlockRange) -> Result<Bytes> {
         let (&BlockRange { ino, chunk, .. }, rpc) = (range, &self.catalog.rpc);
         let item = self.catalog.item(ino)?;
-        let owner = match self.store.datasets.has(ino, chunk) {
-            true => rpc.partition(),
-            false => self.catalog.chunk_owner(&item, chunk),
-        };
-        let copies = !rpc.is_local(owner) && item.is_opened_by_path() && chunk == 0;
+        let (owner, is_here) =
+            (self.catalog.chunk_owner(&item, chunk), self.store.datasets.has(ino, chunk));
+        let copies = !is_here && !rpc.is_local(owner) && item.is_opened_by_path() && chunk == 0;
         let blocks = if copies { 0..BLOCKS_PER_CHUNK } else { range.blocks.clone() };
         let path = || printable(&self.catalog.mount_path(&item));
         for purpose in [Purpose::ReadOrRefer, Purpose::Read, Purpose::Repair] {
             let call =
                 FetchFromSource { item: item.clone(), chunk, blocks: blocks.clone(), purpose };
-            let offer = self.catalog.ask_owner(owner, call.clone()).await?;
+            let offer = match is_here {
+                true => rpc.call(rpc.rank(), call.clone()).await??,
+                false => self.catalog.ask_owner(owner, call.clone()).await?,
+            };
             let to_relay = |generation| PassOnFromSource { call, generation };
             let Some(fetched) = accept_offer(rpc, owner, offer, to_relay).await else { continue };
             let fetched = fetched.unverified();
@@ -147,7 +148,7 @@ impl ChunkLoader {
                 }
                 Some(bytes) => return Ok(bytes),
                 None if purpose == Purpose::Read => {
-                    let node = rpc.map().primary(owner);
+                    let node = if is_here { rpc.rank() } else { rpc.map().primary(owner) };
                     tracing::warn!("{} has rotted on node {node}, and is loaded again", path())
                 }
                 None => {}

@@ -11,7 +11,7 @@ use mayfly_cluster::FIRST_NAME_HASH;
 use mayfly_protocol::{Errno, Ino, Kind};
 use mayfly_rpc::{Call, Router};
 use mayfly_server::api::Listed;
-use mayfly_storage::metadata::{Batch, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, Record, Table};
 use mayfly_vfs::Page;
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
@@ -93,7 +93,7 @@ impl Listings {
         item: &Item,
         number: u64,
     ) -> Result<SourcePage> {
-        if let Some(page) = self.catalog.metadata.get(Side::Own, directory.0, number)? {
+        if let Some(page) = self.catalog.metadata.get(directory.0, number)? {
             return Ok(page);
         }
         let page = self
@@ -180,8 +180,7 @@ impl Listings {
 
     async fn serve_page(self: &Rc<Self>, call: ListSource) -> Result<Result<SourcePage>> {
         let (directory, item) = self.catalog.adopt_item(call.item)?;
-        let stored =
-            || self.catalog.metadata.get::<SourcePage>(Side::Own, directory.0, call.number);
+        let stored = || self.catalog.metadata.get::<SourcePage>(directory.0, call.number);
         if let Some(page) = stored()? {
             return Ok(Ok(page));
         }

@@ -16,7 +16,7 @@ use mayfly_base::{KeyedLock, Result, assemble};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::{Call, Router};
-use mayfly_storage::metadata::{Batch, Record, Side, Table};
+use mayfly_storage::metadata::{Batch, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
@@ -80,7 +80,7 @@ impl SourceReader {
     pub(crate) async fn read(&self, ino: Ino, item: &Item, chunk: u64) -> Result<Bytes> {
         let dataset = self.catalog.dataset(item.dataset)?;
         let failure = |error| dataset.failure(&item.path, error);
-        let seen = self.catalog.metadata.get::<Seen>(Side::Own, ino.0, chunk)?;
+        let seen = self.catalog.metadata.get::<Seen>(ino.0, chunk)?;
         let passed = self.passed.borrow().get(&ino).copied();
         let known_ctime = passed.or(seen.as_ref().map(|seen| seen.ctime_ns));
         let mut ctime_ns = known_ctime.unwrap_or(item.stat.ctime_ns);
@@ -150,7 +150,7 @@ impl SourceReader {
         ctime_ns: i64,
         bytes: Bytes,
     ) -> Result<Bytes> {
-        let seen = self.catalog.metadata.get::<Seen>(Side::Own, ino.0, chunk)?;
+        let seen = self.catalog.metadata.get::<Seen>(ino.0, chunk)?;
         if item.stat.tag.is_some() || seen.as_ref().is_some_and(|seen| seen.ctime_ns == ctime_ns) {
             return Ok(bytes);
         }
@@ -174,10 +174,13 @@ impl SourceReader {
             return Ok(());
         }
         let chunks = 0..item.stat.size.div_ceil(CHUNK_BYTES);
-        let owners =
-            chunks.map(|chunk| catalog.chunk_owner(item, chunk)).chain([catalog.rpc.partition()]);
-        let owners: BTreeSet<_> = owners.collect();
-        catalog.rpc.call_each(owners, CompareSeen { item: item.clone(), ctime_ns }).await?;
+        let (rpc, map) = (&catalog.rpc, catalog.rpc.map());
+        let owners = chunks.map(|chunk| map.primary(catalog.chunk_owner(item, chunk)));
+        let ask = |rank| rpc.call_unless_lost(rank, CompareSeen { item: item.clone(), ctime_ns });
+        futures::future::try_join_all(
+            BTreeSet::from_iter(owners.chain([rpc.rank()])).into_iter().map(ask),
+        )
+        .await?;
         let mut passed = passed.borrow_mut();
         if passed.len() >= COMPARED_FILES_MAX {
             passed.clear();
@@ -201,8 +204,7 @@ impl SourceReader {
         };
         let mut from = 0;
         loop {
-            let page =
-                self.catalog.metadata.scan::<Seen>(Side::Own, ino.0, from, COMPARED_AT_ONCE)?;
+            let page = self.catalog.metadata.scan::<Seen>(ino.0, from, COMPARED_AT_ONCE)?;
             let Some((last, _)) = page.last() else { return Ok(()) };
             from = last + 1;
             let unconfirmed = page.iter().filter(|(_, seen)| seen.ctime_ns != ctime_ns);

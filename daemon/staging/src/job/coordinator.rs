@@ -96,7 +96,7 @@ impl Coordinator {
         }
         let (rpc, id) = (self.job.rpc.clone(), self.job.spec.id);
         // A daemon that misses this gives up by itself.
-        spawn_local(async move { _ = rpc.call_each(rpc.map().ranks(), EndJob(id)).await });
+        spawn_local(async move { _ = rpc.tell_members(EndJob(id)).await });
     }
 }
 
@@ -108,8 +108,6 @@ impl Drop for Coordinator {
 
 /// Runs `work` to its end, and `side` for no longer than that.
 pub(crate) async fn beside<T>(work: impl Future<Output = T>, side: impl Future) -> T {
-    tokio::select! {
-        result = work => result,
-        result = side.then(|_| std::future::pending()) => result,
+    tokio::select! { biased; result = work => result, result = side.then(|_| std::future::pending()) => result,
     }
 }

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use mayfly_base::{Error, KeyedLock, Result, assemble};
-use mayfly_protocol::Rank;
+use mayfly_cluster::ClusterMap;
+use mayfly_protocol::{Errno, Rank};
 use mayfly_rpc::{Call, Router, Rpc};
 use rkyv::{Archive, Deserialize, Serialize};
 use rustc_hash::FxHashMap;
@@ -87,6 +88,7 @@ impl Jobs {
         let jobs = Rc::new(assemble!(Jobs { rpc, settings, io; running }));
         router.add(&jobs, async |this, PollJob(id), _| Ok(this.poll(id)));
         router.add(&jobs, async |this, call, _| this.end(call).await);
+        rpc.roster().observe(&jobs, |this, old, new| this.follow(old, new));
         jobs
     }
 
@@ -104,6 +106,18 @@ impl Jobs {
         job.clone()
     }
 
+    /// Ends the jobs of a lost coordinator, and all if this node has been out.
+    fn follow(&self, old: &ClusterMap, new: &ClusterMap) {
+        let has_changed = |rank| old.tenure(rank) != new.tenure(rank);
+        let is_over = |_: &u64, job: &mut Rc<Job>| {
+            has_changed(job.spec.coordinator) || has_changed(self.rpc.rank())
+        };
+        for (_, job) in self.running.borrow_mut().extract_if(is_over) {
+            job.ended.set(true);
+            spawn_local(async move { job.end().await });
+        }
+    }
+
     /// An ended job is remembered until then too, so that late calls find it ended.
     async fn expire(self: Rc<Jobs>, job: Rc<Job>) {
         let timeout = (self.rpc.deadline() + poll_interval(&self.rpc)) * SILENT_DEADLINES;
@@ -111,7 +125,7 @@ impl Jobs {
         while job.polled.take() {
             sleep(timeout).await;
         }
-        self.running.borrow_mut().remove(&job.spec.id);
+        self.running.borrow_mut().retain(|_, other| !Rc::ptr_eq(other, &job));
         job.end().await;
     }
 
@@ -162,6 +176,12 @@ impl Job {
     /// Fails once the job has been cancelled.
     pub(crate) fn check(&self) -> Result<()> {
         if self.ended.get() { Err(Error::io("the transfer was cancelled")) } else { Ok(()) }
+    }
+
+    /// Comes before a change of names at a destination, where another node may have taken over.
+    pub(crate) async fn check_standing(&self) -> Result<()> {
+        self.rpc.confirm_standing().await.map_err(|error| Error::new(Errno::EAGAIN, error))?;
+        self.check()
     }
 
     /// The outcome for a name that did not arrive. Once the job is cancelled, that is the reason.

@@ -53,7 +53,7 @@ impl Mount {
                 let members = ListMembers { directory, first: Partition(0), limit: u16::MAX };
                 let partitions = match self.rpc.call(directory.partition(), members).await {
                     Err(error) if error.errno == Errno::EIO => {
-                        self.rpc.placement().partitions().collect()
+                        self.rpc.placement().name_partitions().collect()
                     }
                     partitions => partitions?,
                 };

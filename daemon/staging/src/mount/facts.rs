@@ -4,8 +4,7 @@ use futures::future::join_all;
 use mayfly_base::Result;
 use mayfly_base::clock::Stamp;
 use mayfly_cluster::in_dataset;
-use mayfly_protocol::Ino;
-use mayfly_protocol::Partition;
+use mayfly_protocol::{Ino, Partition};
 use mayfly_server::api::{Facts, FindWriters, GetFacts, Writer};
 use std::collections::BTreeMap;
 
@@ -46,9 +45,11 @@ impl Mount {
         answers
     }
 
-    /// Whether this daemon has been restarted since `time`, and so may have missed a writer's kill.
-    pub(crate) fn has_restarted_since(&self, time: Stamp) -> bool {
+    /// Whether a writer that was at work at `time` may have died with nobody left to tell.
+    pub(crate) fn may_have_missed_a_kill(&self, time: Stamp) -> bool {
         let uptime = self.rpc.started().elapsed().as_nanos() as u64;
+        let silence = time..time.saturating_add(2 * self.rpc.deadline().as_nanos() as u64);
         self.rpc.incarnation() > 1 && time < self.rpc.clock().now().saturating_sub(uptime)
+            || self.rpc.map().expulsions().any(|at| silence.contains(&at))
     }
 }

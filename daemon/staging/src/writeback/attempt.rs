@@ -39,6 +39,10 @@ impl Route {
         self.buffer.as_ref().map(|buffer| buffer.id)
     }
 
+    pub(crate) fn is_same(&self, other: &Route) -> bool {
+        (&self.path, &self.label) == (&other.path, &other.label)
+    }
+
     /// The same for every try at this transfer, over restarts too, and different in another job.
     pub(crate) fn tag(&self, store_id: u64) -> u64 {
         let parts = [&self.path, &[0, self.is_drain.into()][..], self.label.as_bytes()];

@@ -1,7 +1,8 @@
 //! Drains: a write-back that goes on in the background while the job runs.
 //!
 //! One daemon leads each drain. It sleeps until a change log signals, and then makes an attempt.
-//! The drain and its ledger survive a restart of that daemon.
+//! The drain and its ledger survive a restart of that daemon. Every node knows of every drain,
+//! and takes them over together with the first partition.
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
@@ -9,24 +10,22 @@ use std::time::Duration;
 
 use anyhow::Context;
 use mayfly_base::{Error, Result};
-use mayfly_protocol::Rank;
-use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_rpc::{Call, Router, Rpc, Target};
 use mayfly_server::ChangeSignal;
 use rkyv::{Archive, Deserialize, Serialize};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, SetOnce};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
 use super::attempt::{AttemptError, BufferTop, Mode, Route, Stats};
 use super::leader::{WriteBack, WriteBacks};
-use super::locality;
+use super::mirror::LEADER;
 use super::pressure::Pressure;
 use crate::job::{REPORT_INTERVAL, beside};
 use crate::location::{Location, Options};
 use crate::report::{DrainStatus, Outcome, Progress, Totals, shown};
 use crate::saved;
 
-const LEADER: Rank = Rank(0);
 const SAVED_AS: &str = "drains";
 /// Between a change and the attempt that takes it, so that related changes come along.
 const GATHERING_TIME: Duration = Duration::from_millis(300);
@@ -47,13 +46,20 @@ struct Drain {
     latest: RefCell<Outcome>,
     stopped: Cell<bool>,
     pressure: Pressure,
+    /// Set when another node has taken it over.
+    deposed: SetOnce<()>,
 }
 
-#[derive(Archive, Serialize, Deserialize)]
-struct SavedDrain {
+#[derive(Clone, Archive, Serialize, Deserialize)]
+pub(crate) struct KnownDrain {
     route: Route,
     drained: Totals,
     stopped: bool,
+}
+
+/// From the leader to every node.
+impl Call for KnownDrain {
+    type Reply = ();
 }
 
 #[derive(Archive, Serialize, Deserialize)]
@@ -75,6 +81,8 @@ impl Call for WaitForDrains {
 struct FinishDrain {
     route: Route,
     timeout_ms: Option<u64>,
+    /// The leader is down, so the node that is asked does it.
+    is_stand_in: bool,
 }
 
 impl Call for FinishDrain {
@@ -101,6 +109,7 @@ pub(crate) struct Drains {
     write_backs: WriteBacks,
     changes: ChangeSignal,
     router: Weak<Router>,
+    known: RefCell<Vec<KnownDrain>>,
     /// Those that this daemon leads.
     led: RefCell<Vec<Rc<Drain>>>,
 }
@@ -111,15 +120,54 @@ impl Drains {
         router: &Rc<Router>,
         write_backs: &WriteBacks,
         changes: ChangeSignal,
-    ) -> Rc<Drains> {
-        let (write_backs, led) = (write_backs.clone(), RefCell::default());
-        let this = Rc::new(Drains { write_backs, changes, router: Rc::downgrade(router), led });
-        router.add(&this, async |this, call, _| this.serve_start(call).await);
-        router.add(&this, async |this, call, _| this.serve_wait(call).await);
-        router.add(&this, async |this, call, _| this.serve_finish(call).await);
+    ) -> Result<Rc<Drains>> {
+        let (known, router_ref) =
+            (saved::load(&write_backs.settings.scratch, SAVED_AS)?, Rc::downgrade(router));
+        let this = Rc::new(Drains {
+            write_backs: write_backs.clone(),
+            changes,
+            router: router_ref,
+            known: RefCell::default(),
+            led: RefCell::default(),
+        });
+        router.add(&this, async |this, call, _| this.as_leader(this.serve_start(call)).await);
+        router.add(&this, async |this, call, _| this.as_leader(this.serve_wait(call)).await);
+        router.add(&this, async |this, call: FinishDrain, _| match call.is_stand_in {
+            true => this.serve_finish(call).await,
+            false => this.as_leader(this.serve_finish(call)).await,
+        });
         router.add(&this, async |this, call, _| this.serve_poll(call).await);
         router.add(&this, async |this, MakeSpace, _| Ok(this.serve_make_space().await));
-        this
+        router.add(&this, async |this, drain, _| this.catch_up(vec![drain]));
+        this.rpc().roster().observe(&this, |this, old, new| {
+            if old.copies_of(LEADER).primary != new.copies_of(LEADER).primary {
+                this.led.take().iter().for_each(|drain| _ = drain.deposed.set(()));
+                this.lead_all();
+            }
+        });
+        known.into_iter().for_each(|drain| this.note(drain));
+        this.lead_all();
+        Ok(this)
+    }
+
+    pub(crate) fn known(&self) -> Vec<KnownDrain> {
+        self.known.borrow().clone()
+    }
+
+    /// Takes in drains that another node knows of.
+    pub(crate) fn catch_up(self: &Rc<Self>, drains: Vec<KnownDrain>) -> Result<()> {
+        drains.into_iter().for_each(|drain| self.note(drain));
+        self.lead_all();
+        self.save()
+    }
+
+    fn note(&self, drain: KnownDrain) {
+        self.write_backs.mount.vfs.names.local_paths.add(drain.route.path.clone());
+        let mut known = self.known.borrow_mut();
+        match known.iter_mut().find(|it| it.route.is_same(&drain.route)) {
+            Some(known) => known.stopped |= drain.stopped,
+            None => known.push(drain),
+        }
     }
 
     fn rpc(&self) -> &Rpc {
@@ -156,24 +204,28 @@ impl Drains {
         let route = (self.write_backs.route(path, destination, options, true, buffer).await)
             .with_context(|| format!("cannot write to {destination}"))?;
         let (rpc, timeout_ms) = (self.rpc(), options.timeout.map(|it| it.as_millis() as u64));
-        let finish_on = async |rank: Rank| {
+        let finish_on = async |target: Target| {
             let follow = async {
                 loop {
                     sleep(REPORT_INTERVAL).await;
-                    if let Ok(Some(latest)) = rpc.call(rank, PollDrain(route.clone())).await {
+                    if let Ok(Some(latest)) = rpc.call(target, PollDrain(route.clone())).await {
                         progress(&latest);
                     }
                 }
             };
-            beside(rpc.call(rank, FinishDrain { route: route.clone(), timeout_ms }), follow).await
+            let call = FinishDrain {
+                route: route.clone(),
+                timeout_ms,
+                is_stand_in: target != LEADER.into(),
+            };
+            beside(rpc.call(target, call), follow).await
         };
-        match finish_on(LEADER).await {
+        match finish_on(LEADER.into()).await {
             Ok(outcome) => Ok(outcome),
-            // Without the leader's ledger, only the renames and deletions since its last attempt
-            // are not followed.
+            // With one copy, renames and deletions since the leader's last attempt are not followed.
             Err(error) => {
                 tracing::warn!("cannot stop the drain to {destination}: {error}");
-                Ok(finish_on(rpc.rank()).await?)
+                Ok(finish_on(rpc.rank().into()).await?)
             }
         }
     }
@@ -185,20 +237,41 @@ impl Drains {
 
 /// The leader's side.
 impl Drains {
-    pub(crate) fn resume(self: &Rc<Self>) -> Result<()> {
-        let drains = saved::load(&self.write_backs.settings.scratch, SAVED_AS)?;
-        for SavedDrain { route, drained, stopped } in drains {
+    fn is_leader(&self) -> bool {
+        self.rpc().is_local(LEADER) && self.rpc().roster().has_own_rank() != Some(false)
+    }
+
+    /// Does `work` for as long as this node is the leader.
+    async fn as_leader<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+        biased;
+        () = self.rpc().roster().wait_until(|_| !self.is_leader()) => Err(Error::moved()),
+        result = Box::pin(work) => result,
+        }
+    }
+
+    /// Nothing reaches a destination in a rescue that has not been asked for again.
+    fn lead_all(self: &Rc<Self>) {
+        let drains = self
+            .known()
+            .into_iter()
+            .filter(|_| self.is_leader() && !self.write_backs.settings.is_rescue);
+        for KnownDrain { route, drained, stopped } in
+            drains.filter(|it| self.find(&it.route).is_none())
+        {
             self.lead(route, stopped).stats.published.set(drained);
         }
-        Ok(())
     }
 
     async fn serve_start(self: &Rc<Self>, StartDrain(route): StartDrain) -> Result<()> {
-        if self.find(&route).is_none() {
-            let drain = self.lead(route, false);
-            locality::announce(self.rpc(), &drain.route.path).await;
+        let drain = KnownDrain { route, drained: Totals::default(), stopped: false };
+        self.catch_up(vec![drain.clone()])?;
+        if let Err(error) = self.rpc().tell_members(drain).await {
+            tracing::warn!(
+                "a node has not heard of the drain, and spreads the files that it writes: {error}"
+            );
         }
-        self.save()
+        Ok(())
     }
 
     async fn serve_wait(&self, _: WaitForDrains) -> Result<Outcome> {
@@ -215,8 +288,14 @@ impl Drains {
     async fn serve_finish(self: &Rc<Self>, call: FinishDrain) -> Result<Outcome> {
         let drain = self.find(&call.route).unwrap_or_else(|| self.lead(call.route.clone(), true));
         drain.stopped.set(true);
+        let stopped =
+            KnownDrain { route: call.route.clone(), drained: Totals::default(), stopped: true };
         // With scratch full the results must still get out.
-        _ = self.save();
+        _ = self.catch_up(vec![stopped.clone()]);
+        if self.rpc().roster().has_failover() {
+            let rpc = self.write_backs.mount.rpc.clone();
+            spawn_local(async move { _ = rpc.tell_members(stopped).await });
+        }
         // It may have newer keys.
         drain.write_back.lock().await.route = call.route;
         Ok(self.settle(&drain, Mode::Last, call.timeout_ms.map(Duration::from_millis)).await)
@@ -242,21 +321,16 @@ impl Drains {
     }
 
     fn find(&self, route: &Route) -> Option<Rc<Drain>> {
-        let drains = self.led.borrow();
-        drains
-            .iter()
-            .find(|it| it.route.path == route.path && it.route.label == route.label)
-            .cloned()
+        self.led.borrow().iter().find(|it| it.route.is_same(route)).cloned()
     }
 
     fn save(&self) -> Result<()> {
-        let describe = |drain: &Rc<Drain>| SavedDrain {
-            route: drain.route.clone(),
-            drained: drain.stats.published.get(),
-            stopped: drain.stopped.get(),
-        };
-        let drains = Vec::from_iter(self.led.borrow().iter().map(describe));
-        saved::store(&self.write_backs.settings.scratch, SAVED_AS, &drains)
+        let mut known = self.known();
+        for known in &mut known {
+            known.drained =
+                self.find(&known.route).map(|it| it.stats.published.get()).unwrap_or_default();
+        }
+        saved::store(&self.write_backs.settings.scratch, SAVED_AS, &known)
     }
 
     fn lead(self: &Rc<Self>, route: Route, stopped: bool) -> Rc<Drain> {
@@ -268,9 +342,14 @@ impl Drains {
             latest: RefCell::default(),
             stopped: stopped.into(),
             pressure: Pressure::default(),
+            deposed: SetOnce::new(),
         });
         self.led.borrow_mut().push(drain.clone());
-        spawn_local(self.clone().run(drain.clone()));
+        let (this, led) = (self.clone(), drain.clone());
+        spawn_local(async move {
+            beside(led.deposed.wait(), this.run(led.clone())).await;
+            led.write_back.lock().await.close();
+        });
         drain
     }
 

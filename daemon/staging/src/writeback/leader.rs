@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use mayfly_base::clock::Stamp;
 use mayfly_base::{Error, Result};
+use mayfly_protocol::Errno;
 use mayfly_server::api::Settle;
 use tokio::time::{Instant, sleep};
 
@@ -13,6 +14,7 @@ use super::destination::{Destination, Opener};
 use super::eviction;
 use super::ledger::{DIRS, Ledger, STEPS};
 use super::manifest::Manifest;
+use super::mirror::{LEADER, Mirror};
 use super::names::WAITING;
 use super::phases::{
     Copier, Cut, Examiner, Findings, Finisher, Holds, OpenFiles, Publisher, Remover, Tracker,
@@ -60,20 +62,24 @@ impl WriteBacks {
 
     /// Takes up the ledger that an earlier run of the daemon has saved for this route, if any.
     pub(super) fn open(&self, route: Route) -> WriteBack {
-        let Settings { ref scratch, secret, store_id, .. } = *self.settings;
-        let tag = route.tag(store_id);
-        let file = scratch.join(format!("ledger-{tag:016x}"));
+        let (Settings { scratch, secret, store_id, .. }, rpc) = (&*self.settings, &self.mount.rpc);
+        // A node that leads a drain for the second time starts afresh.
+        let term = rpc.map().copies_of(LEADER).primary.id.0 * u32::from(route.is_drain);
+        let (tag, has_mirror) =
+            (route.tag(store_id ^ u64::from(term)), route.is_drain && rpc.map().has_replicas());
+        let (file, memory_bytes) =
+            (scratch.join(format!("ledger-{tag:016x}")), self.memory_bytes / MEMORY_SHARE);
         WriteBack {
             mount: self.mount.clone(),
             settings: self.settings.clone(),
             default_timeout: self.mount.rpc.deadline() * TIMEOUT_IN_DEADLINES,
             tracker: Tracker::new(self.mount.clone(), &route),
-            ledger: Ledger::open(
-                file,
-                (self.memory_bytes / MEMORY_SHARE) as usize,
-                route.path.clone(),
-            ),
-            opener: Opener::new(self.jobs.clone(), secret, tag),
+            ledger: Ledger {
+                has_mirror,
+                ..Ledger::open(file, memory_bytes as usize, route.path.clone())
+            },
+            mirror: has_mirror.then(|| Mirror::new(rpc, &route, tag)),
+            opener: Opener::new(self.jobs.clone(), *secret, tag),
             route,
             manifest: None,
             stats: Rc::default(),
@@ -98,6 +104,7 @@ pub(super) struct WriteBack {
     pub default_timeout: Duration,
     tracker: Tracker,
     opener: Opener,
+    mirror: Option<Mirror>,
     holds: Holds,
     /// What the latest attempt has left to do: a file is copied, and then gets its name.
     steps_left: u64,
@@ -165,8 +172,39 @@ impl WriteBack {
 
     /// Returns whether there is more to look at without any signal from the change logs.
     pub(crate) async fn attempt(&mut self, mode: Mode) -> Result<bool, AttemptError> {
+        match self.take_over(mode).await {
+            // The results must get out with whatever nodes are left.
+            Err(_) if mode == Mode::Last => self.mirror = None,
+            taken => taken.map_err(|error| Error::new(Errno::EAGAIN, error))?,
+        }
+        let attempt = Box::pin(self.take_phases(mode)).await;
+        if let Some(mirror) = self.mirror.as_mut().filter(|_| mode != Mode::Last) {
+            // The next attempt sends what is left.
+            _ = mirror.save(&mut self.ledger, self.stats.published.get()).await;
+        }
+        attempt
+    }
+
+    /// Goes on from earlier leaders of a drain, and lets later ones know of this one.
+    async fn take_over(&mut self, mode: Mode) -> Result<()> {
+        let Some(mirror) = &mut self.mirror else { return Ok(()) };
+        if let Some(header) = mirror.restore(&mut self.ledger).await? {
+            self.opener.succeed(&header.tags);
+            self.stats.published.update(|own| if own.files > 0 { own } else { header.published });
+        }
+        match mirror.is_signed() || mode == Mode::Last {
+            true => Ok(()),
+            false => mirror.save(&mut self.ledger, self.stats.published.get()).await,
+        }
+    }
+
+    async fn take_phases(&mut self, mode: Mode) -> Result<bool, AttemptError> {
         self.holds.reconsider_companions(&mut self.ledger)?;
-        let cut = self.tracker.advance(&mut self.ledger).await?;
+        let mut cut = self.tracker.advance(&mut self.ledger).await?;
+        if self.mount.rpc.is_salvaging() && cut.missing.is_complete() {
+            cut.missing =
+                Outcome::refused("too few nodes answer to be sure that these files are the latest");
+        }
         self.ledger.top.clone_from(&cut.top);
         let top = self.ledger.row(b"")?;
         if let Some(BufferTop { name, .. }) = &self.route.buffer
@@ -338,7 +376,7 @@ impl WriteBack {
     }
 
     /// Frees the ledger's space in scratch.
-    pub(super) fn close(self) {
+    pub(super) fn close(&self) {
         self.ledger.tables.remove();
     }
 }

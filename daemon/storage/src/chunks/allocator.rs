@@ -3,12 +3,12 @@
 use std::rc::Rc;
 
 use mayfly_base::Result;
-use mayfly_protocol::Ino;
+use mayfly_protocol::{Ino, Partition};
 
 use super::client::ClientSlot;
 use super::dataset::DatasetChunks;
+use super::drives::Place;
 use super::space::Space;
-use crate::metadata::Side;
 
 #[derive(Clone)]
 pub(super) struct Allocator {
@@ -27,7 +27,7 @@ impl Allocator {
     }
 
     /// Evicts until `bytes` more fit into a file, and says whether they do.
-    pub(super) fn make_space(&self, file: (Side, Ino), bytes: u64) -> bool {
+    pub(super) fn make_space(&self, file: (Place, Ino), bytes: u64) -> bool {
         self.space.make(file, bytes, |helps| {
             self.datasets.trim(helps)
                 || self.client.get().evict_cached(helps)
@@ -35,10 +35,16 @@ impl Allocator {
         })
     }
 
-    /// As [`Allocator::make_space`], for blocks that this node is to own.
-    pub(super) fn make_space_to_own(&self, ino: Ino, bytes: u64) -> Result<()> {
-        let is_in_pool = self.space.stored(Side::Own).get() + bytes <= self.space.pool_bytes();
-        if bytes == 0 || (is_in_pool && self.make_space((Side::Own, ino), bytes)) {
+    /// As [`Allocator::make_space`], for blocks of a partition that this node is the primary of.
+    pub(super) fn make_space_to_own(
+        &self,
+        partition: Partition,
+        file: (Place, Ino),
+        bytes: u64,
+    ) -> Result<()> {
+        if bytes == 0
+            || (bytes <= self.space.unused_bytes(partition) && self.make_space(file, bytes))
+        {
             Ok(())
         } else {
             Err(self.space.full("is full"))

@@ -16,13 +16,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::allocator::Allocator;
 use super::dataset::DatasetChunks;
+use super::drives::Place;
 use super::extent::Extent;
 use super::files::{BackingFiles, FileLock};
-use super::stored::StoredChunks;
+use super::native::NativeChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet};
 use crate::device::Operation;
-use crate::metadata::Side;
 
 /// The clock may name this many files in vain, beyond one for each that has blocks.
 const STALE_MAX: usize = 256;
@@ -30,7 +30,7 @@ const STALE_MAX: usize = 256;
 pub struct CachedBlocks {
     files: Rc<BackingFiles>,
     allocator: Allocator,
-    stored: Rc<StoredChunks>,
+    native: Rc<NativeChunks>,
     datasets: Rc<DatasetChunks>,
     /// No file is here with no chunk.
     by_file: RefCell<FxHashMap<Ino, BTreeMap<u64, Chunk>>>,
@@ -49,7 +49,7 @@ impl CachedBlocks {
     pub(super) fn new(
         files: &Rc<BackingFiles>,
         allocator: &Allocator,
-        stored: &Rc<StoredChunks>,
+        native: &Rc<NativeChunks>,
         datasets: &Rc<DatasetChunks>,
     ) -> CachedBlocks {
         let (files, allocator, (by_file, clock)) =
@@ -57,7 +57,7 @@ impl CachedBlocks {
         CachedBlocks {
             files,
             allocator,
-            stored: stored.clone(),
+            native: native.clone(),
             datasets: datasets.clone(),
             by_file,
             clock,
@@ -104,7 +104,7 @@ impl CachedBlocks {
     /// Takes space for some blocks, which may evict others of the same file.
     pub fn reserve(&self, ino: Ino, chunk: u64, blocks: BlockSet) -> Result<()> {
         let added = || blocks.without(self.chunk(ino, chunk).unwrap_or_default().occupied).bytes();
-        if added() > 0 && !self.allocator.make_space((Side::Own, ino), added()) {
+        if added() > 0 && !self.allocator.make_space((Place::Backing, ino), added()) {
             return Err(self.allocator.space.full("has no room for a copy of the file"));
         }
         self.allocator.space.cached.add(added());
@@ -213,14 +213,14 @@ impl CachedBlocks {
         if self.stores_any(ino).unwrap_or(true) {
             return self.evict(ino, self.chunks(ino, usize::MAX, |_| true));
         }
-        self.files.remove(Side::Own, ino);
+        self.files.remove(Place::Backing, ino);
         self.forget(ino, 0..u64::MAX);
     }
 
     /// As [`CachedBlocks::release`], after a kill, when it is not known what was cached.
     pub fn release_unknown(&self, ino: Ino) -> Result<()> {
         if !self.stores_any(ino)? {
-            self.files.remove(Side::Own, ino);
+            self.files.remove(Place::Backing, ino);
             return Ok(());
         }
         self.punch(ino, 0..self.files.open(ino)?.length()?.div_ceil(CHUNK_BYTES))
@@ -243,17 +243,17 @@ impl CachedBlocks {
 
     fn stores_any(&self, ino: Ino) -> Result<bool> {
         Ok(self.files.arriving(ino).is_some()
-            || self.stored.has_any(Side::Own, ino)?
+            || self.native.has_any(ino)?
             || self.datasets.has_any(ino)?)
     }
 
     /// Spares the chunks that are stored here.
     fn punch(&self, ino: Ino, chunks: impl IntoIterator<Item = u64>) -> Result<()> {
         for chunk in chunks {
-            if self.stored.data(Side::Own, ino, chunk)?.is_empty()
+            if self.native.checksums(ino, chunk)?.is_empty()
                 && !self.datasets.has(ino, chunk)
                 && self.files.arriving(ino) != Some(chunk)
-                && let Some(file) = self.files.find(Side::Own, ino)?
+                && let Some(file) = self.files.find(Place::Backing, ino)?
             {
                 file.punch(BlockRange::whole(ino, chunk).bytes())?;
             }

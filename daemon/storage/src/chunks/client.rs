@@ -36,7 +36,7 @@ pub trait ChunkClient {
         false
     }
 
-    /// A dataset's chunk is to leave its backing file, alone or with the `whole` file. Returns
+    /// A dataset's chunk, or one that has moved to another node, is to leave its backing file, alone or with the `whole` file. Returns
     /// false if it is needed where it is.
     fn release_chunk(&self, _ino: Ino, _chunk: u64, _whole: bool) -> bool {
         true

@@ -13,11 +13,12 @@ use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::client::{ClientSlot, Helps};
+use super::drives::Place;
 use super::files::BackingFiles;
 use super::space::{Space, Usage};
 use super::sums::{BlockRange, Checksummed, Sums};
 use crate::device::Operation;
-use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Side, Table};
+use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Table};
 
 /// Datasets leave one part in this many of the capacity to the cache of other nodes' blocks.
 const CACHE_SHARE: u64 = 8;
@@ -35,11 +36,6 @@ pub enum Holding {
 
 impl Holding {
     pub const ALL: [Holding; 2] = [Holding::Owned, Holding::Copied];
-
-    /// The two kinds of record are kept apart, so that eviction finds copies at once.
-    fn side(self) -> Side {
-        if self == Holding::Owned { Side::Own } else { Side::Replica }
-    }
 }
 
 #[derive(Archive, Serialize, Deserialize)]
@@ -60,7 +56,8 @@ impl Kept {
 }
 
 pub struct DatasetChunks {
-    metadata: Rc<MetadataStore>,
+    /// By [`Holding`].
+    records: [Rc<MetadataStore>; 2],
     files: Rc<BackingFiles>,
     space: Rc<Space>,
     client: ClientSlot,
@@ -77,14 +74,14 @@ impl DatasetChunks {
     ) -> Result<DatasetChunks> {
         let (files, space, client) = (files.clone(), space.clone(), client.clone());
         let chunks = DatasetChunks {
-            metadata: metadata.clone(),
+            records: [metadata.clone(), Rc::new(metadata.of_copied_datasets())],
             files,
             space,
             client,
             kept_bytes: Default::default(),
         };
         for holding in Holding::ALL {
-            metadata.visit(holding.side(), (0, 0), |_, kept: Kept| {
+            chunks.records[holding as usize].visit((0, 0), |_, kept: Kept| {
                 chunks.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
                 true
             })?;
@@ -97,7 +94,7 @@ impl DatasetChunks {
     }
 
     fn get(&self, ino: Ino, chunk: u64) -> Result<Option<Kept>> {
-        let get = |holding: Holding| self.metadata.get(holding.side(), ino.0, chunk).transpose();
+        let get = |holding: Holding| self.records[holding as usize].get(ino.0, chunk).transpose();
         Holding::ALL.into_iter().find_map(get).transpose()
     }
 
@@ -112,14 +109,14 @@ impl DatasetChunks {
 
     pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
         let any = |holding: Holding| {
-            self.metadata.scan::<Kept>(holding.side(), ino.0, 0, 1).map(|found| !found.is_empty())
+            self.records[holding as usize].scan::<Kept>(ino.0, 0, 1).map(|found| !found.is_empty())
         };
         Ok(any(Holding::Owned)? || any(Holding::Copied)?)
     }
 
     /// Up to `limit` chunks from `from` on.
     pub fn page(&self, holding: Holding, from: Position, limit: usize) -> Result<Page<BlockRange>> {
-        let (records, next) = self.metadata.page::<Kept>(holding.side(), from, limit)?;
+        let (records, next) = self.records[holding as usize].page::<Kept>(from, limit)?;
         Ok((
             records.iter().map(|(key, _)| BlockRange::whole(Ino(key.major), key.minor)).collect(),
             next,
@@ -129,10 +126,11 @@ impl DatasetChunks {
     /// Blocks of a chunk, if it is kept. Their verification is left to whoever uses them.
     pub async fn read(&self, range: &BlockRange) -> Result<Option<Checksummed>> {
         range.check()?;
-        let _lock = self.files.share(Side::Own, range.ino).await;
+        let _lock = self.files.share(Place::Backing, range.ino).await;
         let Some(kept) = self.get(range.ino, range.chunk)? else { return Ok(None) };
         let sums = kept.sums.of(&range.blocks);
-        let bytes = self.files.read(Side::Own, range.ino, range.first_bytes(sums.len())).await?;
+        let bytes =
+            self.files.read(Place::Backing, range.ino, range.first_bytes(sums.len())).await?;
         // Eviction waits for no reader.
         Ok(self.has(range.ino, range.chunk).then_some(Checksummed { sums, bytes }))
     }
@@ -159,7 +157,7 @@ impl DatasetChunks {
                 return false;
             }
         }
-        self.space.make((Side::Own, ino), bytes, |helps| {
+        self.space.make((Place::Backing, ino), bytes, |helps| {
             self.client.get().evict_cached(helps) || displace(helps)
         })
     }
@@ -179,7 +177,7 @@ impl DatasetChunks {
         let Checksummed { sums, bytes } = content;
         let start = chunk * CHUNK_BYTES;
         let bytes = bytes.slice(..bytes.len().min(size.saturating_sub(start) as usize));
-        let lock = self.files.lock(Side::Own, ino).await;
+        let lock = self.files.lock(Place::Backing, ino).await;
         let (length, write) = (bytes.len() as u64, vec![Operation::Write(start, bytes)]);
         if self.has(ino, chunk) {
             return self.files.bring_in(&lock, chunk, write).await.map(|()| true);
@@ -188,9 +186,9 @@ impl DatasetChunks {
         }
         let kept = Kept { sums: Sums(sums), whole: size <= CHUNK_BYTES };
         self.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
-        let record = Batch::default().set(holding.side(), ino.0, chunk, Some(&kept));
+        let record = Batch::default().set(ino.0, chunk, Some(&kept));
         let written = self.files.bring_in(&lock, chunk, write).await;
-        if let Err(error) = written.and_then(|()| self.metadata.commit(record)) {
+        if let Err(error) = written.and_then(|()| self.records[holding as usize].commit(record)) {
             self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
             return Err(error);
         }
@@ -213,7 +211,7 @@ impl DatasetChunks {
     fn evict_one(&self, holding: Holding, helps: Helps) -> bool {
         let (mut from, client) = ((0, 0), self.client.get());
         for _ in 0..EVICTION_ROUNDS_MAX {
-            let Ok((candidates, _)) = self.metadata.page::<Kept>(holding.side(), from, CANDIDATES)
+            let Ok((candidates, _)) = self.records[holding as usize].page::<Kept>(from, CANDIDATES)
             else {
                 break;
             };
@@ -236,11 +234,11 @@ impl DatasetChunks {
 
     fn discard(&self, holding: Holding, ino: Ino, chunk: u64, kept: &Kept) -> Result<()> {
         self.files.remove_placeholder(Placeholder::WholeFile, ino);
-        self.metadata.commit(Batch::default().set::<Kept>(holding.side(), ino.0, chunk, None))?;
+        self.records[holding as usize].commit(Batch::default().set::<Kept>(ino.0, chunk, None))?;
         self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
         // Programs may have a whole file open unbeknown to the daemon, so it is never punched.
         if kept.whole {
-            self.files.remove(Side::Own, ino);
+            self.files.remove(Place::Backing, ino);
             return Ok(());
         }
         Ok(self.files.open(ino)?.punch(BlockRange::whole(ino, chunk).bytes())?)

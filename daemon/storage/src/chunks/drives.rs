@@ -13,13 +13,15 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use mayfly_base::{Counter, Error, Result};
+use mayfly_cluster::CopyId;
+use mayfly_protocol::Ino;
+use mayfly_protocol::layout::Placeholder;
 
 use crate::device::{BackingFile, Device, DiskUsage, Operation};
-use crate::metadata::Side;
 
 /// In the first device's directory: its entry `1` leads to the second device, and so on.
 pub const DEVICES_DIR: &str = "devices";
-/// On each device, by [`Side`].
+/// On each device, by [`Place::dir`].
 pub(super) const FILE_DIRS: [&str; 2] = ["backing", "replica"];
 
 /// Data never takes the last of a disk: the journal and the database need it, even to delete.
@@ -28,6 +30,31 @@ const RESERVE_BYTES_MAX: u64 = 128 << 20;
 const CHECK_BYTES: u64 = 16 << 20;
 /// A device gets no new files while another has this many times its free space.
 const IMBALANCE_MAX: u64 = 4;
+
+/// Which of its files on a node a part of an inode's bytes lies in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    /// The one that programs use.
+    Backing,
+    /// One that only a copy of a partition uses.
+    Copy(CopyId),
+}
+
+impl Place {
+    pub(super) fn dir(self) -> usize {
+        usize::from(self != Place::Backing)
+    }
+
+    pub(super) fn name(self, ino: Ino) -> Vec<u8> {
+        let mut name = Placeholder::BackingFile.name(ino).to_vec();
+        name.extend(self.suffix().bytes());
+        name
+    }
+
+    pub(super) fn suffix(self) -> String {
+        if let Place::Copy(CopyId(id)) = self { format!(".{id}") } else { String::new() }
+    }
+}
 
 /// Whoever can remove what earlier jobs have left on a disk.
 pub trait Reclaimer {
@@ -51,7 +78,7 @@ pub struct DriveReport {
 
 pub struct Drive {
     device: Rc<dyn Device>,
-    /// By [`Side`]. `None` for a device that was gone at the start.
+    /// By [`Place::dir`]. `None` for a device that was gone at the start.
     dirs: Option<[File; 2]>,
     /// Devices on one file system share their space.
     file_system: u64,
@@ -101,8 +128,8 @@ impl Drive {
         self.device.dir()
     }
 
-    pub(super) fn dir(&self, side: Side) -> nix::Result<&File> {
-        self.dirs.as_ref().map(|dirs| &dirs[side as usize]).ok_or(nix::Error::EIO)
+    pub(super) fn dir(&self, place: Place) -> nix::Result<&File> {
+        self.dirs.as_ref().map(|dirs| &dirs[place.dir()]).ok_or(nix::Error::EIO)
     }
 
     pub fn set_reclaimer(&self, reclaimer: impl Reclaimer + 'static) {

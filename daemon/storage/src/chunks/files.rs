@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::{KeyGuard, KeyedLock, Result};
+use mayfly_base::{Error, KeyGuard, KeyedLock, Result};
+use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
@@ -23,24 +24,23 @@ use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
 use rustc_hash::FxHashMap;
 
 use super::client::ClientSlot;
-use super::drives::{DEVICES_DIR, Drive, Drives, FILE_DIRS, Length};
+use super::drives::{DEVICES_DIR, Drive, Drives, FILE_DIRS, Length, Place};
 use super::twin::{Twin, Twins};
-use crate::blocks::place;
+use crate::blocks;
 use crate::device::{BackingFile, Operation};
-use crate::metadata::Side;
 
-pub type FileLock = KeyGuard<(Side, Ino)>;
+pub type FileLock = KeyGuard<(Place, Ino)>;
 
 pub struct BackingFiles {
     drives: Rc<Drives>,
     path: PathBuf,
-    /// Those of the first drive, by [`Side`].
+    /// Those of the first drive, by [`Place::dir`].
     dirs: [File; 2],
     open: RefCell<OpenFiles>,
     open_max: usize,
     pub(super) twins: Twins,
     client: ClientSlot,
-    locks: KeyedLock<(Side, Ino)>,
+    locks: KeyedLock<(Place, Ino)>,
     /// The chunk that a file's lock holder is writing, and that no record shows yet.
     arriving: RefCell<FxHashMap<Ino, u64>>,
 }
@@ -48,8 +48,8 @@ pub struct BackingFiles {
 #[derive(Default)]
 struct OpenFiles {
     /// Each with its drive.
-    files: FxHashMap<(Side, Ino), (BackingFile, usize)>,
-    order: VecDeque<(Side, Ino)>,
+    files: FxHashMap<(Place, Ino), (BackingFile, usize)>,
+    order: VecDeque<(Place, Ino)>,
 }
 
 impl BackingFiles {
@@ -59,7 +59,8 @@ impl BackingFiles {
         client: &ClientSlot,
     ) -> Result<BackingFiles> {
         let first = &drives.all[0];
-        let dirs = [first.dir(Side::Own)?.try_clone()?, first.dir(Side::Replica)?.try_clone()?];
+        let open = |place| Ok::<_, Error>(first.dir(place)?.try_clone()?);
+        let dirs = [open(Place::Backing)?, open(Place::Copy(CopyId(0)))?];
         let (path, twins) = (first.path().join(FILE_DIRS[0]), Twins::load(first.path())?);
         let (drives, client, (open, locks, arriving)) =
             (drives.clone(), client.clone(), Default::default());
@@ -73,48 +74,48 @@ impl BackingFiles {
 
     /// The backing file that programs use, which is created if need be.
     pub fn open(&self, ino: Ino) -> Result<BackingFile> {
-        self.open_on(Side::Own, ino)
+        self.open_on(Place::Backing, ino)
     }
 
-    pub(super) fn open_on(&self, side: Side, ino: Ino) -> Result<BackingFile> {
-        Ok(self.open_or_create(side, ino, Length::Short)?.0)
+    pub(super) fn open_on(&self, place: Place, ino: Ino) -> Result<BackingFile> {
+        Ok(self.open_or_create(place, ino, Length::Short)?.0)
     }
 
     /// Gives a file its device, before a client creates it on the first.
     pub fn place(&self, ino: Ino, length: Length) -> Result<()> {
-        self.place_on(Side::Own, ino, length)
+        self.place_on(Place::Backing, ino, length)
     }
 
     /// As [`BackingFiles::place`], before a write to `chunk`.
     pub(super) fn place_chunk(&self, lock: &FileLock, chunk: u64) -> Result<()> {
-        let (side, ino) = lock.key();
-        self.place_on(side, ino, if chunk == 0 { Length::Short } else { Length::Long })
+        let (place, ino) = lock.key();
+        self.place_on(place, ino, if chunk == 0 { Length::Short } else { Length::Long })
     }
 
-    fn place_on(&self, side: Side, ino: Ino, length: Length) -> Result<()> {
+    fn place_on(&self, place: Place, ino: Ino, length: Length) -> Result<()> {
         if self.drives.all.len() > 1 {
-            self.open_or_create(side, ino, length)?;
+            self.open_or_create(place, ino, length)?;
         }
         Ok(())
     }
 
     /// The drive that has the file, or that would get it.
-    pub(super) fn drive_for(&self, side: Side, ino: Ino) -> usize {
-        let open = || Some(self.open.borrow().files.get(&(side, ino))?.1);
+    pub(super) fn drive_for(&self, place: Place, ino: Ino) -> usize {
+        let open = || Some(self.open.borrow().files.get(&(place, ino))?.1);
         match self.drives.all.len() {
             1 => 0,
             _ => open()
-                .or_else(|| self.locate(side, &Placeholder::BackingFile.name(ino)))
+                .or_else(|| self.locate(place, &place.name(ino)))
                 .unwrap_or_else(|| self.drives.next(Length::Short)),
         }
     }
 
     /// The drive on which a name lies. `None` if it has none yet.
-    fn locate(&self, side: Side, name: &[u8]) -> Option<usize> {
+    fn locate(&self, place: Place, name: &[u8]) -> Option<usize> {
         if self.drives.all.len() == 1 {
             return Some(0);
         }
-        match readlinkat(&self.dirs[side as usize], name) {
+        match readlinkat(&self.dirs[place.dir()], name) {
             Ok(link) => link
                 .to_str()?
                 .split('/')
@@ -126,19 +127,19 @@ impl BackingFiles {
         }
     }
 
-    fn link_to(&self, index: usize, side: Side, name: &[u8]) -> nix::Result<()> {
-        let dir = format!("../{DEVICES_DIR}/{index}/{}/", FILE_DIRS[side as usize]);
-        symlinkat(&[dir.as_bytes(), name].concat()[..], &self.dirs[side as usize], name)
+    fn link_to(&self, index: usize, place: Place, name: &[u8]) -> nix::Result<()> {
+        let dir = format!("../{DEVICES_DIR}/{index}/{}/", FILE_DIRS[place.dir()]);
+        symlinkat(&[dir.as_bytes(), name].concat()[..], &self.dirs[place.dir()], name)
     }
 
-    pub(super) fn find(&self, side: Side, ino: Ino) -> Result<Option<BackingFile>> {
-        if let Some((file, _)) = self.open.borrow().files.get(&(side, ino)) {
+    pub(super) fn find(&self, place: Place, ino: Ino) -> Result<Option<BackingFile>> {
+        if let Some((file, _)) = self.open.borrow().files.get(&(place, ino)) {
             return Ok(Some(file.clone()));
         }
-        let Some(index) = self.locate(side, &Placeholder::BackingFile.name(ino)) else {
+        let Some(index) = self.locate(place, &place.name(ino)) else {
             return Ok(None);
         };
-        match self.open_at(index, side, ino, OFlag::empty()) {
+        match self.open_at(index, place, ino, OFlag::empty()) {
             Err(nix::Error::ENOENT) => Ok(None),
             file => file.map(Some).map_err(|error| self.drives.all[index].blame(error.into())),
         }
@@ -146,28 +147,28 @@ impl BackingFiles {
 
     fn open_or_create(
         &self,
-        side: Side,
+        place: Place,
         ino: Ino,
         length: Length,
     ) -> Result<(BackingFile, &Drive)> {
-        let (name, drives) = (Placeholder::BackingFile.name(ino), &self.drives);
-        if let Some((file, index)) = self.open.borrow().files.get(&(side, ino)) {
+        let (name, drives) = (place.name(ino), &self.drives);
+        if let Some((file, index)) = self.open.borrow().files.get(&(place, ino)) {
             return Ok((file.clone(), &drives.all[*index]));
         }
-        let create = |index: usize| match self.open_at(index, side, ino, OFlag::O_CREAT) {
+        let create = |index: usize| match self.open_at(index, place, ino, OFlag::O_CREAT) {
             Ok(file) => Ok((file, &drives.all[index])),
             Err(error) => Err(drives.all[index].blame(error.into())),
         };
-        if let Some(index) = self.locate(side, &name) {
+        if let Some(index) = self.locate(place, &name) {
             return create(index);
         }
         let index = drives.next(length);
         drives.note_chosen(length, index);
         // The link comes first and goes last, so that no file is ever without one.
-        if index > 0 && self.link_to(index, side, &name).is_ok() {
+        if index > 0 && self.link_to(index, place, &name).is_ok() {
             match create(index) {
                 Ok(created) => return Ok(created),
-                Err(_) => self.unlink(side, &name),
+                Err(_) => self.unlink(place, &name),
             }
         }
         create(0)
@@ -176,11 +177,11 @@ impl BackingFiles {
     fn open_at(
         &self,
         index: usize,
-        side: Side,
+        place: Place,
         ino: Ino,
         flags: OFlag,
     ) -> nix::Result<BackingFile> {
-        let (dir, name) = (self.drives.all[index].dir(side)?, Placeholder::BackingFile.name(ino));
+        let (dir, name) = (self.drives.all[index].dir(place)?, place.name(ino));
         let open = |flags| openat(dir, &name[..], flags | OFlag::O_CLOEXEC, Mode::S_IRWXU);
         let file = BackingFile::new(match open(flags | OFlag::O_RDWR) {
             // Linux makes a file system read-only when its disk fails, and much can still be read.
@@ -188,8 +189,8 @@ impl BackingFiles {
             file => file?.into(),
         });
         let mut open = self.open.borrow_mut();
-        open.files.insert((side, ino), (file.clone(), index));
-        open.order.push_back((side, ino));
+        open.files.insert((place, ino), (file.clone(), index));
+        open.order.push_back((place, ino));
         for _ in self.open_max..open.order.len() {
             let Some(oldest) = open.order.pop_front() else { break };
             // All who use a file at once need the same `BackingFile`, for its `begin_change`.
@@ -206,31 +207,31 @@ impl BackingFiles {
         Ok(self.open(ino)?.extend(size)?)
     }
 
-    pub(super) fn remove(&self, side: Side, ino: Ino) {
-        self.unlink(side, &Placeholder::BackingFile.name(ino));
-        self.open.borrow_mut().files.remove(&(side, ino));
+    pub(super) fn remove(&self, place: Place, ino: Ino) {
+        self.unlink(place, &place.name(ino));
+        self.open.borrow_mut().files.remove(&(place, ino));
     }
 
-    fn unlink(&self, side: Side, name: &[u8]) {
-        let other = self.locate(side, name).filter(|index| *index > 0);
-        let other = other.and_then(|index| self.drives.all[index].dir(side).ok());
-        for dir in other.into_iter().chain([&self.dirs[side as usize]]) {
+    fn unlink(&self, place: Place, name: &[u8]) {
+        let other = self.locate(place, name).filter(|index| *index > 0);
+        let other = other.and_then(|index| self.drives.all[index].dir(place).ok());
+        for dir in other.into_iter().chain([&self.dirs[place.dir()]]) {
             _ = unlinkat(dir, name, UnlinkatFlags::NoRemoveDir);
         }
     }
 
     fn own_dir(&self) -> &File {
-        &self.dirs[Side::Own as usize]
+        &self.dirs[Place::Backing.dir()]
     }
 
     /// Gives a backing file that will never change its second name, as a [`Placeholder::WholeFile`].
     pub(super) fn link_whole(&self, ino: Ino) -> Result<()> {
         let (file, whole) = (Placeholder::BackingFile.name(ino), Placeholder::WholeFile.name(ino));
-        let index = self.drive_for(Side::Own, ino);
+        let index = self.drive_for(Place::Backing, ino);
         if index > 0 {
-            self.link_to(index, Side::Own, &whole)?;
+            self.link_to(index, Place::Backing, &whole)?;
         }
-        let dir = self.drives.all[index].dir(Side::Own)?;
+        let dir = self.drives.all[index].dir(Place::Backing)?;
         Ok(linkat(dir, &file[..], dir, &whole[..], AtFlags::empty())?)
     }
 
@@ -241,14 +242,14 @@ impl BackingFiles {
             Placeholder::Directory => {
                 _ = unlinkat(self.own_dir(), &name[..], UnlinkatFlags::RemoveDir)
             }
-            _ => self.unlink(Side::Own, &name),
+            _ => self.unlink(Place::Backing, &name),
         }
     }
 
     /// Whether a client has locked `byte` of a placeholder. In doubt, one has.
     pub fn is_locked(&self, placeholder: Placeholder, ino: Ino, byte: i64) -> bool {
         if placeholder == Placeholder::BackingFile
-            && let Some((open, _)) = self.open.borrow().files.get(&(Side::Own, ino))
+            && let Some((open, _)) = self.open.borrow().files.get(&(Place::Backing, ino))
         {
             return mayfly_base::io::is_locked(open.as_file(), byte);
         }
@@ -265,21 +266,31 @@ impl BackingFiles {
             .filter_map(|entry| Placeholder::parse(entry.ok()?.file_name().as_bytes())))
     }
 
+    /// The inodes that have a file of this copy.
+    pub(super) fn list_copy(&self, id: CopyId) -> io::Result<impl Iterator<Item = Ino>> {
+        let (dir, suffix) =
+            (self.drives.all[0].path().join(FILE_DIRS[1]), Place::Copy(id).suffix());
+        let parse = move |entry: fs::DirEntry| {
+            Placeholder::parse(entry.file_name().as_bytes().strip_suffix(suffix.as_bytes())?)
+        };
+        Ok(fs::read_dir(dir)?.flatten().filter_map(parse).map(|(_, ino)| ino))
+    }
+
     pub fn twin(&self, ino: Ino) -> Option<Rc<Twin>> {
         self.twins.get(ino)
     }
 
-    pub async fn lock(&self, side: Side, ino: Ino) -> FileLock {
-        self.locks.lock((side, ino)).await
+    pub async fn lock(&self, place: Place, ino: Ino) -> FileLock {
+        self.locks.lock((place, ino)).await
     }
 
-    pub async fn share(&self, side: Side, ino: Ino) -> FileLock {
-        self.locks.share((side, ino)).await
+    pub async fn share(&self, place: Place, ino: Ino) -> FileLock {
+        self.locks.share((place, ino)).await
     }
 
     /// If so, the backing file's length may change at any moment.
     pub fn is_changing(&self, ino: Ino) -> bool {
-        self.locks.is_locked((Side::Own, ino))
+        self.locks.is_locked((Place::Backing, ino))
     }
 
     /// The chunk that [`BackingFiles::bring_in`] is at.
@@ -293,35 +304,36 @@ impl BackingFiles {
         self.client.get().is_mapper(ino) || self.twin(ino).is_some()
     }
 
-    fn is_mapped(&self, side: Side, ino: Ino) -> bool {
-        side == Side::Own && self.is_mapped_for_writing(ino)
+    fn is_mapped(&self, place: Place, ino: Ino) -> bool {
+        place == Place::Backing && self.is_mapped_for_writing(ino)
     }
 
     /// What programs see in the backing file, padded with zeros.
     pub async fn read_shown(&self, ino: Ino, range: Range<u64>) -> Result<Bytes> {
         match self.is_mapped_for_writing(ino) {
             true => Ok(self.open(ino)?.read_padded(&range)?.into()),
-            false => self.read(Side::Own, ino, range).await,
+            false => self.read(Place::Backing, ino, range).await,
         }
     }
 
     /// The file's bytes, padded with zeros, and without what a twin shows to be unsent.
-    pub(super) async fn read(&self, side: Side, ino: Ino, range: Range<u64>) -> Result<Bytes> {
-        match self.is_mapped(side, ino) {
-            true => self.read_now(side, ino, range).map(Bytes::from),
+    pub(super) async fn read(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Bytes> {
+        match self.is_mapped(place, ino) {
+            true => self.read_now(place, ino, range).map(Bytes::from),
             false => {
-                let (file, drive) = self.open_or_create(side, ino, Length::Short)?;
+                let (file, drive) = self.open_or_create(place, ino, Length::Short)?;
                 drive.read(file, range).await
             }
         }
     }
 
     /// As [`BackingFiles::read`], on this thread.
-    pub(super) fn read_now(&self, side: Side, ino: Ino, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = self.open_on(side, ino)?.read_padded(&range)?;
-        if let Some(twin) = self.twin(ino).filter(|_| side == Side::Own) {
+    pub(super) fn read_now(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = self.open_on(place, ino)?.read_padded(&range)?;
+        if let Some(twin) = self.twin(ino).filter(|_| place == Place::Backing) {
             for part in twin.ranges().within(range.clone()) {
-                bytes[place(&part, range.start)].copy_from_slice(&twin.bytes.read_padded(&part)?);
+                bytes[blocks::place(&part, range.start)]
+                    .copy_from_slice(&twin.bytes.read_padded(&part)?);
             }
         }
         Ok(bytes)
@@ -329,9 +341,9 @@ impl BackingFiles {
 
     /// Changes the locked file, around the changes that a twin shows. A hole lies within one chunk.
     pub(super) async fn change(&self, lock: &FileLock, operations: Vec<Operation>) -> Result<()> {
-        let (side, ino) = lock.key();
-        let (file, drive) = self.open_or_create(side, ino, Length::Short)?;
-        if !self.is_mapped(side, ino) && !operations.is_empty() {
+        let (place, ino) = lock.key();
+        let (file, drive) = self.open_or_create(place, ino, Length::Short)?;
+        if !self.is_mapped(place, ino) && !operations.is_empty() {
             return drive.change(file, operations).await;
         }
         operations.iter().try_for_each(|operation| match self.twin(ino) {
@@ -356,9 +368,9 @@ impl BackingFiles {
     }
 
     /// As [`BackingFiles::remove`], for a large file, whose blocks the device frees.
-    pub(super) async fn remove_large(&self, ino: Ino) {
-        let (file, index) = (self.find(Side::Own, ino), self.drive_for(Side::Own, ino));
-        self.remove(Side::Own, ino);
+    pub(super) async fn remove_large(&self, place: Place, ino: Ino) {
+        let (file, index) = (self.find(place, ino), self.drive_for(place, ino));
+        self.remove(place, ino);
         if let Ok(Some(file)) = file {
             _ = self.drives.all[index].change(file, vec![Operation::Close]).await;
         }

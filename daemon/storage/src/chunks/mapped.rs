@@ -8,11 +8,11 @@ use mayfly_protocol::Ino;
 use mayfly_protocol::limits::CHUNK_BYTES;
 
 use super::allocator::Allocator;
+use super::drives::Place;
 use super::extent::{Content, Extent};
 use super::files::BackingFiles;
 use super::twin::Twin;
 use crate::blocks;
-use crate::metadata::Side;
 
 pub struct MappedFiles {
     files: Rc<BackingFiles>,
@@ -39,10 +39,10 @@ impl MappedFiles {
     /// Has the twin cover the start of a range that no program can store to yet, up to the end of a
     /// chunk with data. Returns how far that is.
     pub async fn extend_twin(&self, ino: Ino, range: Range<u64>) -> Result<u64> {
-        let _lock = self.files.lock(Side::Own, ino).await;
+        let _lock = self.files.lock(Place::Backing, ino).await;
         let file = self.files.open(ino)?;
         let data = file.next_data(range.clone()).unwrap_or(range.end..range.end);
-        if !self.allocator.make_space((Side::Own, ino), data.end - data.start) {
+        if !self.allocator.make_space((Place::Backing, ino), data.end - data.start) {
             return Err(self.allocator.space.full("has no room for a copy of the mapping"));
         }
         self.files.twins.get_or_create(ino)?.cover(&file, range.start..data.end, &data)?;
@@ -96,7 +96,7 @@ impl MappedFiles {
     pub async fn remove_twin(&self, ino: Ino) -> Result<()> {
         let Some(twin) = self.files.twin(ino) else { return Ok(()) };
         let ranges = twin.ranges().clone();
-        if let Some(file) = self.files.find(Side::Own, ino)? {
+        if let Some(file) = self.files.find(Place::Backing, ino)? {
             for Range { mut start, end } in ranges.0 {
                 while let Some(part) = file.next_data(start..end) {
                     for (place, patch) in twin.changes(&file, &part)?.runs() {

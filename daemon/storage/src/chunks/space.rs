@@ -1,21 +1,24 @@
 //! Space: how much of this node's capacity is taken, and by what.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use mayfly_base::{Counter, Error};
-use mayfly_protocol::{Errno, Ino, Rank};
+use mayfly_base::{Counter, Error, assemble};
+use mayfly_cluster::{CopyId, Placement};
+use mayfly_protocol::{Errno, Ino, Partition, Rank};
 
 use super::client::Helps;
-use super::drives::Drives;
+use super::drives::{Drives, Place};
 use super::files::BackingFiles;
-use crate::metadata::Side;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// For messages.
     pub rank: Rank,
+    pub placement: Placement,
     pub capacity_bytes: u64,
-    /// A node's own chunks get this part of the capacity, so that a second copy always fits.
+    /// The partitions of one home get this part of the capacity, so that a second copy always fits.
     pub copies: u8,
     /// How many descriptors on backing files are kept for their next use.
     pub open_files: usize,
@@ -29,27 +32,79 @@ pub struct Usage {
     pub cached_bytes: u64,
 }
 
+/// What a node does with a copy of a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Primary,
+    Follower,
+    /// A follower that the first map did not have here. It gives way to all others.
+    Extra,
+}
+
+/// The space that one copy takes.
+pub(super) struct Account {
+    pub(super) partition: Partition,
+    pub(super) role: Cell<Role>,
+    pub(super) bytes: Counter,
+}
+
 pub struct Space {
     drives: Rc<Drives>,
     files: Rc<BackingFiles>,
     limits: Limits,
-    stored: [Counter; 2],
+    pub(super) accounts: RefCell<BTreeMap<CopyId, Rc<Account>>>,
     pub(super) cached: Counter,
 }
 
 impl Space {
     pub(super) fn new(drives: &Rc<Drives>, files: &Rc<BackingFiles>, limits: Limits) -> Space {
-        let (stored, cached) = Default::default();
-        Space { drives: drives.clone(), files: files.clone(), limits, stored, cached }
+        assemble!(Space { drives, files, limits; accounts, cached })
     }
 
-    pub(super) fn stored(&self, side: Side) -> &Counter {
-        &self.stored[side as usize]
+    fn sum(&self, counts: impl Fn(&Account) -> bool) -> u64 {
+        self.accounts.borrow().values().filter(|it| counts(it)).map(|it| it.bytes.get()).sum()
     }
 
     pub fn usage(&self) -> Usage {
-        let [stored_bytes, replica_bytes] = self.stored.each_ref().map(Counter::get);
+        let [stored_bytes, replica_bytes] =
+            [true, false].map(|is_led| self.sum(|it| (it.role.get() == Role::Primary) == is_led));
         Usage { stored_bytes, replica_bytes, cached_bytes: self.cached.get() }
+    }
+
+    /// What the partitions that have the same home as this one may still take here.
+    pub(super) fn unused_bytes(&self, partition: Partition) -> u64 {
+        let home = |partition| self.limits.placement.home(partition);
+        let is_counted =
+            |it: &Account| it.role.get() == Role::Primary && home(it.partition) == home(partition);
+        self.pool_bytes().saturating_sub(self.sum(is_counted))
+    }
+
+    /// What copies of partitions may still take if they are to leave `spare_bytes` of the capacity.
+    pub fn room_for_copies(&self, spare_bytes: u64) -> u64 {
+        let unused = self.capacity_bytes().saturating_sub(self.sum(|_| true));
+        unused.min(self.drives.available_bytes() + self.cached.get()).saturating_sub(spare_bytes)
+    }
+
+    /// The latest extra copy, if there is one that `bytes` more would not fit beside.
+    pub fn extra_in_the_way(&self, bytes: u64) -> Option<(Partition, CopyId)> {
+        let accounts = self.accounts.borrow();
+        let (id, extra) =
+            accounts.iter().rfind(|(_, it)| it.role.get() == Role::Extra && it.bytes.get() > 0)?;
+        (self.room_for_copies(0) < bytes).then_some((extra.partition, *id))
+    }
+
+    /// The part of the pool of the name partitions that this node leads, and what is free of that.
+    pub fn share_of_pool(&self) -> (u64, u64) {
+        let is_led = |it: &&Rc<Account>| {
+            it.role.get() == Role::Primary && self.limits.placement.has_names(it.partition)
+        };
+        let homes =
+            Vec::from_iter(self.accounts.borrow().values().filter(is_led).map(|it| it.partition));
+        let unused = homes.iter().map(|home| self.unused_bytes(*home)).sum();
+        (
+            self.pool_bytes() * homes.len() as u64,
+            self.pool_part_of(unused, self.drives.available_bytes()),
+        )
     }
 
     pub fn capacity_bytes(&self) -> u64 {
@@ -63,17 +118,27 @@ impl Space {
 
     /// What is left of that. Cached blocks and earlier jobs' results give way, so they count as free.
     pub fn pool_free_bytes(&self) -> u64 {
-        self.pool_part_of(self.drives.available_bytes())
+        self.pool_part_of(self.unused_at_home(), self.drives.available_bytes())
     }
 
     /// What one file can take of that, since it lies on one device.
     pub fn pool_free_bytes_for(&self, ino: Ino) -> u64 {
-        self.pool_part_of(self.drives.all[self.files.drive_for(Side::Own, ino)].available_bytes())
+        self.pool_part_of(
+            self.unused_at_home(),
+            self.drives.all[self.files.drive_for(Place::Backing, ino)].available_bytes(),
+        )
     }
 
-    fn pool_part_of(&self, available_bytes: u64) -> u64 {
-        let unused = self.pool_bytes().saturating_sub(self.stored(Side::Own).get());
-        unused.min((available_bytes + self.cached.get()) / u64::from(self.limits.copies))
+    fn unused_at_home(&self) -> u64 {
+        self.unused_bytes(Partition(self.limits.rank.0))
+    }
+
+    fn pool_part_of(&self, unused_bytes: u64, available_bytes: u64) -> u64 {
+        let yielding = self.cached.get() + self.sum(|it| it.role.get() == Role::Extra);
+        let on_disk = (available_bytes + yielding) / u64::from(self.limits.copies);
+        let in_capacity =
+            self.capacity_bytes().saturating_sub(self.sum(|it| it.role.get() != Role::Extra));
+        unused_bytes.min(on_disk).min(in_capacity)
     }
 
     /// The error for a lack of space. `what` follows the node's name.
@@ -85,12 +150,12 @@ impl Space {
     /// Returns whether they do.
     pub(super) fn make(
         &self,
-        (side, ino): (Side, Ino),
+        (place, ino): (Place, Ino),
         bytes: u64,
         evict: impl Fn(Helps) -> bool,
     ) -> bool {
-        let index = self.files.drive_for(side, ino);
-        let is_neighbour = |other| self.files.drive_for(Side::Own, other) == index;
+        let index = self.files.drive_for(place, ino);
+        let is_neighbour = |other| self.files.drive_for(Place::Backing, other) == index;
         loop {
             let Usage { stored_bytes, replica_bytes, cached_bytes } = self.usage();
             let (drive, total) =

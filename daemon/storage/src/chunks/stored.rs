@@ -1,4 +1,4 @@
-//! Stored chunks: those that this node owns, and those that it keeps as a replica.
+//! Stored chunks: those of one copy of a partition.
 //!
 //! Checksums are journalled before the bytes are written, with a note of the range. If a kill comes
 //! in between, recovery computes that range's checksums anew, and the writer, who has had no answer,
@@ -14,75 +14,88 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::allocator::Allocator;
 use super::client::ClientSlot;
+use super::drives::Place;
 use super::files::{BackingFiles, FileLock};
+use super::space::{Account, Role};
 use super::sums::{BlockRange, Checksummed, Sums};
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::device::Operation;
-use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Side, Table};
+use crate::metadata::{Batch, Key, MetadataStore, Page, Position, Record, Table};
 
-/// Under the file's id and its side.
+/// Under the file's id.
 #[derive(Archive, Serialize, Deserialize)]
-struct WriteInFlight(Side, BlockRange);
+struct WriteInFlight(BlockRange);
 
 impl Record for WriteInFlight {
     const TABLE: Table = Table::WriteInFlight;
 }
 
 pub struct StoredChunks {
-    metadata: Rc<MetadataStore>,
-    files: Rc<BackingFiles>,
+    pub metadata: Rc<MetadataStore>,
+    pub(super) place: Place,
+    pub(super) account: Rc<Account>,
+    pub(super) files: Rc<BackingFiles>,
     pub(super) allocator: Allocator,
-    client: ClientSlot,
+    /// Empty unless the chunks lie in backing files.
+    pub(super) client: ClientSlot,
 }
 
 impl StoredChunks {
-    pub(super) fn load(
-        metadata: &Rc<MetadataStore>,
-        files: &Rc<BackingFiles>,
-        allocator: &Allocator,
-        client: &ClientSlot,
-    ) -> Result<StoredChunks> {
-        let (metadata, files) = (metadata.clone(), files.clone());
-        let chunks =
-            StoredChunks { metadata, files, allocator: allocator.clone(), client: client.clone() };
-        for side in [Side::Own, Side::Replica] {
-            chunks.metadata.visit(side, (0, 0), |_, sums: Sums| {
-                allocator.space.stored(side).add(sums.data().bytes());
-                true
-            })?;
-        }
+    /// Counts the chunks, and mends a write that a kill has torn.
+    pub(super) fn load(self) -> Result<Rc<StoredChunks>> {
+        self.metadata.visit((0, 0), |_, sums: Sums| {
+            self.account.bytes.add(sums.data().bytes());
+            true
+        })?;
         // The note stays until this is done, however often the daemon is killed meanwhile.
-        for (key, WriteInFlight(side, range)) in chunks.metadata.all()? {
+        for (key, WriteInFlight(range)) in self.metadata.all()? {
             // On a device that has failed, the range then counts as corrupt.
-            if let Err(error) = chunks.recompute_sums(side, &range) {
+            if let Err(error) = self.recompute_sums(&range) {
                 tracing::warn!("cannot mend a write to inode {}: {error}", range.ino);
             }
-            chunks.metadata.delete_soon::<WriteInFlight>(key.major, key.minor);
+            self.metadata.delete_soon::<WriteInFlight>(key.major, key.minor);
         }
-        Ok(chunks)
+        Ok(Rc::new(self))
     }
 
-    pub(super) fn sums(&self, side: Side, ino: Ino, chunk: u64) -> Result<Sums> {
-        Ok(self.metadata.get(side, ino.0, chunk)?.unwrap_or_default())
+    pub fn bytes(&self) -> u64 {
+        self.account.bytes.get()
+    }
+
+    pub fn role(&self) -> Role {
+        self.account.role.get()
+    }
+
+    pub fn promote(&self) {
+        self.account.role.set(Role::Primary);
+    }
+
+    /// Whoever changes a file's chunks holds this.
+    pub async fn lock(&self, ino: Ino) -> FileLock {
+        self.files.lock(self.place, ino).await
+    }
+
+    /// Whether a program's mapping changes the bytes at any moment.
+    pub fn is_mapped(&self, ino: Ino) -> bool {
+        self.place == Place::Backing && self.files.is_mapped_for_writing(ino)
+    }
+
+    pub(super) fn sums(&self, ino: Ino, chunk: u64) -> Result<Sums> {
+        Ok(self.metadata.get(ino.0, chunk)?.unwrap_or_default())
     }
 
     /// The blocks of a chunk that are no holes.
-    pub fn data(&self, side: Side, ino: Ino, chunk: u64) -> Result<BlockSet> {
-        Ok(self.sums(side, ino, chunk)?.data())
+    pub fn data(&self, ino: Ino, chunk: u64) -> Result<BlockSet> {
+        Ok(self.sums(ino, chunk)?.data())
     }
 
-    /// The checksums of a chunk's blocks, without the holes at its end.
-    pub fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
-        Ok(self.sums(Side::Own, ino, chunk)?.0)
-    }
-
-    pub(super) fn has_any(&self, side: Side, ino: Ino) -> Result<bool> {
-        Ok(!self.metadata.scan::<Sums>(side, ino.0, 0, 1)?.is_empty())
+    pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
+        Ok(!self.metadata.scan::<Sums>(ino.0, 0, 1)?.is_empty())
     }
 
     /// Up to `limit` chunks from `from` on.
-    pub fn page(&self, side: Side, from: Position, limit: usize) -> Result<Page<BlockRange>> {
-        let (records, next) = self.metadata.page::<Sums>(side, from, limit)?;
+    pub fn page(&self, from: Position, limit: usize) -> Result<Page<BlockRange>> {
+        let (records, next) = self.metadata.page::<Sums>(from, limit)?;
         Ok((
             records.iter().map(|(key, _)| BlockRange::whole(Ino(key.major), key.minor)).collect(),
             next,
@@ -90,8 +103,8 @@ impl StoredChunks {
     }
 
     /// Reads blocks, and leaves their verification to whoever uses them.
-    pub async fn read(&self, side: Side, range: &BlockRange) -> Result<Checksummed> {
-        self.read_locked(&self.files.share(side, range.ino).await, range).await
+    pub async fn read(&self, range: &BlockRange) -> Result<Checksummed> {
+        self.read_locked(&self.files.share(self.place, range.ino).await, range).await
     }
 
     pub(super) async fn read_locked(
@@ -100,17 +113,17 @@ impl StoredChunks {
         range: &BlockRange,
     ) -> Result<Checksummed> {
         range.check()?;
-        let (side, _) = lock.key();
-        let mut sums = self.sums(side, range.ino, range.chunk)?.of(&range.blocks);
+        debug_assert_eq!(lock.key(), (self.place, range.ino));
+        let mut sums = self.sums(range.ino, range.chunk)?.of(&range.blocks);
         // A mapper's bytes change at any moment; checksums catch up when it commits.
-        let mapped = side == Side::Own && self.client.get().is_mapper(range.ino);
+        let mapped = self.client.get().is_mapper(range.ino);
         if mapped {
             sums.resize(range.blocks.len(), HOLE);
         }
         if sums.is_empty() {
             return Ok(Checksummed::default());
         }
-        let bytes = self.files.read(side, range.ino, range.first_bytes(sums.len())).await?;
+        let bytes = self.files.read(self.place, range.ino, range.first_bytes(sums.len())).await?;
         for (sum, block) in sums.iter_mut().zip(bytes.chunks(BLOCK)).filter(|_| mapped) {
             if !blocks::matches(block, *sum) {
                 *sum = blocks::checksum(block);
@@ -119,25 +132,44 @@ impl StoredChunks {
         Ok(Checksummed { sums, bytes })
     }
 
+    /// Stands in for blocks that cannot be read: they are corrupt wherever this is stored.
+    pub fn as_corrupt(&self, range: &BlockRange) -> Result<Checksummed> {
+        let sums = self.sums(range.ino, range.chunk)?.of(&range.blocks);
+        Ok(Checksummed { bytes: vec![0; sums.len() * BLOCK].into(), sums })
+    }
+
+    /// Where the last block of each file with chunks in `from..` begins, for up to `limit` chunks.
+    pub fn last_blocks(&self, from: Position, limit: usize) -> Result<Page<(Ino, u64)>> {
+        let (records, next) = self.metadata.page::<Sums>(from, limit)?;
+        let files =
+            records.chunk_by(|one, other| one.0.major == other.0.major).filter_map(<[_]>::last);
+        let start = |(key, sums): &(Key, Sums)| {
+            (
+                Ino(key.major),
+                key.minor * CHUNK_BYTES + (sums.0.len() as u64).saturating_sub(1) * BLOCK_BYTES,
+            )
+        };
+        Ok((files.map(start).collect(), next))
+    }
+
     /// The blocks of a chunk that do not match their checksums, or cannot be read.
     pub async fn find_corruption(
         &self,
         workers: &ThreadPool,
-        side: Side,
         (ino, chunk): (Ino, u64),
     ) -> Result<BlockSet> {
-        match self.read(side, &BlockRange::whole(ino, chunk)).await {
+        match self.read(&BlockRange::whole(ino, chunk)).await {
             Ok(content) => {
                 Ok(workers.run_on(content.bytes.len(), move || content.mismatches()).await)
             }
-            Err(_) => self.data(side, ino, chunk),
+            Err(_) => self.data(ino, chunk),
         }
     }
 
     /// The first data in `range`.
-    pub fn find_data(&self, side: Side, ino: Ino, range: Range<u64>) -> Result<Option<u64>> {
+    pub fn find_data(&self, ino: Ino, range: Range<u64>) -> Result<Option<u64>> {
         let mut found = None;
-        self.metadata.visit(side, (ino.0, range.start / CHUNK_BYTES), |key, sums: Sums| {
+        self.metadata.visit((ino.0, range.start / CHUNK_BYTES), |key, sums: Sums| {
             found = (key.major == ino.0)
                 .then(|| first_of(sums.data(), key.minor, range.start))
                 .flatten();
@@ -149,13 +181,12 @@ impl StoredChunks {
     /// The first hole in `range`, among the chunks that `is_here` picks.
     pub fn find_hole(
         &self,
-        side: Side,
         ino: Ino,
         range: Range<u64>,
         is_here: impl Fn(&u64) -> bool,
     ) -> Result<Option<u64>> {
         for chunk in (range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES)).filter(is_here) {
-            let holes = BlockSet::ALL.without(self.data(side, ino, chunk)?);
+            let holes = BlockSet::ALL.without(self.data(ino, chunk)?);
             if let Some(found) = first_of(holes, chunk, range.start) {
                 return Ok(Some(found).filter(|found| *found < range.end));
             }
@@ -183,7 +214,7 @@ impl StoredChunks {
             .clone()
             .filter(|block| padded[block - range.blocks.start] != HOLE)
             .collect();
-        let old = self.sums(Side::Replica, range.ino, range.chunk)?;
+        let old = self.sums(range.ino, range.chunk)?;
         let emptied = old.data().within(range.blocks.clone()).without(data);
         let bytes_of = |blocks: Range<usize>| blocks::byte_range(range.chunk, &blocks);
         let write = |part: Range<u64>| {
@@ -199,8 +230,8 @@ impl StoredChunks {
                 .or_else(|error| if sums.is_empty() { Ok(()) } else { Err(error) })
         };
         self.change(lock, range, &padded, write).await?;
-        if sums.is_empty() && !self.has_any(Side::Replica, range.ino)? {
-            self.files.remove(Side::Replica, range.ino);
+        if sums.is_empty() && !self.has_any(range.ino)? {
+            self.files.remove(self.place, range.ino);
         }
         Ok(())
     }
@@ -213,24 +244,28 @@ impl StoredChunks {
         sums: &[u32],
         write: impl Future<Output = Result<()>>,
     ) -> Result<u64> {
-        let (side, ino) = lock.key();
-        let old = self.sums(side, ino, range.chunk)?;
+        let (_, ino) = lock.key();
+        let old = self.sums(ino, range.chunk)?;
         let before = old.data();
         let is_filled = |(block, sum): &(usize, &u32)| **sum != HOLE && !before.contains(*block);
         let filled_bytes =
             range.blocks.clone().zip(sums).filter(is_filled).count() as u64 * BLOCK_BYTES;
-        match side {
-            Side::Own => self.allocator.make_space_to_own(ino, filled_bytes)?,
-            Side::Replica => _ = self.allocator.make_space((side, ino), filled_bytes),
+        match self.role() {
+            Role::Primary => self.allocator.make_space_to_own(
+                self.account.partition,
+                lock.key(),
+                filled_bytes,
+            )?,
+            _ => _ = self.allocator.make_space(lock.key(), filled_bytes),
         }
-        self.files.open_on(side, ino)?;
-        let batch = Batch::default().put(ino.0, side as u64, &WriteInFlight(side, range.clone()));
-        let after = self.save_sums(batch, side, range, old, sums)?;
+        self.files.open_on(self.place, ino)?;
+        let batch = Batch::default().put(ino.0, 0, &WriteInFlight(range.clone()));
+        let after = self.save_sums(batch, range, old, sums)?;
         let written = write.await;
         if written.is_err() {
-            self.recompute_sums(side, range)?;
+            self.recompute_sums(range)?;
         }
-        self.metadata.delete_soon::<WriteInFlight>(ino.0, side as u64);
+        self.metadata.delete_soon::<WriteInFlight>(ino.0, 0);
         written.map(|()| before.without(after).bytes())
     }
 
@@ -238,39 +273,37 @@ impl StoredChunks {
     fn save_sums(
         &self,
         batch: Batch,
-        side: Side,
         range: &BlockRange,
         mut all: Sums,
         sums: &[u32],
     ) -> Result<BlockSet> {
         let before = all.data();
         all.replace(&range.blocks, sums);
-        let batch =
-            batch.set(side, range.ino.0, range.chunk, Some(&all).filter(|all| !all.0.is_empty()));
+        let batch = batch.set(range.ino.0, range.chunk, Some(&all).filter(|all| !all.0.is_empty()));
         self.metadata.commit(Batch { blocks: BlockSet::of(range.blocks.clone()), ..batch })?;
-        let (after, counter) = (all.data(), self.allocator.space.stored(side));
+        let (after, counter) = (all.data(), &self.account.bytes);
         counter.add(after.bytes());
         counter.subtract(before.bytes());
         Ok(after)
     }
 
     /// Makes a range's checksums fit whatever a write that did not finish has left.
-    pub(super) fn recompute_sums(&self, side: Side, range: &BlockRange) -> Result<()> {
-        if self.files.find(side, range.ino)?.is_none() {
+    pub(super) fn recompute_sums(&self, range: &BlockRange) -> Result<()> {
+        if self.files.find(self.place, range.ino)?.is_none() {
             return Ok(());
         }
-        let bytes = self.files.read_now(side, range.ino, range.bytes())?;
-        let old = self.sums(side, range.ino, range.chunk)?;
+        let bytes = self.files.read_now(self.place, range.ino, range.bytes())?;
+        let old = self.sums(range.ino, range.chunk)?;
         let sum = |(index, block): (usize, &[u8])| match old.get(index) {
             sum if blocks::matches(block, sum) => sum,
             _ if blocks::matches(block, HOLE) => HOLE,
             _ => blocks::checksum(block),
         };
         let sums: Vec<u32> = range.blocks.clone().zip(bytes.chunks(BLOCK)).map(sum).collect();
-        self.save_sums(Batch::default(), side, range, old, &sums).map(drop)
+        self.save_sums(Batch::default(), range, old, &sums).map(drop)
     }
 
-    /// Deletes the records of a file's own chunks from `first_chunk` on, with `batch`. Returns how many.
+    /// Deletes the records of a file's chunks from `first_chunk` on, with `batch`. Returns how many.
     pub(super) fn delete_from(
         &self,
         mut batch: Batch,
@@ -278,7 +311,7 @@ impl StoredChunks {
         first_chunk: u64,
     ) -> Result<usize> {
         let (mut count, mut freed) = (0, 0);
-        self.metadata.visit(Side::Own, (ino.0, first_chunk), |key, sums: Sums| {
+        self.metadata.visit((ino.0, first_chunk), |key, sums: Sums| {
             if key.major == ino.0 {
                 batch.changes.push((key, None));
                 (count, freed) = (count + 1, freed + sums.data().bytes());
@@ -286,7 +319,7 @@ impl StoredChunks {
             key.major == ino.0
         })?;
         self.metadata.commit(Batch { blocks: BlockSet::ALL, ..batch })?;
-        self.allocator.space.stored(Side::Own).subtract(freed);
+        self.account.bytes.subtract(freed);
         Ok(count)
     }
 }

@@ -11,15 +11,16 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use mayfly_base::{Result, ThreadPool};
+use mayfly_cluster::{ClusterMap, CopyId};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
-use mayfly_protocol::{Errno, Ino, Rank};
+use mayfly_protocol::{Errno, Ino, Partition, Rank};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
 use crate::blocks::{BLOCK, BlockSet};
 use crate::device::{BackingFile, Device, DiskUsage, LocalDevice, Operation};
-use crate::metadata::{MetadataStore, Side};
+use crate::metadata::MetadataStore;
 
 const FILE: Ino = Ino(7);
 const BYTES: usize = 5 * BLOCK;
@@ -83,11 +84,33 @@ impl Scratch {
         Scratch { device: Rc::new(TearingDevice { real, next: Cell::new(None) }), _dir: dir }
     }
 
-    fn open(&self) -> ChunkStore {
-        let metadata = Rc::new(MetadataStore::open(self.device.dir(), 64 << 20, None).unwrap());
-        let limits =
-            Limits { rank: Rank(0), capacity_bytes: 4 * CHUNK_BYTES, copies: 1, open_files: 4 };
-        ChunkStore::open(vec![self.device.clone()], &metadata, limits).unwrap()
+    fn open(&self) -> Store {
+        let metadata = Rc::new(MetadataStore::open(self.device.dir(), 64 << 20).unwrap());
+        let limits = Limits {
+            rank: Rank(0),
+            placement: ClusterMap::first(1, 1).placement(),
+            capacity_bytes: 4 * CHUNK_BYTES,
+            copies: 1,
+            open_files: 4,
+        };
+        let all = ChunkStore::open(vec![self.device.clone()], &metadata, limits).unwrap();
+        let stored = all.open_copy(Partition(0), CopyId(0), Role::Primary, true).unwrap();
+        Store { writer: all.writer(&stored), stored, all }
+    }
+}
+
+/// With its one partition.
+struct Store {
+    all: ChunkStore,
+    stored: Rc<StoredChunks>,
+    writer: ChunkWriter,
+}
+
+impl std::ops::Deref for Store {
+    type Target = ChunkStore;
+
+    fn deref(&self) -> &ChunkStore {
+        &self.all
     }
 }
 
@@ -96,18 +119,17 @@ fn now<T>(work: impl Future<Output = T>) -> T {
     work.now_or_never().unwrap()
 }
 
-fn lock(store: &ChunkStore) -> FileLock {
-    now(store.files.lock(Side::Own, FILE))
+fn lock(store: &Store) -> FileLock {
+    now(store.stored.lock(FILE))
 }
 
-fn write(store: &ChunkStore, extent: Extent) -> Result<Option<Written>> {
+fn write(store: &Store, extent: Extent) -> Result<Option<Written>> {
     now(store.writer.write(&lock(store), &Run::of(extent)))
 }
 
-fn content(store: &ChunkStore) -> Option<Vec<u8>> {
-    let mut bytes = Vec::from(
-        now(store.stored.read(Side::Own, &BlockRange::whole(FILE, 0))).unwrap().verified()?,
-    );
+fn content(store: &Store) -> Option<Vec<u8>> {
+    let mut bytes =
+        Vec::from(now(store.stored.read(&BlockRange::whole(FILE, 0))).unwrap().verified()?);
     bytes.resize(BYTES, 0);
     Some(bytes)
 }
@@ -139,7 +161,7 @@ proptest! {
             }
             model[start..][..if fault.is_some() { length / 2 } else { length }].fill(byte);
             prop_assert_eq!(content(&store), Some(model.clone()));
-            let data = store.stored.data(Side::Own, FILE, 0).unwrap();
+            let data = store.stored.data(FILE, 0).unwrap();
             prop_assert_eq!(store.space.usage().stored_bytes, data.bytes());
         }
     }
@@ -182,7 +204,7 @@ fn a_write_to_part_of_a_corrupt_block_waits_for_its_repair() {
     let store = scratch.open();
     write(&store, Extent::data(0, good.clone().into())).unwrap();
     store.files.open(FILE).unwrap().write(BLOCK_BYTES + 9, b"x").unwrap();
-    let corrupt = now(store.stored.find_corruption(&ThreadPool::default(), Side::Own, (FILE, 0)));
+    let corrupt = now(store.stored.find_corruption(&ThreadPool::default(), (FILE, 0)));
     assert_eq!(corrupt.unwrap(), BlockSet::of(1..2));
     let write = || write(&store, Extent::data(BLOCK_BYTES, vec![1].into())).unwrap();
     assert!(write().is_none() && content(&store).is_none());
@@ -225,4 +247,27 @@ fn releasing_cached_blocks_spares_the_stored_ones() {
     store.cached.release(FILE);
     assert_eq!(store.files.open(FILE).unwrap().read(&range.bytes()).unwrap(), [0; 100]);
     assert_eq!((content(&store), store.space.usage().cached_bytes), (Some(vec![1; BYTES]), 0));
+}
+
+#[test]
+fn removing_a_copy_frees_its_files_and_spares_those_of_the_others() {
+    let scratch = Scratch::new();
+    let store = scratch.open();
+    write(&store, Extent::data(0, vec![1; BYTES].into())).unwrap();
+    let (range, ids) = (BlockRange::whole(FILE, 1), [CopyId(1), CopyId(11)]);
+    let copies = ids.map(|id| store.open_copy(Partition(0), id, Role::Follower, false).unwrap());
+    for copy in &copies {
+        now(copy.write_replica(&now(copy.lock(FILE)), &range, &chunk_of(3))).unwrap();
+    }
+    store.close_copy(&copies[0]);
+    store.close_copy(&store.stored);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    [ids[0], CopyId(0)].into_iter().for_each(|id| runtime.block_on(store.remove_copy(id)).unwrap());
+    assert_eq!(store.copies().unwrap(), [ids[1]]);
+    assert_eq!(store.space.usage(), Usage { replica_bytes: CHUNK_BYTES, ..Usage::default() });
+    assert_eq!(
+        (store.files.list().unwrap().count(), store.files.list_copy(ids[0]).unwrap().count()),
+        (0, 0)
+    );
+    assert_eq!(now(copies[1].read(&range)).unwrap().verified().unwrap(), chunk_of(3).bytes);
 }

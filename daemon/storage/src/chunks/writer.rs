@@ -1,4 +1,4 @@
-//! Changes to the chunks that this node owns: writes, truncation, deletion and repair.
+//! Changes to the chunks of a partition at its primary: writes, truncation, deletion and repair.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -8,13 +8,14 @@ use std::task::Poll;
 
 use bytes::Bytes;
 use futures::poll;
-use mayfly_base::{Error, Result};
+use mayfly_base::{Error, Result, assemble};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{Errno, Ino};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::cached::CachedBlocks;
 use super::client::ClientSlot;
+use super::drives::Place;
 use super::extent::{Content, Extent, Patch};
 use super::files::{BackingFiles, FileLock};
 use super::run::Run;
@@ -22,7 +23,7 @@ use super::stored::StoredChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::device::Operation;
-use crate::metadata::{Batch, MetadataStore, Record, Side, Table};
+use crate::metadata::{Batch, MetadataStore, Record, Table};
 
 /// A backing file with this many chunks is freed by the device.
 const SLOW_FREE_CHUNKS: usize = 8;
@@ -50,34 +51,23 @@ pub struct Written {
 pub struct ChunkWriter {
     metadata: Rc<MetadataStore>,
     files: Rc<BackingFiles>,
+    place: Place,
     stored: Rc<StoredChunks>,
     cached: Rc<CachedBlocks>,
     client: ClientSlot,
 }
 
 impl ChunkWriter {
-    pub(super) fn new(
-        metadata: &Rc<MetadataStore>,
-        files: &Rc<BackingFiles>,
-        stored: &Rc<StoredChunks>,
-        cached: &Rc<CachedBlocks>,
-        client: &ClientSlot,
-    ) -> ChunkWriter {
-        let (metadata, files) = (metadata.clone(), files.clone());
-        ChunkWriter {
-            metadata,
-            files,
-            stored: stored.clone(),
-            cached: cached.clone(),
-            client: client.clone(),
-        }
+    pub(super) fn new(stored: &Rc<StoredChunks>, cached: &Rc<CachedBlocks>) -> ChunkWriter {
+        let StoredChunks { metadata, files, client, place, .. } = &**stored;
+        assemble!(ChunkWriter { metadata, files, place, stored, cached, client })
     }
 
     /// Refuses a truncate sequence that is older than the file's newest here. A newer one takes
     /// its place, so that a writer that was cut off cannot overwrite what came after it.
     pub fn raise_fence(&self, lock: &FileLock, truncate_seq: u32) -> Result<()> {
         let (_, ino) = lock.key();
-        let Fence(newest) = self.metadata.get(Side::Own, ino.0, 0)?.unwrap_or(Fence(0));
+        let Fence(newest) = self.metadata.get(ino.0, 0)?.unwrap_or(Fence(0));
         match truncate_seq.cmp(&newest) {
             Ordering::Less => Err(fenced()),
             Ordering::Equal => Ok(()),
@@ -114,11 +104,14 @@ impl ChunkWriter {
     /// writable mapping, where the file's length counts as the program's doing.
     fn new_pair(&self, ino: Ino, run: &Run) -> Option<Range<u64>> {
         let pair = run.begins_pair.then(|| run.range().start..run.range().start + PAIR_BYTES)?;
-        let is_new =
-            |chunk| self.stored.data(Side::Own, ino, chunk).is_ok_and(|data| data.is_empty());
+        let is_new = |chunk| self.stored.data(ino, chunk).is_ok_and(|data| data.is_empty());
         ((pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES).all(is_new)
-            && !self.files.is_mapped_for_writing(ino)
-            && self.stored.allocator.make_space_to_own(ino, PAIR_BYTES).is_ok())
+            && !self.stored.is_mapped(ino)
+            && self
+                .stored
+                .allocator
+                .make_space_to_own(self.stored.account.partition, (self.place, ino), PAIR_BYTES)
+                .is_ok())
         .then_some(pair)
     }
 
@@ -155,7 +148,7 @@ impl ChunkWriter {
     /// is corrupt.
     async fn block_sums(&self, range: &BlockRange, run: &Run) -> Result<Option<Vec<u32>>> {
         let (ino, written, mut sums) = (range.ino, run.range(), run.sums.clone());
-        let old = self.stored.sums(Side::Own, ino, range.chunk)?;
+        let old = self.stored.sums(ino, range.chunk)?;
         let mapped = self.client.get().is_mapper(ino);
         for block in [range.blocks.start, range.blocks.end - 1].into_iter().take(range.blocks.len())
         {
@@ -167,7 +160,7 @@ impl ChunkWriter {
             }
             let mut bytes = match was_hole {
                 true => vec![0; BLOCK],
-                false => self.files.read(Side::Own, ino, whole.clone()).await?.into(),
+                false => self.files.read(self.place, ino, whole.clone()).await?.into(),
             };
             if !mapped && !blocks::matches(&bytes, old.get(block)) {
                 return Ok(None);
@@ -186,15 +179,16 @@ impl ChunkWriter {
     /// rest of the last chunk, and then calls [`ChunkWriter::finish_truncate`].
     pub fn begin_truncate(&self, lock: &FileLock, size: u64) -> Result<Option<Run>> {
         let (_, ino) = lock.key();
-        self.client.get().truncating(ino, size);
-        self.cached.truncate(ino, size);
         let tail = size..size.next_multiple_of(CHUNK_BYTES);
-        let has_tail =
-            !tail.is_empty() && !self.stored.data(Side::Own, ino, size / CHUNK_BYTES)?.is_empty();
-        // The last block has yet to be verified, before the rest of it is zeroed.
-        let kept = if has_tail { size.next_multiple_of(BLOCK_BYTES) } else { size };
-        if let Some(Err(error)) = self.files.twin(ino).map(|twin| twin.bytes.truncate(kept)) {
-            tracing::warn!("cannot truncate the twin of inode {ino}: {error}");
+        let has_tail = !tail.is_empty() && !self.stored.data(ino, size / CHUNK_BYTES)?.is_empty();
+        if self.place == Place::Backing {
+            self.client.get().truncating(ino, size);
+            self.cached.truncate(ino, size);
+            // The last block has yet to be verified, before the rest of it is zeroed.
+            let kept = if has_tail { size.next_multiple_of(BLOCK_BYTES) } else { size };
+            if let Some(Err(error)) = self.files.twin(ino).map(|twin| twin.bytes.truncate(kept)) {
+                tracing::warn!("cannot truncate the twin of inode {ino}: {error}");
+            }
         }
         Ok(has_tail.then(|| Run::of(Extent::zeros(tail))))
     }
@@ -203,7 +197,7 @@ impl ChunkWriter {
         let (_, ino) = lock.key();
         // The bytes first: after a kill in between, the inode's owner asks again.
         let is_longer = || -> Result<bool> {
-            Ok(self.files.find(Side::Own, ino)?.map_or(Ok(0), |file| file.length())? > size)
+            Ok(self.files.find(self.place, ino)?.map_or(Ok(0), |file| file.length())? > size)
         };
         // A device that fails may have done it all the same.
         if is_longer()?
@@ -218,7 +212,7 @@ impl ChunkWriter {
 
     /// Frees all that this node has of a deleted file, and at once commits `batch` with that.
     pub async fn discard(&self, ino: Ino, batch: Batch) -> Result<()> {
-        let mut lock = pin!(self.files.lock(Side::Own, ino));
+        let mut lock = pin!(self.files.lock(self.place, ino));
         if let Poll::Ready(_lock) = poll!(&mut lock) {
             return self.discard_now(ino, batch).await;
         }
@@ -233,16 +227,16 @@ impl ChunkWriter {
         let is_large = self.stored.delete_from(batch, ino, 0)? >= SLOW_FREE_CHUNKS;
         self.client.get().deleted(ino);
         match is_large {
-            true => self.files.remove_large(ino).await,
-            false => self.files.remove(Side::Own, ino),
+            true => self.files.remove_large(self.place, ino).await,
+            false => self.files.remove(self.place, ino),
         }
         Ok(())
     }
 
     /// Removes a backing file in which nothing is stored any more, which no deletion would look for.
     fn remove_if_unused(&self, ino: Ino) -> Result<()> {
-        if !self.client.get().holds(ino) && !self.stored.has_any(Side::Own, ino)? {
-            self.files.remove(Side::Own, ino);
+        if !self.client.get().holds(ino) && !self.stored.has_any(ino)? {
+            self.files.remove(self.place, ino);
         }
         Ok(())
     }
@@ -251,20 +245,19 @@ impl ChunkWriter {
     /// stay, unless they are in a hole: the inode's owner does not know that this node has bytes there.
     pub fn reconcile(&self, lock: &FileLock, chunk: u64) -> Result<()> {
         let (_, ino) = lock.key();
-        let Some(file) = self.files.find(Side::Own, ino)? else { return Ok(()) };
-        let data = self.stored.data(Side::Own, ino, chunk)?;
+        let Some(file) = self.files.find(self.place, ino)? else { return Ok(()) };
+        let data = self.stored.data(ino, chunk)?;
         for blocks in BlockSet::ALL.without(data).runs() {
             file.punch(blocks::byte_range(chunk, &blocks))?;
         }
-        data.runs().try_for_each(|blocks| {
-            self.stored.recompute_sums(Side::Own, &BlockRange { ino, chunk, blocks })
-        })
+        data.runs()
+            .try_for_each(|blocks| self.stored.recompute_sums(&BlockRange { ino, chunk, blocks }))
     }
 
     /// Takes from `copy` each block that is corrupt here and matches its checksum there.
     pub async fn repair(&self, lock: &FileLock, range: &BlockRange, copy: &[u8]) -> Result<()> {
         let content = self.stored.read_locked(lock, range).await?;
-        let (ino, length) = (range.ino, self.files.open(range.ino)?.length()?);
+        let (ino, length) = (range.ino, self.files.open_on(self.place, range.ino)?.length()?);
         for index in content.mismatches().runs().flatten() {
             let good = copy.chunks(BLOCK).nth(index).unwrap_or(&[0; BLOCK]);
             if blocks::matches(good, content.sums[index]) {

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, OnceLock};
 
+use mayfly_base::{Error, Result};
 use redb::{
     AccessGuard, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError,
 };
 
 use super::record::{Key, Overlay};
-use mayfly_base::{Error, Result};
 
 type RawKey = &'static [u8; Key::BYTES];
 type RawValue = &'static [u8];
 
 /// Its name ends in the version of the records.
-const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records 1");
+const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records 2");
 
 /// Gets its result when the checkpoint has ended.
 pub(super) type Checkpoint = Arc<OnceLock<Result<()>>>;

@@ -3,7 +3,7 @@
 use mayfly_base::{Error, Result};
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::record::{Batch, Record, Side, Table};
+use super::record::{Batch, Record, Table};
 use super::store::MetadataStore;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy)]
@@ -21,7 +21,7 @@ impl Record for Identity {
 impl Identity {
     /// Begins the daemon's next incarnation.
     pub fn renew(store: &MetadataStore) -> Result<Identity> {
-        let identity = match store.get::<Identity>(Side::Own, 0, 0)? {
+        let identity = match store.get::<Identity>(0, 0)? {
             Some(old) => Identity { incarnation: old.incarnation + 1, ..old },
             None => Identity { store_id: getrandom::u64().map_err(Error::io)?, incarnation: 1 },
         };

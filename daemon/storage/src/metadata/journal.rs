@@ -16,7 +16,7 @@ use super::record::{Change, Key};
 use mayfly_base::{Error, Result};
 
 /// Ends in the format's version.
-const MAGIC: &[u8] = b"mayfly journal 2\n";
+const MAGIC: &[u8] = b"mayfly journal 3\n";
 const HEADER_BYTES: usize = 16;
 const DELETED: u32 = u32::MAX;
 /// Space past the end of the file is set aside, so that a full disk still takes deletions.

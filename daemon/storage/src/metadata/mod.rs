@@ -3,6 +3,7 @@
 mod backlog;
 mod database;
 mod dentries;
+mod engine;
 mod identity;
 mod journal;
 mod record;
@@ -11,8 +12,8 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub use backlog::Backlog;
+pub use backlog::{Backlog, CHUNKS_PER_ITEM, Queue};
 pub use identity::Identity;
-pub use record::{Batch, Change, Key, Page, Position, Record, Side, Table};
+pub use record::{Batch, Change, Key, Page, Position, Record, Table};
 pub use saved_replies::{Op, OpId};
 pub use store::MetadataStore;

@@ -1,6 +1,7 @@
 //! Records, their keys, and batches of changes.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use mayfly_base::Wire;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -32,20 +33,37 @@ pub enum Table {
     DatasetDigest,
     SavedReply,
     Settled,
+    Copy,
+    Swept,
+    Map,
+    FirstStore,
+    Votes,
+    Outwaited,
+    Ledger,
 }
 
 impl Table {
-    /// Those that have a second copy, if the instance has.
-    pub const REPLICATED: [Table; 6] =
-        [Table::Entry, Table::Inode, Table::Member, Table::Xattrs, Table::Chunk, Table::Settled];
+    /// Those of a partition that its followers get. The first two have to do with file data.
+    pub const REPLICATED: [Table; 14] = [
+        Table::Chunk,
+        Table::Fence,
+        Table::Entry,
+        Table::Inode,
+        Table::Member,
+        Table::Xattrs,
+        Table::ReservedIds,
+        Table::Shard,
+        Table::Intent,
+        Table::Orphan,
+        Table::Locks,
+        Table::SavedReply,
+        Table::Settled,
+        Table::Ledger,
+    ];
 }
 
-/// Whose records or bytes: this daemon's own, or those that it keeps as another's replica.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
-    Own,
-    Replica,
-}
+/// A part of the store: the node's own records, or those of one copy of a partition.
+pub(super) type Section = u32;
 
 /// A record's place in its table: the major and minor number of its key.
 pub type Position = (u64, u64);
@@ -55,25 +73,33 @@ pub type Page<T> = (Vec<T>, Option<Position>);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
+    /// Only the engine sees any but the first.
+    pub(super) section: Section,
     table: u8,
     pub major: u64,
     pub minor: u64,
 }
 
 impl Key {
-    pub(super) const BYTES: usize = 17;
-    const REPLICA: u8 = 0x80;
+    pub(super) const BYTES: usize = 21;
 
-    pub fn new(table: Table, side: Side, major: u64, minor: u64) -> Key {
-        Key { table: table as u8, major, minor }.on(side)
+    pub fn new(table: Table, major: u64, minor: u64) -> Key {
+        Key { section: 0, table: table as u8, major, minor }
     }
 
-    pub fn on(self, side: Side) -> Key {
-        let table = self.table & !Key::REPLICA;
-        Key { table: if side == Side::Replica { table | Key::REPLICA } else { table }, ..self }
+    pub(super) fn within(self, section: Section) -> Key {
+        Key { section, ..self }
     }
 
-    /// Whether this is one of the daemon's own records in `table`.
+    pub(super) fn all(section: Section) -> RangeInclusive<Key> {
+        Key { section, table: 0, major: 0, minor: 0 }..=Key {
+            section,
+            table: u8::MAX,
+            major: u64::MAX,
+            minor: u64::MAX,
+        }
+    }
+
     pub fn is_in(self, table: Table) -> bool {
         self.table == table as u8
     }
@@ -86,22 +112,27 @@ impl Key {
         Table::REPLICATED.into_iter().any(|table| self.is_in(table))
     }
 
-    /// The same for both sides.
     pub(super) fn table_bit(self) -> u64 {
         1 << (self.table % 64)
     }
 
     pub(super) fn to_bytes(self) -> [u8; Key::BYTES] {
         let mut bytes = [self.table; Key::BYTES];
-        bytes[1..].copy_from_slice(
+        bytes[..4].copy_from_slice(&self.section.to_be_bytes());
+        bytes[5..].copy_from_slice(
             &(u128::from(self.major) << 64 | u128::from(self.minor)).to_be_bytes(),
         );
         bytes
     }
 
-    pub(super) fn from_bytes([table, rest @ ..]: [u8; Key::BYTES]) -> Key {
+    pub(super) fn from_bytes([a, b, c, d, table, rest @ ..]: [u8; Key::BYTES]) -> Key {
         let rest = u128::from_be_bytes(rest);
-        Key { table, major: (rest >> 64) as u64, minor: rest as u64 }
+        Key {
+            section: Section::from_be_bytes([a, b, c, d]),
+            table,
+            major: (rest >> 64) as u64,
+            minor: rest as u64,
+        }
     }
 }
 
@@ -122,6 +153,8 @@ pub struct Batch {
     pub changes: Vec<Change>,
     /// The blocks that a replica needs with each changed chunk.
     pub blocks: BlockSet,
+    /// A successor of the primary would make these changes again by itself, so no reply waits for them.
+    pub is_redone: bool,
 }
 
 impl Batch {
@@ -130,21 +163,15 @@ impl Batch {
     }
 
     pub fn put<R: Record>(self, major: u64, minor: u64, record: &R) -> Batch {
-        self.set(Side::Own, major, minor, Some(record))
+        self.set(major, minor, Some(record))
     }
 
     pub fn delete<R: Record>(self, major: u64, minor: u64) -> Batch {
-        self.set::<R>(Side::Own, major, minor, None)
+        self.set::<R>(major, minor, None)
     }
 
-    pub fn set<R: Record>(
-        mut self,
-        side: Side,
-        major: u64,
-        minor: u64,
-        record: Option<&R>,
-    ) -> Batch {
-        self.changes.push((Key::new(R::TABLE, side, major, minor), record.map(R::encode)));
+    pub fn set<R: Record>(mut self, major: u64, minor: u64, record: Option<&R>) -> Batch {
+        self.changes.push((Key::new(R::TABLE, major, minor), record.map(R::encode)));
         self
     }
 }

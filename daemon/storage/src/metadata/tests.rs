@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -39,7 +40,7 @@ fn op(serial: usize) -> Op {
 fn commit(store: &MetadataStore, model: &mut Model, changes: &Changes, serial: usize) {
     let mut batch = Batch::default().save_reply(op(serial), serial as u64);
     for (key, value) in changes {
-        batch = batch.set(Side::Own, key.0, key.1, value.as_ref());
+        batch = batch.set(key.0, key.1, value.as_ref());
         match value {
             Some(value) => model.insert(*key, value.clone()),
             None => model.remove(key),
@@ -55,14 +56,13 @@ fn content(store: &MetadataStore) -> Model {
 
 /// Returns a journal of `batches`, and its length and content before them and after each.
 fn journal_of(dir: &Path, batches: &[Changes]) -> (Vec<u8>, Vec<(u64, Model)>) {
-    let (store, mut model) =
-        (MetadataStore::open(dir, AMPLE_MEMORY_BYTES, None).unwrap(), Model::new());
+    let (store, mut model) = (MetadataStore::open(dir, AMPLE_MEMORY_BYTES).unwrap(), Model::new());
     let mut states = vec![(0, Model::new())];
     for (serial, changes) in batches.iter().enumerate() {
         commit(&store, &mut model, changes, serial);
-        states.push((store.journal.borrow().length(), model.clone()));
+        states.push((store.engine.journal.borrow().length(), model.clone()));
     }
-    let length = store.journal.borrow().length() as usize;
+    let length = store.engine.journal.borrow().length() as usize;
     (fs::read(dir.join("journal.0")).unwrap()[..length].to_vec(), states)
 }
 
@@ -76,19 +76,19 @@ proptest! {
     #[test]
     fn records_and_saved_replies_outlast_checkpoints_and_restarts(steps in vec((changes(), 0..8u8), 1..40)) {
         let (dir, mut model) = (dir(), Model::new());
-        let mut store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES, None).unwrap();
+        let mut store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES).unwrap();
         for (serial, (changes, restart)) in steps.iter().enumerate() {
             commit(&store, &mut model, changes, serial);
             if *restart == 0 {
                 drop(store);
-                store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES, None).unwrap();
+                store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES).unwrap();
             }
             prop_assert_eq!(&content(&store), &model);
             let (major, minor) = changes[0].0;
-            prop_assert_eq!(store.get(Side::Own, major, minor).unwrap(), model.get(&(major, minor)).cloned());
+            prop_assert_eq!(store.get(major, minor).unwrap(), model.get(&(major, minor)).cloned());
             let following = model.range((major, minor)..=(major, u64::MAX)).take(2);
             let following: Vec<_> = following.map(|(key, value)| (key.1, value.clone())).collect();
-            prop_assert_eq!(store.scan::<Value>(Side::Own, major, minor, 2).unwrap(), following);
+            prop_assert_eq!(store.scan::<Value>(major, minor, 2).unwrap(), following);
             store.commit(Batch::default().save_reply(op(serial.saturating_sub(3)), serial.saturating_sub(3) as u64)).unwrap();
             for earlier in 0..serial + 2 {
                 let expected = (earlier + 3 > serial).then_some((earlier <= serial).then_some(earlier as u64));
@@ -108,11 +108,11 @@ proptest! {
         let cut = cut % journal.len();
         fs::write(dir.path().join("journal.0"), &journal[..cut]).unwrap();
         let mut model = states.into_iter().rfind(|(length, _)| *length <= cut as u64).unwrap().1;
-        let store = MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None).unwrap();
+        let store = MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES).unwrap();
         prop_assert_eq!(&content(&store), &model);
         commit(&store, &mut model, &batches[0], 0);
         drop(store);
-        prop_assert_eq!(content(&MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None).unwrap()), model);
+        prop_assert_eq!(content(&MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES).unwrap()), model);
     }
 
     #[test]
@@ -125,7 +125,7 @@ proptest! {
         let (mut journal, states) = journal_of(dir.path(), &batches);
         journal[place % states[states.len() - 2].0 as usize] ^= bits;
         fs::write(dir.path().join("journal.0"), journal).unwrap();
-        prop_assert!(MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None).is_err());
+        prop_assert!(MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES).is_err());
     }
 
     #[test]
@@ -133,7 +133,7 @@ proptest! {
         let dir = dir();
         let (journal, mut states) = journal_of(dir.path(), &[changes]);
         fs::write(dir.path().join("journal.0"), [journal, garbage].concat()).unwrap();
-        if let Ok(store) = MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES, None) {
+        if let Ok(store) = MetadataStore::open(dir.path(), AMPLE_MEMORY_BYTES) {
             prop_assert_eq!(content(&store), states.remove(1).1);
         }
     }
@@ -142,18 +142,38 @@ proptest! {
 #[test]
 fn a_dentry_ends_with_any_change_of_its_record_and_so_makes_space() {
     let dir = tempfile::tempdir().unwrap();
-    let store = MetadataStore::open(dir.path(), 2 * MEMORY_BYTES_PER_DENTRY, None).unwrap();
-    let note = |hash| store.dentries.note((Ino::ROOT, hash), Ino(100 + hash));
-    let dentries = || [0, 1, 2].map(|hash| store.dentries.get((Ino::ROOT, hash)).map(|ino| ino.0));
-    let change = |table, side, hash, value| {
-        store.commit(Batch::of(vec![(Key::new(table, side, Ino::ROOT.0, hash), value)])).unwrap()
+    let store = MetadataStore::open(dir.path(), 2 * MEMORY_BYTES_PER_DENTRY).unwrap();
+    let note = |hash| store.dentries().note((Ino::ROOT, hash), Ino(100 + hash));
+    let dentries =
+        || [0, 1, 2].map(|hash| store.dentries().get((Ino::ROOT, hash)).map(|ino| ino.0));
+    let change = |table, hash, value| {
+        store.commit(Batch::of(vec![(Key::new(table, Ino::ROOT.0, hash), value)])).unwrap()
     };
     (0..3).for_each(note);
-    change(Table::Entry, Side::Replica, 0, None);
-    change(Table::Inode, Side::Own, 0, None);
+
+    change(Table::Inode, 0, None);
     assert_eq!(dentries(), [Some(100), Some(101), None]);
-    change(Table::Entry, Side::Own, 0, None);
-    change(Table::Entry, Side::Own, 1, Some(vec![1]));
+    change(Table::Entry, 0, None);
+    change(Table::Entry, 1, Some(vec![1]));
     note(2);
     assert_eq!(dentries(), [None, None, Some(102)]);
+}
+
+#[test]
+fn each_copy_has_records_of_its_own_and_is_erased_alone() {
+    let dir = dir();
+    let node = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES).unwrap();
+    let copies = [0, 1].map(|id| node.of_copy(CopyId(id)).unwrap());
+    for (byte, store) in (0..).zip(copies.iter().chain([&node])) {
+        (0..50).for_each(|minor| {
+            store.commit(Batch::default().put(7, minor, &Value(vec![byte]))).unwrap()
+        });
+    }
+    copies[0].close();
+    assert!(copies[0].all::<Value>().is_err() && copies[0].commit(Batch::default()).is_err());
+    while copies[0].erase(20).unwrap() {}
+    assert_eq!(content(&node.of_copy(CopyId(0)).unwrap()), Model::new());
+    for (byte, store) in [(1, &copies[1]), (2, &node)] {
+        assert_eq!(content(store), (0..50).map(|minor| ((7, minor), Value(vec![byte]))).collect());
+    }
 }

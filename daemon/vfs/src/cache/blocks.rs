@@ -12,8 +12,9 @@ use mayfly_rpc::Rpc;
 use mayfly_server::api::{Blocks, Stub};
 use mayfly_server::client;
 use mayfly_storage::blocks::{self, BlockSet};
-use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore, Content, Extent, FileLock};
-use mayfly_storage::metadata::Side;
+use mayfly_storage::chunks::{
+    BlockRange, Checksummed, ChunkStore, Content, Extent, FileLock, Place,
+};
 
 use super::inode::{CachedInode, State};
 use super::table::Cache;
@@ -128,7 +129,7 @@ impl BlockCache {
 
     /// Waits until the device is not changing the backing file, and keeps it so.
     pub(crate) async fn hold_still(&self, file: &CachedInode) -> FileLock {
-        self.chunks.files.share(Side::Own, file.ino).await
+        self.chunks.files.share(Place::Backing, file.ino).await
     }
 
     /// Lets the backing file reach the file's size, and notes whether it is complete.
@@ -206,7 +207,7 @@ async fn keep(
     is_current: impl Fn() -> bool,
 ) -> Result<()> {
     publish_sums(cache, file, content.0, content.1).await;
-    let (lock, chunk) = (cache.chunks.files.lock(Side::Own, file.ino).await, content.0.chunk);
+    let (lock, chunk) = (cache.chunks.files.lock(Place::Backing, file.ino).await, content.0.chunk);
     // A stub may have been loaded since, and its chunks here have been written.
     let is_trusted = |state: &State| state.hold.fresh && cache.rpc.has_lease(file.ino.partition());
     if file.state().inode.stub.is_some() && !is_trusted(&file.state()) {

@@ -8,14 +8,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use mayfly_base::{Counter, Result, clock};
-use mayfly_cluster::in_dataset;
+use mayfly_cluster::{ClusterMap, in_dataset};
 use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
-use mayfly_protocol::{Ino, Kind, Partition, Rank};
-use mayfly_rpc::{LeaseObserver, Router, Rpc};
+use mayfly_protocol::{Ino, Kind, Partition};
+use mayfly_rpc::{LeaseObserver, Router, Rpc, expelled};
 use mayfly_server::api::{Commit, Describe, Described, Hold, Outdated, Recall, RecallAll, Use};
 
 use super::eviction::Evictor;
 use super::inode::CachedInode;
+use super::lockers::Lockers;
 use super::pins::SavedPins;
 use super::table::Cache;
 use super::writes::ANYWHERE;
@@ -56,6 +57,7 @@ impl Holds {
     pub(crate) fn serve(self, router: &Router) -> Rc<Holds> {
         let this = Rc::new(self);
         this.rpc.observe_leases(Rc::<Holds>::downgrade(&this));
+        this.rpc.roster().observe(&this, |this, old, new| this.follow(old, new));
         router.add(&this, async |this, call, _| Ok(this.recall(call)));
         router.add(&this, async |this, RecallAll(partition), _| {
             this.revoke(partition);
@@ -99,7 +101,11 @@ impl Holds {
         }
         for file in cache.inodes.borrow().values() {
             file.state_mut().hold.forgotten = true;
+            file.state_mut().hold.lockers = Lockers::unknown();
             cache.mark_busy(file.ino);
+            if !self.rpc.roster().is_member() {
+                self.end_tenure(file);
+            }
         }
         Ok(())
     }
@@ -238,30 +244,72 @@ impl Holds {
     /// Stops trusting all that is held of a partition.
     fn revoke(&self, partition: Partition) {
         self.revocations.add(1);
-        for file in self.cache.of_partition(partition) {
-            let mut state = file.state_mut();
-            if !state.inode.attr.immutable {
-                (state.hold.fresh, state.hold.may_write, state.hold.forgotten) =
-                    (false, false, true);
-                state.blocks.truncations += 1;
-                self.cache.drop_names(&mut state);
-                self.cache.shared.withdraw(file.ino);
-                self.cache.fronts.abandon_pages(file.ino);
-                self.cache.mark_busy(file.ino);
+        self.cache.of_partition(partition).iter().for_each(|file| self.distrust(file));
+    }
+
+    fn distrust(&self, file: &CachedInode) {
+        let mut state = file.state_mut();
+        if !state.inode.attr.immutable {
+            (state.hold.fresh, state.hold.may_write, state.hold.forgotten) = (false, false, true);
+            state.blocks.truncations += 1;
+            self.cache.drop_names(&mut state);
+            self.cache.shared.withdraw(file.ino);
+            self.cache.fronts.abandon_pages(file.ino);
+            self.cache.mark_busy(file.ino);
+        }
+    }
+
+    /// Stops trusting what a node has vouched for that is out, or has been.
+    fn follow(&self, old: &ClusterMap, new: &ClusterMap) {
+        let has_changed = |rank| old.tenure(rank) != new.tenure(rank);
+        let moved = Vec::from_iter(new.names_moved_since(old));
+        if moved.is_empty() && !new.ranks().any(has_changed) {
+            return;
+        }
+        self.revocations.add(1);
+        let is_own = has_changed(self.rpc.rank());
+        let files = Vec::from_iter(self.cache.inodes.borrow().values().cloned());
+        for file in files.iter().filter(|file| !in_dataset(file.ino)) {
+            if is_own {
+                self.end_tenure(file);
+            } else if moved.contains(&file.ino.partition()) {
+                self.start_over(file);
+            } else if file.state().inode.mapper.is_some_and(has_changed) {
+                self.distrust(file);
             }
         }
+    }
+
+    /// A new primary may give a version that is known here to other bytes.
+    fn start_over(&self, file: &CachedInode) {
+        self.distrust(file);
+        file.state_mut().inode.version = 0;
+        self.cache.invalidate_blocks(&mut file.state_mut());
+        self.cache.publish(file);
+    }
+
+    /// This node's locks and mappings have ended, so whoever relied on them must not go on.
+    fn end_tenure(&self, file: &CachedInode) {
+        let lockers = std::mem::take(&mut file.state_mut().hold.lockers);
+        if self.cache.is_mapped_for_writing(file)
+            || lockers.may_have_any() && self.cache.is_open(file)
+        {
+            let writes = &mut file.state_mut().writes;
+            writes.error.get_or_insert_with(expelled);
+            writes.note_lost([ANYWHERE]);
+        }
+        self.start_over(file);
+        self.cache.shared.advance_stamp(file.ino);
     }
 }
 
 impl LeaseObserver for Holds {
-    fn renewed(&self, server: Rank, left: Duration) {
-        self.cache.shared.set_lease(
-            self.rpc.map().partition_of(server),
-            clock::coarse_ms() + left.as_millis() as u64,
-        );
+    fn renewed(&self, partition: Partition, left: Duration) {
+        let left_ms = u64::try_from(left.as_millis()).unwrap_or(u64::MAX);
+        self.cache.shared.set_lease(partition, clock::coarse_ms().saturating_add(left_ms));
     }
 
-    fn revoked(&self, server: Rank) {
-        self.revoke(self.rpc.map().partition_of(server));
+    fn revoked(&self, partition: Partition) {
+        self.revoke(partition);
     }
 }

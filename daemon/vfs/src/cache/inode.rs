@@ -9,6 +9,7 @@ use mayfly_server::api::{Inode, Name};
 use mayfly_storage::blocks::BlockSet;
 use tokio::sync::{Mutex, Notify, RwLock};
 
+use super::lockers::Lockers;
 use super::pins::{Mapping, Pins};
 use super::writes::WriteQueue;
 
@@ -59,6 +60,7 @@ pub(crate) struct HoldState {
     pub(super) names: Vec<Name>,
     /// Reasons, other than a lock in the kernel, for which the file counts as open.
     pub(super) claims: Vec<Claim>,
+    pub(crate) lockers: Lockers,
 }
 
 pub(super) struct Claim {

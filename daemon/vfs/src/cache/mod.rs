@@ -5,6 +5,7 @@ mod eviction;
 mod holds;
 mod imports;
 mod inode;
+mod lockers;
 mod lookups;
 mod pins;
 mod streams;

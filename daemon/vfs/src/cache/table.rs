@@ -15,7 +15,7 @@ use mayfly_rpc::Rpc;
 use mayfly_server::api::{Inode, Name, Use};
 use mayfly_storage::blocks::{self, BlockSet};
 use mayfly_storage::chunks::ChunkStore;
-use mayfly_storage::metadata::{Batch, MetadataStore, Side};
+use mayfly_storage::metadata::{Batch, MetadataStore};
 use rustc_hash::FxHashMap;
 
 use super::inode::{CachedInode, State};
@@ -196,7 +196,7 @@ impl Cache {
     pub(crate) fn owner_of(&self, state: &State, chunk: u64) -> Partition {
         match state.inode.layout.is_placed(chunk) {
             true => state.inode.chunks(self.rpc.placement()).owner(chunk),
-            false => self.rpc.partition(),
+            false => self.rpc.placement().for_file(state.inode.attr.ino, self.rpc.rank()),
         }
     }
 
@@ -221,7 +221,11 @@ impl Cache {
     pub(crate) fn is_stored_here(&self, state: &State, chunk: u64) -> bool {
         match state.inode.attr.ino {
             ino if in_dataset(ino) => self.chunks.datasets.has(ino, chunk),
-            _ => state.inode.stub.is_none() && self.rpc.is_local(self.owner_of(state, chunk)),
+            _ if state.inode.stub.is_some() => false,
+            _ => {
+                !state.inode.layout.is_placed(chunk)
+                    || self.rpc.is_native(self.owner_of(state, chunk))
+            }
         }
     }
 
@@ -268,7 +272,7 @@ impl Cache {
 
     pub(crate) fn save_pins(&self, file: &CachedInode) -> Result<()> {
         let saved = file.state().pins.as_deref().map(SavedPins::of);
-        self.metadata.commit(Batch::default().set(Side::Own, file.ino.0, 0, saved.as_ref()))
+        self.metadata.commit(Batch::default().set(file.ino.0, 0, saved.as_ref()))
     }
 
     pub(crate) fn drop_pins_if_closed(&self, file: &CachedInode) {

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use mayfly_base::Result;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{AttrChange, Errno, Ino};
-use mayfly_rpc::Rpc;
+use mayfly_rpc::{Rpc, Target};
 use mayfly_server::api::{Reconcile, SetAttr, SetMapper};
 use mayfly_server::client::Ops;
 use mayfly_storage::blocks::{self, BLOCK, Ranges};
@@ -36,7 +36,7 @@ impl Mapper {
         while let Some(other) =
             self.rpc.call(ino.partition(), SetMapper { ino, mapped: true }).await?
         {
-            if self.rpc.call(other, CheckMapping(ino)).await? {
+            if self.rpc.call_unless_lost(other, CheckMapping(ino)).await? == Some(true) {
                 return Ok(false);
             }
         }
@@ -133,7 +133,8 @@ impl Mapper {
         for chunk in lost.unwrap_or_default() {
             self.cache.invalidate_blocks(&mut file.state_mut());
             if self.cache.is_stored_here(&file.state(), chunk) {
-                self.rpc.call(self.rpc.partition(), Reconcile { ino, chunk }).await?;
+                let here = self.rpc.placement().for_file(ino, self.rpc.rank());
+                self.rpc.call(Target::Native(here), Reconcile { ino, chunk }).await?;
             }
         }
         if file.state_mut().pins.as_mut().and_then(|pins| pins.mapping.take()).is_some() {

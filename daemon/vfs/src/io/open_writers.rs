@@ -57,6 +57,16 @@ impl OpenWriters {
     pub(crate) fn serve(self, router: &Router) -> Rc<OpenWriters> {
         let this = Rc::new(self);
         router.add(&this, async |this, FindOwnWriters(files), _| Ok(this.find(&files).await));
+        this.rpc.roster().observe(&this, |this, old, new| {
+            if old.tenure(this.rpc.rank()) != new.tenure(this.rpc.rank()) {
+                // Owners take what was announced in an earlier tenure for left behind.
+                let mut opened = this.opened.borrow_mut();
+                opened
+                    .values_mut()
+                    .filter(|told| **told == Told::Open)
+                    .for_each(|told| *told = Told::Earlier);
+            }
+        });
         this
     }
 

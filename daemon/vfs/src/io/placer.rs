@@ -64,7 +64,7 @@ impl Placer {
         let layout = Box::pin(self.rpc.call(file.ino.partition(), call)).await?;
         self.cache.learn_layout(&mut file.state_mut(), layout);
         self.cache.publish(file);
-        match layout.local_chunks().filter(|(writer, _)| self.rpc.is_local(*writer)) {
+        match layout.local_chunks().filter(|(writer, _)| *writer == self.rpc.rank()) {
             Some((_, local)) => self.claimed.borrow_mut().insert(file.ino, local.end * CHUNK_BYTES),
             None => self.claimed.borrow_mut().remove(&file.ino),
         };
@@ -74,7 +74,8 @@ impl Placer {
     async fn decide(&self, file: &CachedInode, end: u64, may_skip: bool) -> Placing {
         let (written, pool_bytes) = (written_bytes(file), self.cache.chunks.space.pool_bytes());
         let skips = !may_skip && end > written + written / 4 + SKIPPED_BYTES_MAX;
-        if skips || !file.state().inode.layout.is_open_to(self.rpc.partition()) {
+        let is_home = self.rpc.is_local(self.rpc.placement().for_file(file.ino, self.rpc.rank()));
+        if skips || !is_home || !file.state().inode.layout.is_open_to(self.rpc.rank()) {
             return Placing::Shared;
         }
         let ahead = end.min(AHEAD_BYTES_MAX).min(pool_bytes / AHEAD_SHARE);

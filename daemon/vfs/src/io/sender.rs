@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Error, Result};
+use mayfly_cluster::Layout;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
 use mayfly_rpc::{Bulk, Call, Rpc};
@@ -101,7 +102,11 @@ impl Sender {
                 (file.state().inode.mapper, clip_mapped(&file.state(), extents));
             if let Some(mapper) = mapper.filter(|mapper| *mapper != self.rpc.rank()) {
                 drop(traffic);
-                return self.send_to_mapper(file, mapper, &extents).await.map(|()| None);
+                if self.send_to_mapper(file, mapper, &extents).await? {
+                    return Ok(None);
+                }
+                file.state_mut().hold.may_write = false;
+                continue;
             }
             let sum = sum_with(&file.state(), &extents);
             match self.store(file, sum.truncate_seq, &extents, commit.then_some(sum)).await {
@@ -131,12 +136,13 @@ impl Sender {
         self.buffers.with_space(write).await
     }
 
+    /// Returns false if the mapper has been lost.
     async fn send_to_mapper(
         &self,
         file: &CachedInode,
         mapper: Rank,
         extents: &[Extent],
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let end = extents.iter().map(|extent| extent.range().end).max().unwrap_or(0);
         let is_scanned = |extent: &Extent| matches!(&extent.content, Content::Patch(patch) if patch.is_applied_here);
         let commit = !extents.iter().all(is_scanned);
@@ -147,11 +153,13 @@ impl Sender {
             commit,
             append: None,
         };
-        let (_, exposed) = self.rpc.call(mapper, call).await?;
+        let Some((_, exposed)) = self.rpc.call_unless_lost(mapper, call).await? else {
+            return Ok(false);
+        };
         if commit {
             file.state_mut().writes.note_unrefreshed(exposed.into_iter().chain([mapper]));
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Notes that the owners have `extents`, with which `sum` is what there is to commit.
@@ -215,7 +223,7 @@ impl Sender {
                 let owners = if file.state().is_described() || flushed.high_water <= CHUNK_BYTES {
                     file.state().inode.chunks(placement).owners(0..flushed.high_water)
                 } else {
-                    placement.partitions().collect()
+                    placement.chunks(file.ino, Layout::Hashed).all_owners().collect()
                 };
                 self.rpc.call_each(owners, Discard { ino: file.ino }).await?;
             }
@@ -268,6 +276,7 @@ pub(crate) fn check_writable(attr: &Attr) -> Result<()> {
 
 pub(super) fn check_may_flush(state: &mut State) -> Result<()> {
     check_writable(&state.inode.attr)?;
+    state.inode.check_loaded()?;
     if state.inode.is_truncating {
         state.hold.may_write = false;
         return Err(Error::io("a truncation of the file is waiting for a node that is down"));

@@ -48,7 +48,7 @@ impl Verifier {
             if self.cache.is_stored_here(&file.state(), chunk) {
                 let sums = match in_dataset(ino) {
                     true => store.datasets.checksums(ino, chunk)?,
-                    false => store.stored.checksums(ino, chunk)?,
+                    false => store.native.checksums(ino, chunk)?,
                 };
                 let blocks = part.start / BLOCK_BYTES..part.end.div_ceil(BLOCK_BYTES);
                 self.cache.shared.block_sums.publish(ino, blocks, &sums);

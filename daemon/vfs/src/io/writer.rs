@@ -202,9 +202,15 @@ impl Writer {
             return Ok(end);
         }
         let end = bytes.len() as u64;
-        let batch = WriteBatch::remote(self.rpc.workers(), &[Extent::data(0, bytes)]).await;
+        let batch = WriteBatch::remote(self.rpc.workers(), &[Extent::data(0, bytes.clone())]).await;
         let call = WriteMapped { ino, batch, end, commit: true, append: Some(op) };
-        Ok(self.rpc.call(inode.mapper.ok_or(Errno::EIO)?, call).await?.0)
+        match self.rpc.call_unless_lost(inode.mapper.ok_or(Errno::EIO)?, call).await? {
+            Some((end, _)) => Ok(end),
+            None if self.holds.revalidate(ino).await?.attr().size == inode.attr.size => {
+                Box::pin(self.append_once(op, ino, bytes)).await
+            }
+            None => Err(Error::io("the node that had mapped the file was lost during an append")),
+        }
     }
 
     async fn write_as_mapper(

@@ -83,6 +83,9 @@ impl Locks {
             .rpc
             .call(ino.partition(), SetLock { ino, lock, wait, stored, expiry: Default::default() })
             .await?;
+        if let Some(file) = self.cache.get(ino) {
+            file.state_mut().hold.lockers.note(lock.owner, lock.mode, lock.range);
+        }
         if is_first {
             self.writer.with_queue(ino, |writes| writes.mapped_stores = false);
         }
@@ -133,6 +136,7 @@ impl Locks {
             if let LockOwner::Front { .. } = owner { self.rpc.incarnation() } else { 0 };
         Ok(Lock {
             rank: self.rpc.rank(),
+            since: self.rpc.roster().tenure().since,
             incarnation,
             owner,
             mode,

@@ -15,7 +15,9 @@ use nix::fcntl::OFlag;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::posix;
-use crate::external::{Bucket, Dir, EntryKind, PosixDir, Sentinel, Stat, blocking, hidden_name};
+use crate::external::{
+    Bucket, Dir, EntryKind, PosixDir, Sentinel, Stat, blocking, hidden_name, is_transient,
+};
 use crate::paths::join;
 use crate::writeback::names::{WAITING, is_hidden_name};
 
@@ -111,12 +113,25 @@ pub(crate) fn sweep(dir: &PosixDir, own: &[u8]) {
     _ = posix::each_name(dir, |listed| {
         let name = &listed.name[..];
         if is_hidden_name(name) && name != own && is_dead(dir, name).unwrap_or(false) {
-            // In one step first, so that an owner who was only paused finds all of it gone.
-            let doomed = hidden_name()?.into_bytes();
-            _ = dir.rename(name, dir, &doomed).and_then(|()| posix::remove_tree(dir, &doomed));
+            _ = remove_at_once(dir, name);
         }
         Ok(())
     });
+}
+
+/// In one step first, so that an owner who was only paused finds all of it gone.
+fn remove_at_once(dir: &PosixDir, name: &[u8]) -> io::Result<()> {
+    let doomed = hidden_name()?.into_bytes();
+    dir.rename(name, dir, &doomed).map(|()| _ = posix::remove_tree(dir, &doomed))
+}
+
+/// Takes the drafts away from a node that has led the transfer.
+pub(super) async fn retire(top: &Dir, name: &[u8]) -> io::Result<()> {
+    let removed = match top {
+        Dir::Posix(top) => top.with(name, remove_at_once).await,
+        Dir::S3(bucket, _) => clear_prefix(bucket, name, Duration::ZERO).await,
+    };
+    removed.or_else(|error| if is_transient(&error) { Err(error) } else { Ok(()) })
 }
 
 fn is_idle(stat: &Stat, limit: Duration) -> bool {

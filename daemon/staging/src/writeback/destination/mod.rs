@@ -13,7 +13,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mayfly_base::{Error, Result};
+use mayfly_base::{Error, Result, assemble};
 use mayfly_protocol::Ino;
 
 pub(crate) use self::area::Area;
@@ -61,6 +61,8 @@ pub(super) struct Opener {
     secret: [u8; 32],
     area_name: Vec<u8>,
     pub area: Option<Area>,
+    /// Those of earlier leaders, which must not be able to publish any more.
+    former_areas: Vec<Vec<u8>>,
     /// What dead jobs have left at the destination has been cleared.
     pub is_swept: bool,
     /// An earlier try has left files in the bucket, which are looked for before any is sent.
@@ -71,7 +73,13 @@ impl Opener {
     /// `tag` is the route's.
     pub(crate) fn new(jobs: Rc<Jobs>, secret: [u8; 32], tag: u64) -> Opener {
         let area_name = area_name(tag);
-        Opener { jobs, secret, area_name, area: None, is_swept: false, bucket_has_leftovers: false }
+        assemble!(Opener { jobs, secret, area_name; area, former_areas, is_swept, bucket_has_leftovers })
+    }
+
+    /// Has the areas with these tags removed, apart from its own, before anything is written.
+    pub(super) fn succeed(&mut self, tags: &[u64]) {
+        self.former_areas =
+            tags.iter().copied().map(area_name).filter(|it| *it != self.area_name).collect();
     }
 
     /// Opens the destination of the file or directory at `path` in the mount. With `briefly`, this
@@ -91,6 +99,10 @@ impl Opener {
             blocking(move || make_durably(as_path(&path))).await.map_err(failure)?;
         }
         let mut top = address.open(&self.secret).await.map_err(failure)?;
+        for former in &self.former_areas {
+            area::retire(&top, former).await.map_err(failure)?;
+        }
+        self.former_areas.clear();
         let name = self.area_name.clone();
         let sweeps = !std::mem::replace(&mut self.is_swept, true);
         let (area, has_waiting) = match &mut top {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use mayfly_base::{Error, Result};
-use mayfly_protocol::{Attr, Kind, Rank};
+use mayfly_protocol::{Attr, Kind};
 use mayfly_rpc::Call;
 use mayfly_storage::blocks;
 use nix::fcntl::OFlag;
@@ -64,16 +64,16 @@ async fn distribute(
         Dir::Posix(_) => (RANGE_BYTES, attr.allocated < attr.size),
         Dir::S3(..) => (part_bytes(attr.size), false),
     };
-    let nodes = u64::from(job.rpc.map().nodes());
+    let members = job.rpc.map().members();
+    let nodes = members.len() as u64;
     let write = async |range: Range<u64>| {
         if sparse && !content.mount.has_data(attr.ino, &range).await? {
             job.count(|counts| counts.done.bytes += range.end - range.start);
             return Ok(None);
         }
         let index = range.start / unit;
-        let rank = Rank(
-            ((u64::from(job.rpc.map().primary(attr.ino.partition()).0) + index) % nodes) as u16,
-        );
+        let first = u64::from(job.rpc.map().primary(attr.ino.partition()).0);
+        let rank = members[((first + index) % nodes) as usize];
         let middle = range.start.midpoint(range.end);
         let rank = locality::keeper(&job.rpc, &content.facts, middle).unwrap_or(rank);
         let (spec, path, name) = (job.spec.clone(), path.into(), name.into());
@@ -161,6 +161,7 @@ impl WriteRange {
             (file, behind) = (written.map_err(failure)?, read?);
             job.count(|counts| counts.done.bytes += step.end - step.start);
         }
+        job.check()?;
         let finish = move || {
             write_extents(&file, &without_holes(&attr, behind)).and_then(|()| file.sync_data())
         };

@@ -14,8 +14,9 @@ use mayfly_protocol::Ino;
 use mayfly_server::api::Binding;
 
 pub(crate) use self::rows::{
-    CONFLICTS, COPY_TASKS, DIRS, DIRTY, EVICTABLE, Have, IMPORTS_SEEN, Note, PLACED, ROWS, Ready,
-    Row, SPARE_DRAFTS, STEPS, Step, UNLISTED, Want, path_of_step, rows_below,
+    CONFLICTS, COPY_TASKS, DIRS, DIRTY, EVICTABLE, Have, IMPORTS_SEEN, Note, PLACED, RESTORED,
+    ROWS, Ready, Row, SPARE_DRAFTS, STEPS, Step, UNLISTED, UNMIRRORED, Want, path_of_step,
+    rows_below,
 };
 use self::rows::{NOTES, Pending, REPLACING, SAVED, WANTED};
 pub(crate) use self::tables::{Cursor, PAGE};
@@ -34,13 +35,20 @@ pub(super) struct Ledger {
     pub top: Vec<u8>,
     /// What has arrived since [`Ledger::report`] was last called.
     pub outcome: Outcome,
+    pub has_mirror: bool,
 }
 
 impl Ledger {
     /// Takes up what has been saved at `file`. What outgrows `memory_bytes` goes there.
     pub(crate) fn open(file: PathBuf, memory_bytes: usize, top: Vec<u8>) -> Ledger {
         let tables = Tables::open(file, memory_bytes);
-        Ledger { tables, drafted: Totals::default(), top, outcome: Outcome::default() }
+        Ledger {
+            tables,
+            drafted: Totals::default(),
+            top,
+            outcome: Outcome::default(),
+            has_mirror: false,
+        }
     }
 
     pub(super) fn row(&self, path: &[u8]) -> Result<Row> {
@@ -54,7 +62,11 @@ impl Ledger {
     ) -> Result<T> {
         let mut row = self.row(path)?;
         let (old_keys, old) = (row.index_keys(path), row.drafted());
+        let saved = self.has_mirror.then(|| (row.have.clone(), row.beside.clone()));
         let result = change(&mut row);
+        if saved.is_some_and(|(have, beside)| have != row.have || beside != row.beside) {
+            self.tables.set(&UNMIRRORED, path, Some(&()));
+        }
         let keys = row.index_keys(path);
         for (table, key) in old_keys.iter().filter(|key| !keys.contains(key)) {
             self.tables.set(table, key, None);

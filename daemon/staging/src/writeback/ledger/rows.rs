@@ -36,6 +36,10 @@ pub(crate) const PLACED: Table<FileId> = Table::new(11);
 pub(crate) const EVICTABLE: Table<()> = Table::new(12);
 /// One record: the ledger has had all of a buffer's imports up to this time.
 pub(crate) const IMPORTS_SEEN: Table<Stamp> = Table::new(13);
+/// Rows whose saved copies have changed since the mirror got them.
+pub(crate) const UNMIRRORED: Table<()> = Table::new(15);
+/// One record: the ledger has had what was in the mirror.
+pub(crate) const RESTORED: Table<()> = Table::new(16);
 /// What has become of other people's changes at a buffer's source.
 pub(crate) const CONFLICTS: Table<String> = Table::new(14);
 
@@ -62,7 +66,7 @@ pub(crate) struct Want {
 }
 
 /// What this job has put, or found equal, at the destination.
-#[derive(Archive, Serialize, Deserialize, Clone)]
+#[derive(PartialEq, Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Have {
     pub binding: Binding,
     pub version: u64,

@@ -203,8 +203,8 @@ impl Tables {
     }
 
     /// Frees the space in scratch.
-    pub(crate) fn remove(self) {
-        _ = std::fs::remove_file(self.path);
+    pub(crate) fn remove(&self) {
+        _ = std::fs::remove_file(&self.path);
     }
 }
 

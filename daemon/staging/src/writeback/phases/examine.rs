@@ -184,8 +184,9 @@ impl Examiner<'_> {
         }
         let is_bare =
             attr.kind() == Kind::File && !attr.immutable && history.changed == history.began;
-        let is_in_doubt = writer.is_none() || self.mount.has_restarted_since(history.began);
-        let left_open = history.left_open(writer.map(|_| self.mount.vfs.open_writers.run_id()));
+        let is_in_doubt = writer.is_none() || self.mount.may_have_missed_a_kill(history.began);
+        let left_open = history
+            .left_open(writer.map(|_| self.mount.vfs.open_writers.run_id()), &self.mount.rpc.map());
         let (abandoned, writer) =
             (history.abandoned().or(left_open), writer.unwrap_or(Writer::None));
         let is_later = history.changed.max(abandoned.unwrap_or(0)) > self.cut.time;

@@ -27,7 +27,7 @@ pub(super) fn enter(ledger: &mut Ledger, imported: &Imported) -> Result<()> {
 /// removed it since.
 pub(super) async fn catch_up(rpc: &Rpc, ledger: &mut Ledger, buffer: Ino) -> Result<()> {
     let seen = ledger.tables.get(&IMPORTS_SEEN, b"")?.unwrap_or(0);
-    for partition in rpc.placement().partitions() {
+    for partition in rpc.placement().name_partitions() {
         let mut next = Some((0, 0));
         while let Some(from) = next {
             let page;

@@ -44,6 +44,7 @@ impl Publisher<'_> {
         let (mut steps, mut touched) = (Cursor::all(&STEPS), Touched::default());
         let mut markers = Markers::new();
         while let Some((path, row)) = self.ledger.next_step(&mut steps)? {
+            self.destination.coordinator.job.check_standing().await?;
             if row.changes_kind() {
                 self.remover().clear_the_way(&path).await?;
             }

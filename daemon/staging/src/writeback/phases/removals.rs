@@ -46,6 +46,7 @@ impl Remover<'_> {
                 }
                 let fate = self.fate(&row)?;
                 if fate == Fate::Goes {
+                    self.destination.coordinator.job.check_standing().await?;
                     let dir = self.unwanted_dir(&path)?.filter(|it| tried.insert(it.clone()));
                     let gone = match dir {
                         Some(dir) if self.discard(&dir).await? => dir,

@@ -1,56 +1,61 @@
-//! The replica's side: stores what the primary sends.
+//! A follower's side: stores what the primary sends.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures::future::{OptionFuture, join_all, join3};
-use mayfly_base::{Error, KeyedLock, Result, ensure};
+use mayfly_base::{Error, KeyedLock, Result};
+use mayfly_cluster::PartitionCopy;
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::{Bulk, Router, Rpc};
 use mayfly_storage::blocks::{self, BLOCK};
-use mayfly_storage::chunks::{BlockRange, Checksummed, ChunkStore};
-use mayfly_storage::metadata::{Batch, MetadataStore, Side};
+use mayfly_storage::chunks::{BlockRange, Checksummed, StoredChunks};
+use mayfly_storage::metadata::Batch;
 
 use super::message::{Replicate, digest};
+use super::room::Room;
 
-pub(crate) struct Replica {
+pub(crate) struct Follower {
     pub(crate) rpc: Rc<Rpc>,
-    pub(crate) metadata: Rc<MetadataStore>,
-    pub(crate) store: Rc<ChunkStore>,
+    pub(crate) copy: PartitionCopy,
+    pub(crate) stored: Rc<StoredChunks>,
+    pub(crate) room: Rc<Room>,
     /// Held by a message with records.
     pub(crate) recording: KeyedLock<()>,
 }
 
-impl Replica {
+impl Follower {
     pub(crate) fn serve(self, router: &Router) {
         router.add(&Rc::new(self), async |this, call, from| this.receive(call, from).await);
     }
 
     async fn receive(&self, message: Replicate, from: Rank) -> Result<Option<Vec<(Ino, Errno)>>> {
-        let map = self.rpc.map();
-        ensure(
-            map.replicated_on(self.rpc.rank()).is_some_and(|it| map.primary(it) == from),
-            Errno::EINVAL,
-        )?;
-        let Replicate { ranges, records, digest, bytes } = message;
-        let files = BTreeSet::from_iter(ranges.iter().map(|(range, _)| range.ino));
+        let Replicate { copy, ranges, records, digest, bytes } = message;
+        let (files, length) =
+            (BTreeSet::from_iter(ranges.iter().map(|(range, _)| range.ino)), bytes.len());
         // It joins all its queues at once. So one that its sender has given up on is never overtaken.
-        let (locks, _recording, contents) = join3(
-            join_all(files.into_iter().map(|ino| self.store.files.lock(Side::Replica, ino))),
+        let (locks, recording, contents) = join3(
+            join_all(files.into_iter().map(|ino| self.stored.lock(ino))),
             OptionFuture::from((!records.is_empty()).then(|| self.recording.lock(()))),
-            self.rpc.workers().run_on(bytes.len(), move || verify(ranges, digest, bytes)),
+            self.rpc.workers().run_on(length, move || verify(ranges, digest, bytes)),
         )
         .await;
         let Some(contents) = contents? else { return Ok(None) };
+        self.room.make(length as u64).await;
+        if (copy, from) != (Some(self.copy.id), self.rpc.map().primary(self.rpc.partition())) {
+            return Err(Error::moved());
+        }
+        // First, so that no file loses its bytes while it has a name.
+        self.stored.metadata.commit(Batch::of(records))?;
+        drop(recording);
         let mut failed = Vec::new();
         for lock in locks {
             for (range, content) in contents.iter().filter(|(range, _)| range.ino == lock.key().1) {
-                let written = self.store.stored.write_replica(&lock, range, content).await;
+                let written = self.stored.write_replica(&lock, range, content).await;
                 failed.extend(written.err().map(|error| (range.ino, error.errno)));
             }
         }
-        let records = records.into_iter().map(|(key, value)| (key.on(Side::Replica), value));
-        self.metadata.commit(Batch::of(records.collect())).map(|()| Some(failed))
+        Ok(Some(failed))
     }
 }
 
