@@ -94,20 +94,41 @@ def try_changes(files):
     return files
 
 
-@pytest.mark.parametrize("lost", range(3))
-def test_two_copies_outlast_the_loss_of_any_node(up, tmp_path, lost):
-    instance = up("--copies", 2, "--deadline", f"{DEADLINE_S}s", nodes=3)
+@pytest.mark.parametrize("lost", range(2))
+def test_one_of_two_nodes_has_all_that_was_committed(up, tmp_path, lost):
+    instance = up("--copies", 2, "--deadline", f"{DEADLINE_S}s")
     files = instance.agent(lost)(fill)
-    first, second = (instance.agent(rank) for rank in range(3) if rank != lost)
-    lose_node(instance, lost)
-    readings = [node.start(contents, ".") for node in (first, second)]
-    assert [reading.result() for reading in readings] == [files] * 2
-    assert first(os.getxattr, "pointer", "user.step") == b"100"
+    survivor = instance.agent(1 - lost)
 
-    files = first(try_changes, files)
-    assert second(contents, ".") == files
+    lose_node(instance, lost)
+    assert survivor(contents, ".") == files
+    assert survivor(os.getxattr, "pointer", "user.step") == b"100"
+    files = survivor(try_changes, files)
+
     instance.mayfly("stage-out", ".", tmp_path)
     assert contents(tmp_path) == files
     report = check(instance, status=1)
     assert report["damaged"] == []
     assert report["unchecked"] and all(f"node {lost} " in line for line in report["unchecked"])
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_two_copies_outlast_the_loss_of_any_node_and_then_of_another(up, tmp_path, lost):
+    instance = up("--copies", 2, "--deadline", f"{DEADLINE_S}s", nodes=3)
+    files = instance.agent(lost)(fill)
+    first, second = (instance.agent((lost + step) % 3) for step in (1, 2))
+
+    lose_node(instance, lost)
+    readings = [node.start(contents, ".") for node in (first, second)]
+    assert [reading.result() for reading in readings] == [files] * 2
+    assert first(os.getxattr, "pointer", "user.step") == b"100"
+    changed = files.keys() - {"large", "pointer", "1/1", "2/linked"}
+    first(lambda: [write(name, b"changed") for name in changed])
+    files |= dict.fromkeys(changed, b"changed")
+    assert second(contents, ".") == files
+
+    wait_until(lambda: "one copy" not in instance.mayfly("status", status=None).stdout, "copies")
+    check(instance)
+    lose_node(instance, (lost + 1) % 3)
+    instance.mayfly("stage-out", ".", tmp_path)
+    assert contents(tmp_path) == files

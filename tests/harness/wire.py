@@ -10,7 +10,7 @@ import threading
 
 from harness.agent import Agent
 from harness.commands import BINARY, clean_environment, run
-from harness.sandbox import free_ports
+from harness.launched import LaunchedCluster
 
 REQUESTS, REPLIES = 0, 1
 
@@ -79,50 +79,18 @@ class Relay:
             sink.shutdown(socket.SHUT_RDWR)
 
 
-class RelayedCluster(contextlib.ExitStack):
-    """One `mayfly daemon` for each node. `relays[caller, server]` carries the calls of a pair."""
+class RelayedCluster(LaunchedCluster):
+    """`relays[caller, server]` carries the calls of a pair."""
 
     def __init__(self, directory, nodes, *options):
-        super().__init__()
-        self.directory, self.options, self.ports = directory, options, free_ports(nodes)
-        self.names = [f"test-{secrets.token_hex(4)}" for _ in range(nodes)]
+        super().__init__(directory, nodes, *options)
         pairs = [(one, other) for one in range(nodes) for other in range(nodes) if one != other]
         self.relays = {pair: Relay(self.ports[pair[1]]) for pair in pairs}
         for relay in self.relays.values():
             self.callback(relay.close)
 
-    def __enter__(self):
-        (self.directory / "secret").touch(0o600)
-        (self.directory / "secret").write_text(secrets.token_hex(32))
-        with contextlib.ExitStack() as on_failure:
-            on_failure.push(self)
-            daemons = [self._start(rank) for rank in range(len(self.names))]
-            for daemon in daemons:
-                assert daemon.stdout.readline() == b"ready\n"
-            on_failure.pop_all()
-        self.callback(run, BINARY, "down", "--discard", "--name", self.names[0])
-        return self
-
-    def _start(self, rank):
-        ports = [
+    def ports_for(self, rank):
+        return [
             port if other == rank else self.relays[rank, other].port
             for other, port in enumerate(self.ports)
         ]
-        (scratch := self.directory / f"scratch-{rank}").mkdir()
-        words = [BINARY, "daemon", "--name", self.names[rank], "--rank", str(rank), "--peers"]
-        words += [",".join(f"127.0.0.1:{port}" for port in ports), "--scratch", scratch]
-        words += ["--secret-file", self.directory / "secret", "--access", "preload", *self.options]
-        daemon = subprocess.Popen(words, stdout=subprocess.PIPE, env=clean_environment())
-        self.enter_context(daemon)
-        self.callback(daemon.terminate)
-        return daemon
-
-    def agent(self, rank):
-        agent = Agent([str(BINARY), "exec", "--name", self.names[rank], "--"])
-        self.callback(agent.kill)
-        agent(lambda: os.chdir(os.environ["MAYFLY_MOUNT"]))
-        return agent
-
-    def pids(self):
-        status = json.loads(run(BINARY, "status", "--json", "--name", self.names[0]).stdout)
-        return [node["pid"] for node in status["nodes"]]

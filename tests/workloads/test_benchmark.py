@@ -13,7 +13,7 @@ from harness import REPOSITORY, mounts_under, run
 
 # The parts whose tools scripts/test installs, but for `import`, which loads gigabytes at any size.
 PARTS = ["files", "checkpoint", "dataset", "staging", "training", "drain", "overhead", "trees"]
-PARTS += ["daemons", "growth", "model/25", "disks/40", "fio", "dd"]
+PARTS += ["daemons", "growth", "model/25", "disks/40", "loss/25", "fio", "dd"]
 SHIM, FUSE = "mayfly", "mayfly, FUSE"
 
 
@@ -53,6 +53,8 @@ def test_each_part_reports_and_cleans_up(speed, mayfly, tmp_path):
         ("1,000 files in one directory: first entry of a listing", SHIM),
         ("model: cold reads", SHIM),
         ("model: cold reads by 8 programs from 4 disks", "one disk"),
+        ("loss: loading the checkpoint", "disk"),
+        ("loss: until all has two copies", SHIM),
         ("fio: 4 KiB random reads, cold", SHIM),
         ("dd: read", "R&D"),
     }

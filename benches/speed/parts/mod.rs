@@ -7,6 +7,7 @@ mod disks;
 mod drain;
 mod files;
 mod growth;
+mod loss;
 mod model;
 mod outside;
 mod staging;
@@ -37,7 +38,7 @@ const fn part(name: &'static str, measure: Measure, setting: Setting, about: &'s
 }
 
 const ALL: &str = "all";
-static PARTS: [Part; 18] = [
+static PARTS: [Part; 19] = [
     part("files", files::measure, Anywhere, "Names, small files, streams, random reads"),
     part("checkpoint", checkpoint::measure, OneMachine, "One client's 4 GiB file"),
     part("dataset", dataset::measure, OneMachine, "Epochs over a --dataset"),
@@ -55,7 +56,8 @@ static PARTS: [Part; 18] = [
     part("daemons", daemons::measure, OneMachine, "64 daemons: start, memory, idle time"),
     part("growth", growth::measure, Anywhere, "From 100,000 files to 1,000,000"),
     part("model", model::measure, Private, "Four nodes with slow links and disks; needs root"),
-    part("disks", disks::measure, Private, "One node with several slow disks; needs root"),
+    part("loss", loss::measure, Private, "One of those nodes is lost; needs root"),
+part("disks", disks::measure, Private, "One node with several slow disks; needs root"),
     part("fio", fio::measure, Anywhere, "Streams and random reads, by fio"),
     part("dd", dd::measure, Anywhere, "Streams, by dd"),
     part("ior", ior::measure, Mpi, "IOR in the shapes of IO500, scaled down"),
