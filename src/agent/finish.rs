@@ -14,7 +14,7 @@ use mayfly_protocol::layout::SESSION_DIR;
 use super::protocol::ShutdownRequest;
 use super::start::ENDED_EARLY;
 use super::{outcome, stop};
-use crate::instance::{CopyOut, Instance, LocalNode, Role, StageOutResult};
+use crate::instance::{CopyOut, Instance, LocalNode, Role, StageOutResult, staging};
 use crate::monitor::{final_report, logs};
 use crate::slurm::batch_script;
 use crate::ui::progress::CancelCheck;

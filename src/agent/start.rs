@@ -14,7 +14,7 @@ use super::membership::Membership;
 use super::protocol::ShutdownRequest;
 use crate::host::random;
 use crate::host::signals::{Interrupted, Received, Signals};
-use crate::instance::{Instance, Role, Spec, handle};
+use crate::instance::{Instance, Role, Spec, handle, staging};
 use crate::monitor::logs;
 use crate::ui::options::LaunchOptions;
 use crate::ui::progress::CancelCheck;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use mayfly_protocol::limits::NODES_MAX;
 
-use crate::agent::{Launch, Membership, ShutdownRequest};
+use crate::agent::{Launch, Membership, ShutdownRequest, finish, start, stop};
 use crate::host::network::{self, ListenScope};
 use crate::host::signals::{Received, Signals};
 use crate::host::storage;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use crate::agent::hooks::{helper, reclaimer, root, task};
+use crate::agent::hooks::{helper, reclaimer, rejoin, root, task};
 use crate::agent::rescue::Query;
 use crate::slurm::{install, step};
 use crate::ui::{exit, output};
@@ -24,6 +24,17 @@ pub(super) struct Slurm {
 #[derive(Subcommand)]
 enum SlurmCommand {
     Init(Init),
+    /// Give a node that has come back empty its place in the jobs that still have it
+    ///
+    /// Run it as root, once after slurmd has started. It is for jobs with --copies 2.
+    #[command(after_help = "\
+Example:
+  sudo mayfly slurm rejoin /etc/mayfly")]
+    Rejoin {
+        /// The site's folder
+        #[arg(value_name = "DIR")]
+        dir: PathBuf,
+    },
 
     // What the hooks call, and the processes that mayfly starts for itself.
     #[command(hide = true)]
@@ -62,6 +73,7 @@ impl Slurm {
     pub(super) fn run(self) -> Result<u8> {
         match self.command {
             SlurmCommand::Init(init) => install::run(&init.dir, &init.scratch)?,
+            SlurmCommand::Rejoin { dir } => rejoin::run(&dir)?,
             SlurmCommand::Prolog { site_dir } => root::prolog(&site_dir),
             SlurmCommand::Epilog { site_dir } => root::epilog(&site_dir),
             SlurmCommand::TaskProlog => return task::prolog(),

@@ -25,8 +25,10 @@ pub(crate) fn level() -> Result<LevelFilter> {
 pub(crate) fn start() {
     let level = level().unwrap_or(LevelFilter::INFO);
     // The details of libraries would bury ours, and could hold the headers of requests to S3.
-    let filter =
-        Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("mayfly", level);
+    let filter = Targets::new()
+        .with_default(level.min(LevelFilter::WARN))
+        .with_target("mayfly", level)
+        .with_target("openraft", level.min(LevelFilter::ERROR));
     let format = tracing_subscriber::fmt::layer().with_writer(|| log::Writer).with_ansi(false);
     tracing_subscriber::registry().with(format.log_internal_errors(false)).with(filter).init();
 }

@@ -48,7 +48,9 @@ def test_descriptors_locks_and_mappings_carry_on_and_the_lost_locks_end(up, acce
     assert time.monotonic() - began < DEADLINE_S + 10
     holder(lambda: [os.pwrite(it, b"after", 3 * CHUNK) for it in descriptors])
     holder(lambda: [(view.write(b", mapped"), view.flush()) for view in views])
-    expected = b"before, mapped" + noise(size)[14 : 3 * CHUNK] + b"after" + noise(size)[3 * CHUNK + 5 :]
+    expected = (
+        b"before, mapped" + noise(size)[14 : 3 * CHUNK] + b"after" + noise(size)[3 * CHUNK + 5 :]
+    )
     assert rival(lambda: all(read(name) == expected for name in NAMES))
 
 

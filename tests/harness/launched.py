@@ -33,6 +33,8 @@ class LaunchedCluster(contextlib.ExitStack):
         return self
 
     def _discard(self):
+        for name in self.names:
+            print(*(log.read_text() for log in Path("/dev/shm").glob(f"mayfly-*-{name}/log")))
         for rank, launcher in self.launchers.items():
             for agent in self.agents[rank]:
                 agent.kill()

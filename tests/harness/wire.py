@@ -1,15 +1,9 @@
 """Daemons on loopback that reach each other through relays, which listen in and do harm."""
 
 import contextlib
-import json
-import os
-import secrets
 import socket
-import subprocess
 import threading
 
-from harness.agent import Agent
-from harness.commands import BINARY, clean_environment, run
 from harness.launched import LaunchedCluster
 
 REQUESTS, REPLIES = 0, 1

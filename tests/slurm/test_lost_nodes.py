@@ -36,8 +36,9 @@ assert state["5.weight"].any()
 def crash_and_wait(job, node):
     job.cluster.crash(node)
     try:
-        job.wait(timeout=200)
+        job.wait(timeout=90)
     finally:
+        print(job.output())
         job.cluster.boot(node)
     # The node shows as idle just before it runs the lost job's epilog. Another job outlasts that.
     job.cluster.submit("true").wait()
@@ -78,6 +79,7 @@ def test_a_node_that_comes_back_empty_takes_its_place_again(cluster):
     job.await_output("written")
     cluster.lab("crash", "n3")
     cluster.lab("boot", "n3")
+    cluster.run(cluster.bin / "mayfly", "slurm", "rejoin", cluster.site, host="n3")
     (job.directory / "go").touch()
     assert "n1\nn2\nn3\n" in job.wait().output() and "lost" not in job.output()
     assert_saved(job)

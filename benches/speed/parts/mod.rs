@@ -57,7 +57,7 @@ static PARTS: [Part; 19] = [
     part("growth", growth::measure, Anywhere, "From 100,000 files to 1,000,000"),
     part("model", model::measure, Private, "Four nodes with slow links and disks; needs root"),
     part("loss", loss::measure, Private, "One of those nodes is lost; needs root"),
-part("disks", disks::measure, Private, "One node with several slow disks; needs root"),
+    part("disks", disks::measure, Private, "One node with several slow disks; needs root"),
     part("fio", fio::measure, Anywhere, "Streams and random reads, by fio"),
     part("dd", dd::measure, Anywhere, "Streams, by dd"),
     part("ior", ior::measure, Mpi, "IOR in the shapes of IO500, scaled down"),

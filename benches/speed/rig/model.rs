@@ -83,23 +83,24 @@ impl Model {
     /// Gives each node a slow disk, and returns its path with `{node}` in it.
     pub(crate) fn add_disks(&self, name: &str) -> Result<String> {
         for node in 0..NODES {
-self.add_shared_disk(&format!("{node}/{name}"), DISK_MB_PER_S)?;
-}
-Ok(format!("{}/{{node}}/{name}", self.dir))
-}
+            self.add_shared_disk(&format!("{node}/{name}"), DISK_MB_PER_S)?;
+        }
+        Ok(format!("{}/{{node}}/{name}", self.dir))
+    }
 
-/// Adds one disk, whose rate all nodes share, and returns its path.
-pub(crate) fn add_shared_disk(&self, name: &str, mb_per_s: u64) -> Result<String> {
-let (image, point) = (format!("{}/image", self.images), format!("{}/{name}", self.dir));
-fs::File::create_new(&image)?.set_len(DISK_BYTES)?;
-let script = r#"mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=1 "$1"
+    /// Adds one disk, whose rate all nodes share, and returns its path.
+    pub(crate) fn add_shared_disk(&self, name: &str, mb_per_s: u64) -> Result<String> {
+        let (image, point) = (format!("{}/image", self.images), format!("{}/{name}", self.dir));
+        fs::File::create_new(&image)?.set_len(DISK_BYTES)?;
+        let script = r#"mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=1 "$1"
             mkdir "$2"; mount -o loop "$1" "$2"; rm "$1""#;
-shell(script, &[&image, &point])?;
-self.limit_disk(fs::metadata(&point)?.dev(), mb_per_s).context("cannot limit a disk's rate")?;
-Ok(point)
-}
+        shell(script, &[&image, &point])?;
+        self.limit_disk(fs::metadata(&point)?.dev(), mb_per_s)
+            .context("cannot limit a disk's rate")?;
+        Ok(point)
+    }
 
-/// For all nodes together, with what they put in the page cache.
+    /// For all nodes together, with what they put in the page cache.
     pub(crate) fn limit_memory(&self, bytes: u64) -> Result<()> {
         let file =
             if self.cgroup == self.memory_cgroup { "memory.max" } else { "memory.limit_in_bytes" };
@@ -108,8 +109,7 @@ Ok(point)
     }
 
     fn limit_disk(&self, device: u64, mb_per_s: u64) -> std::io::Result<()> {
-        let (device, rate) =
-            (format!("{}:{}", major(device), minor(device)), mb_per_s * 1_000_000);
+        let (device, rate) = (format!("{}:{}", major(device), minor(device)), mb_per_s * 1_000_000);
         let set = |file: &str, limit: String| fs::write(format!("{}/{file}", self.cgroup), limit);
         if self.cgroup.starts_with(CGROUP_V1) {
             set("blkio.throttle.read_bps_device", format!("{device} {rate}"))?;
@@ -170,7 +170,8 @@ Ok(point)
         let attach = [&options.mayfly, "exec", "--"].map(String::from);
         let target = Target::new(SHIM, [self.enter(), attach.into()].concat(), None);
         let mayfly = options.mayfly.clone();
-        let mut cluster = Cluster { model: self, mayfly, launchers: Vec::new(), cut_off: None, target };
+        let mut cluster =
+            Cluster { model: self, mayfly, launchers: Vec::new(), cut_off: None, target };
         for node in 0..nodes {
             cluster.launchers.push(self.command(node, &words).stdout(Stdio::piped()).spawn()?);
         }
@@ -213,18 +214,18 @@ pub(crate) struct Cluster<'a> {
     model: &'a Model,
     mayfly: String,
     launchers: Vec<Child>,
-cut_off: Option<u16>,
+    cut_off: Option<u16>,
     pub(crate) target: Target,
 }
 
 impl Cluster<'_> {
     /// Takes a node's link down for good.
-pub(crate) fn cut_off(&mut self, node: u16) -> Result<()> {
-self.cut_off = Some(node);
-shell(&format!("ip link set port{node} down"), &[]).map(drop)
-}
+    pub(crate) fn cut_off(&mut self, node: u16) -> Result<()> {
+        self.cut_off = Some(node);
+        shell(&format!("ip link set port{node} down"), &[]).map(drop)
+    }
 
-pub(crate) fn mayfly(&self, arguments: &[&str]) -> Result<String> {
+    pub(crate) fn mayfly(&self, arguments: &[&str]) -> Result<String> {
         host::output(&mut self.model.command(0, &[&[&*self.mayfly], arguments].concat()))
     }
 
@@ -237,9 +238,9 @@ impl Drop for Cluster<'_> {
     fn drop(&mut self) {
         let is_down = self.mayfly(&["down", "--discard"]).is_ok();
         if let Some(node) = self.cut_off {
-_ = host::output(&mut self.model.command(node, &[&self.mayfly, "down", "--discard"]));
-}
-for launcher in &mut self.launchers {
+            _ = host::output(&mut self.model.command(node, &[&self.mayfly, "down", "--discard"]));
+        }
+        for launcher in &mut self.launchers {
             if !is_down {
                 _ = launcher.kill();
             }

@@ -118,6 +118,14 @@ impl Duties {
                 _ = self.proposer.propose(owed).await;
             } else if map.better_voters().is_some() && self.is_first_voter(&map) {
                 _ = self.voter.mend_voters().await;
+            } else if map
+                .better_voters()
+                .is_some_and(|it| it.contains(&map.voter_id(self.rpc.rank())))
+            {
+                if timeout(self.rpc.lease_term(), change).await.is_err() {
+                    _ = self.voter.settle_log().await;
+                }
+                continue;
             } else {
                 change.await;
                 continue;

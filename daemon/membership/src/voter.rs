@@ -66,6 +66,7 @@ impl Voter {
         let this = Rc::new(self);
         router.add(&this, async |this, call, from| {
             let decided = timeout(DECISION_TIME, this.decide(call, from)).await;
+
             decided.unwrap_or_else(|_| Err(no_majority()))
         });
         router.add(&this, async |this, Probe(rank), _| {
@@ -144,7 +145,7 @@ impl Voter {
         let _probing;
         if let MapChange::Expel(Tenure { rank, .. }, _) = change {
             _probing = self.probing.lock(rank).await;
-            if !is_due() || !self.is_silent(rank, (from == rank).then_some(store_id)).await {
+            if !is_due() || !self.is_silent(rank, (from == rank).then_some(store_id)).await? {
                 return Ok(());
             }
         }
@@ -165,23 +166,36 @@ impl Voter {
         Ok(())
     }
 
-    /// Whether some voter has met the rank's node, and none reaches it. A node that only a few cannot
-    /// reach stays. An `applicant` for the rank does not count as that node.
-    async fn is_silent(&self, rank: Rank, applicant: Option<u64>) -> bool {
-        let (until, voters) = (Instant::now() + PROBE_TIME * 3 / 2, self.rpc.map().voters());
-        let ask = |voter| self.rpc.call_until(voter, Probe(rank), until);
+    /// Whether some voter has met the rank's node, none reaches it, and a majority of others say so.
+    /// So a node that only a few cannot reach stays, and one that was cut off itself expels nobody.
+    /// An `applicant` for the rank does not count as that node.
+    async fn is_silent(&self, rank: Rank, applicant: Option<u64>) -> Result<bool> {
+        let (until, map) = (Instant::now() + PROBE_TIME * 3 / 2, self.rpc.map());
+        let ask = async |voter| (voter, self.rpc.call_until(voter, Probe(rank), until).await);
         let mut answers =
-            FuturesUnordered::from_iter(voters.into_iter().filter(|it| *it != rank).map(ask));
-        let mut has_met = false;
-        while let Some(answer) = answers.next().await {
+            FuturesUnordered::from_iter(map.voters().into_iter().filter(|it| *it != rank).map(ask));
+        let (mut has_met, mut witnesses) = (false, Vec::new());
+        while let Some((voter, answer)) = answers.next().await {
             match answer {
                 Ok((Some(store_id), _)) if Some(store_id) == applicant => {}
-                Ok((_, true)) => return false,
+                Ok((_, true)) => return Ok(false),
                 Ok((store_id, false)) => has_met |= store_id.is_some(),
-                Err(_) => {}
+                Err(_) => continue,
             }
+            witnesses.push(map.voter_id(voter));
         }
-        has_met
+        let is_majority = |set: &Vec<VoterId>| {
+            2 * set.iter().filter(|it| witnesses.contains(it)).count() > set.len()
+        };
+        map.voter_sets().iter().all(is_majority).then_some(has_met).ok_or_else(no_majority)
+    }
+
+    /// A leader that was lost while it changed the voters may have left that entry only here.
+    pub(crate) async fn settle_log(self: &Rc<Self>) -> Result<()> {
+        if self.log()?.1.may_outdate(self.rpc.map().epoch())? {
+            self.lead().await?;
+        }
+        Ok(())
     }
 
     /// Gives the votes of nodes that are out to others.

@@ -53,7 +53,7 @@ impl Delivery {
             link.follow(is_new(self.local.config.rank));
             // What a node has found while it was cut off says nothing of the others.
             if (is_new(*rank) || is_new(self.local.config.rank)) && !new.is_out(*rank) {
-                self.local.mark_up(*rank);
+                link.forgive();
             }
         }
     }

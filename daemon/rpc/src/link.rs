@@ -88,6 +88,13 @@ impl Link {
         }
     }
 
+    /// Takes the peer for up, and counts its silence from now.
+    pub(crate) fn forgive(&self) {
+        self.excused.set(Some(Instant::now()));
+        self.report.take();
+        self.local.mark_up(self.peer);
+    }
+
     /// Sends a request and waits for its reply. An error means that the peer is down, or no longer the target.
     pub(crate) async fn send(self: Rc<Self>, request: Frame, terms: Terms) -> Result<Frame> {
         self.local.check(self.peer)?;

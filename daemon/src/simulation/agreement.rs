@@ -43,6 +43,8 @@ struct Agreement<'a> {
     before_failure: Option<Tree>,
     /// The paths whose writes were not committed then, or after it.
     unsettled: Vec<String>,
+    /// The new name of a rename that has failed.
+    replaced: Option<String>,
 }
 
 pub(super) async fn agree(scenario: &Scenario, top: &str, script: &[Step]) {
@@ -60,6 +62,7 @@ pub(super) async fn agree(scenario: &Scenario, top: &str, script: &[Step]) {
         written_bytes: 0,
         before_failure: None,
         unsettled: Vec::new(),
+        replaced: None,
     };
     scenario.begin().await;
     _ = agreement.follow(script).await;
@@ -162,7 +165,12 @@ impl Agreement<'_> {
             Operation::Stat(_) => program.stat(&path(0)).await.map(describe),
             _ => program.list(&path(0)).await.map(|names| names.join(" ").into()),
         };
-        self.compare(found, |local| local.apply(operation, &paths))
+        let compared = self.compare(found, |local| local.apply(operation, &paths));
+        self.replaced = paths
+            .get(1)
+            .cloned()
+            .filter(|_| compared.is_err() && matches!(operation, Operation::Rename(..)));
+        compared
     }
 
     async fn open(&mut self, program: Program, path: &str, flags: i32) -> Result<()> {
@@ -246,6 +254,12 @@ impl Agreement<'_> {
                     if self.scenario.has_lost_a_node() && before.is_some() =>
                 {
                     found.1 == model.1
+                }
+                // An empty directory is removed before another takes its name.
+                (None, Some((summary, _)))
+                    if self.scenario.has_lost_a_node() && self.replaced.as_ref() == Some(path) =>
+                {
+                    summary.starts_with("mode 40")
                 }
                 (found, model) => found == model,
             };

@@ -2,6 +2,7 @@
 //!use
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -69,6 +70,31 @@ fn every_node_is_replaced_in_turn() {
             use_all(&cluster.program(rank)).await;
         }
     });
+}
+
+#[test]
+fn a_replacement_is_not_blamed_for_the_silence_before_it() {
+    for pause_s in (19..32).step_by(2) {
+        simulate(Setup::ample(3, 2), async |cluster| {
+            fill(cluster).await;
+            cluster.lose(Rank(0));
+            let replace = async {
+                sleep(Duration::from_secs(pause_s)).await;
+                cluster.replace(Rank(0));
+            };
+            let work = async {
+                for turn in 0..400 {
+                    cluster
+                        .program(Rank(1))
+                        .write_file(&format!("new-{turn}"), content(1))
+                        .await
+                        .unwrap();
+                    sleep(Duration::from_millis(50)).await;
+                }
+            };
+            tokio::join!(replace, work);
+        });
+    }
 }
 
 #[test]

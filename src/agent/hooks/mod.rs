@@ -8,6 +8,7 @@ mod end;
 pub(crate) mod helper;
 mod leftovers;
 pub(crate) mod reclaimer;
+pub(crate) mod rejoin;
 pub(crate) mod root;
 mod start;
 pub(crate) mod task;

@@ -10,8 +10,8 @@ use mayfly_daemon::process::{self, Change};
 
 use super::daemons::{self, Daemons};
 use super::events::{Event, Events};
-use crate::agent::outcome;
 use crate::agent::protocol::{Order, ShutdownRequest};
+use crate::agent::{finish, outcome, start};
 use crate::instance::{Instance, Resources, Role};
 use crate::slurm::{batch_script, step};
 

@@ -11,7 +11,7 @@ use crate::agent::membership::Membership;
 use crate::agent::protocol::ShutdownRequest;
 use crate::host::signals::{Received, Signals};
 use crate::instance::kept::Description;
-use crate::instance::{Instance, Route, Spec, StageOutResult, Transfers};
+use crate::instance::{Instance, Route, Spec, StageOutResult, Transfers, staging};
 use crate::monitor::logs;
 use crate::ui::{output, units};
 

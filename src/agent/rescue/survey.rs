@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::protocol::ShutdownRequest;
+use crate::agent::stop;
 use crate::agent::stop::REMOVAL_TIMEOUT;
 use crate::instance::kept::{Description, Search, Share};
 use crate::instance::{Instance, Role, cleanup, handle};

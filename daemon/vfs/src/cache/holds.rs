@@ -295,7 +295,7 @@ impl Holds {
             || lockers.may_have_any() && self.cache.is_open(file)
         {
             let writes = &mut file.state_mut().writes;
-            writes.error.get_or_insert_with(expelled);
+            writes.error = Some(expelled());
             writes.note_lost([ANYWHERE]);
         }
         self.start_over(file);

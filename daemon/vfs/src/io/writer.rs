@@ -7,7 +7,7 @@ use futures::future::join_all;
 use mayfly_base::{Error, Result, ThreadPool, ensure};
 use mayfly_protocol::limits::FILE_BYTES_MAX;
 use mayfly_protocol::{Errno, Ino, Rank};
-use mayfly_rpc::{Bulk, Router, Rpc};
+use mayfly_rpc::{Bulk, Router, Rpc, expelled};
 use mayfly_server::api::{Append, Committed, WriteBatch};
 use mayfly_server::client::Ops;
 use mayfly_storage::chunks::{Content, Extent};
@@ -106,13 +106,21 @@ impl Writer {
         Ok(())
     }
 
+    /// Whether a mapping is left from before this node was out. It hides what others have written.
+    pub(crate) fn has_outlived_mapping(&self, file: &CachedInode) -> bool {
+        self.cache.is_mapped_for_writing(file) && file.state().writes.error == Some(expelled())
+    }
+
     /// Lets writing begin anew after a failure: when every writer has gone, or when the file has
     /// been `truncated` to a size that no lost write lies below.
     pub(crate) fn clear_error(&self, file: &CachedInode, truncated: Option<u64>) {
         let failed = file.state().writes.error.is_some() || file.state().writes.collided;
         let is_mended =
             |size| file.state().writes.lost.iter().all(|it| it.end == 0 || it.start >= size);
-        if failed && truncated.map_or_else(|| !self.cache.is_open(file), is_mended) {
+        let is_unused = || !self.cache.is_open(file) && !self.has_outlived_mapping(file);
+        if failed && truncated.map_or_else(is_unused, is_mended) {
+            // A mapping may have hidden changes, or made some that went nowhere.
+            self.cache.invalidate_blocks(&mut file.state_mut());
             let writes = &mut file.state_mut().writes;
             (writes.error, writes.lost, writes.collided) = (None, Vec::new(), false);
         }

@@ -153,6 +153,9 @@ impl Files {
         }
         let attr = file.attr();
         ensure(flags & libc::O_DIRECTORY == 0 || attr.kind() == Kind::Directory, Errno::ENOTDIR)?;
+        if self.writer.has_outlived_mapping(&file) {
+            _ = Box::pin(self.writer.mappings.tend(&file)).await;
+        }
         self.writer.clear_error(&file, None);
         self.evictor.note_opened(&file, created);
         let writes = flags & libc::O_PATH == 0 && flags & libc::O_ACCMODE != libc::O_RDONLY;

@@ -1,0 +1,53 @@
+//! `mayfly slurm rejoin`. Slurm runs no prolog on a node that comes back in the middle of a job.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::host::process;
+use crate::slurm::environment;
+use crate::slurm::job_state::Job;
+
+/// Each field of `squeue`, and the variable in which a prolog gets it. The user writes the last three.
+const FIELDS: [(&str, &str); 10] = [
+    ("JobID", "SLURM_JOB_ID"),
+    ("UserID", "SLURM_JOB_UID"),
+    ("GroupID", "SLURM_JOB_GID"),
+    ("UserName", "SLURM_JOB_USER"),
+    ("NodeList", "SLURM_JOB_NODELIST"),
+    ("RestartCnt", "SLURM_JOB_RESTART_COUNT"),
+    ("Cluster", "SLURM_CLUSTER_NAME"),
+    ("Feature", "SLURM_JOB_CONSTRAINTS"),
+    ("WorkDir", "SLURM_JOB_WORK_DIR"),
+    ("Comment", "SLURM_JOB_COMMENT"),
+];
+
+/// Runs the prolog for each job that has this node, and nothing on it.
+pub(crate) fn run(site_dir: &Path) -> Result<()> {
+    let node = environment::this_node();
+    let ids = squeue(&format!("--nodelist={node}"), "JobID")?;
+    for id in String::from_utf8_lossy(&ids).split_whitespace() {
+        if Job::load(id.parse().context("squeue has printed no job id")?).is_some() {
+            continue;
+        }
+        let mut prolog = process::myself("slurm");
+        prolog.arg("prolog").arg(site_dir).env("SLURMD_NODENAME", &node);
+        // One at a time, so that nothing that a user has written can pass for another field.
+        for (field, variable) in FIELDS {
+            prolog.env(variable, OsStr::from_bytes(&squeue(&format!("--jobs={id}"), field)?));
+        }
+        ensure!(prolog.status()?.success(), "the prolog of job {id} has failed");
+    }
+    Ok(())
+}
+
+fn squeue(choice: &str, field: &str) -> Result<Vec<u8>> {
+    let mut squeue = Command::new("squeue");
+    squeue.args(["--noheader", "--states=RUNNING", choice, &format!("--Format={field}:0")]);
+    let output = squeue.output().context("cannot run squeue")?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim_end());
+    Ok(output.stdout.strip_suffix(b"\n").unwrap_or(&output.stdout).to_vec())
+}
