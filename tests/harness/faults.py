@@ -31,7 +31,9 @@ def stopped(pid):
 def corrupt(directory, marker):
     """Flips a bit in every file below `directory` that holds `marker`. Returns how many did."""
     count = 0
-    for path in filter(Path.is_file, Path(directory).rglob("*i")):
+    for path in filter(
+        Path.is_file, [*Path(directory).rglob("*i"), *Path(directory).rglob("*i.*")]
+    ):
         if (offset := path.read_bytes().find(marker)) >= 0:
             with open(path, "r+b") as file:
                 file.seek(offset)
