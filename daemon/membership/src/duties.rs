@@ -117,7 +117,10 @@ impl Duties {
             if let Some(owed) = self.owed(&map) {
                 _ = self.proposer.propose(owed).await;
             } else if map.better_voters().is_some() && self.is_first_voter(&map) {
-                _ = self.voter.mend_voters().await;
+                // With a log that is behind, it cannot lead until another voter has.
+                if self.voter.mend_voters().await.is_err() {
+                    _ = self.proposer.ask(None).await;
+                }
             } else if map
                 .better_voters()
                 .is_some_and(|it| it.contains(&map.voter_id(self.rpc.rank())))

@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use mayfly_base::{Counter, Error, Result};
@@ -28,6 +29,8 @@ const PIECES_IN_FLIGHT: usize = 8;
 const KEYS_PER_PIECE: usize = 256;
 /// While programs move data on this node, a backfill rests this many times as long as it works.
 const REST_FACTOR: u32 = 3;
+/// A piece that a stalled disk has held up is no measure of its work.
+const REST_MAX: Duration = Duration::from_secs(1);
 /// After so many tries, a copy is made even if some chunks cannot be read.
 const STRICT_TRIES: u32 = 3;
 const PAUSE_DOUBLINGS_MAX: u32 = 5;
@@ -228,7 +231,7 @@ impl Backfiller {
                 progress.run.update(|run| run.map(|(copied, began)| (copied + bytes, began)));
                 is_busy = self.traffic.get() - traffic > bytes / 8;
                 if is_busy {
-                    sleep(began.elapsed() * REST_FACTOR).await;
+                    sleep(REST_MAX.min(began.elapsed() * REST_FACTOR)).await;
                 }
             }
         }

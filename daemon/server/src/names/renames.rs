@@ -10,6 +10,7 @@
 
 use std::rc::Rc;
 use std::time::Duration;
+use tokio::time::Instant;
 
 use mayfly_base::{Error, KeyedLock, Result, ensure};
 use mayfly_protocol::{Errno, Ino};
@@ -55,11 +56,20 @@ impl Renames {
             }
             Intent::Rename { from, install } => {
                 self.rpc.check(install.name.owner(self.rpc.placement()))?;
-                let _lock = self.entries.locks.lock(from.key()).await;
-                if self.intents.get(id)?.is_some() {
-                    self.offer(&from, Install { resumed: true, ..install }).await?;
+                let (install, since) = (Install { resumed: true, ..install }, Instant::now());
+                loop {
+                    let lock = self.entries.locks.lock(from.key()).await;
+                    if self.intents.get(id)?.is_none()
+                        || !matches!(self.offer(&from, install.clone()).await?, Installed::Busy)
+                    {
+                        return Ok(());
+                    }
+                    drop(lock);
+                    if since.elapsed() > self.rpc.deadline() {
+                        return Err(Error::io("the new name is busy"));
+                    }
+                    tokio::time::sleep(BUSY_PAUSE).await;
                 }
-                Ok(())
             }
             Intent::Move(rename) => {
                 let owner = rename.from.owner(self.rpc.placement());
@@ -125,7 +135,8 @@ impl Renames {
 
     /// Offers an entry to its new owner, and settles the intent. The caller has locked `from`.
     async fn offer(&self, from: &Name, install: Install) -> Result<Installed> {
-        let (op, settled) = (install.op, Intent::settled(install.attempt.id()));
+        let (op, is_resumed, settled) =
+            (install.op, install.resumed, Intent::settled(install.attempt.id()));
         let (ino, link) = (install.entry.ino, install.entry.as_link(install.name.directory));
         let redoes_move = install.resumed && ino.partition() == self.rpc.partition();
         let installed = self.rpc.call(install.name.owner(self.rpc.placement()), install).await?;
@@ -138,7 +149,8 @@ impl Renames {
             }
             self.entries.save(settled.save_reply(op, 0), from, None)?;
             self.entries.shards.announce_change(from.directory).await;
-        } else {
+        } else if !(is_resumed && matches!(installed, Installed::Busy)) {
+            // A busy name does not tell whether an earlier attempt has committed.
             self.metadata.commit(settled)?;
         }
         Ok(installed)
@@ -155,16 +167,13 @@ impl Renames {
         // An earlier copy of this call may still be at work, and must not be taken for a rival.
         let _copies = self.attempts.lock(call.attempt.id()).await;
         let is_in_doubt = || !call.resumed && self.intents.has_untried(|name| *name == call.name);
-        if call.wait && is_in_doubt() {
-            self.intents.outwait(|name| *name == call.name).await?;
-        }
         let _lock = match self.entries.locks.try_lock(call.name.key()).filter(|_| !is_in_doubt()) {
             Some(lock) => lock,
-            None if call.wait => self.entries.locks.lock(call.name.key()).await,
+            // The intent on this name may need the caller's name, so the caller has to let go of it.
+            None if call.wait && !is_in_doubt() => self.entries.locks.lock(call.name.key()).await,
             None if is_done()? => {
                 return self.intents.complete(follow_up).await.map(|()| Installed::Done);
             }
-            None if call.resumed => return Err(Error::io("the new name is busy")),
             None => return Ok(Installed::Busy),
         };
         let has_followed = async || {

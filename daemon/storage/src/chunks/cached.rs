@@ -241,7 +241,7 @@ impl CachedBlocks {
         }
     }
 
-    fn stores_any(&self, ino: Ino) -> Result<bool> {
+    pub(super) fn stores_any(&self, ino: Ino) -> Result<bool> {
         Ok(self.files.arriving(ino).is_some()
             || self.native.has_any(ino)?
             || self.datasets.has_any(ino)?)

@@ -21,7 +21,7 @@ use mayfly_protocol::layout::Placeholder;
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::client::ClientSlot;
 use super::drives::{DEVICES_DIR, Drive, Drives, FILE_DIRS, Length, Place};
@@ -43,6 +43,8 @@ pub struct BackingFiles {
     locks: KeyedLock<(Place, Ino)>,
     /// The chunk that a file's lock holder is writing, and that no record shows yet.
     arriving: RefCell<FxHashMap<Ino, u64>>,
+    /// The files that a failing device has left longer than their last truncation.
+    pub(super) uncut: RefCell<FxHashSet<(Place, Ino)>>,
 }
 
 #[derive(Default)]
@@ -62,9 +64,20 @@ impl BackingFiles {
         let open = |place| Ok::<_, Error>(first.dir(place)?.try_clone()?);
         let dirs = [open(Place::Backing)?, open(Place::Copy(CopyId(0)))?];
         let (path, twins) = (first.path().join(FILE_DIRS[0]), Twins::load(first.path())?);
-        let (drives, client, (open, locks, arriving)) =
+        let (drives, client, (open, locks, arriving, uncut)) =
             (drives.clone(), client.clone(), Default::default());
-        Ok(BackingFiles { drives, path, dirs, open, open_max, twins, client, locks, arriving })
+        Ok(BackingFiles {
+            drives,
+            path,
+            dirs,
+            open,
+            open_max,
+            twins,
+            client,
+            locks,
+            arriving,
+            uncut,
+        })
     }
 
     /// The directory in which clients find them.
@@ -210,6 +223,12 @@ impl BackingFiles {
     pub(super) fn remove(&self, place: Place, ino: Ino) {
         self.unlink(place, &place.name(ino));
         self.open.borrow_mut().files.remove(&(place, ino));
+        self.uncut.borrow_mut().remove(&(place, ino));
+    }
+
+    /// Whether a mapping would show, past the end of the file, bytes that have been truncated.
+    pub fn is_uncut(&self, ino: Ino) -> bool {
+        self.uncut.borrow().contains(&(Place::Backing, ino))
     }
 
     fn unlink(&self, place: Place, name: &[u8]) {

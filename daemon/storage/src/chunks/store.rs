@@ -4,6 +4,7 @@ use std::rc::{Rc, Weak};
 
 use mayfly_base::{Counter, Result};
 use mayfly_cluster::CopyId;
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Ino, Partition};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::task::yield_now;
@@ -164,6 +165,15 @@ impl ChunkStore {
                 (page, next) = records.page::<Sums>(from, REMOVED_PER_TURN)?;
                 for (key, _) in page {
                     self.remove_native(Ino(key.major), key.minor).await;
+                }
+                yield_now().await;
+            }
+            // A write that has failed leaves a file and no record.
+            for (_, ino) in self.files.list()?.filter(|(kind, _)| *kind == Placeholder::BackingFile)
+            {
+                let _lock = self.files.lock(Place::Backing, ino).await;
+                if !self.client.get().holds(ino) && !self.cached.stores_any(ino)? {
+                    self.files.remove(Place::Backing, ino);
                 }
                 yield_now().await;
             }

@@ -204,8 +204,10 @@ impl ChunkWriter {
             && let Err(error) = self.files.change(lock, vec![Operation::Truncate(size)]).await
             && is_longer()?
         {
+            self.files.uncut.borrow_mut().insert(lock.key());
             return Err(error);
         }
+        self.files.uncut.borrow_mut().remove(&lock.key());
         self.stored.delete_from(Batch::default(), ino, size.div_ceil(CHUNK_BYTES))?;
         self.remove_if_unused(ino)
     }

@@ -11,7 +11,7 @@ use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Kind, Partition};
 use mayfly_server::api::{Release, Use};
 use mayfly_storage::chunks::{ChunkClient, Helps};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inode::CachedInode;
 use super::table::Cache;
@@ -38,11 +38,13 @@ pub(crate) struct Evictor {
     /// Holds that have ended, with their tickets, and whose owners have yet to be told.
     ended: RefCell<Vec<(Ino, u64)>>,
     is_releasing: Cell<bool>,
+    /// The latest ticket of each owner under which an inode has been forgotten.
+    forgotten_tickets: RefCell<FxHashMap<Partition, u64>>,
 }
 
 impl Evictor {
     pub(crate) fn new(cache: &Rc<Cache>, memory_bytes: u64) -> Rc<Evictor> {
-        let (inodes_max, (clock, created, ended, is_releasing)) =
+        let (inodes_max, (clock, created, ended, is_releasing, forgotten_tickets)) =
             ((memory_bytes / MEMORY_BYTES_PER_INODE) as usize, Default::default());
         let this = Rc::new(Evictor {
             cache: cache.clone(),
@@ -51,6 +53,7 @@ impl Evictor {
             created,
             ended,
             is_releasing,
+            forgotten_tickets,
         });
         cache.chunks.attach(Rc::<Evictor>::downgrade(&this));
         this
@@ -177,9 +180,20 @@ impl Evictor {
         }
     }
 
+    /// Whether a later hold may have begun and ended while the reply with this ticket was on its way.
+    pub(super) fn may_have_ended(&self, ino: Ino, ticket: u64) -> bool {
+        self.forgotten_tickets.borrow().get(&ino.partition()).is_some_and(|latest| ticket < *latest)
+    }
+
     /// Forgets an inode that is not in use, and frees what is cached of it.
     pub(super) fn forget(&self, file: &CachedInode) {
         let (cache, ino) = (&self.cache, file.ino);
+        let ticket = file.state().hold.ticket.max(file.state().hold.recalled_ticket);
+        self.forgotten_tickets
+            .borrow_mut()
+            .entry(ino.partition())
+            .and_modify(|it| *it = ticket.max(*it))
+            .or_insert(ticket);
         cache.drop_pins(file);
         cache.inodes.borrow_mut().remove(&ino);
         cache.shared.withdraw(ino);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use mayfly_base::{Counter, Result, clock};
 use mayfly_cluster::{ClusterMap, in_dataset};
 use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
-use mayfly_protocol::{Ino, Kind, Partition};
+use mayfly_protocol::{Attr, Ino, Kind, Partition};
 use mayfly_rpc::{LeaseObserver, Router, Rpc, expelled};
 use mayfly_server::api::{Commit, Describe, Described, Hold, Outdated, Recall, RecallAll, Use};
 
@@ -165,7 +165,11 @@ impl Holds {
         Described { inode, ticket }: Described,
         request: &Request,
     ) -> Option<Rc<CachedInode>> {
-        if self.revocations.get() != request.revocations && ticket.is_some() {
+        let Attr { ino, immutable, .. } = inode.attr;
+        let is_revoked = self.revocations.get() != request.revocations;
+        if ticket.is_some_and(|ticket| {
+            is_revoked || !immutable && self.evictor.may_have_ended(ino, ticket)
+        }) {
             return None;
         }
         let file = self.entry(inode.attr.ino);

@@ -126,7 +126,11 @@ impl Flusher {
         file.state_mut().hold.may_write = false;
         let quiesced_ticket = file.state().writes.quiesced_ticket.max(ticket);
         file.state_mut().writes.quiesced_ticket = quiesced_ticket;
-        self.sender.commit_flushed(&file).await?;
+        // A refresh would wait for the inode's lock, so the writer's own commit sees to it.
+        if let Some(exposed) = self.sender.commit_flushed(&file).await? {
+            file.state_mut().writes.note_unrefreshed(exposed);
+            self.cache.mark_busy(ino);
+        }
         Ok(self.cache.use_of(&file))
     }
 

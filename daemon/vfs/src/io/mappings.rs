@@ -69,6 +69,7 @@ impl Mappings {
     pub async fn pin(&self, ino: Ino, offset: u64, length: u64, usage: PinUse) -> Result<()> {
         let file = self.holds.current(ino).await?;
         ensure(file.attr().kind() == Kind::File, Errno::ENODEV)?;
+        ensure(!self.chunks.files.is_uncut(ino), Errno::EIO)?;
         let end = offset.saturating_add(length).min(FILE_BYTES_MAX).next_multiple_of(BLOCK_BYTES);
         let range = offset.min(end) / BLOCK_BYTES * BLOCK_BYTES..end;
         let (before, after) = {
