@@ -129,6 +129,9 @@ table! { c, a, otherwise arch::legacy_handler;
     SYS_listxattrat "dsx" => names::refuse(c, at(c).with(a[2]), libc::ENOSYS),
     SYS_setxattrat "dsx" => names::refuse(c, at(c).with(a[2]), libc::ENOSYS),
     SYS_removexattrat "dsx" => names::refuse(c, at(c).with(a[2]), libc::ENOSYS),
+    // The answer of every file system that has no flags or project ids, FUSE among them.
+    SYS_file_getattr "dsx" => names::refuse(c, at(c).with(a[4]), libc::EOPNOTSUPP),
+    SYS_file_setattr "dsx" => names::refuse(c, at(c).with(a[4]), libc::EOPNOTSUPP),
 
     SYS_mmap "xnxxdn" => mapping::map(c),
     SYS_munmap "xn" => mapping::unmap(c),

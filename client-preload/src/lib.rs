@@ -25,6 +25,7 @@ mod client;
 mod dispatch;
 mod exec;
 mod files;
+mod other_libc;
 mod paths;
 mod process;
 mod sys;
@@ -54,6 +55,9 @@ type Constructor = extern "C" fn(c_int, *const *const c_char, *const *const c_ch
 
 /// Runs before every other constructor, libc's included, so `environ` is not set yet.
 extern "C" fn start(_argc: c_int, _argv: *const *const c_char, envp: *const *const c_char) {
+    if !mayfly_patcher::has_glibc() {
+        return other_libc::explain();
+    }
     let environment = Startup(envp);
     // SAFETY: this is the constructor.
     let Some(mut settings) = (unsafe { Settings::read(environment) }) else { return };

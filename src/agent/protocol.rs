@@ -58,6 +58,8 @@ pub(super) enum KeeperRequest {
     /// From the task prolog: the process that is about to become the job's script.
     BatchScript {
         pid: i32,
+        /// The wait for stage-in is over.
+        is_next: bool,
     },
 }
 

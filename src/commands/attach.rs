@@ -1,9 +1,10 @@
-//! `mayfly exec` and `mayfly env`: the two ways to attach a program to a node.
+//! `mayfly exec`, `mayfly env` and `mayfly container`: the ways to attach a program to a node.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +12,8 @@ use clap::Args;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::agent::start;
-use crate::host::process;
-use crate::instance::Instance;
+use crate::host::{process, shim};
+use crate::instance::{Instance, container};
 use crate::ui::options::Selection;
 use crate::ui::{exit, output};
 
@@ -46,6 +47,36 @@ impl Exec {
         let instance = find_open(&selection)?;
         let error = attached(&instance, node)?.arg("--").args(&self.command).exec();
         Err(error).context("cannot start the command")
+    }
+}
+
+/// Become a container runtime, with the options that attach its container to a node
+#[derive(Args)]
+#[command(after_help = "\
+RUNTIME is bwrap, ch-run, docker, podman, or srun with pyxis. Apptainer needs no such command.
+
+Example:
+  mayfly container -- podman run --rm IMAGE python train.py")]
+pub(super) struct Container {
+    #[command(flatten)]
+    attachment: Attachment,
+    /// The runtime, and its arguments
+    #[arg(last = true, required = true, value_name = "RUNTIME")]
+    command: Vec<OsString>,
+}
+
+impl Container {
+    pub(super) fn run(mut self) -> Result<u8> {
+        let Attachment { selection, node } = self.attachment;
+        let instance = find_open(&selection)?;
+        container::add_options(&instance, &instance.attachment(node)?, &mut self.command)?;
+        let mut runtime = process::myself("become");
+        runtime.envs(instance.environment(node)?).arg("--").args(&self.command);
+        // A runtime must see the real folders, to bind them. Only srun passes its own variables on.
+        if !Path::new(&self.command[0]).ends_with("srun") {
+            shim::detach(&mut runtime);
+        }
+        Err(runtime.exec()).context("cannot start the command")
     }
 }
 

@@ -71,6 +71,7 @@ enum Command {
     Up(up::Up),
     Exec(attach::Exec),
     Env(attach::Env),
+    Container(attach::Container),
     Down(down::Down),
     List(list::List),
     Rescue(rescue::Rescue),
@@ -96,6 +97,8 @@ enum Command {
     Serve,
     #[command(hide = true)]
     Become(attach::Become),
+    #[command(hide = true)]
+    S3Keys,
 }
 
 impl Command {
@@ -104,6 +107,7 @@ impl Command {
         match self {
             Command::Run(command) => return command.run(),
             Command::Exec(command) => return command.run(),
+            Command::Container(command) => return command.run(),
             Command::Become(command) => return command.run(),
             Command::Slurm(command) => return command.run(),
             Command::Doctor(command) => return command.run(),
@@ -121,6 +125,7 @@ impl Command {
             Command::StageOut(command) => command.run()?,
             Command::Drain(command) => command.run()?,
             Command::Daemon(command) => command.run()?,
+            Command::S3Keys => mayfly_staging::print_keys()?,
             Command::Keep => keeper::run()?,
             Command::Serve => {
                 process::become_background(c"mayfly-daemon");
@@ -133,7 +138,9 @@ impl Command {
     /// The exit status if [`Command::run`] fails.
     fn failure_status(&self) -> u8 {
         match self {
-            Command::Run(_) | Command::Exec(_) | Command::Become(_) => exit::WRAPPER_FAILURE,
+            Command::Run(_) | Command::Exec(_) | Command::Container(_) | Command::Become(_) => {
+                exit::WRAPPER_FAILURE
+            }
             _ => exit::FAILURE,
         }
     }

@@ -3,7 +3,10 @@
 //! The keepers hold on to this process's pipe, and COMMAND dies with it, so even `SIGKILL` leaves
 //! nothing behind but unsaved results.
 
+use mayfly_base::process_table;
+use mayfly_protocol::layout::NODE_DIR_VARIABLE;
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
 use std::thread;
@@ -18,6 +21,7 @@ use nix::unistd::Pid;
 use super::attach;
 use crate::agent::rescue::survey;
 use crate::agent::{Launch, ShutdownRequest, finish, outcome, rescue, start};
+use crate::host::dirs;
 use crate::host::signals::{Interrupted, Signals};
 use crate::instance::Instance;
 use crate::slurm::environment::job_id;
@@ -90,7 +94,12 @@ fn attend(instance: &Instance, mut child: Child, signals: &Signals) -> Result<u8
         if let Some(received) = signals.next(TICK).filter(|it| it.signal != Signal::SIGCHLD)
             && !received.from_keyboard
         {
-            let _ = kill(Pid::from_raw(child.id() as i32), received.signal);
+            if job_id().is_none()
+                || !received.is_warning()
+                || handles(instance, &child, received.signal)
+            {
+                let _ = kill(Pid::from_raw(child.id() as i32), received.signal);
+            }
             warned = warned.or(job_id().map(|_| Instant::now()));
         }
         let is_idle = saving.as_ref().is_none_or(JoinHandle::is_finished);
@@ -99,6 +108,29 @@ fn attend(instance: &Instance, mut child: Child, signals: &Signals) -> Result<u8
             saving = Some(thread::spawn(move || finish::save_meanwhile(&instance)));
         }
     }
+}
+
+/// Whether COMMAND would survive a signal. `srun` passes it on, so then one of the tasks has to.
+fn handles(instance: &Instance, command: &Child, signal: Signal) -> bool {
+    let name_of = |pid| process_table::name_if_catching(pid, signal as i32);
+    let is_task = |pid: &i32| {
+        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let has = |start: &[u8]| variables.split(|byte| *byte == 0).any(|it| it.starts_with(start));
+        has(b"SLURM_STEP_ID=")
+            && has(&[
+                NODE_DIR_VARIABLE.as_bytes(),
+                b"=",
+                instance.spec().dir.as_os_str().as_bytes(),
+                b"/",
+            ]
+            .concat())
+    };
+    let pids = dirs::entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let mut tasks = pids.filter(is_task).filter_map(name_of).filter(|name| name != "srun");
+    // From a login node, no task can be seen.
+    name_of(command.id() as i32).is_some_and(|name| {
+        name != "srun" || instance.local_nodes().is_empty() || tasks.next().is_some()
+    })
 }
 
 /// Stages out and removes the instance. Returns how that went, and how the writing of reports did.

@@ -39,6 +39,9 @@ pub(super) fn examine(named: Option<PathBuf>) -> (Vec<Finding>, Vec<PathBuf>) {
         Ok(_) => Finding::ok("site", format!("{} is sound", dir.join(SETTINGS_FILE).display())),
         Err(error) => Problem.of_message("site", error, "correct it, or run `mayfly slurm init`"),
     });
+    let traps =
+        config.iter().zip(&site).flat_map(|(config, site)| config.traps(site.epilog_time()));
+    findings.extend(traps.map(|trap| Warning.of_message("slurm", trap, "")));
     findings.extend(HOOKS.iter().filter_map(|(name, _)| hook(&dir.join(name))));
     findings.push(key(&dir.join(KEY_FILE)));
     (findings, site.map(|site| site.scratch).unwrap_or_default())

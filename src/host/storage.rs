@@ -123,15 +123,28 @@ pub(crate) fn default_capacity(scratches: &[PathBuf], kept_bytes: &[u64]) -> Res
 }
 
 fn capacity_of(scratch: &Path, kept_bytes: u64) -> Result<u64> {
-    let metadata =
-        statfs(scratch).with_context(|| format!("cannot examine {}", scratch.display()))?;
     let capacity = free_bytes(scratch)?.saturating_add(kept_bytes) / 100 * DISK_PERCENT;
-    Ok(match available_memory_bytes() {
-        Some(memory) if metadata.filesystem_type() == TMPFS_MAGIC => {
-            capacity.min(memory / 100 * MEMORY_PERCENT)
-        }
-        _ => capacity,
-    })
+    let memory = available_memory_bytes()
+        .into_iter()
+        .chain(job_memory_bytes())
+        .filter(|_| is_memory(scratch));
+    Ok(memory.map(capacity_in_memory).fold(capacity, u64::min))
+}
+
+pub(crate) fn is_memory(path: &Path) -> bool {
+    statfs(path).is_ok_and(|metadata| metadata.filesystem_type() == TMPFS_MAGIC)
+}
+
+/// What scratch may take of so much memory.
+pub(crate) fn capacity_in_memory(bytes: u64) -> u64 {
+    bytes / 100 * MEMORY_PERCENT
+}
+
+/// The limit of the Slurm job that this process is in, against which files in memory count.
+fn job_memory_bytes() -> Option<u64> {
+    let number = |name| env::var(name).ok()?.parse::<u64>().ok().filter(|it| *it > 0);
+    let by_cpu = || Some(number("SLURM_MEM_PER_CPU")? * number("SLURM_CPUS_ON_NODE")?);
+    number("SLURM_MEM_PER_NODE").or_else(by_cpu).map(|mib| mib << 20)
 }
 
 fn available_memory_bytes() -> Option<u64> {

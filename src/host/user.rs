@@ -22,6 +22,12 @@ impl User {
         User { name: entry.map(|entry| entry.name), ..self }
     }
 
+    pub(crate) fn groups(&self) -> Vec<u32> {
+        let name = self.name.as_deref().and_then(|name| CString::new(name).ok());
+        let all = name.and_then(|name| unistd::getgrouplist(&name, Gid::from_raw(self.gid)).ok());
+        all.into_iter().flatten().map(Gid::as_raw).chain([self.gid]).collect()
+    }
+
     /// Becomes this user, for good.
     pub(crate) fn assume(&self) -> Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));

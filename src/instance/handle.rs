@@ -13,10 +13,10 @@ use mayfly_protocol::layout::{IN_PLACE_VARIABLE, MOUNT_VARIABLE, NODE_DIR_VARIAB
 use serde::de::DeserializeOwned;
 
 use super::kept::{Description, Search, Share};
-use super::record::{LocalNode, Record};
+use super::record::{self, LocalNode, Record};
 use super::role::Role;
 use super::spec::Spec;
-use super::{in_place, names, record};
+use super::{container, in_place, names};
 use crate::host::dirs::is_locked;
 use crate::host::shim::{PRELOAD_VARIABLE, preload_with, surrounding_node};
 use crate::host::storage;
@@ -150,7 +150,7 @@ impl Instance {
     }
 
     /// The variables that attach a program to a node: by default the surrounding or the first one.
-    pub(crate) fn environment(&self, rank: Option<u16>) -> Result<Vec<(&'static str, OsString)>> {
+    pub(crate) fn attachment(&self, rank: Option<u16>) -> Result<Vec<(String, OsString)>> {
         let spec = self.spec();
         let nodes = self.local_nodes();
         let node = match rank {
@@ -175,6 +175,13 @@ impl Instance {
         if spec.shim.is_some() || env::var_os(PRELOAD_VARIABLE).is_some() {
             variables.push((PRELOAD_VARIABLE, preload_with(spec.shim.as_deref())));
         }
+        Ok(variables.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+
+    /// The same, and those that attach an Apptainer container which the program starts.
+    pub(crate) fn environment(&self, rank: Option<u16>) -> Result<Vec<(String, OsString)>> {
+        let mut variables = self.attachment(rank)?;
+        variables.extend(container::for_apptainer(self.spec(), &variables));
         Ok(variables)
     }
 

@@ -8,7 +8,7 @@ use mayfly_daemon::control::Note;
 use serde::{Deserialize, Serialize};
 
 use super::handle::Instance;
-use super::kept::{Search, Share};
+use super::kept::{Search, Share, share};
 use super::{cleanup, record};
 use crate::host::user;
 use crate::slurm::job_dirs::{instance_dir, job_ids};
@@ -80,6 +80,7 @@ fn running(instance: &Instance) -> Entry {
         job_id: spec.retention.job_id,
         node_count: Some(spec.nodes),
         ranks: nodes.iter().map(|node| node.rank).collect(),
+        bytes: Some(nodes.iter().map(|node| share::scratch_bytes(&node.scratch)).sum()),
         started_unix_seconds: unix_seconds(spec.began),
         scratch: nodes.iter().map(|node| node.scratch.display().to_string()).collect(),
         destinations: spec.transfers.at_end().map(|(_, it)| it.location.to_string()).collect(),

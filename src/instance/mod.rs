@@ -6,6 +6,7 @@
 //! Unsaved results outlive it as [`kept`] scratch, and the [`inventory`] lists both.
 
 pub(crate) mod cleanup;
+pub(crate) mod container;
 pub(crate) mod handle;
 mod held_files;
 pub(crate) mod in_place;

@@ -35,6 +35,7 @@ impl Role {
             environment::task_among_several().is_none(),
             "each task would start a file system of its own; turn it round: mayfly run ... -- srun COMMAND"
         );
+        ensure!(environment::number("SLURM_HET_SIZE").unwrap_or(0) < 2, environment::HETEROGENEOUS);
         let Some(allocated) = environment::allocated_nodes()? else {
             return local(options.nodes.unwrap_or(1));
         };

@@ -49,6 +49,8 @@ pub(crate) struct Spec {
     pub(crate) memory_bytes: u64,
     pub(crate) copies: u8,
     pub(crate) threads: Option<u16>,
+    /// What each node may read from folders in a second.
+    pub(crate) source_rate_bytes: Option<u64>,
     pub(crate) encrypt: Encrypt,
     pub(crate) deadline: Duration,
     /// How long nodes wait for each other, at the start and at the end.
@@ -173,6 +175,7 @@ impl Spec {
             memory_bytes: options.memory.unwrap_or(MEMORY_DEFAULT_BYTES),
             copies: options.copies,
             threads: options.threads,
+            source_rate_bytes: None,
             encrypt: options.encrypt.unwrap_or_default(),
             deadline: options.deadline.unwrap_or(DEADLINE_DEFAULT),
             barrier_deadline: BARRIER_DEADLINE_DEFAULT,

@@ -1,6 +1,6 @@
 //! A job's batch script as a process: whether it has ended, and where its output goes.
 //!
-//! Slurm tells a hook neither. So the task prolog notes the process that is about to become the
+//! Slurm tells a hook neither. So the task prolog names the process that is about to become the
 //! script, and the keeper watches it.
 
 use std::fs;
@@ -23,9 +23,14 @@ pub(crate) fn pid() -> Option<i32> {
     number("SLURM_TASK_PID")
 }
 
-/// In the task prolog of a batch script: notes its process, for [`has_ended`].
-pub(crate) fn note(instance_dir: &Path) {
-    let Some(pid) = pid() else { return };
+/// In the keeper: the ancestor of a task prolog that has the id `inner` in the job's namespace.
+pub(crate) fn find(task_prolog: i32, inner: i32) -> Option<i32> {
+    let mut ancestors = std::iter::successors(Some(task_prolog), |pid| process_table::parent(*pid));
+    ancestors.find(|pid| process_table::innermost_pid(*pid) == Some(inner))
+}
+
+/// Notes the script's process, for [`has_ended`].
+pub(crate) fn note(instance_dir: &Path, pid: i32) {
     if let Some(started) = process_table::start_time(pid) {
         let _ = fs::write(instance_dir.join(FILE), format!("{pid} {started}\n"));
     }

@@ -1,11 +1,31 @@
 //! What Slurm's variables say about this process and its job.
 
+use mayfly_base::process_table;
 use std::env;
 
 use anyhow::{Context, Result};
 
 use super::host_list;
 use crate::host::network;
+
+pub(crate) const HETEROGENEOUS: &str =
+    "a heterogeneous job cannot have one file system; ask for one kind of node";
+/// How Slurm writes the step id of a batch script, from 26.05 on.
+const BATCH_STEP_IDS: [&str; 2] = ["-5", "4294967291"];
+
+/// Whether this process belongs to a batch script, and not to a task of one of its steps.
+///
+/// A job that was submitted from a step has that step's variables, but its `slurmstepd` tells.
+pub(crate) fn is_in_batch_script() -> bool {
+    let is_batch = |pid: i32| {
+        std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|title| {
+            String::from_utf8_lossy(&title)
+                .starts_with(&format!("slurmstepd: [{}.batch", job_id().unwrap_or(0)))
+        })
+    };
+    variable("SLURM_STEP_ID").is_none_or(|id| BATCH_STEP_IDS.contains(&&*id))
+        || number("SLURM_TASK_PID").and_then(process_table::parent).is_some_and(is_batch)
+}
 
 /// A variable that Slurm sets, unless it is empty.
 pub(crate) fn variable(name: &str) -> Option<String> {
@@ -44,7 +64,10 @@ pub(crate) fn allocated_nodes() -> Result<Option<u16>> {
 
 /// Which task of its step this process belongs to, if that has several.
 pub(crate) fn task_among_several() -> Option<u32> {
-    let tasks: u32 = job_id().and(node_list()).and(number("SLURM_STEP_NUM_TASKS"))?;
+    let tasks: u32 = job_id()
+        .and(node_list())
+        .and(number("SLURM_STEP_NUM_TASKS"))
+        .filter(|_| !is_in_batch_script())?;
     (tasks != 1).then(|| number("SLURM_PROCID").unwrap_or(0))
 }
 

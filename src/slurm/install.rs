@@ -59,6 +59,7 @@ pub(crate) fn run(dir: &Path, scratch: &[PathBuf]) -> Result<()> {
     for obstacle in Config::load().iter().flat_map(Config::obstacles) {
         output::say(obstacle.text);
     }
+    Config::load().iter().flat_map(|config| config.traps(site.epilog_time())).for_each(output::say);
     Ok(output::print(format!(
         "# Add these lines to slurm.conf, and copy {shown} to every node.\n\
              # If you have hooks already, call these from yours.\n\

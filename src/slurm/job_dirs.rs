@@ -10,6 +10,10 @@ const USER_DIR: &str = "user";
 /// How the names of root's directories in scratch begin.
 pub(crate) const SCRATCH_PREFIX: &str = "mayfly-job-";
 
+pub(crate) fn top_dir() -> &'static Path {
+    Path::new(STATE_DIR)
+}
+
 pub(crate) fn state_dir(job_id: u32) -> PathBuf {
     Path::new(STATE_DIR).join(job_id.to_string())
 }

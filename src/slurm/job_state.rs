@@ -41,6 +41,14 @@ pub(crate) struct Job {
     pub(crate) end_timeout: Duration,
     /// What the job's output should say.
     pub(crate) notices: Vec<String>,
+    pub(crate) promise: Option<Promise>,
+}
+
+/// A job's capacity on this node, and what all jobs here may have together.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Promise {
+    pub(crate) bytes: u64,
+    pub(crate) pool_bytes: u64,
 }
 
 /// Opens the file whose lock a hook holds while it works on a job. Users cannot open it.
@@ -57,9 +65,17 @@ impl Job {
         lock.try_lock()?;
         // Others may have to pass through to a mount that is opened to them.
         make_user_dir(&dir, &user, 0o711)?;
-        let (scratch, start_timeout, end_timeout, notices) = Default::default();
-        let job =
-            Job { version: RECORD_VERSION, id, user, scratch, start_timeout, end_timeout, notices };
+        let (scratch, start_timeout, end_timeout, notices, promise) = Default::default();
+        let job = Job {
+            version: RECORD_VERSION,
+            id,
+            user,
+            scratch,
+            start_timeout,
+            end_timeout,
+            notices,
+            promise,
+        };
         job.save()?;
         Ok((job, lock))
     }

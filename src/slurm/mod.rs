@@ -19,5 +19,6 @@ pub(crate) mod install;
 pub(crate) mod job_dirs;
 pub(crate) mod job_result;
 pub(crate) mod job_state;
+pub(crate) mod queue;
 pub(crate) mod site;
 pub(crate) mod step;

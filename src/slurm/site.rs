@@ -1,5 +1,6 @@
 //! The admin's settings: `site.toml`, and the key from which each job's secret is made.
 
+use clap::ValueEnum;
 use std::fs;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
@@ -7,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::ValueEnum;
 use mayfly_base::typed;
+use nix::unistd::Group;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
@@ -17,8 +18,7 @@ use crate::ui::options::{
     BARRIER_DEADLINE_DEFAULT, DEADLINE_DEFAULT, Encrypt, KEEP_FOR_DEFAULT, MEMORY_DEFAULT_BYTES,
     StartOptions, parse_capacity, parse_deadline, parse_keep_for, parse_memory,
 };
-use crate::ui::units;
-use crate::ui::units::parse_duration;
+use crate::ui::units::{self, parse_duration};
 
 pub(crate) const SETTINGS_FILE: &str = "site.toml";
 pub(crate) const KEY_FILE: &str = "site.key";
@@ -26,7 +26,8 @@ pub(crate) const KEY_BYTES: usize = 32;
 
 const VERSION: &str = "1";
 const KEYS: &str = "version, scratch, capacity, memory, interface, host_suffix, ports, feature, \
-    deadline, barrier_deadline, stage_in_deadline, stage_out_deadline, keep_for, encrypt";
+    deadline, barrier_deadline, stage_in_deadline, stage_out_deadline, keep_for, encrypt, \
+                    squeue, groups, source_rate";
 /// How many ports a job's daemon tries, and its peers after it.
 const PORT_CANDIDATES: u32 = 8;
 
@@ -46,6 +47,11 @@ pub(crate) struct Site {
     pub(crate) stage_out_deadline: Duration,
     pub(crate) keep_for: Duration,
     pub(crate) encrypt: Encrypt,
+    pub(crate) squeue: PathBuf,
+    /// What all nodes of a job together may read from folders in a second.
+    pub(crate) source_rate_bytes: Option<u64>,
+    /// Only their members get a file system, if there are any.
+    pub(super) groups: Vec<String>,
 }
 
 impl Default for Site {
@@ -64,6 +70,9 @@ impl Default for Site {
             stage_out_deadline: Duration::from_secs(30 * 60),
             keep_for: KEEP_FOR_DEFAULT,
             encrypt: Encrypt::All,
+            squeue: "squeue".into(),
+            source_rate_bytes: None,
+            groups: Vec::new(),
         }
     }
 }
@@ -98,7 +107,7 @@ impl Site {
             };
             let (line, key) = (line_at(key.span().start), key.get_ref());
             let values = match value.get_ref() {
-                DeValue::Array(list) if key == "scratch" => {
+                DeValue::Array(list) if key == "scratch" || key == "groups" => {
                     list.iter().map(|it| text_of(it.get_ref())).collect()
                 }
                 value => vec![text_of(value)],
@@ -146,6 +155,12 @@ impl Site {
                 self.encrypt = Encrypt::from_str(value, true)
                     .map_err(|_| format!("{value:?} is neither \"all\" nor \"control\""))?
             }
+            "source_rate" => {
+                self.source_rate_bytes = Some(parse_capacity(value.trim_end_matches("/s"))?)
+            }
+            "squeue" => self.squeue = value.into(),
+            "groups" if value.is_empty() => return Err("name a group, or remove the line".into()),
+            "groups" => self.groups.push(value.to_owned()),
             "keep_for" => self.keep_for = parse_keep_for(value)?,
             _ => return Err(format!("this mayfly reads version {VERSION}, not {value}")),
         }
@@ -156,6 +171,24 @@ impl Site {
     pub(crate) fn is_asked_for(&self, constraints: &str) -> bool {
         let mut features = constraints.split(|letter| "&|,[]()* ".contains(letter));
         features.any(|feature| feature.eq_ignore_ascii_case(&self.feature))
+    }
+
+    /// The longest that an epilog takes, with its sweep and its margins.
+    pub(crate) fn epilog_time(&self) -> Duration {
+        self.stage_out_deadline + 2 * self.barrier_deadline + Duration::from_secs(4 * 60)
+    }
+
+    /// Fails unless a user with these groups may have a file system.
+    pub(crate) fn admit(&self, gids: &[u32]) -> Result<()> {
+        let has = |name: &String| {
+            Group::from_name(name).ok().flatten().is_some_and(|it| gids.contains(&it.gid.as_raw()))
+        };
+        ensure!(
+            self.groups.is_empty() || self.groups.iter().any(has),
+            "this site has Mayfly only for the groups {}; ask your admin",
+            self.groups.join(", ")
+        );
+        Ok(())
     }
 
     /// The ports that a job's daemons try, in order. Jobs with close ids get different ones.

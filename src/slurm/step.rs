@@ -24,7 +24,7 @@ use super::environment::job_id;
 use crate::host::{dirs, process, shim};
 
 /// What a job's environment may hold that would change our own steps.
-const MISLEADING_VARIABLES: [&str; 8] = [
+const MISLEADING_PREFIXES: [&str; 18] = [
     "SLURM_LABELIO",
     "SLURM_DISTRIBUTION",
     "SLURM_NTASKS_PER_CORE",
@@ -33,13 +33,24 @@ const MISLEADING_VARIABLES: [&str; 8] = [
     "SLURM_STDINMODE",
     "SLURM_STDOUTMODE",
     "SLURM_STDERRMODE",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_GPU",
+    "SLURM_GRES",
+    "SLURM_TRES_",
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_MEM_PER_GPU",
+    "SLURM_CONTAINER",
+    "_SLURM_SPANK_OPTION_pyxis",
+    "SRUN_",
 ];
 /// Steps that share everything, hold up nothing, and outlive a lost node.
-const STEP_OPTIONS: [&str; 13] = [
+const STEP_OPTIONS: [&str; 14] = [
     "--job-name=mayfly",
     "--overlap",
     "--ntasks-per-node=1",
     "--whole",
+    "--gres=none",
     "--cpu-bind=none",
     "--mpi=none",
     "--no-kill",
@@ -87,10 +98,19 @@ fn srun(job_id: u32, nodes: u16, hosts: &[&str], subcommand: &[&str]) -> Result<
 fn detached(words: Vec<OsString>) -> Command {
     let mut command = process::myself("slurm");
     shim::detach(&mut command).args(["detach", "--"]).args(words);
-    for name in MISLEADING_VARIABLES {
-        command.env_remove(name);
-    }
+    remove_misleading_variables(&mut command);
     command
+}
+
+fn remove_misleading_variables(command: &mut Command) {
+    for (name, _) in std::env::vars_os() {
+        if MISLEADING_PREFIXES
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
+            command.env_remove(name);
+        }
+    }
 }
 
 /// Starts `command` as an orphan in a session of its own.
@@ -120,9 +140,7 @@ pub(crate) fn ask_every_node(nodes: u16, subcommand: &[&str]) -> Result<(Vec<Str
     // Without labels, the long lines of different nodes would run into each other.
     words.insert(1, "--label".into());
     let mut command = Command::new(&words[0]);
-    for name in MISLEADING_VARIABLES {
-        command.env_remove(name);
-    }
+    remove_misleading_variables(&mut command);
     shim::detach(&mut command).args(&words[1..]).stdin(Stdio::null());
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let child = child.context("cannot start srun")?;

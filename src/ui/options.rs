@@ -14,7 +14,7 @@ use super::units;
 use super::view_options::ViewOptions;
 
 const NAME_BYTES_MAX: usize = 48;
-const CAPACITY_MIN_BYTES: u64 = 1 << 20;
+pub(crate) const CAPACITY_MIN_BYTES: u64 = 1 << 20;
 const MEMORY_MIN_BYTES: u64 = 16 << 20;
 const DEADLINE_MIN: Duration = Duration::from_secs(1);
 

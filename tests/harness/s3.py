@@ -98,7 +98,7 @@ class Relay:
     """Passes requests on. `refuse(request)` may answer 503, and `edit(request, body)` the body."""
 
     def __init__(self, port):
-        self.requests = []
+        self.requests, self.tls = [], None
         self.refuse = lambda request: False
         self.edit = lambda request, body: body
         relay = self
@@ -133,6 +133,12 @@ class Relay:
 
         class Server(http.server.ThreadingHTTPServer):
             request_queue_size = 512
+
+            def get_request(self):
+                connection, peer = super().get_request()
+                if relay.tls:
+                    connection = relay.tls.wrap_socket(connection, server_side=True)
+                return connection, peer
 
         self._server = Server(("127.0.0.1", 0), Handler)
         self.port = self._server.server_port

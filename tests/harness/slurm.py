@@ -11,9 +11,12 @@ from pathlib import Path
 from harness import commands
 from harness.commands import REPOSITORY, run
 
+# The Debian suite that has each, if it is not the machine's own. scripts/test unpacks them.
+SLURMS = {"22.05": None, "24.11": "trixie", "26.05": "sid"}
+NEWEST = "26.05"
 NODES = ("n1", "n2", "n3")
 EXAMPLES = REPOSITORY / "slurm/examples"
-SETTINGS = 'deadline = "3s"\nbarrier_deadline = "8s"\ncapacity = "1G"\n'
+SETTINGS = 'deadline = "3s"\nbarrier_deadline = "8s"\n'
 SAVE = "--comment=mayfly --stage-out ckpt out"
 # Each node writes a file into ckpt.
 WRITE = (
@@ -25,6 +28,7 @@ WRITE_AND_WAIT = f"{WRITE}; echo written; sleep 300"
 LEFTOVERS = r"""
     find /mnt /dev/shm /run/mayfly -mindepth 1 ! -name '__KMP_*' 2>/dev/null
     grep mayfly /proc/mounts | grep fuse
+    find /sys/fs/cgroup -path '*/mayfly/job-*' -prune
     grep -ls '^Name:\smayfly' /proc/[0-9]*/status | xargs -r grep -ls '^NSpid:\s[0-9]*$'
     true"""
 
@@ -48,7 +52,7 @@ def assert_saved(job):
 class Cluster:
     """The site's own hooks call Mayfly's, unless a file in `switches` says otherwise."""
 
-    def __init__(self, mayfly):
+    def __init__(self, mayfly, *settings, slurm=NEWEST, capacity='capacity = "1G"\n'):
         self.directory = Path(tempfile.mkdtemp(prefix="slurm-lab-")).resolve()
         self.directory.chmod(0o755)
         self.home, self.site, self.switches, self.bin, self.tmp = (
@@ -64,10 +68,12 @@ class Cluster:
         shutil.copy(mayfly, self.bin / "mayfly")
 
         printed = run(self.bin / "mayfly", "slurm", "init", self.site, "--scratch", "/mnt").stdout
-        self._settings = (self.site / "site.toml").read_text() + SETTINGS
+        self._settings = (self.site / "site.toml").read_text() + SETTINGS + capacity
         self.configure()
         lines = [self._wrap(line) for line in printed.splitlines() if not line.startswith("#")]
-        self.lab("up", "KillWait=9", *lines)
+        if suite := SLURMS[slurm]:
+            (self.directory / "slurm").symlink_to(Path(sys.prefix) / "debian" / suite)
+        self.lab("up", "KillWait=9", *lines, *settings)
 
     def _script(self, name, text):
         (self.bin / name).write_text(f"#!/bin/sh\n{text}\n")
@@ -100,7 +106,7 @@ class Cluster:
         directory.chmod(0o755)
         return directory
 
-    def submit(self, script, *options, user="ada", cwd=None):
+    def submit(self, script, *options, user="ada", cwd=None, arguments=()):
         """Submits a script, given as text or as a `Path`. Text gets three nodes by default."""
         cwd = cwd or self.new_dir(user)
         text = (
@@ -108,7 +114,17 @@ class Cluster:
             if isinstance(script, Path)
             else f"#!/bin/bash -e\n#SBATCH -N3\n{script}"
         )
-        submitted = self.run("sbatch", "--parsable", *options, input=text, user=user, cwd=cwd)
+        words = [
+            "sbatch",
+            "--parsable",
+            *options,
+            *(
+                [self._script("job", text.removeprefix("#!/bin/bash")), *arguments]
+                if arguments
+                else []
+            ),
+        ]
+        submitted = self.run(*words, input=text, user=user, cwd=cwd)
         return Job(self, int(submitted.stdout), cwd)
 
     def leftovers(self, nodes=NODES):

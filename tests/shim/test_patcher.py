@@ -16,7 +16,7 @@ CONDA_SYSROOT = "x86_64-conda-linux-gnu/sysroot"
 GLIBC_DIRS = {
     "2.28": GLIBCS / "2.28" / CONDA_SYSROOT / "lib64",
     "2.34": GLIBCS / "2.34" / CONDA_SYSROOT / "lib64",
-    "2.41": GLIBCS / "2.41/usr/lib/x86_64-linux-gnu",
+    "2.41": Path(sys.prefix) / "debian/trixie/usr/lib/x86_64-linux-gnu",
 }
 each_glibc = pytest.mark.parametrize("glibc", ["system", *GLIBC_DIRS])
 

@@ -46,6 +46,26 @@ def test_the_daemons_keep_to_the_sites_interface_and_ports(cluster):
     assert_saved(job)
 
 
+def test_a_proxy_that_the_prolog_sets_reaches_the_daemon(cluster):
+    prolog = cluster.site / "prolog"
+    usual = prolog.read_text()
+    prolog.write_text(usual.replace("\nmayfly=", "\nexport https_proxy=http://login:1\nmayfly="))
+    script = "grep -z proxy $(dirname $(grep -ls ^mayfly-daemon /proc/[0-9]*/comm))/environ"
+    try:
+        assert "https_proxy=http://login:1" in cluster.submit(script, "-Cmayfly").wait().output()
+    finally:
+        prolog.write_text(usual)
+
+
+def test_init_names_the_sites_traps(mayfly, tmp_path):
+    (tmp_path / "slurm.conf").write_text("EpilogTimeout=60\nHealthCheckProgram=/usr/sbin/nhc\n")
+    (tmp_path / "plugstack.conf").write_text("required spank_pyxis.so\n")
+    words = ["slurm", "init", tmp_path / "site", "--scratch", "/nvme"]
+    said = run(mayfly, *words, env={"SLURM_CONF": tmp_path / "slurm.conf"}).stderr
+    for advice in ("raise it to 2160", "/etc/enroot/mounts.d", "spare processes named mayfly-"):
+        assert advice in said
+
+
 def test_init_keeps_the_key_and_the_admins_edits(mayfly, tmp_path):
     site = tmp_path / "site"
     printed = run(mayfly, "slurm", "init", site, "--scratch", "/nvme", umask=0o077).stdout

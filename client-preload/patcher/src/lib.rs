@@ -38,7 +38,7 @@ mod survey;
 
 pub use interface::{Call, Handler, Hooks, Shortcut, Survey, SurveyError, Verdict};
 #[cfg(target_arch = "x86_64")]
-pub use {hook::install, survey::survey};
+pub use {hook::install, loader::has_glibc, survey::survey};
 
 /// Without a back end, no file is one that the shim could serve.
 #[cfg(not(target_arch = "x86_64"))]

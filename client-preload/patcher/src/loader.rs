@@ -34,14 +34,30 @@ struct Rendezvous {
     loader_bias: usize,
 }
 
+// A weak reference, which Rust cannot write. With it, any C library's loader can load the shim.
+core::arch::global_asm!(
+    ".weak _r_debug",
+    ".pushsection .data.rel.ro.mayfly_rendezvous, \"aw\"",
+    ".balign 8",
+    ".globl mayfly_rendezvous",
+    ".hidden mayfly_rendezvous",
+    "mayfly_rendezvous: .quad _r_debug",
+    ".popsection",
+);
+
 unsafe extern "C" {
     /// Unlike `AT_BASE`, this is also right when ld.so is itself run as the program.
-    safe static _r_debug: Rendezvous;
+    safe static mayfly_rendezvous: Option<&'static Rendezvous>;
+}
+
+/// Whether the program was loaded by glibc's ld.so, the only one that the patcher can follow.
+pub fn has_glibc() -> bool {
+    mayfly_rendezvous.is_some()
 }
 
 impl Loaded<'_> {
     pub(crate) fn is_loader(&self) -> bool {
-        self.bias == _r_debug.loader_bias
+        mayfly_rendezvous.is_some_and(|it| it.loader_bias == self.bias)
     }
 
     fn is_shim(&self) -> bool {

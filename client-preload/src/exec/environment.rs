@@ -75,7 +75,8 @@ impl Environment {
         let tunables = given.value(TUNABLES_VARIABLE).unwrap_or_default();
         if auditor.is_some() && !tunables.starts_with(TUNABLE) {
             // The user's own setting comes later, and wins.
-            child.add(TUNABLES_VARIABLE, &Text::of(&[TUNABLE, b":", tunables])?)?;
+            let separator = &b":"[..tunables.len().min(1)];
+            child.add(TUNABLES_VARIABLE, &Text::of(&[TUNABLE, separator, tunables])?)?;
         }
         if leaves_node {
             return Ok(child);

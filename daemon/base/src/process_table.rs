@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use procfs_core::FromRead;
-use procfs_core::process::Stat;
+use procfs_core::process::{Stat, Status};
 
 fn stat(pid: impl Display) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
@@ -41,6 +41,21 @@ pub fn is_dying_of_a_signal(thread: i32) -> bool {
 /// Whether a signal that ends the thread is waiting for it. The kernel turns each into `SIGKILL`.
 pub fn is_being_killed(pid: i32) -> bool {
     stat(pid).is_some_and(|stat| has_signal(stat.signal, libc::SIGKILL))
+}
+
+pub fn parent(pid: i32) -> Option<i32> {
+    stat(pid).map(|stat| stat.ppid)
+}
+
+/// The id that a process has for itself, which is another if it has a namespace of its own.
+pub fn innermost_pid(pid: i32) -> Option<i32> {
+    let status = Status::from_file(format!("/proc/{pid}/status")).ok()?;
+    Some(status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(pid))
+}
+
+/// The process's name, if it has a handler for a signal.
+pub fn name_if_catching(pid: i32, signal: i32) -> Option<String> {
+    stat(pid).filter(|stat| has_signal(stat.sigcatch, signal)).map(|stat| stat.comm)
 }
 
 /// Whether this process ignores a signal. Real-time signals are not shown.

@@ -46,6 +46,8 @@ pub struct Config {
     pub copies: u8,
     /// Of each kind that moves file data. By default they follow from the cores.
     pub threads: Option<u16>,
+    /// What it may read from folders in a second.
+    pub source_rate_bytes: Option<u64>,
     /// Otherwise long file data travels in the clear.
     pub encrypts_data: bool,
     /// How long a peer may be silent before calls that need it fail.

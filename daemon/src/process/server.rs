@@ -159,6 +159,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     );
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = config.threads.map_or(cores.min(DEFAULT_THREADS_MAX), usize::from);
+    config.source_rate_bytes.into_iter().for_each(mayfly_staging::limit_source_rate);
     let network = TcpSettings {
         peers: config.peers.clone(),
         secret: config.secret,

@@ -26,7 +26,9 @@ mod unpack;
 mod writeback;
 
 pub use self::dataset::ScrubDatasets;
-pub use self::external::{PosixDir, blocking, run_blocking_calls_inline};
+pub use self::external::{
+    PosixDir, blocking, limit_source_rate, print_keys, run_blocking_calls_inline,
+};
 pub use self::instance_paths::InstancePaths;
 pub use self::location::{Location, Options};
 pub use self::preflight::{Unreachable, check_destination, check_source};

@@ -110,8 +110,8 @@ impl fmt::Display for Location {
 /// How to stage. Paths are absolute. This may hold S3 keys, so `Debug` shows none of it.
 #[derive(Serialize, Deserialize, Clone, Default, PartialEq, Eq)]
 pub struct Options {
-    /// The user's `AWS_*` variables and `HOME`, from [`Options::capture_environment`]. The
-    /// daemon's own environment is never consulted.
+    /// The user's variables, from [`Options::capture_environment`]. No `AWS_*` variable of the
+    /// daemon's own is ever consulted.
     pub environment: Vec<(String, String)>,
     /// A file in the form of `~/.aws/credentials`. It overrides the variables.
     pub credentials_file: Option<OsString>,
@@ -130,8 +130,29 @@ impl Options {
     pub fn capture_environment() -> Vec<(String, String)> {
         std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| name.starts_with("AWS_") || name == "HOME")
+            .filter(|(name, _)| {
+                name.starts_with("AWS_")
+                    || ["HOME", "PATH"].contains(&&name[..])
+                    || Options::is_proxy_variable(name)
+            })
+            .map(|(name, value)| {
+                // The daemons have another working directory.
+                let is_path = name.ends_with("_FILE") || name == "AWS_CA_BUNDLE";
+                let whole = std::path::absolute(&value).ok().filter(|_| is_path);
+                (
+                    name,
+                    whole
+                        .and_then(|path| path.into_os_string().into_string().ok())
+                        .unwrap_or(value),
+                )
+            })
             .collect()
+    }
+
+    pub fn is_proxy_variable(name: &str) -> bool {
+        ["http_proxy", "https_proxy", "all_proxy", "no_proxy"]
+            .iter()
+            .any(|it| it.eq_ignore_ascii_case(name))
     }
 
     /// Takes the keys in `newer` variables in place of those in its own, if both have some and

@@ -3,7 +3,9 @@
 //! Root starts this binary again, which becomes the user before it reads a word of the comment or
 //! touches a path. Its answer, in JSON, is all that root takes back.
 
+use mayfly_staging::Options;
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io;
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -18,11 +20,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::to_value;
 
-use super::end;
 use super::end::STOP_TIMEOUT;
 use super::start::JobStart;
-use crate::host::process;
+use super::{cgroup, end};
 use crate::host::user::User;
+use crate::host::{process, system_log};
 use crate::instance::kept::Search;
 use crate::instance::{Entry, inventory};
 use crate::slurm::job_dirs::job_ids;
@@ -34,7 +36,7 @@ const ANSWER_BYTES_MAX: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum HelperRequest {
-    /// Starts this node's daemon. Answers with a notice, if any.
+    /// Starts this node's daemon. Answers as [`JobStart::run`] does.
     Start(Box<JobStart>),
     /// Answers with a [`Liveness`](end::Liveness).
     AskIfOver { job_id: u32 },
@@ -57,11 +59,20 @@ impl HelperRequest {
     ) -> Result<Answer> {
         let mut command = process::myself("slurm");
         command.arg("helper").env_clear().env("PATH", PATH).current_dir("/");
+        let is_passed_on = |name: &OsStr| {
+            name == "SLURM_CONF" || name.to_str().is_some_and(Options::is_proxy_variable)
+        };
+        command.envs(std::env::vars_os().filter(|(name, _)| is_passed_on(name)));
         if let Ok(Some(entry)) = unistd::User::from_uid(Uid::from_raw(user.uid)) {
             command.env("HOME", entry.dir);
         }
         let pipes = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = pipes.spawn().context("cannot start a process for the user")?;
+        if let HelperRequest::Start(start) = self
+            && let Err(error) = cgroup::admit(start.job_id, child.id())
+        {
+            system_log::write(&format!("job {} stays in slurmd's cgroup: {error:#}", start.job_id));
+        }
         let (mut input, output) =
             child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
         input.write_all(&serde_json::to_vec(&(user, self))?)?;

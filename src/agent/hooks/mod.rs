@@ -4,9 +4,11 @@
 //! and runs a [`reclaimer`] for their space. A [`helper`] does the rest with the rights of the
 //! job's user: the [`start`] and the [`end`]. The [`task`] prolog attaches each program.
 
+mod cgroup;
 mod end;
 pub(crate) mod helper;
 mod leftovers;
+mod promises;
 pub(crate) mod reclaimer;
 pub(crate) mod rejoin;
 pub(crate) mod root;

@@ -3,13 +3,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::host::process;
-use crate::slurm::environment;
 use crate::slurm::job_state::Job;
+use crate::slurm::site::Site;
+use crate::slurm::{environment, queue};
 
 /// Each field of `squeue`, and the variable in which a prolog gets it. The user writes the last three.
 const FIELDS: [(&str, &str); 10] = [
@@ -27,27 +27,15 @@ const FIELDS: [(&str, &str); 10] = [
 
 /// Runs the prolog for each job that has this node, and nothing on it.
 pub(crate) fn run(site_dir: &Path) -> Result<()> {
-    let node = environment::this_node();
-    let ids = squeue(&format!("--nodelist={node}"), "JobID")?;
-    for id in String::from_utf8_lossy(&ids).split_whitespace() {
-        if Job::load(id.parse().context("squeue has printed no job id")?).is_some() {
-            continue;
-        }
+    let (node, squeue) = (environment::this_node(), Site::load(site_dir)?.squeue);
+    for id in queue::running_on(&squeue, &node)?.into_iter().filter(|id| Job::load(*id).is_none()) {
         let mut prolog = process::myself("slurm");
         prolog.arg("prolog").arg(site_dir).env("SLURMD_NODENAME", &node);
         // One at a time, so that nothing that a user has written can pass for another field.
         for (field, variable) in FIELDS {
-            prolog.env(variable, OsStr::from_bytes(&squeue(&format!("--jobs={id}"), field)?));
+            prolog.env(variable, OsStr::from_bytes(&queue::field(&squeue, id, field)?));
         }
         ensure!(prolog.status()?.success(), "the prolog of job {id} has failed");
     }
     Ok(())
-}
-
-fn squeue(choice: &str, field: &str) -> Result<Vec<u8>> {
-    let mut squeue = Command::new("squeue");
-    squeue.args(["--noheader", "--states=RUNNING", choice, &format!("--Format={field}:0")]);
-    let output = squeue.output().context("cannot run squeue")?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim_end());
-    Ok(output.stdout.strip_suffix(b"\n").unwrap_or(&output.stdout).to_vec())
 }

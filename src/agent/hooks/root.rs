@@ -1,7 +1,7 @@
 //! The prolog and epilog, which slurmd runs as root.
 //!
 //! A prolog or epilog that fails drains its node, so these two never do: the prolog leaves the
-//! reason behind for the task prolog. They call no Slurm command, and what they say goes to
+//! reason behind for the task prolog. What they say goes to
 //! slurmd's log.
 
 use std::env;
@@ -18,16 +18,17 @@ use super::end::{Liveness, STOP_TIMEOUT};
 use super::helper::HelperRequest;
 use super::leftovers::Leftover;
 use super::start::JobStart;
-use super::{leftovers, reclaimer};
+use super::{cgroup, leftovers, promises, reclaimer};
 use crate::host::system_log;
 use crate::host::user::User;
 use crate::slurm::config::Config;
-use crate::slurm::environment::{job_id, node_list, node_name, number, variable};
+use crate::slurm::environment::{HETEROGENEOUS, job_id, node_list, node_name, number, variable};
 use crate::slurm::job_state::Job;
 use crate::slurm::site::Site;
 use crate::slurm::{comment, host_list, job_dirs, job_state, site, step};
-use crate::ui::output;
+use crate::ui::{output, units};
 
+const HETEROGENEOUS_ID: &str = "SLURM_HET_JOB_ID";
 /// What a helper may take beyond the deadlines that it keeps itself.
 const HELPER_MARGIN: Duration = Duration::from_secs(30);
 /// How long a hook waits for another hook of the same job.
@@ -51,7 +52,7 @@ pub(crate) fn prolog(site_dir: &Path) {
 pub(crate) fn epilog(site_dir: &Path) {
     umask(Mode::from_bits_truncate(0o022));
     let site = Site::load(site_dir).ok();
-    if let Some(job) = job_id().and_then(Job::load) {
+    if let Some(job) = id_in_tasks().and_then(Job::load) {
         let _lock = await_lock(&job, LOCK_TIMEOUT);
         log(close_job(&job, Some(job.end_timeout), job.end_timeout + STOP_TIMEOUT + HELPER_MARGIN));
         for leftover in job.scratch.into_iter().filter_map(Leftover::at) {
@@ -61,6 +62,11 @@ pub(crate) fn epilog(site_dir: &Path) {
     sweep(site.as_ref(), EPILOG_SWEEP_TIME);
 }
 
+/// The components of a heterogeneous job have ids of their own only in these two hooks.
+fn id_in_tasks() -> Option<u32> {
+    number(HETEROGENEOUS_ID).or_else(job_id)
+}
+
 fn log(result: Result<()>) {
     if let Err(error) = result {
         output::say_error(&error);
@@ -68,10 +74,14 @@ fn log(result: Result<()>) {
 }
 
 fn open_job(site_dir: &Path) -> Result<()> {
-    let id = job_id().context("SLURM_JOB_ID is not set: this is for slurmd to run")?;
+    let id = id_in_tasks().context("SLURM_JOB_ID is not set: this is for slurmd to run")?;
     let site = Site::load(site_dir);
     // A job that is requeued may find what its last run has left.
     if let Some(earlier) = Job::load(id) {
+        if variable(HETEROGENEOUS_ID).is_some() {
+            // Another component on this node has been refused already.
+            return Ok(());
+        }
         let _lock = await_lock(&earlier, LOCK_TIMEOUT);
         log(close_job(&earlier, None, STOP_TIMEOUT + HELPER_MARGIN));
     }
@@ -97,6 +107,8 @@ fn open_job(site_dir: &Path) -> Result<()> {
 }
 
 fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Result<()> {
+    ensure!(variable(HETEROGENEOUS_ID).is_none(), HETEROGENEOUS);
+    site.admit(&job.user.groups())?;
     for obstacle in Config::load().iter().flat_map(Config::obstacles) {
         ensure!(!obstacle.fatal, "ask your admin: {}", obstacle.text);
         output::say(obstacle.text);
@@ -126,6 +138,7 @@ fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Re
         }
     }
     log(reclaimer::start_all());
+    let promised_bytes = promises::make(job, &site, &scratch, &host)?;
     let working_directory = env::var_os("SLURM_JOB_WORK_DIR").unwrap_or_else(|| "/".into());
     let start = JobStart {
         job_id: job.id,
@@ -137,12 +150,16 @@ fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Re
         rank,
         site,
         scratch,
+        promised_bytes,
         secret,
     };
     // The job's keeper waits for the other nodes and stages in, after this prolog has ended.
-    let notice: Option<String> =
+    let (notice, capacity_bytes): (Option<String>, u64) =
         HelperRequest::Start(Box::new(start)).run_as(&job.user, job.start_timeout)?;
     job.notices.extend(notice);
+    job.promise.iter_mut().for_each(|promise| promise.bytes = capacity_bytes);
+    let (id, uid, capacity) = (job.id, job.user.uid, units::size(capacity_bytes));
+    system_log::inform(&format!("job {id} of user {uid} has started, with {capacity} of scratch"));
     Ok(())
 }
 
@@ -151,6 +168,7 @@ fn start_job(job: &mut Job, site_dir: &Path, site: Site, comment: Vec<u8>) -> Re
 /// `timeout` is the time for stage-out. With none, the instance is stopped at once.
 fn close_job(job: &Job, timeout: Option<Duration>, limit: Duration) -> Result<()> {
     let ended = HelperRequest::End { job_id: job.id, timeout }.run_as::<String>(&job.user, limit);
+    log(cgroup::end(job.id));
     reclaimer::stop(job.id);
     let removed = job.remove();
     match ended.with_context(|| format!("job {}", job.id))? {
@@ -203,5 +221,6 @@ fn sweep(site: Option<&Site>, time: Duration) {
     }
     settle_leftovers(&settled);
     leftovers::prune_links();
+    cgroup::prune();
     log(reclaimer::start_all());
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use mayfly_daemon::process::reclaimable_bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::launcher::Launch;
@@ -13,18 +12,25 @@ use crate::agent::membership::Membership;
 use crate::agent::protocol::Order;
 use crate::host::network::ListenScope;
 use crate::host::signals::Signals;
-use crate::host::storage;
 use crate::host::user::User;
 use crate::instance::{DefaultPaths, HookJob, Role, Route, Spec, names};
-use crate::slurm::comment;
-use crate::slurm::job_dirs::{instance_dir, reclaim_socket};
+use crate::slurm::config::Config;
+use crate::slurm::job_dirs::instance_dir;
 use crate::slurm::job_result::Attempt;
 use crate::slurm::site::Site;
+use crate::slurm::{comment, queue};
 use crate::ui::options::{Access, StartOptions};
 
 /// What is left of the site's deadline, at the least, for the last try of a stage-out.
 const LAST_TRY_MIN: Duration = Duration::from_secs(2);
-const RECLAIMER_TIMEOUT: Duration = Duration::from_secs(2);
+/// Variables of a job that its prolog lacks, each with its field in `squeue`.
+const ASKED_VARIABLES: [(&str, &str); 5] = [
+    ("SLURM_ARRAY_JOB_ID", "ArrayJobID"),
+    ("SLURM_ARRAY_TASK_ID", "ArrayTaskID"),
+    ("SLURM_JOB_NAME", "Name"),
+    ("SLURM_JOB_ACCOUNT", "Account"),
+    ("SLURM_JOB_PARTITION", "Partition"),
+];
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct JobStart {
@@ -37,11 +43,13 @@ pub(super) struct JobStart {
     pub(super) rank: u16,
     pub(super) site: Site,
     pub(super) scratch: Vec<PathBuf>,
+    pub(super) promised_bytes: u64,
     pub(super) secret: [u8; 32],
 }
 
 impl JobStart {
-    pub(super) fn run(&self, user: &User) -> Result<Option<String>> {
+    /// Returns a notice, if there is one, and the capacity that the job has taken.
+    pub(super) fn run(&self, user: &User) -> Result<(Option<String>, u64)> {
         let job = HookJob {
             attempt: Attempt::new(self.job_id, self.attempt, Path::new(&self.working_directory)),
             stage_out_deadline: self.site.stage_out_deadline,
@@ -56,7 +64,7 @@ impl JobStart {
         })
     }
 
-    fn start(&self, user: &User, job: &HookJob) -> Result<Option<String>> {
+    fn start(&self, user: &User, job: &HookJob) -> Result<(Option<String>, u64)> {
         let signals = Signals::take_over()?;
         let options = self.options(user).context("the job's --comment is wrong")?;
         let spec = self.spec(&options, job)?;
@@ -83,28 +91,37 @@ impl JobStart {
         launch.open(&Order::Open { hosts, start_error, stage_in_deadline })?;
         // From here on the daemon stays until the epilog, whose barrier counts on it.
         launch.release()?;
-        Ok(notice)
+        Ok((notice, spec.capacity_bytes.unwrap_or(self.promised_bytes)))
     }
 
     fn options(&self, user: &User) -> Result<StartOptions> {
-        let (job_id, home) = (self.job_id.to_string(), std::env::var("HOME").ok());
-        let known = [
-            ("SLURM_JOB_ID", Some(&job_id)),
-            ("USER", user.name.as_ref()),
-            ("HOME", home.as_ref()),
-        ];
-        let variables: Vec<_> =
-            known.iter().filter_map(|(name, value)| Some((*name, (*value)?.as_str()))).collect();
+        let known = self.variables(user)?;
+        let variables = Vec::from_iter(known.iter().map(|(name, value)| (*name, value.as_str())));
         let mut options = comment::parse(&self.comment, &variables, self.hosts.len() as u16)?;
         self.site.limit(&mut options)?;
-        if let (Some(asked), None) = (options.capacity, self.site.capacity_bytes) {
-            let kept_on =
-                |device| reclaimable_bytes(&reclaim_socket(self.job_id), device, RECLAIMER_TIMEOUT);
-            let kept_bytes: Vec<_> = (0..self.scratch.len()).map(kept_on).collect();
-            options.capacity =
-                Some(asked.min(storage::default_capacity(&self.scratch, &kept_bytes)?));
-        }
+        options.capacity = Some(options.capacity.unwrap_or(u64::MAX).min(self.promised_bytes));
         Ok(options)
+    }
+
+    /// Those that the comment may use. Slurm is asked only for the ones that it names.
+    fn variables(&self, user: &User) -> Result<Vec<(&'static str, String)>> {
+        let own = [
+            ("SLURM_JOB_ID", Some(self.job_id.to_string())),
+            ("SLURM_JOB_NUM_NODES", Some(self.hosts.len().to_string())),
+            ("SLURM_RESTART_COUNT", Some(self.attempt.to_string())),
+            ("USER", user.name.clone()),
+            ("HOME", std::env::var("HOME").ok()),
+        ];
+        let mut known =
+            Vec::from_iter(own.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        for (name, field) in ASKED_VARIABLES {
+            let value = match String::from_utf8_lossy(&self.comment).contains(name) {
+                true => String::from_utf8(queue::field(&self.site.squeue, self.job_id, field)?)?,
+                false => String::new(),
+            };
+            known.extend((!matches!(&*value, "N/A" | "(null)")).then_some((name, value)));
+        }
+        Ok(known)
     }
 
     fn spec(&self, options: &StartOptions, job: &HookJob) -> Result<Spec> {
@@ -123,6 +140,8 @@ impl JobStart {
         let (node_list, interface) = (self.node_list.clone(), self.site.interface.clone());
         spec.retention.route = Route::Slurm { node_list, interface };
         spec.retention.job_id = Some(self.job_id);
+        spec.source_rate_bytes =
+            self.site.source_rate_bytes.map(|all| all.div_ceil(self.hosts.len() as u64));
         // A copy that gives up by itself says why, and one that is cut off cannot.
         let deadline = self.site.stage_out_deadline;
         spec.transfers.set_timeout(deadline.saturating_sub(LAST_TRY_MIN.max(deadline / 10)));
@@ -134,8 +153,14 @@ impl JobStart {
 
     fn membership(&self) -> Membership {
         let (ports, suffix) = (self.site.ports_of(self.job_id), &self.site.host_suffix);
-        let candidates =
-            |host: &String| ports.iter().map(|port| format!("{host}{suffix}:{port}")).collect();
+        let addresses = Config::load()
+            .filter(|_| suffix.is_empty())
+            .map(|it| it.addresses())
+            .unwrap_or_default();
+        let candidates = |host: &String| {
+            let host = addresses.get(host).unwrap_or(host);
+            ports.iter().map(|port| format!("{host}{suffix}:{port}")).collect()
+        };
         Membership { secret: self.secret, peers: Some(self.hosts.iter().map(candidates).collect()) }
     }
 }

@@ -9,14 +9,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 
-use crate::agent::protocol::KeeperRequest;
-use crate::agent::{protocol, start};
+use crate::agent::protocol::{self, KeeperRequest};
+use crate::agent::start;
 use crate::host::process;
 use crate::host::shim::surrounding_node;
 use crate::instance::Instance;
 use crate::slurm::batch_script;
-use crate::slurm::environment::{job_id, number, variable};
+use crate::slurm::environment::{is_in_batch_script, job_id, number};
 use crate::slurm::job_dirs::instance_dir;
 use crate::slurm::job_state::Job;
 use crate::ui::{exit, output, units};
@@ -26,10 +27,17 @@ const KEEPER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Prints what Slurm should do to the task: `export` lines, and `print` lines for its output.
 pub(crate) fn prolog() -> Result<u8> {
     let Some(job) = job_id().and_then(Job::load) else { return Ok(exit::SUCCESS) };
-    let is_batch = variable("SLURM_STEP_ID").is_none();
-    if is_batch {
-        batch_script::note(&instance_dir(job.id));
-    }
+    let is_batch = is_in_batch_script();
+    let tell_keeper = |is_next| {
+        if let Some(pid) = batch_script::pid().filter(|_| is_batch) {
+            _ = protocol::send(
+                &instance_dir(job.id),
+                &KeeperRequest::BatchScript { pid, is_next },
+                KEEPER_TIMEOUT,
+            );
+        }
+    };
+    tell_keeper(false);
     let printed =
         |text: &str| text.lines().map(|line| format!("print mayfly: {line}\n")).collect::<String>();
     // Once for the job: tasks that inherit the variables come from a script that has heard it.
@@ -40,12 +48,8 @@ pub(crate) fn prolog() -> Result<u8> {
     if let (true, Ok(Some(instance))) = (is_batch, Instance::at(&instance_dir(job.id))) {
         let earlier = instance.spec().job.as_ref().and_then(|job| job.attempt.earlier_failure());
         output::print(printed(&earlier.unwrap_or_default()))?;
-        if let (Ok(_), Some(pid)) = (&variables, batch_script::pid()) {
-            let _ = protocol::send(
-                &instance.spec().dir,
-                &KeeperRequest::BatchScript { pid },
-                KEEPER_TIMEOUT,
-            );
+        if variables.is_ok() {
+            tell_keeper(true);
         }
     }
     match variables {
@@ -64,7 +68,7 @@ pub(crate) fn prolog() -> Result<u8> {
     }
 }
 
-fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
+fn environment(job: &Job) -> Result<Vec<(String, OsString)>> {
     if let Some(reason) = job.failure() {
         bail!(reason);
     }
@@ -88,8 +92,15 @@ fn environment(job: &Job) -> Result<Vec<(&'static str, OsString)>> {
         return Ok(Vec::new());
     }
     opened?;
+    let spec = instance.spec();
+    ensure!(
+        spec.shim.is_some()
+            || statfs(&spec.mount).is_ok_and(|it| it.filesystem_type() == FUSE_SUPER_MAGIC),
+        "the job has a mount namespace in which {} is not mounted; leave out --access fuse",
+        spec.mount.display()
+    );
     let mut variables = instance.environment(None)?;
-    variables.extend(path_with_mayfly().map(|path| ("PATH", path)));
+    variables.extend(path_with_mayfly().map(|path| ("PATH".into(), path)));
     Ok(variables)
 }
 

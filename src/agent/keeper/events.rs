@@ -1,5 +1,6 @@
 //! All that a keeper waits for, on one channel. A thread listens to each source.
 
+use nix::sys::socket::{getsockopt, sockopt};
 use std::io::{BufRead, BufReader};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -72,9 +73,16 @@ impl Events {
                     Some(KeeperRequest::Shutdown(request)) => {
                         let _ = sender.send(Event::Shutdown(request, stream));
                     }
-                    Some(KeeperRequest::BatchScript { pid }) => {
-                        let dir = dir.clone();
-                        thread::spawn(move || announce_output(&dir, pid));
+                    Some(KeeperRequest::BatchScript { pid, is_next }) => {
+                        let (dir, peer) =
+                            (dir.clone(), getsockopt(&stream, sockopt::PeerCredentials));
+                        match peer.ok().and_then(|peer| batch_script::find(peer.pid(), pid)) {
+                            Some(pid) if is_next => {
+                                _ = thread::spawn(move || announce_output(&dir, pid))
+                            }
+                            Some(pid) => batch_script::note(&dir, pid),
+                            None => {}
+                        }
                     }
                     None => {}
                 }

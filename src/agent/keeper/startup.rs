@@ -90,6 +90,7 @@ pub(super) fn run(
             memory_bytes: spec.memory_bytes,
             copies: spec.copies,
             threads: spec.threads,
+            source_rate_bytes: spec.source_rate_bytes,
             encrypts_data: spec.encrypt == Encrypt::All,
             deadline: spec.deadline,
             fuse: (fuse == Ok(true)).then(|| FuseMount {

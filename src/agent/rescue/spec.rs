@@ -114,6 +114,7 @@ pub(super) fn build(
         memory_bytes: description.memory_bytes,
         copies: description.copies,
         threads: None,
+        source_rate_bytes: None,
         encrypt: Default::default(),
         deadline: description.deadline,
         barrier_deadline: BARRIER_DEADLINE_DEFAULT,

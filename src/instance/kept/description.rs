@@ -24,7 +24,8 @@ const FILE: &str = "description.json";
 /// Raise it when [`Description`], or a type in it, changes in a way that an older release misreads.
 const VERSION: u32 = 1;
 /// The S3 settings that say where a destination is, and nothing of who may use it.
-const S3_SETTINGS: [&str; 10] = [
+const S3_SETTINGS: [&str; 11] = [
+    "AWS_CA_BUNDLE",
     "AWS_ENDPOINT",
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",

@@ -74,12 +74,7 @@ impl Share {
         let recorded = self.description.as_ref().ok().and_then(|it| it.end.clone());
         recorded.unwrap_or_else(|| {
             let (time, last_change) = (SystemTime::now(), self.last_change);
-            End {
-                time,
-                last_change,
-                bytes: devices::all_of(&self.dir).iter().map(|dir| bytes_below(dir)).sum(),
-                error: None,
-            }
+            End { time, last_change, bytes: scratch_bytes(&self.dir), error: None }
         })
     }
 
@@ -184,6 +179,11 @@ fn newest_stamp(scratch: &Path) -> SystemTime {
     let entries = dirs::entries(scratch);
     let stamps = entries.filter_map(|entry| entry.metadata().ok()?.modified().ok());
     stamps.max().unwrap_or_else(SystemTime::now)
+}
+
+/// What a node takes of all its devices.
+pub(crate) fn scratch_bytes(scratch: &Path) -> u64 {
+    devices::all_of(scratch).iter().map(|dir| bytes_below(dir)).sum()
 }
 
 fn bytes_below(dir: &Path) -> u64 {

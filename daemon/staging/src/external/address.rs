@@ -1,5 +1,6 @@
 //! A source or destination in the form that is sent to every daemon, and how each opens it.
 
+use mayfly_protocol::Kind;
 use mayfly_server::api::Stat;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -17,11 +18,22 @@ use crate::instance_paths::InstancePaths;
 use crate::location::{Location, Options};
 use crate::paths::{as_path, join, split};
 
+/// The folders that are searched for a sentinel, and the names in each.
+const SENTINEL_SEARCH_MAX: usize = 16;
+
 /// A directory of a source or destination, in a form that can be sent to a peer.
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) enum DirAddress {
-    Posix { path: Vec<u8>, sentinel: Option<Sentinel> },
-    S3 { bucket: String, key: String, sealed_credentials: Vec<u8> },
+    /// A node must find one of the sentinels as it is described, if there are any.
+    Posix {
+        path: Vec<u8>,
+        sentinels: Vec<Sentinel>,
+    },
+    S3 {
+        bucket: String,
+        key: String,
+        sealed_credentials: Vec<u8>,
+    },
 }
 
 /// A name in a directory, by which a node knows that it sees the same directory as the node that
@@ -30,6 +42,38 @@ pub(crate) enum DirAddress {
 pub(crate) struct Sentinel {
     pub name: Vec<u8>,
     pub version: (u64, i64, i64),
+}
+
+impl Sentinel {
+    /// A file near the top. NFS and Mountpoint for S3 give a folder other times on each node.
+    fn first_file(top: &PosixDir) -> Option<Sentinel> {
+        let mut open = vec![Vec::new()];
+        for _ in 0..SENTINEL_SEARCH_MAX {
+            // Depth first, since a dataset's upper folders may hold only folders.
+            let path = open.pop()?;
+            let Ok(dir) = top.descend(&path) else { continue };
+            for name in dir.first_names(SENTINEL_SEARCH_MAX).unwrap_or_default() {
+                match dir.stat(&name) {
+                    Ok(Some(stat)) if stat.kind() == Kind::Directory => {
+                        open.push(join(&path, &name))
+                    }
+                    Ok(Some(stat)) => {
+                        return Some(Sentinel {
+                            name: join(&path, &name),
+                            version: stat.version(),
+                        });
+                    }
+                    _ => {}
+                }
+            }
+        }
+        None
+    }
+
+    fn is_in(&self, top: &PosixDir) -> bool {
+        let (dir, name) = split(&self.name);
+        matches!(top.descend(dir).and_then(|dir| dir.stat(name)), Ok(Some(stat)) if stat.version() == self.version)
+    }
 }
 
 /// A source that exists.
@@ -58,7 +102,7 @@ impl Source {
                 let address = DirAddress::of(location, options, secret).await?;
                 let top = address.open(secret).await?;
                 let stat = top.stat(b"").await?.context("no such object or prefix")?;
-                if stat.kind() == mayfly_protocol::Kind::Directory {
+                if stat.kind() == Kind::Directory {
                     return Ok(Source { address, top, file: None, stat });
                 }
                 let (address, name) = address.parent()?;
@@ -78,8 +122,9 @@ impl Source {
         let top = PosixDir::open(path)?;
         let name = file.clone().unwrap_or(b".".into());
         let stat = top.stat(&name)?.context("it has just been removed")?;
-        let sentinel = Some(Sentinel { name, version: stat.version() });
-        let address = DirAddress::Posix { path: path.as_os_str().as_bytes().into(), sentinel };
+        let mut sentinels = vec![Sentinel { name, version: stat.version() }];
+        sentinels.extend(file.is_none().then(|| Sentinel::first_file(&top)).flatten());
+        let address = DirAddress::Posix { path: path.as_os_str().as_bytes().into(), sentinels };
         Ok(Source { address, top: Dir::Posix(top), file, stat })
     }
 }
@@ -92,7 +137,10 @@ impl DirAddress {
     ) -> anyhow::Result<DirAddress> {
         let (bucket, key) = match location {
             Location::Path(path) => {
-                return Ok(DirAddress::Posix { path: path.as_bytes().into(), sentinel: None });
+                return Ok(DirAddress::Posix {
+                    path: path.as_bytes().into(),
+                    sentinels: Vec::new(),
+                });
             }
             Location::S3 { bucket, key } => (bucket, key),
         };
@@ -131,19 +179,17 @@ impl DirAddress {
     }
 
     pub(crate) fn set_sentinel(&mut self, new: Option<Sentinel>) {
-        if let DirAddress::Posix { sentinel, .. } = self {
-            *sentinel = new;
+        if let DirAddress::Posix { sentinels, .. } = self {
+            *sentinels = Vec::from_iter(new);
         }
     }
 
     pub(crate) async fn open(&self, secret: &[u8; 32]) -> io::Result<Dir> {
         let (address, secret) = (self.clone(), *secret);
         blocking(move || match address {
-            DirAddress::Posix { path, sentinel } => {
+            DirAddress::Posix { path, sentinels } => {
                 let top = PosixDir::open(as_path(&path))?;
-                if let Some(Sentinel { name, version }) = sentinel
-                    && top.stat(&name)?.is_none_or(|stat| stat.version() != version)
-                {
+                if !sentinels.is_empty() && !sentinels.iter().any(|it| it.is_in(&top)) {
                     return Err(io::Error::other("that path leads to something else on this node"));
                 }
                 Ok(Dir::Posix(top))

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::file::{DirEntry, Extent, Fetched, FileEntry};
+use super::pace;
 use super::posix::{Names, PosixDir};
 use super::s3::Bucket;
 use super::threads::blocking;
@@ -92,7 +93,9 @@ impl Dir {
                     bytes_max = bytes_max.saturating_sub(spent(&fetched));
                     fetched
                 };
-                blocking(move || files.into_iter().map(fetch).collect()).await
+                let all: Vec<_> = blocking(move || files.into_iter().map(fetch).collect()).await;
+                pace::pay(all.iter().map(spent)).await;
+                all
             }
             Dir::S3(bucket, dir) => {
                 let mut all = Vec::new();
@@ -124,7 +127,9 @@ impl Dir {
         match self {
             Dir::Posix(dir) => {
                 let stat = stat.clone();
-                dir.with(name, move |dir, name| dir.read(name, &stat, range)).await
+                let extents = dir.with(name, move |dir, name| dir.read(name, &stat, range)).await?;
+                pace::pay([extents.iter().map(|(_, bytes)| bytes.len() as u64).sum()]).await;
+                Ok(extents)
             }
             Dir::S3(bucket, dir) => {
                 Ok(vec![(range.start, bucket.read(&join(dir, name), stat, range).await?)])

@@ -6,6 +6,7 @@ mod address;
 mod dir;
 mod errors;
 mod file;
+mod pace;
 mod posix;
 mod s3;
 mod symlinks;
@@ -19,7 +20,9 @@ pub(crate) use self::errors::{changed, failure, is_transient};
 pub(crate) use self::file::{
     DirEntry, EntryKind, Extent, Fetched, FileEntry, copied_mode, flatten, hidden_name,
 };
+pub use self::pace::limit_source_rate;
 pub use self::posix::PosixDir;
+pub use self::s3::print_keys;
 pub(crate) use self::s3::{Bucket, Credentials, part_bytes};
 pub(crate) use self::symlinks::{Import, import_symlink, locate, open_origin, stays_by_its_form};
 pub(crate) use self::threads::{begin, block_on, detach, on_one_thread};

@@ -10,6 +10,8 @@ pub mod number {
     pub const SYS_getxattrat: i64 = 464;
     pub const SYS_listxattrat: i64 = 465;
     pub const SYS_removexattrat: i64 = 466;
+    pub const SYS_file_getattr: i64 = 468;
+    pub const SYS_file_setattr: i64 = 469;
 }
 
 /// The file name of glibc's ld.so.

@@ -2,19 +2,17 @@
 //!
 //! Every ranged read names the ETag that it expects, so no two versions of an object are mixed.
 
-use mayfly_server::api::Stat;
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use mayfly_server::api::Stat;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path as Key;
-use object_store::{
-    ClientOptions, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutPayload, RetryConfig,
-};
+use object_store::{GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutPayload, RetryConfig};
 
 use super::credentials::Credentials;
 use super::keys::Keys;
@@ -47,25 +45,29 @@ impl Bucket {
         credentials: &Credentials,
     ) -> anyhow::Result<Bucket> {
         let plain = credentials.endpoint().is_some_and(|url| url.starts_with("http://"));
-        let mut http =
-            ClientOptions::new().with_allow_http(plain).with_no_system_certificates(plain);
-        let mut builder = AmazonS3Builder::new();
-        for (name, value) in credentials.settings() {
-            match name.parse() {
-                Ok(AmazonS3ConfigKey::Client(setting)) => http = http.with_config(setting, value),
-                Ok(setting) => builder = builder.with_config(setting, value),
-                Err(_) => {}
-            }
+        let http = client(credentials.settings(), plain)?;
+        // It deletes one object at a time, and not every store can delete in bulk.
+        let mut builder =
+            AmazonS3Builder::new().with_disable_bulk_delete(true).with_allow_http(plain);
+        for (setting, value) in credentials
+            .settings()
+            .iter()
+            .filter_map(|(name, value)| Some((name.parse().ok()?, value)))
+        {
+            builder = builder.with_config(setting, value);
         }
-        let keys = Keys::renewable(credentials).map(Arc::new);
+        if let Some(endpoint) = credentials.endpoint() {
+            builder = builder.with_endpoint(endpoint);
+        }
+        let keys = Keys::renewable(credentials);
         if let Some(keys) = keys.clone() {
             builder = builder.with_credentials(keys);
         }
         // Its own retries would repeat a signature that expires.
         let builder = builder.with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() });
-        let builder = builder.with_bucket_name(bucket).with_client_options(http.clone());
-        let store = builder.clone().with_http_connector(Connector).build()?;
-        let lister = Arc::new(Lister::new(bucket, &builder, store.credentials(), client(&http)?)?);
+        let builder = builder.with_bucket_name(bucket);
+        let store = builder.clone().with_http_connector(Connector(http.clone())).build()?;
+        let lister = Arc::new(Lister::new(bucket, &builder, store.credentials(), http)?);
         Ok(Bucket { store, lister, prefix: prefix.into(), retries: Retries::new(keys) })
     }
 

@@ -5,26 +5,31 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use object_store::aws::AwsCredential;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use super::profile::read_profile;
+use super::profile::{Profile, names_key_source};
+use super::provider::{self, Provided};
+use super::transport::CERTIFICATES;
 use crate::location::Options;
 
 const KEY_ID: &str = "aws_access_key_id";
 const SECRET_KEY: &str = "aws_secret_access_key";
 const SESSION_TOKEN: &str = "aws_session_token";
 
-#[derive(Serialize, Deserialize, Clone, Default)]
+#[derive(Serialize, Deserialize, Clone, Default, PartialEq)]
 pub(crate) struct Credentials {
     /// By the lower-case name of their AWS variable.
     settings: BTreeMap<String, String>,
     /// How to gather them again, if the keys are from a file.
     origin: Option<Options>,
+    /// Halfway to the keys' expiry.
+    pub(super) renewal: Option<SystemTime>,
 }
 
 impl Credentials {
@@ -35,26 +40,57 @@ impl Credentials {
             .filter(|(_, value)| !value.is_empty())
             .map(|(name, value)| (name.to_ascii_lowercase(), value.clone()))
             .collect();
-        let profile = variables.get("aws_profile").map_or("default", String::as_str);
-        let mut credentials = Credentials::default();
+        let name = variables.get("aws_profile").or(variables.get("aws_default_profile"));
+        let mut profile = Profile::new(name.map_or("default", String::as_str));
+        let (mut credentials, mut usual) = (Credentials::default(), BTreeMap::new());
         for (variable, name) in
             [("aws_config_file", "config"), ("aws_shared_credentials_file", "credentials")]
         {
-            let usual = || Some(Path::new(variables.get("home")?).join(".aws").join(name));
-            let path = variables.get(variable).map(PathBuf::from).or_else(usual);
+            let at_home = || Some(Path::new(variables.get("home")?).join(".aws").join(name));
+            let path = variables.get(variable).map(PathBuf::from).or_else(at_home);
             if let Some(path) = path.filter(|path| path.exists()) {
-                credentials.overlay(read_profile(&path, profile)?, Some(options));
+                usual.extend(profile.read(&path)?);
             }
         }
-        credentials.overlay(variables.clone(), None);
+        let mut is_provided = names_key_source(&usual) && !variables.contains_key(KEY_ID);
+        credentials.overlay(usual, Some(options));
+        credentials.overlay(variables.iter().map(as_setting).collect(), None);
         if let Some(path) = &options.credentials_file {
-            let named = read_profile(Path::new(path), profile)?;
+            let named = profile.read(Path::new(path))?;
             // Or the job would act under whatever other keys there are.
-            ensure!(!named.is_empty(), "{} has no S3 settings for [{profile}]", path.display());
+            ensure!(
+                !named.is_empty(),
+                "{} has no S3 settings for [{}]",
+                path.display(),
+                profile.name
+            );
+            is_provided = names_key_source(&named) || is_provided && !named.contains_key(KEY_ID);
             credentials.overlay(named, Some(options));
         }
-        credentials.settings.retain(|name, _| name.starts_with("aws_"));
-        credentials.check(options.instance_credentials)?;
+        let settings = &mut credentials.settings;
+        settings.retain(|name, _| name.starts_with("aws_"));
+        if let Some(path) = settings.remove("aws_ca_bundle") {
+            settings.insert(
+                CERTIFICATES.into(),
+                read_certificates(&path)
+                    .with_context(|| format!("cannot use the CA bundle {path}"))?,
+            );
+        }
+        if is_provided {
+            let Provided { key_id, secret_key, token, expiry } =
+                provider::fetch(&profile, settings, options)?;
+            let keys =
+                [(KEY_ID, Some(key_id)), (SECRET_KEY, Some(secret_key)), (SESSION_TOKEN, token)];
+            let keys = keys.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+            credentials.overlay(keys.collect(), Some(options));
+            let now = SystemTime::now();
+            credentials.renewal =
+                expiry.map(|end| now + end.duration_since(now).unwrap_or_default() / 2);
+        }
+        credentials.check(options.instance_credentials).map_err(|error| match name {
+            Some(name) => error.context(format!("with the profile {name}")),
+            None => error,
+        })?;
         Ok(credentials)
     }
 
@@ -82,11 +118,11 @@ impl Credentials {
         if let Some(region) = layer.remove("aws_default_region") {
             layer.entry("aws_region".into()).or_insert(region);
         }
-        if let Some(endpoint) = layer.remove("aws_endpoint_url_s3") {
-            layer.insert("aws_endpoint_url".into(), endpoint);
-        }
         if let Some(endpoint) = layer.remove("aws_endpoint") {
             layer.entry("aws_endpoint_url".into()).or_insert(endpoint);
+        }
+        if layer.contains_key("aws_endpoint_url") {
+            self.settings.retain(|name, _| !name.starts_with("aws_endpoint_url_"));
         }
         self.settings.extend(layer);
     }
@@ -125,11 +161,14 @@ impl Credentials {
     }
 
     pub(super) fn endpoint(&self) -> Option<&str> {
-        self.settings.get("aws_endpoint_url").map(String::as_str)
+        self.settings
+            .get("aws_endpoint_url_s3")
+            .or(self.settings.get("aws_endpoint_url"))
+            .map(String::as_str)
     }
 
-    pub(crate) fn settings(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.settings.iter()
+    pub(super) fn settings(&self) -> &BTreeMap<String, String> {
+        &self.settings
     }
 
     pub(crate) fn seal(&self, secret: &[u8; 32]) -> anyhow::Result<Vec<u8>> {
@@ -156,6 +195,24 @@ impl Credentials {
             .map_err(|_| damaged())?;
         Ok(serde_json::from_slice(text)?)
     }
+}
+
+/// A variable by the name that it would have in a profile.
+fn as_setting((name, value): (&String, &String)) -> (String, String) {
+    (
+        if Options::is_proxy_variable(name) { format!("aws_{name}") } else { name.clone() },
+        value.clone(),
+    )
+}
+
+/// The other nodes get these, and not their path.
+fn read_certificates(path: &str) -> anyhow::Result<String> {
+    let text = mayfly_base::typed::decode(&std::fs::read(path)?);
+    ensure!(
+        !reqwest::Certificate::from_pem_bundle(text.as_bytes())?.is_empty(),
+        "it has no certificate in PEM form"
+    );
+    Ok(text)
 }
 
 fn sealing_key(secret: &[u8; 32]) -> LessSafeKey {
@@ -207,7 +264,7 @@ mod tests {
     #[test]
     fn only_the_jobs_secret_unseals() {
         let settings = [(SECRET_KEY.into(), "hunter2".into())].into();
-        let credentials = Credentials { settings, origin: None };
+        let credentials = Credentials { settings, ..Credentials::default() };
         let sealed = credentials.seal(&[1; 32]).unwrap();
         assert!(!sealed.windows(7).any(|window| window == b"hunter2"));
         assert_eq!(Credentials::unseal(&sealed, &[1; 32]).unwrap().settings, credentials.settings);

@@ -158,8 +158,8 @@ fn classify(name: Option<&str>, key: &str, kind: EntryKind) -> DirEntry {
 mod tests {
     use std::sync::Arc;
 
+    use object_store::StaticCredentialProvider;
     use object_store::aws::AwsCredential;
-    use object_store::{ClientOptions, StaticCredentialProvider};
 
     use super::super::transport::client;
     use super::*;
@@ -197,7 +197,7 @@ mod tests {
         let keys = AwsCredential { key_id: "id".into(), secret_key: "key".into(), token: None };
         let keys: AwsCredentialProvider = Arc::new(StaticCredentialProvider::new(keys));
         let lister = |settings: AmazonS3Builder| {
-            let client = client(&ClientOptions::new().with_no_system_certificates(true)).unwrap();
+            let client = client(&Default::default(), true).unwrap();
             Lister::new("b", &settings, &keys, client).unwrap()
         };
         let url = |settings| lister(settings).bucket_url.to_string();

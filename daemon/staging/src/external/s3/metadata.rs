@@ -29,7 +29,10 @@ pub(crate) fn metadata(mode: u32, mtime_ns: i64) -> Attributes {
 
 /// Takes the mode of a file or link. Whoever can write a bucket does not get to set user ids.
 fn parse_mode(text: &str) -> Option<u32> {
-    let mode: u32 = text.parse().ok().filter(|mode| *mode <= 0xffff)?;
+    // s3fs writes it in decimal, which takes five digits. rclone writes it in octal, which takes six.
+    let mode = u32::from_str_radix(text, if text.len() > 5 { 8 } else { 10 })
+        .ok()
+        .filter(|mode| *mode <= 0xffff)?;
     matches!(Kind::of(mode), Kind::File | Kind::Symlink).then_some(mode & !0o7000)
 }
 

@@ -3,6 +3,7 @@
 //!
 //! reqwest's own timeouts count from the start of a request, however well an upload is going.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::io;
 use std::pin::pin;
@@ -12,12 +13,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use http_body_util::{BodyExt, StreamBody};
+use mayfly_base::Result;
+use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody,
     HttpResponse, HttpResponseBody, HttpService,
 };
-use object_store::{ClientConfigKey, ClientOptions};
-use reqwest::{Body, Client, NoProxy, Proxy, StatusCode};
+use reqwest::{Body, Certificate, Client, ClientBuilder, NoProxy, Proxy, StatusCode};
 use tokio::time::{Instant, timeout, timeout_at};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -37,42 +39,63 @@ tokio::task_local! {
     pub(super) static STALLS: u32;
 }
 
+/// The setting that holds the only certificates to trust, in PEM form.
+pub(super) const CERTIFICATES: &str = "aws_certificates";
+
+/// Gives object_store a client that exists.
 #[derive(Debug)]
-pub(super) struct Connector;
+pub(super) struct Connector(pub(super) HttpClient);
 
 impl HttpConnector for Connector {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        client(options)
-            .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(self.0.clone())
     }
 }
 
-/// Blocks while it loads the system's certificates.
-pub(crate) fn client(options: &ClientOptions) -> reqwest::Result<HttpClient> {
+/// Blocks while it loads the system's certificates, which an endpoint without TLS does not need.
+pub(super) fn client(
+    settings: &BTreeMap<String, String>,
+    is_plain: bool,
+) -> reqwest::Result<HttpClient> {
+    let builder = builder(settings)?;
+    Ok(HttpClient::new(Transport(
+        if is_plain { builder.tls_certs_only([]) } else { builder }.build()?,
+    )))
+}
+
+pub(super) fn builder(settings: &BTreeMap<String, String>) -> reqwest::Result<ClientBuilder> {
     // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "the successor, aws-lc, takes minutes to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let is_set = |key| options.get_config_value(&key).is_some_and(|value| value == "true");
+    let get = |name: &str| settings.get(&format!("aws_{name}"));
     let mut builder = Client::builder()
         .user_agent(concat!("mayfly/", env!("CARGO_PKG_VERSION")))
         .http1_only()
-        .https_only(!is_set(ClientConfigKey::AllowHttp))
-        .danger_accept_invalid_certs(is_set(ClientConfigKey::AllowInvalidCertificates))
+        .danger_accept_invalid_certs(
+            get("allow_invalid_certificates").is_some_and(|it| it == "true"),
+        )
         .connect_timeout(CONNECT_TIMEOUT)
         // The kernel would take a receiver that is only slow for one that has stopped.
         .tcp_user_timeout(None);
-    if is_set(ClientConfigKey::NoSystemCertificates) {
-        builder = builder.tls_certs_only([]);
+    // With none of these, the daemon's own variables count.
+    let proxies = [
+        get("proxy_url").map(Proxy::all),
+        get("https_proxy").map(Proxy::https),
+        get("http_proxy").map(Proxy::http),
+        get("all_proxy").map(Proxy::all),
+    ];
+    for proxy in proxies.into_iter().flatten() {
+        let excluded =
+            get("proxy_excludes").or(get("no_proxy")).and_then(|hosts| NoProxy::from_string(hosts));
+        builder = builder.proxy(proxy?.no_proxy(excluded));
     }
-    if let Some(url) = options.get_config_value(&ClientConfigKey::ProxyUrl) {
-        let excluded = options.get_config_value(&ClientConfigKey::ProxyExcludes);
-        let excluded = excluded.and_then(|hosts| NoProxy::from_string(&hosts));
-        builder = builder.proxy(Proxy::all(url)?.no_proxy(excluded));
+    if let Some(pem) = settings.get(CERTIFICATES) {
+        builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?);
     }
-    if let Some(pem) = options.get_config_value(&ClientConfigKey::ProxyCaCertificate) {
-        builder = builder.tls_certs_merge([reqwest::Certificate::from_pem(pem.as_bytes())?]);
+    if let Some(pem) = get("proxy_ca_certificate") {
+        builder = builder.tls_certs_merge([Certificate::from_pem(pem.as_bytes())?]);
     }
-    Ok(HttpClient::new(Transport(builder.build()?)))
+    Ok(builder)
 }
 
 #[derive(Debug)]
@@ -99,6 +122,12 @@ impl HttpService for Transport {
             }
         };
         let response = http::Response::from(response).map(|body| watched(body, silence_max));
+        if response.status().is_redirection()
+            && let Some(region) = response.headers().get("x-amz-bucket-region")
+        {
+            let advice = format!("the bucket is in another region; set AWS_REGION to {region:?}");
+            return Err(HttpError::new(HttpErrorKind::Unknown, io::Error::other(advice)));
+        }
         if !is_busy(response.status()) {
             return Ok(response);
         }
@@ -126,7 +155,13 @@ fn broken(error: reqwest::Error) -> HttpError {
     let is_lasting = error.is_builder() || error.is_redirect() || cause.contains("certificate");
     let kind = if is_lasting { HttpErrorKind::Unknown } else { HttpErrorKind::Interrupted };
     let server = server.as_deref().unwrap_or("the server");
-    HttpError::new(kind, io::Error::other(format!("no answer from {server}: {cause}")))
+    let reason = match cause.contains("certificate") {
+        true => format!(
+            "the certificate of {server} is not trusted ({cause}); AWS_CA_BUNDLE names those to trust"
+        ),
+        false => format!("no answer from {server}: {cause}"),
+    };
+    HttpError::new(kind, io::Error::other(reason))
 }
 
 /// A body that fails once nothing of it has come for `silence_max`.
