@@ -4,10 +4,9 @@
 //! folder of its own. The shim lives inside other people's programs: it is built the same way
 //! whatever profile, flags or wrapper the outer build uses.
 
-use std::env;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 /// The `shim` profile. It is given on the command line so that all of the recipe is in this file.
 const PROFILE: [&str; 7] = [
@@ -35,9 +34,7 @@ const LINKER_FLAGS: [&str; 5] = [
 
 fn main() {
     let out = PathBuf::from(variable("OUT_DIR"));
-    let supported = variable("CARGO_CFG_TARGET_ARCH") == "x86_64"
-        && variable("CARGO_CFG_TARGET_OS") == "linux"
-        && variable("CARGO_CFG_TARGET_ENV") == "gnu";
+    let supported = variable("CARGO_CFG_TARGET_ENV") == "gnu";
     // Clippy makes no program, and lints the shim as a member of the workspace.
     let shim = if supported && !cfg!(clippy) { build_shim(&out) } else { empty_shim(&out) };
     println!("cargo::rustc-env=MAYFLY_SHIM={}", shim.display());
@@ -60,9 +57,9 @@ fn build_shim(out: &Path) -> PathBuf {
     }
     cargo.arg("--").args(LINKER_FLAGS.map(|flag| format!("-Clink-arg={flag}")));
     cargo
-        // Overrides every other source of flags. The hook saves only the SSE registers, so the
-        // shim must never be built for a processor with AVX.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-cpu=x86-64\x1f-Cforce-unwind-tables=yes")
+        // Overrides every other source of flags. The hook saves only the registers that every
+        // processor has, so the shim must never be built for one with AVX.
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Cforce-unwind-tables=yes")
         // A build folder shared with the outer cargo would wait for its lock for ever.
         .env("CARGO_BUILD_BUILD_DIR", &target_folder)
         .env("CARGO_INCREMENTAL", "0")

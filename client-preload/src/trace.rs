@@ -51,7 +51,7 @@ fn push_argument(line: &mut Text, form: u8, value: usize) -> Result<()> {
         b'd' if value as i32 == libc::AT_FDCWD => line.push(b"AT_FDCWD"),
         b'd' => push_signed(line, (value as i32).into()),
         b'n' => push_signed(line, value as i64),
-        b's' if let Ok(text) = memory::path(value) => push_quoted(line, text.to_bytes()),
+        b's' if memory::path(value).is_ok() => push_quoted(line, memory::path(value)?.to_bytes()),
         b'o' => line.push(b"0").and_then(|()| line.push_number((value as u32).into(), 8, 1)),
         _ => line.push(b"0x").and_then(|()| line.push_number(value as u64, 16, 1)),
     }
@@ -70,8 +70,10 @@ pub(crate) fn served(name: &str, shown: &str, call: &Call, result: Result<usize>
         line.push(b") = ")?;
         match result {
             Ok(value) => push_signed(line, value as i64),
-            Err(error) if let Some(name) = errno_name(error) => line.push(name.as_bytes()),
-            Err(error) => push_signed(line, (-error.0).into()),
+            Err(error) => match errno_name(error) {
+                Some(name) => line.push(name.as_bytes()),
+                None => push_signed(line, (-error.0).into()),
+            },
         }
     });
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use mayfly_patcher::arch::GLIBC_LOADER;
 use mayfly_patcher::{Survey, survey};
 use nix::libc::{S_ISGID, S_ISUID};
 
@@ -20,7 +21,6 @@ use crate::ui::units;
 /// The `#!` line, the loader's name and Go's note are all this near the start.
 const HEAD_BYTES: u64 = 4096;
 const INTERPRETERS_MAX: usize = 5;
-const GLIBC_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 const GO_BUILD_ID: &[u8] = b"\x04\0\0\0Go\0\0";
 const USE_FUSE: &str = "run it with --access both or --access fuse, where FUSE can be mounted";
 
@@ -78,7 +78,7 @@ fn obstacle(path: &Path, head: &[u8]) -> Option<&'static str> {
     let changes_user =
         path.metadata().is_ok_and(|metadata| metadata.mode() & (S_ISUID | S_ISGID) != 0);
     Some(match survey_of(path) {
-        None => "is neither an x86-64 program nor a script with a #! line",
+        None => "is neither a program for this processor nor a script with a #! line",
         Some(_) if has(GO_BUILD_ID) => "is written in Go",
         Some(found) if !found.dynamic => "is statically linked",
         Some(_) if has(b"/ld-musl") => "is linked with musl, not glibc",

@@ -95,8 +95,8 @@ class Cluster:
     def lab(self, *arguments, **options):
         return run(REPOSITORY / "scripts/slurm-lab", self.directory, *arguments, **options)
 
-    def run(self, *command, user="root", host="login", cwd=None, **options):
-        path = f"PATH={self.bin}:/usr/bin:/usr/sbin:/bin:{self.tools}"
+    def run(self, *command, user="root", host="login", cwd=None, path=None, **options):
+        path = "PATH=" + (path or f"{self.bin}:/usr/bin:/usr/sbin:/bin:{self.tools}")
         setting = ["env", f"--chdir={cwd or self.home}", path, f"TMPDIR={self.tmp}"]
         return self.lab("exec", user, host, *setting, *command, **options)
 
@@ -106,7 +106,7 @@ class Cluster:
         directory.chmod(0o755)
         return directory
 
-    def submit(self, script, *options, user="ada", cwd=None, arguments=()):
+    def submit(self, script, *options, user="ada", cwd=None, arguments=(), path=None):
         """Submits a script, given as text or as a `Path`. Text gets three nodes by default."""
         cwd = cwd or self.new_dir(user)
         text = (
@@ -124,7 +124,7 @@ class Cluster:
                 else []
             ),
         ]
-        submitted = self.run(*words, input=text, user=user, cwd=cwd)
+        submitted = self.run(*words, input=text, user=user, cwd=cwd, path=path)
         return Job(self, int(submitted.stdout), cwd)
 
     def leftovers(self, nodes=NODES):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
-    """The three files, by their suffixes."""
+    """The four files, by their suffixes."""
     options = ["--profile", "dev", "--sysroot", SYSROOT, "--output", tmp_path_factory.mktemp("out")]
     # There are no examples, but asking for them gives each dependency the features that it has in
     # the tests' build, so cargo compiles none of them again.
@@ -73,6 +73,18 @@ def test_the_rpm_runs_a_job_on_a_machine_with_only_glibc_2_28(packages, tmp_path
     ran = run("unshare", "--mount", "sh", "-c", enter, root, "/usr/bin/mayfly", *job.split())
     assert ran.stdout == "2.28\n"
     assert (root / "results/output").read_bytes() == content
+
+
+def test_pip_installs_the_wheel_and_it_runs_the_training_job(packages, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    tools = {"PATH": f"{tmp_path}/env/bin:/usr/bin:/bin"}
+    run("pip", "install", "--no-index", packages[".whl"], env=tools, cwd=tmp_path)
+    examples = tmp_path / "env/share/doc/mayfly/examples"
+    run(sys.executable, examples / "make_images.py", tmp_path / "images", "--count", 100)
+    stage = ["--stage-in", "images", "data", "--stage-out", "ckpt", "results", "--mount", "bb"]
+    train = [sys.executable, examples / "train.py", tmp_path / "bb"]
+    run("mayfly", "run", "--nodes", 2, *stage, "--", *train, env=tools, cwd=tmp_path)
+    assert (tmp_path / "results/epoch-2.pt").is_file()
 
 
 def test_all_three_hold_the_pages_the_completions_and_the_hooks(packages):

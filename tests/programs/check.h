@@ -28,10 +28,16 @@ static inline int reads_hello(const char *path) {
 
 // access(path, F_OK) without libc, as rustix makes its calls.
 static inline long inline_access(const char *path) {
+#ifdef __aarch64__
+    register long result __asm__("x0") = AT_FDCWD, number __asm__("x8") = SYS_faccessat;
+    register long name __asm__("x1") = (long)path, mode __asm__("x2") = F_OK;
+    __asm__ volatile("svc 0" : "+r"(result) : "r"(number), "r"(name), "r"(mode) : "memory");
+#else
     long result;
     __asm__ volatile("syscall"
                      : "=a"(result)
                      : "a"(SYS_access), "D"(path), "S"(F_OK)
                      : "rcx", "r11", "memory");
+#endif
     return result;
 }

@@ -62,12 +62,12 @@ static void a_child_replaces_a_descriptor(const char *hello) {
 
 static void a_name_is_unmapped(void) {
     int folder = open("/", O_DIRECTORY);
-    char *page = mmap(0, 2 * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *page = mmap(0, 2 * getpagesize(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     struct stat usr;
-    CHECK(munmap(page + 4096, 4096) == 0 && lstat("/usr", &usr) == 0);
+    CHECK(munmap(page + getpagesize(), getpagesize()) == 0 && lstat("/usr", &usr) == 0);
     for (int left = 4; left < 40; left++)
-        CHECK(leads_to(folder, strcpy(page + 4096 - left, "usr"), AT_SYMLINK_NOFOLLOW, &usr));
-    CHECK(munmap(page, 4096) == 0);
+        CHECK(leads_to(folder, strcpy(page + getpagesize() - left, "usr"), AT_SYMLINK_NOFOLLOW, &usr));
+    CHECK(munmap(page, getpagesize()) == 0);
     CHECK(fstatat(folder, page, &usr, AT_SYMLINK_NOFOLLOW) == -1 && errno == EFAULT);
 }
 

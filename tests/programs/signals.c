@@ -84,9 +84,10 @@ static void log_elsewhere(int number) {
 // What a crash handler does, with 2 KiB beyond the kernel's frame and a guard page below.
 static void small_stack_is_enough(void) {
     size_t frame = getauxval(AT_MINSIGSTKSZ), size = (frame ? frame : 4096) + 2048;
-    char *guard = mmap(0, 4096 + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    CHECK(mprotect(guard, 4096, PROT_NONE) == 0);
-    CHECK(sigaltstack(&(stack_t){.ss_sp = guard + 4096, .ss_size = size}, NULL) == 0);
+    size_t page = getpagesize();
+    char *guard = mmap(0, page + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(mprotect(guard, page, PROT_NONE) == 0);
+    CHECK(sigaltstack(&(stack_t){.ss_sp = guard + page, .ss_size = size}, NULL) == 0);
     on(SIGUSR1, log_elsewhere, SA_ONSTACK);
     CHECK(raise(SIGUSR1) == 0 && handled == 1);
 }

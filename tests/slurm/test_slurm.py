@@ -44,14 +44,13 @@ def test_a_job_has_the_mount_the_shim_and_the_commands(cluster):
     os.chown(source, 0, 5100)
     source.chmod(0o640)
     script = f"""
-        export SLURM_EXPORT_ENV=ALL; cat "$MAYFLY_MOUNT/a"; {WRITE}
+        cat "$MAYFLY_MOUNT/a"; {WRITE}
         srun printenv LD_PRELOAD | tr : '\\n' | grep -c libmayfly
         mayfly stage-in 'for the project' b; mayfly stage-out b copy
         mayfly status --json > status.json; mayfly status | grep -c ' up .* 1.0G$'
         srun sh -c 'stat -c %U $(dirname $(grep -ls ^mayfly /proc/[0-9]*/comm))/task/*' | sort -u"""
     comment = "--comment=mayfly --stage-in 'for the project' a --stage-out ckpt out-$SLURM_JOB_ID"
-    (directory / "variables").write_text(f"PATH=/usr/bin:/bin\0SLURM_CONF={cluster.slurm_conf}\0")
-    job = cluster.submit(script, comment, "--export-file=variables", cwd=directory).wait()
+    job = cluster.submit(script, comment, cwd=directory, path="/usr/bin:/bin").wait()
     lines = [line for line in job.output().splitlines() if not line.startswith("mayfly: stage")]
     assert lines == ["shared", "3", "3", "ada"]
     assert (directory / "copy").read_text() == "shared\n"

@@ -95,7 +95,8 @@ def test_single_sign_on(instance, bucket, home, answering):
     }
     portal, seen = answering(200, {}, json.dumps({"roleCredentials": keys}).encode())
     (home / "config").write_text(
-        f"[default]\nsso_session = lab\nsso_account_id = 1\nsso_role_name = R\n{endpoint_of(bucket)}"
+        f"[default]\n{endpoint_of(bucket)}"
+        "sso_session = lab\nsso_account_id = 1\nsso_role_name = R\n"
         "[sso-session lab]\nsso_region = us-east-1\nsso_start_url = http://127.0.0.1:1\n"
     )
     assert "gives no S3 keys" in fetch(instance, bucket, 1, AWS_ENDPOINT_URL_SSO=portal)

@@ -6,7 +6,6 @@
 
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_int};
-use core::hint::cold_path;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::arch;
@@ -94,10 +93,8 @@ extern "C" fn enter(call: &Call, stub: usize) -> Verdict {
     // SAFETY: that is what `entry.s` passes.
     let is_cancellation_point = || unsafe { arch::is_cancellation_point(stub) };
     if from_loader {
-        cold_path();
         settings.watch(call)
     } else if arch::OPENING.contains(&call.number) && is_cancellation_point() {
-        cold_path();
         cancellable(settings, call)
     } else {
         settings.handle(call)
@@ -106,6 +103,7 @@ extern "C" fn enter(call: &Call, stub: usize) -> Verdict {
 
 /// Lets `pthread_cancel` end the thread anywhere in a call, as glibc did around every blocking call
 /// before 2.41. Since then it cancels only at its own `syscall`, and would miss one in the hook.
+#[cold]
 #[inline(never)]
 fn cancellable(settings: &Settings, call: &Call) -> Verdict {
     const ASYNCHRONOUS: c_int = 1;
@@ -128,6 +126,7 @@ impl Settings {
     }
 
     /// Handles a call of ld.so. Kept apart for its large frame, which other calls must not pay for.
+    #[cold]
     #[inline(never)]
     fn watch(&self, call: &Call) -> Verdict {
         // SAFETY: ld.so makes the watched calls under its lock, and no use below spans a hook.

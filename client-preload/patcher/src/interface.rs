@@ -24,7 +24,7 @@ impl Verdict {
 /// not block signals.
 pub type Handler = fn(&Call) -> Verdict;
 
-/// A routine in assembly that can spare a call its handler, and the saving of registers for that.
+/// On x86-64, a routine in assembly that can spare a call its handler, and the saving of registers for that.
 /// It finds the call's arguments where the kernel would, and sets `al` if the call is to pass. It
 /// may change only `rax`, `rcx`, `r11` and the arithmetic flags, and may be entered wherever a
 /// handler may.

@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use libc::Elf64_Phdr;
 
-use crate::arch::{self, REACH_BYTES, STUB_BYTES, Site};
+use crate::arch::{self, OPERAND_MARGIN_BYTES, STUB_BYTES, Site};
 use crate::elf::Object;
 use crate::kernel::{self, Contents, Descriptor, File, PathBuffer};
 use crate::numbers::Numbers;
@@ -142,7 +142,7 @@ impl Job<'_> {
         sites: impl Iterator<Item = Site> + Clone,
     ) -> Option<Range<usize>> {
         let addresses = sites.map(|site| site.address);
-        let (span, margin) = (object.span(), REACH_BYTES / 4);
+        let (span, margin) = (object.span(), OPERAND_MARGIN_BYTES);
         let start = span.start.max(addresses.clone().min()?.saturating_sub(margin));
         let end = span.end.min(addresses.max()? + margin);
         Some(self.bias.wrapping_add(start)..self.bias.wrapping_add(end))
@@ -180,7 +180,8 @@ impl Job<'_> {
         // All of the segment, so that it stays one mapping; and still executable, because its
         // code may be running: ld.so's is.
         let text = self.bias.wrapping_add(own.start)..self.bias.wrapping_add(own.end);
-        let usual = libc::PROT_READ | libc::PROT_EXEC;
+        // SAFETY: the object is mapped.
+        let usual = arch::text_protection(unsafe { Object::loaded(self.headers, self.bias) });
         // SAFETY: no access is taken away.
         let writable = unsafe { kernel::protect(text.clone(), usual | libc::PROT_WRITE) }.is_ok();
         for (site, place) in stubs {

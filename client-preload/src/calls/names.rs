@@ -58,9 +58,10 @@ pub(crate) fn read_link(call: &Call, operand: Operand, into: usize, space: usize
     };
     let outside = |call: &Call, location: &mut Location| match kernel::run(call) {
         Err(Errno::ENOENT) if location.follow_hidden_links() => None,
-        Ok(length) if let Some(path) = path_behind(location, into, length, space) => {
-            Some(Outcome::Served(path.and_then(|path| store(&path))))
-        }
+        Ok(length) => Some(match path_behind(location, into, length, space) {
+            Some(path) => Outcome::Served(path.and_then(|path| store(&path))),
+            None => Outcome::Native(Ok(length)),
+        }),
         result => Some(Outcome::Native(result)),
     };
     route::route(call, operand.no_follow(), outside, |target| {

@@ -1,7 +1,6 @@
 //! `open` and its kin.
 
 use core::ffi::CStr;
-use core::hint::cold_path;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -18,7 +17,7 @@ use crate::paths::operand::Operand;
 use crate::paths::route::{self, Outcome};
 use crate::paths::{mount_point, screening};
 use crate::sys::kernel::{self, How, Result};
-use crate::sys::memory;
+use crate::sys::{cold_path, memory};
 
 /// Set on a kernel before 5.6, or under a filter that refuses the call.
 static LACKS_OPENAT2: AtomicBool = AtomicBool::new(false);

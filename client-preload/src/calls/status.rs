@@ -1,6 +1,5 @@
 //! `stat` and `access`.
 
-use core::hint::cold_path;
 use core::mem::zeroed;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
@@ -16,7 +15,7 @@ use crate::paths::mount_point;
 use crate::paths::operand::Operand;
 use crate::paths::route::{self, Outcome};
 use crate::sys::kernel::{self, Result};
-use crate::sys::memory;
+use crate::sys::{cold_path, memory};
 
 /// What programs size their buffers by.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;

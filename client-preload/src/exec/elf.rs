@@ -5,7 +5,7 @@ use mayfly_patcher::arch::GLIBC_LOADER;
 
 use super::auditor;
 use crate::sys::kernel::Result;
-use crate::sys::text::Text;
+use crate::sys::text::{Text, split_path};
 
 const GO_BUILD_ID: &[u8] = b"\x04\0\0\0Go\0\0";
 const STRING_BYTES_MAX: usize = 4096;
@@ -58,7 +58,7 @@ impl<'a> Elf<'a> {
     pub(super) fn glibc_loader(&self) -> Option<Text> {
         let segment = self.segments(libc::PT_INTERP).next()?;
         let path = self.bytes_at(segment.p_offset, segment.p_filesz)?;
-        path.c_str().to_bytes().ends_with(GLIBC_LOADER).then_some(path)
+        path.c_str().to_bytes().ends_with(split_path(GLIBC_LOADER.as_bytes()).1).then_some(path)
     }
 
     /// Go makes its calls from code that the patcher cannot confirm.

@@ -1,18 +1,15 @@
 //! Sends a call to the daemon or the kernel, by where its file is.
 
-use core::hint::cold_path;
-
 use mayfly_patcher::Call;
 use mayfly_protocol::Errno;
 
 use super::location::Location;
-use super::mount_point;
 use super::operand::Operand;
-use super::screening;
+use super::{mount_point, screening};
 use crate::client::{Stop, Target};
 use crate::files::descriptors::{self, Descriptor};
 use crate::sys::kernel::{self, Result};
-use crate::sys::memory;
+use crate::sys::{cold_path, memory};
 
 /// What became of a call.
 pub(crate) enum Outcome {

@@ -8,3 +8,8 @@ pub(crate) mod signals;
 pub(crate) mod temp_buffer;
 pub(crate) mod text;
 pub(crate) mod unix_address;
+
+/// Marks the branch that calls it as the rare one.
+#[cold]
+#[inline]
+pub(crate) fn cold_path() {}

@@ -172,7 +172,8 @@ impl Events {
                 let past = Past { names: vec![(from, Some(moved)), (to, replaced)], made: None };
                 self.pretend(past, move || fs::rename(old, new)).await
             }
-            Change::Attributes(ino) if let Some(path) = self.watched_path(ino).await? => {
+            Change::Attributes(ino) => {
+                let Some(path) = self.watched_path(ino).await? else { return Ok(()) };
                 self.pretend(Past::default(), move || touch(path, TimeSpec::UTIME_NOW)).await
             }
             _ => {}

@@ -76,12 +76,12 @@ impl Buffers {
                 let stub = Stub { buffer: spec.id, path: Vec::new(), stat };
                 self.importer.import(spec.name.clone(), stub, Vec::new()).await?
             }
-            // Programs find it missing, as they would without Mayfly. But the kernel must be able
-            // to lead them to its name.
-            None if let Some(above) = in_place(above).map(<[u8]>::to_vec) => {
-                blocking(move || std::fs::create_dir_all(as_path(&above))).await?
-            }
-            None => _ = self.mount.make_directory(directory, name).await?,
+            None => match in_place(above).map(<[u8]>::to_vec) {
+                // Programs find it missing, as they would without Mayfly. But the kernel must be able
+                // to lead them to its name.
+                Some(above) => blocking(move || std::fs::create_dir_all(as_path(&above))).await?,
+                None => _ = self.mount.make_directory(directory, name).await?,
+            },
         }
         self.drains.start(path, source, options, Some(top_of(&spec))).await
     }

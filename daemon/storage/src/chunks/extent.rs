@@ -96,14 +96,11 @@ impl Extent {
             Content::Summed(summed) => summed.sums.iter(),
             _ => [].iter(),
         };
-        let sum = |part: Range<u64>| match self.bytes() {
-            _ if part.end - part.start == BLOCK_BYTES
-                && let Some(sum) = known.next() =>
-            {
-                *sum
-            }
-            Some(bytes) => blocks::checksum(&bytes[blocks::place(&part, self.offset)]),
-            None => HOLE,
+        let sum = |part: Range<u64>| {
+            let whole = (part.end - part.start == BLOCK_BYTES).then(|| known.next()).flatten();
+            let of_part =
+                |bytes: &[u8]| blocks::checksum(&bytes[blocks::place(&part, self.offset)]);
+            whole.copied().unwrap_or_else(|| self.bytes().map_or(HOLE, |bytes| of_part(bytes)))
         };
         blocks::split(self.range(), BLOCK_BYTES).map(sum).collect()
     }

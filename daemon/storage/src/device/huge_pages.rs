@@ -17,6 +17,7 @@ use mayfly_protocol::limits::{BLOCK_BYTES, PAIR_BYTES};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
+use nix::unistd::{SysconfVar, sysconf};
 
 /// About what small pages add to the life of a pair of chunks.
 const GAIN_US: i64 = 1200;
@@ -59,6 +60,10 @@ pub(super) fn allocate(file: &File, offset: u64) -> io::Result<()> {
     /// The daemon keeps huge pages off for the sake of its heap, and that holds for all its threads.
     static SETTING: Mutex<()> = Mutex::new(());
 
+    // A huge page is what one page of 8-byte entries maps. With larger pages, that is 32 MiB or more.
+    if sysconf(SysconfVar::PAGE_SIZE)?.is_none_or(|page| page / 8 * page != BYTES as i64) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     // The kernel collapses nothing that is all a hole.
     let last_block = offset + PAIR_BYTES - BLOCK_BYTES;
     fallocate(file, FallocateFlags::empty(), last_block as i64, BLOCK_BYTES as i64)?;

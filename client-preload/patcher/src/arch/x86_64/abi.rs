@@ -1,21 +1,9 @@
 //! How Linux and glibc look to a program on x86-64.
 
-/// The numbers of system calls.
-#[allow(non_upper_case_globals)]
-pub mod number {
-    pub use libc::*;
+use crate::elf::Object;
 
-    // Newer than the `libc` crate's list.
-    pub const SYS_setxattrat: i64 = 463;
-    pub const SYS_getxattrat: i64 = 464;
-    pub const SYS_listxattrat: i64 = 465;
-    pub const SYS_removexattrat: i64 = 466;
-    pub const SYS_file_getattr: i64 = 468;
-    pub const SYS_file_setattr: i64 = 469;
-}
-
-/// The file name of glibc's ld.so.
-pub const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
+/// Where glibc's ld.so is as a rule.
+pub const GLIBC_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 pub(crate) const ELF_MACHINE: u16 = libc::EM_X86_64;
 /// The calls that open a path, and can wait for ever if it is a FIFO.
 pub(crate) const OPENING: [i64; 3] = [libc::SYS_open, libc::SYS_openat, libc::SYS_creat];
@@ -33,6 +21,11 @@ pub struct PageAligned;
 #[inline]
 pub fn page_bytes() -> usize {
     PAGE_BYTES_MIN
+}
+
+/// How ld.so has protected the code of an object.
+pub(crate) fn text_protection(_: Object) -> i32 {
+    libc::PROT_READ | libc::PROT_EXEC
 }
 
 /// Makes a system call that is never hooked. An error is `-errno`; `errno` itself is untouched.

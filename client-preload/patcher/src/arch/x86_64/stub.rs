@@ -20,6 +20,8 @@ use crate::elf::Object;
 
 /// How far a jump or an operand reaches, in either direction.
 pub(crate) const REACH_BYTES: usize = i32::MAX as usize;
+/// How far around its sites an object should be in reach, for the sake of moved operands.
+pub(crate) const OPERAND_MARGIN_BYTES: usize = REACH_BYTES / 4;
 /// The size and the alignment of a stub.
 pub(crate) const STUB_BYTES: usize = 64;
 pub(super) const RETURN_ADDRESS_OFFSET: usize = STUB_BYTES - 8;
