@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import struct
 
 import pytest
 
@@ -147,6 +148,24 @@ def test_an_old_file_stays_readable_while_it_is_open(up, source):
     instance.drain()
     assert not (source / "old/large").exists()
     assert a(os.pread, descriptor, len(LARGE), 0) == LARGE
+
+
+def test_a_file_that_is_rewritten_keeps_its_acl_and_attributes(up, source):
+    nobody = 0xFFFFFFFF
+    entries = [(1, 6, nobody), (2, 4, 4242), (4, 4, nobody), (0x10, 4, nobody), (0x20, 4, nobody)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    attributes = {"system.posix_acl_access": acl, "user.origin": b"run 6"}
+    for name in ("log", "old/deep/small"):
+        for attribute in attributes.items():
+            os.setxattr(source / name, *attribute)
+    instance = up("--buffer", source)
+    instance.shell(f"cd {source}; echo 2 > log; echo 2 > new; mv new old/deep/small")
+    instance.drain()
+    instance.shell(f"echo 3 > {source}/log")
+    instance.down()
+    assert read(source / "log") == b"3\n"
+    assert {it: os.getxattr(source / "log", it) for it in os.listxattr(source / "log")} == attributes
+    assert os.listxattr(source / "old/deep/small") == []
 
 
 def test_a_new_file_stays_on_its_writers_node(up, source):

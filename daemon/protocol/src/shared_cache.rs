@@ -16,7 +16,10 @@
 //! two notices.
 
 use core::cell::UnsafeCell;
-use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::{
+    AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst, fence,
+};
 
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
@@ -197,6 +200,8 @@ fn row_key(hash: u128) -> [u64; 2] {
 impl SharedCache {
     /// A number that moves before any byte is taken out of the file's backing file.
     pub fn stamp(&self, ino: Ino) -> u64 {
+        // Or a processor could make this load before those of the bytes that it vouches for.
+        fence(Acquire);
         self.bucket(ino).stamp.load(SeqCst)
     }
 

@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, fchown};
+use xattr::FileExt;
 
 use mayfly_base::io::read_up_to;
 use mayfly_protocol::Kind;
@@ -173,6 +174,20 @@ pub(crate) fn have_same_bytes(top: &PosixDir, one: &[u8], other: &[u8]) -> io::R
 pub(crate) fn open_up_if_closed(top: &PosixDir, path: &[u8]) -> io::Result<()> {
     let dir = top.descend(path)?;
     dir.check_writable().or_else(|_| dir.open_up())
+}
+
+/// Gives a draft the group, the ACL and the extended attributes of the file that it is to replace.
+pub(crate) fn inherit(top: &PosixDir, draft: &[u8], path: &[u8]) -> io::Result<()> {
+    let open = |path| top.descend(split(path).0)?.open_file(split(path).1, OFlag::O_RDONLY);
+    let (old, new) = (open(path)?, open(draft)?);
+    let permissions = new.metadata()?.permissions();
+    // As after any write, the user may not be allowed to keep some of these.
+    _ = fchown(&new, None, Some(old.metadata()?.gid()));
+    for name in old.list_xattr()?.filter(|name| name != "security.capability") {
+        _ = old.get_xattr(&name).and_then(|value| new.set_xattr(&name, &value.unwrap_or_default()));
+    }
+    // The job's mode sets the ACL's mask.
+    new.set_permissions(permissions)
 }
 
 /// Gives a draft its name. A `shared` one stays where it is too. `NotFound` if it is gone.

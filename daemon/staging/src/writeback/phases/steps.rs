@@ -1,5 +1,6 @@
 //! Carries out steps at a destination: makes directories, and gives drafts their names.
 
+use mayfly_cluster::is_imported;
 use std::io::{self};
 
 use crate::external::{Bucket, Dir, PosixDir};
@@ -44,7 +45,13 @@ fn take_step(top: &PosixDir, step: Step, target: &[u8]) -> io::Result<FileId> {
             (Draft { path, follows: Some(file_id), .. }, name) => {
                 posix::append(top, path, &name, *file_id)
             }
-            (Draft { path, shared, .. }, name) => posix::place(top, path, *shared, &name),
+            (Draft { path, shared, .. }, name) => {
+                // An old file of a buffer that was rewritten in place is still that file.
+                if is_imported(ready.task.facts.attr.ino) && ready.task.replaceable.is_some() {
+                    _ = posix::inherit(top, path, &name);
+                }
+                posix::place(top, path, *shared, &name)
+            }
         },
         Step::Directory { mode } if !target.is_empty() => {
             let (parent, name) = split(target);
