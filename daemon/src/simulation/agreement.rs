@@ -162,7 +162,7 @@ impl Agreement<'_> {
             Operation::Rename(_, _, flags) => done(program.rename(&path(0), &path(1), flags).await),
             Operation::Unlink(_) => done(program.remove(&path(0), false).await),
             Operation::RemoveDirectory(_) => done(program.remove(&path(0), true).await),
-            Operation::Stat(_) => program.stat(&path(0)).await.map(describe),
+            Operation::Stat(_) => self.stat(&program, &path(0)).await,
             _ => program.list(&path(0)).await.map(|names| names.join(" ").into()),
         };
         let compared = self.compare(found, |local| local.apply(operation, &paths));
@@ -171,6 +171,15 @@ impl Agreement<'_> {
             .cloned()
             .filter(|_| compared.is_err() && matches!(operation, Operation::Rename(..)));
         compared
+    }
+
+    async fn stat(&self, program: &Program, path: &str) -> Result<Vec<u8>> {
+        let attr = program.stat(path).await?;
+        // The size stays short of a lost write, which `close` would report.
+        for file in self.dirty.iter().filter(|file| file.descriptor.ino == attr.ino) {
+            file.descriptor.call(async |node, ino| node.vfs.writer.check(ino)).await?;
+        }
+        Ok(describe(attr))
     }
 
     async fn open(&mut self, program: Program, path: &str, flags: i32) -> Result<()> {
