@@ -5,8 +5,8 @@ use std::vec::Vec;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, OpAccess};
 
 use super::{loaded_library, noise};
-use crate::arch::x86_64::decode::Kind;
-use crate::arch::x86_64::function::Step;
+use crate::arch::native::decode::Kind;
+use crate::arch::native::function::Step;
 use crate::elf::Object;
 
 const ADDRESS: usize = 1 << 40;

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::vec::Vec;
 
 use super::{library, link, loaded_library, noise};
-use crate::arch::x86_64::site::Form::{self, Around, Before, Cancellable, Hop, Unpatchable};
+use crate::arch::native::site::Form::{self, Around, Before, Cancellable, Hop, Unpatchable};
 use crate::arch::{build_stub, find_sites};
 use crate::elf::Object;
 use crate::numbers::Numbers;
