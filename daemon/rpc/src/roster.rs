@@ -123,6 +123,14 @@ impl Roster {
         self.map.borrow().tenure(self.rank)
     }
 
+    /// Has a call from `rank` wait. It is refused if either node's tenure ends meanwhile, since its
+    /// sender has then given it up.
+    pub async fn hold_call<T>(&self, rank: Rank, wait: impl Future<Output = T>) -> Result<T> {
+        let tenures = || (self.tenure(), self.map.borrow().tenure(rank));
+        let (before, outcome) = (tenures(), wait.await);
+        if !self.has_failover || tenures() == before { Ok(outcome) } else { Err(Error::moved()) }
+    }
+
     /// Notes who has a rank, unless that is known.
     pub fn meet(&self, rank: Rank, store_id: u64) -> Result<()> {
         if self.store_of(rank).is_none() {

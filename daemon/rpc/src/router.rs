@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
 use crate::call::{Call, Effect, Ping, decode_request, encode_reply, number};
+use crate::endpoint::Endpoint;
 use crate::expiry::Expiry;
 use crate::frame::Frame;
 use crate::target::Target;
@@ -47,6 +48,15 @@ impl Gate {
 pub(crate) struct Envelope {
     pub(crate) from: Rank,
     pub(crate) expiry: Expiry,
+    /// Where a peer's call has arrived.
+    pub(crate) arrival: Option<Rc<Endpoint>>,
+}
+
+impl Envelope {
+    /// For a call of this daemon's own.
+    pub(crate) fn local(from: Rank, expiry: Expiry) -> Envelope {
+        Envelope { from, expiry, arrival: None }
+    }
 }
 
 type Reply<C> = LocalBoxFuture<'static, Result<<C as Call>::Reply>>;
@@ -84,11 +94,14 @@ impl Router {
         serve: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
     ) {
         let context = (part.clone(), self.gate.clone(), serve);
-        let handler = move |mut call: C, Envelope { from, expiry }| -> Reply<C> {
+        let handler = move |mut call: C, Envelope { from, expiry, arrival }| -> Reply<C> {
             let (part, gate, serve) = context.clone();
             Box::pin(async move {
                 if C::EFFECT != Effect::Urgent && !gate.opened.initialized() {
-                    gate.opened.wait().await;
+                    match arrival.filter(|_| !C::FOR_OUTSIDERS) {
+                        Some(local) => local.roster.hold_call(from, gate.opened.wait()).await?,
+                        None => gate.opened.wait().await,
+                    };
                 }
                 gate.check()?;
                 expiry.check()?;
@@ -140,9 +153,7 @@ impl Router {
     pub fn count_decodings(&self, message: &[u8]) -> usize {
         let request = Frame { message: message.to_vec().into(), ..Frame::default() };
         let decodes = |route: &&Rc<dyn AnyRoute>| {
-            route
-                .answer(request.clone(), Envelope { from: Rank(0), expiry: Expiry::default() })
-                .is_some()
+            route.answer(request.clone(), Envelope::local(Rank(0), Expiry::default())).is_some()
         };
         let below: usize =
             self.copies.borrow().values().map(|it| it.count_decodings(message)).sum();

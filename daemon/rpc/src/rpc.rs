@@ -335,7 +335,7 @@ impl Rpc {
             );
         }
         let reply =
-            self.delivery.router()?.serve(target, call, Envelope { from: self.rank(), expiry });
+            self.delivery.router()?.serve(target, call, Envelope::local(self.rank(), expiry));
         let reply = match reply {
             Ok(reply) => task::finish(reply).await,
             Err(error) => Err(error),

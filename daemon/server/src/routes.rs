@@ -41,7 +41,7 @@ impl Routes<'_> {
         self.router.add(part, async move |part: &Rc<P>, call: C, from| {
             let (changes, is_redone) = (C::EFFECT == Effect::Changes, is_redone(&call));
             if changes {
-                replicator.admit().await?;
+                replicator.rpc.roster().hold_call(from, replicator.admit()).await??;
             }
             let reply = serve(part, call, from).await;
             if !is_redone {
