@@ -42,14 +42,14 @@ fn folders(spec: &Spec) -> Vec<String> {
 }
 
 /// No runtime's lists can quote these.
-fn can_be_listed(folder: &String) -> bool {
+fn can_be_listed(folder: &str) -> bool {
     !folder.contains([',', ':'])
 }
 
 /// The variables that have Apptainer bind the folders, and pass `variables` on in any case.
 pub(super) fn for_apptainer(spec: &Spec, variables: &Variables) -> Vec<(String, OsString)> {
     let mut own = folders(spec);
-    if !own.iter().all(can_be_listed) {
+    if !own.iter().all(|it| can_be_listed(it)) {
         return Vec::new();
     }
     // It shows /dev by itself. With --contain it does not, and can bind nothing there either.
@@ -83,7 +83,7 @@ pub(crate) fn add_options(
     let assignment = |(name, value): &(String, OsString)| format!("{name}={}", value.display());
     let runtime = Path::new(&command[0]).file_name().unwrap_or_default().to_string_lossy();
     ensure!(
-        runtime == "bwrap" || folders.iter().all(can_be_listed),
+        runtime == "bwrap" || folders.iter().all(|it| can_be_listed(it)),
         "{runtime} cannot bind a path with , or : in it; choose another --scratch"
     );
     let (at, options): (usize, Vec<String>) = match &*runtime {

@@ -1,4 +1,4 @@
-"""Mayfly on an emulated aarch64 machine. The steps `arm` and `arm_long` of scripts/test build it."""
+"""Mayfly on an emulated aarch64 machine. `scripts/test arm arm_long` builds it."""
 
 import os
 import sys
@@ -52,8 +52,8 @@ def test_nodes_of_both_kinds_share_an_instance(tmp_path):
     """Each maps the same file, and writes bytes that lie in one page of the larger kind."""
     node = """
         (umask 077; echo {secret} > secret); mkdir scratch
-        mayfly daemon --name mixed-{secret} --rank {rank} --peers {peers} --scratch scratch --copies 2 \\
-            --secret-file secret --access preload --deadline 120s | {{
+        mayfly daemon --name mixed-{secret} --rank {rank} --peers {peers} --scratch scratch \\
+            --copies 2 --secret-file secret --access preload --deadline 120s | {{
             read -r ready
             mayfly exec --name mixed-{secret} -- python3 -c '{program}' {rank} && touch passed
             {end}
@@ -67,7 +67,8 @@ def test_nodes_of_both_kinds_share_an_instance(tmp_path):
             while not os.path.exists(f"{name}-{1 - rank}"): time.sleep(0.1)
         noise = lambda seed: random.Random(seed).randbytes(5 << 20)
         with open(f"large-{rank}", "wb") as file: file.write(noise(rank))
-        shared = os.open("shared", os.O_RDWR | os.O_CREAT); os.ftruncate(shared, 1 << 17); meet("made")
+        shared = os.open("shared", os.O_RDWR | os.O_CREAT)
+        os.ftruncate(shared, 1 << 17); meet("made")
         view = mmap.mmap(shared, 0); meet("mapped")
         view[5000 * rank : 5000 * rank + 5000] = bytes([65 + rank]) * 5000
         view.flush(); meet("written")

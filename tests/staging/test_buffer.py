@@ -164,7 +164,8 @@ def test_a_file_that_is_rewritten_keeps_its_acl_and_attributes(up, source):
     instance.shell(f"echo 3 > {source}/log")
     instance.down()
     assert read(source / "log") == b"3\n"
-    assert {it: os.getxattr(source / "log", it) for it in os.listxattr(source / "log")} == attributes
+    kept = {it: os.getxattr(source / "log", it) for it in os.listxattr(source / "log")}
+    assert kept == attributes
     assert os.listxattr(source / "old/deep/small") == []
 
 

@@ -155,7 +155,10 @@ impl Backfiller {
         };
         let pause = match target {
             Some(target) => match self.copy(server, target, tries >= STRICT_TRIES).await {
-                Ok(()) => return drop(self.progress.setbacks.borrow_mut().remove(&partition)),
+                Ok(()) => {
+                    self.progress.setbacks.borrow_mut().remove(&partition);
+                    return;
+                }
                 Err(error) => {
                     tracing::warn!("cannot make a second copy on node {target}: {error}");
                     self.rpc.deadline() / 4 * (1 << tries.min(PAUSE_DOUBLINGS_MAX))

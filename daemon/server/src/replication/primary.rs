@@ -50,7 +50,7 @@ pub(crate) struct Pump {
     last_failure: RefCell<Option<Error>>,
     /// The files that are being changed, each with why some of its blocks have no second copy.
     changing: RefCell<FxHashMap<Ino, Rc<Cell<Option<Errno>>>>>,
-    pieces: RefCell<VecDeque<(Piece, oneshot::Sender<Result<()>>)>>,
+    pieces: RefCell<VecDeque<(Piece, Receipt)>>,
 }
 
 /// Some chunks, or some records, for a copy that is being filled.
@@ -61,6 +61,9 @@ pub(crate) struct Piece {
     pub(crate) is_lenient: bool,
 }
 
+/// Tells the sender of a piece whether it has arrived.
+type Receipt = oneshot::Sender<Result<()>>;
+
 /// What one message covers.
 #[derive(Default)]
 struct Flight {
@@ -68,7 +71,7 @@ struct Flight {
     chunks: BTreeMap<Key, BlockSet>,
     /// As they were at one moment.
     records: Vec<Change>,
-    piece: Option<(Piece, Cell<Option<oneshot::Sender<Result<()>>>>)>,
+    piece: Option<(Piece, Cell<Option<Receipt>>)>,
 }
 
 impl Origin for Replicator {
