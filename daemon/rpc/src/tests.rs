@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use mayfly_base::clock::LogicalClock;
-use mayfly_cluster::{ClusterMap, Epoch};
+use mayfly_cluster::{ClusterMap, Epoch, MapChange};
 use mayfly_protocol::{Partition, Rank};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::task::{LocalSet, spawn_local};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::call::{encode_request, number};
 use crate::frame::{BULK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX};
@@ -135,6 +135,17 @@ impl Call for Count {
 
 /// Runs `test` with two daemons that have two copies. Neither listens yet.
 fn with_two(test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
+    with_two_closed(
+        || Known::fixed(ClusterMap::first(2, 2)),
+        async |daemons| {
+            daemons.iter().for_each(|(_, router)| router.open());
+            test(daemons).await
+        },
+    );
+}
+
+/// As [`with_two`], with daemons that have yet to recover.
+fn with_two_closed(known: fn() -> Known, test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     LocalSet::new().block_on(&runtime.unwrap(), async {
@@ -160,8 +171,7 @@ fn with_two(test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Router>); 2])) {
             replica.add(&served, async |_, _: Count, _| Ok((0, true)));
             replica.open();
             router.mount(Partition(1 - rank), true, replica);
-            router.open();
-            (Rpc::new(config, Known::fixed(ClusterMap::first(2, 2)), &router), router)
+            (Rpc::new(config, known(), &router), router)
         }))
         .await
     });
@@ -222,6 +232,31 @@ fn a_request_that_is_sent_again_is_served_once() {
             assert_eq!(crate::call::decode_reply::<Count>(reply.unwrap()), Ok((1, false)));
         }
     });
+}
+
+#[test]
+fn a_call_that_waits_for_a_recovery_is_not_served_once_its_sender_is_out() {
+    let known = || Known {
+        map: ClusterMap::first(2, 2),
+        first_stores: vec![(Rank(0), 0), (Rank(1), 1)],
+        has_failover: true,
+    };
+    for is_expelled in [false, true] {
+        with_two_closed(known, async |[(server, router), (caller, _router)]| {
+            server.listen(&router);
+            spawn_local(async move { caller.call(Rank(0), Count(vec![])).await });
+            sleep(DEADLINE / 10).await;
+            if is_expelled {
+                let mut map = ClusterMap::first(2, 2);
+                map.apply(&MapChange::Expel(map.tenure(Rank(1)), 0), Epoch(map.epoch().0 + 1));
+                server.roster().adopt(map).unwrap();
+            }
+            router.open();
+            sleep(DEADLINE / 10).await;
+            let served = if is_expelled { 1 } else { 2 };
+            assert_eq!(server.call(Rank(0), Count(vec![])).await, Ok((served, false)));
+        });
+    }
 }
 
 #[test]
