@@ -1,9 +1,12 @@
 """A buffer: old files come as they are used, and the job's changes go back to its source."""
 
+import errno
 import json
+import mmap
 import os
 import signal
 import struct
+import time
 
 import pytest
 
@@ -309,6 +312,26 @@ def test_with_two_copies_renamed_old_files_arrive_after_a_loss(up, tmp_path, ran
     lose_node(instance, rank)
     instance.down()
     assert contents(tmp_path) == {f"{name}.old": data for name, data in old.items()}
+
+
+def test_an_old_file_of_a_lost_node_is_read_and_its_mapping_does_not_hang(up, tmp_path):
+    old = make_files(tmp_path, 16, CHUNK, directories=1)
+    instance = up("--buffer", tmp_path, "--copies", 2, "--deadline", "1s")
+    agent = instance.agent(0)
+    descriptors = {name: agent(os.open, tmp_path / name, os.O_RDONLY) for name in old}
+    lose_node(instance, 1)
+    time.sleep(1)
+
+    def map_whole(descriptor):
+        try:
+            return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)[:]
+        except OSError as error:
+            return errno.errorcode[error.errno]
+
+    for name, descriptor in descriptors.items():
+        assert agent(map_whole, descriptor) in (old[name], "EIO")
+        assert agent(os.pread, descriptor, 2 * CHUNK, 0) == old[name]
+    instance.down()
 
 
 def test_a_prefix_in_s3(up, bucket):

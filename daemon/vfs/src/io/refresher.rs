@@ -77,6 +77,10 @@ impl Refresher {
                 .map(|pins| pins.ranges.clone());
             let Some(ranges) = unfilled else { break };
             let is_lacking = |part: &Range<u64>| !self.cache.has_all(file, part);
+            // A stub's bytes are kept only under a lease, which its replica cannot give.
+            if file.state().inode.stub.is_some() {
+                self.rpc.keep_lease(file.ino.partition()).await?;
+            }
             let fills = stream::iter(ranges.clone().parts(before.1).filter(is_lacking))
                 .map(|part| self.blocks.fill(file, part));
             fills.buffer_unordered(fetches_in_flight).try_collect::<()>().await?;
