@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{Transfer, Verb};
-use mayfly_protocol::layout::{IN_PLACE_BYTES_MAX, IN_PLACE_DIR};
+use mayfly_protocol::layout::{IN_PLACE_BYTES_MAX, IN_PLACE_DIR, in_place};
 use mayfly_staging::{InstancePaths, Location};
 
 use crate::ui::units;
@@ -95,9 +95,7 @@ fn resolve(source: Location, mount: &Path) -> Result<PathBuf> {
 
 /// The real path of what is served in place at this path of the mount.
 pub(crate) fn real_path(path: &[u8]) -> Option<&Path> {
-    let rest =
-        path.strip_prefix(IN_PLACE_DIR.as_bytes()).filter(|it| matches!(it, [] | [b'/', ..]))?;
-    Some(Path::new(OsStr::from_bytes(rest)))
+    in_place(path).map(|real| Path::new(OsStr::from_bytes(real)))
 }
 
 /// The value that tells the shim of these paths.

@@ -21,6 +21,11 @@ pub const IN_PLACE_BYTES_MAX: usize = 8 << 10;
 /// The name of every instance's copy of the shim.
 pub const SHIM_FILE: &str = "libmayfly.so";
 
+/// The real path of what is served in place at this path from the top of the mount.
+pub fn in_place(path: &[u8]) -> Option<&[u8]> {
+    path.strip_prefix(IN_PLACE_DIR.as_bytes()).filter(|rest| matches!(rest, [] | [b'/', ..]))
+}
+
 /// Whether a library's path is that of some instance's shim.
 pub fn is_shim(library: &[u8]) -> bool {
     library.strip_suffix(SHIM_FILE.as_bytes()).is_some_and(|directory| directory.ends_with(b"/"))

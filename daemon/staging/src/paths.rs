@@ -4,8 +4,6 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use mayfly_protocol::layout::IN_PLACE_DIR;
-
 pub(crate) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
     match (dir, name) {
         ([], only) | (only, []) => only.to_vec(),
@@ -45,9 +43,4 @@ pub(crate) fn is_within(path: &[u8], top: &[u8]) -> bool {
 
 pub(crate) fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
-}
-
-/// The real path of what is served in place at this path of the mount.
-pub(crate) fn in_place(path: &[u8]) -> Option<&[u8]> {
-    path.strip_prefix(IN_PLACE_DIR.as_bytes()).filter(|rest| matches!(rest, [] | [b'/', ..]))
 }

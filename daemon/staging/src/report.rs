@@ -2,9 +2,8 @@
 //!
 //! Outcomes merge on their way up the walk, so the list of failures in one has a limit.
 
+use mayfly_protocol::layout::in_place;
 use serde::{Deserialize, Serialize};
-
-use crate::paths::in_place;
 
 /// The space for failures in one outcome. Those beyond it are counted, and are in the daemons'
 /// logs.

@@ -11,6 +11,7 @@ use std::rc::Rc;
 use futures::{StreamExt, TryStreamExt, stream};
 use mayfly_base::{KeyedLock, Result, USER, assemble};
 use mayfly_cluster::Layout;
+use mayfly_protocol::layout::in_place;
 use mayfly_protocol::{Ino, Kind, Partition};
 use mayfly_rpc::{Call, Router, Rpc};
 use mayfly_server::api::{FindUnsettled, Import, Inode, Name, Stub};
@@ -20,7 +21,7 @@ use rustc_hash::FxHashMap;
 use crate::dataset::{Dataset, Datasets};
 use crate::external::{Dir, DirAddress, EntryKind, PosixDir, Stat, stays_by_its_form};
 use crate::location::is_key_segment;
-use crate::paths::{in_place, join, split};
+use crate::paths::{join, split};
 use crate::writeback::is_hidden_name;
 
 const NAMES_AT_ONCE: usize = 32;

@@ -4,6 +4,7 @@ use anyhow::{bail, ensure};
 use bytes::Bytes;
 use futures::future::LocalBoxFuture;
 use mayfly_base::{Error, Result, assemble};
+use mayfly_protocol::layout::in_place;
 use mayfly_protocol::{Errno, Ino, Kind};
 use mayfly_rpc::Router;
 use mayfly_server::api::{Blocks, Described, Inode, Name, ReadStub};
@@ -25,7 +26,7 @@ use crate::external::{Dir, Source};
 use crate::job::Jobs;
 use crate::location::{Location, Options};
 use crate::mount::Mount;
-use crate::paths::{in_place, split};
+use crate::paths::split;
 use crate::saved;
 use crate::settings::Settings;
 
@@ -83,12 +84,7 @@ impl Datasets {
     }
 
     pub(crate) fn find_buffer(&self, is_it: impl Fn(&DatasetSpec) -> bool) -> Option<Rc<Dataset>> {
-        self.catalog
-            .attached
-            .borrow()
-            .iter()
-            .find(|it| it.spec.is_buffer && is_it(&it.spec))
-            .cloned()
+        self.catalog.find_buffer(is_it)
     }
 
     /// Has `buffers` serve the buffers that are attached, now or later.

@@ -18,7 +18,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::item::{Item, describe_at_source, described};
 use super::misses::Misses;
-use super::source::{Dataset, Gone};
+use super::source::{Dataset, DatasetSpec, Gone};
 use crate::external::Stat;
 use crate::paths::{join, split};
 
@@ -163,15 +163,18 @@ impl Catalog {
 
     /// The buffer at this path from the top of the mount.
     pub(super) fn buffer_at(&self, path: &[u8]) -> Option<Rc<Dataset>> {
-        self.attached.borrow().iter().find(|it| it.spec.is_buffer && it.spec.path == path).cloned()
+        self.find_buffer(|it| it.path == path)
+    }
+
+    pub(super) fn find_buffer(&self, is_it: impl Fn(&DatasetSpec) -> bool) -> Option<Rc<Dataset>> {
+        self.attached.borrow().iter().find(|it| it.spec.is_buffer && is_it(&it.spec)).cloned()
     }
 
     /// The real name of the buffer that lies at this name of a dataset.
     pub(super) fn graft(&self, name: &Name) -> Option<Name> {
-        let is_namesake = |it: &Rc<Dataset>| it.spec.is_buffer && it.spec.name.bytes == name.bytes;
-        let parent =
-            self.attached.borrow().iter().any(is_namesake).then(|| self.item(name.directory))?;
-        Some(self.buffer_at(&join(&self.mount_path(&parent.ok()?), &name.bytes))?.spec.name.clone())
+        self.find_buffer(|it| it.name.bytes == name.bytes)?;
+        let parent = self.item(name.directory).ok()?;
+        Some(self.buffer_at(&join(&self.mount_path(&parent), &name.bytes))?.spec.name.clone())
     }
 
     /// What a name leads to that is in a dataset, or is the top of one.

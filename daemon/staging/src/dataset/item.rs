@@ -1,6 +1,7 @@
 //! One path of a dataset, and how it is learnt from the source.
 
 use mayfly_base::{USER, Wire};
+use mayfly_protocol::layout::in_place;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use mayfly_protocol::{Attr, Ino, Kind};
 use mayfly_server::api::{Described, Inode, InodeLink, Name, Stub};
@@ -13,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::source::Dataset;
 use crate::external::{Dir, Import, Stat, import_symlink};
 use crate::location::is_key_segment;
-use crate::paths::{in_place, join};
+use crate::paths::join;
 
 const OBJECT_LINK_BYTES_MAX: u64 = 1024;
 

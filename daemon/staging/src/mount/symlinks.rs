@@ -12,13 +12,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use mayfly_base::{Error, Result, ensure};
+use mayfly_protocol::layout::in_place;
 use mayfly_protocol::limits::SYMLINK_DEPTH_MAX;
 use mayfly_protocol::{Attr, Errno, Kind};
 
 use super::access::Mount;
 use crate::external::blocking;
 use crate::instance_paths::Resolved;
-use crate::paths::{below, components, in_place, is_within, join, relative, split};
+use crate::paths::{below, components, is_within, join, relative, split};
 use crate::report::printable;
 
 pub(crate) enum Export {
