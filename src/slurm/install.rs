@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn the_settings_that_the_template_shows_are_the_defaults() {
-        let examples = ["#deadline", "#capacity", "#interface", "#groups", "#source_rate"];
+        let examples =
+            ["#deadline", "#capacity", "#interface", "#groups", "#source_rate", "#squeue"];
         let active: String = (SETTINGS.lines())
             .filter(|line| !examples.iter().any(|example| line.starts_with(example)))
             .map(|line| {
