@@ -15,6 +15,7 @@ from harness.disks import break_disk, disk, frozen
 from harness.faults import check, daemon_pid
 from harness.files import CHUNK, error_of, map_file, noise, read, write
 from harness.fronts import ACCESS_MODES
+from harness.launched import LaunchedCluster
 from harness.trees import contents, make_files
 
 
@@ -122,6 +123,21 @@ def test_a_failed_device_takes_only_its_own_files(disks, tmp_path, copies):
         program.kill()
         run(BINARY, "down", *name, status=None)
     assert [path.name for path in (tmp_path / "first").iterdir()] == ["lost+found"]
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("first", ["read", "write"])
+def test_a_job_goes_on_without_a_node_whose_first_device_fails(disks, tmp_path, first):
+    failing = disks("scratch-1")
+    with LaunchedCluster(tmp_path, 3, "--copies", 2, "--deadline", "2s") as cluster:
+        writer, reader = cluster.agent(0), cluster.agent(2)
+        writer(save_shards, "old", 8)
+        break_disk(failing)
+        if first == "read":
+            assert reader(shard_errors, "old", 8) == [None] * 8
+        writer(save_shards, "new", 8)
+        assert reader(lambda: shard_errors("old", 8) + shard_errors("new", 8)) == [None] * 16
+        assert [node["lost"] for node in cluster.nodes()] == [False, True, False]
 
 
 @pytest.mark.needs_root

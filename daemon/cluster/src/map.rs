@@ -161,6 +161,17 @@ impl ClusterMap {
         self.copies > 1 && self.nodes > 2
     }
 
+    /// Whether the others could agree to go on without a node, and would lose nothing.
+    pub fn can_spare(&self, rank: Rank) -> bool {
+        let has_other = |partition| {
+            let mut holders = self.replica(partition).into_iter().chain([self.primary(partition)]);
+            holders.any(|other| other != rank && !self.is_out(other))
+        };
+        self.can_change()
+            && self.members().iter().filter(|other| **other != rank).count() > 1
+            && self.partitions_on(rank).into_iter().all(has_other)
+    }
+
     pub fn placement(&self) -> Placement {
         Placement::new(self.nodes, self.can_change())
     }

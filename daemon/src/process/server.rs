@@ -190,6 +190,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         workers: ThreadPool::new("mayfly-work", threads)?,
     })?;
     let Node { router, dependencies, vfs, .. } = &node;
+    give_way_when_the_journal_fails(&node, scratch);
     for (index, drive) in dependencies.chunks.drives.all.iter().enumerate() {
         let bytes = config.reclaimable_bytes.get(index).copied().unwrap_or(0);
         // The wait stalls this daemon, so it must end well before peers take that for a fault.
@@ -231,6 +232,18 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         }
     }
     Ok(Serving { node, control, mount, without_fuse })
+}
+
+/// Such a daemon would refuse every change, and still answer for its partitions. So it ends before
+/// it has replied, if others can take them over. Otherwise it serves what can still be read.
+fn give_way_when_the_journal_fails(node: &Node, scratch: &Path) {
+    let (rpc, scratch) = (node.dependencies.rpc.clone(), scratch.to_owned());
+    node.dependencies.metadata.on_failure(move |error| {
+        if rpc.roster().has_failover() && rpc.map().can_spare(rpc.rank()) {
+            tracing::error!("the journal in {} is failing: {error}", scratch.display());
+            std::process::exit(1);
+        }
+    });
 }
 
 /// Starts a thread that keeps clients and the supervisor waiting while the disk holds this one up.

@@ -17,7 +17,8 @@ use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
 
-use crate::device::{BackingFile, Device, DiskUsage, Operation};
+use crate::device::{BackingFile, Device, DiskUsage, Operation, is_limit};
+use crate::metadata::MetadataStore;
 
 /// In the first device's directory: its entry `1` leads to the second device, and so on.
 pub const DEVICES_DIR: &str = "devices";
@@ -78,6 +79,8 @@ pub struct DriveReport {
 
 pub struct Drive {
     device: Rc<dyn Device>,
+    /// It may lie on the same disk.
+    metadata: Rc<MetadataStore>,
     /// By [`Place::dir`]. `None` for a device that was gone at the start.
     dirs: Option<[File; 2]>,
     /// Devices on one file system share their space.
@@ -94,7 +97,11 @@ pub struct Drive {
 }
 
 impl Drive {
-    fn open(device: Rc<dyn Device>, is_needed: bool) -> io::Result<Drive> {
+    fn open(
+        device: Rc<dyn Device>,
+        metadata: &Rc<MetadataStore>,
+        is_needed: bool,
+    ) -> io::Result<Drive> {
         let open_dir = |name| {
             let path = device.dir().join(name);
             _ = DirBuilder::new().mode(0o700).create(&path);
@@ -109,6 +116,7 @@ impl Drive {
             dirs,
             file_system: device.dir().metadata().map_or(0, |it| it.dev()),
             device,
+            metadata: metadata.clone(),
             reclaimer: OnceCell::new(),
             unchecked_bytes: Cell::new(0),
             seen_free_bytes: Cell::new(0),
@@ -163,11 +171,10 @@ impl Drive {
 
     /// The error for a program. Unless a limit is the cause, the device gets no more files.
     pub(super) fn blame(&self, error: io::Error) -> Error {
-        use libc::{EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, ENOSPC, EOPNOTSUPP};
-        let limits = [ENOSPC, EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, EOPNOTSUPP];
-        if error.raw_os_error().is_some_and(|errno| limits.contains(&errno)) {
+        if is_limit(&error) {
             return error.into();
         }
+        self.metadata.probe();
         let error =
             Error::io(format!("the device at {} is failing: {error}", self.path().display()));
         if self.errors.next() == 1 {
@@ -234,8 +241,11 @@ pub struct Drives {
 }
 
 impl Drives {
-    pub(super) fn open(devices: Vec<Rc<dyn Device>>) -> io::Result<Drives> {
-        let open = |(index, device)| Drive::open(device, index == 0);
+    pub(super) fn open(
+        devices: Vec<Rc<dyn Device>>,
+        metadata: &Rc<MetadataStore>,
+    ) -> io::Result<Drives> {
+        let open = |(index, device)| Drive::open(device, metadata, index == 0);
         let all = devices.into_iter().enumerate().map(open).collect::<io::Result<_>>()?;
         Ok(Drives { all, turns: Default::default() })
     }

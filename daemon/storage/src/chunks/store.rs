@@ -57,7 +57,7 @@ impl ChunkStore {
         metadata: &Rc<MetadataStore>,
         limits: Limits,
     ) -> Result<ChunkStore> {
-        let (client, drives) = (ClientSlot::default(), Rc::new(Drives::open(devices)?));
+        let (client, drives) = (ClientSlot::default(), Rc::new(Drives::open(devices, metadata)?));
         let files = Rc::new(BackingFiles::new(&drives, limits.open_files, &client)?);
         let space = Rc::new(Space::new(&drives, &files, limits));
         let datasets = Rc::new(DatasetChunks::load(metadata, &files, &space, &client)?);

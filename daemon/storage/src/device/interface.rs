@@ -15,6 +15,13 @@ pub struct DiskUsage {
     pub free_bytes: u64,
 }
 
+/// Whether a call has met a limit, which says nothing of the device's health.
+pub(crate) fn is_limit(error: &io::Error) -> bool {
+    use libc::{EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, ENOSPC, EOPNOTSUPP};
+    let limits = [ENOSPC, EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, EOPNOTSUPP];
+    error.raw_os_error().is_some_and(|errno| limits.contains(&errno))
+}
+
 /// A directory of real files, since programs get descriptors on them. It may take any time over a
 /// call, and finish calls in any order. A change that has been begun must be awaited.
 pub trait Device {

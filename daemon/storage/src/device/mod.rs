@@ -6,5 +6,6 @@ mod interface;
 mod local;
 
 pub use file::{BackingFile, Operation};
+pub(crate) use interface::is_limit;
 pub use interface::{Device, DiskUsage};
 pub use local::LocalDevice;

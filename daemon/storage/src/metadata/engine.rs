@@ -4,7 +4,8 @@
 //! memory. A full overlay is frozen, and a thread checkpoints it into redb, off the reply path; its
 //! journal is deleted after that commit. So at most two overlays and two journals exist.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use super::database::{Checkpoint, Database};
 use super::dentries::Dentries;
 use super::journal::{self, Journal};
 use super::record::{Change, Key, Overlay};
+use crate::device::is_limit;
 
 /// redb's cache gets one part in this many of the daemon's memory. The page cache is behind it.
 const CACHE_SHARE: u64 = 6;
@@ -24,6 +26,8 @@ struct Frozen {
     /// `None` after a failed checkpoint, which is tried again.
     checkpoint: Option<Checkpoint>,
 }
+
+type FailureObserver = Box<dyn Fn(&io::Error)>;
 
 pub(super) struct Engine {
     pub(super) dentries: Dentries,
@@ -37,6 +41,7 @@ pub(super) struct Engine {
     spent: RefCell<Vec<Key>>,
     /// A bit for each table that may have records. Many stay empty, and are asked all the time.
     used_tables: Cell<u64>,
+    pub(super) on_failure: OnceCell<FailureObserver>,
 }
 
 impl Engine {
@@ -53,6 +58,7 @@ impl Engine {
             used_tables: Cell::new(if database.exists() { u64::MAX } else { 0 }),
             database: RefCell::new(database),
             spent: RefCell::default(),
+            on_failure: OnceCell::new(),
         };
         changes.into_iter().for_each(|batch| store.apply(batch));
 
@@ -66,7 +72,7 @@ impl Engine {
         let (overlay, frozen) = (self.overlay.borrow(), self.frozen.borrow());
         match overlay.get(&key).or_else(|| frozen.as_ref()?.overlay.get(&key)) {
             Some(bytes) => Ok(bytes.as_deref().map(read)),
-            None => self.database.borrow().read(key, read),
+            None => self.database.borrow().read(key, read).inspect_err(|_| self.probe()),
         }
     }
 
@@ -85,13 +91,27 @@ impl Engine {
         if changes.is_empty() {
             return Ok(());
         }
-        self.rotate_journal()?;
+        self.rotate_journal().inspect_err(|_| self.probe())?;
         // First, since the batch may put such a record again.
         changes.splice(..0, self.spent.borrow().iter().map(|key| (*key, None)));
-        self.journal.borrow_mut().append(&changes)?;
+        self.append(&changes)?;
         self.spent.borrow_mut().clear();
         self.apply(changes);
         Ok(())
+    }
+
+    fn append(&self, changes: &[Change]) -> io::Result<()> {
+        let appended = self.journal.borrow_mut().append(changes);
+        if let (Err(error), Some(on_failure)) = (&appended, self.on_failure.get())
+            && !is_limit(error)
+        {
+            on_failure(error);
+        }
+        appended
+    }
+
+    pub(super) fn probe(&self) {
+        _ = self.append(&[]);
     }
 
     fn apply(&self, changes: Vec<Change>) {
@@ -119,8 +139,9 @@ impl Engine {
         let mut newer = overlay.range(keys.clone()).peekable();
         let mut older =
             frozen.iter().flat_map(|frozen| frozen.overlay.range(keys.clone())).peekable();
-        let mut stored_rows = database.range(&keys)?;
-        let mut oldest = stored_rows.next().transpose()?;
+        let mut stored_rows = database.range(&keys).inspect_err(|_| self.probe())?;
+        let mut next_row = || stored_rows.next().transpose().inspect_err(|_| self.probe());
+        let mut oldest = next_row()?;
         loop {
             let heads = [
                 newer.peek().map(|head| *head.0),
@@ -141,7 +162,7 @@ impl Engine {
                 return Ok(());
             }
             if stored.is_some() {
-                oldest = stored_rows.next().transpose()?;
+                oldest = next_row()?;
             }
         }
     }

@@ -86,6 +86,16 @@ impl MetadataStore {
         self.engine.visit_keys(keys, |key, bytes| visit(key.within(0), bytes))
     }
 
+    /// Has `observer` told when the journal's disk fails, before any caller gets an error.
+    pub fn on_failure(&self, observer: impl Fn(&std::io::Error) + 'static) {
+        _ = self.engine.on_failure.set(Box::new(observer));
+    }
+
+    /// After an error of a disk: finds out whether the journal has failed too.
+    pub(crate) fn probe(&self) {
+        self.engine.probe();
+    }
+
     /// Fails if the disk is so full that what is left must be kept for deletions.
     pub fn check_space(&self) -> Result<()> {
         self.engine.check_space()
