@@ -31,6 +31,8 @@ pub(crate) struct CopyTask {
     pub replaceable: Option<FileId>,
     /// That file is the start of this log, so it may be appended to.
     pub extends: bool,
+    /// The destination has an earlier version of this old file of a buffer, and with it its ACL.
+    pub inherits: bool,
     /// An earlier draft of this version.
     pub spare: Option<Draft>,
     /// The destination has this version under the name that it had before a rename.
@@ -43,8 +45,18 @@ pub(crate) struct CopyTask {
 
 impl CopyTask {
     pub(crate) fn new(facts: Facts, state: FileState, replaceable: Option<FileId>) -> CopyTask {
-        let (extends, spare, is_renamed, clears, reopens) = Default::default();
-        CopyTask { facts, state, replaceable, extends, spare, is_renamed, clears, reopens }
+        let (extends, inherits, spare, is_renamed, clears, reopens) = Default::default();
+        CopyTask {
+            facts,
+            state,
+            replaceable,
+            extends,
+            inherits,
+            spare,
+            is_renamed,
+            clears,
+            reopens,
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use mayfly_base::Result;
 use mayfly_base::clock::Stamp;
+use mayfly_cluster::is_imported;
 use mayfly_protocol::{Ino, Kind};
 use mayfly_server::api::{Facts, Stub, Writer};
 use tokio::time::Instant;
@@ -303,6 +304,9 @@ impl Examiner<'_> {
         let has_stayed = row.pending.as_ref().is_some_and(|pending| pending.vacated.is_none());
         task.extends =
             is_log && has_stayed && row.have.as_ref().is_some_and(|it| it.is_start_of(facts));
+        let ino = facts.attr.ino;
+        task.inherits =
+            is_imported(ino) && row.have.as_ref().is_some_and(|it| it.binding.ino == ino);
         task.spare = self.ledger.take_spare(&draft_key(version, self.in_s3.then_some(path)))?;
         self.ledger.tables.set(&COPY_TASKS, path, Some(&task));
         findings.queued += Totals::file(facts.attr.size);

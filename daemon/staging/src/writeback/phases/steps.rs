@@ -1,6 +1,5 @@
 //! Carries out steps at a destination: makes directories, and gives drafts their names.
 
-use mayfly_cluster::is_imported;
 use std::io::{self};
 
 use crate::external::{Bucket, Dir, PosixDir};
@@ -46,8 +45,7 @@ fn take_step(top: &PosixDir, step: Step, target: &[u8]) -> io::Result<FileId> {
                 posix::append(top, path, &name, *file_id)
             }
             (Draft { path, shared, .. }, name) => {
-                // An old file of a buffer that was rewritten in place is still that file.
-                if is_imported(ready.task.facts.attr.ino) && ready.task.replaceable.is_some() {
+                if ready.task.inherits {
                     _ = posix::inherit(top, path, &name);
                 }
                 posix::place(top, path, *shared, &name)
