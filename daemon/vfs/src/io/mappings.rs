@@ -9,7 +9,7 @@ use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, FILE_BYTES_MAX};
 use mayfly_protocol::message::PinUse;
 use mayfly_protocol::shared_cache::STREAM_BUFFERS;
 use mayfly_protocol::{Errno, Ino, Kind};
-use mayfly_rpc::Router;
+use mayfly_rpc::{Router, expelled};
 use mayfly_storage::blocks::{self, BlockSet};
 use mayfly_storage::chunks::ChunkStore;
 use tokio::time::Instant;
@@ -125,7 +125,7 @@ impl Mappings {
         if file.state().mapping().is_some_and(|mapping| mapping.ranges.covers(&range)) {
             return Ok(());
         }
-        let twin = self.chunks.files.twin(file.ino);
+        let (twin, tenure) = (self.chunks.files.twin(file.ino), self.cache.rpc.roster().tenure());
         if twin.is_none() && (file.is_mapper() || self.mapper.try_become(file.ino).await?) {
             self.flusher.commit(file).await?;
             self.refresher.refresh_pins(file).await?;
@@ -133,6 +133,9 @@ impl Mappings {
             while self.chunks.files.is_changing(file.ino) {
                 drop(self.refresher.blocks.hold_still(file).await);
                 self.refresher.refresh_pins(file).await?;
+            }
+            if self.cache.rpc.roster().tenure() != tenure {
+                return Err(expelled());
             }
             self.allocate(file, &range);
             self.mapper.watch(file, range).await

@@ -10,7 +10,7 @@ use mayfly_base::{Error, Result};
 use mayfly_cluster::Layout;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Attr, Errno, Ino, Kind, Rank};
-use mayfly_rpc::{Bulk, Call, Rpc};
+use mayfly_rpc::{Bulk, Call, Rpc, expelled};
 use mayfly_server::api::{Commit, Committed, Discard, Loss, Stored, WriteBatch};
 use mayfly_server::client::write_extents;
 use mayfly_storage::chunks::{Content, Extent};
@@ -131,6 +131,7 @@ impl Sender {
         self.placer.place_writes(file, extents).await?;
         let layout = file.state().inode.layout;
         let write = async || {
+            check_not_expelled(&file.state())?;
             write_extents(&self.rpc, (file.ino, layout), truncate_seq, extents, commit).await
         };
         self.buffers.with_space(write).await
@@ -200,8 +201,9 @@ impl Sender {
         sum.failed = Some(Loss { errno: error.errno, start }.after(sum.failed));
         // If even this fails, the commit that follows still tells the owner.
         _ = self.metadata.commit(Batch::default().put(sum.ino, 0, &sum));
-        (state.writes.flushed, state.writes.error, state.hold.fresh) =
-            (Some(sum), Some(error), false);
+        (state.writes.flushed, state.hold.fresh) = (Some(sum), false);
+        // An earlier error may be all that marks a mapping as one from before this node was out.
+        state.writes.error.get_or_insert(error);
         self.cache.invalidate_blocks(&mut state);
     }
 
@@ -274,7 +276,13 @@ pub(crate) fn check_writable(attr: &Attr) -> Result<()> {
     }
 }
 
+/// Writes that have waited while this node was out rest on a lock or a mapping that has ended.
+fn check_not_expelled(state: &State) -> Result<()> {
+    state.writes.error.clone().filter(|error| *error == expelled()).map_or(Ok(()), Err)
+}
+
 pub(super) fn check_may_flush(state: &mut State) -> Result<()> {
+    check_not_expelled(state)?;
     check_writable(&state.inode.attr)?;
     state.inode.check_loaded()?;
     if state.inode.is_truncating {
