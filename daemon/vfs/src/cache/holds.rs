@@ -296,6 +296,7 @@ impl Holds {
     fn end_tenure(&self, file: &CachedInode) {
         let lockers = std::mem::take(&mut file.state_mut().hold.lockers);
         if self.cache.is_mapped_for_writing(file)
+            || file.state().writes.is_relaying()
             || lockers.may_have_any() && self.cache.is_open(file)
         {
             let writes = &mut file.state_mut().writes;

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::rc::Rc;
 
 use mayfly_base::Error;
 use mayfly_base::clock::Stamp;
@@ -54,11 +55,18 @@ pub(crate) struct WriteQueue {
     pub(crate) error: Option<Error>,
     /// Where the writes that were dropped with that error belonged.
     pub(crate) lost: Vec<Range<u64>>,
+    /// Each write that is queued for another node has a reference.
+    pub(crate) relays: Rc<()>,
 }
 
 impl WriteQueue {
     pub(crate) fn is_queued(&self) -> bool {
         self.queued.is_some()
+    }
+
+    /// If so and this node is lost, the other makes its write again.
+    pub(crate) fn is_relaying(&self) -> bool {
+        Rc::strong_count(&self.relays) > 1
     }
 
     pub(crate) fn is_dirty(&self) -> bool {

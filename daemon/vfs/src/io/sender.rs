@@ -276,7 +276,8 @@ pub(crate) fn check_writable(attr: &Attr) -> Result<()> {
     }
 }
 
-/// Writes that have waited while this node was out rest on a lock or a mapping that has ended.
+/// Writes that have waited while this node was out rest on a lock or a mapping that has ended, or
+/// have been made again by the node that they came from.
 fn check_not_expelled(state: &State) -> Result<()> {
     state.writes.error.clone().filter(|error| *error == expelled()).map_or(Ok(()), Err)
 }

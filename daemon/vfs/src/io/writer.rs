@@ -117,7 +117,11 @@ impl Writer {
         let failed = file.state().writes.error.is_some() || file.state().writes.collided;
         let is_mended =
             |size| file.state().writes.lost.iter().all(|it| it.end == 0 || it.start >= size);
-        let is_unused = || !self.cache.is_open(file) && !self.has_outlived_mapping(file);
+        let is_unused = || {
+            !self.cache.is_open(file)
+                && !self.has_outlived_mapping(file)
+                && !file.state().writes.is_relaying()
+        };
         if failed && truncated.map_or_else(is_unused, is_mended) {
             // A mapping may have hidden changes, or made some that went nowhere.
             self.cache.invalidate_blocks(&mut file.state_mut());
@@ -225,6 +229,7 @@ impl Writer {
         &self,
         WriteMapped { ino, batch, end, commit, append }: WriteMapped,
     ) -> Result<(u64, Vec<Rank>)> {
+        let tenure = self.rpc.roster().tenure();
         // Not on the workers, where a later call could overtake it.
         let extents = batch.unpack(&ThreadPool::default()).await?;
         let extents = Vec::from_iter(extents.into_iter().map(|(extent, _)| extent));
@@ -244,6 +249,10 @@ impl Writer {
             mapper.follow_length(&file).await?;
             base = file.attr().size;
         }
+        if self.rpc.roster().tenure() != tenure {
+            return Err(expelled());
+        }
+        let _relay = file.state().writes.relays.clone();
         file.state_mut().writes.behind_page_cache = true;
         for extent in extents.into_iter().chain([Extent::zeros(end..end)]) {
             self.flusher.queue(
