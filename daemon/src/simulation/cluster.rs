@@ -156,8 +156,11 @@ pub(super) fn simulate<T>(setup: Setup, test: impl AsyncFnOnce(&Rc<Cluster>) -> 
     });
     PANICKED.set(false);
     mayfly_staging::run_blocking_calls_inline();
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    // tokio draws the order in which a `watch` wakes its receivers, and Raft has many.
+    #[cfg(tokio_unstable)]
+    runtime.rng_seed(tokio::runtime::RngSeed::from_bytes(&setup.seed.to_le_bytes()));
+    let runtime = runtime.enable_time().start_paused(true).build();
     LocalSet::new().block_on(&runtime.unwrap(), async {
         let cluster = Rc::new(Cluster::new(setup));
         cluster.ranks().for_each(|rank| cluster.start(rank));

@@ -200,7 +200,7 @@ fn every_call_decodes_garbage_safely() {
 
 #[test]
 fn a_seed_replays_the_same_history() {
-    for seed in 1..4 {
+    for seed in 1..if cfg!(tokio_unstable) { 44 } else { 4 } {
         assert_eq!(run_seed(seed), run_seed(seed));
     }
 }
