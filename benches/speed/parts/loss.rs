@@ -1,5 +1,5 @@
 //! A node of the scale model is lost, and the others load the checkpoint that all had saved.
-//!use
+
 use std::process::Child;
 use std::time::{Duration, Instant};
 use std::{fs, thread};

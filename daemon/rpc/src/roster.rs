@@ -123,6 +123,11 @@ impl Roster {
         self.map.borrow().tenure(self.rank)
     }
 
+    /// Whether the node has been out since. It has then given up the calls that it had made.
+    pub fn has_ended(&self, tenure: Tenure) -> bool {
+        self.has_failover && !self.map.borrow().has_lasted(tenure)
+    }
+
     /// Has a call from `rank` wait. It is refused if either node's tenure ends meanwhile, since its
     /// sender has then given it up.
     pub async fn hold_call<T>(&self, rank: Rank, wait: impl Future<Output = T>) -> Result<T> {

@@ -185,7 +185,7 @@ impl Rpc {
     pub async fn call_unless_lost<C: Call>(&self, rank: Rank, call: C) -> Result<Option<C::Reply>> {
         let tenure = self.map().tenure(rank);
         match self.call(rank, call).await {
-            Err(_) if self.roster().has_failover() && !self.map().has_lasted(tenure) => Ok(None),
+            Err(_) if self.roster().has_ended(tenure) => Ok(None),
             reply => reply.map(Some),
         }
     }

@@ -1,5 +1,5 @@
 //! Departures: a node is lost, cut off or paused for long, and comes back or is replaced.
-//!use
+
 use std::time::Duration;
 
 use fastrand::Rng;

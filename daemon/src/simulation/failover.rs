@@ -1,5 +1,5 @@
 //! Scenes in which the others go on without a node: how long that takes, and what it costs.
-//!use
+
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::join_all;
 use libc::{O_CREAT, O_RDWR};
-use mayfly_protocol::{Errno, LockMode, Rank};
+use mayfly_protocol::{Errno, LockMode, Partition, Rank};
 use mayfly_staging::{Location, Options};
 use mayfly_storage::chunks::Extent;
 use tokio::time::{Instant, sleep};
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::agreement::assert_same;
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
 use super::program::Program;
+use super::scenes::{NODES, name_after, name_on};
 use super::script::noise;
 use crate::node::Node;
 
@@ -120,6 +121,35 @@ fn a_node_that_was_paused_has_lost_its_lock_and_cannot_write_under_it() {
             assert_eq!(file.read(0, 9).await.unwrap(), b"new");
         }
         use_all(&cluster.program(Rank(0))).await;
+    });
+}
+
+#[test]
+fn a_lost_nodes_last_rename_does_not_replace_a_later_file() {
+    simulate(Setup::ample(NODES, 2), async |cluster| {
+        // The draft's owner has its second copy on the node that is lost, and waits for that.
+        let (owner, lost, survivor) = (Rank(1), Rank(2), cluster.program(Rank(0)));
+        let (draft, next_draft) = (name_on(owner), name_after(Rank(3), "draft"));
+        let latest = name_after(Rank(3), "latest");
+        fill(cluster).await;
+        survivor.write_file(&draft, "old".into()).await.unwrap();
+        let doomed = cluster.program(lost);
+        let lose = async {
+            let copy = &cluster.node(owner).unwrap().server.copy_of(Partition(owner.0));
+            let backlog = &copy.as_ref().unwrap().metadata.backlog;
+            let before = backlog.last_serial();
+            while backlog.last_serial() == before {
+                sleep(Duration::from_millis(1)).await;
+            }
+            cluster.network.drop_all(owner, lost);
+            cluster.vanish(lost, &mut cluster.random());
+        };
+        assert!(tokio::join!(doomed.rename(&draft, &latest, 0), lose).0.is_err());
+        survivor.write_file(&next_draft, "new".into()).await.unwrap();
+        survivor.rename(&next_draft, &latest, 0).await.unwrap();
+        sleep(2 * DEADLINE).await;
+        assert_eq!(survivor.read_file(&latest).await.unwrap(), b"new");
+        assert_eq!(survivor.read_file(&draft).await.unwrap(), b"old");
     });
 }
 

@@ -1,9 +1,10 @@
 //! A seeded simulation: production daemons over a network in memory, on a paused clock.
 //!
-//! A seed fixes the cluster, the workloads, every delay and every fault, so it replays a failure:
+//! A seed fixes the cluster, the workloads, every delay and every fault, so it replays a failure.
+//! For one with a change of the map, tokio has to be built so that it takes a seed too:
 //!
 //! ```text
-//! MAYFLY_SEEDS=1234..1235 cargo test --workspace --lib simulation::seeds
+//! RUSTFLAGS="--cfg tokio_unstable" MAYFLY_SEEDS=1234..1235 cargo test --workspace --lib simulation::seeds
 //! ```
 
 mod aftermath;

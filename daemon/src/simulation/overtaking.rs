@@ -109,3 +109,24 @@ fn a_write_past_the_end_of_a_mappers_image_does_not_pass_for_a_truncation() {
         assert_eq!(reader.read(offset, 20).await.unwrap(), noise(1, 10));
     });
 }
+
+#[test]
+fn a_paused_writer_is_told_that_a_new_mapper_has_overtaken_its_write() {
+    simulate(Setup::ample(NODES, 1), async |cluster| {
+        let (name, paused) = (name_on(OWNER), Rank(1));
+        cluster.program(OWNER).write_file(&name, "..".into()).await.unwrap();
+        let written = cluster.program(paused).open(&name, O_RDWR).await.unwrap();
+        let mapped = cluster.program(Rank(2)).open(&name, O_RDWR).await.unwrap();
+        mapped.map(0, 2, false).await.unwrap();
+        written.write(0, "w".into()).await.unwrap();
+        written.call(async |node, ino| node.vfs.writer.flush(ino).await).await.unwrap();
+        let store = async {
+            mapped.map(0, 2, true).await.unwrap();
+            mapped.write_backing_file(1, b"m");
+            mapped.commit().await.unwrap();
+        };
+        tokio::join!(biased; cluster.pause(paused, DEADLINE / 2), store);
+        assert_eq!(written.commit().await.unwrap_err().errno, Errno::EIO);
+        assert_eq!(mapped.read(0, 2).await.unwrap(), b".m");
+    });
+}

@@ -2,6 +2,7 @@
 
 use mayfly_base::Error;
 use mayfly_base::clock::Stamp;
+use mayfly_cluster::Tenure;
 use mayfly_protocol::{Ino, Kind, Partition};
 use mayfly_rpc::{Bulk, Call, Effect, Expiry};
 use mayfly_storage::metadata::{Op, OpId};
@@ -113,6 +114,9 @@ impl Call for Unlink {
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Rename {
     pub(crate) op: Op,
+    /// Of the program's node, as the first server has found it. A step can wait for that very
+    /// node's loss, and must not follow it.
+    pub(crate) caller: Option<Tenure>,
     pub(crate) from: Name,
     pub(crate) to: Name,
     pub(crate) replace: bool,
@@ -152,6 +156,7 @@ impl Call for MoveDirectory {
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) struct Install {
     pub(crate) op: Op,
+    pub(crate) caller: Tenure,
     /// Names the intent at the old name's owner, and the saved reply at the new one's.
     pub(crate) attempt: Op,
     pub(crate) name: Name,

@@ -193,12 +193,12 @@ impl Sizes {
             return Ok(mapper);
         }
         if mapper.is_some() != mapped {
-            self.holders.quiesce(ino).await;
-            self.table.save(&Inode {
-                mapper: mapped.then_some(from),
-                mapper_since,
-                ..self.table.get(ino)?
-            })?;
+            let is_quiet = self.holders.quiesce(ino).await;
+            let mut inode = self.table.get(ino)?;
+            (inode.mapper, inode.mapper_since) = (mapped.then_some(from), mapper_since);
+            // The mapper would write whole blocks over what a silent writer has yet to commit.
+            inode.truncate_seq += u32::from(mapped && !is_quiet);
+            self.table.save(&inode)?;
         }
         Ok(None)
     }

@@ -13,8 +13,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use mayfly_base::{Error, KeyedLock, Result, ensure};
-use mayfly_protocol::{Errno, Ino};
-use mayfly_rpc::Rpc;
+use mayfly_protocol::{Errno, Ino, Rank};
+use mayfly_rpc::{Rpc, expelled};
 use mayfly_storage::metadata::{Batch, MetadataStore, OpId};
 
 use super::entries::Entries;
@@ -42,9 +42,9 @@ pub(crate) struct Renames {
 impl Renames {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<Renames> {
         let this = Rc::new(self);
-        routes.add(&this, async |this, call, _| this.rename(call).await);
+        routes.add(&this, async |this, call, from| this.rename(call, from).await);
         routes.add(&this, async |this, call, _| this.install(call).await);
-        routes.add(&this, async |this, call, _| this.move_directory(call).await);
+        routes.add(&this, async |this, call, from| this.move_directory(call, from).await);
         this
     }
 
@@ -80,8 +80,9 @@ impl Renames {
         Box::pin(self.intents.settle(id, carry_out)).await
     }
 
-    async fn rename(&self, call: Rename) -> Result<Option<Ino>> {
+    async fn rename(&self, call: Rename, sender: Rank) -> Result<Option<Ino>> {
         let Rename { op, ref from, ref to, replace, .. } = call;
+        let caller = call.caller.unwrap_or_else(|| self.rpc.map().tenure(sender));
         loop {
             // After a restart, the caller comes back to an intent of its own, or to another's.
             for unsettled in self.intents.deferred(|intent| intent.is_rename_of(from)) {
@@ -108,6 +109,7 @@ impl Renames {
             let attempt = self.ops.begin();
             let install = Install {
                 op,
+                caller,
                 attempt: *attempt,
                 name: to.clone(),
                 entry: Entry { name: to.bytes.clone(), moves: entry.moves + 1, ..entry },
@@ -167,10 +169,13 @@ impl Renames {
         // An earlier copy of this call may still be at work, and must not be taken for a rival.
         let _copies = self.attempts.lock(call.attempt.id()).await;
         let is_in_doubt = || !call.resumed && self.intents.has_untried(|name| *name == call.name);
-        let _lock = match self.entries.locks.try_lock(call.name.key()).filter(|_| !is_in_doubt()) {
+        let lock = match call.wait && !is_in_doubt() {
+            true => Some(self.entries.locks.lock(call.name.key()).await),
+            false => self.entries.locks.try_lock(call.name.key()),
+        };
+        // The intent on this name may need the caller's name, so the caller has to let go of it.
+        let _lock = match lock.filter(|_| !is_in_doubt()) {
             Some(lock) => lock,
-            // The intent on this name may need the caller's name, so the caller has to let go of it.
-            None if call.wait && !is_in_doubt() => self.entries.locks.lock(call.name.key()).await,
             None if is_done()? => {
                 return self.intents.complete(follow_up).await.map(|()| Installed::Done);
             }
@@ -202,6 +207,9 @@ impl Renames {
     async fn commit(&self, install: &Install, follow_up: OpId) -> Result<bool> {
         let Install { name, entry, .. } = install;
         self.namespace.check_settled(name)?;
+        if !install.resumed && self.rpc.roster().has_ended(install.caller) {
+            return Err(expelled());
+        }
         let mut batch = Batch::default();
         let moved =
             if install.is_from_inodes_partition { LinkChange::MoveAway } else { LinkChange::Move };
@@ -236,7 +244,9 @@ impl Renames {
     async fn move_directory(
         &self,
         MoveDirectory { rename, ino }: MoveDirectory,
+        sender: Rank,
     ) -> Result<Option<Ino>> {
+        let caller = Some(self.rpc.map().tenure(sender));
         let _turn = self.attempts.lock(MOVES).await;
         for unsettled in self.intents.deferred(|intent| matches!(intent, Intent::Move(_))) {
             self.resume(unsettled).await?;
@@ -247,7 +257,7 @@ impl Renames {
             let inode = fetch_inode(&self.rpc, ancestor).await?.ok_or(Errno::ENOENT)?;
             ancestor = inode.links.first().ok_or(Errno::ENOENT)?.name.directory;
         }
-        let (id, rename) = (self.ops.new_id(), Rename { cleared: Some(ino), ..rename });
+        let (id, rename) = (self.ops.new_id(), Rename { caller, cleared: Some(ino), ..rename });
         let owner = rename.from.owner(self.rpc.placement());
         self.rpc.check(owner)?;
         self.intents.begin(id, &Intent::Move(rename.clone()))?;

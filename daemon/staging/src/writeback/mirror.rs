@@ -2,7 +2,7 @@
 //!
 //! A node that takes over a drain starts from it. So it follows renames and deletions of the files
 //! that its predecessor has saved, and does not take those for somebody else's.
-//!use
+
 use std::rc::Rc;
 
 use mayfly_base::clock::Stamp;

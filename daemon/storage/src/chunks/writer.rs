@@ -38,7 +38,7 @@ impl Record for Fence {
 
 /// For a write or a commit from before the file's truncate sequence.
 pub fn fenced() -> Error {
-    Error::new(Errno::EAGAIN, "the file was truncated while its writer was cut off")
+    Error::new(Errno::EAGAIN, "the file was truncated or mapped while its writer was cut off")
 }
 
 #[derive(Clone, Copy, Default)]
