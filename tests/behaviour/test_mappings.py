@@ -4,12 +4,13 @@ import ctypes
 import fcntl
 import mmap
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
-from harness import compile_c
+from harness import compile_c, wait_until
 from harness.files import (
     CHUNK,
     FALLOC_FL_KEEP_SIZE,
@@ -22,6 +23,9 @@ from harness.files import (
     store,
     write,
 )
+
+# Until then, Linux counts a page as written once it has queued a copy for the daemon.
+MUNMAP_WAITS_FOR_FUSE = [int(it) for it in re.findall(r"\d+", os.uname().release)[:2]] >= [6, 16]
 
 
 def map_bytes(descriptor, length, protection):
@@ -65,7 +69,7 @@ def test_mappings_and_descriptors_are_coherent_on_one_node(a, beside_a, access):
 
 
 @pytest.mark.parametrize("commit", ["msync", "munmap", "unlock", "close", "exit"])
-def test_a_writable_mapping_commits(beside_a, b, commit):
+def test_a_writable_mapping_commits(places, beside_a, b, commit):
     size, new = 2 * CHUNK + 100, noise(CHUNK + 100, seed=1)
     b(write, "file", noise(size))
     reader = b(os.open, "file", os.O_RDONLY)
@@ -83,7 +87,10 @@ def test_a_writable_mapping_commits(beside_a, b, commit):
         "close": lambda: beside_a(os.close, descriptor),
         "exit": beside_a.exit,
     }[commit]()
-    assert b(os.pread, reader, 2 * size, 0) == noise(size)[:CHUNK] + new
+    is_committed = lambda: b(os.pread, reader, 2 * size, 0) == noise(size)[:CHUNK] + new  # noqa: E731
+    if commit == "munmap" and places[0].front == "fuse" and not MUNMAP_WAITS_FOR_FUSE:
+        wait_until(is_committed, "the pages that munmap has sent")
+    assert is_committed()
 
 
 @pytest.mark.parametrize("zeroing", ["punch", "truncate"])
