@@ -46,8 +46,11 @@ pub(crate) struct Settings {
     /// Nothing may then reach a destination that has not been asked for again.
     pub(crate) is_rescue: bool,
     pub(crate) clock: LogicalClock,
-    /// This node's own scratch. The first also has all that is not file data.
+    /// This node's own scratch.
     pub(crate) devices: Vec<Rc<dyn Device>>,
+    /// The one that also has all that is not file data, and where the records could move.
+    pub(crate) home: usize,
+    pub(crate) standby: Option<PathBuf>,
     pub(crate) transport: Rc<dyn Transport>,
     pub(crate) workers: ThreadPool,
 }
@@ -66,7 +69,8 @@ impl Node {
     /// Starts a daemon on this thread, or resumes the one that was killed here. It serves nothing
     /// until the caller awaits, so that may still add handlers.
     pub(crate) fn start(settings: Settings) -> Result<Node> {
-        let (scratch, is_rescue) = (settings.devices[0].dir().to_owned(), settings.is_rescue);
+        let (scratch, is_rescue) =
+            (settings.devices[settings.home].dir().to_owned(), settings.is_rescue);
         let shared = open_shared_cache(&settings.node_dir)
             .with_context(|| format!("cannot use {}", settings.node_dir.display()))?;
         ensure!(
@@ -78,9 +82,12 @@ impl Node {
         let node = Node::load(settings, &shared)
             .with_context(|| format!("cannot use {}", scratch.display()))?;
         let Dependencies { rpc, metadata, chunks, .. } = &node.dependencies;
-        shared.backing_dir.set(chunks.files.path().as_os_str().as_bytes());
-        let second = chunks.drives.all.get(1).and_then(|drive| drive.path().file_name());
-        shared.device_name.set(second.unwrap_or_default().as_bytes());
+        shared.set_backing_dir(chunks.files.path().as_os_str().as_bytes());
+        if chunks.drives.all.len() > 1 && shared.version.load(SeqCst) == 0 {
+            for (name, drive) in shared.device_names.iter().zip(&chunks.drives.all) {
+                name.set(drive.path().file_name().unwrap_or_default().as_bytes());
+            }
+        }
         shared.block_sums.set_required(chunks.drives.has_disk());
         shared.deadline_ms.store(rpc.deadline().as_millis().try_into().unwrap_or(u32::MAX), SeqCst);
         shared.version.store(VERSION, SeqCst);
@@ -108,14 +115,17 @@ impl Node {
             deadline,
             clock,
             devices,
+            home,
+            standby,
             transport,
             workers,
             is_rescue,
             ..
         } = settings;
         let (scratch, background, router) =
-            (devices[0].dir().to_owned(), Background::default(), Router::new());
-        let metadata = Rc::new(MetadataStore::open(&scratch, memory_bytes)?);
+            (devices[home].dir().to_owned(), Background::default(), Router::new());
+        let metadata =
+            Rc::new(MetadataStore::with_standby(&scratch, standby.as_deref(), memory_bytes)?);
         let Identity { store_id, incarnation } = Identity::renew(&metadata)?;
         let limits = Limits {
             rank,

@@ -62,16 +62,16 @@ pub(crate) fn here(
 /// Ends the daemons that have outlived their keeper, by force if they do not listen.
 fn stop_orphans(instance: &Instance) {
     let alone = Request::Stop { spared: (0..instance.spec().nodes).collect(), discard: false };
-    for node in instance.local_nodes().iter().filter(|node| is_served(&node.scratch)) {
+    for node in instance.local_nodes().iter().filter(|node| is_served(&node.home())) {
         let Ok(stream) = Client::dial(&node.dir) else { continue };
         let pid = getsockopt(&stream, sockopt::PeerCredentials).map_or(0, |it| it.pid());
         let _ = Client::greet(stream, ORPHAN_ANSWER_TIMEOUT)
             .and_then(|client| client.request::<()>(&alone, ORPHAN_ANSWER_TIMEOUT, &mut ()));
         let asked = Instant::now();
-        while is_served(&node.scratch) && asked.elapsed() < ORPHAN_EXIT_TIMEOUT {
+        while is_served(&node.home()) && asked.elapsed() < ORPHAN_EXIT_TIMEOUT {
             std::thread::sleep(RETRY_PAUSE);
         }
-        if pid > 0 && is_served(&node.scratch) {
+        if pid > 0 && is_served(&node.home()) {
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }
     }

@@ -53,7 +53,7 @@ pub(crate) fn sweep(search: &Search) {
 /// This user's shares on this machine, those in use too.
 pub(crate) fn shares(search: &Search) -> Vec<Share> {
     let nodes = record::records(&search.runtime).into_iter().flat_map(|record| record.nodes);
-    search.shares(nodes.map(|node| node.scratch))
+    search.shares(nodes.flat_map(|node| [node.home(), node.scratch]))
 }
 
 /// Removes all but kept results and the instance directory itself, which holds the lock and the
@@ -70,7 +70,8 @@ pub(super) fn remove_paths(record: &Record) -> Result<()> {
     }
     let error = record.nodes.iter().find_map(|node| Note::Unsaved.read(&node.dir));
     let settle = |dir: &PathBuf| share::settle(dir, error.clone());
-    let removed: Vec<_> = record.private.iter().map(settle).collect();
+    let further = record.nodes.iter().flat_map(|node| &node.further);
+    let removed: Vec<_> = record.private.iter().chain(further).map(settle).collect();
     for dir in record.created.iter().rev() {
         if File::open(dir).is_ok_and(|dir| dir.try_lock().is_ok()) {
             let _ = fs::remove_dir(dir);

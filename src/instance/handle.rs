@@ -121,7 +121,8 @@ impl Instance {
     /// This machine's shares that hold results which are not known to be saved.
     pub(crate) fn unsaved_shares(&self) -> Vec<Share> {
         let spec = self.spec();
-        let scratches = self.local_nodes().iter().map(|node| node.scratch.clone());
+        let scratches =
+            self.local_nodes().iter().flat_map(|node| [node.scratch.clone(), node.home()]);
         let mut shares = Search::new([spec.scratch.as_path()]).shares(scratches);
         shares.retain(|share| share.description().is_ok_and(|it| it.began == spec.began));
         shares
@@ -141,7 +142,7 @@ impl Instance {
     pub(crate) fn is_open(&self) -> bool {
         matches!(self.spec().role, Role::Login { .. })
             || self.note(Note::Ready).is_some()
-            || self.local_nodes().iter().any(|node| unsaved_mark(&node.scratch).is_some())
+            || self.local_nodes().iter().any(|node| unsaved_mark(&node.home()).is_some())
     }
 
     /// Leaves a note on every node that can be reached, and returns the ranks of the others.
@@ -252,7 +253,7 @@ impl Instance {
 
     /// Says that this machine's scratch holds nothing that is still needed.
     pub(crate) fn mark_saved(&self) {
-        self.local_nodes().iter().for_each(|node| remove_unsaved_mark(&node.scratch));
+        self.local_nodes().iter().for_each(|node| remove_unsaved_mark(&node.home()));
     }
 }
 

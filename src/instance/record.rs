@@ -38,7 +38,16 @@ pub(crate) struct LocalNode {
     pub(crate) rank: u16,
     pub(crate) dir: PathBuf,
     pub(crate) scratch: PathBuf,
+    /// Its directories on further devices, which the scratch no longer names once its drive is lost.
+    pub(crate) further: Vec<PathBuf>,
     pub(crate) mount: PathBuf,
+}
+
+impl LocalNode {
+    /// The directory that has its records and its marks.
+    pub(crate) fn home(&self) -> PathBuf {
+        mayfly_daemon::process::home_among(&self.scratch, &self.further)
+    }
 }
 
 impl Record {
@@ -70,7 +79,7 @@ impl Record {
 
     /// Whether any of its daemons runs on this machine.
     pub(crate) fn is_served(&self) -> bool {
-        self.nodes.iter().any(|node| is_served(&node.scratch))
+        self.nodes.iter().any(|node| is_served(&node.home()))
     }
 }
 

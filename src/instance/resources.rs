@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_daemon::control::{Note, unsaved_mark};
+use mayfly_daemon::process::further_devices;
 
 use super::cleanup;
 use super::held_files::HeldFiles;
@@ -61,7 +62,7 @@ impl Resources {
             let mount =
                 if with_fuse && index > 0 { spec.extra_mount(rank) } else { spec.mount.clone() };
             let (dir, scratch) = (spec.node_dir(rank), spec.node_scratch(rank));
-            self.record.nodes.push(LocalNode { rank, dir, scratch, mount });
+            self.record.nodes.push(LocalNode { rank, dir, scratch, further: Vec::new(), mount });
         }
         let nodes = self.record.nodes.clone();
         if !nodes.is_empty() {
@@ -77,7 +78,16 @@ impl Resources {
             self.create_missing(parent)
                 .with_context(|| format!("cannot use {} as scratch", parent.display()))?;
         }
-        scratches.iter().try_for_each(|scratch| devices::attach(scratch, &spec.further_scratch))?;
+        for node in &mut self.record.nodes {
+            node.further = devices::attach(&node.scratch, &spec.further_scratch)?;
+            self.other_locks.extend(node.further.iter().filter_map(|dir| lock_soon(dir)));
+            if spec.transfers.has_copy_out() {
+                let description = Description::of(&spec, node.rank);
+                description.write(&node.scratch)?;
+                // A device that is full or failing is no reason not to start.
+                node.further.iter().for_each(|dir| _ = description.write(dir));
+            }
+        }
 
         let extra = nodes.iter().map(|node| &node.mount).filter(|mount| **mount != spec.mount);
         let shim_dir = spec.shim.as_deref().and_then(Path::parent).filter(|it| *it != spec.dir);
@@ -120,7 +130,8 @@ impl Resources {
             let (dir, mount) = (self.record.spec.node_dir(rank), PathBuf::new());
             make_private_dir(&dir)?;
             self.record.private.push(scratch.clone());
-            self.record.nodes.push(LocalNode { rank, dir, scratch, mount });
+            let further = further_devices(&scratch);
+            self.record.nodes.push(LocalNode { rank, dir, scratch, further, mount });
         }
         self.record.write()
     }
@@ -142,7 +153,7 @@ impl Resources {
                 shim::install(shim)?;
             }
             for node in nodes.iter().filter(|node| Note::Ready.read(&node.dir).is_none()) {
-                unsaved_mark(&node.scratch)
+                unsaved_mark(&node.home())
                     .map(|id| Note::Ready.write(&node.dir, &id))
                     .transpose()?;
             }
@@ -200,10 +211,6 @@ impl Resources {
         for dir in dirs {
             make_private_dir(dir)?;
             self.other_locks.extend(lock_soon(dir));
-        }
-        let Record { spec, nodes, .. } = &self.record;
-        if spec.transfers.has_copy_out() {
-            nodes.iter().try_for_each(|it| Description::of(spec, it.rank).write(&it.scratch))?;
         }
         Ok(())
     }

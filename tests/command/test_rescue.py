@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import ORDINARY_UID, as_ordinary_user, is_running, run, undocumented, wait_until
+from harness import ORDINARY_UID, as_ordinary_user, run, undocumented, wait_until
 from harness.commands import small_tmpfs
+from harness.faults import kill_all
 from harness.s3 import Minio
 from harness.sandbox import OWN_FAILURE, free_ports, script, waiting_script
 
@@ -29,15 +30,8 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
-def kill(pids):
-    for sent in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            os.kill(pid, sent)
-    wait_until(lambda: not any(map(is_running, pids)), "the processes to end")
-
-
 def kill_keeper(box, name):
-    kill([parent_of(box.status(name)["nodes"][0]["pid"])])
+    kill_all([parent_of(box.status(name)["nodes"][0]["pid"])])
 
 
 def write_checkpoint(box, name, weights=WEIGHTS):
@@ -51,7 +45,7 @@ def crash(box, name, *options, weights=WEIGHTS, env=None):
     """An instance that writes a checkpoint, and whose processes are then all killed."""
     box("up", "--name", name, "--access", "preload", *options, env=env)
     write_checkpoint(box, name, weights)
-    kill(box.processes())
+    kill_all(box.processes())
 
 
 def assert_whole(directory, weights=WEIGHTS):
@@ -95,7 +89,7 @@ def test_run_stages_out_after_a_kill(box, victims):
     process = box.start("run", "--name", "job", "--nodes", 2, "--deadline=2s", *SAVE, *farewell)
     process.stdout.readline()
     daemons = [node["pid"] for node in box.status("job")["nodes"]]
-    kill([parent_of(daemons[0]), *(daemons if "daemons" in victims else [])])
+    kill_all([parent_of(daemons[0]), *(daemons if "daemons" in victims else [])])
     process.send_signal(signal.SIGUSR1)
     assert process.wait(60) == 0, process.stderr.read()
     assert (box.work / "out/last").read_text() == "saved\n"
@@ -378,7 +372,7 @@ def test_a_rescue_puts_no_torn_file_over_a_whole_one(box):
     wait = 'syswrite STDOUT, "\\n"; sleep 300'
     writer = box.start("exec", "--name", "job", "--", "perl", "-e", f"{tear}; {wait}")
     writer.stdout.readline()
-    kill(box.processes())
+    kill_all(box.processes())
     assert "unfinished: ckpt/weights" in box("rescue", "job").stderr
     assert (box.work / "out/weights").read_bytes() == WEIGHTS
 
@@ -393,7 +387,7 @@ def test_a_buffers_changes_are_rescued(box, to):
     # Nothing goes back while the source is somebody else's.
     os.chown(box.work / "run", 0, -1)
     box("exec", "--name", "job", *script("cd run; rm gone; mv moved here; echo new > new"))
-    kill(box.processes())
+    kill_all(box.processes())
     os.chown(box.work / "run", ORDINARY_UID, -1)
     assert sorted(os.listdir(box.work / "run")) == ["gone", "moved", "same"]
     box("rescue", "job", *(["--to", to] if to else []))

@@ -6,7 +6,7 @@ import os
 import signal
 from pathlib import Path
 
-from harness.commands import wait_until
+from harness.commands import is_running, wait_until
 
 
 def daemon_pid(instance, rank):
@@ -64,3 +64,11 @@ def private_bytes(pid):
 
 def descriptor_count(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def kill_all(pids):
+    """None of them gets the time to notice another's end."""
+    for sent in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, sent)
+    wait_until(lambda: not any(map(is_running, pids)), "the processes to end")

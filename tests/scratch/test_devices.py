@@ -12,10 +12,11 @@ import pytest
 from harness import BINARY, run, undocumented, wait_until
 from harness.agent import Agent
 from harness.disks import break_disk, disk, frozen
-from harness.faults import check, daemon_pid
+from harness.faults import check, daemon_pid, kill_all
 from harness.files import CHUNK, error_of, map_file, noise, read, write
 from harness.fronts import ACCESS_MODES
 from harness.launched import LaunchedCluster
+from harness.sandbox import Sandbox
 from harness.trees import contents, make_files
 
 
@@ -125,9 +126,87 @@ def test_a_failed_device_takes_only_its_own_files(disks, tmp_path, copies):
     assert [path.name for path in (tmp_path / "first").iterdir()] == ["lost+found"]
 
 
+@pytest.fixture
+def box(public_path):
+    """For root, who owns the disks."""
+    return Sandbox([BINARY], public_path)
+
+
+@contextlib.contextmanager
+def on_disks(box, scratches, *options):
+    """A program in an instance whose results go to `out`."""
+    box("up", *also(*scratches), "--access", "preload", "--stage-out", ".", "out", *options)
+    program = Agent(["env", f"MAYFLY_RUNTIME_DIR={box.runtime}", str(BINARY), "exec", "--"])
+    try:
+        program(lambda: os.chdir(os.environ["MAYFLY_MOUNT"]))
+        yield program
+    finally:
+        program.kill()
+        box("down", "--discard", status=None)
+
+
+def fill_disk(point):
+    assert error_of(write, point / "other", bytes(256 * CHUNK)) == "ENOSPC"
+
+
+def make_names(prefix, count):
+    for number in range(count):
+        os.symlink(str(number), f"{prefix}-{number}")
+
+
+def left_in(*points):
+    return {path.name for point in points for path in point.iterdir()} - {"lost+found", "other"}
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("harm", [break_disk, fill_disk])
+def test_the_records_outlast_one_drive_after_another(disks, box, harm):
+    scratches = [disks(name) for name in ("first", "second", "third")]
+    with on_disks(box, scratches, "--memory", "16M") as program:
+        # Enough for several checkpoints, before a restart and after it.
+        program(make_names, "early", 2000)
+        os.kill(box.status()["nodes"][0]["pid"], signal.SIGKILL)
+        program(make_names, "late", 2000)
+        program(save_shards, "old", 6, 1)
+        logs = [program(os.open, f"log-{n}", os.O_CREAT | os.O_RDWR) for n in range(3)]
+        for count, point in enumerate(scratches[:2], 1):
+            harm(point)
+            program(save_shards, f"new{count}", 4)
+            assert program(shard_errors, f"new{count}", 4) == [None] * 4
+            lost = 2 * count if harm is break_disk else 0
+            errors = program(shard_errors, "old", 6, 1)
+            assert (errors.count("EIO"), errors.count(None)) == (lost, 6 - lost)
+        for prefix in ("early", "late"):
+            targets = program(lambda it: [os.readlink(f"{it}-{n}") for n in range(2000)], prefix)
+            assert targets == [str(number) for number in range(2000)]
+        # This one lies on the third drive, and has stayed open.
+        program(lambda: (os.write(logs[2], b"on"), os.fsync(logs[2])))
+        assert program(os.pread, logs[2], 9, 0) == program(read, "log-2") == b"on"
+    assert left_in(*scratches[2 if harm is break_disk else 0 :]) == set()
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("harm", ["fill", "break", "remove"])
+def test_results_are_rescued_after_the_records_have_moved(disks, box, harm):
+    scratches = first, *others = [disks(name) for name in ("first", "second", "third")]
+    with on_disks(box, scratches) as program:
+        (fill_disk if harm == "fill" else break_disk)(first)
+        program(save_shards, "shard", 4)
+        if harm == "remove":
+            run("mount", "-t", "tmpfs", "new", first)
+        program.kill()
+        kill_all(box.processes())
+        box("list", "--scratch", others[0])
+        box("rescue", "default", status=None if harm == "break" else 0)
+        if harm == "remove":
+            run("umount", first)
+    assert contents(box.work / "out") == {f"shard-{n}": noise(4 * CHUNK, n) for n in range(4)}
+    assert left_in(*others) == set()
+
+
 @pytest.mark.needs_root
 @pytest.mark.parametrize("first", ["read", "write"])
-def test_a_job_goes_on_without_a_node_whose_first_device_fails(disks, tmp_path, first):
+def test_a_job_goes_on_without_a_node_whose_only_device_fails(disks, tmp_path, first):
     failing = disks("scratch-1")
     with LaunchedCluster(tmp_path, 3, "--copies", 2, "--deadline", "2s") as cluster:
         writer, reader = cluster.agent(0), cluster.agent(2)

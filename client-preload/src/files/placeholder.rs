@@ -24,7 +24,7 @@ const KEPT_FLAGS: i32 = libc::O_CLOEXEC | libc::O_APPEND | libc::O_NONBLOCK | li
 const NAME_BYTES: usize = 17;
 
 pub(crate) fn backing_dir() -> Result<Text> {
-    text_of(&attach::shared_cache()?.backing_dir)
+    text_of(attach::shared_cache()?.backing_dir())
 }
 
 fn text_of(path: &SharedPath) -> Result<Text> {
@@ -62,12 +62,13 @@ pub(crate) fn identify(path: &[u8]) -> Option<(Placeholder, Ino)> {
     let Ok(own) = backing_dir() else { return Some((kind, ino)) };
     // A directory holds no state, so one from another daemon on this machine serves as well.
     let neighbour = kind == Placeholder::Directory && split_path(dir).1 == split_path(&own).1;
-    (dir == &*own || neighbour || is_on_further_device(dir)).then_some((kind, ino))
+    (dir == &*own || neighbour || is_on_own_device(dir)).then_some((kind, ino))
 }
 
-fn is_on_further_device(dir: &[u8]) -> bool {
-    let name = attach::shared_cache().and_then(|shared_cache| text_of(&shared_cache.device_name));
-    name.is_ok_and(|name| !name.is_empty() && split_path(split_path(dir).0).1 == &*name)
+fn is_on_own_device(dir: &[u8]) -> bool {
+    let is_named = |name: Text| !name.is_empty() && split_path(split_path(dir).0).1 == &*name;
+    let names = attach::shared_cache().map(|shared_cache| &shared_cache.device_names);
+    names.is_ok_and(|names| names.iter().any(|name| text_of(name).is_ok_and(is_named)))
 }
 
 /// What a link in `/proc` leads to, if that is a placeholder.

@@ -63,7 +63,7 @@ pub struct View {
     pub findable: bool,
 }
 
-/// A path that is set once, before any client attaches.
+/// A path that does not change while clients read it.
 #[repr(C)]
 pub struct SharedPath {
     length: AtomicU32,
@@ -168,10 +168,12 @@ pub struct SharedCache {
     pub doorbell: Doorbell,
     pub totals: ClientTotals,
     pub busy_files: BusyFiles,
-    pub backing_dir: SharedPath,
-    /// The last name of the node's directory on each further device, which has a backing
-    /// directory too. The first has symbolic links to the files there.
-    pub device_name: SharedPath,
+    /// They take turns, so that none is read while it changes.
+    backing_dirs: [SharedPath; 2],
+    backing_dir_moves: AtomicU32,
+    /// With several devices, the last names of the node's directory on the first and on each other.
+    /// All have a backing directory, and the one that clients use has links to the files there.
+    pub device_names: [SharedPath; 2],
     pub block_sums: BlockSums,
     pub missing_names: MissingNames,
     leases_ms: [AtomicU64; NODES_MAX],
@@ -198,6 +200,10 @@ fn row_key(hash: u128) -> [u64; 2] {
 
 /// What clients use.
 impl SharedCache {
+    pub fn backing_dir(&self) -> &SharedPath {
+        &self.backing_dirs[self.backing_dir_moves.load(SeqCst) as usize % 2]
+    }
+
     /// A number that moves before any byte is taken out of the file's backing file.
     pub fn stamp(&self, ino: Ino) -> u64 {
         // Or a processor could make this load before those of the bytes that it vouches for.
@@ -339,6 +345,12 @@ impl SharedCache {
 
 /// What only the daemon uses.
 impl SharedCache {
+    pub fn set_backing_dir(&self, path: &[u8]) {
+        let moves = self.backing_dir_moves.load(SeqCst).wrapping_add(1);
+        self.backing_dirs[moves as usize % 2].set(path);
+        self.backing_dir_moves.store(moves, SeqCst);
+    }
+
     pub fn publish(&self, view: &View) {
         let mut words = [0; Attr::WORDS + 2];
         words[..Attr::WORDS].copy_from_slice(&view.attr.to_words());

@@ -22,7 +22,9 @@ use mayfly_staging::{Totals, shown};
 use mayfly_vfs::{Caller, Vfs};
 use serde::{Deserialize, Serialize};
 
-/// In a node's scratch. It holds the instance's id, and dates from the end of stage-in. Every
+use crate::process::{all_devices, home_of};
+
+/// On each of a node's devices; that in its home counts. It holds the instance's id, and dates from the end of stage-in. Every
 /// release must know it by this name.
 const MARK: &str = "unsaved";
 const INODES_PER_TURN: usize = 1024;
@@ -31,7 +33,7 @@ const EXAMPLES_MAX: usize = 3;
 
 /// The id of the instance whose results `scratch` may hold. It is empty if it cannot be read.
 pub fn unsaved_mark(scratch: &Path) -> Option<String> {
-    match fs::read_to_string(scratch.join(MARK)) {
+    match fs::read_to_string(home_of(scratch).join(MARK)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
         id => Some(id.unwrap_or_default()),
     }
@@ -39,14 +41,18 @@ pub fn unsaved_mark(scratch: &Path) -> Option<String> {
 
 /// Says that nothing in `scratch` is needed any more.
 pub fn remove_unsaved_mark(scratch: &Path) {
-    let _ = fs::remove_file(scratch.join(MARK));
+    all_devices(scratch).iter().for_each(|dir| _ = fs::remove_file(dir.join(MARK)));
 }
 
-pub(super) fn write_mark(scratch: &Path, id: &str, time_ns: i64) -> io::Result<()> {
-    let mut mark = File::create(scratch.join(MARK))?;
-    mark.write_all(id.as_bytes())?;
-    // The kernel's own stamp is coarse, and could be older than the last file of stage-in.
-    mark.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(time_ns as u64))
+pub(super) fn write_mark(home: &Path, id: &str, time_ns: i64) -> io::Result<()> {
+    let write = |dir: &Path| {
+        let mut mark = File::create(dir.join(MARK))?;
+        mark.write_all(id.as_bytes())?;
+        // The kernel's own stamp is coarse, and could be older than the last file of stage-in.
+        mark.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(time_ns as u64))
+    };
+    all_devices(home).iter().filter(|dir| *dir != home).for_each(|dir| _ = write(dir));
+    write(home)
 }
 
 pub(super) fn marked_ns(scratch: &Path) -> io::Result<i64> {

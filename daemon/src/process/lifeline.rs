@@ -8,15 +8,18 @@ use std::time::Duration;
 use mayfly_staging::InstancePaths;
 use serde::{Deserialize, Serialize};
 
-/// In a node's scratch: a file that shows that this is still the scratch it started with. The
-/// daemon holds a lock on it.
+use super::devices::home_of;
+
+/// On each of a node's devices: a file that shows that this is still the scratch it started with.
+/// The daemon holds a lock on that in its home.
 pub(super) const SCRATCH_MARK: &str = "mayfly-scratch";
 /// In a node directory: a file that says that the instance no longer depends on its launcher.
 pub(super) const RELEASED_MARK: &str = "released";
 
 /// Whether a daemon runs on this scratch, with or without its supervisor.
 pub fn is_served(scratch: &Path) -> bool {
-    File::open(scratch.join(SCRATCH_MARK)).is_ok_and(|mark| mark.try_lock_shared().is_err())
+    File::open(home_of(scratch).join(SCRATCH_MARK))
+        .is_ok_and(|mark| mark.try_lock_shared().is_err())
 }
 
 /// Lets a daemon that loses its supervisor outlive [`Config::launcher`] too.
@@ -37,7 +40,7 @@ pub struct Config {
     /// For each rank, the `host:port` addresses at which it may be listening.
     pub peers: Vec<Vec<String>>,
     pub secret: [u8; 32],
-    /// This node's own scratch directory, which exists.
+    /// This node's own scratch directory, which exists. A daemon is given its home instead.
     pub scratch: PathBuf,
     /// This node's own node directory, which exists and which only its owner can enter.
     pub node_dir: PathBuf,

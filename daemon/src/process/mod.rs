@@ -5,19 +5,23 @@
 //! travels over the lifeline, so it is in no file, command line or environment.
 
 mod devices;
+mod home;
 mod lifeline;
 mod reclaim;
 mod server;
 mod supervisor;
 
-pub use devices::{further_devices, link_devices};
+pub(crate) use devices::all_devices;
+pub use devices::{
+    first_device, further_devices, has_records, home_among, home_of, link_back, link_devices,
+};
 pub use lifeline::{Config, FuseMount, is_served, release};
 pub use reclaim::reclaimable_bytes;
 pub use server::serve;
 pub use supervisor::{Change, Supervisor};
 
-/// The version of all that a daemon leaves in its scratch: the journal, the database, their records,
-/// the backing files and the saved lists. Kept results outlive a job, so a release that changes any
+/// The version of all that a daemon leaves in its scratch: the journal, the database, their records
+/// and the backing files. Kept results outlive a job, so a release that changes any
 /// of these must raise it.
 pub const SCRATCH_VERSION: u32 = 2;
 

@@ -26,7 +26,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::devices::further_devices;
+use super::devices::all_devices;
+use super::home;
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, RELEASED_MARK, SCRATCH_MARK};
 use super::reclaim::KeptResults;
 use crate::activity::Recorder;
@@ -116,7 +117,7 @@ async fn run(config: &Config, listener: TcpListener, mut lifeline: UnixStream) -
     tokio::select! {
         () = await_dismissal(config, orders) => {}
         () = control.told_to_stop() => {}
-        () = pulse(config, pulses) => bail!("{} is gone", config.scratch.display()),
+        () = pulse(config, &node, pulses) => bail!("{} is gone", config.scratch.display()),
     }
     if control::unsaved_mark(&config.scratch).is_some() {
         let _ = tokio::time::timeout(COMMIT_TIMEOUT, node.vfs.writer.commit_all()).await;
@@ -167,7 +168,8 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         encrypts_lanes: config.encrypts_data,
         deadline: config.deadline,
     };
-    let dirs = [scratch.clone()].into_iter().chain(further_devices(scratch));
+    let dirs = all_devices(scratch);
+    let home = dirs.iter().position(|dir| dir == scratch).context("its devices are mixed up")?;
     let open = |dir: &Path| {
         LocalDevice::open(dir, threads.max(DISK_THREADS_MIN))
             .map(|it| Rc::new(it) as Rc<dyn Device>)
@@ -185,12 +187,14 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
         deadline: config.deadline,
         is_rescue: config.is_rescue,
         clock: LogicalClock::starting_at(now_ns() as u64),
-        devices: dirs.map(|dir| open(&dir)).collect::<io::Result<_>>()?,
+        devices: dirs.iter().map(|dir| open(dir)).collect::<io::Result<_>>()?,
+        home,
+        standby: home::choose_standby(scratch, &dirs[home + 1..]),
         transport: Rc::new(Tcp::new(listener, network)?),
         workers: ThreadPool::new("mayfly-work", threads)?,
     })?;
     let Node { router, dependencies, vfs, .. } = &node;
-    give_way_when_the_journal_fails(&node, scratch);
+    home::leave_when_it_fails(&node, scratch);
     for (index, drive) in dependencies.chunks.drives.all.iter().enumerate() {
         let bytes = config.reclaimable_bytes.get(index).copied().unwrap_or(0);
         // The wait stalls this daemon, so it must end well before peers take that for a fault.
@@ -234,18 +238,6 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     Ok(Serving { node, control, mount, without_fuse })
 }
 
-/// Such a daemon would refuse every change, and still answer for its partitions. So it ends before
-/// it has replied, if others can take them over. Otherwise it serves what can still be read.
-fn give_way_when_the_journal_fails(node: &Node, scratch: &Path) {
-    let (rpc, scratch) = (node.dependencies.rpc.clone(), scratch.to_owned());
-    node.dependencies.metadata.on_failure(move |error| {
-        if rpc.roster().has_failover() && rpc.map().can_spare(rpc.rank()) {
-            tracing::error!("the journal in {} is failing: {error}", scratch.display());
-            std::process::exit(1);
-        }
-    });
-}
-
 /// Starts a thread that keeps clients and the supervisor waiting while the disk holds this one up.
 fn vouch_while_held_up(config: &Config, node: &Node, mut lifeline: UnixStream) -> io::Result<()> {
     let (shared, interval) =
@@ -263,9 +255,14 @@ fn vouch_while_held_up(config: &Config, node: &Node, mut lifeline: UnixStream) -
 }
 
 /// The deciding thread's one timer while it is idle. Returns once the scratch is lost.
-async fn pulse(config: &Config, mut lifeline: impl AsyncWrite + Unpin) {
+async fn pulse(config: &Config, node: &Node, mut lifeline: impl AsyncWrite + Unpin) {
     let mark = config.scratch.join(SCRATCH_MARK);
-    while !matches!(mark.try_exists(), Ok(false)) {
+    loop {
+        match File::open(&mark) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return,
+            Err(_) => node.dependencies.metadata.probe(),
+            Ok(_) => home::check(node, &config.scratch),
+        }
         if config.fuse.is_some() {
             // If the supervisor is gone, reading the lifeline tells.
             let _ = lifeline.write_u8(b'.').await;

@@ -9,6 +9,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use mayfly_base::process_table;
 
+use super::devices::{first_device, further_devices, home_among, link_back};
 use super::lifeline::{Config, Greeting, PULSE_INTERVAL, SCRATCH_MARK};
 use crate::fuse::Standby;
 
@@ -52,14 +54,23 @@ struct State {
 impl Supervisor {
     /// Starts a daemon. `command` makes a process that calls [`serve`](super::serve).
     pub fn start(
-        config: Config,
+        mut config: Config,
         listener: TcpListener,
         command: fn() -> Command,
         report: impl Fn(Change) + Send + 'static,
     ) -> io::Result<Supervisor> {
+        let further = further_devices(&config.scratch);
+        for dir in &further {
+            _ = fs::write(dir.join(SCRATCH_MARK), []);
+            // A scratch is renamed when it is kept.
+            if first_device(&config.scratch).is_none() {
+                _ = link_back(dir, &config.scratch);
+            }
+        }
+        config.scratch = home_among(&config.scratch, &further);
         fs::write(config.scratch.join(SCRATCH_MARK), [])?;
         let state = Arc::<Mutex<State>>::default();
-        let watch = Watch { config, listener, command, state: state.clone() };
+        let mut watch = Watch { config, further, listener, command, state: state.clone() };
         let thread = thread::Builder::new().spawn(move || {
             let end = watch.keep_running(&report);
             if let Some(fuse) = &watch.config.fuse {
@@ -105,13 +116,15 @@ fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
 
 struct Watch {
     config: Config,
+    /// The links to them may be lost with the home.
+    further: Vec<PathBuf>,
     listener: TcpListener,
     command: fn() -> Command,
     state: Arc<Mutex<State>>,
 }
 
 impl Watch {
-    fn keep_running(&self, report: &impl Fn(Change)) -> Result<Change> {
+    fn keep_running(&mut self, report: &impl Fn(Change)) -> Result<Change> {
         let mut has_served = false;
         let mut failed_starts = 0;
         loop {
@@ -144,6 +157,7 @@ impl Watch {
                 bail!(reason);
             }
             thread::sleep(RESTART_PAUSE);
+            self.config.scratch = home_among(&self.config.scratch, &self.further);
             if !self.config.scratch.join(SCRATCH_MARK).exists() {
                 bail!("{reason}, and its scratch {} is gone", self.config.scratch.display());
             }

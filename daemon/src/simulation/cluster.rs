@@ -256,6 +256,8 @@ impl Cluster {
             // A simulation must not depend on when it runs.
             clock: LogicalClock::starting_at(0),
             devices: self.disks[rank.index()].mount(&scratch, self.setup.devices),
+            home: 0,
+            standby: None,
             transport: self.network.listen(rank),
         }
     }

@@ -1,30 +1,29 @@
-//! Short lists that must outlive a restart of the daemon, each in one file of its scratch.
+//! Short lists that must outlive a restart of the daemon, each in one record.
 
-use std::io;
-use std::path::Path;
+use mayfly_base::{Result, Wire};
+use mayfly_storage::metadata::{Batch, MetadataStore, Record, Table};
+use rkyv::{Archive, Deserialize, Serialize};
 
-use mayfly_base::{Error, Result, Wire};
+#[derive(Clone, Copy)]
+pub(crate) enum List {
+    Datasets,
+    Drains,
+}
 
-const HEADER: &[u8] = b"mayfly list 1\n";
+#[derive(Archive, Serialize, Deserialize)]
+struct Saved(Vec<u8>);
 
-pub(crate) fn load<T>(scratch: &Path, name: &str) -> Result<Vec<T>>
+impl Record for Saved {
+    const TABLE: Table = Table::List;
+}
+
+pub(crate) fn load<T>(metadata: &MetadataStore, list: List) -> Result<Vec<T>>
 where
     Vec<T>: Wire,
 {
-    let path = scratch.join(name);
-    match std::fs::read(&path) {
-        Ok(bytes) => match bytes.strip_prefix(HEADER) {
-            Some(list) => Vec::decode(list),
-            None => Err(Error::io(format!("{} is from another version of Mayfly", path.display()))),
-        },
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(error.into()),
-    }
+    metadata.get(list as u64, 0)?.map_or(Ok(Vec::new()), |Saved(bytes)| Vec::decode(&bytes))
 }
 
-pub(crate) fn store(scratch: &Path, name: &str, list: &impl Wire) -> Result<()> {
-    let path = scratch.join(name);
-    let draft = path.with_extension("new");
-    std::fs::write(&draft, [HEADER, &list.encode()].concat())?;
-    Ok(std::fs::rename(draft, path)?)
+pub(crate) fn store(metadata: &MetadataStore, list: List, items: &impl Wire) -> Result<()> {
+    metadata.commit(Batch::default().put(list as u64, 0, &Saved(items.encode())))
 }

@@ -47,7 +47,7 @@ impl Staging {
         let Dependencies { rpc, metadata, chunks, memory_bytes, .. } = dependencies;
         let (mount, settings) = (Rc::new(Mount::new(vfs, rpc, chunks)), Rc::new(settings));
         let jobs = Jobs::serve(router, rpc, &settings, *memory_bytes);
-        let write_backs = assemble!(WriteBacks { mount, jobs, settings, memory_bytes });
+        let write_backs = assemble!(WriteBacks { mount, metadata, jobs, settings, memory_bytes });
         Exporter::serve(router, &mount, &jobs);
 
         let drains = Drains::serve(router, &write_backs, changes)?;

@@ -153,6 +153,11 @@ impl Vfs {
         &self.cache.shared
     }
 
+    /// The files that programs may have open. It may be asked in the middle of any change.
+    pub fn held_files(&self) -> Vec<Ino> {
+        self.cache.inodes.borrow().values().filter(|it| it.may_be_file()).map(|it| it.ino).collect()
+    }
+
     pub fn walk<'a>(&'a self, caller: &'a Caller, start: Ino, path: Vec<u8>) -> Walk<'a> {
         Walk::new(&self.files, caller, start, path)
     }

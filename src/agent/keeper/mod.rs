@@ -47,7 +47,7 @@ pub(crate) fn run() -> Result<()> {
     daemons.stop();
     service.await_stage_in();
 
-    let is_unsaved = resources.record.nodes.iter().any(|it| unsaved_mark(&it.scratch).is_some());
+    let is_unsaved = resources.record.nodes.iter().any(|it| unsaved_mark(&it.home()).is_some());
     if started.is_ok() && !service.released && !is_unsaved {
         let _ = startup::report(&KeeperReport::Discarded);
     }

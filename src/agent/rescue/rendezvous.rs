@@ -96,5 +96,5 @@ fn follow(instance: &Instance, leader: u16, signals: &Signals) -> Result<()> {
 }
 
 fn has_ended(instance: &Instance) -> bool {
-    !instance.local_nodes().iter().any(|node| mayfly_daemon::process::is_served(&node.scratch))
+    !instance.local_nodes().iter().any(|node| mayfly_daemon::process::is_served(&node.home()))
 }

@@ -14,9 +14,10 @@ pub(super) fn add(share: &Path) {
 }
 
 pub(crate) fn prune() {
-    let prefix = names::label_prefix() + "kept+";
+    let prefix = names::label_prefix();
     for entry in dirs::entries(storage::runtime_dir()) {
-        let is_link = entry.file_name().to_string_lossy().starts_with(&prefix);
+        let is_link = entry.file_name().to_string_lossy().starts_with(&prefix)
+            && entry.file_type().is_ok_and(|it| it.is_symlink());
         if is_link && matches!(entry.path().try_exists(), Ok(false)) {
             let _ = fs::remove_file(entry.path());
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use mayfly_daemon::control::{remove_unsaved_mark, unsaved_mark};
-use mayfly_daemon::process::is_served;
+use mayfly_daemon::process::{home_of, is_served};
 use serde::{Deserialize, Serialize};
 
 use super::description::{Description, End};
@@ -40,15 +40,16 @@ pub(crate) struct Share {
 
 impl Share {
     pub(crate) fn open(dir: &Path) -> Option<Share> {
-        let id = is_own(dir).then(|| unsaved_mark(dir)).flatten()?;
-        let (label, description) = Description::read(dir)?;
+        let is_scratch = is_own(dir) && !devices::is_dependent(dir);
+        let (id, home) = (is_scratch.then(|| unsaved_mark(dir)).flatten()?, home_of(dir));
+        let (label, description) = Description::read(&home)?;
         // Locks may not reach across a network file system.
         let is_foreign = |it: &Description| {
             it.end.is_none() && it.host != network::host_name() && storage::is_remote(dir)
         };
         let end = description.as_ref().ok().and_then(|it| it.end.as_ref());
         Some(Share {
-            last_change: end.map_or_else(|| newest_stamp(dir), |end| end.last_change),
+            last_change: end.map_or_else(|| newest_stamp(&home), |end| end.last_change),
             host: environment::this_node(),
             dir: dir.to_owned(),
             id,
@@ -83,7 +84,7 @@ impl Share {
         let end = self.end();
         if let Some(description) = self.description.as_mut().ok().filter(|it| it.end.is_none()) {
             description.end = Some(End { error, ..end });
-            let _ = description.write(&self.dir);
+            let _ = description.write(&home_of(&self.dir));
         }
     }
 
@@ -138,7 +139,7 @@ fn erase(scratch: &Path) -> Result<()> {
 pub(crate) fn settle(scratch: &Path, error: Option<String>) -> Result<()> {
     if !is_own(scratch) {
         return Ok(());
-    } else if devices::is_device(scratch) {
+    } else if devices::is_dependent(scratch) {
         return devices::remove_if_orphan(scratch);
     }
     let _ = fs::set_permissions(scratch, fs::Permissions::from_mode(0o700));
@@ -163,18 +164,17 @@ pub(crate) fn settle(scratch: &Path, error: Option<String>) -> Result<()> {
     let node = name.rsplit('+').next().unwrap_or_default();
     let id: String = share.id.chars().filter(char::is_ascii_alphanumeric).take(16).collect();
     let aside = scratch.with_file_name(format!("{}kept+{id}+{node}", names::label_prefix()));
-    if aside != scratch {
-        fs::rename(scratch, &aside)
-            .with_context(|| format!("cannot set {} aside", scratch.display()))?;
-    }
+    let aside = if devices::is_device(scratch) { scratch.to_owned() } else { aside };
+    let renamed = if aside == scratch { Ok(()) } else { fs::rename(scratch, &aside) };
     // Root keeps track of what its hooks' jobs have left.
     if !share.description().is_ok_and(|it| it.result.is_some()) {
-        links::add(&aside);
+        let dir = if renamed.is_ok() { &aside } else { scratch };
+        [dir, &home_of(dir)].into_iter().for_each(links::add);
     }
-    Ok(())
+    renamed.with_context(|| format!("cannot set {} aside", scratch.display()))
 }
 
-/// Every change goes through the journal, which lies at the top of a scratch.
+/// Every change goes through the journal, which lies at the top of the home.
 fn newest_stamp(scratch: &Path) -> SystemTime {
     let entries = dirs::entries(scratch);
     let stamps = entries.filter_map(|entry| entry.metadata().ok()?.modified().ok());

@@ -30,8 +30,6 @@ use crate::paths::split;
 use crate::saved;
 use crate::settings::Settings;
 
-const SAVED_AS: &str = "datasets";
-
 pub(crate) struct Datasets {
     mount: Rc<Mount>,
     settings: Rc<Settings>,
@@ -68,7 +66,7 @@ impl Datasets {
         router.add(&this, async |this, call, _| this.read_stub(call).await);
         router.add(&this, async |this, spec, _| this.attach_here(spec).await);
         mount.vfs.set_dataset_source(Rc::<Datasets>::downgrade(&this));
-        for spec in saved::load(&settings.scratch, SAVED_AS)? {
+        for spec in saved::load(metadata, saved::List::Datasets)? {
             this.add(spec, None);
         }
         Ok(this)
@@ -172,7 +170,7 @@ impl Datasets {
         if self.catalog.dataset(spec.id).is_err() {
             self.add(spec, top);
         }
-        saved::store(&self.settings.scratch, SAVED_AS, &self.specs())
+        saved::store(&self.catalog.metadata, saved::List::Datasets, &self.specs())
     }
 
     pub(crate) fn specs(&self) -> Vec<DatasetSpec> {
@@ -184,7 +182,7 @@ impl Datasets {
         for spec in specs.into_iter().filter(|spec| self.catalog.dataset(spec.id).is_err()) {
             self.add(spec, None);
         }
-        saved::store(&self.settings.scratch, SAVED_AS, &self.specs())
+        saved::store(&self.catalog.metadata, saved::List::Datasets, &self.specs())
     }
 
     fn add(&self, spec: DatasetSpec, top: Option<Dir>) {

@@ -26,7 +26,6 @@ use crate::location::{Location, Options};
 use crate::report::{DrainStatus, Outcome, Progress, Totals, shown};
 use crate::saved;
 
-const SAVED_AS: &str = "drains";
 /// Between a change and the attempt that takes it, so that related changes come along.
 const GATHERING_TIME: Duration = Duration::from_millis(300);
 /// Nothing signals that a file has been closed.
@@ -122,7 +121,7 @@ impl Drains {
         changes: ChangeSignal,
     ) -> Result<Rc<Drains>> {
         let (known, router_ref) =
-            (saved::load(&write_backs.settings.scratch, SAVED_AS)?, Rc::downgrade(router));
+            (saved::load(&write_backs.metadata, saved::List::Drains)?, Rc::downgrade(router));
         let this = Rc::new(Drains {
             write_backs: write_backs.clone(),
             changes,
@@ -330,7 +329,7 @@ impl Drains {
             known.drained =
                 self.find(&known.route).map(|it| it.stats.published.get()).unwrap_or_default();
         }
-        saved::store(&self.write_backs.settings.scratch, SAVED_AS, &known)
+        saved::store(&self.write_backs.metadata, saved::List::Drains, &known)
     }
 
     fn lead(self: &Rc<Self>, route: Route, stopped: bool) -> Rc<Drain> {

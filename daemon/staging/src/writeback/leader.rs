@@ -7,6 +7,7 @@ use mayfly_base::clock::Stamp;
 use mayfly_base::{Error, Result};
 use mayfly_protocol::Errno;
 use mayfly_server::api::Settle;
+use mayfly_storage::metadata::MetadataStore;
 use tokio::time::{Instant, sleep};
 
 use super::attempt::{AttemptError, BufferTop, Mode, Route, Stall, Stats};
@@ -41,6 +42,7 @@ const PAUSE_AFTER_FAILURE_MAX: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub(crate) struct WriteBacks {
     pub mount: Rc<Mount>,
+    pub metadata: Rc<MetadataStore>,
     pub jobs: Rc<Jobs>,
     pub settings: Rc<Settings>,
     pub memory_bytes: u64,

@@ -1,7 +1,7 @@
 //! Drives: the node's devices, each with its own space, queue and health.
 //!
-//! A descriptor is on one backing file, so a device is chosen for each file. The first device also
-//! has the journal, and a symbolic link for each file that lies on another.
+//! A descriptor is on one backing file, so a device is chosen for each file. One device, the *home*,
+//! also has the journal, and a symbolic link for each file that lies on another.
 
 use std::cell::{Cell, OnceCell};
 use std::fs::{DirBuilder, File};
@@ -20,7 +20,7 @@ use mayfly_protocol::layout::Placeholder;
 use crate::device::{BackingFile, Device, DiskUsage, Operation, is_limit};
 use crate::metadata::MetadataStore;
 
-/// In the first device's directory: its entry `1` leads to the second device, and so on.
+/// In the home's directory: its entry `1` leads to the second device, and so on.
 pub const DEVICES_DIR: &str = "devices";
 /// On each device, by [`Place::dir`].
 pub(super) const FILE_DIRS: [&str; 2] = ["backing", "replica"];
@@ -80,7 +80,7 @@ pub struct DriveReport {
 pub struct Drive {
     device: Rc<dyn Device>,
     /// It may lie on the same disk.
-    metadata: Rc<MetadataStore>,
+    pub(super) metadata: Rc<MetadataStore>,
     /// By [`Place::dir`]. `None` for a device that was gone at the start.
     dirs: Option<[File; 2]>,
     /// Devices on one file system share their space.
@@ -236,6 +236,8 @@ pub enum Length {
 
 pub struct Drives {
     pub all: Vec<Drive>,
+    /// Those before it have been the home, and get no new files.
+    pub(super) home: usize,
     /// By [`Length`].
     turns: [Cell<usize>; 2],
 }
@@ -245,9 +247,14 @@ impl Drives {
         devices: Vec<Rc<dyn Device>>,
         metadata: &Rc<MetadataStore>,
     ) -> io::Result<Drives> {
-        let open = |(index, device)| Drive::open(device, metadata, index == 0);
+        let home = devices.iter().position(|it| it.dir() == metadata.dir()).unwrap_or(0);
+        let open = |(index, device)| Drive::open(device, metadata, index == home);
         let all = devices.into_iter().enumerate().map(open).collect::<io::Result<_>>()?;
-        Ok(Drives { all, turns: Default::default() })
+        Ok(Drives { all, home, turns: Default::default() })
+    }
+
+    pub(super) fn home(&self) -> &Drive {
+        &self.all[self.home]
     }
 
     /// Whether a read may reach a disk, and so has to be verified.
@@ -257,14 +264,16 @@ impl Drives {
 
     /// The drive for the next new file.
     pub(super) fn next(&self, length: Length) -> usize {
-        let sound = || self.all.iter().filter(|drive| drive.is_sound());
+        let sound = || self.all[self.home..].iter().filter(|drive| drive.is_sound());
         let most = sound().map(|drive| drive.seen_free_bytes.get()).max().unwrap_or(0);
         let suits = |index: &usize| {
             let drive = &self.all[*index];
-            drive.is_sound() && drive.available_bytes() >= most / IMBALANCE_MAX
+            *index >= self.home
+                && drive.is_sound()
+                && drive.available_bytes() >= most / IMBALANCE_MAX
         };
         let (first, count) = (self.turns[length as usize].get(), self.all.len());
-        (first..first + count).map(|turn| turn % count).find(suits).unwrap_or(0)
+        (first..first + count).map(|turn| turn % count).find(suits).unwrap_or(self.home)
     }
 
     pub(super) fn note_chosen(&self, length: Length, index: usize) {
@@ -273,10 +282,11 @@ impl Drives {
 
     /// On all those that new files may go to.
     pub(super) fn available_bytes(&self) -> u64 {
+        let used = &self.all[self.home..];
         let counts = |(index, drive): &(usize, &Drive)| {
             let is_same = |other: &Drive| other.file_system == drive.file_system;
-            *index == 0 || drive.is_sound() && !self.all[..*index].iter().any(is_same)
+            *index == 0 || drive.is_sound() && !used[..*index].iter().any(is_same)
         };
-        self.all.iter().enumerate().filter(counts).map(|(_, drive)| drive.available_bytes()).sum()
+        used.iter().enumerate().filter(counts).map(|(_, drive)| drive.available_bytes()).sum()
     }
 }

@@ -6,25 +6,24 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::{Error, KeyGuard, KeyedLock, Result};
+use mayfly_base::{KeyGuard, KeyedLock, Result};
 use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
-use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
+use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::Mode;
-use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
+use nix::unistd::linkat;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::client::ClientSlot;
-use super::drives::{DEVICES_DIR, Drive, Drives, FILE_DIRS, Length, Place};
+use super::drives::{Drive, Drives, FILE_DIRS, Length, Place};
+use super::links::Links;
 use super::twin::{Twin, Twins};
 use crate::blocks;
 use crate::device::{BackingFile, Operation};
@@ -34,8 +33,7 @@ pub type FileLock = KeyGuard<(Place, Ino)>;
 pub struct BackingFiles {
     drives: Rc<Drives>,
     path: PathBuf,
-    /// Those of the first drive, by [`Place::dir`].
-    dirs: [File; 2],
+    links: Links,
     open: RefCell<OpenFiles>,
     open_max: usize,
     pub(super) twins: Twins,
@@ -60,16 +58,14 @@ impl BackingFiles {
         open_max: usize,
         client: &ClientSlot,
     ) -> Result<BackingFiles> {
-        let first = &drives.all[0];
-        let open = |place| Ok::<_, Error>(first.dir(place)?.try_clone()?);
-        let dirs = [open(Place::Backing)?, open(Place::Copy(CopyId(0)))?];
-        let (path, twins) = (first.path().join(FILE_DIRS[0]), Twins::load(first.path())?);
+        let (path, links) = (drives.home().path().join(FILE_DIRS[0]), Links::open(drives)?);
+        let twins = Twins::load(drives)?;
         let (drives, client, (open, locks, arriving, uncut)) =
             (drives.clone(), client.clone(), Default::default());
         Ok(BackingFiles {
             drives,
             path,
-            dirs,
+            links,
             open,
             open_max,
             twins,
@@ -94,7 +90,7 @@ impl BackingFiles {
         Ok(self.open_or_create(place, ino, Length::Short)?.0)
     }
 
-    /// Gives a file its device, before a client creates it on the first.
+    /// Gives a file its device, before a client creates it in the home.
     pub fn place(&self, ino: Ino, length: Length) -> Result<()> {
         self.place_on(Place::Backing, ino, length)
     }
@@ -118,38 +114,16 @@ impl BackingFiles {
         match self.drives.all.len() {
             1 => 0,
             _ => open()
-                .or_else(|| self.locate(place, &place.name(ino)))
+                .or_else(|| self.links.locate(place, &place.name(ino)))
                 .unwrap_or_else(|| self.drives.next(Length::Short)),
         }
-    }
-
-    /// The drive on which a name lies. `None` if it has none yet.
-    fn locate(&self, place: Place, name: &[u8]) -> Option<usize> {
-        if self.drives.all.len() == 1 {
-            return Some(0);
-        }
-        match readlinkat(&self.dirs[place.dir()], name) {
-            Ok(link) => link
-                .to_str()?
-                .split('/')
-                .nth(2)?
-                .parse()
-                .ok()
-                .filter(|it| *it < self.drives.all.len()),
-            Err(error) => (error != nix::Error::ENOENT).then_some(0),
-        }
-    }
-
-    fn link_to(&self, index: usize, place: Place, name: &[u8]) -> nix::Result<()> {
-        let dir = format!("../{DEVICES_DIR}/{index}/{}/", FILE_DIRS[place.dir()]);
-        symlinkat(&[dir.as_bytes(), name].concat()[..], &self.dirs[place.dir()], name)
     }
 
     pub(super) fn find(&self, place: Place, ino: Ino) -> Result<Option<BackingFile>> {
         if let Some((file, _)) = self.open.borrow().files.get(&(place, ino)) {
             return Ok(Some(file.clone()));
         }
-        let Some(index) = self.locate(place, &place.name(ino)) else {
+        let Some(index) = self.links.locate(place, &place.name(ino)) else {
             return Ok(None);
         };
         match self.open_at(index, place, ino, OFlag::empty()) {
@@ -172,19 +146,19 @@ impl BackingFiles {
             Ok(file) => Ok((file, &drives.all[index])),
             Err(error) => Err(drives.all[index].blame(error.into())),
         };
-        if let Some(index) = self.locate(place, &name) {
+        if let Some(index) = self.links.locate(place, &name) {
             return create(index);
         }
         let index = drives.next(length);
         drives.note_chosen(length, index);
         // The link comes first and goes last, so that no file is ever without one.
-        if index > 0 && self.link_to(index, place, &name).is_ok() {
+        if index != drives.home && self.links.link(index, place, &name).is_ok() {
             match create(index) {
                 Ok(created) => return Ok(created),
-                Err(_) => self.unlink(place, &name),
+                Err(_) => self.links.unlink(place, &name),
             }
         }
-        create(0)
+        create(drives.home)
     }
 
     fn open_at(
@@ -221,7 +195,7 @@ impl BackingFiles {
     }
 
     pub(super) fn remove(&self, place: Place, ino: Ino) {
-        self.unlink(place, &place.name(ino));
+        self.links.unlink(place, &place.name(ino));
         self.open.borrow_mut().files.remove(&(place, ino));
         self.uncut.borrow_mut().remove(&(place, ino));
     }
@@ -231,25 +205,11 @@ impl BackingFiles {
         self.uncut.borrow().contains(&(Place::Backing, ino))
     }
 
-    fn unlink(&self, place: Place, name: &[u8]) {
-        let other = self.locate(place, name).filter(|index| *index > 0);
-        let other = other.and_then(|index| self.drives.all[index].dir(place).ok());
-        for dir in other.into_iter().chain([&self.dirs[place.dir()]]) {
-            _ = unlinkat(dir, name, UnlinkatFlags::NoRemoveDir);
-        }
-    }
-
-    fn own_dir(&self) -> &File {
-        &self.dirs[Place::Backing.dir()]
-    }
-
     /// Gives a backing file that will never change its second name, as a [`Placeholder::WholeFile`].
     pub(super) fn link_whole(&self, ino: Ino) -> Result<()> {
         let (file, whole) = (Placeholder::BackingFile.name(ino), Placeholder::WholeFile.name(ino));
         let index = self.drive_for(Place::Backing, ino);
-        if index > 0 {
-            self.link_to(index, Place::Backing, &whole)?;
-        }
+        self.links.link(index, Place::Backing, &whole)?;
         let dir = self.drives.all[index].dir(Place::Backing)?;
         Ok(linkat(dir, &file[..], dir, &whole[..], AtFlags::empty())?)
     }
@@ -258,10 +218,8 @@ impl BackingFiles {
     pub fn remove_placeholder(&self, placeholder: Placeholder, ino: Ino) {
         let name = placeholder.name(ino);
         match placeholder {
-            Placeholder::Directory => {
-                _ = unlinkat(self.own_dir(), &name[..], UnlinkatFlags::RemoveDir)
-            }
-            _ => self.unlink(Place::Backing, &name),
+            Placeholder::Directory => self.links.remove_directory(&name),
+            _ => self.links.unlink(Place::Backing, &name),
         }
     }
 
@@ -272,27 +230,31 @@ impl BackingFiles {
         {
             return mayfly_base::io::is_locked(open.as_file(), byte);
         }
-        let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
-        match openat(self.own_dir(), &placeholder.name(ino)[..], flags, Mode::empty()) {
-            Ok(file) => mayfly_base::io::is_locked(&file.into(), byte),
-            Err(error) => error != nix::Error::ENOENT,
-        }
+        self.links.is_locked(&placeholder.name(ino), byte)
     }
 
-    /// Every placeholder in the directory.
+    /// Before the home moves: lets programs find the backing files that they are using in the next.
+    pub fn link_from(&self, next_home: &Path, in_use: Vec<Ino>) -> Result<()> {
+        let mut names = in_use.into_iter().map(|ino| Place::Backing.name(ino));
+        names.try_for_each(|name| self.links.link_from(next_home, &name))
+    }
+
+    /// Every placeholder.
     pub fn list(&self) -> io::Result<impl Iterator<Item = (Placeholder, Ino)>> {
-        Ok(fs::read_dir(&self.path)?
-            .filter_map(|entry| Placeholder::parse(entry.ok()?.file_name().as_bytes())))
+        Ok(self.links.list(Place::Backing)?.filter_map(|name| Placeholder::parse(&name)))
     }
 
     /// The inodes that have a file of this copy.
     pub(super) fn list_copy(&self, id: CopyId) -> io::Result<impl Iterator<Item = Ino>> {
-        let (dir, suffix) =
-            (self.drives.all[0].path().join(FILE_DIRS[1]), Place::Copy(id).suffix());
-        let parse = move |entry: fs::DirEntry| {
-            Placeholder::parse(entry.file_name().as_bytes().strip_suffix(suffix.as_bytes())?)
-        };
-        Ok(fs::read_dir(dir)?.flatten().filter_map(parse).map(|(_, ino)| ino))
+        let suffix = Place::Copy(id).suffix();
+        let parse = move |name: Vec<u8>| Placeholder::parse(name.strip_suffix(suffix.as_bytes())?);
+        Ok(self.links.list(Place::Copy(id))?.filter_map(parse).map(|(_, ino)| ino))
+    }
+
+    /// A twin lies on its backing file's drive, so that neither outlasts the other.
+    pub(super) fn make_twin(&self, ino: Ino) -> Result<Rc<Twin>> {
+        let (_, drive) = self.open_or_create(Place::Backing, ino, Length::Long)?;
+        self.twins.get_or_create(drive, ino)
     }
 
     pub fn twin(&self, ino: Ino) -> Option<Rc<Twin>> {

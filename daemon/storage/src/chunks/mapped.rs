@@ -45,7 +45,7 @@ impl MappedFiles {
         if !self.allocator.make_space((Place::Backing, ino), data.end - data.start) {
             return Err(self.allocator.space.full("has no room for a copy of the mapping"));
         }
-        self.files.twins.get_or_create(ino)?.cover(&file, range.start..data.end, &data)?;
+        self.files.make_twin(ino)?.cover(&file, range.start..data.end, &data)?;
         self.recount_twin(ino).map(|()| data.end)
     }
 

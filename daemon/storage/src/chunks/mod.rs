@@ -12,6 +12,7 @@ mod dataset;
 mod drives;
 mod extent;
 mod files;
+mod links;
 mod mapped;
 mod native;
 mod run;

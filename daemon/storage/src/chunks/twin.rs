@@ -16,24 +16,27 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::Result;
-use mayfly_protocol::Ino;
+use mayfly_base::{Result, ensure};
 use mayfly_protocol::layout::Placeholder;
+use mayfly_protocol::{Errno, Ino};
 use rustc_hash::FxHashMap;
 
+use super::drives::{Drive, Drives};
 use super::extent::Patch;
 use crate::blocks::{Ranges, changed_runs, place};
 use crate::device::{BackingFile, Operation};
 
+const DIR: &str = "twins";
 const RANGES_EXTENSION: &str = "ranges";
 const FLIGHT_EXTENSION: &str = "flight";
 
+#[derive(Default)]
 pub(super) struct Twins {
-    dir: PathBuf,
     by_inode: RefCell<FxHashMap<Ino, Rc<Twin>>>,
 }
 
 pub struct Twin {
+    path: PathBuf,
     pub(super) bytes: BackingFile,
     range_log: File,
     flight_log: File,
@@ -72,19 +75,19 @@ impl InFlight {
 }
 
 impl Twins {
-    pub(super) fn load(scratch: &Path) -> Result<Twins> {
-        let twins = Twins { dir: scratch.join("twins"), by_inode: RefCell::default() };
-        fs::create_dir_all(&twins.dir)?;
-        for entry in fs::read_dir(&twins.dir)? {
-            if let Some((_, ino)) = Placeholder::parse(entry?.file_name().as_bytes()) {
-                twins.get_or_create(ino)?;
+    /// One on a drive that has failed is left out.
+    pub(super) fn load(drives: &Drives) -> Result<Twins> {
+        let twins = Twins::default();
+        for drive in &drives.all {
+            for entry in fs::read_dir(drive.path().join(DIR)).into_iter().flatten().flatten() {
+                if let Some((_, ino)) = Placeholder::parse(entry.file_name().as_bytes())
+                    && let Err(error) = twins.get_or_create(drive, ino)
+                {
+                    ensure(error.errno == Errno::EIO, error.errno)?;
+                }
             }
         }
         Ok(twins)
-    }
-
-    fn path(&self, ino: Ino) -> PathBuf {
-        self.dir.join(OsStr::from_bytes(&Placeholder::BackingFile.name(ino)))
     }
 
     pub(super) fn get(&self, ino: Ino) -> Option<Rc<Twin>> {
@@ -95,18 +98,20 @@ impl Twins {
         self.by_inode.borrow().keys().copied().collect()
     }
 
-    pub(super) fn get_or_create(&self, ino: Ino) -> Result<Rc<Twin>> {
+    pub(super) fn get_or_create(&self, drive: &Drive, ino: Ino) -> Result<Rc<Twin>> {
         if let Some(twin) = self.get(ino) {
             return Ok(twin);
         }
-        let twin = Rc::new(Twin::open(&self.path(ino))?);
+        let (dir, name) = (drive.path().join(DIR), Placeholder::BackingFile.name(ino));
+        fs::create_dir_all(&dir)?;
+        let twin = Rc::new(Twin::open(&dir.join(OsStr::from_bytes(&name)))?);
         self.by_inode.borrow_mut().insert(ino, twin.clone());
         Ok(twin)
     }
 
     /// The backing file must agree with it.
     pub(super) fn remove(&self, ino: Ino) -> Result<()> {
-        let path = self.path(ino);
+        let Some(path) = self.get(ino).map(|twin| twin.path.clone()) else { return Ok(()) };
         // Without its ranges, a twin that a kill leaves behind stands for nothing.
         fs::remove_file(path.with_extension(RANGES_EXTENSION))?;
         self.by_inode.borrow_mut().remove(&ino);
@@ -133,6 +138,7 @@ impl Twin {
         // A kill may have cut the last record short.
         flight_log.set_len(interrupted.iter().map(|write| write.record().len() as u64).sum())?;
         Ok(Twin {
+            path: path.into(),
             flight_log,
             interrupted: RefCell::new(interrupted),
             bytes,

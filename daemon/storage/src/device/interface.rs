@@ -16,7 +16,7 @@ pub struct DiskUsage {
 }
 
 /// Whether a call has met a limit, which says nothing of the device's health.
-pub(crate) fn is_limit(error: &io::Error) -> bool {
+pub fn is_limit(error: &io::Error) -> bool {
     use libc::{EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, ENOSPC, EOPNOTSUPP};
     let limits = [ENOSPC, EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, EOPNOTSUPP];
     error.raw_os_error().is_some_and(|errno| limits.contains(&errno))

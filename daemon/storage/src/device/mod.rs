@@ -6,6 +6,5 @@ mod interface;
 mod local;
 
 pub use file::{BackingFile, Operation};
-pub(crate) use interface::is_limit;
-pub use interface::{Device, DiskUsage};
+pub use interface::{Device, DiskUsage, is_limit};
 pub use local::LocalDevice;

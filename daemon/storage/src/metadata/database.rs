@@ -16,6 +16,7 @@ use super::record::{Key, Overlay};
 type RawKey = &'static [u8; Key::BYTES];
 type RawValue = &'static [u8];
 
+pub(super) const FILE: &str = "records.redb";
 /// Its name ends in the version of the records.
 const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records 2");
 
@@ -45,7 +46,7 @@ fn failure(error: impl Into<redb::Error>) -> Error {
 impl Database {
     pub(super) fn open(dir: &Path, cache_bytes: usize) -> Result<Database> {
         let mut database = Database {
-            path: dir.join("records.redb"),
+            path: dir.join(FILE),
             cache_bytes,
             snapshot: None,
             database: None,
@@ -83,15 +84,7 @@ impl Database {
     /// Begins to commit `overlay` durably.
     pub(super) fn checkpoint(&mut self, overlay: Arc<Overlay>) -> Result<Checkpoint> {
         if !self.path.exists() {
-            // A kill while redb lays out the file must not leave half a database in its place.
-            let unfinished = self.path.with_extension("new");
-            _ = std::fs::remove_file(&unfinished);
-            let database = redb::Builder::new()
-                .set_cache_size(self.cache_bytes)
-                .create(&unfinished)
-                .map_err(failure)?;
-            std::fs::rename(unfinished, &self.path)?;
-            self.database = Some(Arc::new(database));
+            self.database = Some(Arc::new(open_or_create(&self.path, self.cache_bytes)?));
         }
         if self.database.is_none() {
             self.catch_up(true)?;
@@ -101,7 +94,7 @@ impl Database {
         let checkpoint = Checkpoint::default();
         let result = checkpoint.clone();
         self.in_background(move || {
-            let written = write(&database, &overlay).map_err(failure);
+            let written = write(&database, &overlay);
             // After a failure it is opened again.
             drop(database);
             _ = result.set(written);
@@ -126,8 +119,7 @@ impl Database {
     pub(super) fn catch_up(&mut self, reopen: bool) -> Result<()> {
         if reopen && self.path.exists() {
             (self.snapshot, self.database, self.lost) = (None, None, true);
-            let database = redb::Builder::new().set_cache_size(self.cache_bytes).open(&self.path);
-            self.database = Some(Arc::new(database.map_err(failure)?));
+            self.database = Some(Arc::new(open_or_create(&self.path, self.cache_bytes)?));
         }
         if let Some(database) = &self.database {
             self.snapshot = match database.begin_read().map_err(failure)?.open_table(RECORDS) {
@@ -147,15 +139,30 @@ impl Database {
     }
 }
 
-fn write(database: &redb::Database, overlay: &Overlay) -> Result<(), redb::Error> {
-    let transaction = database.begin_write()?;
-    let mut records = transaction.open_table(RECORDS)?;
+pub(super) fn open_or_create(path: &Path, cache_bytes: usize) -> Result<redb::Database> {
+    let mut builder = redb::Builder::new();
+    builder.set_cache_size(cache_bytes);
+    if path.try_exists()? {
+        return builder.open(path).map_err(failure);
+    }
+    // A kill while redb lays out the file must not leave half a database in its place.
+    let unfinished = path.with_extension("new");
+    _ = std::fs::remove_file(&unfinished);
+    let database = builder.create(&unfinished).map_err(failure)?;
+    std::fs::rename(unfinished, path)?;
+    Ok(database)
+}
+
+pub(super) fn write(database: &redb::Database, overlay: &Overlay) -> Result<()> {
+    let transaction = database.begin_write().map_err(failure)?;
+    let mut records = transaction.open_table(RECORDS).map_err(failure)?;
     for (key, value) in overlay {
-        match value {
-            Some(value) => records.insert(&key.to_bytes(), &**value)?,
-            None => records.remove(&key.to_bytes())?,
+        let old = match value {
+            Some(value) => records.insert(&key.to_bytes(), &**value),
+            None => records.remove(&key.to_bytes()),
         };
+        old.map_err(failure)?;
     }
     drop(records);
-    Ok(transaction.commit()?)
+    transaction.commit().map_err(failure)
 }

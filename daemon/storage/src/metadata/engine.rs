@@ -16,7 +16,7 @@ use super::database::{Checkpoint, Database};
 use super::dentries::Dentries;
 use super::journal::{self, Journal};
 use super::record::{Change, Key, Overlay};
-use crate::device::is_limit;
+use super::standby::Standby;
 
 /// redb's cache gets one part in this many of the daemon's memory. The page cache is behind it.
 const CACHE_SHARE: u64 = 6;
@@ -31,12 +31,13 @@ type FailureObserver = Box<dyn Fn(&io::Error)>;
 
 pub(super) struct Engine {
     pub(super) dentries: Dentries,
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     journal_bytes_max: u64,
     pub(super) journal: RefCell<Journal>,
     overlay: RefCell<Overlay>,
     frozen: RefCell<Option<Frozen>>,
     database: RefCell<Database>,
+    pub(super) standby: RefCell<Option<Standby>>,
     /// Records that the next batch deletes.
     spent: RefCell<Vec<Key>>,
     /// A bit for each table that may have records. Many stay empty, and are asked all the time.
@@ -45,7 +46,11 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn open(dir: &Path, memory_bytes: u64) -> Result<Engine> {
+    pub(super) fn open(dir: &Path, standby: Option<&Path>, memory_bytes: u64) -> Result<Engine> {
+        let standby = standby.and_then(|it| {
+            let warn = |error: &Error| tracing::warn!("no standby in {}: {error}", it.display());
+            Standby::begin(dir, it).inspect_err(warn).ok()
+        });
         let database = Database::open(dir, (memory_bytes / CACHE_SHARE) as usize)?;
         let (journal, changes) = Journal::open(dir)?;
         let store = Engine {
@@ -57,6 +62,7 @@ impl Engine {
             frozen: RefCell::default(),
             used_tables: Cell::new(if database.exists() { u64::MAX } else { 0 }),
             database: RefCell::new(database),
+            standby: RefCell::new(standby),
             spent: RefCell::default(),
             on_failure: OnceCell::new(),
         };
@@ -77,10 +83,11 @@ impl Engine {
     }
 
     pub(super) fn check_space(&self) -> Result<()> {
-        match self.journal.borrow_mut().keep_reserve() {
-            true => Ok(()),
-            false => Err(Error::new(mayfly_protocol::Errno::ENOSPC, "scratch is full")),
+        if self.journal.borrow_mut().keep_reserve() {
+            return Ok(());
         }
+        self.report(&io::Error::from_raw_os_error(libc::ENOSPC));
+        Err(Error::new(mayfly_protocol::Errno::ENOSPC, "scratch is full"))
     }
 
     pub(super) fn delete_soon(&self, key: Key) {
@@ -102,12 +109,19 @@ impl Engine {
 
     fn append(&self, changes: &[Change]) -> io::Result<()> {
         let appended = self.journal.borrow_mut().append(changes);
-        if let (Err(error), Some(on_failure)) = (&appended, self.on_failure.get())
-            && !is_limit(error)
-        {
-            on_failure(error);
-        }
-        appended
+        appended.inspect_err(|error| self.report(error))
+    }
+
+    pub(super) fn report(&self, error: &io::Error) {
+        self.on_failure.get().inspect(|on_failure| on_failure(error));
+    }
+
+    pub(super) fn hand_over(&self) -> Result<()> {
+        let standby = self.standby.take().ok_or_else(|| Error::io("there is no standby"))?;
+        standby.take_over(self.overlay.borrow().clone())?;
+        // On a disk that is only full, these must not pass for current if the standby is lost.
+        _ = journal::delete_before(&self.dir, u64::MAX);
+        Ok(())
     }
 
     pub(super) fn probe(&self) {
@@ -213,6 +227,9 @@ impl Engine {
     fn freeze(&self) -> Result<()> {
         self.journal.borrow_mut().begin_next()?;
         let overlay = Arc::new(self.overlay.take());
+        if let Some(lost) = self.standby.borrow_mut().take_if(|it| !it.follow(&overlay)) {
+            tracing::warn!("the standby in {} has failed or fallen behind", lost.dir().display());
+        }
         let checkpoint = self.database.borrow_mut().checkpoint(overlay.clone()).ok();
         *self.frozen.borrow_mut() = Some(Frozen { overlay, checkpoint });
         Ok(())

@@ -40,6 +40,7 @@ pub enum Table {
     Votes,
     Outwaited,
     Ledger,
+    List,
 }
 
 impl Table {

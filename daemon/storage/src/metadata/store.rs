@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mayfly_base::{Error, Result, Wire};
@@ -28,7 +28,26 @@ pub struct MetadataStore {
 impl MetadataStore {
     /// Opens or creates the store in `dir`, keeping to about `memory_bytes`, and gives the node's records.
     pub fn open(dir: &Path, memory_bytes: u64) -> Result<MetadataStore> {
-        Ok(MetadataStore::over(Rc::new(Engine::open(dir, memory_bytes)?), NODE))
+        MetadataStore::with_standby(dir, None, memory_bytes)
+    }
+
+    /// As [`MetadataStore::open`], and keeps ready to move to a directory on another drive.
+    pub fn with_standby(dir: &Path, standby: Option<&Path>, memory_bytes: u64) -> Result<Self> {
+        Ok(MetadataStore::over(Rc::new(Engine::open(dir, standby, memory_bytes)?), NODE))
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.engine.dir
+    }
+
+    /// Where the records could move now.
+    pub fn standby(&self) -> Option<PathBuf> {
+        self.engine.standby.borrow().as_ref().map(|standby| standby.dir().into())
+    }
+
+    /// Moves them, and waits for that. The store must not be used afterwards, but opened there.
+    pub fn hand_over(&self) -> Result<()> {
+        self.engine.hand_over()
     }
 
     fn over(engine: Rc<Engine>, section: Section) -> MetadataStore {
@@ -86,13 +105,18 @@ impl MetadataStore {
         self.engine.visit_keys(keys, |key, bytes| visit(key.within(0), bytes))
     }
 
-    /// Has `observer` told when the journal's disk fails, before any caller gets an error.
+    /// Has `observer` told when the journal's disk fails or fills up, before any caller gets an error.
     pub fn on_failure(&self, observer: impl Fn(&std::io::Error) + 'static) {
         _ = self.engine.on_failure.set(Box::new(observer));
     }
 
+    /// Tells that observer of what something else has met on the same disk.
+    pub fn report(&self, error: &std::io::Error) {
+        self.engine.report(error);
+    }
+
     /// After an error of a disk: finds out whether the journal has failed too.
-    pub(crate) fn probe(&self) {
+    pub fn probe(&self) {
         self.engine.probe();
     }
 

@@ -83,7 +83,13 @@ impl Holds {
             writes.note_lost(flushed.failed.map(|loss| loss.start..ANYWHERE.end));
         }
         for (key, pins) in cache.metadata.all::<SavedPins>()? {
-            self.entry(Ino(key.major)).state_mut().pins = Some(Box::new(pins.resume()));
+            let file = self.entry(Ino(key.major));
+            file.state_mut().pins = Some(Box::new(pins.resume()));
+            // Its drive has failed, with whatever a mapping has stored.
+            if let Err(error) = chunks.files.open(file.ino) {
+                file.state_mut().writes.error = Some(error);
+                file.state_mut().writes.note_lost([ANYWHERE]);
+            }
         }
         for ino in chunks.mapped.twinned() {
             self.entry(ino).state_mut().pins.get_or_insert_default();

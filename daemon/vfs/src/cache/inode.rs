@@ -4,7 +4,7 @@ use std::cell::{Ref, RefCell, RefMut};
 use std::ops::Range;
 
 use mayfly_base::{Error, Result};
-use mayfly_protocol::{Attr, Ino};
+use mayfly_protocol::{Attr, Ino, Kind};
 use mayfly_server::api::{Inode, Name};
 use mayfly_storage::blocks::BlockSet;
 use tokio::sync::{Mutex, Notify, RwLock};
@@ -155,6 +155,10 @@ impl CachedInode {
 
     pub(crate) fn attr(&self) -> Attr {
         self.state().attr()
+    }
+
+    pub(crate) fn may_be_file(&self) -> bool {
+        self.state.try_borrow().ok().is_none_or(|state| state.inode.attr.kind() == Kind::File)
     }
 
     pub(crate) fn is_pinned(&self) -> bool {
