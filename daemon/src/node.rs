@@ -69,8 +69,8 @@ impl Node {
     /// Starts a daemon on this thread, or resumes the one that was killed here. It serves nothing
     /// until the caller awaits, so that may still add handlers.
     pub(crate) fn start(settings: Settings) -> Result<Node> {
-        let (scratch, is_rescue) =
-            (settings.devices[settings.home].dir().to_owned(), settings.is_rescue);
+        let (home, is_rescue) = (settings.devices[settings.home].clone(), settings.is_rescue);
+        let scratch = home.dir().to_owned();
         let shared = open_shared_cache(&settings.node_dir)
             .with_context(|| format!("cannot use {}", settings.node_dir.display()))?;
         ensure!(
@@ -82,6 +82,7 @@ impl Node {
         let node = Node::load(settings, &shared)
             .with_context(|| format!("cannot use {}", scratch.display()))?;
         let Dependencies { rpc, metadata, chunks, .. } = &node.dependencies;
+        metadata.write_behind(home);
         shared.set_backing_dir(chunks.files.path().as_os_str().as_bytes());
         if chunks.drives.all.len() > 1 && shared.version.load(SeqCst) == 0 {
             for (name, drive) in shared.device_names.iter().zip(&chunks.drives.all) {
@@ -147,6 +148,7 @@ impl Node {
             buffers,
             transport,
             workers,
+            journal: metadata.journal().clone(),
         };
         let rpc = Rpc::new(config, load_known(&metadata, map, is_rescue)?, &router);
         let (ops, membership) =

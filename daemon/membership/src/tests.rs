@@ -38,6 +38,7 @@ fn with_nodes(count: u16, test: impl AsyncFnOnce(&[Node])) {
                 rank: Rank(rank),
                 store_id: rank.into(),
                 incarnation: 1,
+                journal: Rc::default(),
                 deadline: DEADLINE,
                 memory_bytes: 64 << 20,
                 clock: LogicalClock::starting_at(0),

@@ -17,7 +17,7 @@ pub enum Effect {
     Urgent,
     /// If a partition's primary is down, its replica answers.
     Reads,
-    /// The reply waits until the replica has the change. It fails if its node is expelled meanwhile.
+    /// The reply waits until the journal and the replica have the change. It fails if its node is expelled meanwhile.
     Changes,
 }
 

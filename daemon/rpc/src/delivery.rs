@@ -154,7 +154,7 @@ impl Delivery {
     }
 
     async fn answer_here(&self, request: Frame, expiry: &Expiry) -> Result<Frame> {
-        let envelope = Envelope::local(self.local.config.rank, expiry.clone());
+        let envelope = Envelope::local(&self.local.config, expiry.clone());
         let reply = self.router()?.answer(request, envelope, true);
         Ok(task::finish(reply.ok_or_else(|| Error::io("nothing serves such a call"))?).await)
     }

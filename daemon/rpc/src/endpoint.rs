@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mayfly_base::clock::LogicalClock;
 use mayfly_base::shared_memory::StreamPool;
-use mayfly_base::{Counter, Error, Result, ThreadPool};
+use mayfly_base::{Counter, Error, JournalProgress, Result, ThreadPool};
 use mayfly_protocol::Rank;
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
@@ -32,6 +32,8 @@ pub struct Config {
     pub transport: Rc<dyn Transport>,
     /// The threads that copy and sum bytes.
     pub workers: ThreadPool,
+    /// Replies wait for it.
+    pub journal: Rc<JournalProgress>,
 }
 
 /// What has crossed the network since the daemon started.

@@ -214,7 +214,12 @@ impl Listener {
         // Whoever has made a request before either node's tenure has given it up.
         let is_current = request.epoch >= map.tenure(from).since.max(roster.tenure().since);
         let is_from_member = !roster.has_failover() || roster.admits(from, store_id) && is_current;
-        let envelope = Envelope { from, expiry, arrival: Some(local.clone()) };
+        let envelope = Envelope {
+            from,
+            expiry,
+            arrival: Some(local.clone()),
+            journal: local.config.journal.clone(),
+        };
         let Some(reply) = self.router.answer(request, envelope, is_from_member) else {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "a request is not valid"));
         };

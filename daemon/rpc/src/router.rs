@@ -8,13 +8,13 @@ use std::rc::Rc;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use mayfly_base::{Error, Result};
+use mayfly_base::{Error, JournalProgress, Result};
 use mayfly_protocol::{Partition, Rank};
 use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
 use crate::call::{Call, Effect, Ping, decode_request, encode_reply, number};
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Config, Endpoint};
 use crate::expiry::Expiry;
 use crate::frame::Frame;
 use crate::target::Target;
@@ -50,12 +50,13 @@ pub(crate) struct Envelope {
     pub(crate) expiry: Expiry,
     /// Where a peer's call has arrived.
     pub(crate) arrival: Option<Rc<Endpoint>>,
+    pub(crate) journal: Rc<JournalProgress>,
 }
 
 impl Envelope {
     /// For a call of this daemon's own.
-    pub(crate) fn local(from: Rank, expiry: Expiry) -> Envelope {
-        Envelope { from, expiry, arrival: None }
+    pub(crate) fn local(config: &Config, expiry: Expiry) -> Envelope {
+        Envelope { from: config.rank, expiry, arrival: None, journal: config.journal.clone() }
     }
 }
 
@@ -94,7 +95,7 @@ impl Router {
         serve: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
     ) {
         let context = (part.clone(), self.gate.clone(), serve);
-        let handler = move |mut call: C, Envelope { from, expiry, arrival }| -> Reply<C> {
+        let handler = move |mut call: C, Envelope { from, expiry, arrival, journal }| -> Reply<C> {
             let (part, gate, serve) = context.clone();
             Box::pin(async move {
                 if C::EFFECT != Effect::Urgent && !gate.opened.initialized() {
@@ -108,7 +109,11 @@ impl Router {
                 if let Some(field) = call.expiry() {
                     *field = expiry;
                 }
-                let reply = serve(&part, call, from).await;
+                // What can still be read is served after the journal has failed.
+                let (mut reply, _) = journal.cover(serve(&part, call, from)).await;
+                if C::EFFECT == Effect::Changes && reply.is_ok() {
+                    reply = journal.catch_up().await.and(reply);
+                }
                 gate.check().and(reply)
             })
         };
@@ -153,7 +158,10 @@ impl Router {
     pub fn count_decodings(&self, message: &[u8]) -> usize {
         let request = Frame { message: message.to_vec().into(), ..Frame::default() };
         let decodes = |route: &&Rc<dyn AnyRoute>| {
-            route.answer(request.clone(), Envelope::local(Rank(0), Expiry::default())).is_some()
+            let (expiry, arrival, journal) = Default::default();
+            route
+                .answer(request.clone(), Envelope { from: Rank(0), expiry, arrival, journal })
+                .is_some()
         };
         let below: usize =
             self.copies.borrow().values().map(|it| it.count_decodings(message)).sum();

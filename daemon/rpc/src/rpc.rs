@@ -31,7 +31,7 @@ pub trait Origin {
     /// Fails once it is the primary no more.
     fn check(&self) -> Result<()>;
 
-    /// Returns once its followers have its records, so that a successor knows of what it does next.
+    /// Returns once its journal and its followers have its records, so that a successor knows of what it does next.
     fn secure(self: Rc<Self>) -> LocalBoxFuture<'static, Result<()>>;
 }
 
@@ -321,11 +321,11 @@ impl Rpc {
     ) -> Result<C::Reply> {
         let terms = Terms { target, is_for_outsiders: C::FOR_OUTSIDERS, until: expiry.at };
         if let Some(origin) = &self.origin {
-            if C::EFFECT == Effect::Changes
-                && self.roster().has_failover()
-                && target != origin.partition().into()
-            {
-                origin.clone().secure().await?;
+            if C::EFFECT == Effect::Changes && target != origin.partition().into() {
+                match self.roster().has_failover() {
+                    true => origin.clone().secure().await?,
+                    false => self.local.config.journal.catch_up().await?,
+                }
             }
             origin.check()?;
         }
@@ -334,8 +334,11 @@ impl Rpc {
                 self.deliver(encode_request(call), (terms, C::EFFECT), &expiry).await?,
             );
         }
-        let reply =
-            self.delivery.router()?.serve(target, call, Envelope::local(self.rank(), expiry));
+        let reply = self.delivery.router()?.serve(
+            target,
+            call,
+            Envelope::local(&self.local.config, expiry),
+        );
         let reply = match reply {
             Ok(reply) => task::finish(reply).await,
             Err(error) => Err(error),

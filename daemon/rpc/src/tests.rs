@@ -156,6 +156,7 @@ fn with_two_closed(known: fn() -> Known, test: impl AsyncFnOnce([(Rc<Rpc>, Rc<Ro
                 rank: Rank(rank),
                 store_id: rank.into(),
                 incarnation: 1,
+                journal: Rc::default(),
                 deadline: DEADLINE,
                 memory_bytes: 1 << 20,
                 clock: LogicalClock::starting_at(0),

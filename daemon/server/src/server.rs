@@ -227,6 +227,8 @@ impl Server {
             (self.recovery.clone(), self.common.rpc.former_primary_expires(former));
         spawn_local(async move {
             recovery.after_promotion(&server, expired).await;
+            // A kill must not turn it into a follower again.
+            _ = server.stored.metadata.journal().catch_up().await;
             server.open(true);
         });
         Ok(())

@@ -34,6 +34,7 @@ fn with_two(test: impl AsyncFnOnce(&[Dependencies])) {
                 rank,
                 store_id: 1,
                 incarnation: 1,
+                journal: Rc::default(),
                 deadline,
                 memory_bytes,
                 clock,

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures::future::LocalBoxFuture;
 use mayfly_storage::chunks::DEVICES_DIR;
-use mayfly_storage::device::{BackingFile, Device, DiskUsage, LocalDevice, Operation};
+use mayfly_storage::device::{BackingFile, Chore, Device, DiskUsage, LocalDevice, Operation};
 use tokio::time::{Instant, sleep, sleep_until};
 
 /// How a node's disk behaves. It outlasts the node's daemon.
@@ -110,6 +110,15 @@ impl Device for Mounted {
                 self.real.change(file.clone(), part).await?;
             }
             Ok(())
+        })
+    }
+
+    /// These are only slow.
+    fn run(&self, _: Chore, work: Box<dyn FnOnce() + Send>) -> LocalBoxFuture<'_, ()> {
+        Box::pin(async move {
+            _ = self.disk.wait().await;
+            work();
+            _ = self.disk.wait().await;
         })
     }
 

@@ -39,6 +39,7 @@ fn with_two(test: impl AsyncFnOnce(&Staging, &Vfs, &Path)) {
                 rank,
                 store_id: 1,
                 incarnation: 1,
+                journal: Rc::default(),
                 deadline,
                 memory_bytes,
                 clock,

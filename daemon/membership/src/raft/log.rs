@@ -66,8 +66,9 @@ impl Log {
         (first == 0).then(|| Ok(self.first.clone())).into_iter().chain(later).take(limit).collect()
     }
 
-    fn commit(&self, batch: Batch) -> io::Result<()> {
-        self.metadata.commit(batch).map_err(io::Error::other)
+    async fn commit(&self, batch: Batch) -> io::Result<()> {
+        self.metadata.commit(batch).map_err(io::Error::other)?;
+        self.metadata.journal().catch_up().await.map_err(io::Error::other)
     }
 }
 
@@ -108,7 +109,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.commit(Batch::default().put(self.voter, 0, &Saved(serde_json::to_vec(vote)?)))
+        self.commit(Batch::default().put(self.voter, 0, &Saved(serde_json::to_vec(vote)?))).await
     }
 
     async fn append<I: IntoIterator<Item = Entry>>(
@@ -120,14 +121,14 @@ impl RaftLogStorage<Types> for Log {
         for entry in entries.into_iter().filter(|entry| entry.log_id.index > 0) {
             batch = batch.put(self.voter, entry.log_id.index, &Saved(serde_json::to_vec(&entry)?));
         }
-        self.commit(batch).map(|()| flushed.io_completed(Ok(())))
+        self.commit(batch).await.map(|()| flushed.io_completed(Ok(())))
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
         let later = self.entries(last.map_or(1, |last| last.index + 1), usize::MAX)?;
         let delete =
             |batch: Batch, entry: &Entry| batch.delete::<Saved>(self.voter, entry.log_id.index);
-        self.commit(later.iter().fold(Batch::default(), delete))
+        self.commit(later.iter().fold(Batch::default(), delete)).await
     }
 
     async fn purge(&mut self, _: LogIdOf<Types>) -> io::Result<()> {

@@ -55,7 +55,7 @@ impl Follower {
                 failed.extend(written.err().map(|error| (range.ino, error.errno)));
             }
         }
-        Ok(Some(failed))
+        self.stored.metadata.journal().catch_up().await.map(|()| Some(failed))
     }
 }
 

@@ -112,9 +112,10 @@ impl Replicator {
         Ok(())
     }
 
-    /// Returns once the followers have every record that a successor needs.
+    /// Returns once the journal and the followers have every record that a successor needs.
     pub(crate) async fn sync(self: &Rc<Self>) -> Result<()> {
-        self.wait(self.backlog().needed_serial(), 0).await
+        let sent = self.wait(self.backlog().needed_serial(), 0).await;
+        self.stored.metadata.journal().catch_up().await.and(sent)
     }
 
     /// Returns once they have every change made so far.
@@ -306,6 +307,8 @@ impl Replicator {
             return Ok(());
         }
         let message = self.current_content(flight, piece).await?;
+        // After a kill, this node must not lack what a follower has.
+        self.stored.metadata.journal().catch_up().await?;
         // A corrupt block must not take the place of a replica's sound one.
         let may_vouch = piece.is_none() || self.replica().is_none();
         for failed in

@@ -16,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::allocator::Allocator;
 use super::dataset::DatasetChunks;
-use super::drives::Place;
+use super::drives::{Length, Place};
 use super::extent::Extent;
 use super::files::{BackingFiles, FileLock};
 use super::native::NativeChunks;
@@ -134,6 +134,7 @@ impl CachedBlocks {
         is_current: impl Fn() -> bool,
     ) -> Result<()> {
         let BlockRange { ino, chunk, ref blocks } = *range;
+        self.files.place(ino, Length::Short).await?;
         self.reserve(
             ino,
             chunk,
@@ -166,20 +167,32 @@ impl CachedBlocks {
         Ok(())
     }
 
-    /// Shows a write within one chunk in the blocks that are present or `mapped`. Returns whether it
-    /// is a patch that met another writer's change.
-    pub fn write_through(&self, ino: Ino, extent: &Extent, mapped: BlockSet) -> Result<bool> {
-        let (written, mut collided) = (extent.range(), false);
+    /// The parts of a write within one chunk that fall on blocks which are present or `mapped`.
+    pub fn parts_to_show(&self, ino: Ino, extent: &Extent, mapped: BlockSet) -> Vec<Extent> {
+        let written = extent.range();
         let (chunk, blocks) = blocks::locate(&written);
         // Where there is a twin, the backing file got the write before its owner did.
         let twinned =
             self.files.twin(ino).map(|twin| twin.ranges().blocks_in(chunk)).unwrap_or_default();
-        for blocks in self.present(ino, chunk).with(mapped).without(twinned).within(blocks).runs() {
-            let part = blocks::byte_range(chunk, &blocks);
-            let part = extent.part(&(part.start.max(written.start)..part.end.min(written.end)));
-            collided |= part.write_to(&self.files.open(ino)?)?;
+        let shown = self.present(ino, chunk).with(mapped).without(twinned).within(blocks);
+        let parts = shown.runs().map(|blocks| blocks::byte_range(chunk, &blocks));
+        parts
+            .map(|it| extent.part(&(it.start.max(written.start)..it.end.min(written.end))))
+            .collect()
+    }
+
+    /// Puts such parts into the locked backing file. None is a patch.
+    pub async fn show(&self, lock: &FileLock, parts: &[Extent]) -> Result<()> {
+        match Vec::from_iter(parts.iter().filter_map(Extent::operation)) {
+            operations if operations.is_empty() => Ok(()),
+            operations => self.files.change(lock, operations).await,
         }
-        Ok(collided)
+    }
+
+    /// As [`CachedBlocks::show`], in one step, for what has to do with a mapping. Returns whether
+    /// it is a patch that has met another writer's change.
+    pub fn show_now(&self, ino: Ino, part: &Extent) -> Result<bool> {
+        part.write_to(&self.files.open_now(ino)?)
     }
 
     /// Offers `evict` the files with cached blocks, each up to twice, until it says that it has
@@ -201,10 +214,10 @@ impl CachedBlocks {
 
     /// Takes chunks out of a backing file. No client may still take them for present.
     pub fn evict(&self, ino: Ino, chunks: Vec<u64>) {
+        let occupied = |chunk: &u64| self.chunk(ino, *chunk).unwrap_or_default().occupied.bytes();
+        let bytes = chunks.iter().map(occupied).sum();
         chunks.iter().for_each(|chunk| self.forget(ino, *chunk..*chunk + 1));
-        if let Err(error) = self.punch(ino, chunks) {
-            tracing::warn!("cannot free cached blocks of inode {ino}: {error}");
-        }
+        self.punch(ino, chunks, bytes);
     }
 
     /// Frees all that is cached of a file that nobody has open, and its backing file unless chunks
@@ -213,17 +226,20 @@ impl CachedBlocks {
         if self.stores_any(ino).unwrap_or(true) {
             return self.evict(ino, self.chunks(ino, usize::MAX, |_| true));
         }
-        self.files.remove(Place::Backing, ino);
+        self.files.remove_soon(ino, 0);
         self.forget(ino, 0..u64::MAX);
     }
 
     /// As [`CachedBlocks::release`], after a kill, when it is not known what was cached.
     pub fn release_unknown(&self, ino: Ino) -> Result<()> {
         if !self.stores_any(ino)? {
-            self.files.remove(Place::Backing, ino);
+            self.files.remove_soon(ino, 0);
             return Ok(());
         }
-        self.punch(ino, 0..self.files.open(ino)?.length()?.div_ceil(CHUNK_BYTES))
+        let length =
+            self.files.find_now(Place::Backing, ino)?.map_or(Ok(0), |file| file.length())?;
+        self.punch(ino, (0..length.div_ceil(CHUNK_BYTES)).collect(), 0);
+        Ok(())
     }
 
     pub(super) fn truncate(&self, ino: Ino, size: u64) {
@@ -248,16 +264,14 @@ impl CachedBlocks {
     }
 
     /// Spares the chunks that are stored here.
-    fn punch(&self, ino: Ino, chunks: impl IntoIterator<Item = u64>) -> Result<()> {
-        for chunk in chunks {
-            if self.native.checksums(ino, chunk)?.is_empty()
-                && !self.datasets.has(ino, chunk)
-                && self.files.arriving(ino) != Some(chunk)
-                && let Some(file) = self.files.find(Place::Backing, ino)?
-            {
-                file.punch(BlockRange::whole(ino, chunk).bytes())?;
-            }
+    fn punch(&self, ino: Ino, mut chunks: Vec<u64>, bytes: u64) {
+        chunks.retain(|chunk| {
+            self.native.checksums(ino, *chunk).is_ok_and(|sums| sums.is_empty())
+                && !self.datasets.has(ino, *chunk)
+                && self.files.arriving(ino) != Some(*chunk)
+        });
+        if !chunks.is_empty() {
+            self.files.punch_soon(ino, chunks, bytes);
         }
-        Ok(())
     }
 }

@@ -193,7 +193,7 @@ impl DatasetChunks {
             return Err(error);
         }
         if kept.whole {
-            self.files.link_whole(ino)?;
+            self.files.link_whole(ino).await?;
         }
         Ok(true)
     }
@@ -237,10 +237,10 @@ impl DatasetChunks {
         self.records[holding as usize].commit(Batch::default().set::<Kept>(ino.0, chunk, None))?;
         self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
         // Programs may have a whole file open unbeknown to the daemon, so it is never punched.
-        if kept.whole {
-            self.files.remove(Place::Backing, ino);
-            return Ok(());
+        match kept.whole {
+            true => self.files.remove_soon(ino, kept.bytes()),
+            false => self.files.punch_soon(ino, vec![chunk], kept.bytes()),
         }
-        Ok(self.files.open(ino)?.punch(BlockRange::whole(ino, chunk).bytes())?)
+        Ok(())
     }
 }

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use mayfly_base::{Counter, Error, Result};
@@ -17,7 +18,7 @@ use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
 
-use crate::device::{BackingFile, Device, DiskUsage, Operation, is_limit};
+use crate::device::{BackingFile, Chore, Device, DiskUsage, Operation, is_limit};
 use crate::metadata::MetadataStore;
 
 /// In the home's directory: its entry `1` leads to the second device, and so on.
@@ -78,17 +79,19 @@ pub struct DriveReport {
 }
 
 pub struct Drive {
-    device: Rc<dyn Device>,
+    pub(super) device: Rc<dyn Device>,
     /// It may lie on the same disk.
     pub(super) metadata: Rc<MetadataStore>,
     /// By [`Place::dir`]. `None` for a device that was gone at the start.
-    dirs: Option<[File; 2]>,
+    pub(super) dirs: Option<Arc<[File; 2]>>,
     /// Devices on one file system share their space.
     file_system: u64,
     reclaimer: OnceCell<Box<dyn Reclaimer>>,
     /// What may be written before the disk is looked at again, and what was free at the last look.
     unchecked_bytes: Cell<u64>,
     seen_free_bytes: Cell<u64>,
+    /// What has been evicted, and is yet to be freed.
+    pub(super) freeing_bytes: Counter,
     /// Each call that is under way has a reference.
     queue: Rc<()>,
     read_bytes: Counter,
@@ -110,7 +113,7 @@ impl Drive {
         let dirs = open_dir(FILE_DIRS[0]).and_then(|own| Ok([own, open_dir(FILE_DIRS[1])?]));
         let (dirs, failure) = match dirs {
             Err(error) if !is_needed => (None, Some(error)),
-            dirs => (Some(dirs?), None),
+            dirs => (Some(Arc::new(dirs?)), None),
         };
         let drive = Drive {
             dirs,
@@ -120,6 +123,7 @@ impl Drive {
             reclaimer: OnceCell::new(),
             unchecked_bytes: Cell::new(0),
             seen_free_bytes: Cell::new(0),
+            freeing_bytes: Counter::default(),
             queue: Rc::default(),
             read_bytes: Counter::default(),
             written_bytes: Counter::default(),
@@ -134,10 +138,6 @@ impl Drive {
 
     pub fn path(&self) -> &Path {
         self.device.dir()
-    }
-
-    pub(super) fn dir(&self, place: Place) -> nix::Result<&File> {
-        self.dirs.as_ref().map(|dirs| &dirs[place.dir()]).ok_or(nix::Error::EIO)
     }
 
     pub fn set_reclaimer(&self, reclaimer: impl Reclaimer + 'static) {
@@ -169,6 +169,15 @@ impl Drive {
         Ok(())
     }
 
+    pub(super) async fn call<T: Send + 'static>(
+        &self,
+        chore: Chore,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let _queued = self.queue.clone();
+        self.device.call(chore, work).await
+    }
+
     /// The error for a program. Unless a limit is the cause, the device gets no more files.
     pub(super) fn blame(&self, error: io::Error) -> Error {
         if is_limit(&error) {
@@ -190,7 +199,9 @@ impl Drive {
     /// What data may still take of the disk.
     fn free_bytes(&self) -> u64 {
         self.seen_free_bytes.set(match self.device.usage() {
-            Ok(Some(disk)) => disk.free_bytes.saturating_sub(reserve_bytes(disk)),
+            Ok(Some(disk)) => {
+                (disk.free_bytes + self.freeing_bytes.get()).saturating_sub(reserve_bytes(disk))
+            }
             Ok(None) => u64::MAX / 1024,
             Err(_) => 0,
         });

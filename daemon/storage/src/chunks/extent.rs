@@ -8,7 +8,7 @@ use mayfly_base::Result;
 use mayfly_protocol::limits::BLOCK_BYTES;
 
 use crate::blocks::{self, HOLE};
-use crate::device::BackingFile;
+use crate::device::{BackingFile, Operation};
 
 #[derive(Clone, Debug)]
 pub struct Extent {
@@ -110,13 +110,20 @@ impl Extent {
         if let Content::Summed(_) = self.content { 0 } else { self.byte_count() as usize }
     }
 
+    /// What makes a backing file hold it. Not for a patch.
+    pub(super) fn operation(&self) -> Option<Operation> {
+        match (&self.content, self.bytes()) {
+            // Writing them again would undo what the mapping has changed since.
+            (Content::Mapped(_), _) => None,
+            (_, Some(bytes)) => Some(Operation::Write(self.offset, bytes.clone())),
+            (_, None) => Some(Operation::Punch(self.range())),
+        }
+    }
+
     /// Returns whether it is a patch that met another writer's change.
     pub(super) fn write_to(&self, file: &BackingFile) -> Result<bool> {
         match &self.content {
-            Content::Data(bytes) => file.write(self.offset, bytes)?,
-            Content::Summed(summed) => file.write(self.offset, &summed.bytes)?,
-            // Writing them again would undo what the mapping has changed since.
-            Content::Mapped(_) | Content::Patch(Patch { is_applied_here: true, .. }) => {}
+            Content::Patch(Patch { is_applied_here: true, .. }) => {}
             Content::Patch(patch) => {
                 let before = file.read_padded(&self.range())?;
                 let mut after = before.clone();
@@ -124,7 +131,7 @@ impl Extent {
                 file.write_changes(self.offset, &before, &after)?;
                 return Ok(collided);
             }
-            Content::Zeros(_) => file.punch(self.range())?,
+            _ => self.operation().iter().try_for_each(|operation| file.apply(operation))?,
         }
         Ok(false)
     }

@@ -5,37 +5,32 @@
 //! to a file, and calls take effect in the order of their arrival however slow the device is.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mayfly_base::{KeyGuard, KeyedLock, Result};
+use mayfly_base::{KeyGuard, KeyedLock, Result, task};
 use mayfly_cluster::CopyId;
-use mayfly_protocol::Ino;
 use mayfly_protocol::layout::Placeholder;
-use nix::fcntl::{AtFlags, OFlag, openat};
-use nix::sys::stat::Mode;
-use nix::unistd::linkat;
+use mayfly_protocol::limits::CHUNK_BYTES;
+use mayfly_protocol::{Errno, Ino};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::client::ClientSlot;
-use super::drives::{Drive, Drives, FILE_DIRS, Length, Place};
-use super::links::Links;
+use super::drives::{Drives, FILE_DIRS, Length, Place};
+use super::open_files::{FileKey, OpenFiles, Opened, Turn};
 use super::twin::{Twin, Twins};
 use crate::blocks;
-use crate::device::{BackingFile, Operation};
+use crate::device::{BackingFile, Chore, Operation};
 
 pub type FileLock = KeyGuard<(Place, Ino)>;
 
 pub struct BackingFiles {
     drives: Rc<Drives>,
     path: PathBuf,
-    links: Links,
-    open: RefCell<OpenFiles>,
-    open_max: usize,
+    open: Rc<OpenFiles>,
     pub(super) twins: Twins,
     client: ClientSlot,
     locks: KeyedLock<(Place, Ino)>,
@@ -45,35 +40,17 @@ pub struct BackingFiles {
     pub(super) uncut: RefCell<FxHashSet<(Place, Ino)>>,
 }
 
-#[derive(Default)]
-struct OpenFiles {
-    /// Each with its drive.
-    files: FxHashMap<(Place, Ino), (BackingFile, usize)>,
-    order: VecDeque<(Place, Ino)>,
-}
-
 impl BackingFiles {
     pub(super) fn new(
         drives: &Rc<Drives>,
         open_max: usize,
         client: &ClientSlot,
     ) -> Result<BackingFiles> {
-        let (path, links) = (drives.home().path().join(FILE_DIRS[0]), Links::open(drives)?);
-        let twins = Twins::load(drives)?;
-        let (drives, client, (open, locks, arriving, uncut)) =
-            (drives.clone(), client.clone(), Default::default());
-        Ok(BackingFiles {
-            drives,
-            path,
-            links,
-            open,
-            open_max,
-            twins,
-            client,
-            locks,
-            arriving,
-            uncut,
-        })
+        let (path, twins) = (drives.home().path().join(FILE_DIRS[0]), Twins::load(drives)?);
+        let (open, (locks, arriving, uncut)) =
+            (OpenFiles::new(drives, open_max), Default::default());
+        let (drives, client) = (drives.clone(), client.clone());
+        Ok(BackingFiles { drives, path, open, twins, client, locks, arriving, uncut })
     }
 
     /// The directory in which clients find them.
@@ -81,123 +58,123 @@ impl BackingFiles {
         &self.path
     }
 
-    /// The backing file that programs use, which is created if need be.
-    pub fn open(&self, ino: Ino) -> Result<BackingFile> {
-        self.open_on(Place::Backing, ino)
+    /// The backing file that programs use, which is created if need be. It is for a file that is
+    /// mapped for writing: this thread waits for the disk.
+    pub fn open_now(&self, ino: Ino) -> Result<BackingFile> {
+        Ok(self.make_now((Place::Backing, ino))?.file)
     }
 
-    pub(super) fn open_on(&self, place: Place, ino: Ino) -> Result<BackingFile> {
-        Ok(self.open_or_create(place, ino, Length::Short)?.0)
+    fn make_now(&self, key: FileKey) -> Result<Opened> {
+        Ok(self.open.open_now(key, Some(Length::Short))?.ok_or(Errno::EIO)?)
     }
 
-    /// Gives a file its device, before a client creates it in the home.
-    pub fn place(&self, ino: Ino, length: Length) -> Result<()> {
-        self.place_on(Place::Backing, ino, length)
+    /// As [`BackingFiles::open_now`], for a file that may not exist.
+    pub(super) fn find_now(&self, place: Place, ino: Ino) -> Result<Option<BackingFile>> {
+        Ok(self.open.open_now((place, ino), None)?.map(|opened| opened.file))
     }
 
-    /// As [`BackingFiles::place`], before a write to `chunk`.
-    pub(super) fn place_chunk(&self, lock: &FileLock, chunk: u64) -> Result<()> {
-        let (place, ino) = lock.key();
-        self.place_on(place, ino, if chunk == 0 { Length::Short } else { Length::Long })
+    async fn make(&self, key: FileKey, length: Length) -> Result<(Opened, Turn)> {
+        let (opened, turn) = self.open.open(self.open.turn(key).await, Some(length)).await?;
+        Ok((opened.ok_or(Errno::EIO)?, turn))
     }
 
-    fn place_on(&self, place: Place, ino: Ino, length: Length) -> Result<()> {
-        if self.drives.all.len() > 1 {
-            self.open_or_create(place, ino, length)?;
+    async fn find(&self, key: FileKey) -> Result<(Option<Opened>, Turn)> {
+        self.open.open(self.open.turn(key).await, None).await
+    }
+
+    /// That of the locked file, or 0 if it does not exist.
+    pub(super) async fn length(&self, lock: &FileLock) -> Result<u64> {
+        Ok(self.find(lock.key()).await?.0.map_or(Ok(0), |opened| opened.file.length())?)
+    }
+
+    /// Gives a backing file its device. Once that is done, a client may open or create it in the home.
+    pub async fn place(&self, ino: Ino, length: Length) -> Result<()> {
+        match self.drives.all.len() {
+            1 => drop(self.open.turn((Place::Backing, ino)).await),
+            _ => drop(self.make((Place::Backing, ino), length).await?),
         }
         Ok(())
     }
 
+    /// Makes the locked file, before a write to `chunk`.
+    pub(super) async fn prepare_write(&self, lock: &FileLock, chunk: u64) -> Result<()> {
+        let length = if chunk == 0 { Length::Short } else { Length::Long };
+        self.make(lock.key(), length).await.map(drop)
+    }
+
     /// The drive that has the file, or that would get it.
     pub(super) fn drive_for(&self, place: Place, ino: Ino) -> usize {
-        let open = || Some(self.open.borrow().files.get(&(place, ino))?.1);
-        match self.drives.all.len() {
-            1 => 0,
-            _ => open()
-                .or_else(|| self.links.locate(place, &place.name(ino)))
-                .unwrap_or_else(|| self.drives.next(Length::Short)),
-        }
-    }
-
-    pub(super) fn find(&self, place: Place, ino: Ino) -> Result<Option<BackingFile>> {
-        if let Some((file, _)) = self.open.borrow().files.get(&(place, ino)) {
-            return Ok(Some(file.clone()));
-        }
-        let Some(index) = self.links.locate(place, &place.name(ino)) else {
-            return Ok(None);
-        };
-        match self.open_at(index, place, ino, OFlag::empty()) {
-            Err(nix::Error::ENOENT) => Ok(None),
-            file => file.map(Some).map_err(|error| self.drives.all[index].blame(error.into())),
-        }
-    }
-
-    fn open_or_create(
-        &self,
-        place: Place,
-        ino: Ino,
-        length: Length,
-    ) -> Result<(BackingFile, &Drive)> {
-        let (name, drives) = (place.name(ino), &self.drives);
-        if let Some((file, index)) = self.open.borrow().files.get(&(place, ino)) {
-            return Ok((file.clone(), &drives.all[*index]));
-        }
-        let create = |index: usize| match self.open_at(index, place, ino, OFlag::O_CREAT) {
-            Ok(file) => Ok((file, &drives.all[index])),
-            Err(error) => Err(drives.all[index].blame(error.into())),
-        };
-        if let Some(index) = self.links.locate(place, &name) {
-            return create(index);
-        }
-        let index = drives.next(length);
-        drives.note_chosen(length, index);
-        // The link comes first and goes last, so that no file is ever without one.
-        if index != drives.home && self.links.link(index, place, &name).is_ok() {
-            match create(index) {
-                Ok(created) => return Ok(created),
-                Err(_) => self.links.unlink(place, &name),
-            }
-        }
-        create(drives.home)
-    }
-
-    fn open_at(
-        &self,
-        index: usize,
-        place: Place,
-        ino: Ino,
-        flags: OFlag,
-    ) -> nix::Result<BackingFile> {
-        let (dir, name) = (self.drives.all[index].dir(place)?, place.name(ino));
-        let open = |flags| openat(dir, &name[..], flags | OFlag::O_CLOEXEC, Mode::S_IRWXU);
-        let file = BackingFile::new(match open(flags | OFlag::O_RDWR) {
-            // Linux makes a file system read-only when its disk fails, and much can still be read.
-            Err(nix::Error::EROFS) => open(OFlag::O_RDONLY).or(Err(nix::Error::EROFS))?.into(),
-            file => file?.into(),
-        });
-        let mut open = self.open.borrow_mut();
-        open.files.insert((place, ino), (file.clone(), index));
-        open.order.push_back((place, ino));
-        for _ in self.open_max..open.order.len() {
-            let Some(oldest) = open.order.pop_front() else { break };
-            // All who use a file at once need the same `BackingFile`, for its `begin_change`.
-            match open.files.get(&oldest).is_some_and(|(file, _)| file.is_in_use()) {
-                true => open.order.push_back(oldest),
-                false => _ = open.files.remove(&oldest),
-            }
-        }
-        Ok(file)
+        let kept = self.open.get((place, ino)).map(|opened| opened.drive);
+        kept.or_else(|| self.open.links.locate(place, &place.name(ino)))
+            .unwrap_or_else(|| self.drives.next(Length::Short))
     }
 
     /// Lets a backing file reach `size`, and returns the length that it had.
-    pub fn extend(&self, ino: Ino, size: u64) -> Result<u64> {
-        Ok(self.open(ino)?.extend(size)?)
+    pub async fn extend(&self, ino: Ino, size: u64) -> Result<u64> {
+        let (Opened { file, drive }, turn) =
+            self.make((Place::Backing, ino), Length::Short).await?;
+        let length = file.length()?;
+        if length >= size || self.is_mapped_for_writing(ino) {
+            return Ok(file.extend(size)?);
+        }
+        let (drives, extend) = (self.drives.clone(), move || file.extend(size));
+        // No truncation may overtake it, even if the caller gives up its lock.
+        task::finish(Box::pin(async move {
+            let _turn = turn;
+            Ok(drives.all[drive].call(Chore::File, extend).await?)
+        }))
+        .await
     }
 
-    pub(super) fn remove(&self, place: Place, ino: Ino) {
-        self.links.unlink(place, &place.name(ino));
-        self.open.borrow_mut().files.remove(&(place, ino));
-        self.uncut.borrow_mut().remove(&(place, ino));
+    /// It must be awaited to its end.
+    pub(super) async fn remove(&self, place: Place, ino: Ino) {
+        if let Ok(turn) = self.open.turn_alone((place, ino)).await {
+            self.open.remove(&turn).await;
+            self.uncut.borrow_mut().remove(&(place, ino));
+        }
+    }
+
+    /// Takes something from a backing file, after its present uses and before any later one. The
+    /// `bytes` that this frees count as free at once.
+    fn take_soon(
+        self: &Rc<Self>,
+        ino: Ino,
+        bytes: u64,
+        work: impl AsyncFnOnce(&Self, Turn) + 'static,
+    ) {
+        let (this, drive) =
+            (self.clone(), (bytes > 0).then(|| self.drive_for(Place::Backing, ino)));
+        task::start(async move {
+            let freeing = drive.map(|drive| &this.drives.all[drive].freeing_bytes);
+            freeing.inspect(|freeing| freeing.add(bytes));
+            if let Ok(turn) = this.open.turn_alone((Place::Backing, ino)).await {
+                work(&this, turn).await;
+            }
+            freeing.inspect(|freeing| freeing.subtract(bytes));
+        });
+    }
+
+    pub(super) fn remove_soon(self: &Rc<Self>, ino: Ino, bytes: u64) {
+        self.uncut.borrow_mut().remove(&(Place::Backing, ino));
+        self.take_soon(ino, bytes, async |this, turn| this.open.remove(&turn).await);
+    }
+
+    /// Turns chunks into holes.
+    pub(super) fn punch_soon(self: &Rc<Self>, ino: Ino, chunks: Vec<u64>, bytes: u64) {
+        self.take_soon(ino, bytes, async move |this, turn| {
+            if let Err(error) = this.punch(turn, chunks).await {
+                tracing::warn!("cannot free cached blocks of inode {ino}: {error}");
+            }
+        });
+    }
+
+    async fn punch(&self, turn: Turn, chunks: Vec<u64>) -> Result<()> {
+        let (Some(Opened { file, drive }), _turn) = self.open.open(turn, None).await? else {
+            return Ok(());
+        };
+        let mut holes = chunks.into_iter().map(|it| it * CHUNK_BYTES..(it + 1) * CHUNK_BYTES);
+        let punch = move || holes.try_for_each(|hole| file.punch(hole));
+        Ok(self.drives.all[drive].call(Chore::File, punch).await?)
     }
 
     /// Whether a mapping would show, past the end of the file, bytes that have been truncated.
@@ -206,55 +183,53 @@ impl BackingFiles {
     }
 
     /// Gives a backing file that will never change its second name, as a [`Placeholder::WholeFile`].
-    pub(super) fn link_whole(&self, ino: Ino) -> Result<()> {
-        let (file, whole) = (Placeholder::BackingFile.name(ino), Placeholder::WholeFile.name(ino));
-        let index = self.drive_for(Place::Backing, ino);
-        self.links.link(index, Place::Backing, &whole)?;
-        let dir = self.drives.all[index].dir(Place::Backing)?;
-        Ok(linkat(dir, &file[..], dir, &whole[..], AtFlags::empty())?)
+    pub(super) async fn link_whole(&self, ino: Ino) -> Result<()> {
+        let (Some(opened), turn) = self.find((Place::Backing, ino)).await? else { return Ok(()) };
+        // Without its record, nothing would remove it.
+        self.drives.home().metadata.journal().catch_up().await?;
+        self.open.add_name(&turn, opened.drive, &Placeholder::WholeFile.name(ino)).await
     }
 
-    /// Removes a placeholder other than the backing file, if it exists.
-    pub fn remove_placeholder(&self, placeholder: Placeholder, ino: Ino) {
-        let name = placeholder.name(ino);
-        match placeholder {
-            Placeholder::Directory => self.links.remove_directory(&name),
-            _ => self.links.unlink(Place::Backing, &name),
-        }
+    /// Has a placeholder other than the backing file removed, if it exists.
+    pub fn remove_placeholder(self: &Rc<Self>, placeholder: Placeholder, ino: Ino) {
+        let name = placeholder.name(ino).to_vec();
+        self.take_soon(ino, 0, async move |this, _turn| match placeholder {
+            Placeholder::Directory => this.open.remove_directory(name).await,
+            _ => this.open.remove_name(Place::Backing, name, None).await,
+        });
     }
 
     /// Whether a client has locked `byte` of a placeholder. In doubt, one has.
     pub fn is_locked(&self, placeholder: Placeholder, ino: Ino, byte: i64) -> bool {
         if placeholder == Placeholder::BackingFile
-            && let Some((open, _)) = self.open.borrow().files.get(&(Place::Backing, ino))
+            && let Some(opened) = self.open.get((Place::Backing, ino))
         {
-            return mayfly_base::io::is_locked(open.as_file(), byte);
+            return mayfly_base::io::is_locked(opened.file.as_file(), byte);
         }
-        self.links.is_locked(&placeholder.name(ino), byte)
+        self.open.links.is_locked(&placeholder.name(ino), byte)
     }
 
     /// Before the home moves: lets programs find the backing files that they are using in the next.
     pub fn link_from(&self, next_home: &Path, in_use: Vec<Ino>) -> Result<()> {
         let mut names = in_use.into_iter().map(|ino| Place::Backing.name(ino));
-        names.try_for_each(|name| self.links.link_from(next_home, &name))
+        names.try_for_each(|name| self.open.links.link_from(next_home, &name))
     }
 
     /// Every placeholder.
     pub fn list(&self) -> io::Result<impl Iterator<Item = (Placeholder, Ino)>> {
-        Ok(self.links.list(Place::Backing)?.filter_map(|name| Placeholder::parse(&name)))
+        Ok(self.open.links.list(Place::Backing)?.filter_map(|name| Placeholder::parse(&name)))
     }
 
     /// The inodes that have a file of this copy.
     pub(super) fn list_copy(&self, id: CopyId) -> io::Result<impl Iterator<Item = Ino>> {
         let suffix = Place::Copy(id).suffix();
         let parse = move |name: Vec<u8>| Placeholder::parse(name.strip_suffix(suffix.as_bytes())?);
-        Ok(self.links.list(Place::Copy(id))?.filter_map(parse).map(|(_, ino)| ino))
+        Ok(self.open.links.list(Place::Copy(id))?.filter_map(parse).map(|(_, ino)| ino))
     }
 
     /// A twin lies on its backing file's drive, so that neither outlasts the other.
     pub(super) fn make_twin(&self, ino: Ino) -> Result<Rc<Twin>> {
-        let (_, drive) = self.open_or_create(Place::Backing, ino, Length::Long)?;
-        self.twins.get_or_create(drive, ino)
+        self.twins.get_or_create(&self.drives.all[self.make_now((Place::Backing, ino))?.drive], ino)
     }
 
     pub fn twin(&self, ino: Ino) -> Option<Rc<Twin>> {
@@ -292,25 +267,23 @@ impl BackingFiles {
     /// What programs see in the backing file, padded with zeros.
     pub async fn read_shown(&self, ino: Ino, range: Range<u64>) -> Result<Bytes> {
         match self.is_mapped_for_writing(ino) {
-            true => Ok(self.open(ino)?.read_padded(&range)?.into()),
+            true => Ok(self.open_now(ino)?.read_padded(&range)?.into()),
             false => self.read(Place::Backing, ino, range).await,
         }
     }
 
     /// The file's bytes, padded with zeros, and without what a twin shows to be unsent.
     pub(super) async fn read(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Bytes> {
-        match self.is_mapped(place, ino) {
-            true => self.read_now(place, ino, range).map(Bytes::from),
-            false => {
-                let (file, drive) = self.open_or_create(place, ino, Length::Short)?;
-                drive.read(file, range).await
-            }
+        match self.find((place, ino)).await? {
+            _ if self.is_mapped(place, ino) => self.read_now(place, ino, range).map(Bytes::from),
+            (Some(Opened { file, drive }), _turn) => self.drives.all[drive].read(file, range).await,
+            (None, _) => Ok(vec![0; (range.end - range.start) as usize].into()),
         }
     }
 
     /// As [`BackingFiles::read`], on this thread.
     pub(super) fn read_now(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = self.open_on(place, ino)?.read_padded(&range)?;
+        let mut bytes = self.make_now((place, ino))?.file.read_padded(&range)?;
         if let Some(twin) = self.twin(ino).filter(|_| place == Place::Backing) {
             for part in twin.ranges().within(range.clone()) {
                 bytes[blocks::place(&part, range.start)]
@@ -323,9 +296,12 @@ impl BackingFiles {
     /// Changes the locked file, around the changes that a twin shows. A hole lies within one chunk.
     pub(super) async fn change(&self, lock: &FileLock, operations: Vec<Operation>) -> Result<()> {
         let (place, ino) = lock.key();
-        let (file, drive) = self.open_or_create(place, ino, Length::Short)?;
+        if let [Operation::Truncate(_)] = operations[..] {
+            drop(self.open.turn_alone(lock.key()).await?);
+        }
+        let (Opened { file, drive }, _turn) = self.make(lock.key(), Length::Short).await?;
         if !self.is_mapped(place, ino) && !operations.is_empty() {
-            return drive.change(file, operations).await;
+            return self.drives.all[drive].change(file, operations).await;
         }
         operations.iter().try_for_each(|operation| match self.twin(ino) {
             Some(twin) => twin.apply(&file, operation),
@@ -350,10 +326,10 @@ impl BackingFiles {
 
     /// As [`BackingFiles::remove`], for a large file, whose blocks the device frees.
     pub(super) async fn remove_large(&self, place: Place, ino: Ino) {
-        let (file, index) = (self.find(place, ino), self.drive_for(place, ino));
-        self.remove(place, ino);
-        if let Ok(Some(file)) = file {
-            _ = self.drives.all[index].change(file, vec![Operation::Close]).await;
+        let found = self.find((place, ino)).await.map(|(opened, _)| opened);
+        self.remove(place, ino).await;
+        if let Ok(Some(Opened { file, drive })) = found {
+            _ = self.drives.all[drive].change(file, vec![Operation::Close]).await;
         }
     }
 }

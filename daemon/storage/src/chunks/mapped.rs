@@ -28,7 +28,7 @@ impl MappedFiles {
 
     /// Backs a range with disk blocks, or a store into it could kill the program with `SIGBUS`.
     pub fn allocate(&self, ino: Ino, range: Range<u64>) -> Result<()> {
-        Ok(self.files.open(ino)?.allocate(range)?)
+        Ok(self.files.open_now(ino)?.allocate(range)?)
     }
 
     /// The files that have a twin.
@@ -40,7 +40,7 @@ impl MappedFiles {
     /// chunk with data. Returns how far that is.
     pub async fn extend_twin(&self, ino: Ino, range: Range<u64>) -> Result<u64> {
         let _lock = self.files.lock(Place::Backing, ino).await;
-        let file = self.files.open(ino)?;
+        let file = self.files.open_now(ino)?;
         let data = file.next_data(range.clone()).unwrap_or(range.end..range.end);
         if !self.allocator.make_space((Place::Backing, ino), data.end - data.start) {
             return Err(self.allocator.space.full("has no room for a copy of the mapping"));
@@ -64,7 +64,7 @@ impl MappedFiles {
     /// Returns whether a patch among them met another writer's change.
     pub fn begin_writes(&self, ino: Ino, extents: &[Extent]) -> Result<bool> {
         let Some(twin) = self.files.twin(ino) else { return Ok(false) };
-        let (file, mut collided) = (self.files.open(ino)?, false);
+        let (file, mut collided) = (self.files.open_now(ino)?, false);
         for part in covered_parts(&twin, extents) {
             collided |= part.write_to(&file)?;
             let old =
@@ -96,7 +96,7 @@ impl MappedFiles {
     pub async fn remove_twin(&self, ino: Ino) -> Result<()> {
         let Some(twin) = self.files.twin(ino) else { return Ok(()) };
         let ranges = twin.ranges().clone();
-        if let Some(file) = self.files.find(Place::Backing, ino)? {
+        if let Some(file) = self.files.find_now(Place::Backing, ino)? {
             for Range { mut start, end } in ranges.0 {
                 while let Some(part) = file.next_data(start..end) {
                     for (place, patch) in twin.changes(&file, &part)?.runs() {

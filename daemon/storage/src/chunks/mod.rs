@@ -15,6 +15,7 @@ mod files;
 mod links;
 mod mapped;
 mod native;
+mod open_files;
 mod run;
 mod space;
 mod store;

@@ -83,12 +83,7 @@ impl Run {
 
     /// What makes a backing file hold the run. Not for a patch.
     pub(super) fn operations(&self) -> impl Iterator<Item = Operation> {
-        self.extents.iter().filter_map(|extent| match (&extent.content, extent.bytes()) {
-            // Writing them again would undo what the mapping has changed since.
-            (Content::Mapped(_), _) => None,
-            (_, Some(bytes)) => Some(Operation::Write(extent.offset, bytes.clone())),
-            (_, None) => Some(Operation::Punch(extent.range())),
-        })
+        self.extents.iter().filter_map(Extent::operation)
     }
 }
 

@@ -173,7 +173,7 @@ impl ChunkStore {
             {
                 let _lock = self.files.lock(Place::Backing, ino).await;
                 if !self.client.get().holds(ino) && !self.cached.stores_any(ino)? {
-                    self.files.remove(Place::Backing, ino);
+                    self.files.remove(Place::Backing, ino).await;
                 }
                 yield_now().await;
             }

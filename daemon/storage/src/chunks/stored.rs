@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use futures::TryFutureExt;
 use mayfly_base::{Result, ThreadPool, ensure};
 use mayfly_protocol::limits::{BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES};
 use mayfly_protocol::{Errno, Ino};
@@ -206,7 +207,7 @@ impl StoredChunks {
             sums.len() <= range.blocks.len() && bytes.len() == sums.len() * BLOCK,
             Errno::EINVAL,
         )?;
-        self.files.place_chunk(lock, range.chunk)?;
+        self.files.prepare_write(lock, range.chunk).await?;
         let mut padded = sums.clone();
         padded.resize(range.blocks.len(), HOLE);
         let data: BlockSet = range
@@ -231,12 +232,12 @@ impl StoredChunks {
         };
         self.change(lock, range, &padded, write).await?;
         if sums.is_empty() && !self.has_any(range.ino)? {
-            self.files.remove(self.place, range.ino);
+            self.files.remove(self.place, range.ino).await;
         }
         Ok(())
     }
 
-    /// Gives a range new checksums, and has `write` make the file match. Returns the bytes freed.
+    /// Gives a range new checksums, and has `write` make the file match, which exists. Returns the bytes freed.
     pub(super) async fn change(
         &self,
         lock: &FileLock,
@@ -258,10 +259,9 @@ impl StoredChunks {
             )?,
             _ => _ = self.allocator.make_space(lock.key(), filled_bytes),
         }
-        self.files.open_on(self.place, ino)?;
         let batch = Batch::default().put(ino.0, 0, &WriteInFlight(range.clone()));
         let after = self.save_sums(batch, range, old, sums)?;
-        let written = write.await;
+        let written = self.metadata.journal().catch_up().and_then(|()| write).await;
         if written.is_err() {
             self.recompute_sums(range)?;
         }
@@ -289,7 +289,7 @@ impl StoredChunks {
 
     /// Makes a range's checksums fit whatever a write that did not finish has left.
     pub(super) fn recompute_sums(&self, range: &BlockRange) -> Result<()> {
-        if self.files.find(self.place, range.ino)?.is_none() {
+        if self.files.find_now(self.place, range.ino)?.is_none() {
             return Ok(());
         }
         let bytes = self.files.read_now(self.place, range.ino, range.bytes())?;

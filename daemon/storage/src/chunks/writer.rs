@@ -82,12 +82,12 @@ impl ChunkWriter {
     /// `None` means that it leaves a part of a corrupt block as it is, and has done nothing: a new
     /// checksum must not make that look sound.
     pub async fn write(&self, lock: &FileLock, run: &Run) -> Result<Option<Written>> {
+        let (_, ino) = lock.key();
+        let range = BlockRange::around(ino, &run.range());
+        self.files.prepare_write(lock, range.chunk).await?;
         if let [extent @ Extent { content: Content::Patch(patch), .. }] = &run.extents[..] {
             return self.write_patch(lock, extent, patch).await;
         }
-        let (_, ino) = lock.key();
-        let range = BlockRange::around(ino, &run.range());
-        self.files.place_chunk(lock, range.chunk)?;
         let Some(sums) = self.block_sums(&range, run).await? else { return Ok(None) };
         let pair = self.new_pair(ino, run);
         self.client.get().storing(ino, pair.as_ref().unwrap_or(&run.range()));
@@ -95,7 +95,7 @@ impl ChunkWriter {
         let write = self.files.change(lock, hint.into_iter().chain(run.operations()).collect());
         let freed_bytes = self.stored.change(lock, &range, &sums, write).await?;
         if run.is_hole() {
-            self.remove_if_unused(ino)?;
+            self.remove_if_unused(ino).await?;
         }
         Ok(Some(Written { freed_bytes, collided: false }))
     }
@@ -135,7 +135,7 @@ impl ChunkWriter {
         self.client.get().storing(ino, &extent.range());
         let write = async {
             if self.client.get().is_mapper(ino) {
-                return extent.write_to(&self.files.open(ino)?).map(drop);
+                return extent.write_to(&self.files.open_now(ino)?).map(drop);
             }
             let patched = Operation::Write(extent.offset, Bytes::from(bytes).slice(place));
             self.files.change(lock, vec![patched]).await
@@ -196,20 +196,18 @@ impl ChunkWriter {
     pub async fn finish_truncate(&self, lock: &FileLock, size: u64) -> Result<()> {
         let (_, ino) = lock.key();
         // The bytes first: after a kill in between, the inode's owner asks again.
-        let is_longer = || -> Result<bool> {
-            Ok(self.files.find(self.place, ino)?.map_or(Ok(0), |file| file.length())? > size)
-        };
+        let is_longer = async || self.files.length(lock).await.map(|length| length > size);
         // A device that fails may have done it all the same.
-        if is_longer()?
+        if is_longer().await?
             && let Err(error) = self.files.change(lock, vec![Operation::Truncate(size)]).await
-            && is_longer()?
+            && is_longer().await?
         {
             self.files.uncut.borrow_mut().insert(lock.key());
             return Err(error);
         }
         self.files.uncut.borrow_mut().remove(&lock.key());
         self.stored.delete_from(Batch::default(), ino, size.div_ceil(CHUNK_BYTES))?;
-        self.remove_if_unused(ino)
+        self.remove_if_unused(ino).await
     }
 
     /// Frees all that this node has of a deleted file, and at once commits `batch` with that.
@@ -230,15 +228,15 @@ impl ChunkWriter {
         self.client.get().deleted(ino);
         match is_large {
             true => self.files.remove_large(self.place, ino).await,
-            false => self.files.remove(self.place, ino),
+            false => self.files.remove(self.place, ino).await,
         }
         Ok(())
     }
 
     /// Removes a backing file in which nothing is stored any more, which no deletion would look for.
-    fn remove_if_unused(&self, ino: Ino) -> Result<()> {
+    async fn remove_if_unused(&self, ino: Ino) -> Result<()> {
         if !self.client.get().holds(ino) && !self.stored.has_any(ino)? {
-            self.files.remove(self.place, ino);
+            self.files.remove(self.place, ino).await;
         }
         Ok(())
     }
@@ -247,7 +245,7 @@ impl ChunkWriter {
     /// stay, unless they are in a hole: the inode's owner does not know that this node has bytes there.
     pub fn reconcile(&self, lock: &FileLock, chunk: u64) -> Result<()> {
         let (_, ino) = lock.key();
-        let Some(file) = self.files.find(self.place, ino)? else { return Ok(()) };
+        let Some(file) = self.files.find_now(self.place, ino)? else { return Ok(()) };
         let data = self.stored.data(ino, chunk)?;
         for blocks in BlockSet::ALL.without(data).runs() {
             file.punch(blocks::byte_range(chunk, &blocks))?;
@@ -259,7 +257,7 @@ impl ChunkWriter {
     /// Takes from `copy` each block that is corrupt here and matches its checksum there.
     pub async fn repair(&self, lock: &FileLock, range: &BlockRange, copy: &[u8]) -> Result<()> {
         let content = self.stored.read_locked(lock, range).await?;
-        let (ino, length) = (range.ino, self.files.open_on(self.place, range.ino)?.length()?);
+        let (ino, length) = (range.ino, self.files.length(lock).await?);
         for index in content.mismatches().runs().flatten() {
             let good = copy.chunks(BLOCK).nth(index).unwrap_or(&[0; BLOCK]);
             if blocks::matches(good, content.sums[index]) {

@@ -1,11 +1,13 @@
 //! What the chunk store needs of a device.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
 
 use bytes::Bytes;
 use futures::future::LocalBoxFuture;
+use tokio::sync::oneshot;
 
 use super::file::{BackingFile, Operation};
 
@@ -20,6 +22,15 @@ pub fn is_limit(error: &io::Error) -> bool {
     use libc::{EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, ENOSPC, EOPNOTSUPP};
     let limits = [ENOSPC, EDQUOT, EFBIG, EINVAL, EMFILE, ENFILE, ENOMEM, EOPNOTSUPP];
     error.raw_os_error().is_some_and(|errno| limits.contains(&errno))
+}
+
+/// Work that moves no file data. Each kind has threads of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    /// Opening, making and removing a file, or changing its length.
+    File,
+    Journal,
+    Checkpoint,
 }
 
 /// A directory of real files, since programs get descriptors on them. It may take any time over a
@@ -40,6 +51,29 @@ pub trait Device {
         operations: Vec<Operation>,
     ) -> LocalBoxFuture<'_, io::Result<()>>;
 
+    fn run(&self, chore: Chore, work: Box<dyn FnOnce() + Send>) -> LocalBoxFuture<'_, ()>;
+
+    /// Opens a file for reading and writing, if that surely needs no wait.
+    fn open_if_cached(&self, _dir: &File, _name: &[u8]) -> Option<File> {
+        None
+    }
+
     /// `None` for a tmpfs with no size limit.
     fn usage(&self) -> io::Result<Option<DiskUsage>>;
+}
+
+impl dyn Device {
+    /// As [`Device::run`], with a result. In memory, only a checkpoint is worth another thread.
+    pub(crate) async fn call<T: Send + 'static>(
+        &self,
+        chore: Chore,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        if self.is_memory() && chore != Chore::Checkpoint {
+            return work();
+        }
+        let (sender, mut result) = oneshot::channel();
+        self.run(chore, Box::new(move || _ = sender.send(work()))).await;
+        result.try_recv().expect("a device does its chores")
+    }
 }

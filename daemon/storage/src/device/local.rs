@@ -1,5 +1,6 @@
 //! The device in production: a directory on one of the node's disks, or on tmpfs.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -8,18 +9,21 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::LocalBoxFuture;
 use mayfly_base::{INLINE_BYTES_MAX, ThreadPool};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::statvfs;
 
 use super::file::{BackingFile, Operation};
 use super::huge_pages::{self, HugePages};
-use super::interface::{Device, DiskUsage};
+use super::interface::{Chore, Device, DiskUsage};
 
 pub struct LocalDevice {
     dir: PathBuf,
     /// Each has its own, so that writers whom the kernel holds back take no reader's thread.
     readers: ThreadPool,
     writers: ThreadPool,
+    /// By [`Chore`].
+    chores: [ThreadPool; 3],
     /// Only on tmpfs.
     huge_pages: Option<Arc<HugePages>>,
 }
@@ -34,7 +38,12 @@ impl LocalDevice {
             statfs(&dir).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC).then(Arc::default);
         let readers = ThreadPool::new("mayfly-read", threads)?;
         let writers = ThreadPool::new("mayfly-write", threads)?;
-        Ok(LocalDevice { dir, readers, writers, huge_pages })
+        let chores = [
+            ThreadPool::new("mayfly-files", threads)?,
+            ThreadPool::new("mayfly-journal", threads.min(1))?,
+            ThreadPool::new("mayfly-records", threads.min(1))?,
+        ];
+        Ok(LocalDevice { dir, readers, writers, chores, huge_pages })
     }
 }
 
@@ -85,6 +94,18 @@ impl Device for LocalDevice {
             })
         };
         Box::pin(async move { if is_quick { work() } else { self.writers.run(work).await } })
+    }
+
+    fn run(&self, chore: Chore, work: Box<dyn FnOnce() + Send>) -> LocalBoxFuture<'_, ()> {
+        Box::pin(self.chores[chore as usize].run(work))
+    }
+
+    /// It takes Linux 5.12.
+    fn open_if_cached(&self, dir: &File, name: &[u8]) -> Option<File> {
+        let how = OpenHow::new()
+            .flags(OFlag::O_RDWR | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW)
+            .resolve(ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED));
+        (!self.is_memory()).then(|| openat2(dir, name, how).ok()).flatten().map(File::from)
     }
 
     fn usage(&self) -> io::Result<Option<DiskUsage>> {

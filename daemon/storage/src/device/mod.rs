@@ -6,5 +6,5 @@ mod interface;
 mod local;
 
 pub use file::{BackingFile, Operation};
-pub use interface::{Device, DiskUsage, is_limit};
+pub use interface::{Chore, Device, DiskUsage, is_limit};
 pub use local::LocalDevice;

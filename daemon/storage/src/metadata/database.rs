@@ -3,8 +3,7 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use mayfly_base::{Error, Result};
 use redb::{
@@ -20,10 +19,6 @@ pub(super) const FILE: &str = "records.redb";
 /// Its name ends in the version of the records.
 const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records 2");
 
-/// Gets its result when the checkpoint has ended.
-pub(super) type Checkpoint = Arc<OnceLock<Result<()>>>;
-type Work = Box<dyn FnOnce() + Send>;
-
 pub(super) struct Database {
     path: PathBuf,
     cache_bytes: usize,
@@ -32,8 +27,6 @@ pub(super) struct Database {
     database: Option<Arc<redb::Database>>,
     /// Records exist that cannot be read, and must not seem absent.
     lost: bool,
-    /// One thread makes all checkpoints. The allocator keeps memory for each that has made one.
-    thread: Option<Sender<Work>>,
 }
 
 fn failure(error: impl Into<redb::Error>) -> Error {
@@ -45,16 +38,26 @@ fn failure(error: impl Into<redb::Error>) -> Error {
 
 impl Database {
     pub(super) fn open(dir: &Path, cache_bytes: usize) -> Result<Database> {
-        let mut database = Database {
-            path: dir.join(FILE),
-            cache_bytes,
-            snapshot: None,
-            database: None,
-            lost: false,
-            thread: None,
+        Database::open_file(dir.join(FILE), cache_bytes)
+    }
+
+    fn open_file(path: PathBuf, cache_bytes: usize) -> Result<Database> {
+        let database =
+            path.try_exists()?.then(|| open_or_create(&path, cache_bytes)).transpose()?;
+        Database::as_of_now(path, cache_bytes, database.map(Arc::new))
+    }
+
+    fn as_of_now(
+        path: PathBuf,
+        cache_bytes: usize,
+        database: Option<Arc<redb::Database>>,
+    ) -> Result<Database> {
+        let read = database.as_ref().map(|it| it.begin_read()).transpose().map_err(failure)?;
+        let snapshot = match read.map(|read| read.open_table(RECORDS)) {
+            None | Some(Err(TableError::TableDoesNotExist(_))) => None,
+            Some(table) => Some(table.map_err(failure)?),
         };
-        database.catch_up(true)?;
-        Ok(database)
+        Ok(Database { path, cache_bytes, snapshot, database, lost: false })
     }
 
     pub(super) fn exists(&self) -> bool {
@@ -81,54 +84,29 @@ impl Database {
         }))
     }
 
-    /// Begins to commit `overlay` durably.
-    pub(super) fn checkpoint(&mut self, overlay: Arc<Overlay>) -> Result<Checkpoint> {
-        if !self.path.exists() {
-            self.database = Some(Arc::new(open_or_create(&self.path, self.cache_bytes)?));
+    /// The work that commits `overlay` durably, and returns the database as it is then.
+    pub(super) fn checkpoint(
+        &self,
+        overlay: Arc<Overlay>,
+    ) -> impl FnOnce() -> Result<Database> + Send + use<> {
+        let (path, cache_bytes, open) =
+            (self.path.clone(), self.cache_bytes, self.database.clone());
+        move || {
+            let database =
+                open.map_or_else(|| open_or_create(&path, cache_bytes).map(Arc::new), Ok)?;
+            write(&database, &overlay)?;
+            Database::as_of_now(path, cache_bytes, Some(database))
         }
-        if self.database.is_none() {
-            self.catch_up(true)?;
-        }
-        let database =
-            self.database.clone().ok_or_else(|| Error::io("the metadata database is gone"))?;
-        let checkpoint = Checkpoint::default();
-        let result = checkpoint.clone();
-        self.in_background(move || {
-            let written = write(&database, &overlay);
-            // After a failure it is opened again.
-            drop(database);
-            _ = result.set(written);
-        })?;
-        Ok(checkpoint)
     }
 
-    pub(super) fn in_background(&mut self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        let thread = match &self.thread {
-            Some(thread) => thread,
-            None => {
-                let (sender, queue) = channel::<Work>();
-                let serve = move || queue.into_iter().for_each(|work| work());
-                std::thread::Builder::new().name("checkpoint".into()).spawn(serve)?;
-                self.thread.insert(sender)
-            }
-        };
-        thread.send(Box::new(work)).map_err(|_| Error::io("the checkpoint thread has ended"))
-    }
-
-    /// Moves on to what the last checkpoint committed. After a failed write, redb must be reopened.
-    pub(super) fn catch_up(&mut self, reopen: bool) -> Result<()> {
-        if reopen && self.path.exists() {
+    /// After a failed write, redb serves nothing more until this is done.
+    pub(super) fn reopen(&mut self) {
+        if self.database.is_some() {
             (self.snapshot, self.database, self.lost) = (None, None, true);
-            self.database = Some(Arc::new(open_or_create(&self.path, self.cache_bytes)?));
+            if let Ok(reopened) = Database::open_file(self.path.clone(), self.cache_bytes) {
+                *self = reopened;
+            }
         }
-        if let Some(database) = &self.database {
-            self.snapshot = match database.begin_read().map_err(failure)?.open_table(RECORDS) {
-                Err(TableError::TableDoesNotExist(_)) => None,
-                table => Some(table.map_err(failure)?),
-            };
-            self.lost = false;
-        }
-        Ok(())
     }
 
     fn snapshot(&self) -> Result<Option<&ReadOnlyTable<RawKey, RawValue>>> {
@@ -156,8 +134,8 @@ pub(super) fn open_or_create(path: &Path, cache_bytes: usize) -> Result<redb::Da
 pub(super) fn write(database: &redb::Database, overlay: &Overlay) -> Result<()> {
     let transaction = database.begin_write().map_err(failure)?;
     let mut records = transaction.open_table(RECORDS).map_err(failure)?;
-    for (key, value) in overlay {
-        let old = match value {
+    for (key, latest) in overlay {
+        let old = match &latest.bytes {
             Some(value) => records.insert(&key.to_bytes(), &**value),
             None => records.remove(&key.to_bytes()),
         };

@@ -1,4 +1,4 @@
-//! The journal: every batch since the last checkpoint, appended with one `write` and no fsync.
+//! The journal: every batch since the last checkpoint, appended with no fsync.
 //!
 //! A file is [`MAGIC`] and then frames: a length (4 bytes), its complement (4), an xxh3 checksum
 //! (8) and changes. A change is a key, a length (4; all ones deletes) and a value. A kill can cut
@@ -20,15 +20,24 @@ const MAGIC: &[u8] = b"mayfly journal 3\n";
 const HEADER_BYTES: usize = 16;
 const DELETED: u32 = u32::MAX;
 /// Space past the end of the file is set aside, so that a full disk still takes deletions.
-const RESERVE_BYTES: u64 = 128 << 10;
+pub(super) const RESERVE_BYTES: u64 = 128 << 10;
+const BLOCK_BYTES: u64 = 4096;
 
 pub(super) struct Journal {
     dir: PathBuf,
-    generation: u64,
     file: File,
-    length: u64,
-    reserved_length: u64,
-    frame: Vec<u8>,
+    extent: Extent,
+}
+
+/// How far the newest file goes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent {
+    pub(super) generation: u64,
+    pub(super) length: u64,
+    /// The disk has set space aside up to here.
+    pub(super) reserved_length: u64,
+    /// It had none for a whole reserve.
+    pub(super) is_short: bool,
 }
 
 impl Journal {
@@ -47,55 +56,53 @@ impl Journal {
         file.write_all_at(MAGIC, 0)?;
         let length = length.max(MAGIC.len()) as u64;
         file.set_len(length)?;
-        let (dir, frame) = (dir.to_owned(), Vec::new());
-        Ok((Journal { dir, generation, file, length, reserved_length: 0, frame }, changes))
+        let extent = Extent { generation, length, ..Extent::default() };
+        Ok((Journal { dir: dir.to_owned(), file, extent }, changes))
     }
 
-    pub(super) fn length(&self) -> u64 {
-        self.length
+    pub(super) fn extent(&self) -> Extent {
+        self.extent
     }
 
-    pub(super) fn generation(&self) -> u64 {
-        self.generation
-    }
-
-    pub(super) fn append(&mut self, changes: &[Change]) -> io::Result<()> {
-        self.frame.clear();
-        encode(changes, &mut self.frame);
-        self.keep_reserve();
-        let written = self.file.write_all_at(&self.frame, self.length);
+    /// Appends what [`encode`] has made.
+    pub(super) fn append(&mut self, frames: &[u8]) -> io::Result<()> {
+        let written = self.file.write_all_at(frames, self.extent.length);
         match written {
-            Ok(()) => self.length += self.frame.len() as u64,
+            Ok(()) => self.extent.length += frames.len() as u64,
             Err(_) => {
-                self.reserved_length = 0;
-                self.file.set_len(self.length)?;
+                self.extent.reserved_length = 0;
+                self.file.set_len(self.extent.length)?;
             }
         }
+        self.keep_reserve();
         written
     }
 
-    /// Tops up the reserve. Returns false if the disk has no space for that.
-    pub(super) fn keep_reserve(&mut self) -> bool {
-        if self.reserved_length >= self.length + RESERVE_BYTES {
-            return true;
+    fn keep_reserve(&mut self) {
+        let Extent { length, reserved_length, is_short, .. } = &mut self.extent;
+        if *reserved_length >= *length + RESERVE_BYTES {
+            return;
         }
         let (flags, bytes) = (FallocateFlags::FALLOC_FL_KEEP_SIZE, 2 * RESERVE_BYTES);
-        match fallocate(&self.file, flags, self.length as i64, bytes as i64) {
-            Err(nix::Error::ENOSPC | nix::Error::EDQUOT) => return false,
-            // Some file systems cannot set space aside.
-            Ok(()) | Err(_) => self.reserved_length = self.length + bytes,
-        }
-        true
+        // Some file systems cannot set space aside, and fail otherwise.
+        let reserved = fallocate(&self.file, flags, *length as i64, bytes as i64);
+        *is_short = matches!(reserved, Err(nix::Error::ENOSPC | nix::Error::EDQUOT));
+        *reserved_length = match is_short {
+            true => length.next_multiple_of(BLOCK_BYTES).max(*reserved_length),
+            false => *length + bytes,
+        };
     }
 
     /// Goes on in a new file.
-    pub(super) fn begin_next(&mut self) -> io::Result<()> {
-        let path = path(&self.dir, self.generation + 1);
+    pub(super) fn begin_next(&mut self) -> io::Result<Extent> {
+        let generation = self.extent.generation + 1;
+        let path = path(&self.dir, generation);
         let file = File::create(&path)?;
         file.write_all_at(MAGIC, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
-        (self.generation, self.file, self.length) = (self.generation + 1, file, MAGIC.len() as u64);
-        self.reserved_length = 0;
-        Ok(())
+        let length = MAGIC.len() as u64;
+        (self.file, self.extent) = (file, Extent { generation, length, ..Extent::default() });
+        self.keep_reserve();
+        Ok(self.extent)
     }
 }
 
@@ -123,7 +130,12 @@ fn path(dir: &Path, generation: u64) -> PathBuf {
     dir.join(format!("journal.{generation}"))
 }
 
-fn encode(changes: &[Change], bytes: &mut Vec<u8>) {
+pub(super) fn frame_bytes(changes: &[Change]) -> u64 {
+    let bytes = |(_, value): &Change| Key::BYTES + 4 + value.as_ref().map_or(0, Vec::len);
+    (HEADER_BYTES + changes.iter().map(bytes).sum::<usize>()) as u64
+}
+
+pub(super) fn encode(changes: &[Change], bytes: &mut Vec<u8>) {
     let start = bytes.len();
     bytes.extend([0; HEADER_BYTES]);
     for (key, value) in changes {

@@ -8,6 +8,7 @@ mod identity;
 mod journal;
 mod record;
 mod saved_replies;
+mod scribe;
 mod standby;
 mod store;
 #[cfg(test)]

@@ -146,7 +146,14 @@ pub trait Record: Wire {
 pub type Change = (Key, Option<Vec<u8>>);
 
 /// The latest change of each key since a checkpoint.
-pub(super) type Overlay = BTreeMap<Key, Option<Box<[u8]>>>;
+pub(super) type Overlay = BTreeMap<Key, Latest>;
+
+#[derive(Clone)]
+pub(super) struct Latest {
+    /// As [`JournalProgress`](mayfly_base::JournalProgress) has numbered it.
+    pub(super) batch: u64,
+    pub(super) bytes: Option<Box<[u8]>>,
+}
 
 /// Changes that take effect together.
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use mayfly_base::{Error, Result, Wire};
+use mayfly_base::{Error, JournalProgress, Result, Wire};
 use mayfly_cluster::CopyId;
 
 use super::backlog::{Backlog, Item};
@@ -14,6 +14,7 @@ use super::engine::Engine;
 use super::journal;
 use super::record::{Batch, Change, Key, Page, Position, Record, Section, Table};
 use super::saved_replies::{Op, SavedReply};
+use crate::device::Device;
 
 const NODE: Section = Section::MAX;
 const COPIED_DATASETS: Section = NODE - 1;
@@ -37,17 +38,26 @@ impl MetadataStore {
     }
 
     pub(crate) fn dir(&self) -> &Path {
-        &self.engine.dir
+        &self.engine.scribe.dir
+    }
+
+    /// Leaves the journal to the threads of its device. Until then, a commit waits for it.
+    pub fn write_behind(&self, device: Rc<dyn Device>) {
+        self.engine.scribe.device.replace(device);
+    }
+
+    pub fn journal(&self) -> &Rc<JournalProgress> {
+        &self.engine.scribe.progress
     }
 
     /// Where the records could move now.
     pub fn standby(&self) -> Option<PathBuf> {
-        self.engine.standby.borrow().as_ref().map(|standby| standby.dir().into())
+        self.engine.scribe.standby.borrow().as_ref().map(|standby| standby.dir().into())
     }
 
     /// Moves them, and waits for that. The store must not be used afterwards, but opened there.
     pub fn hand_over(&self) -> Result<()> {
-        self.engine.hand_over()
+        self.engine.scribe.hand_over()
     }
 
     fn over(engine: Rc<Engine>, section: Section) -> MetadataStore {
@@ -107,22 +117,22 @@ impl MetadataStore {
 
     /// Has `observer` told when the journal's disk fails or fills up, before any caller gets an error.
     pub fn on_failure(&self, observer: impl Fn(&std::io::Error) + 'static) {
-        _ = self.engine.on_failure.set(Box::new(observer));
+        _ = self.engine.scribe.on_failure.set(Box::new(observer));
     }
 
     /// Tells that observer of what something else has met on the same disk.
     pub fn report(&self, error: &std::io::Error) {
-        self.engine.report(error);
+        self.engine.scribe.report(error);
     }
 
     /// After an error of a disk: finds out whether the journal has failed too.
     pub fn probe(&self) {
-        self.engine.probe();
+        self.engine.scribe.probe();
     }
 
     /// Fails if the disk is so full that what is left must be kept for deletions.
     pub fn check_space(&self) -> Result<()> {
-        self.engine.check_space()
+        self.engine.scribe.check_room(journal::RESERVE_BYTES)
     }
 
     /// Whether a daemon has kept its records in `dir`.
@@ -230,7 +240,7 @@ impl MetadataStore {
         self.engine.delete_soon(Key::new(R::TABLE, major, minor).within(self.section));
     }
 
-    /// Journals a batch, together with what the replica now lacks.
+    /// Commits a batch, together with what the replica now lacks. The [journal](Self::journal) follows.
     pub fn commit(&self, batch: Batch) -> Result<()> {
         let (items, is_redone) = (self.backlog.items_of(&batch), batch.is_redone);
         self.commit_unreplicated(
@@ -242,9 +252,10 @@ impl MetadataStore {
 
     /// Notes that the followers have these items of the backlog.
     pub fn note_replicated(&self, serials: &[u64]) -> Result<()> {
-        let deletion =
-            serials.iter().fold(Batch::default(), |batch, serial| batch.delete::<Item>(*serial, 0));
-        self.commit_unreplicated(deletion).map(|()| self.backlog.remove(serials))
+        self.check_open()?;
+        serials.iter().for_each(|serial| self.delete_soon::<Item>(*serial, 0));
+        self.backlog.remove(serials);
+        Ok(())
     }
 
     pub fn commit_unreplicated(&self, Batch { mut changes, .. }: Batch) -> Result<()> {

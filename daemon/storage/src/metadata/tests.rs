@@ -60,9 +60,9 @@ fn journal_of(dir: &Path, batches: &[Changes]) -> (Vec<u8>, Vec<(u64, Model)>) {
     let mut states = vec![(0, Model::new())];
     for (serial, changes) in batches.iter().enumerate() {
         commit(&store, &mut model, changes, serial);
-        states.push((store.engine.journal.borrow().length(), model.clone()));
+        states.push((store.engine.scribe.extent.get().length, model.clone()));
     }
-    let length = store.engine.journal.borrow().length() as usize;
+    let length = store.engine.scribe.extent.get().length as usize;
     (fs::read(dir.join("journal.0")).unwrap()[..length].to_vec(), states)
 }
 

@@ -133,13 +133,17 @@ impl BlockCache {
     }
 
     /// Lets the backing file reach the file's size, and notes whether it is complete.
-    pub(crate) fn fit_backing_file(&self, file: &CachedInode, _still: &FileLock) -> Result<()> {
-        let mut state = file.state_mut();
-        let size = state.flushed_size();
-        if state.blocks.complete_size == Some(size) {
+    pub(crate) async fn fit_backing_file(
+        &self,
+        file: &CachedInode,
+        _still: &FileLock,
+    ) -> Result<()> {
+        let size = file.state().flushed_size();
+        if file.state().blocks.complete_size == Some(size) {
             return Ok(());
         }
-        let length = self.chunks.files.extend(file.ino, size)?;
+        let length = self.chunks.files.extend(file.ino, size).await?;
+        let mut state = file.state_mut();
         let (last_chunk, last_blocks) = blocks::locate(&(size / CHUNK_BYTES * CHUNK_BYTES..size));
         while state.blocks.complete_chunks < last_chunk
             && self.cache.present(&state, state.blocks.complete_chunks) == BlockSet::ALL
@@ -148,36 +152,62 @@ impl BlockCache {
         }
         let whole = state.blocks.complete_chunks >= last_chunk
             && BlockSet::of(last_blocks).without(self.cache.present(&state, last_chunk)).is_empty();
-        state.blocks.complete_size = (whole && length <= size).then_some(size);
+        state.blocks.complete_size =
+            (whole && length <= size && size == state.flushed_size()).then_some(size);
         if let Some(mapping) = state.mapping_mut() {
             mapping.length = mapping.length.max(size);
         }
         Ok(())
     }
 
-    /// Shows a write that its owners have taken in the blocks of the backing file that are present.
-    pub(crate) fn write_through(&self, file: &CachedInode, extent: &Extent) -> Result<()> {
-        let mut state = file.state_mut();
-        if !self.chunks.cached.has_any(file.ino) && state.pins.is_none() {
+    /// Shows writes that their owners have taken in the blocks of the backing file that are present.
+    pub(crate) async fn write_through(&self, file: &CachedInode, extents: &[Extent]) -> Result<()> {
+        if !self.chunks.cached.has_any(file.ino) && !file.is_pinned() {
             return Ok(());
         }
+        let is_patch = |extent: &Extent| matches!(extent.content, Content::Patch(_));
+        let needs_one_step =
+            || self.cache.is_mapped_for_writing(file) || extents.iter().any(is_patch);
+        if !needs_one_step() {
+            let lock = self.chunks.files.lock(Place::Backing, file.ino).await;
+            if !needs_one_step() {
+                let parts = extents.iter().flat_map(|it| self.parts_to_show(&file.state(), it));
+                return self.chunks.cached.show(&lock, &Vec::from_iter(parts)).await;
+            }
+        }
+        extents.iter().try_for_each(|extent| self.write_through_now(file, extent))
+    }
+
+    /// It withdraws their checksums.
+    fn parts_to_show(&self, state: &State, extent: &Extent) -> Vec<Extent> {
+        let (ino, mut parts) = (state.inode.attr.ino, Vec::new());
+        for part in extent.split(CHUNK_BYTES) {
+            let chunk = part.offset / CHUNK_BYTES;
+            if !self.cache.is_stored_here(state, chunk) {
+                self.cache.shared.block_sums.withdraw(ino, &part.range());
+                parts.extend(self.chunks.cached.parts_to_show(
+                    ino,
+                    &part,
+                    state.mapped_blocks(chunk),
+                ));
+            }
+        }
+        parts
+    }
+
+    fn write_through_now(&self, file: &CachedInode, extent: &Extent) -> Result<()> {
+        let mut state = file.state_mut();
         if let Some(mapping) = state.mapping_mut() {
             mapping.note_written(extent);
         }
-        for part in extent.split(CHUNK_BYTES) {
-            let chunk = part.offset / CHUNK_BYTES;
-            if !self.cache.is_stored_here(&state, chunk) {
-                let mapped = state.mapped_blocks(chunk);
-                self.cache.shared.block_sums.withdraw(file.ino, &part.range());
-                state.writes.collided |=
-                    self.chunks.cached.write_through(file.ino, &part, mapped)?;
-            }
+        for part in self.parts_to_show(&state, extent) {
+            state.writes.collided |= self.chunks.cached.show_now(file.ino, &part)?;
         }
         if let Content::Data(_) | Content::Summed(_) | Content::Patch(_) = extent.content
             && let Some(mapping) = state.mapping_mut()
         {
             // Only as far as the backing file has grown: the rest would pass for a truncation.
-            let length = self.chunks.files.open(file.ino)?.length()?;
+            let length = self.chunks.files.open_now(file.ino)?.length()?;
             mapping.length = mapping.length.max(length.min(extent.range().end));
         }
         Ok(())

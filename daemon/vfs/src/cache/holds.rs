@@ -86,7 +86,7 @@ impl Holds {
             let file = self.entry(Ino(key.major));
             file.state_mut().pins = Some(Box::new(pins.resume()));
             // Its drive has failed, with whatever a mapping has stored.
-            if let Err(error) = chunks.files.open(file.ino) {
+            if let Err(error) = chunks.files.open_now(file.ino) {
                 file.state_mut().writes.error = Some(error);
                 file.state_mut().writes.note_lost([ANYWHERE]);
             }

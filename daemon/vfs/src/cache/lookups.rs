@@ -127,8 +127,9 @@ impl Lookups {
     }
 
     async fn find_in_dataset(&self, name: &Name, hold: Hold) -> Result<Option<Resolved>> {
-        let described = self.datasets.lookup(name).await?;
-        Ok(described.and_then(|described| {
+        // A restarted daemon must still know the id that a program gets.
+        let (described, _) = self.cache.metadata.journal().cover(self.datasets.lookup(name)).await;
+        Ok(described?.and_then(|described| {
             self.resolve(described, &self.holds.begin_request(), Some(name), hold)
         }))
     }

@@ -195,12 +195,11 @@ impl Flusher {
             Some(error) => Err(error),
             None => self.sender.send(file, &taken.extents, commit).await,
         };
-        let exposed = sent.unwrap_or_else(|error| {
-            self.sender.note_lost(file, &taken.extents, error);
-            None
-        });
+        if let Err(error) = &sent {
+            self.sender.note_lost(file, &taken.extents, error.clone()).await;
+        }
         self.finish(file, taken, true);
-        exposed
+        sent.ok().flatten()
     }
 
     /// Flushes a run of writes, if there is one, and returns how many. The first `owed` need not
@@ -233,12 +232,15 @@ impl Flusher {
             }
             let Some((taken, stored)) = flying.next().await else { return count };
             spans.pop_front();
-            let noted = failure.take().map_or(stored, Err).and_then(|stored| {
-                let sum = sum_with(&file.state(), &taken.extents);
-                self.sender.note_flushed(file, &taken.extents, sum, stored)
-            });
+            let noted = match failure.take().map_or(stored, Err) {
+                Ok(stored) => {
+                    let sum = sum_with(&file.state(), &taken.extents);
+                    self.sender.note_stored(file, &taken.extents, sum, stored).await
+                }
+                Err(error) => Err(error),
+            };
             if let Err(error) = noted {
-                self.sender.note_lost(file, &taken.extents, error.clone());
+                self.sender.note_lost(file, &taken.extents, error.clone()).await;
                 failure = Some(error);
             }
             self.finish(file, taken, flying.is_empty());

@@ -76,7 +76,7 @@ impl Mapper {
         let (known, length) = {
             // The daemon's own writes change the length too.
             let _traffic = file.traffic.read().await;
-            let length = self.chunks.files.open(ino)?.length()?;
+            let length = self.chunks.files.open_now(ino)?.length()?;
             let mut state = file.state_mut();
             let Some(mapping) = state.mapping_mut() else { return Ok(()) };
             (std::mem::replace(&mut mapping.length, length), length)
@@ -102,7 +102,7 @@ impl Mapper {
         range: Range<u64>,
         watched: Option<&Ranges>,
     ) -> Result<()> {
-        let (backing, mut offset) = (self.chunks.files.open(file.ino)?, range.start);
+        let (backing, mut offset) = (self.chunks.files.open_now(file.ino)?, range.start);
         let length = || file.state().mapping().map_or(0, |mapping| mapping.length);
         while let Some(part) = backing.next_data(offset..range.end.min(length())) {
             let (chunk, blocks) = (part.start / CHUNK_BYTES, blocks::locate(&part).1);
@@ -140,6 +140,7 @@ impl Mapper {
         if file.state_mut().pins.as_mut().and_then(|pins| pins.mapping.take()).is_some() {
             self.cache.note_absent_blocks(&mut file.state_mut());
             self.cache.save_pins(file)?;
+            self.cache.metadata.journal().catch_up().await?;
         }
         match self.rpc.call(ino.partition(), SetMapper { ino, mapped: false }).await {
             Err(error) if error.errno != Errno::ESTALE => return Err(error),

@@ -99,7 +99,10 @@ impl Mappings {
             if usage != PinUse::Read {
                 self.begin_writable(&file, range, usage).await?;
             }
-            if before == after { Ok(()) } else { self.cache.save_pins(&file) }
+            if before != after {
+                self.cache.save_pins(&file)?;
+            }
+            self.cache.metadata.journal().catch_up().await
         };
         pinned.await.inspect_err(|_| {
             // What a twin has come to cover must stay in the backing file.

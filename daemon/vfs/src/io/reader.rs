@@ -85,7 +85,7 @@ impl Reader {
         if BlockRange::of_small_file(&attr).is_some() && !file.state().writes.is_queued() {
             // The read itself reports a failure.
             if self.cache.has_all(file, &whole) || self.blocks.fill(file, whole).await.is_ok() {
-                _ = self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await);
+                _ = self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await).await;
                 _ = self.verifier.publish_stored(file, 0, false);
             }
         }
@@ -138,7 +138,7 @@ impl Reader {
             if let Some(bytes) = self.obtain(file, &first, asked_bytes).await? {
                 return Ok(Readable::Fetched(bytes));
             }
-            self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await)?;
+            self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await).await?;
             if self.cache.has_all(file, &first) {
                 break;
             }

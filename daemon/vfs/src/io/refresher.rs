@@ -86,7 +86,10 @@ impl Refresher {
             fills.buffer_unordered(fetches_in_flight).try_collect::<()>().await?;
             let (still, now) = (self.blocks.hold_still(file).await, progress());
             if !ranges.clone().parts(now.1).any(|part| is_lacking(&part)) {
-                self.blocks.fit_backing_file(file, &still)?;
+                self.blocks.fit_backing_file(file, &still).await?;
+                if progress() != now {
+                    continue;
+                }
                 if let Some(pins) =
                     file.state_mut().pins.as_mut().filter(|pins| pins.ranges == ranges)
                 {

@@ -110,7 +110,7 @@ impl Sender {
             }
             let sum = sum_with(&file.state(), &extents);
             match self.store(file, sum.truncate_seq, &extents, commit.then_some(sum)).await {
-                Ok(stored) => return self.note_flushed(file, &extents, sum, stored),
+                Ok(stored) => return self.note_stored(file, &extents, sum, stored).await,
                 Err(error)
                     if error.errno == Errno::EAGAIN && file.state().writes.flushed.is_none() =>
                 {
@@ -163,21 +163,31 @@ impl Sender {
         Ok(true)
     }
 
-    /// Notes that the owners have `extents`, with which `sum` is what there is to commit.
-    pub(super) fn note_flushed(
+    /// Notes that the owners have `extents`, with which `sum` is what there is to commit. The caller
+    /// holds the file's `traffic`.
+    pub(super) async fn note_stored(
         &self,
         file: &CachedInode,
         extents: &[Extent],
-        mut sum: Commit,
+        sum: Commit,
         stored: Stored,
     ) -> Result<Exposed> {
+        if self.blocks.write_through(file, extents).await.is_err() {
+            self.cache.invalidate_blocks(&mut file.state_mut());
+        }
+        self.journalled(async { self.note_flushed(file, sum, stored) }).await
+    }
+
+    async fn journalled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let (result, written) = self.metadata.journal().cover(work).await;
+        written.and(result)
+    }
+
+    fn note_flushed(&self, file: &CachedInode, mut sum: Commit, stored: Stored) -> Result<Exposed> {
         file.state_mut().writes.collided |= stored.collided;
         sum.allocated -= stored.freed_bytes as i64;
         if sum.end > file.state().flushed_size() {
             self.cache.begin_generation(&mut file.state_mut());
-        }
-        if extents.iter().try_for_each(|extent| self.blocks.write_through(file, extent)).is_err() {
-            self.cache.invalidate_blocks(&mut file.state_mut());
         }
         if let Some(committed) = stored.committed {
             return self.note_committed(file, committed).map(Some);
@@ -187,7 +197,12 @@ impl Sender {
         Ok(None)
     }
 
-    pub(super) fn note_lost(&self, file: &CachedInode, extents: &[Extent], error: Error) {
+    pub(super) async fn note_lost(&self, file: &CachedInode, extents: &[Extent], error: Error) {
+        self.mark_lost(file, extents, error);
+        _ = self.metadata.journal().catch_up().await;
+    }
+
+    fn mark_lost(&self, file: &CachedInode, extents: &[Extent], error: Error) {
         if file.state().writes.error.is_none() {
             tracing::warn!("a write to inode {} is lost: {error}", file.ino);
         }
@@ -210,6 +225,11 @@ impl Sender {
     /// Commits what has been flushed, once no other write or fetch of the file is in flight.
     pub(super) async fn commit_flushed(&self, file: &CachedInode) -> Result<Exposed> {
         let _traffic = file.traffic.write().await;
+        // A commit that came back after a kill could undo a truncation.
+        self.journalled(self.commit_now(file)).await
+    }
+
+    async fn commit_now(&self, file: &CachedInode) -> Result<Exposed> {
         let Some(flushed) = file.state().writes.flushed else { return Ok(None) };
         let error = match self.rpc.call(file.ino.partition(), flushed).await {
             Ok(committed) => return self.note_committed(file, committed).map(Some),

@@ -53,7 +53,7 @@ impl TwinScanner {
             twin.forget_interrupted();
         }
         let (backing, ranges, mut changed) =
-            (self.chunks.files.open(ino)?, twin.ranges().clone(), false);
+            (self.chunks.files.open_now(ino)?, twin.ranges().clone(), false);
         for Range { mut start, end } in ranges.0 {
             let end = || end.min(file.state().flushed_size());
             while let Some(part) = backing.next_data(start..end()) {

@@ -189,7 +189,8 @@ impl Files {
                 .cache
                 .chunks
                 .files
-                .place(open.attr.ino, if is_short { Length::Short } else { Length::Long });
+                .place(open.attr.ino, if is_short { Length::Short } else { Length::Long })
+                .await;
         }
         match open.attr.kind() {
             Kind::File if reading => self.reader.prefetch(&open.file).await,
