@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import mmap
 import os
 import secrets
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,7 @@ from harness import BINARY, run, undocumented, wait_until
 from harness.agent import Agent
 from harness.disks import break_disk, disk, frozen
 from harness.faults import check, daemon_pid, kill_all
-from harness.files import CHUNK, error_of, map_file, noise, read, write
+from harness.files import CHUNK, error_of, map_file, noise, read, store, write
 from harness.fronts import ACCESS_MODES
 from harness.launched import LaunchedCluster
 from harness.sandbox import Sandbox
@@ -233,4 +235,38 @@ def test_a_disk_that_stalls_for_many_deadlines_is_only_slow(disks, monkeypatch, 
     assert [call.result() for call in calls] == [None, None]
     assert instance.agent(2)(shard_errors, "shard-1", 2) == [None, None]
     assert [daemon_pid(instance, 0)] == pids
+    check(instance)
+
+
+@pytest.mark.needs_root
+def test_a_daemon_answers_while_changes_of_every_kind_wait_for_its_disk(disks, monkeypatch, up):
+    stalling = disks("stalling")
+    monkeypatch.setattr("tempfile.tempdir", str(stalling))
+    instance = up("--deadline", "10s", nodes=2, access="preload")
+    reader, *programs = (instance.agent(rank % 2) for rank in range(7))
+    reader(save_shards, "shard", 4)
+    files = [it(os.open, f"shard-{n % 2}", os.O_RDWR) for n, it in enumerate(programs[:2])]
+    views = [it.keep(mmap.mmap, it(os.open, "shard-2", os.O_RDWR), 0) for it in programs[2:4]]
+    for number, (program, view) in enumerate(zip(programs[2:4], views, strict=True)):
+        program(store, view, number, b"m")
+    reader(os.symlink, "target", "link")
+    changes = [
+        (lambda: (os.pwrite(files[0], bytes(4 * CHUNK), 0), os.fsync(files[0])),),
+        (os.ftruncate, files[1], 1),
+        *((mmap.mmap.flush, view) for view in views),
+        (os.unlink, "shard-3"),
+        (make_names, "new", 20),
+    ]
+    pids = [daemon_pid(instance, rank) for rank in range(2)]
+    with frozen(stalling):
+        calls = [it.start(*change) for it, change in zip(programs, changes, strict=True)]
+        for _ in range(20):
+            time.sleep(0.05)
+            states = [Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] for pid in pids]
+            assert "D" not in states
+            assert reader(os.readlink, "link") == "target"
+        assert [node["pid"] for node in instance.status()["nodes"]] == pids
+    for call in calls:
+        call.result()
+    assert reader(read, "shard-2")[:2] == b"mm"
     check(instance)

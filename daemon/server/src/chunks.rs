@@ -54,7 +54,7 @@ impl ChunkServer {
         routes.add(&this, async |this, Reconcile { ino, chunk }, _| {
             let lock = this.stored.lock(ino).await;
             this.relays.invalidate(ino, chunk..chunk + 1);
-            this.writer.reconcile(&lock, chunk)
+            this.writer.reconcile(&lock, chunk).await
         });
         routes.add(&this, async |this, Discard { ino }, _| {
             this.replicator.copy(ino, this.discard(ino, Batch::default())).await
@@ -149,7 +149,7 @@ impl ChunkServer {
         let Truncate { ino, size, truncate_seq } = call;
         self.writer.raise_fence(&lock, truncate_seq)?;
         self.relays.invalidate(ino, size / CHUNK_BYTES..u64::MAX);
-        if let Some(zeros) = self.writer.begin_truncate(&lock, size)?
+        if let Some(zeros) = self.writer.begin_truncate(&lock, size).await?
             && self.write_run(&lock, &zeros).await?.is_none()
         {
             return Err(self.give_up_on(lock, &zeros).await);

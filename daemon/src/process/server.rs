@@ -197,8 +197,7 @@ fn start(config: &Config, listener: TcpListener) -> Result<Serving> {
     home::leave_when_it_fails(&node, scratch);
     for (index, drive) in dependencies.chunks.drives.all.iter().enumerate() {
         let bytes = config.reclaimable_bytes.get(index).copied().unwrap_or(0);
-        // The wait stalls this daemon, so it must end well before peers take that for a fault.
-        let (socket, timeout) = (config.reclaim_socket.clone(), config.deadline / 4);
+        let (socket, timeout) = (config.reclaim_socket.clone(), config.deadline);
         drive.set_reclaimer(KeptResults::new((socket, index), bytes, timeout));
     }
 

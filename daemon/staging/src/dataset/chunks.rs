@@ -186,9 +186,10 @@ impl ChunkLoader {
         {
             return Ok(Offer::Blocks(kept.into()));
         }
-        let is_admitted =
-            || self.store.datasets.admit(self.holding(&item, chunk), ino, bytes.end - bytes.start);
-        ensure(purpose != Purpose::Preload || is_admitted(), Errno::ENOSPC)?;
+        if purpose == Purpose::Preload {
+            let (holding, length) = (self.holding(&item, chunk), bytes.end - bytes.start);
+            ensure(self.store.datasets.admit(holding, ino, length).await, Errno::ENOSPC)?;
+        }
         let loaded = self.load(ino, &item, chunk, purpose).await?;
         let sums = loaded.sums.iter().take(range.blocks.end).skip(range.blocks.start);
         let (sums, bytes) = (sums.copied().collect(), part_of(&loaded.bytes, &range.blocks));

@@ -27,23 +27,25 @@ impl Allocator {
     }
 
     /// Evicts until `bytes` more fit into a file, and says whether they do.
-    pub(super) fn make_space(&self, file: (Place, Ino), bytes: u64) -> bool {
-        self.space.make(file, bytes, |helps| {
-            self.datasets.trim(helps)
-                || self.client.get().evict_cached(helps)
-                || self.datasets.evict(helps)
-        })
+    pub(super) async fn make_space(&self, file: (Place, Ino), bytes: u64) -> bool {
+        self.space
+            .make(file, bytes, |helps| {
+                self.datasets.trim(helps)
+                    || self.client.get().evict_cached(helps)
+                    || self.datasets.evict(helps)
+            })
+            .await
     }
 
     /// As [`Allocator::make_space`], for blocks of a partition that this node is the primary of.
-    pub(super) fn make_space_to_own(
+    pub(super) async fn make_space_to_own(
         &self,
         partition: Partition,
         file: (Place, Ino),
         bytes: u64,
     ) -> Result<()> {
         if bytes == 0
-            || (bytes <= self.space.unused_bytes(partition) && self.make_space(file, bytes))
+            || (bytes <= self.space.unused_bytes(partition) && self.make_space(file, bytes).await)
         {
             Ok(())
         } else {

@@ -22,7 +22,7 @@ use super::files::{BackingFiles, FileLock};
 use super::native::NativeChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet};
-use crate::device::Operation;
+use crate::device::{BackingFile, Operation};
 
 /// The clock may name this many files in vain, beyond one for each that has blocks.
 const STALE_MAX: usize = 256;
@@ -102,9 +102,9 @@ impl CachedBlocks {
     }
 
     /// Takes space for some blocks, which may evict others of the same file.
-    pub fn reserve(&self, ino: Ino, chunk: u64, blocks: BlockSet) -> Result<()> {
+    pub async fn reserve(&self, ino: Ino, chunk: u64, blocks: BlockSet) -> Result<()> {
         let added = || blocks.without(self.chunk(ino, chunk).unwrap_or_default().occupied).bytes();
-        if added() > 0 && !self.allocator.make_space((Place::Backing, ino), added()) {
+        if added() > 0 && !self.allocator.make_space((Place::Backing, ino), added()).await {
             return Err(self.allocator.space.full("has no room for a copy of the file"));
         }
         self.allocator.space.cached.add(added());
@@ -139,7 +139,8 @@ impl CachedBlocks {
             ino,
             chunk,
             BlockSet::of(blocks.start..blocks.start + bytes.len().div_ceil(BLOCK)),
-        )?;
+        )
+        .await?;
         let below_size =
             size.saturating_sub(chunk * CHUNK_BYTES).min(CHUNK_BYTES).div_ceil(BLOCK_BYTES)
                 as usize;
@@ -181,18 +182,16 @@ impl CachedBlocks {
             .collect()
     }
 
-    /// Puts such parts into the locked backing file. None is a patch.
-    pub async fn show(&self, lock: &FileLock, parts: &[Extent]) -> Result<()> {
-        match Vec::from_iter(parts.iter().filter_map(Extent::operation)) {
-            operations if operations.is_empty() => Ok(()),
-            operations => self.files.change(lock, operations).await,
+    /// Puts such parts into the locked backing file. Returns whether a patch among them has met
+    /// another writer's change.
+    pub async fn show(&self, lock: &FileLock, parts: Vec<Extent>) -> Result<bool> {
+        if parts.is_empty() {
+            return Ok(false);
         }
-    }
-
-    /// As [`CachedBlocks::show`], in one step, for what has to do with a mapping. Returns whether
-    /// it is a patch that has met another writer's change.
-    pub fn show_now(&self, ino: Ino, part: &Extent) -> Result<bool> {
-        part.write_to(&self.files.open_now(ino)?)
+        let show = move |file: &BackingFile| {
+            parts.iter().try_fold(false, |collided, part| Ok(part.write_to(file)? | collided))
+        };
+        self.files.work_on(lock.key(), show).await
     }
 
     /// Offers `evict` the files with cached blocks, each up to twice, until it says that it has

@@ -148,7 +148,7 @@ impl DatasetChunks {
     }
 
     /// Makes space for a chunk if it deserves any: only copies give way, and only to an own chunk.
-    pub fn admit(&self, holding: Holding, ino: Ino, bytes: u64) -> bool {
+    pub async fn admit(&self, holding: Holding, ino: Ino, bytes: u64) -> bool {
         let bytes = bytes.next_multiple_of(BLOCK_BYTES);
         let may_displace = holding == Holding::Owned && self.has_space(bytes, &[Holding::Owned]);
         let displace = |helps: Helps| may_displace && self.evict_one(Holding::Copied, helps);
@@ -157,9 +157,11 @@ impl DatasetChunks {
                 return false;
             }
         }
-        self.space.make((Place::Backing, ino), bytes, |helps| {
-            self.client.get().evict_cached(helps) || displace(helps)
-        })
+        self.space
+            .make((Place::Backing, ino), bytes, |helps| {
+                self.client.get().evict_cached(helps) || displace(helps)
+            })
+            .await
     }
 
     /// Keeps a chunk of a file of `size` bytes if it is admitted, and says whether it is kept now.
@@ -181,7 +183,7 @@ impl DatasetChunks {
         let (length, write) = (bytes.len() as u64, vec![Operation::Write(start, bytes)]);
         if self.has(ino, chunk) {
             return self.files.bring_in(&lock, chunk, write).await.map(|()| true);
-        } else if !self.admit(holding, ino, length) {
+        } else if !self.admit(holding, ino, length).await {
             return Ok(false);
         }
         let kept = Kept { sums: Sums(sums), whole: size <= CHUNK_BYTES };

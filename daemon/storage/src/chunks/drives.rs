@@ -13,6 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::future::LocalBoxFuture;
 use mayfly_base::{Counter, Error, Result};
 use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
@@ -64,7 +65,11 @@ pub trait Reclaimer {
     fn bytes(&self) -> u64;
 
     /// Asks that the disk have `free_bytes`, and returns whether the space `suffices` afterwards.
-    fn reclaim(&self, free_bytes: u64, suffices: &dyn Fn() -> bool) -> bool;
+    fn reclaim<'a>(
+        &'a self,
+        free_bytes: u64,
+        suffices: &'a dyn Fn() -> bool,
+    ) -> LocalBoxFuture<'a, bool>;
 }
 
 /// A device as `mayfly status` shows it.
@@ -225,11 +230,11 @@ impl Drive {
     }
 
     /// Has earlier jobs' results removed until `bytes` more fit, and says whether they do.
-    pub(super) fn reclaim(&self, bytes: u64) -> bool {
+    pub(super) async fn reclaim(&self, bytes: u64) -> bool {
         let (Some(reclaimer), Ok(Some(disk))) = (self.reclaimer.get(), self.device.usage()) else {
             return false;
         };
-        reclaimer.reclaim(bytes + reserve_bytes(disk), &|| self.free_bytes() >= bytes)
+        reclaimer.reclaim(bytes + reserve_bytes(disk), &|| self.free_bytes() >= bytes).await
     }
 }
 

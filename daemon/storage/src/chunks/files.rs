@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use mayfly_base::{KeyGuard, KeyedLock, Result, task};
@@ -22,7 +23,6 @@ use super::client::ClientSlot;
 use super::drives::{Drives, FILE_DIRS, Length, Place};
 use super::open_files::{FileKey, OpenFiles, Opened, Turn};
 use super::twin::{Twin, Twins};
-use crate::blocks;
 use crate::device::{BackingFile, Chore, Operation};
 
 pub type FileLock = KeyGuard<(Place, Ino)>;
@@ -58,19 +58,9 @@ impl BackingFiles {
         &self.path
     }
 
-    /// The backing file that programs use, which is created if need be. It is for a file that is
-    /// mapped for writing: this thread waits for the disk.
-    pub fn open_now(&self, ino: Ino) -> Result<BackingFile> {
-        Ok(self.make_now((Place::Backing, ino))?.file)
-    }
-
-    fn make_now(&self, key: FileKey) -> Result<Opened> {
-        Ok(self.open.open_now(key, Some(Length::Short))?.ok_or(Errno::EIO)?)
-    }
-
-    /// As [`BackingFiles::open_now`], for a file that may not exist.
-    pub(super) fn find_now(&self, place: Place, ino: Ino) -> Result<Option<BackingFile>> {
-        Ok(self.open.open_now((place, ino), None)?.map(|opened| opened.file))
+    /// For the start, when this thread may wait for the disk.
+    pub fn find_now(&self, place: Place, ino: Ino) -> Result<Option<BackingFile>> {
+        Ok(self.open.find_now((place, ino))?.map(|opened| opened.file))
     }
 
     async fn make(&self, key: FileKey, length: Length) -> Result<(Opened, Turn)> {
@@ -83,7 +73,7 @@ impl BackingFiles {
     }
 
     /// That of the locked file, or 0 if it does not exist.
-    pub(super) async fn length(&self, lock: &FileLock) -> Result<u64> {
+    pub async fn length(&self, lock: &FileLock) -> Result<u64> {
         Ok(self.find(lock.key()).await?.0.map_or(Ok(0), |opened| opened.file.length())?)
     }
 
@@ -114,14 +104,33 @@ impl BackingFiles {
         let (Opened { file, drive }, turn) =
             self.make((Place::Backing, ino), Length::Short).await?;
         let length = file.length()?;
-        if length >= size || self.is_mapped_for_writing(ino) {
-            return Ok(file.extend(size)?);
+        if length >= size {
+            return Ok(length);
         }
-        let (drives, extend) = (self.drives.clone(), move || file.extend(size));
-        // No truncation may overtake it, even if the caller gives up its lock.
+        self.call(drive, turn, move || Ok(file.extend(size)?)).await
+    }
+
+    /// Has the device do any work on a file, which is made if need be.
+    pub(super) async fn work_on<T: Send + 'static>(
+        &self,
+        key: FileKey,
+        work: impl FnOnce(&BackingFile) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (Opened { file, drive }, turn) = self.make(key, Length::Long).await?;
+        self.call(drive, turn, move || work(&file)).await
+    }
+
+    /// No truncation overtakes the work, even if the caller is dropped and gives up its lock.
+    async fn call<T: Send + 'static>(
+        &self,
+        drive: usize,
+        turn: Turn,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let drives = self.drives.clone();
         task::finish(Box::pin(async move {
             let _turn = turn;
-            Ok(drives.all[drive].call(Chore::File, extend).await?)
+            drives.all[drive].call(Chore::File, work).await
         }))
         .await
     }
@@ -228,11 +237,18 @@ impl BackingFiles {
     }
 
     /// A twin lies on its backing file's drive, so that neither outlasts the other.
-    pub(super) fn make_twin(&self, ino: Ino) -> Result<Rc<Twin>> {
-        self.twins.get_or_create(&self.drives.all[self.make_now((Place::Backing, ino))?.drive], ino)
+    pub(super) async fn make_twin(&self, lock: &FileLock) -> Result<Arc<Twin>> {
+        let (_, ino) = lock.key();
+        if let Some(twin) = self.twin(ino) {
+            return Ok(twin);
+        }
+        let (Opened { drive, .. }, turn) = self.make(lock.key(), Length::Long).await?;
+        let path = self.drives.all[drive].path().to_owned();
+        let twin = self.call(drive, turn, move || Twin::open(&path, ino)).await?;
+        Ok(self.twins.insert(ino, twin))
     }
 
-    pub fn twin(&self, ino: Ino) -> Option<Rc<Twin>> {
+    pub fn twin(&self, ino: Ino) -> Option<Arc<Twin>> {
         self.twins.get(ino)
     }
 
@@ -254,59 +270,53 @@ impl BackingFiles {
         self.arriving.borrow().get(&ino).copied()
     }
 
-    /// Whether a mapping on this node may change the backing file at any moment. The daemon merges
-    /// its own changes with those in one step, on its own thread. A mapping begins under the lock.
+    /// Whether a mapping on this node may change the backing file at any moment. One begins under
+    /// the lock.
     pub fn is_mapped_for_writing(&self, ino: Ino) -> bool {
         self.client.get().is_mapper(ino) || self.twin(ino).is_some()
     }
 
-    fn is_mapped(&self, place: Place, ino: Ino) -> bool {
-        place == Place::Backing && self.is_mapped_for_writing(ino)
+    pub(super) fn twin_of(&self, (place, ino): FileKey) -> Option<Arc<Twin>> {
+        self.twin(ino).filter(|_| place == Place::Backing)
     }
 
     /// What programs see in the backing file, padded with zeros.
     pub async fn read_shown(&self, ino: Ino, range: Range<u64>) -> Result<Bytes> {
-        match self.is_mapped_for_writing(ino) {
-            true => Ok(self.open_now(ino)?.read_padded(&range)?.into()),
-            false => self.read(Place::Backing, ino, range).await,
-        }
+        self.read_plain((Place::Backing, ino), range).await
     }
 
-    /// The file's bytes, padded with zeros, and without what a twin shows to be unsent.
-    pub(super) async fn read(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Bytes> {
-        match self.find((place, ino)).await? {
-            _ if self.is_mapped(place, ino) => self.read_now(place, ino, range).map(Bytes::from),
+    async fn read_plain(&self, key: FileKey, range: Range<u64>) -> Result<Bytes> {
+        match self.find(key).await? {
             (Some(Opened { file, drive }), _turn) => self.drives.all[drive].read(file, range).await,
             (None, _) => Ok(vec![0; (range.end - range.start) as usize].into()),
         }
     }
 
-    /// As [`BackingFiles::read`], on this thread.
-    pub(super) fn read_now(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = self.make_now((place, ino))?.file.read_padded(&range)?;
-        if let Some(twin) = self.twin(ino).filter(|_| place == Place::Backing) {
-            for part in twin.ranges().within(range.clone()) {
-                bytes[blocks::place(&part, range.start)]
-                    .copy_from_slice(&twin.bytes.read_padded(&part)?);
+    /// The locked file's bytes, padded with zeros, and without what a twin shows to be unsent.
+    pub(super) async fn read(&self, place: Place, ino: Ino, range: Range<u64>) -> Result<Bytes> {
+        match self.twin_of((place, ino)) {
+            Some(twin) => {
+                self.work_on((place, ino), move |file| twin.read(file, range).map(Bytes::from))
+                    .await
             }
+            None => self.read_plain((place, ino), range).await,
         }
-        Ok(bytes)
     }
 
     /// Changes the locked file, around the changes that a twin shows. A hole lies within one chunk.
     pub(super) async fn change(&self, lock: &FileLock, operations: Vec<Operation>) -> Result<()> {
-        let (place, ino) = lock.key();
         if let [Operation::Truncate(_)] = operations[..] {
             drop(self.open.turn_alone(lock.key()).await?);
         }
-        let (Opened { file, drive }, _turn) = self.make(lock.key(), Length::Short).await?;
-        if !self.is_mapped(place, ino) && !operations.is_empty() {
-            return self.drives.all[drive].change(file, operations).await;
+        let (Opened { file, drive }, turn) = self.make(lock.key(), Length::Short).await?;
+        match self.twin_of(lock.key()) {
+            _ if operations.is_empty() => Ok(()),
+            Some(twin) => {
+                let merge = move || operations.iter().try_for_each(|it| twin.apply(&file, it));
+                self.call(drive, turn, merge).await
+            }
+            None => self.drives.all[drive].change(file, operations).await,
         }
-        operations.iter().try_for_each(|operation| match self.twin(ino) {
-            Some(twin) => twin.apply(&file, operation),
-            None => Ok(file.apply(operation)?),
-        })
     }
 
     /// As [`BackingFiles::change`], for a chunk that the caller notes afterwards, and that must not be

@@ -8,8 +8,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures::FutureExt;
-use mayfly_base::{Error, KeyGuard, KeyedLock, Result, task};
+use mayfly_base::{KeyGuard, KeyedLock, Result, task};
 use mayfly_protocol::Ino;
 use rustc_hash::FxHashMap;
 
@@ -24,13 +23,6 @@ pub(super) type Turn = KeyGuard<FileKey>;
 pub(super) struct Opened {
     pub(super) file: BackingFile,
     pub(super) drive: usize,
-}
-
-/// Which thread waits for the disk.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Waiter {
-    Device,
-    Caller,
 }
 
 pub(super) struct OpenFiles {
@@ -76,15 +68,28 @@ impl OpenFiles {
         let this = self.clone();
         task::finish(Box::pin(async move {
             let _opening = this.opening.lock(key).await;
-            Ok((this.open_on_drive(key, length, Waiter::Device).await?, turn))
+            Ok((this.open_on_drive(key, length).await?, turn))
         }))
         .await
     }
 
-    /// As [`OpenFiles::open`], on this thread and out of turn.
-    pub(super) fn open_now(&self, key: FileKey, length: Option<Length>) -> Result<Option<Opened>> {
-        let opened = self.open_on_drive(key, length, Waiter::Caller).now_or_never();
-        opened.unwrap_or_else(|| Err(Error::io("a file is not open yet")))
+    /// Opens a file on this thread, and out of turn.
+    pub(super) fn find_now(&self, key @ (place, ino): FileKey) -> Result<Option<Opened>> {
+        let Some(drive) = self.links.locate(place, &place.name(ino)) else { return Ok(None) };
+        self.take_in(key, drive, self.links.open(drive, place, &place.name(ino), false))
+    }
+
+    fn take_in(
+        &self,
+        key: FileKey,
+        drive: usize,
+        file: nix::Result<BackingFile>,
+    ) -> Result<Option<Opened>> {
+        match file {
+            Ok(file) => Ok(Some(self.keep(key, Opened { file, drive }))),
+            Err(nix::Error::ENOENT) => Ok(None),
+            Err(error) => Err(self.drives.all[drive].blame(error.into())),
+        }
     }
 
     fn open_if_cached(&self, key @ (place, ino): FileKey) -> Option<Opened> {
@@ -98,29 +103,25 @@ impl OpenFiles {
 
     async fn on<T: Send + 'static>(
         &self,
-        (drive, waiter): (usize, Waiter),
+        drive: usize,
         work: impl FnOnce(&Links) -> T + Send + 'static,
     ) -> T {
         let links = self.links.clone();
-        match waiter {
-            Waiter::Device => self.drives.all[drive].call(Chore::File, move || work(&links)).await,
-            Waiter::Caller => work(&links),
-        }
+        self.drives.all[drive].call(Chore::File, move || work(&links)).await
     }
 
-    async fn locate(&self, place: Place, name: &[u8], waiter: Waiter) -> Option<usize> {
+    async fn locate(&self, place: Place, name: &[u8]) -> Option<usize> {
         if self.drives.all.len() == 1 {
             return Some(0);
         }
         let name = name.to_vec();
-        self.on((self.drives.home, waiter), move |links| links.locate(place, &name)).await
+        self.on(self.drives.home, move |links| links.locate(place, &name)).await
     }
 
     async fn open_on_drive(
         &self,
         key @ (place, ino): FileKey,
         length: Option<Length>,
-        waiter: Waiter,
     ) -> Result<Option<Opened>> {
         if let Some(opened) = self.get(key) {
             return Ok(Some(opened));
@@ -128,13 +129,9 @@ impl OpenFiles {
         let (drives, creates) = (&self.drives, length.is_some());
         let open = async |drive: usize| {
             let open = move |links: &Links| links.open(drive, place, &place.name(ino), creates);
-            match self.on((drive, waiter), open).await {
-                Ok(file) => Ok(Some(self.keep(key, Opened { file, drive }))),
-                Err(nix::Error::ENOENT) if !creates => Ok(None),
-                Err(error) => Err(drives.all[drive].blame(error.into())),
-            }
+            self.take_in(key, drive, self.on(drive, open).await)
         };
-        let length = match (self.locate(place, &place.name(ino), waiter).await, length) {
+        let length = match (self.locate(place, &place.name(ino)).await, length) {
             (Some(drive), _) => return open(drive).await,
             (None, None) => return Ok(None),
             (None, Some(length)) => length,
@@ -142,18 +139,18 @@ impl OpenFiles {
         let drive = drives.next(length);
         drives.note_chosen(length, drive);
         // The link comes first and goes last, so that no file is ever without one.
-        if drive != drives.home && self.link(drive, place, place.name(ino), waiter).await.is_ok() {
+        if drive != drives.home && self.link(drive, place, place.name(ino)).await.is_ok() {
             match open(drive).await {
-                Err(_) => self.unlink_on(drives.home, place, place.name(ino), waiter).await,
+                Err(_) | Ok(None) => self.unlink_on(drives.home, place, place.name(ino)).await,
                 opened => return opened,
             }
         }
         open(drives.home).await
     }
 
-    async fn link(&self, drive: usize, place: Place, name: Vec<u8>, waiter: Waiter) -> Result<()> {
+    async fn link(&self, drive: usize, place: Place, name: Vec<u8>) -> Result<()> {
         let link = move |links: &Links| links.link(drive, place, &name);
-        let linked = self.on((self.drives.home, waiter), link).await;
+        let linked = self.on(self.drives.home, link).await;
         Ok(linked.inspect_err(|error| self.drives.home().metadata.report(&(*error).into()))?)
     }
 
@@ -176,10 +173,10 @@ impl OpenFiles {
     pub(super) async fn add_name(&self, turn: &Turn, drive: usize, name: &[u8]) -> Result<()> {
         let ((place, ino), name) = (turn.key(), name.to_vec());
         if drive != self.drives.home {
-            self.link(drive, place, name.clone(), Waiter::Device).await?;
+            self.link(drive, place, name.clone()).await?;
         }
         let add = move |links: &Links| links.add_name(drive, place, &place.name(ino), &name);
-        Ok(self.on((drive, Waiter::Device), add).await?)
+        Ok(self.on(drive, add).await?)
     }
 
     /// Removes the file whose turn the caller has alone.
@@ -194,7 +191,7 @@ impl OpenFiles {
     pub(super) async fn remove_name(&self, place: Place, name: Vec<u8>, kept: Option<Opened>) {
         let drive = match &kept {
             Some(opened) => Some(opened.drive),
-            None => self.locate(place, &name, Waiter::Device).await,
+            None => self.locate(place, &name).await,
         };
         let Some(drive) = drive else { return };
         let link = (drive != self.drives.home).then(|| name.clone());
@@ -202,17 +199,17 @@ impl OpenFiles {
             drop(kept);
             links.unlink(drive, place, &name);
         };
-        self.on((drive, Waiter::Device), unlink).await;
+        self.on(drive, unlink).await;
         if let Some(name) = link {
-            self.unlink_on(self.drives.home, place, name, Waiter::Device).await;
+            self.unlink_on(self.drives.home, place, name).await;
         }
     }
 
-    async fn unlink_on(&self, drive: usize, place: Place, name: Vec<u8>, waiter: Waiter) {
-        self.on((drive, waiter), move |links| links.unlink(drive, place, &name)).await;
+    async fn unlink_on(&self, drive: usize, place: Place, name: Vec<u8>) {
+        self.on(drive, move |links| links.unlink(drive, place, &name)).await;
     }
 
     pub(super) async fn remove_directory(&self, name: Vec<u8>) {
-        self.on((self.drives.home, Waiter::Device), move |it| it.remove_directory(&name)).await;
+        self.on(self.drives.home, move |it| it.remove_directory(&name)).await;
     }
 }

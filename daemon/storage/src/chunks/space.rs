@@ -147,8 +147,8 @@ impl Space {
     }
 
     /// Calls `evict`, which says whether it has freed anything, until `bytes` more fit into a file.
-    /// Returns whether they do.
-    pub(super) fn make(
+    /// Returns whether they do, which holds until the caller next waits.
+    pub(super) async fn make(
         &self,
         (place, ino): (Place, Ino),
         bytes: u64,
@@ -162,7 +162,7 @@ impl Space {
                 (&self.drives.all[index], stored_bytes + replica_bytes + cached_bytes);
             let has_freed = match total + bytes <= self.capacity_bytes() {
                 true if drive.take(bytes) => return true,
-                true => evict(&is_neighbour) || drive.reclaim(bytes),
+                true => evict(&is_neighbour) || drive.reclaim(bytes).await,
                 false => evict(&|_| true),
             };
             if !has_freed {

@@ -129,7 +129,7 @@ impl ChunkStore {
             Role::Extra,
         );
         let writer = self.writer(&Rc::new(none));
-        writer.begin_truncate(lock, size)?;
+        writer.begin_truncate(lock, size).await?;
         writer.finish_truncate(lock, size).await
     }
 

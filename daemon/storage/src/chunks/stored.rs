@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use futures::TryFutureExt;
 use mayfly_base::{Result, ThreadPool, ensure};
@@ -19,8 +20,9 @@ use super::drives::Place;
 use super::files::{BackingFiles, FileLock};
 use super::space::{Account, Role};
 use super::sums::{BlockRange, Checksummed, Sums};
+use super::twin::Twin;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
-use crate::device::Operation;
+use crate::device::{BackingFile, Operation};
 use crate::metadata::{Batch, Key, MetadataStore, Page, Position, Record, Table};
 
 /// Under the file's id.
@@ -51,7 +53,7 @@ impl StoredChunks {
         // The note stays until this is done, however often the daemon is killed meanwhile.
         for (key, WriteInFlight(range)) in self.metadata.all()? {
             // On a device that has failed, the range then counts as corrupt.
-            if let Err(error) = self.recompute_sums(&range) {
+            if let Err(error) = self.mend(&range) {
                 tracing::warn!("cannot mend a write to inode {}: {error}", range.ino);
             }
             self.metadata.delete_soon::<WriteInFlight>(key.major, key.minor);
@@ -246,24 +248,24 @@ impl StoredChunks {
         write: impl Future<Output = Result<()>>,
     ) -> Result<u64> {
         let (_, ino) = lock.key();
-        let old = self.sums(ino, range.chunk)?;
-        let before = old.data();
+        let before = self.data(ino, range.chunk)?;
         let is_filled = |(block, sum): &(usize, &u32)| **sum != HOLE && !before.contains(*block);
         let filled_bytes =
             range.blocks.clone().zip(sums).filter(is_filled).count() as u64 * BLOCK_BYTES;
         match self.role() {
-            Role::Primary => self.allocator.make_space_to_own(
-                self.account.partition,
-                lock.key(),
-                filled_bytes,
-            )?,
-            _ => _ = self.allocator.make_space(lock.key(), filled_bytes),
+            Role::Primary => {
+                self.allocator
+                    .make_space_to_own(self.account.partition, lock.key(), filled_bytes)
+                    .await?
+            }
+            _ => _ = self.allocator.make_space(lock.key(), filled_bytes).await,
         }
+        let old = self.sums(ino, range.chunk)?;
         let batch = Batch::default().put(ino.0, 0, &WriteInFlight(range.clone()));
         let after = self.save_sums(batch, range, old, sums)?;
         let written = self.metadata.journal().catch_up().and_then(|()| write).await;
         if written.is_err() {
-            self.recompute_sums(range)?;
+            self.recompute_sums(lock, range).await?;
         }
         self.metadata.delete_soon::<WriteInFlight>(ino.0, 0);
         written.map(|()| before.without(after).bytes())
@@ -288,11 +290,20 @@ impl StoredChunks {
     }
 
     /// Makes a range's checksums fit whatever a write that did not finish has left.
-    pub(super) fn recompute_sums(&self, range: &BlockRange) -> Result<()> {
-        if self.files.find_now(self.place, range.ino)?.is_none() {
-            return Ok(());
-        }
-        let bytes = self.files.read_now(self.place, range.ino, range.bytes())?;
+    pub(super) async fn recompute_sums(&self, lock: &FileLock, range: &BlockRange) -> Result<()> {
+        let (twin, bytes) = (self.files.twin_of(lock.key()), range.bytes());
+        let read = self.files.work_on(lock.key(), move |file| read_sent(file, twin, bytes));
+        self.fit_sums(range, &read.await?)
+    }
+
+    /// As [`StoredChunks::recompute_sums`], at the start.
+    fn mend(&self, range: &BlockRange) -> Result<()> {
+        let Some(file) = self.files.find_now(self.place, range.ino)? else { return Ok(()) };
+        let twin = self.files.twin_of((self.place, range.ino));
+        self.fit_sums(range, &read_sent(&file, twin, range.bytes())?)
+    }
+
+    fn fit_sums(&self, range: &BlockRange, bytes: &[u8]) -> Result<()> {
         let old = self.sums(range.ino, range.chunk)?;
         let sum = |(index, block): (usize, &[u8])| match old.get(index) {
             sum if blocks::matches(block, sum) => sum,
@@ -321,6 +332,13 @@ impl StoredChunks {
         self.metadata.commit(Batch { blocks: BlockSet::ALL, ..batch })?;
         self.account.bytes.subtract(freed);
         Ok(count)
+    }
+}
+
+fn read_sent(file: &BackingFile, twin: Option<Arc<Twin>>, range: Range<u64>) -> Result<Vec<u8>> {
+    match twin {
+        Some(twin) => twin.read(file, range),
+        None => Ok(file.read_padded(&range)?),
     }
 }
 

@@ -123,6 +123,10 @@ fn now<T>(work: impl Future<Output = T>) -> T {
     work.now_or_never().unwrap()
 }
 
+fn backing_file(store: &Store, ino: Ino) -> BackingFile {
+    now(store.files.work_on((Place::Backing, ino), |file| Ok(file.clone()))).unwrap()
+}
+
 fn lock(store: &Store) -> FileLock {
     now(store.stored.lock(FILE))
 }
@@ -183,10 +187,10 @@ proptest! {
             for (offset, run) in patch.runs() {
                 let extent = Extent { offset, content: Content::Patch(run) };
                 prop_assert!(!write(&store, extent.clone()).unwrap().unwrap().collided);
-                prop_assert!(!extent.write_to(&store.files.open_now(Ino(8)).unwrap()).unwrap());
+                prop_assert!(!extent.write_to(&backing_file(&store, Ino(8))).unwrap());
             }
         }
-        prop_assert_eq!(&store.files.open_now(Ino(8)).unwrap().read_padded(&(0..BYTES as u64)).unwrap(), &model);
+        prop_assert_eq!(&backing_file(&store, Ino(8)).read_padded(&(0..BYTES as u64)).unwrap(), &model);
         prop_assert_eq!(content(&store), Some(model));
     }
 }
@@ -207,7 +211,7 @@ fn a_write_to_part_of_a_corrupt_block_waits_for_its_repair() {
     let (scratch, good) = (Scratch::new(), vec![1; BYTES]);
     let store = scratch.open();
     write(&store, Extent::data(0, good.clone().into())).unwrap();
-    store.files.open_now(FILE).unwrap().write(BLOCK_BYTES + 9, b"x").unwrap();
+    backing_file(&store, FILE).write(BLOCK_BYTES + 9, b"x").unwrap();
     let corrupt = now(store.stored.find_corruption(&ThreadPool::default(), (FILE, 0)));
     assert_eq!(corrupt.unwrap(), BlockSet::of(1..2));
     let write = || write(&store, Extent::data(BLOCK_BYTES, vec![1].into())).unwrap();
@@ -247,9 +251,9 @@ fn releasing_cached_blocks_spares_the_stored_ones() {
     let fetched = (&range, &Bytes::from(vec![2; 2 * BLOCK]));
     now(store.cached.fill(&lock(&store), fetched, size, BlockSet::default(), || true)).unwrap();
     assert_eq!(store.cached.present(FILE, 1), BlockSet::of(0..1));
-    assert_eq!(store.files.open_now(FILE).unwrap().read(&range.bytes()).unwrap(), [2; 100]);
+    assert_eq!(backing_file(&store, FILE).read(&range.bytes()).unwrap(), [2; 100]);
     store.cached.release(FILE);
-    assert_eq!(store.files.open_now(FILE).unwrap().read(&range.bytes()).unwrap(), [0; 100]);
+    assert_eq!(backing_file(&store, FILE).read(&range.bytes()).unwrap(), [0; 100]);
     assert_eq!((content(&store), store.space.usage().cached_bytes), (Some(vec![1; BYTES]), 0));
 }
 

@@ -6,14 +6,16 @@
 //!
 //! A twin, its ranges and its patch in flight are files in scratch, which a restarted daemon finds.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use mayfly_base::{Result, ensure};
@@ -21,7 +23,7 @@ use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Errno, Ino};
 use rustc_hash::FxHashMap;
 
-use super::drives::{Drive, Drives};
+use super::drives::Drives;
 use super::extent::Patch;
 use crate::blocks::{Ranges, changed_runs, place};
 use crate::device::{BackingFile, Operation};
@@ -32,22 +34,24 @@ const FLIGHT_EXTENSION: &str = "flight";
 
 #[derive(Default)]
 pub(super) struct Twins {
-    by_inode: RefCell<FxHashMap<Ino, Rc<Twin>>>,
+    by_inode: RefCell<FxHashMap<Ino, Arc<Twin>>>,
 }
 
+/// Its methods that take a backing file wait for the disk, and need the lock of that file.
 pub struct Twin {
     path: PathBuf,
     pub(super) bytes: BackingFile,
     range_log: File,
     flight_log: File,
-    ranges: RefCell<Ranges>,
+    ranges: Mutex<Ranges>,
     /// This node's writes that are on their way to their owners.
-    in_flight: RefCell<Vec<InFlight>>,
+    in_flight: Mutex<Vec<InFlight>>,
     /// Patches that were so when the daemon was killed. They may or may not have arrived.
-    interrupted: RefCell<Vec<InFlight>>,
-    collided: Cell<bool>,
+    interrupted: Mutex<Vec<InFlight>>,
+    was_interrupted: AtomicBool,
+    collided: AtomicBool,
     /// The space that it took when it was last counted.
-    pub(super) counted_bytes: Cell<u64>,
+    counted_bytes: AtomicU64,
 }
 
 struct InFlight {
@@ -55,6 +59,10 @@ struct InFlight {
     bytes: Bytes,
     /// Which of them are written, and have not come back from their owner yet.
     awaited: Vec<bool>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl InFlight {
@@ -80,17 +88,19 @@ impl Twins {
         let twins = Twins::default();
         for drive in &drives.all {
             for entry in fs::read_dir(drive.path().join(DIR)).into_iter().flatten().flatten() {
-                if let Some((_, ino)) = Placeholder::parse(entry.file_name().as_bytes())
-                    && let Err(error) = twins.get_or_create(drive, ino)
-                {
-                    ensure(error.errno == Errno::EIO, error.errno)?;
+                let Some((_, ino)) = Placeholder::parse(entry.file_name().as_bytes()) else {
+                    continue;
+                };
+                match Twin::open(drive.path(), ino) {
+                    Ok(twin) => _ = twins.insert(ino, twin),
+                    Err(error) => ensure(error.errno == Errno::EIO, error.errno)?,
                 }
             }
         }
         Ok(twins)
     }
 
-    pub(super) fn get(&self, ino: Ino) -> Option<Rc<Twin>> {
+    pub(super) fn get(&self, ino: Ino) -> Option<Arc<Twin>> {
         self.by_inode.borrow().get(&ino).cloned()
     }
 
@@ -98,30 +108,20 @@ impl Twins {
         self.by_inode.borrow().keys().copied().collect()
     }
 
-    pub(super) fn get_or_create(&self, drive: &Drive, ino: Ino) -> Result<Rc<Twin>> {
-        if let Some(twin) = self.get(ino) {
-            return Ok(twin);
-        }
-        let (dir, name) = (drive.path().join(DIR), Placeholder::BackingFile.name(ino));
-        fs::create_dir_all(&dir)?;
-        let twin = Rc::new(Twin::open(&dir.join(OsStr::from_bytes(&name)))?);
-        self.by_inode.borrow_mut().insert(ino, twin.clone());
-        Ok(twin)
+    pub(super) fn insert(&self, ino: Ino, twin: Twin) -> Arc<Twin> {
+        self.by_inode.borrow_mut().entry(ino).or_insert(Arc::new(twin)).clone()
     }
 
-    /// The backing file must agree with it.
-    pub(super) fn remove(&self, ino: Ino) -> Result<()> {
-        let Some(path) = self.get(ino).map(|twin| twin.path.clone()) else { return Ok(()) };
-        // Without its ranges, a twin that a kill leaves behind stands for nothing.
-        fs::remove_file(path.with_extension(RANGES_EXTENSION))?;
+    pub(super) fn forget(&self, ino: Ino) {
         self.by_inode.borrow_mut().remove(&ino);
-        fs::remove_file(path.with_extension(FLIGHT_EXTENSION))?;
-        Ok(fs::remove_file(path)?)
     }
 }
 
 impl Twin {
-    fn open(path: &Path) -> Result<Twin> {
+    /// Opens or makes it, on the drive at this path.
+    pub(super) fn open(drive: &Path, ino: Ino) -> Result<Twin> {
+        fs::create_dir_all(drive.join(DIR))?;
+        let path = &drive.join(DIR).join(OsStr::from_bytes(&Placeholder::BackingFile.name(ino)));
         let mut options = File::options();
         options.read(true).write(true).create(true);
         let bytes = BackingFile::new(options.open(path)?);
@@ -140,18 +140,48 @@ impl Twin {
         Ok(Twin {
             path: path.into(),
             flight_log,
-            interrupted: RefCell::new(interrupted),
+            was_interrupted: (!interrupted.is_empty()).into(),
+            interrupted: interrupted.into(),
             bytes,
             range_log,
-            ranges: RefCell::new(ranges),
-            in_flight: RefCell::default(),
-            collided: Cell::new(false),
-            counted_bytes: Cell::new(0),
+            ranges: ranges.into(),
+            in_flight: Mutex::default(),
+            collided: false.into(),
+            counted_bytes: 0.into(),
         })
     }
 
-    pub fn ranges(&self) -> Ref<'_, Ranges> {
-        self.ranges.borrow()
+    /// Puts back what programs have changed in the backing file, and removes the twin's files.
+    pub(super) fn undo_and_remove(&self, file: &BackingFile) -> Result<()> {
+        for Range { mut start, end } in self.ranges().0 {
+            while let Some(part) = file.next_data(start..end) {
+                for (place, patch) in self.changes(file, &part)?.runs() {
+                    file.write(part.start + place, &patch.old)?;
+                }
+                start = part.end;
+            }
+        }
+        // Without its ranges, a twin that is left behind stands for nothing.
+        fs::remove_file(self.path.with_extension(RANGES_EXTENSION))?;
+        _ = [self.path.with_extension(FLIGHT_EXTENSION), self.path.clone()].map(fs::remove_file);
+        Ok(())
+    }
+
+    pub fn ranges(&self) -> Ranges {
+        locked(&self.ranges).clone()
+    }
+
+    pub(super) fn replace_counted_bytes(&self, bytes: u64) -> u64 {
+        self.counted_bytes.swap(bytes, Relaxed)
+    }
+
+    /// The backing file's bytes, padded with zeros, and without what has yet to be sent.
+    pub(super) fn read(&self, file: &BackingFile, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = file.read_padded(&range)?;
+        for part in self.ranges().within(range.clone()) {
+            bytes[place(&part, range.start)].copy_from_slice(&self.bytes.read_padded(&part)?);
+        }
+        Ok(bytes)
     }
 
     /// Writes only what differs, so that zeros stay holes.
@@ -172,12 +202,12 @@ impl Twin {
         }
         (&self.range_log)
             .write_all([range.start, range.end].map(u64::to_le_bytes).as_flattened())?;
-        self.ranges.borrow_mut().add(range);
+        locked(&self.ranges).add(range);
         Ok(())
     }
 
     /// What programs have changed in a range that is covered.
-    pub fn changes(&self, file: &BackingFile, range: &Range<u64>) -> Result<Patch> {
+    pub(super) fn changes(&self, file: &BackingFile, range: &Range<u64>) -> Result<Patch> {
         let new = file.read(range)?;
         let old = self.bytes.read_padded(&(range.start..range.start + new.len() as u64))?;
         Ok(Patch { old: old.into(), new: new.into(), is_applied_here: true })
@@ -191,10 +221,11 @@ impl Twin {
                 for part in self.ranges().outside(range.clone()) {
                     file.write(part.start, &bytes[place(&part, *offset)])?;
                 }
-                let covered = self.ranges().within(range);
-                covered
-                    .iter()
-                    .try_for_each(|part| self.merge(file, part, &bytes[place(part, *offset)]))
+                for part in self.ranges().within(range) {
+                    let collided = self.merge(file, &part, &bytes[place(&part, *offset)])?;
+                    self.collided.fetch_or(collided, Relaxed);
+                }
+                Ok(())
             }
             Operation::Punch(range) => {
                 self.ranges()
@@ -208,11 +239,11 @@ impl Twin {
     }
 
     /// The backing file comes first: after a kill in between, the bytes are sent again but not undone.
-    fn merge(&self, file: &BackingFile, range: &Range<u64>, incoming: &[u8]) -> Result<()> {
+    /// Returns whether it has met an unsent change of the same byte.
+    fn merge(&self, file: &BackingFile, range: &Range<u64>, incoming: &[u8]) -> Result<bool> {
         let (old, shown) = (self.bytes.read_padded(range)?, file.read_padded(range)?);
-        let mut merged = shown.clone();
-        let (mut in_flight, mut interrupted) =
-            (self.in_flight.borrow_mut(), self.interrupted.borrow_mut());
+        let (mut merged, mut collided) = (shown.clone(), false);
+        let (mut in_flight, mut interrupted) = (locked(&self.in_flight), locked(&self.interrupted));
         let mut in_flight: Vec<_> = in_flight.iter_mut().chain(interrupted.iter_mut()).collect();
         for run in changed_runs(&old, incoming) {
             if in_flight.is_empty() && shown[run.clone()] == old[run.clone()] {
@@ -235,22 +266,19 @@ impl Twin {
                 if shown[at] == old[at] {
                     merged[at] = incoming[at];
                 } else if shown[at] != incoming[at] {
-                    self.collided.set(true);
+                    collided = true;
                 }
             }
         }
         file.write_changes(range.start, &shown, &merged)?;
-        self.replace(range.start, &old, incoming)
+        self.replace(range.start, &old, incoming).map(|()| collided)
     }
 
     /// As [`Twin::merge`], for a hole. That takes stores away by right, so it is no collision.
     fn merge_hole(&self, file: &BackingFile, range: Range<u64>) -> Result<()> {
-        let (parts, collided) =
-            (self.ranges().within(range.start..range.end.min(file.length()?)), self.collided.get());
-        for part in parts {
+        for part in self.ranges().within(range.start..range.end.min(file.length()?)) {
             self.merge(file, &part, &vec![0; (part.end - part.start) as usize])?;
         }
-        self.collided.set(collided);
         Ok(self.bytes.punch(range)?)
     }
 
@@ -266,22 +294,22 @@ impl Twin {
         if old.is_some() {
             (&self.flight_log).write_all(&write.record())?;
         }
-        self.in_flight.borrow_mut().push(write);
+        locked(&self.in_flight).push(write);
         Ok(())
     }
 
     pub fn was_interrupted(&self) -> bool {
-        !self.interrupted.borrow().is_empty()
+        self.was_interrupted.load(Relaxed)
     }
 
-    /// Call once the twin has been refreshed since the kill.
-    pub fn forget_interrupted(&self) {
-        self.interrupted.take();
+    pub(super) fn forget_interrupted(&self) {
+        locked(&self.interrupted).clear();
+        self.was_interrupted.store(false, Relaxed);
     }
 
     /// Takes in the writes that were in flight, where `keeps` says so for their offset.
     pub(super) fn end_writes(&self, keeps: impl Fn(u64) -> bool) -> Result<()> {
-        for InFlight { offset, bytes, awaited } in self.in_flight.take() {
+        for InFlight { offset, bytes, awaited } in locked(&self.in_flight).drain(..) {
             if keeps(offset) {
                 let old = self.bytes.read_padded(&(offset..offset + bytes.len() as u64))?;
                 let pick =
@@ -298,6 +326,6 @@ impl Twin {
 
     /// Whether a write from elsewhere has met an unsent change of the same byte since the last call.
     pub fn take_collision(&self) -> bool {
-        self.collided.take()
+        self.collided.swap(false, Relaxed)
     }
 }

@@ -22,7 +22,7 @@ use super::run::Run;
 use super::stored::StoredChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
-use crate::device::Operation;
+use crate::device::{BackingFile, Operation};
 use crate::metadata::{Batch, MetadataStore, Record, Table};
 
 /// A backing file with this many chunks is freed by the device.
@@ -89,7 +89,7 @@ impl ChunkWriter {
             return self.write_patch(lock, extent, patch).await;
         }
         let Some(sums) = self.block_sums(&range, run).await? else { return Ok(None) };
-        let pair = self.new_pair(ino, run);
+        let pair = self.new_pair(ino, run).await;
         self.client.get().storing(ino, pair.as_ref().unwrap_or(&run.range()));
         let hint = pair.map(|pair| Operation::ExpectPair(pair.start));
         let write = self.files.change(lock, hint.into_iter().chain(run.operations()).collect());
@@ -102,7 +102,7 @@ impl ChunkWriter {
 
     /// The pair of chunks that begins with `run`, if it is new and about to be filled. Not under a
     /// writable mapping, where the file's length counts as the program's doing.
-    fn new_pair(&self, ino: Ino, run: &Run) -> Option<Range<u64>> {
+    async fn new_pair(&self, ino: Ino, run: &Run) -> Option<Range<u64>> {
         let pair = run.begins_pair.then(|| run.range().start..run.range().start + PAIR_BYTES)?;
         let is_new = |chunk| self.stored.data(ino, chunk).is_ok_and(|data| data.is_empty());
         ((pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES).all(is_new)
@@ -111,6 +111,7 @@ impl ChunkWriter {
                 .stored
                 .allocator
                 .make_space_to_own(self.stored.account.partition, (self.place, ino), PAIR_BYTES)
+                .await
                 .is_ok())
         .then_some(pair)
     }
@@ -135,7 +136,11 @@ impl ChunkWriter {
         self.client.get().storing(ino, &extent.range());
         let write = async {
             if self.client.get().is_mapper(ino) {
-                return extent.write_to(&self.files.open_now(ino)?).map(drop);
+                let extent = extent.clone();
+                return self
+                    .files
+                    .work_on(lock.key(), move |file| extent.write_to(file).map(drop))
+                    .await;
             }
             let patched = Operation::Write(extent.offset, Bytes::from(bytes).slice(place));
             self.files.change(lock, vec![patched]).await
@@ -177,7 +182,7 @@ impl ChunkWriter {
 
     /// Drops what is cached past `size`. The caller writes the zeros that this may return, over the
     /// rest of the last chunk, and then calls [`ChunkWriter::finish_truncate`].
-    pub fn begin_truncate(&self, lock: &FileLock, size: u64) -> Result<Option<Run>> {
+    pub async fn begin_truncate(&self, lock: &FileLock, size: u64) -> Result<Option<Run>> {
         let (_, ino) = lock.key();
         let tail = size..size.next_multiple_of(CHUNK_BYTES);
         let has_tail = !tail.is_empty() && !self.stored.data(ino, size / CHUNK_BYTES)?.is_empty();
@@ -186,7 +191,11 @@ impl ChunkWriter {
             self.cached.truncate(ino, size);
             // The last block has yet to be verified, before the rest of it is zeroed.
             let kept = if has_tail { size.next_multiple_of(BLOCK_BYTES) } else { size };
-            if let Some(Err(error)) = self.files.twin(ino).map(|twin| twin.bytes.truncate(kept)) {
+            if let Some(twin) = self.files.twin(ino)
+                && let cut =
+                    self.files.work_on(lock.key(), move |_| Ok(twin.bytes.truncate(kept)?))
+                && let Err(error) = cut.await
+            {
                 tracing::warn!("cannot truncate the twin of inode {ino}: {error}");
             }
         }
@@ -243,15 +252,18 @@ impl ChunkWriter {
 
     /// Makes a chunk sound whose mapper could not commit what had been stored to it. Those stores
     /// stay, unless they are in a hole: the inode's owner does not know that this node has bytes there.
-    pub fn reconcile(&self, lock: &FileLock, chunk: u64) -> Result<()> {
+    pub async fn reconcile(&self, lock: &FileLock, chunk: u64) -> Result<()> {
         let (_, ino) = lock.key();
-        let Some(file) = self.files.find_now(self.place, ino)? else { return Ok(()) };
         let data = self.stored.data(ino, chunk)?;
-        for blocks in BlockSet::ALL.without(data).runs() {
-            file.punch(blocks::byte_range(chunk, &blocks))?;
+        let punch = move |file: &BackingFile| {
+            let mut holes = BlockSet::ALL.without(data).runs();
+            Ok(holes.try_for_each(|blocks| file.punch(blocks::byte_range(chunk, &blocks)))?)
+        };
+        self.files.work_on(lock.key(), punch).await?;
+        for blocks in data.runs() {
+            self.stored.recompute_sums(lock, &BlockRange { ino, chunk, blocks }).await?;
         }
-        data.runs()
-            .try_for_each(|blocks| self.stored.recompute_sums(&BlockRange { ino, chunk, blocks }))
+        Ok(())
     }
 
     /// Takes from `copy` each block that is corrupt here and matches its checksum there.

@@ -165,17 +165,23 @@ impl BlockCache {
         if !self.chunks.cached.has_any(file.ino) && !file.is_pinned() {
             return Ok(());
         }
-        let is_patch = |extent: &Extent| matches!(extent.content, Content::Patch(_));
-        let needs_one_step =
-            || self.cache.is_mapped_for_writing(file) || extents.iter().any(is_patch);
-        if !needs_one_step() {
-            let lock = self.chunks.files.lock(Place::Backing, file.ino).await;
-            if !needs_one_step() {
-                let parts = extents.iter().flat_map(|it| self.parts_to_show(&file.state(), it));
-                return self.chunks.cached.show(&lock, &Vec::from_iter(parts)).await;
+        let lock = self.chunks.files.lock(Place::Backing, file.ino).await;
+        if let Some(mapping) = file.state_mut().mapping_mut() {
+            extents.iter().for_each(|extent| mapping.note_written(extent));
+        }
+        let parts = extents.iter().flat_map(|it| self.parts_to_show(&file.state(), it)).collect();
+        let collided = self.chunks.cached.show(&lock, parts).await?;
+        file.state_mut().writes.collided |= collided;
+        let grows = |it: &&Extent| !matches!(it.content, Content::Mapped(_) | Content::Zeros(_));
+        let end = extents.iter().filter(grows).map(|extent| extent.range().end).max();
+        if let Some(end) = end.filter(|_| file.is_mapper()) {
+            // Only as far as the backing file has grown: the rest would pass for a truncation.
+            let length = self.chunks.files.length(&lock).await?.min(end);
+            if let Some(mapping) = file.state_mut().mapping_mut() {
+                mapping.length = mapping.length.max(length);
             }
         }
-        extents.iter().try_for_each(|extent| self.write_through_now(file, extent))
+        Ok(())
     }
 
     /// It withdraws their checksums.
@@ -193,24 +199,6 @@ impl BlockCache {
             }
         }
         parts
-    }
-
-    fn write_through_now(&self, file: &CachedInode, extent: &Extent) -> Result<()> {
-        let mut state = file.state_mut();
-        if let Some(mapping) = state.mapping_mut() {
-            mapping.note_written(extent);
-        }
-        for part in self.parts_to_show(&state, extent) {
-            state.writes.collided |= self.chunks.cached.show_now(file.ino, &part)?;
-        }
-        if let Content::Data(_) | Content::Summed(_) | Content::Patch(_) = extent.content
-            && let Some(mapping) = state.mapping_mut()
-        {
-            // Only as far as the backing file has grown: the rest would pass for a truncation.
-            let length = self.chunks.files.open_now(file.ino)?.length()?;
-            mapping.length = mapping.length.max(length.min(extent.range().end));
-        }
-        Ok(())
     }
 }
 

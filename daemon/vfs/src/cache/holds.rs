@@ -13,6 +13,7 @@ use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
 use mayfly_protocol::{Attr, Ino, Kind, Partition};
 use mayfly_rpc::{LeaseObserver, Router, Rpc, expelled};
 use mayfly_server::api::{Commit, Describe, Described, Hold, Outdated, Recall, RecallAll, Use};
+use mayfly_storage::chunks::Place;
 
 use super::eviction::Evictor;
 use super::inode::CachedInode;
@@ -86,7 +87,7 @@ impl Holds {
             let file = self.entry(Ino(key.major));
             file.state_mut().pins = Some(Box::new(pins.resume()));
             // Its drive has failed, with whatever a mapping has stored.
-            if let Err(error) = chunks.files.open_now(file.ino) {
+            if let Err(error) = chunks.files.find_now(Place::Backing, file.ino) {
                 file.state_mut().writes.error = Some(error);
                 file.state_mut().writes.note_lost([ANYWHERE]);
             }

@@ -15,7 +15,7 @@ use mayfly_rpc::{Rpc, Target};
 use mayfly_server::api::{Reconcile, SetAttr, SetMapper};
 use mayfly_server::client::Ops;
 use mayfly_storage::blocks::{self, BLOCK, Ranges};
-use mayfly_storage::chunks::{ChunkStore, Content, Extent};
+use mayfly_storage::chunks::{ChunkStore, Content, Extent, Place};
 
 use super::flusher::Flusher;
 use super::refresher::Refresher;
@@ -76,7 +76,8 @@ impl Mapper {
         let (known, length) = {
             // The daemon's own writes change the length too.
             let _traffic = file.traffic.read().await;
-            let length = self.chunks.files.open_now(ino)?.length()?;
+            let lock = self.chunks.files.lock(Place::Backing, ino).await;
+            let length = self.chunks.files.length(&lock).await?;
             let mut state = file.state_mut();
             let Some(mapping) = state.mapping_mut() else { return Ok(()) };
             (std::mem::replace(&mut mapping.length, length), length)
@@ -102,12 +103,16 @@ impl Mapper {
         range: Range<u64>,
         watched: Option<&Ranges>,
     ) -> Result<()> {
-        let (backing, mut offset) = (self.chunks.files.open_now(file.ino)?, range.start);
+        let mut offset = range.start;
         let length = || file.state().mapping().map_or(0, |mapping| mapping.length);
-        while let Some(part) = backing.next_data(offset..range.end.min(length())) {
+        loop {
+            // No write of the daemon's may fall between the read and what is queued for it.
+            let traffic = file.traffic.read().await;
+            let still = self.chunks.files.share(Place::Backing, file.ino).await;
+            let next = self.chunks.mapped.read_next(&still, offset..range.end.min(length()));
+            let Some((part, mut bytes)) = next.await? else { break };
             let (chunk, blocks) = (part.start / CHUNK_BYTES, blocks::locate(&part).1);
             // The backing file may have grown. Bytes that are not queued must not count as seen.
-            let mut bytes = backing.read(&part)?;
             bytes.resize(blocks.len() * BLOCK, 0);
             let skip = watched.map(|watched| watched.blocks_in(chunk)).unwrap_or_default();
             let changed =
@@ -121,6 +126,7 @@ impl Mapper {
             {
                 self.flusher.queue_mapped(file, whole.part(&(run.start..run.end.min(part.end))));
             }
+            drop((still, traffic));
             self.flusher.flush(file).await?;
             tokio::task::yield_now().await;
             offset = part.end.next_multiple_of(BLOCK_BYTES);

@@ -132,6 +132,8 @@ impl Mappings {
         if twin.is_none() && (file.is_mapper() || self.mapper.try_become(file.ino).await?) {
             self.flusher.commit(file).await?;
             self.refresher.refresh_pins(file).await?;
+            self.allocate(file, &range).await;
+            self.refresher.refresh_pins(file).await?;
             // What the device is still writing would pass for the mapping's doing.
             while self.chunks.files.is_changing(file.ino) {
                 drop(self.refresher.blocks.hold_still(file).await);
@@ -140,7 +142,6 @@ impl Mappings {
             if self.cache.rpc.roster().tenure() != tenure {
                 return Err(expelled());
             }
-            self.allocate(file, &range);
             self.mapper.watch(file, range).await
         } else if usage == PinUse::Expose {
             Err(Error::new(
@@ -150,30 +151,29 @@ impl Mappings {
         } else if twin.is_some_and(|twin| twin.ranges().covers(&range)) {
             Ok(())
         } else {
-            self.allocate(file, &range);
+            self.allocate(file, &range).await;
             self.twins.watch(file, range).await
         }
     }
 
     /// Backs a range with disk blocks. One that cannot fit, as key-value stores map them, is left sparse.
-    fn allocate(&self, file: &CachedInode, range: &Range<u64>) {
+    async fn allocate(&self, file: &CachedInode, range: &Range<u64>) {
         let range = range.start..range.end.min(file.state().flushed_size());
         if range.is_empty()
             || range.end - range.start > self.chunks.space.pool_free_bytes_for(file.ino) / 2
         {
             return;
         }
-        let parts = blocks::split(range.clone(), CHUNK_BYTES).map(|part| blocks::locate(&part));
-        let mut cached =
-            parts.filter(|(chunk, _)| !self.cache.is_stored_here(&file.state(), *chunk));
-        if cached
-            .try_for_each(|(chunk, blocks)| {
-                self.chunks.cached.reserve(file.ino, chunk, BlockSet::of(blocks))
-            })
-            .is_ok()
+        for (chunk, blocks) in
+            blocks::split(range.clone(), CHUNK_BYTES).map(|it| blocks::locate(&it))
         {
-            _ = self.chunks.mapped.allocate(file.ino, range);
+            if !self.cache.is_stored_here(&file.state(), chunk)
+                && self.chunks.cached.reserve(file.ino, chunk, BlockSet::of(blocks)).await.is_err()
+            {
+                return;
+            }
         }
+        _ = self.chunks.mapped.allocate(file.ino, range).await;
     }
 
     /// Queues every change that mappings here have made.

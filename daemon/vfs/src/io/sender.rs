@@ -65,7 +65,7 @@ impl Sender {
         commit: bool,
     ) -> Result<Exposed> {
         let mapped = &self.cache.chunks.mapped;
-        let sent = match mapped.begin_writes(file.ino, extents) {
+        let sent = match mapped.begin_writes(file.ino, extents).await {
             Ok(collided) => {
                 file.state_mut().writes.collided |= collided;
                 self.send_until_admitted(file, extents, commit).await
@@ -75,9 +75,11 @@ impl Sender {
         if self.cache.chunks.files.twin(file.ino).is_some() {
             file.state_mut().blocks.invalidations += 1;
             // The twin of a chunk that is stored here has got the writes as their owner.
-            mapped.end_writes(file.ino, extents, |chunk| {
-                sent.is_ok() && !self.cache.is_stored_here(&file.state(), chunk)
-            })?;
+            mapped
+                .end_writes(file.ino, extents, |chunk| {
+                    sent.is_ok() && !self.cache.is_stored_here(&file.state(), chunk)
+                })
+                .await?;
         }
         sent
     }

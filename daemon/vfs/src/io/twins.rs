@@ -10,7 +10,6 @@ use std::rc::Rc;
 
 use mayfly_base::Result;
 use mayfly_protocol::Errno;
-use mayfly_protocol::limits::BLOCK_BYTES;
 use mayfly_storage::chunks::{ChunkStore, Content, Extent};
 
 use super::flusher::Flusher;
@@ -50,17 +49,19 @@ impl TwinScanner {
         self.holds.current(ino).await?;
         if twin.was_interrupted() {
             self.refresher.refresh_pins(file).await?;
-            twin.forget_interrupted();
+            self.chunks.mapped.forget_interrupted(ino).await;
         }
-        let (backing, ranges, mut changed) =
-            (self.chunks.files.open_now(ino)?, twin.ranges().clone(), false);
-        for Range { mut start, end } in ranges.0 {
-            let end = || end.min(file.state().flushed_size());
-            while let Some(part) = backing.next_data(start..end()) {
+        let mut changed = false;
+        for Range { mut start, end } in twin.ranges().0 {
+            loop {
                 // The backing file shows no write that is queued, and must show none half way.
                 let turn = file.flushing.lock().await;
-                for (place, patch) in twin.changes(&backing, &part)?.runs() {
-                    let offset = part.start + place;
+                let range = start..end.min(file.state().flushed_size());
+                let Some((changes, next)) = self.chunks.mapped.next_changes(ino, range).await?
+                else {
+                    break;
+                };
+                for (offset, patch) in changes {
                     self.flusher
                         .queue_patch(file, Extent { offset, content: Content::Patch(patch) });
                     changed = true;
@@ -68,7 +69,7 @@ impl TwinScanner {
                 drop(turn);
                 self.flusher.flush(file).await?;
                 tokio::task::yield_now().await;
-                start = part.end.next_multiple_of(BLOCK_BYTES);
+                start = next;
             }
         }
         if changed {
