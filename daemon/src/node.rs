@@ -82,7 +82,7 @@ impl Node {
         let node = Node::load(settings, &shared)
             .with_context(|| format!("cannot use {}", scratch.display()))?;
         let Dependencies { rpc, metadata, chunks, .. } = &node.dependencies;
-        metadata.write_behind(home);
+        metadata.begin_serving(home);
         shared.set_backing_dir(chunks.files.path().as_os_str().as_bytes());
         if chunks.drives.all.len() > 1 && shared.version.load(SeqCst) == 0 {
             for (name, drive) in shared.device_names.iter().zip(&chunks.drives.all) {

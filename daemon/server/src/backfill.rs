@@ -225,7 +225,7 @@ impl Backfiller {
                     && let Some(from) = next
                 {
                     let (keys, more);
-                    (keys, more, next) = piece_at(&server.stored, table, from)?;
+                    (keys, more, next) = piece_at(&server.stored, table, from).await?;
                     pieces.extend((!keys.is_empty()).then_some(Piece { copy, keys, is_lenient }));
                     bytes += more;
                 }
@@ -270,19 +270,21 @@ impl Backfiller {
 }
 
 /// The keys for one message, their bytes of file data, and where the next ones begin.
-fn piece_at(
+async fn piece_at(
     stored: &StoredChunks,
     table: Table,
     from: Position,
 ) -> Result<(Vec<Key>, u64, Option<Position>)> {
-    let lengths = stored.metadata.lengths(table, from, KEYS_PER_PIECE)?;
+    let length = |key, bytes: &[u8]| Ok((key, bytes.len()));
+    let lengths = stored.metadata.first(table.starting_at(from), KEYS_PER_PIECE, length).await?;
     let (mut keys, mut data_bytes, mut record_bytes) = (Vec::new(), 0, 0);
     for (key, length) in lengths {
         keys.push(key);
         record_bytes += length as u64;
         if table == Table::Chunk {
             // Holes before the last block travel too.
-            let blocks = stored.data(Ino(key.major), key.minor)?.runs().last().unwrap_or_default();
+            let data = stored.data(Ino(key.major), key.minor).await?;
+            let blocks = data.runs().last().unwrap_or_default();
             data_bytes += blocks.end as u64 * BLOCK_BYTES;
         }
         if data_bytes.max(record_bytes) >= PAIR_BYTES || keys.len() == KEYS_PER_PIECE {

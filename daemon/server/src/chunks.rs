@@ -42,7 +42,7 @@ impl ChunkServer {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<ChunkServer> {
         let this = Rc::new(self);
         routes.add_unconfirmed(&this, async |this, Fetch(range), _| this.read(&range).await);
-        routes.add_unconfirmed(&this, async |this, call, _| this.find_block(call));
+        routes.add_unconfirmed(&this, async |this, call, _| this.find_block(call).await);
         routes.add_unconfirmed(&this, async |this, FetchOrRefer(range), from| {
             this.offer(&range, from).await
         });
@@ -57,6 +57,7 @@ impl ChunkServer {
             this.writer.reconcile(&lock, chunk).await
         });
         routes.add(&this, async |this, Discard { ino }, _| {
+            let _resident = this.stored.metadata.page_in(ChunkWriter::first_keys(ino)).await?;
             this.replicator.copy(ino, this.discard(ino, Batch::default())).await
         });
         this
@@ -91,16 +92,16 @@ impl ChunkServer {
             .then(|| self.read(&range).now_or_never()?.ok())?
     }
 
-    fn find_block(
+    async fn find_block(
         &self,
         FindBlock { ino, layout, offset, end, hole }: FindBlock,
     ) -> Result<Option<u64>> {
         if !hole {
-            return self.stored.find_data(ino, offset..end);
+            return self.stored.find_data(ino, offset..end).await;
         }
         let here = self.rpc.partition();
         let chunks = self.rpc.placement().chunks(ino, layout);
-        self.stored.find_hole(ino, offset..end, |chunk| chunks.owner(*chunk) == here)
+        self.stored.find_hole(ino, offset..end, |chunk| chunks.owner(*chunk) == here).await
     }
 
     pub(crate) async fn write(
@@ -115,7 +116,7 @@ impl ChunkServer {
         let bytes = extents.iter().map(|(extent, _)| extent.byte_count()).sum();
         self.traffic.add(bytes);
         self.room.make(bytes).await;
-        self.writer.raise_fence(&lock, truncate_seq)?;
+        self.writer.raise_fence(&lock, truncate_seq).await?;
         let mut stored = Stored::default();
         for run in Run::join(extents) {
             let Some(written) = self.write_run(&lock, &run).await? else {
@@ -147,7 +148,7 @@ impl ChunkServer {
 
     pub(crate) async fn truncate(&self, lock: FileLock, call: Truncate) -> Result<()> {
         let Truncate { ino, size, truncate_seq } = call;
-        self.writer.raise_fence(&lock, truncate_seq)?;
+        self.writer.raise_fence(&lock, truncate_seq).await?;
         self.relays.invalidate(ino, size / CHUNK_BYTES..u64::MAX);
         if let Some(zeros) = self.writer.begin_truncate(&lock, size).await?
             && self.write_run(&lock, &zeros).await?.is_none()
@@ -157,7 +158,7 @@ impl ChunkServer {
         self.writer.finish_truncate(&lock, size).await
     }
 
-    /// Frees all that this node has of a deleted file, and commits `batch` with that.
+    /// See [`ChunkWriter::discard`].
     pub(crate) async fn discard(&self, ino: Ino, batch: Batch) -> Result<()> {
         self.relays.invalidate(ino, 0..u64::MAX);
         self.writer.discard(ino, batch).await

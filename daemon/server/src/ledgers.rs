@@ -26,8 +26,8 @@ pub(crate) fn serve(routes: &Routes, metadata: &Rc<MetadataStore>) {
         };
         metadata.commit(rows.into_iter().fold(Batch::default(), set))
     });
-    routes.add_read(metadata, |metadata, ReadLedger { id, cursor }| {
-        let rows = metadata.scan(id, cursor, ROWS_PER_PAGE)?;
+    routes.add_read(metadata, async |metadata, ReadLedger { id, cursor }, _| {
+        let rows = metadata.scan(id, cursor, ROWS_PER_PAGE).await?;
         let next = rows.get(ROWS_PER_PAGE - 1).and_then(|(hash, _)| hash.checked_add(1));
         Ok((rows.into_iter().map(|(_, Row(key, value))| (key, value)).collect(), next))
     });

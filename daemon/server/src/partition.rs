@@ -96,7 +96,7 @@ impl PartitionServer {
                 .serve(routes);
         let strays =
             Rc::new(assemble!(Strays { rpc, stored, background; recent, forgotten, is_due }));
-        let table = InodeTable::load(rpc, metadata, copy.id)?;
+        let table = InodeTable::load(rpc, metadata)?;
         let holders =
             assemble!(Holders { rpc, background; by_inode, unheard, omissions }).serve(routes);
         let directories = Directories::new(routes, rpc, &table);
@@ -108,7 +108,7 @@ impl PartitionServer {
             .serve(routes);
         let inodes = assemble!(Inodes { rpc, ops, table, holders, directories, sizes, chunks, intents; is_watching_orphans }).serve(routes);
         let shards = Shards::new(rpc, join_relay.clone(), *memory_bytes);
-        let entries = Entries::load(routes, rpc, metadata, changes, &intents, shards)?;
+        let entries = Entries::serve(routes, rpc, metadata, changes, &intents, shards);
         let namespace =
             assemble!(Namespace { rpc, ops, metadata, entries, inodes, chunks, intents })
                 .serve(routes);

@@ -55,15 +55,6 @@ impl Routes<'_> {
     pub(crate) fn add_read<P: 'static, C: Call>(
         &self,
         part: &Rc<P>,
-        read: fn(&P, C) -> Result<C::Reply>,
-    ) {
-        self.add_for_both(part, async move |part: &Rc<P>, call, _| read(part, call));
-    }
-
-    /// As [`Routes::add_read`], for one that may wait.
-    pub(crate) fn add_for_both<P: 'static, C: Call>(
-        &self,
-        part: &Rc<P>,
         read: impl AsyncFn(&Rc<P>, C, Rank) -> Result<C::Reply> + Clone + 'static,
     ) {
         if self.is_primary {

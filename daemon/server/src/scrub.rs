@@ -3,6 +3,7 @@
 //! Corrupt blocks are mended from the other copy. The namespace is only reported on: if it
 //! contradicts itself, nothing says which side is right.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use mayfly_storage::chunks::{BlockRange, StoredChunks};
 use mayfly_storage::metadata::{Batch, Key, MetadataStore, Position, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::sync::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::api::{
     Finding, Found, Hold, Inode, InodeLink, ListMembers, Lookup, Name, Report, Scrub, ScrubPart,
@@ -68,14 +70,19 @@ impl Scrubber {
         });
         routes.add_unconfirmed(&this, async |this, Fingerprints(first, last), _| {
             ensure(first <= last, Errno::EINVAL)?;
-            this.metadata.fingerprints(first..=last, 2 * RECORDS_PER_PAGE)
+            this.fingerprints(first..last.next(), 2 * RECORDS_PER_PAGE).await
         });
+    }
+
+    /// A hash of each of the first `limit` records among `keys`.
+    async fn fingerprints(&self, keys: Range<Key>, limit: usize) -> Result<Vec<(Key, u64)>> {
+        self.metadata.first(keys, limit, |key, bytes| Ok((key, xxh3_64(bytes)))).await
     }
 
     async fn scrub(&self, Scrub { part, from }: Scrub) -> Result<(Report, Option<Position>)> {
         match part {
             ScrubPart::Blocks => {
-                let (page, next) = self.stored.page(from, CHUNKS_PER_PAGE)?;
+                let (page, next) = self.stored.page(from, CHUNKS_PER_PAGE).await?;
                 Ok((
                     Report::gather(page.into_iter().map(|range| self.scrub_chunk(range))).await,
                     next,
@@ -83,7 +90,7 @@ impl Scrubber {
             }
             _ if !self.is_primary => Err(Errno::EINVAL.into()),
             ScrubPart::Entries => {
-                let (page, next) = self.metadata.page(from, RECORDS_PER_PAGE)?;
+                let (page, next) = self.metadata.page(from, RECORDS_PER_PAGE).await?;
                 Ok((
                     Report::gather(
                         page.into_iter().map(|(key, bucket)| self.scrub_bucket(key, bucket)),
@@ -93,7 +100,7 @@ impl Scrubber {
                 ))
             }
             ScrubPart::Inodes => {
-                let (page, next) = self.metadata.page(from, RECORDS_PER_PAGE)?;
+                let (page, next) = self.metadata.page(from, RECORDS_PER_PAGE).await?;
                 Ok((
                     Report::gather(page.into_iter().map(|(_, inode)| self.scrub_inode(inode)))
                         .await,
@@ -116,7 +123,8 @@ impl Scrubber {
     async fn scrub_chunk(&self, range: BlockRange) -> Result<Report> {
         let (BlockRange { ino, chunk, .. }, here, stored) =
             (range.clone(), self.rpc.rank(), &self.stored);
-        let mut report = Report { bytes: stored.data(ino, chunk)?.bytes(), ..Report::default() };
+        let mut report =
+            Report { bytes: stored.data(ino, chunk).await?.bytes(), ..Report::default() };
         let describe = |blocks: BlockSet, verdict: &str| {
             let first = blocks.runs().next().map_or(0, |run| blocks::byte_range(chunk, &run).start);
             format!("{} bytes from offset {first} on {verdict}", blocks.bytes())
@@ -155,6 +163,7 @@ impl Scrubber {
     }
 
     async fn copy_again(&self, key: Key, blocks: BlockSet) -> Result<()> {
+        let _resident = self.metadata.page_in([key.alone()]).await?;
         self.metadata.commit(Batch {
             changes: vec![(key, self.metadata.read(key, <[u8]>::to_vec)?)],
             blocks,
@@ -176,7 +185,7 @@ impl Scrubber {
     }
 
     async fn judge_entry(&self, name: &Name) -> Result<Option<&'static str>> {
-        let _lock = self.entries.locks.lock(name.key()).await;
+        let _lock = self.entries.lock(name).await?;
         let Some(entry) = self.entries.get(name)? else { return Ok(None) };
         if self.rpc.call(entry.ino.partition(), entry.count_moves()).await? != Some(entry.moves) {
             return Ok(Some("the name leads to an inode that is gone, or does not know it"));
@@ -228,7 +237,7 @@ impl Scrubber {
         } else {
             return Ok(None);
         };
-        let now = self.metadata.get::<Inode>(ino.0, 0)?;
+        let now = self.metadata.fetch::<Inode>(ino.0, 0).await?;
         Ok(now.is_some_and(|inode| inode.links.contains(link)).then_some(reason))
     }
 
@@ -241,7 +250,7 @@ impl Scrubber {
         let Some(replica) = self.living_replica() else { return Ok((report, None)) };
         let first = Key::new(table, from.0, from.1);
         let end = Key::new(table, u64::MAX, u64::MAX);
-        let before = self.metadata.fingerprints(first..=end, RECORDS_PER_PAGE)?;
+        let before = self.fingerprints(table.starting_at(from), RECORDS_PER_PAGE).await?;
         let last = before.get(RECORDS_PER_PAGE - 1).map_or(end, |(key, _)| *key);
         let serial = self.metadata.backlog.last_serial();
         self.replicator.flush().await?;

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
+use futures::future::{OptionFuture, join, join_all};
 use mayfly_base::{Background, Counter, KeyedLock, Result, assemble, task};
 use mayfly_cluster::{ClusterMap, PartitionCopy};
 use mayfly_membership::Proposer;
@@ -125,9 +126,9 @@ impl Server {
     pub async fn recover(&self, router: &Router) {
         let (rpc, first) = (&self.common.rpc, self.first.take());
         let is_restart = rpc.incarnation() > 1;
-        if is_restart {
-            self.recovery.after_restart(&first).await;
-        }
+        let primaries = first.iter().filter(|server| server.is_primary);
+        let recovery = OptionFuture::from(is_restart.then(|| self.recovery.after_restart(&first)));
+        join(recovery, join_all(primaries.map(|server| server.entries.recount()))).await;
         router.open();
         // Empty copies must not pass for those of an earlier node.
         rpc.roster().wait_until(|roster| roster.has_own_rank().is_some()).await;
@@ -158,7 +159,8 @@ impl Server {
             role,
             map.is_native(partition, copy.rank),
         )?;
-        self.mount(partition, copy, stored)
+        let server = self.mount(partition, copy, stored)?;
+        server.inodes.table.make_root(copy.id).map(|()| server)
     }
 
     fn mount(
@@ -226,7 +228,7 @@ impl Server {
         let (recovery, expired) =
             (self.recovery.clone(), self.common.rpc.former_primary_expires(former));
         spawn_local(async move {
-            recovery.after_promotion(&server, expired).await;
+            join(recovery.after_promotion(&server, expired), server.entries.recount()).await;
             // A kill must not turn it into a follower again.
             _ = server.stored.metadata.journal().catch_up().await;
             server.open(true);

@@ -113,7 +113,7 @@ impl Strays {
         let mut next = Some(first);
         while let Some(from) = next.filter(|(ino, _)| *ino <= last) {
             let files;
-            (files, next) = self.stored.last_blocks(from, CHUNKS_PER_PAGE)?;
+            (files, next) = self.stored.last_blocks(from, CHUNKS_PER_PAGE).await?;
             let files = Vec::from_iter(files.into_iter().filter(|(ino, _)| ino.0 <= last));
             for files in files.chunk_by(|one, other| one.0.partition() == other.0.partition()) {
                 for ino in self.rpc.call(files[0].0.partition(), NoteBlocks(files.to_vec())).await?

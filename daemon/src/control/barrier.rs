@@ -152,7 +152,7 @@ impl Barriers {
         router.add(&Rc::new(self), async |this, call: Arrive, from| {
             if call.barrier != Barrier::Started {
                 // A prolog that is still staging in looks for this.
-                this.notes.write(Note::Ending, "")?;
+                this.notes.write(Note::Ending, "").await?;
             }
             let mut changes = this.enter(call, from);
             let opened = changes.wait_for(|meeting| meeting.passage.is_some()).await;

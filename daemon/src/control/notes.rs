@@ -12,6 +12,7 @@ use mayfly_base::Result;
 use mayfly_base::clock::now_ns;
 use mayfly_protocol::Rank;
 use mayfly_rpc::{Call, Router, Rpc};
+use mayfly_storage::metadata::MetadataStore;
 use rkyv::Archive;
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +78,7 @@ impl Note {
 /// This node's notes.
 pub(super) struct Notes {
     pub(super) rpc: Rc<Rpc>,
+    pub(super) metadata: Rc<MetadataStore>,
     pub(super) node_dir: PathBuf,
     pub(super) scratch: PathBuf,
 }
@@ -84,23 +86,24 @@ pub(super) struct Notes {
 impl Notes {
     pub(super) fn serve(self, router: &Router) -> Rc<Notes> {
         let this = Rc::new(self);
-        router.add(&this, async |this, Post { note, text }, _| Ok(this.write(note, &text)?));
+        router.add(&this, async |this, Post { note, text }, _| Ok(this.write(note, &text).await?));
         router.add(&this, async |this, GetNotes, _| {
             let read = |note: Note| Some((note, note.read(&this.node_dir)?));
             let notes =
                 [Note::Ready, Note::Failed, Note::Over, Note::Output].into_iter().filter_map(read);
-            Ok((notes.collect(), unsaved::marked_ns(&this.scratch).ok()))
+            Ok((notes.collect(), unsaved::marked_ns(&this.metadata, &this.scratch).await.ok()))
         });
         this
     }
 
-    pub(super) fn write(&self, note: Note, text: &str) -> io::Result<()> {
-        self.write_dated(note, text, now_ns())
+    pub(super) async fn write(&self, note: Note, text: &str) -> io::Result<()> {
+        self.write_dated(note, text, now_ns()).await
     }
 
-    fn write_dated(&self, note: Note, text: &str, time_ns: i64) -> io::Result<()> {
+    async fn write_dated(&self, note: Note, text: &str, time_ns: i64) -> io::Result<()> {
         if note == Note::Ready && note.read(&self.node_dir).is_none() {
-            unsaved::write_mark(&self.scratch, text, time_ns)?;
+            let (scratch, id) = (self.scratch.clone(), text.to_owned());
+            self.metadata.on_device(move || unsaved::write_mark(&scratch, &id, time_ns)).await?;
         }
         note.write(&self.node_dir, text)
     }
@@ -109,7 +112,10 @@ impl Notes {
     pub(super) async fn catch_up(&self) -> Result<()> {
         let (notes, marked_ns) = self.rpc.ask_any_member(GetNotes).await?;
         let time_ns = marked_ns.unwrap_or_else(now_ns);
-        Ok(notes.into_iter().try_for_each(|(note, text)| self.write_dated(note, &text, time_ns))?)
+        for (note, text) in notes {
+            self.write_dated(note, &text, time_ns).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn keep_up(self: Rc<Self>) {

@@ -62,7 +62,8 @@ impl Control {
         tokio::task::spawn_local(sampler.clone().run());
 
         history::serve(router, rpc, &sampler, node_dir.parent().unwrap_or(&node_dir).to_owned());
-        let notes = assemble!(Notes { rpc, node_dir, scratch }).serve(router);
+        let metadata = &node.dependencies.metadata;
+        let notes = assemble!(Notes { rpc, metadata, node_dir, scratch }).serve(router);
         tokio::task::spawn_local(notes.clone().keep_up());
         assemble!(Barriers { rpc, notes; meetings }).serve(router);
         assemble!(UnsavedCounter { vfs, server, scratch }).serve(router);

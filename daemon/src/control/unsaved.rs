@@ -19,6 +19,7 @@ use mayfly_rpc::{Call, Router, Rpc};
 use mayfly_server::Server;
 use mayfly_server::api::Inode;
 use mayfly_staging::{Totals, shown};
+use mayfly_storage::metadata::MetadataStore;
 use mayfly_vfs::{Caller, Vfs};
 use serde::{Deserialize, Serialize};
 
@@ -55,8 +56,10 @@ pub(super) fn write_mark(home: &Path, id: &str, time_ns: i64) -> io::Result<()> 
     write(home)
 }
 
-pub(super) fn marked_ns(scratch: &Path) -> io::Result<i64> {
-    fs::metadata(scratch.join(MARK)).map(|mark| mark.mtime() * 1_000_000_000 + mark.mtime_nsec())
+pub(super) async fn marked_ns(metadata: &MetadataStore, scratch: &Path) -> io::Result<i64> {
+    let path = scratch.join(MARK);
+    let mark = metadata.on_device(move || fs::metadata(path)).await?;
+    Ok(mark.mtime() * 1_000_000_000 + mark.mtime_nsec())
 }
 
 /// Regular files that were made or changed after stage-in.
@@ -154,14 +157,14 @@ impl UnsavedCounter {
     }
 
     async fn count(&self, CountUnsaved { saved, partition }: CountUnsaved) -> Result<Unsaved> {
-        let opened_ns = marked_ns(&self.scratch)?;
         let mut unsaved = Unsaved { is_exact: true, ..Unsaved::default() };
         let mut directories = HashMap::new();
         let copy = self.server.copy_of(partition).ok_or(Errno::EIO)?;
+        let opened_ns = marked_ns(&copy.metadata, &self.scratch).await?;
         let mut next = Some((0, 0));
         while let Some(from) = next {
             let page;
-            (page, next) = copy.metadata.page::<Inode>(from, INODES_PER_TURN)?;
+            (page, next) = copy.metadata.page::<Inode>(from, INODES_PER_TURN).await?;
             let is_written =
                 |inode: &Inode| inode.attr.kind() == Kind::File && inode.attr.ctime_ns > opened_ns;
             for inode in page.into_iter().map(|(_, inode)| inode).filter(is_written) {

@@ -16,7 +16,7 @@ use std::time::Duration;
 use mayfly_base::{Error, Result};
 use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Errno, Ino, LockMode};
-use mayfly_storage::chunks::ChunkStore;
+use mayfly_storage::chunks::{ChunkStore, OpenPlaceholder};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use super::kernel::Kernel;
@@ -30,7 +30,7 @@ pub(super) struct DirectoryLocks {
     pub(super) chunks: Rc<ChunkStore>,
     pub(super) record_dir: PathBuf,
     /// By the directory, and the token of the description that holds the lock.
-    pub(super) held: RefCell<BTreeMap<(Ino, i64), File>>,
+    pub(super) held: RefCell<BTreeMap<(Ino, i64), (File, OpenPlaceholder)>>,
     pub(super) is_polled: Cell<bool>,
 }
 
@@ -45,11 +45,13 @@ impl DirectoryLocks {
         let held = self.held.borrow_mut().remove(&(ino, token));
         let record = self.record_of(ino, token);
         _ = fs::remove_file(&record);
-        let directory = match held {
+        let (directory, placeholder) = match held {
             _ if mode == LockMode::Unlocked => return Ok(()),
-            Some(directory) => directory,
+            Some(held) => held,
             None => match self.open_directory(ino).await? {
-                Some(directory) => directory,
+                Some(it) => {
+                    (it, self.chunks.files.open_placeholder(Placeholder::Directory, ino).await)
+                }
                 None => return Ok(()),
             },
         };
@@ -61,7 +63,7 @@ impl DirectoryLocks {
         }
         fs::create_dir_all(&self.record_dir)?;
         fs::write(record, [is_shared.into()])?;
-        self.held.borrow_mut().insert((ino, token), directory);
+        self.held.borrow_mut().insert((ino, token), (directory, placeholder));
         if !self.is_polled.replace(true) {
             spawn_local(self.clone().poll_holders());
         }
@@ -92,8 +94,8 @@ impl DirectoryLocks {
     }
 
     pub(super) fn release_closed(&self) {
-        self.held.borrow_mut().retain(|&(ino, token), _| {
-            let is_open = self.chunks.files.is_locked(Placeholder::Directory, ino, token);
+        self.held.borrow_mut().retain(|&(ino, token), (_, placeholder)| {
+            let is_open = placeholder.is_locked(token);
             if !is_open {
                 _ = fs::remove_file(self.record_of(ino, token));
             }

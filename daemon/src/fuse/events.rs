@@ -187,7 +187,7 @@ impl Events {
         while is_open {
             tokio::time::sleep(WRITE_INTERVAL).await;
             let path = self.watched_path(ino).await.ok().flatten();
-            is_open = path.is_some() && self.vfs.open_writers.has_any(ino);
+            is_open = path.is_some() && self.vfs.open_writers.has_any(ino).await;
             let modified = match is_open {
                 true => self.written.borrow_mut().insert(ino, false),
                 false => self.written.borrow_mut().remove(&ino),

@@ -255,18 +255,25 @@ fn vouch_while_held_up(config: &Config, node: &Node, mut lifeline: UnixStream) -
 
 /// The deciding thread's one timer while it is idle. Returns once the scratch is lost.
 async fn pulse(config: &Config, node: &Node, mut lifeline: impl AsyncWrite + Unpin) {
-    let mark = config.scratch.join(SCRATCH_MARK);
+    let (metadata, mark) = (&node.dependencies.metadata, config.scratch.join(SCRATCH_MARK));
+    let look = || {
+        let mark = mark.clone();
+        Box::pin(metadata.on_device(move || File::open(mark).map(drop)))
+    };
+    let mut looked = look();
     loop {
-        match File::open(&mark) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return,
-            Err(_) => node.dependencies.metadata.probe(),
-            Ok(_) => home::check(node, &config.scratch),
-        }
         if config.fuse.is_some() {
             // If the supervisor is gone, reading the lifeline tells.
             let _ = lifeline.write_u8(b'.').await;
         }
-
-        tokio::time::sleep(PULSE_INTERVAL).await;
+        let next = tokio::time::Instant::now() + PULSE_INTERVAL;
+        match tokio::time::timeout_at(next, &mut looked).await {
+            Err(_) => continue,
+            Ok(Err(error)) if error.kind() == io::ErrorKind::NotFound => return,
+            Ok(Err(_)) => metadata.probe(),
+            Ok(Ok(())) => home::check(node, &config.scratch),
+        }
+        looked = look();
+        tokio::time::sleep_until(next).await;
     }
 }

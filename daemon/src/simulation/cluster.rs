@@ -47,6 +47,8 @@ pub(super) struct Setup {
     pub(super) delay_ms_max: u64,
     pub(super) devices: usize,
     pub(super) disk_delay_ms_max: u64,
+    /// The kernel finds a file by its name with no wait for the disk.
+    pub(super) caches_names: bool,
     /// What a connection takes before its writer has to wait.
     pub(super) window_bytes: usize,
     pub(super) lane_bytes_min: usize,
@@ -68,6 +70,7 @@ impl Setup {
             delay_ms_max: 8,
             devices: 1,
             disk_delay_ms_max: 2,
+            caches_names: true,
             window_bytes: 300 << 10,
             lane_bytes_min: 64 << 10,
             open_files: 512,
@@ -183,7 +186,7 @@ impl Cluster {
                 setup.lane_bytes_min,
             ),
             disks: (0..setup.nodes)
-                .map(|_| Disk::new(random.fork(), setup.disk_delay_ms_max))
+                .map(|_| Disk::new(random.fork(), setup.disk_delay_ms_max, setup.caches_names))
                 .collect(),
             serials: Counter::default(),
             random: RefCell::new(random),

@@ -2,6 +2,7 @@
 //! in the middle of a change, and so tear it.
 
 use std::cell::{Cell, RefCell};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -13,20 +14,29 @@ use fastrand::Rng;
 use futures::future::LocalBoxFuture;
 use mayfly_storage::chunks::DEVICES_DIR;
 use mayfly_storage::device::{BackingFile, Chore, Device, DiskUsage, LocalDevice, Operation};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
 use tokio::time::{Instant, sleep, sleep_until};
 
 /// How a node's disk behaves. It outlasts the node's daemon.
 pub(super) struct Disk {
     random: RefCell<Rng>,
     delay_ms_max: u64,
+    caches_names: bool,
     stalled_until: Cell<Instant>,
     failing_until: Cell<Instant>,
 }
 
 impl Disk {
-    pub(super) fn new(random: Rng, delay_ms_max: u64) -> Rc<Disk> {
+    pub(super) fn new(random: Rng, delay_ms_max: u64, caches_names: bool) -> Rc<Disk> {
         let [stalled_until, failing_until] = [Instant::now(); 2].map(Cell::new);
-        Rc::new(Disk { random: RefCell::new(random), delay_ms_max, stalled_until, failing_until })
+        Rc::new(Disk {
+            random: RefCell::new(random),
+            delay_ms_max,
+            caches_names,
+            stalled_until,
+            failing_until,
+        })
     }
 
     pub(super) fn mount(self: &Rc<Self>, scratch: &Path, count: usize) -> Vec<Rc<dyn Device>> {
@@ -120,6 +130,11 @@ impl Device for Mounted {
             work();
             _ = self.disk.wait().await;
         })
+    }
+
+    fn open_if_cached(&self, dir: &File, name: &[u8], mode: OFlag) -> Option<nix::Result<File>> {
+        let open = || openat(dir, name, mode | OFlag::O_NOFOLLOW, Mode::empty()).map(File::from);
+        self.disk.caches_names.then(open)
     }
 
     fn usage(&self) -> io::Result<Option<DiskUsage>> {

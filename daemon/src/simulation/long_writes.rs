@@ -72,11 +72,11 @@ fn writes_that_overtake_a_lost_one_add_no_size_and_can_be_truncated() {
         write(gap).await.unwrap();
         write(gap + 1).await.unwrap();
         sleep(Duration::from_secs(1)).await;
-        let is_stored = |pair| {
+        let is_stored = async |pair| {
             let chunks = cluster.node(owner(pair)).unwrap().dependencies.chunks;
-            !chunks.native.checksums(file.ino, 2 * pair).unwrap().is_empty()
+            !chunks.native.checksums(file.ino, 2 * pair).await.unwrap().is_empty()
         };
-        assert!(is_stored(gap + 1) && !is_stored(gap));
+        assert!(is_stored(gap + 1).await && !is_stored(gap).await);
 
         assert_eq!(file.commit().await.unwrap_err().errno, Errno::EIO);
         cluster.network.unblock(writer, owner(gap));

@@ -142,6 +142,7 @@ fn run_seed(seed: u64) -> Vec<String> {
         disk_delay_ms_max: random.choice([0, 2, 20]).unwrap(),
         lane_bytes_min: random.choice([1000, 64 << 10]).unwrap(),
         is_drained: random.bool(),
+        caches_names: random.bool(),
         ..Setup::ample(nodes, copies)
     };
     let setup = match random.u8(..8) {

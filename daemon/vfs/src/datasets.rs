@@ -24,10 +24,10 @@ pub trait DatasetSource {
     fn lookup(self: Rc<Self>, name: Name) -> LocalBoxFuture<'static, Result<Described>>;
 
     /// The name that stands in for one in a dataset, if that is the top of a buffer.
-    fn graft(&self, name: &Name) -> Option<Name>;
+    fn graft<'a>(&'a self, name: &'a Name) -> LocalBoxFuture<'a, Option<Name>>;
 
     /// An inode that has been looked up on this node.
-    fn describe(&self, ino: Ino) -> Result<Described>;
+    fn describe(&self, ino: Ino) -> LocalBoxFuture<'_, Result<Described>>;
 
     fn list(self: Rc<Self>, directory: Ino, cursor: u64) -> LocalBoxFuture<'static, Result<Page>>;
 
@@ -62,8 +62,8 @@ impl Datasets {
             .map(|(_, path)| path.clone())
     }
 
-    pub(crate) fn graft(&self, name: &Name) -> Option<Name> {
-        in_dataset(name.directory).then(|| self.source().ok()?.graft(name))?
+    pub(crate) async fn graft(&self, name: &Name) -> Option<Name> {
+        in_dataset(name.directory).then(|| self.source().ok())??.graft(name).await
     }
 
     pub(crate) fn cover(&self, name: Option<Name>, ancestors: Vec<Inode>) {

@@ -60,8 +60,8 @@ impl Log {
     }
 
     fn entries(&self, first: u64, limit: usize) -> io::Result<Vec<Entry>> {
-        let saved =
-            self.metadata.scan(self.voter, first.max(1), limit).map_err(io::Error::other)?;
+        let keys = Table::Votes.under(self.voter, first.max(1));
+        let saved = self.metadata.range(keys).map_err(io::Error::other)?;
         let later = saved.into_iter().map(|(_, Saved(json))| Ok(serde_json::from_slice(&json)?));
         (first == 0).then(|| Ok(self.first.clone())).into_iter().chain(later).take(limit).collect()
     }

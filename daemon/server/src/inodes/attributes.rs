@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use futures::future::try_join_all;
 use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure};
 use mayfly_cluster::is_imported;
@@ -49,13 +50,15 @@ impl Attributes {
         let this = Rc::new(self);
         routes.add(&this, async |this, call, _| this.set(call).await);
         routes.add(&this, async |this, call, _| this.set_xattr(call).await);
-        routes.add(&this, async |this, call, _| this.abandon(call));
-        routes.add(&this, async |this, call, from| this.announce_writer(call, from));
-        routes.add_read(&this, Self::get_xattrs);
-        routes.add_read(&this, Self::get_facts);
+        routes.add(&this, async |this, call, _| this.abandon(call).await);
+        routes.add(&this, async |this, call, from| this.announce_writer(call, from).await);
+        routes.add_read(&this, async |this, call, _| this.get_xattrs(call).await);
+        routes.add_read(&this, async |this, call, _| this.get_facts(call).await);
     }
 
     async fn set(&self, SetAttr { op, ino, change }: SetAttr) -> Result<Committed> {
+        let members = change.mtime.map(|_| Directories::keys_of(ino));
+        let _resident = self.table.page_in_with(ino, members).await?;
         if change.mtime.is_some() {
             self.directories.poll(ino).await?;
         }
@@ -96,7 +99,8 @@ impl Attributes {
         Ok(Committed { inode, exposed: if resized { exposed } else { Vec::new() } })
     }
 
-    fn get_xattrs(&self, GetXattrs { ino, name }: GetXattrs) -> Result<Vec<u8>> {
+    async fn get_xattrs(&self, GetXattrs { ino, name }: GetXattrs) -> Result<Vec<u8>> {
+        let _resident = self.table.page_in_with(ino, [Table::Xattrs.at(ino.0, 0)]).await?;
         let mut all =
             self.table.metadata.get::<Xattrs>(ino.0, 0)?.unwrap_or_default().0.into_iter();
         match name {
@@ -106,6 +110,7 @@ impl Attributes {
     }
 
     async fn set_xattr(&self, SetXattr { op, ino, name, value, flags }: SetXattr) -> Result<()> {
+        let _resident = self.table.page_in_with(ino, [Table::Xattrs.at(ino.0, 0)]).await?;
         if self.table.metadata.saved_reply(op)?.is_none() {
             let mut inode = self.table.get(ino)?;
             let Xattrs(mut all) = self.table.metadata.get(ino.0, 0)?.unwrap_or_default();
@@ -132,8 +137,8 @@ impl Attributes {
         Ok(())
     }
 
-    fn abandon(&self, Abandon { ino, at }: Abandon) -> Result<()> {
-        let Some(mut inode) = self.table.find(ino)? else { return Ok(()) };
+    async fn abandon(&self, Abandon { ino, at }: Abandon) -> Result<()> {
+        let Some(mut inode) = self.table.fetch(ino).await? else { return Ok(()) };
         self.rpc.clock().observe(at);
         inode.history.abandon(at);
         self.table.save(&inode)?;
@@ -141,20 +146,22 @@ impl Attributes {
         Ok(())
     }
 
-    fn announce_writer(
+    async fn announce_writer(
         &self,
         AnnounceWriter { ino, at, run }: AnnounceWriter,
         from: Rank,
     ) -> Result<()> {
-        let Some(mut inode) = self.table.find(ino)? else { return Ok(()) };
-        if inode.history.announce(at, run.zip(Some(self.rpc.map().tenure(from)))) {
+        let writer = self.rpc.map().tenure(from);
+        let Some(mut inode) = self.table.fetch(ino).await? else { return Ok(()) };
+        if inode.history.announce(at, run.zip(Some(writer))) {
             self.table.save(&inode)
         } else {
             Ok(())
         }
     }
 
-    fn get_facts(&self, GetFacts(inodes): GetFacts) -> Result<Vec<Option<Facts>>> {
+    async fn get_facts(&self, GetFacts(inodes): GetFacts) -> Result<Vec<Option<Facts>>> {
+        let _resident = try_join_all(inodes.iter().map(|ino| self.table.page_in(*ino))).await?;
         inodes.into_iter().map(|ino| Ok(self.table.find(ino)?.map(Facts::of))).collect()
     }
 }

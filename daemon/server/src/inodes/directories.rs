@@ -4,6 +4,7 @@
 //! first change since the owner last polled it, and the owner polls such members when somebody asks
 //! for the times. So the mtime always moves, at no cost per create.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use futures::future::join_all;
@@ -11,7 +12,7 @@ use mayfly_base::clock::now_ns;
 use mayfly_base::{Result, ensure};
 use mayfly_protocol::{Errno, Ino, Kind, Partition};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, Record, Table};
+use mayfly_storage::metadata::{Batch, Key, Record, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -42,13 +43,18 @@ impl Directories {
     pub(crate) fn new(routes: &Routes, rpc: &Rc<Rpc>, table: &Rc<InodeTable>) -> Rc<Directories> {
         let this = Rc::new(Directories { rpc: rpc.clone(), table: table.clone() });
         routes.add(&this, async |this, call, _| this.join(call).await);
-        routes.add_read(&this, Self::list_members);
+        routes.add_read(&this, async |this, call, _| this.list_members(call).await);
         this
     }
 
+    /// The members' records, which must be resident for a poll or a dismissal.
+    pub(super) fn keys_of(directory: Ino) -> Range<Key> {
+        Table::Member.under(directory.0, 0)
+    }
+
     fn members(&self, directory: Ino) -> Result<impl Iterator<Item = (Partition, Member)>> {
-        let members = self.table.metadata.scan(directory.0, 0, usize::MAX)?;
-        Ok(members.into_iter().map(|(partition, member)| (Partition(partition as u16), member)))
+        let members = self.table.metadata.range(Directories::keys_of(directory))?;
+        Ok(members.into_iter().map(|(key, member)| (Partition(key.minor as u16), member)))
     }
 
     fn living(&self, directory: Ino) -> Result<Inode> {
@@ -57,13 +63,15 @@ impl Directories {
         ensure(inode.attr.kind() == Kind::Directory, Errno::ENOTDIR).map(|()| inode)
     }
 
-    fn list_members(
+    async fn list_members(
         &self,
         ListMembers { directory, first, limit }: ListMembers,
     ) -> Result<Vec<Partition>> {
+        let _resident =
+            self.table.page_in_with(directory, [Directories::keys_of(directory)]).await?;
         self.living(directory)?;
         let members =
-            self.table.metadata.scan::<Member>(directory.0, first.0.into(), limit.into())?;
+            self.table.metadata.scan::<Member>(directory.0, first.0.into(), limit.into()).await?;
         Ok(members.into_iter().map(|(partition, _)| Partition(partition as u16)).collect())
     }
 
@@ -72,6 +80,8 @@ impl Directories {
             members.iter().all(|member| self.rpc.placement().has_names(*member)),
             Errno::EINVAL,
         )?;
+        let _resident =
+            self.table.page_in_with(directory, [Directories::keys_of(directory)]).await?;
         let _lock = self.table.locks.lock(directory).await;
         let mut inode = self.living(directory)?;
         let changed = !inode.attr.immutable;

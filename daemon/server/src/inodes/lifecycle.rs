@@ -1,16 +1,18 @@
 //! An inode's life: its creation, its links, who holds it, and its end once it is an unused orphan.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use mayfly_base::clock::now_ns;
-use mayfly_base::{Result, ensure, task};
+use mayfly_base::{Error, Result, ensure, task};
 use mayfly_cluster::imported_id;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino, Kind, Rank};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, CHUNKS_PER_ITEM, Key, Record, Table};
+use mayfly_storage::chunks::ChunkWriter;
+use mayfly_storage::metadata::{Batch, CHUNKS_PER_ITEM, Key, Record, Resident, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
@@ -59,7 +61,9 @@ impl Inodes {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<Inodes> {
         let this = Rc::new(self);
         let is_primary = routes.is_primary;
-        routes.add_for_both(&this, async move |this, Describe { ino, hold, poll }, from| {
+        routes.add_read(&this, async move |this, Describe { ino, hold, poll }, from| {
+            let members = poll.then(|| Directories::keys_of(ino));
+            let _resident = this.table.page_in_with(ino, members).await?;
             if poll && is_primary {
                 this.directories.poll(ino).await?;
             }
@@ -134,7 +138,7 @@ impl Inodes {
 
     async fn count_moves(&self, CountMoves { ino, link }: CountMoves) -> Result<Option<u32>> {
         // A directory's removal may be at work, although its caller has given up.
-        let _lock = self.table.locks.lock(ino).await;
+        let _lock = self.table.lock(ino).await?;
         let links = self.table.find(ino)?.map(|inode| inode.links).unwrap_or_default();
         Ok(links.iter().find(|known| known.id == link).map(|known| known.moves))
     }
@@ -143,6 +147,7 @@ impl Inodes {
         self: &Rc<Self>,
         ChangeLink { ino, change }: ChangeLink,
     ) -> Result<Result<()>> {
+        let _resident = self.page_in_links(ino).await?;
         let _lock;
         if let LinkChange::DropIfEmpty(_) = change {
             _lock = self.table.locks.lock(ino).await;
@@ -151,6 +156,12 @@ impl Inodes {
             }
         }
         self.change_link(ino, change, Batch::default()).await.map(Ok)
+    }
+
+    /// Pages in all that a change of its links may read, which includes its end.
+    pub(crate) async fn page_in_links(&self, ino: Ino) -> Result<Resident> {
+        let keys = extra_keys(ino).into_iter().chain(ChunkWriter::first_keys(ino));
+        self.table.page_in_with(ino, keys).await
     }
 
     /// Changes an inode's links in `batch`, and recalls the names that nodes have cached for it.
@@ -224,8 +235,11 @@ impl Inodes {
 
     /// Destroys an inode if it is an orphan that no node has open.
     async fn collect_orphan(&self, ino: Ino) -> Result<()> {
-        if self.has_orphan_record(ino, 0)?
-            && !self.holders.has_any(ino)
+        let is_due =
+            || Ok::<_, Error>(self.has_orphan_record(ino, 0)? && !self.holders.has_any(ino));
+        if is_due()?
+            && let _resident = self.page_in_links(ino).await?
+            && is_due()?
             && let Some(inode) = self.table.find(ino)?.filter(Inode::is_orphan)
         {
             self.destroy(&inode, Batch::default()).await?;
@@ -236,20 +250,15 @@ impl Inodes {
     async fn destroy(&self, inode: &Inode, batch: Batch) -> Result<()> {
         let (ino, metadata) = (inode.attr.ino, &self.table.metadata);
         let mut batch = batch.delete::<Inode>(ino.0, 0);
-        let extras =
-            [(Table::Orphan, 0), (Table::Orphan, LINKABLE), (Table::Xattrs, 0), (Table::Locks, 0)];
-        for key in extras.map(|(table, minor)| Key::new(table, ino.0, minor)) {
-            batch.changes.extend(metadata.read(key, |_| (key, None))?);
-        }
-        if inode.attr.kind() == Kind::Directory {
-            batch = metadata.delete_under(batch, Table::Member, ino.0)?;
+        for keys in extra_keys(ino) {
+            batch = metadata.delete_range(batch, keys)?;
         }
         let owners = self.sizes.owners_past(inode, 0);
-        // The followers get a short file's chunks in one step with its records.
+        // A short file's chunks go in one step with its records, at the followers too.
         let is_short = inode.high_water <= CHUNKS_PER_ITEM as u64 * CHUNK_BYTES;
         if owners.is_empty() {
             return metadata.commit(batch);
-        } else if owners == [self.rpc.partition()] && (is_short || !self.rpc.map().has_replicas()) {
+        } else if owners == [self.rpc.partition()] && is_short {
             return self.chunks.discard(ino, batch).await;
         }
         let (id, intents) = (self.ops.new_id(), self.intents.clone());
@@ -285,4 +294,10 @@ impl Inodes {
             });
         }
     }
+}
+
+/// The records that end with an inode.
+fn extra_keys(ino: Ino) -> [Range<Key>; 4] {
+    let [xattrs, locks] = [Table::Xattrs, Table::Locks].map(|table| table.at(ino.0, 0));
+    [Table::Orphan.under(ino.0, 0), xattrs, locks, Directories::keys_of(ino)]
 }

@@ -10,7 +10,7 @@ use futures::future::join_all;
 use mayfly_base::{Error, Result, ensure};
 use mayfly_protocol::{Errno, Ino, LockMode};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::Batch;
+use mayfly_storage::metadata::{Batch, Resident, Table};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -37,11 +37,18 @@ impl Locks {
         let this =
             Rc::new(Locks { rpc: rpc.clone(), inodes: inodes.clone(), changed: Notify::new() });
         routes.add(&this, async |this, call: SetLock, _| {
-            this.set(SetLock { lock: this.dated(call.lock), ..call }).await
+            let call = SetLock { lock: this.dated(call.lock), ..call };
+            let _resident = this.page_in(call.ino).await?;
+            this.set(call).await
         });
         routes.add(&this, async |this, TestLock { ino, lock }, _| {
-            this.conflict(ino, &this.dated(lock)).await
+            let (lock, _resident) = (this.dated(lock), this.page_in(ino).await?);
+            this.conflict(ino, &lock).await
         });
+    }
+
+    async fn page_in(&self, ino: Ino) -> Result<Resident> {
+        self.inodes.page_in_with(ino, [Table::Locks.at(ino.0, 0)]).await
     }
 
     fn dated(&self, lock: Lock) -> Lock {

@@ -52,21 +52,21 @@ impl Sizes {
             }
             stored
         });
-        routes.add(&this, async |this, call, _| this.note_blocks(call));
+        routes.add(&this, async |this, call, _| this.note_blocks(call).await);
         routes.add(&this, async |this, call, _| this.append(call).await);
         routes.add(&this, async |this, call, from| this.set_mapper(call, from).await);
-        routes.add(&this, async |this, call, from| this.place_chunks(call, from));
+        routes.add(&this, async |this, call, from| this.place_chunks(call, from).await);
         this
     }
 
     /// No holder is recalled: the new chunks are holes until a commit, which recalls them. It takes
     /// no lock, because a truncation holds that while it waits for the writers to flush.
-    fn place_chunks(
+    async fn place_chunks(
         &self,
         PlaceChunks { ino, placing }: PlaceChunks,
         from: Rank,
     ) -> Result<Layout> {
-        let (inode, writer) = (self.table.get(ino)?, from);
+        let (inode, writer) = (self.table.fetch(ino).await?.ok_or(Errno::ESTALE)?, from);
         let layout = match placing {
             Placing::Here { until } => inode.layout.extended(writer, until),
             Placing::Full { lead } => inode.layout.spilled(writer, lead),
@@ -78,10 +78,10 @@ impl Sizes {
         Ok(layout)
     }
 
-    fn note_blocks(&self, NoteBlocks(files): NoteBlocks) -> Result<Vec<Ino>> {
+    async fn note_blocks(&self, NoteBlocks(files): NoteBlocks) -> Result<Vec<Ino>> {
         let mut gone = Vec::new();
         for (ino, offset) in files {
-            match self.table.find(ino)? {
+            match self.table.fetch(ino).await? {
                 Some(inode) if inode.high_water <= offset => {
                     self.table.save(&Inode { high_water: offset + BLOCK_BYTES, ..inode })?
                 }
@@ -114,7 +114,7 @@ impl Sizes {
         writer: Option<Rank>,
     ) -> Result<Committed> {
         let ino = Ino(commit.ino);
-        let mut inode = self.table.get(ino)?;
+        let mut inode = self.table.fetch(ino).await?.ok_or(Errno::ESTALE)?;
         // The bytes of a commit that is refused may have been stored all the same.
         inode.high_water = inode.high_water.max(commit.high_water);
         inode.version += 1;
@@ -141,7 +141,7 @@ impl Sizes {
         if xxhash_rust::xxh3::xxh3_64(&bytes) != digest {
             return Err(Error::garbled("appended bytes"));
         }
-        let _lock = self.table.locks.lock(ino).await;
+        let _lock = self.table.lock(ino).await?;
         self.finish_truncate(ino).await?;
         let mut inode = self.table.get(ino)?;
         let done = self.table.metadata.saved_reply(op)?;
@@ -187,7 +187,7 @@ impl Sizes {
         from: Rank,
     ) -> Result<Option<Rank>> {
         let mapper_since = self.rpc.map().tenure(from).since;
-        let _lock = self.table.locks.lock(ino).await;
+        let _lock = self.table.lock(ino).await?;
         let mapper = self.table.get(ino)?.mapper;
         if mapper.is_some_and(|mapper| mapper != from) {
             return Ok(mapper);

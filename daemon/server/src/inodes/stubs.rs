@@ -34,7 +34,7 @@ impl Stubs {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<Stubs> {
         let this = Rc::new(self);
         routes.add(&this, async |this, Load(ino), _| {
-            let _lock = this.table.locks.lock(ino).await;
+            let _lock = this.table.lock(ino).await?;
             this.load(ino).await
         });
         routes.add(&this, async |this, call, _| this.evict(call).await);
@@ -105,6 +105,7 @@ impl Stubs {
     }
 
     async fn evict(&self, Evict { ino, version, stub }: Evict) -> Result<bool> {
+        let _resident = self.table.page_in(ino).await?;
         // Whoever has the lock may be waiting for the room that this call is to make.
         let Some(_lock) = self.table.locks.try_lock(ino) else { return Ok(false) };
         if self.table.get(ino)?.high_water == 0 {
@@ -120,7 +121,7 @@ impl Stubs {
     }
 
     async fn change(&self, ChangeStub { ino, old, change }: ChangeStub) -> Result<bool> {
-        let _lock = self.table.locks.lock(ino).await;
+        let _lock = self.table.lock(ino).await?;
         let inode = self.table.get(ino)?;
         if inode.stub.as_deref() != Some(&old) {
             return Ok(false);

@@ -1,13 +1,14 @@
 //! The records of inodes, their ids, and the lock under which one changes in several steps.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use mayfly_base::{KeyedLock, Result, USER, assemble};
+use mayfly_base::{KeyGuard, KeyedLock, Result, USER, assemble};
 use mayfly_cluster::{CopyId, Tenure};
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Record, Table};
+use mayfly_storage::metadata::{Batch, Key, MetadataStore, Record, Resident, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::api::Inode;
@@ -27,30 +28,33 @@ pub(crate) struct InodeTable {
     pub(crate) metadata: Rc<MetadataStore>,
     /// New holders of a file wait for it too.
     pub(super) locks: KeyedLock<Ino>,
+    /// Held while its records are paged in.
+    paging: KeyedLock<Ino>,
     rpc: Rc<Rpc>,
     next_serial: Cell<u64>,
     reserved_serial: Cell<u64>,
 }
 
 impl InodeTable {
-    pub(crate) fn load(
-        rpc: &Rc<Rpc>,
-        metadata: &Rc<MetadataStore>,
-        copy: CopyId,
-    ) -> Result<Rc<InodeTable>> {
+    pub(crate) fn load(rpc: &Rc<Rpc>, metadata: &Rc<MetadataStore>) -> Result<Rc<InodeTable>> {
         let ReservedIds(first) = metadata.get(0, 0)?.unwrap_or(ReservedIds(Ino::ROOT.0 + 1));
         let (next_serial, reserved_serial) = (Cell::new(first), Cell::new(first));
-        let table = assemble!(InodeTable { metadata, rpc, next_serial, reserved_serial; locks });
-        if rpc.partition() == Ino::ROOT.partition() && copy.is_first() {
-            table.make_root()?;
-        }
-        Ok(Rc::new(table))
+        Ok(Rc::new(
+            assemble!(InodeTable { metadata, rpc, next_serial, reserved_serial; locks, paging }),
+        ))
     }
 
     /// The primary and the replica each make the top directory, which must have its second copy
     /// even if nothing changes.
-    fn make_root(&self) -> Result<()> {
-        if self.find(Ino::ROOT)?.is_some() {
+    pub(crate) fn make_root(&self, copy: CopyId) -> Result<()> {
+        let mut is_due = self.rpc.partition() == Ino::ROOT.partition() && copy.is_first();
+        if is_due {
+            self.metadata.visit_at_start(|_: Inode| {
+                is_due = false;
+                false
+            })?;
+        }
+        if !is_due {
             return Ok(());
         }
         let mut root = Inode::new(libc::S_IFDIR | 0o755, USER.uid, USER.gid, Vec::new());
@@ -72,6 +76,32 @@ impl InodeTable {
         Ok(Ino::new(self.rpc.partition(), serial))
     }
 
+    /// A call does this before all else, so that those on one inode keep the order of their arrival.
+    pub(crate) async fn page_in(&self, ino: Ino) -> Result<Resident> {
+        self.page_in_with(ino, []).await
+    }
+
+    pub(crate) async fn page_in_with(
+        &self,
+        ino: Ino,
+        more: impl IntoIterator<Item = Range<Key>>,
+    ) -> Result<Resident> {
+        let _turn = self.paging.lock(ino).await;
+        self.metadata.page_in(more.into_iter().chain([Table::Inode.at(ino.0, 0)])).await
+    }
+
+    /// Pages it in and locks it.
+    pub(super) async fn lock(&self, ino: Ino) -> Result<(Resident, KeyGuard<Ino>)> {
+        Ok((self.page_in(ino).await?, self.locks.lock(ino).await))
+    }
+
+    /// It is current until the caller next waits.
+    pub(crate) async fn fetch(&self, ino: Ino) -> Result<Option<Inode>> {
+        let _resident = self.page_in(ino).await?;
+        self.find(ino)
+    }
+
+    /// One that is resident.
     pub(crate) fn find(&self, ino: Ino) -> Result<Option<Inode>> {
         let mut found: Option<Inode> = self.metadata.get(ino.0, 0)?;
         if let Some(Inode { mapper, mapper_since, .. }) = &mut found {

@@ -1,12 +1,13 @@
 //! The records of directory entries, the lock on each name, and listings.
 
+use std::ops::Range;
 use std::rc::Rc;
 
-use mayfly_base::{Counter, KeyedLock, Result, ensure};
+use mayfly_base::{Counter, KeyGuard, KeyedLock, Result, ensure, task};
 use mayfly_cluster::is_imported;
 use mayfly_protocol::{Errno, Ino};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Record, Table};
+use mayfly_storage::metadata::{Batch, Key, MetadataStore, Record, Resident, Table};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::settled;
@@ -17,6 +18,9 @@ use crate::intents::Intents;
 use crate::routes::Routes;
 
 const PAGE_ENTRIES_MAX: u32 = 1024;
+
+/// A name that is locked, with its records resident.
+pub(crate) type NameLock = (KeyGuard<(Ino, u64)>, Resident);
 
 /// The entries of one directory that have the same hash: nearly always one.
 #[derive(Archive, Serialize, Deserialize, Default)]
@@ -42,19 +46,19 @@ pub(crate) struct Entries {
     pub(super) shards: Shards,
     /// A name stays locked until its inode has followed and cached copies are recalled. Lookups
     /// wait too.
-    pub(crate) locks: KeyedLock<(Ino, u64)>,
+    pub(super) locks: KeyedLock<(Ino, u64)>,
     count: Counter,
 }
 
 impl Entries {
-    pub(crate) fn load(
+    pub(crate) fn serve(
         routes: &Routes,
         rpc: &Rc<Rpc>,
         metadata: &Rc<MetadataStore>,
         changes: &Rc<ChangeLog>,
         intents: &Rc<Intents>,
         shards: Shards,
-    ) -> Result<Rc<Entries>> {
+    ) -> Rc<Entries> {
         let (rpc, changes, (locks, count)) = (rpc.clone(), changes.clone(), Default::default());
         let this = Rc::new(Entries {
             rpc,
@@ -65,34 +69,55 @@ impl Entries {
             locks,
             count,
         });
-        metadata.visit((0, 0), |_, bucket: Bucket| {
-            // A follower does not keep count.
-            this.count.add(bucket.0.len() as u64 * u64::from(routes.is_primary));
-            routes.is_primary
-        })?;
-        routes.add(&this, async |this, call, _| this.poll_shard(call));
-        routes.add_for_both(&this, async |this, ListShard { directory, cursor, limit }, _| {
-            this.outwait_intents(directory).await?;
+        routes.add(&this, async |this, call, _| this.poll_shard(call).await);
+        routes.add_read(&this, async |this, ListShard { directory, cursor, limit }, _| {
             let listed = |Entry { name, ino, mode, .. }, cursor| Listed { name, ino, mode, cursor };
-            this.list(directory, cursor, limit, listed).map(|(names, next)| (names, next.is_none()))
+            let (names, next) = this.list(directory, cursor, limit, listed).await?;
+            Ok((names, next.is_none()))
         });
-        routes.add_for_both(&this, async |this, ListBindings { directory, cursor, limit }, _| {
-            this.outwait_intents(directory).await?;
-            this.list(directory, cursor, limit, |entry, _| {
-                (entry.name.clone(), Binding::of(&entry))
-            })
+        routes.add_read(&this, async |this, ListBindings { directory, cursor, limit }, _| {
+            let binding = |entry: Entry, _| (entry.name.clone(), Binding::of(&entry));
+            this.list(directory, cursor, limit, binding).await
         });
-        Ok(this)
+        this
     }
 
-    async fn outwait_intents(&self, directory: Ino) -> Result<()> {
-        self.intents.outwait(|name| name.directory == directory).await
+    /// For a primary, before it serves. A follower does not keep count.
+    pub(crate) async fn recount(&self) {
+        let mut from = (0, 0);
+        while let Ok((page, next)) = self.metadata.page(from, PAGE_ENTRIES_MAX as usize).await {
+            self.count.add(page.iter().map(|(_, Bucket(all))| all.len() as u64).sum());
+            let Some(next) = next else { break };
+            from = next;
+            task::requeue().await;
+        }
     }
 
     pub(crate) fn count(&self) -> u64 {
         self.count.get()
     }
 
+    /// The records that a change of the name reads.
+    pub(super) fn keys_of(name: &Name) -> impl Iterator<Item = Range<Key>> + use<> {
+        let (directory, hash) = name.key();
+        let settled = is_imported(directory).then(|| Table::Settled.at(directory.0, hash));
+        let keys = [Table::Entry.at(directory.0, hash), Table::Shard.at(directory.0, 0)];
+        keys.into_iter().chain(settled)
+    }
+
+    pub(super) async fn page_in(
+        &self,
+        name: &Name,
+        lock: KeyGuard<(Ino, u64)>,
+    ) -> Result<NameLock> {
+        Ok((lock, self.metadata.page_in(Entries::keys_of(name)).await?))
+    }
+
+    pub(crate) async fn lock(&self, name: &Name) -> Result<NameLock> {
+        self.page_in(name, self.locks.lock(name.key()).await).await
+    }
+
+    /// One that is resident.
     pub(crate) fn get(&self, name: &Name) -> Result<Option<Entry>> {
         let (directory, hash) = name.key();
         let bucket: Bucket = self.metadata.get(directory.0, hash)?.unwrap_or_default();
@@ -163,18 +188,17 @@ impl Entries {
         Ok(self.metadata.get::<Subdirectories>(directory.0, 0)?.unwrap_or_default().0)
     }
 
-    fn poll_shard(&self, PollShard { directory, dismiss }: PollShard) -> Result<Polled> {
-        ensure(
-            !dismiss || self.metadata.scan::<Bucket>(directory.0, 0, 1)?.is_empty(),
-            Errno::ENOTEMPTY,
-        )?;
+    async fn poll_shard(&self, PollShard { directory, dismiss }: PollShard) -> Result<Polled> {
+        let _resident = self.metadata.page_in([Table::Shard.at(directory.0, 0)]).await?;
+        let entries = Table::Entry.under(directory.0, 0);
+        ensure(!dismiss || !self.metadata.has_any(entries).await?, Errno::ENOTEMPTY)?;
         let changed_ns = self.shards.poll(directory, dismiss);
         Ok(Polled { subdirectories: self.subdirectories(directory)?, changed_ns })
     }
 
     /// A page of a shard, and the cursor of the next if there may be one. `show` gets each entry
     /// with the cursor that follows it.
-    fn list<T>(
+    async fn list<T>(
         &self,
         directory: Ino,
         cursor: u64,
@@ -182,7 +206,14 @@ impl Entries {
         show: impl Fn(Entry, u64) -> T + Copy,
     ) -> Result<(Vec<T>, Option<u64>)> {
         let limit = limit.clamp(1, PAGE_ENTRIES_MAX) as usize;
-        let buckets = self.metadata.scan::<Bucket>(directory.0, cursor, limit)?;
+        let is_in_it = |name: &Name| name.directory == directory;
+        let buckets = loop {
+            self.intents.outwait(is_in_it).await?;
+            let buckets = self.metadata.scan::<Bucket>(directory.0, cursor, limit).await?;
+            if !self.intents.has_untried(is_in_it) {
+                break buckets;
+            }
+        };
         let next = buckets.get(limit - 1).map(|(hash, _)| hash + 1);
         let shown = buckets.into_iter().flat_map(|(hash, bucket)| {
             bucket.0.into_iter().map(move |entry| show(entry, hash + 1))

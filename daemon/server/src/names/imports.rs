@@ -6,6 +6,7 @@ use mayfly_base::Result;
 use mayfly_protocol::Errno;
 use mayfly_storage::metadata::Batch;
 
+use super::entries::Entries;
 use super::namespace::Namespace;
 use super::settled::{self, Settled};
 use crate::api::{
@@ -27,21 +28,24 @@ impl Imports {
         routes.add(&this, async |this, call, _| this.import(call).await);
         routes.add(&this, async |this, Settle(name), _| {
             let Namespace { metadata, entries, .. } = &*this.namespace;
-            let _lock = entries.locks.lock(name.key()).await;
+            let _lock = entries.lock(&name).await?;
             metadata.commit(settled::add(metadata, Batch::default(), &name, None)?)
         });
-        routes.add_read(&this, |this, FindUnsettled { directory, names }| {
-            let mut unsettled = Vec::new();
-            for bytes in names {
-                let name = Name { directory, bytes };
+        routes.add_read(&this, async |this, FindUnsettled { directory, names }, _| {
+            let names = Vec::from_iter(names.into_iter().map(|bytes| Name { directory, bytes }));
+            let keys = names.iter().flat_map(Entries::keys_of);
+            let (_resident, mut unsettled) =
+                (this.namespace.metadata.page_in(keys).await?, Vec::new());
+            for name in names {
                 if !this.is_settled(&name)? {
                     unsettled.push(name.bytes);
                 }
             }
             Ok(unsettled)
         });
-        routes.add_read(&this, |this, ListImported(from)| {
-            let (page, next) = this.namespace.metadata.page::<Settled>(from, RECORDS_PER_PAGE)?;
+        routes.add_read(&this, async |this, ListImported(from), _| {
+            let (page, next) =
+                this.namespace.metadata.page::<Settled>(from, RECORDS_PER_PAGE).await?;
             let names = page.into_iter().flat_map(|(_, Settled(names))| names);
             Ok((names.filter_map(|(_, imported)| imported).collect(), next))
         });
@@ -54,7 +58,7 @@ impl Imports {
 
     async fn import(&self, Import { name, mut inode }: Import) -> Result<()> {
         let Namespace { rpc, ops, metadata, entries, inodes, .. } = &*self.namespace;
-        let _lock = entries.locks.lock(name.key()).await;
+        let _lock = entries.lock(&name).await?;
         if self.is_settled(&name)? {
             return Ok(());
         }

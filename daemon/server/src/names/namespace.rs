@@ -5,9 +5,10 @@ use std::rc::Rc;
 use mayfly_base::{Error, KeyGuard, Result, ensure};
 use mayfly_protocol::{Errno, Ino, Rank};
 use mayfly_rpc::Rpc;
-use mayfly_storage::metadata::{Batch, MetadataStore, Op};
+use mayfly_storage::chunks::StoredChunks;
+use mayfly_storage::metadata::{Batch, MetadataStore, Op, Resident, Table};
 
-use super::entries::Entries;
+use super::entries::{Entries, NameLock};
 use crate::api::{
     Blocks, ChangeLink, Create, Entry, Found, Hold, Inode, Link, LinkChange, Lookup, Name, Unlink,
 };
@@ -31,7 +32,7 @@ impl Namespace {
     pub(crate) fn serve(self, routes: &Routes) -> Rc<Namespace> {
         let this = Rc::new(self);
         let is_primary = routes.is_primary;
-        routes.add_for_both(&this, async move |this, Lookup { name, hold }, from| {
+        routes.add_read(&this, async move |this, Lookup { name, hold }, from| {
             this.lookup(Lookup { name, hold: if is_primary { hold } else { Hold::Never } }, from)
                 .await
         });
@@ -42,8 +43,8 @@ impl Namespace {
     }
 
     /// Locks a name in order to change it.
-    pub(super) async fn lock(&self, name: &Name) -> Result<KeyGuard<(Ino, u64)>> {
-        let lock = self.lock_to_read(name).await?;
+    pub(super) async fn lock(&self, name: &Name) -> Result<NameLock> {
+        let lock = self.entries.page_in(name, self.lock_to_read(name).await?).await?;
         self.check_settled(name).map(|()| lock)
     }
 
@@ -67,8 +68,14 @@ impl Namespace {
         }
     }
 
-    fn own_inode(&self, ino: Ino) -> Result<Option<Inode>> {
-        if ino.partition() == self.rpc.partition() { self.inodes.table.find(ino) } else { Ok(None) }
+    /// The inode if it is here, and then its first chunk's record too for a reader.
+    async fn own_inode(&self, ino: Ino, hold: Hold) -> Result<Option<(Inode, Resident)>> {
+        if ino.partition() != self.rpc.partition() {
+            return Ok(None);
+        }
+        let chunks = (hold == Hold::ForReading).then(|| StoredChunks::pair_keys(ino, 0));
+        let resident = self.inodes.table.page_in_with(ino, chunks).await?;
+        Ok(self.inodes.table.find(ino)?.map(|inode| (inode, resident)))
     }
 
     async fn found(&self, ino: Ino, inode: Option<Inode>, hold: Hold, from: Rank) -> Result<Found> {
@@ -85,17 +92,22 @@ impl Namespace {
         from: Rank,
     ) -> Result<(Found, Option<Blocks>)> {
         let lock = self.lock_to_read(&name).await?;
-        let cached =
-            self.metadata.dentries().get(name.key()).map(|ino| self.own_inode(ino)).transpose()?;
+        let (directory, hash) = name.key();
+        let cached = match self.metadata.dentries().get(name.key()) {
+            Some(ino) => self.own_inode(ino, hold).await?,
+            None => None,
+        };
         // The dentry may be that of another name with the same hash.
-        let (ino, inode) = match cached.flatten().filter(|inode| inode.has_name(&name)) {
-            Some(inode) => (inode.attr.ino, Some(inode)),
+        let (ino, own) = match cached.filter(|(inode, _)| inode.has_name(&name)) {
+            Some(own) => (own.0.attr.ino, Some(own)),
             None => {
+                let _entry = self.metadata.page_in([Table::Entry.at(directory.0, hash)]).await?;
                 let ino = self.entries.get(&name)?.ok_or(Errno::ENOENT)?.ino;
-                (ino, self.own_inode(ino)?)
+                (ino, self.own_inode(ino, hold).await?)
             }
         };
         drop(lock);
+        let (inode, _resident) = own.unzip();
         let found = self.found(ino, inode, hold, from).await?;
         let blocks = match &found {
             Found::Here(described) if hold == Hold::ForReading => {
@@ -117,8 +129,9 @@ impl Namespace {
         };
         let done = self.metadata.saved_reply(op)?.map(Ino);
         if let Some(ino) = done.or(entry.map(|entry| entry.ino)) {
+            let (inode, _resident) = self.own_inode(ino, Hold::Never).await?.unzip();
             drop(lock);
-            return Ok((self.found(ino, self.own_inode(ino)?, hold, from).await?, done.is_some()));
+            return Ok((self.found(ino, inode, hold, from).await?, done.is_some()));
         }
         if let Some(name) = &name {
             self.entries.shards.join(name.directory).await?;
@@ -189,6 +202,7 @@ impl Namespace {
             self.entries.save(batch.save_reply(op, 0), &name, None)?;
         } else if ino.partition() == self.rpc.partition() {
             // The usual case needs no intent: the entry and the inode change in one batch.
+            let _resident = self.inodes.page_in_links(ino).await?;
             let (batch, saved) =
                 self.entries.stage(Batch::default().save_reply(op, 0), &name, None)?;
             let dropped = self.inodes.change_link(ino, change, batch).await;
@@ -231,7 +245,7 @@ impl Namespace {
 
     /// Removes an entry whose inode is gone.
     pub(super) async fn remove_if_dangling(&self, name: &Name, op: Option<Op>) -> Result<()> {
-        let _lock = self.entries.locks.lock(name.key()).await;
+        let _lock = self.entries.lock(name).await?;
         self.check_settled(name)?;
         let Some(entry) = self.entries.get(name)? else { return Ok(()) };
         if self.rpc.call(entry.ino.partition(), entry.count_moves()).await?.is_none() {

@@ -58,7 +58,7 @@ impl Renames {
                 self.rpc.check(install.name.owner(self.rpc.placement()))?;
                 let (install, since) = (Install { resumed: true, ..install }, Instant::now());
                 loop {
-                    let lock = self.entries.locks.lock(from.key()).await;
+                    let lock = self.entries.lock(&from).await?;
                     if self.intents.get(id)?.is_none()
                         || !matches!(self.offer(&from, install.clone()).await?, Installed::Busy)
                     {
@@ -144,10 +144,9 @@ impl Renames {
         let installed = self.rpc.call(install.name.owner(self.rpc.placement()), install).await?;
         if let Installed::Done = installed {
             if redoes_move {
-                self.namespace
-                    .inodes
-                    .change_link(ino, LinkChange::Move(link), Batch::default())
-                    .await?;
+                let inodes = &self.namespace.inodes;
+                let _resident = inodes.page_in_links(ino).await?;
+                inodes.change_link(ino, LinkChange::Move(link), Batch::default()).await?;
             }
             self.entries.save(settled.save_reply(op, 0), from, None)?;
             self.entries.shards.announce_change(from.directory).await;
@@ -175,7 +174,7 @@ impl Renames {
         };
         // The intent on this name may need the caller's name, so the caller has to let go of it.
         let _lock = match lock.filter(|_| !is_in_doubt()) {
-            Some(lock) => lock,
+            Some(lock) => self.entries.page_in(&call.name, lock).await?,
             None if is_done()? => {
                 return self.intents.complete(follow_up).await.map(|()| Installed::Done);
             }

@@ -19,7 +19,7 @@ use mayfly_protocol::{Errno, Ino, Partition, Rank};
 use mayfly_rpc::{Origin, Rpc, Target};
 use mayfly_storage::blocks::BlockSet;
 use mayfly_storage::chunks::{BlockRange, Checksummed, StoredChunks};
-use mayfly_storage::metadata::{Backlog, CHUNKS_PER_ITEM, Change, Key, Queue, Table};
+use mayfly_storage::metadata::{Backlog, CHUNKS_PER_ITEM, Change, Key, Queue, Resident, Table};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
@@ -51,6 +51,8 @@ pub(crate) struct Pump {
     /// The files that are being changed, each with why some of its blocks have no second copy.
     changing: RefCell<FxHashMap<Ino, Rc<Cell<Option<Errno>>>>>,
     pieces: RefCell<VecDeque<(Piece, Receipt)>>,
+    /// The records that have been paged in for the backlog, and for the next piece.
+    resident: [Cell<Resident>; 2],
 }
 
 /// Some chunks, or some records, for a copy that is being filled.
@@ -72,6 +74,14 @@ struct Flight {
     /// As they were at one moment.
     records: Vec<Change>,
     piece: Option<(Piece, Cell<Option<Receipt>>)>,
+    /// If so, it sends nothing: it pages in these records, for a piece or not.
+    missing: Option<(Vec<Key>, bool)>,
+}
+
+impl Flight {
+    fn has_records(&self) -> bool {
+        !self.records.is_empty() || self.missing.is_some()
+    }
 }
 
 impl Origin for Replicator {
@@ -241,7 +251,7 @@ impl Replicator {
         let has_to_wait = |key: &Key| {
             flying.iter().any(|flight| match key.is_in(Table::Chunk) {
                 true => flight.chunks.contains_key(key),
-                false => !flight.records.is_empty(),
+                false => flight.has_records(),
             })
         };
         let free = self
@@ -250,11 +260,15 @@ impl Replicator {
             .borrow_mut()
             .pop_front_if(|(piece, _)| !piece.keys.iter().any(has_to_wait));
         if let Some((piece, done)) = free {
-            let flight = self.flight_of(&piece.keys.iter().copied().collect())?;
+            let flight = self.flight_of(&piece.keys.iter().copied().collect(), true)?;
+            if flight.missing.is_some() {
+                self.pump.pieces.borrow_mut().push_front((piece, done));
+                return Ok(Some(flight));
+            }
             return Ok(Some(Flight { piece: Some((piece, Some(done).into())), ..flight }));
         }
         if self.backlog().lacks(Queue::Records, self.pump.wanted_serial.get())
-            && flying.iter().all(|flight| flight.records.is_empty())
+            && !flying.iter().any(|flight| flight.has_records())
         {
             let mut keys = BTreeSet::new();
             let serials = self.backlog().take_while(Queue::Records, 0, |item| {
@@ -262,13 +276,14 @@ impl Replicator {
                 true
             });
             if !keys.iter().any(has_to_wait) {
-                return Ok(Some(Flight { serials, ..self.flight_of(&keys)? }));
+                let flight = self.flight_of(&keys, false)?;
+                let serials = if flight.missing.is_some() { Vec::new() } else { serials };
+                return Ok(Some(Flight { serials, ..flight }));
             }
         }
         let (mut chunks, mut bytes) = (BTreeMap::<Key, BlockSet>::new(), 0);
-        let has_turn =
-            flying.iter().filter(|it| it.records.is_empty() && it.piece.is_none()).count()
-                < MESSAGES_IN_FLIGHT;
+        let has_turn = flying.iter().filter(|it| !it.has_records() && it.piece.is_none()).count()
+            < MESSAGES_IN_FLIGHT;
         let serials = self.backlog().take_while(Queue::Chunks, *taken_serial, |item| {
             let fits = has_turn
                 && bytes < MESSAGE_BYTES
@@ -286,20 +301,26 @@ impl Replicator {
     }
 
     /// Whole chunks, and records as they are now.
-    fn flight_of(&self, keys: &BTreeSet<Key>) -> Result<Flight> {
-        let mut flight = Flight::default();
-        for &key in keys {
-            match key.is_in(Table::Chunk) {
-                true => _ = flight.chunks.insert(key, BlockSet::ALL),
-                false => {
-                    flight.records.push((key, self.stored.metadata.read(key, <[u8]>::to_vec)?))
-                }
-            }
+    fn flight_of(&self, keys: &BTreeSet<Key>, is_piece: bool) -> Result<Flight> {
+        let (metadata, mut flight) = (&self.stored.metadata, Flight::default());
+        let (chunks, records): (Vec<Key>, _) = keys.iter().partition(|it| it.is_in(Table::Chunk));
+        let Some(_resident) = metadata.try_page_in(records.iter().map(|key| key.alone())) else {
+            return Ok(Flight { missing: Some((records, is_piece)), ..flight });
+        };
+        drop(self.pump.resident[usize::from(is_piece)].take());
+        flight.chunks.extend(chunks.into_iter().map(|key| (key, BlockSet::ALL)));
+        for key in records {
+            flight.records.push((key, metadata.read(key, <[u8]>::to_vec)?));
         }
         Ok(flight)
     }
 
     async fn send(&self, flight: &Flight) -> Result<()> {
+        if let Some((keys, is_piece)) = &flight.missing {
+            let resident = self.stored.metadata.page_in(keys.iter().map(|key| key.alone())).await?;
+            self.pump.resident[usize::from(*is_piece)].set(resident);
+            return Ok(());
+        }
         let piece = flight.piece.as_ref().map(|(piece, _)| piece);
         let copies =
             Vec::from_iter(self.followers().filter(|copy| piece.is_none_or(|it| it.copy == *copy)));
@@ -345,12 +366,13 @@ impl Replicator {
     async fn current_content(&self, flight: &Flight, piece: Option<&Piece>) -> Result<Replicate> {
         let read = async |key: &Key, blocks| {
             let range = BlockRange { ino: Ino(key.major), chunk: key.minor, blocks };
+            let _resident = self.stored.page_in(range.ino, range.chunk).await?;
             let content = match self.stored.metadata.read(*key, |_| ())? {
                 Some(()) => self.stored.read(&range).await,
                 None => Ok(Checksummed::default()),
             };
             let content = match (content, piece) {
-                (Err(_), Some(piece)) if piece.is_lenient => self.stored.as_corrupt(&range)?,
+                (Err(_), Some(piece)) if piece.is_lenient => self.stored.as_corrupt(&range).await?,
                 (Err(error), None) => {
                     self.note_uncopied((range.ino, error.errno));
                     return Ok(None);

@@ -94,7 +94,7 @@ impl Datasets {
     }
 
     async fn read_stub(&self, ReadStub { stub, range }: ReadStub) -> Result<Blocks> {
-        let (ino, _) = self.catalog.adopt_item(Item::of_stub(stub))?;
+        let (ino, _) = self.catalog.adopt_item(Item::of_stub(stub)).await?;
         let bytes = self.loader.fetch(&BlockRange { ino, ..range }).await?;
         Ok(Checksummed { sums: Vec::new(), bytes }.into())
     }
@@ -207,12 +207,12 @@ impl DatasetSource for Datasets {
         Box::pin(async move { self.catalog.lookup(name).await })
     }
 
-    fn graft(&self, name: &Name) -> Option<Name> {
-        self.catalog.graft(name)
+    fn graft<'a>(&'a self, name: &'a Name) -> LocalBoxFuture<'a, Option<Name>> {
+        Box::pin(self.catalog.graft(name))
     }
 
-    fn describe(&self, ino: Ino) -> Result<Described> {
-        self.catalog.describe(ino)
+    fn describe(&self, ino: Ino) -> LocalBoxFuture<'_, Result<Described>> {
+        Box::pin(self.catalog.describe(ino))
     }
 
     fn list(self: Rc<Self>, directory: Ino, cursor: u64) -> LocalBoxFuture<'static, Result<Page>> {

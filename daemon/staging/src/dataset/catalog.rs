@@ -86,11 +86,11 @@ impl Catalog {
     }
 
     /// The path's id here, and its record if there is one.
-    fn id_and_record(&self, dataset: Ino, path: &[u8]) -> Result<(Ino, Option<Item>)> {
-        self.id_of_version(dataset, path, None)
+    async fn id_and_record(&self, dataset: Ino, path: &[u8]) -> Result<(Ino, Option<Item>)> {
+        self.id_of_version(dataset, path, None).await
     }
 
-    fn id_of_version(
+    async fn id_of_version(
         &self,
         dataset: Ino,
         path: &[u8],
@@ -98,7 +98,7 @@ impl Catalog {
     ) -> Result<(Ino, Option<Item>)> {
         let mut ino = self.id(Ino(dataset.0 ^ version.unwrap_or(0)), path);
         loop {
-            match self.metadata.get::<Item>(ino.0, 0)? {
+            match self.metadata.fetch::<Item>(ino.0, 0).await? {
                 Some(item)
                     if (item.dataset, &*item.path, item.version) != (dataset, path, version) =>
                 {
@@ -109,13 +109,13 @@ impl Catalog {
         }
     }
 
-    pub(super) fn item(&self, ino: Ino) -> Result<Item> {
-        Ok(self.metadata.get(ino.0, 0)?.ok_or(Errno::ESTALE)?)
+    pub(super) async fn item(&self, ino: Ino) -> Result<Item> {
+        Ok(self.metadata.fetch(ino.0, 0).await?.ok_or(Errno::ESTALE)?)
     }
 
     /// Enters an item, unless its path is known already: the first description stands.
-    pub(super) fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
-        match self.id_of_version(item.dataset, &item.path, item.version)? {
+    pub(super) async fn adopt_item(&self, item: Item) -> Result<(Ino, Item)> {
+        match self.id_of_version(item.dataset, &item.path, item.version).await? {
             (ino, Some(known)) => Ok((ino, known)),
             (ino, None) => {
                 self.metadata.commit(Batch::default().put(ino.0, 0, &item)).map(|()| (ino, item))
@@ -130,7 +130,7 @@ impl Catalog {
         path: &[u8],
         listed: Option<Stat>,
     ) -> Result<(Ino, Item)> {
-        let ino = match self.id_and_record(dataset, path)? {
+        let ino = match self.id_and_record(dataset, path).await? {
             (ino, Some(item)) => return Ok((ino, item)),
             (ino, None) => ino,
         };
@@ -139,7 +139,7 @@ impl Catalog {
             None => {
                 let call = DescribeItem { dataset, path: path.into(), listed };
                 match Box::pin(self.ask_owner(ino.partition(), call)).await? {
-                    Ok(item) => return self.adopt_item(item),
+                    Ok(item) => return self.adopt_item(item).await,
                     Err(belief) => belief,
                 }
             }
@@ -151,8 +151,8 @@ impl Catalog {
         Err(Errno::ENOENT.into())
     }
 
-    fn top_item(&self, dataset: &Dataset) -> Result<(Ino, Item)> {
-        self.adopt_item(Item::new(dataset.spec.id, b"", dataset.spec.stat.clone()))
+    async fn top_item(&self, dataset: &Dataset) -> Result<(Ino, Item)> {
+        self.adopt_item(Item::new(dataset.spec.id, b"", dataset.spec.stat.clone())).await
     }
 
     /// An item's path from the top of the mount.
@@ -171,35 +171,31 @@ impl Catalog {
     }
 
     /// The real name of the buffer that lies at this name of a dataset.
-    pub(super) fn graft(&self, name: &Name) -> Option<Name> {
+    pub(super) async fn graft(&self, name: &Name) -> Option<Name> {
         self.find_buffer(|it| it.name.bytes == name.bytes)?;
-        let parent = self.item(name.directory).ok()?;
+        let parent = self.item(name.directory).await.ok()?;
         Some(self.buffer_at(&join(&self.mount_path(&parent), &name.bytes))?.spec.name.clone())
     }
 
     /// What a name leads to that is in a dataset, or is the top of one.
     pub(crate) async fn lookup(&self, name: Name) -> Result<Described> {
         let (ino, item) = if in_dataset(name.directory) {
-            let parent = self.item(name.directory)?;
+            let parent = self.item(name.directory).await?;
             ensure(parent.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
             self.find_item(parent.dataset, &join(&parent.path, &name.bytes), None).await?
         } else {
-            let attached = self.attached.borrow();
-            self.top_item(
-                attached
-                    .iter()
-                    .find(|it| it.spec.name == name && !it.spec.is_buffer)
-                    .ok_or(Errno::ESTALE)?,
-            )?
+            let is_it = |it: &&Rc<Dataset>| it.spec.name == name && !it.spec.is_buffer;
+            let dataset = self.attached.borrow().iter().find(is_it).cloned();
+            self.top_item(&*dataset.ok_or(Errno::ESTALE)?).await?
         };
         Ok(described(ino, item, name))
     }
 
-    pub(crate) fn describe(&self, ino: Ino) -> Result<Described> {
-        let item = self.item(ino)?;
+    pub(crate) async fn describe(&self, ino: Ino) -> Result<Described> {
+        let item = self.item(ino).await?;
         let name = match split(&item.path) {
             (_, b"") => self.dataset(item.dataset)?.spec.name.clone(),
-            (parent, name) => Name::new(self.id_and_record(item.dataset, parent)?.0, name),
+            (parent, name) => Name::new(self.id_and_record(item.dataset, parent).await?.0, name),
         };
         Ok(described(ino, item, name))
     }
@@ -208,10 +204,10 @@ impl Catalog {
         let DescribeItem { dataset: id, path, listed } = call;
         let dataset = self.dataset(id)?;
         if path.is_empty() {
-            return Ok(Ok(Ok(self.top_item(&dataset)?.1)));
+            return Ok(Ok(Ok(self.top_item(&dataset).await?.1)));
         }
         let _lock = self.locks.lock(self.id(id, &path)).await;
-        if let (_, Some(item)) = self.id_and_record(id, &path)? {
+        if let (_, Some(item)) = self.id_and_record(id, &path).await? {
             return Ok(Ok(Ok(item)));
         }
         if let Some(belief) = self.misses.belief(id, &path) {
@@ -232,7 +228,7 @@ impl Catalog {
             }
         }
         Ok(match described {
-            Ok(Some(item)) => Ok(Ok(self.adopt_item(item)?.1)),
+            Ok(Some(item)) => Ok(Ok(self.adopt_item(item).await?.1)),
             Ok(None) => Ok(Err(self.misses.enter(id, &path, unchanged))),
             Err(error) => Err(dataset.failure(&path, error)),
         })

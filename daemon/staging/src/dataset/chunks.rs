@@ -122,9 +122,9 @@ impl ChunkLoader {
     /// The verified bytes of a range, for a reader on this node.
     pub(crate) async fn fetch(&self, range: &BlockRange) -> Result<Bytes> {
         let (&BlockRange { ino, chunk, .. }, rpc) = (range, &self.catalog.rpc);
-        let item = self.catalog.item(ino)?;
+        let item = self.catalog.item(ino).await?;
         let (owner, is_here) =
-            (self.catalog.chunk_owner(&item, chunk), self.store.datasets.has(ino, chunk));
+            (self.catalog.chunk_owner(&item, chunk), self.store.datasets.has(ino, chunk).await?);
         let copies = !is_here && !rpc.is_local(owner) && item.is_opened_by_path() && chunk == 0;
         let blocks = if copies { 0..BLOCKS_PER_CHUNK } else { range.blocks.clone() };
         let path = || printable(&self.catalog.mount_path(&item));
@@ -140,7 +140,7 @@ impl ChunkLoader {
             let fetched = fetched.unverified();
             match fetched.clone().verify(rpc.workers()).await {
                 Some(bytes) if copies => {
-                    if !self.store.datasets.has(ino, 0) {
+                    if !self.store.datasets.has(ino, 0).await? {
                         // The reader has its bytes either way.
                         _ = self.keep(ino, &item, 0, fetched).await;
                     }
@@ -159,7 +159,7 @@ impl ChunkLoader {
 
     async fn offer(&self, call: FetchFromSource, from: Rank) -> Result<Offer> {
         let FetchFromSource { item: asked, chunk, blocks, purpose } = call;
-        let (ino, item) = self.catalog.adopt_item(asked.clone())?;
+        let (ino, item) = self.catalog.adopt_item(asked.clone()).await?;
         let range = BlockRange { ino, chunk, blocks };
         range.check()?;
         // Two daemons can have seen different files while the name's owner was away.
@@ -219,7 +219,7 @@ impl ChunkLoader {
         chunk: u64,
         purpose: Purpose,
     ) -> Result<Checksummed> {
-        let is_kept = self.store.datasets.has(ino, chunk);
+        let is_kept = self.store.datasets.has(ino, chunk).await?;
         let passing = self.passing.borrow().iter().find(|it| it.0 == (ino, chunk)).cloned();
         if let Some((_, content)) = passing.filter(|_| !is_kept) {
             return Ok(content);
@@ -259,7 +259,9 @@ impl ChunkLoader {
         let sums = whole.as_ref().map(|_| content.sums.clone()).unwrap_or_default();
         task::finish(Box::pin(async move {
             let is_kept = store.datasets.keep(holding, ino, chunk, size, content).await?;
-            if let Some((path, attr)) = whole.filter(|_| store.datasets.has(ino, chunk)) {
+            if let Some((path, attr)) = whole
+                && store.datasets.has(ino, chunk).await?
+            {
                 vfs.shared_cache().block_sums.publish(ino, 0..sums.len() as u64, &sums);
                 vfs.shared_cache().publish_whole_file(&path, &attr);
             }
@@ -270,7 +272,7 @@ impl ChunkLoader {
 
     async fn scrub(&self, call: ScrubDatasets) -> Result<(Report, Option<Position>)> {
         let (chunks, next) =
-            self.store.datasets.page(call.holding, call.from, SCRUBBED_PER_PAGE)?;
+            self.store.datasets.page(call.holding, call.from, SCRUBBED_PER_PAGE).await?;
         Ok((Report::gather(chunks.iter().map(|range| self.scrub_chunk(range))).await, next))
     }
 
@@ -280,7 +282,7 @@ impl ChunkLoader {
         if kept.verify(self.catalog.rpc.workers()).await.is_some() {
             return Ok(report);
         }
-        let item = self.catalog.item(range.ino)?;
+        let item = self.catalog.item(range.ino).await?;
         let finding = |reason: String| Finding {
             path: String::from_utf8_lossy(&self.catalog.mount_path(&item)).into_owned(),
             rank: self.catalog.rpc.rank().0,

@@ -66,7 +66,7 @@ impl Listings {
     }
 
     pub(crate) async fn list(&self, directory: Ino, cursor: u64) -> Result<Page> {
-        let item = self.catalog.item(directory)?;
+        let item = self.catalog.item(directory).await?;
         ensure(item.stat.kind() == Kind::Directory, Errno::ENOTDIR)?;
         let position = cursor.saturating_sub(FIRST_NAME_HASH);
         let (mut number, mut skip) =
@@ -93,7 +93,7 @@ impl Listings {
         item: &Item,
         number: u64,
     ) -> Result<SourcePage> {
-        if let Some(page) = self.catalog.metadata.get(directory.0, number)? {
+        if let Some(page) = self.catalog.metadata.fetch(directory.0, number).await? {
             return Ok(page);
         }
         let page = self
@@ -179,7 +179,9 @@ impl Listings {
     }
 
     async fn serve_page(self: &Rc<Self>, call: ListSource) -> Result<Result<SourcePage>> {
-        let (directory, item) = self.catalog.adopt_item(call.item)?;
+        let (directory, item) = self.catalog.adopt_item(call.item).await?;
+        let keys = Table::DatasetPage.at(directory.0, call.number);
+        let _resident = self.catalog.metadata.page_in([keys]).await?;
         let stored = || self.catalog.metadata.get::<SourcePage>(directory.0, call.number);
         if let Some(page) = stored()? {
             return Ok(Ok(page));

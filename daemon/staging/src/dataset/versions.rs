@@ -80,13 +80,13 @@ impl SourceReader {
     pub(crate) async fn read(&self, ino: Ino, item: &Item, chunk: u64) -> Result<Bytes> {
         let dataset = self.catalog.dataset(item.dataset)?;
         let failure = |error| dataset.failure(&item.path, error);
-        let seen = self.catalog.metadata.get::<Seen>(ino.0, chunk)?;
+        let seen = self.catalog.metadata.fetch::<Seen>(ino.0, chunk).await?;
         let passed = self.passed.borrow().get(&ino).copied();
         let known_ctime = passed.or(seen.as_ref().map(|seen| seen.ctime_ns));
         let mut ctime_ns = known_ctime.unwrap_or(item.stat.ctime_ns);
         for _ in 0..ATTEMPTS {
             match self.read_version(&dataset, item, chunk, ctime_ns).await {
-                Ok(bytes) => return self.note_digest(ino, item, chunk, ctime_ns, bytes),
+                Ok(bytes) => return self.note_digest(ino, item, chunk, ctime_ns, bytes).await,
                 Err(error) if item.stat.tag.is_none() && may_be_untouched(&error) => {}
                 Err(error) => return Err(failure(error)),
             }
@@ -142,7 +142,7 @@ impl SourceReader {
     }
 
     /// Passes a chunk, unless it has had other bytes before.
-    fn note_digest(
+    async fn note_digest(
         &self,
         ino: Ino,
         item: &Item,
@@ -150,7 +150,7 @@ impl SourceReader {
         ctime_ns: i64,
         bytes: Bytes,
     ) -> Result<Bytes> {
-        let seen = self.catalog.metadata.get::<Seen>(ino.0, chunk)?;
+        let seen = self.catalog.metadata.fetch::<Seen>(ino.0, chunk).await?;
         if item.stat.tag.is_some() || seen.as_ref().is_some_and(|seen| seen.ctime_ns == ctime_ns) {
             return Ok(bytes);
         }
@@ -191,11 +191,11 @@ impl SourceReader {
 
     async fn compare(&self, CompareSeen { item, ctime_ns }: CompareSeen) -> Result<()> {
         let (dataset, (ino, item)) =
-            (self.catalog.dataset(item.dataset)?, self.catalog.adopt_item(item)?);
+            (self.catalog.dataset(item.dataset)?, self.catalog.adopt_item(item).await?);
         let _lock = self.comparing.lock(ino).await;
         let compare = async |chunk| match self.read_version(&dataset, &item, chunk, ctime_ns).await
         {
-            Ok(bytes) => self.note_digest(ino, &item, chunk, ctime_ns, bytes).map(drop),
+            Ok(bytes) => self.note_digest(ino, &item, chunk, ctime_ns, bytes).await.map(drop),
             Err(error) if may_be_untouched(&error) => {
                 dataset.close_if_gone(split(&item.path).0).await;
                 Err(Errno::EAGAIN.into())
@@ -204,7 +204,7 @@ impl SourceReader {
         };
         let mut from = 0;
         loop {
-            let page = self.catalog.metadata.scan::<Seen>(ino.0, from, COMPARED_AT_ONCE)?;
+            let page = self.catalog.metadata.scan::<Seen>(ino.0, from, COMPARED_AT_ONCE).await?;
             let Some((last, _)) = page.last() else { return Ok(()) };
             from = last + 1;
             let unconfirmed = page.iter().filter(|(_, seen)| seen.ctime_ns != ctime_ns);

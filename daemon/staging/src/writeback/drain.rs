@@ -347,7 +347,7 @@ impl Drains {
         let (this, led) = (self.clone(), drain.clone());
         spawn_local(async move {
             beside(led.deposed.wait(), this.run(led.clone())).await;
-            led.write_back.lock().await.close();
+            led.write_back.lock().await.close().await;
         });
         drain
     }

@@ -33,7 +33,7 @@ pub(super) async fn evict(
     secret: &[u8; 32],
     bytes: u64,
 ) -> Result<bool> {
-    let (Some(buffer), true) = (route.buffer_id(), ledger.has_any(&EVICTABLE)?) else {
+    let (Some(buffer), true) = (route.buffer_id(), ledger.has_any(&EVICTABLE).await?) else {
         return Ok(false);
     };
     let top = route.address.open(secret).await.map_err(failure)?;
@@ -42,10 +42,10 @@ pub(super) async fn evict(
         let (mut batch, mut hoped) = (Vec::new(), freed.unwrap_or(0));
         while hoped < bytes
             && batch.len() < FILES_AT_ONCE
-            && let Some((key, ())) = ledger.tables.read(&mut files, 1)?.pop()
+            && let Some((key, ())) = ledger.tables.read(&mut files, 1).await?.pop()
         {
             let path = key[size_of::<Stamp>()..].to_vec();
-            let Some(have) = ledger.row(&path)?.have else { continue };
+            let Some(have) = ledger.row(&path).await?.have else { continue };
             hoped += have.file_id.size;
             batch.push((path, have));
         }
@@ -61,9 +61,9 @@ pub(super) async fn evict(
                 Fate::Evicted => *freed.get_or_insert(0) += have.file_id.size,
                 Fate::Never => {}
             }
-            ledger.update(path, |row| {
-                row.have.iter_mut().for_each(|have| have.is_evictable = false)
-            })?;
+            ledger
+                .update(path, |row| row.have.iter_mut().for_each(|have| have.is_evictable = false))
+                .await?;
         }
         ledger.tables.pause().await;
     }

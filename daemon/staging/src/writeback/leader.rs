@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use super::attempt::{AttemptError, BufferTop, Mode, Route, Stall, Stats};
 use super::destination::{Destination, Opener};
 use super::eviction;
-use super::ledger::{DIRS, Ledger, STEPS};
+use super::ledger::{DIRS, Ledger, STEPS, Tables};
 use super::manifest::Manifest;
 use super::mirror::{LEADER, Mirror};
 use super::names::WAITING;
@@ -71,15 +71,13 @@ impl WriteBacks {
             (route.tag(store_id ^ u64::from(term)), route.is_drain && rpc.map().has_replicas());
         let (file, memory_bytes) =
             (scratch.join(format!("ledger-{tag:016x}")), self.memory_bytes / MEMORY_SHARE);
+        let tables = Tables::open(self.metadata.clone(), file, memory_bytes as usize);
         WriteBack {
             mount: self.mount.clone(),
             settings: self.settings.clone(),
             default_timeout: self.mount.rpc.deadline() * TIMEOUT_IN_DEADLINES,
             tracker: Tracker::new(self.mount.clone(), &route),
-            ledger: Ledger {
-                has_mirror,
-                ..Ledger::open(file, memory_bytes as usize, route.path.clone())
-            },
+            ledger: Ledger { has_mirror, ..Ledger::new(tables, route.path.clone()) },
             mirror: has_mirror.then(|| Mirror::new(rpc, &route, tag)),
             opener: Opener::new(self.jobs.clone(), *secret, tag),
             route,
@@ -201,14 +199,14 @@ impl WriteBack {
     }
 
     async fn take_phases(&mut self, mode: Mode) -> Result<bool, AttemptError> {
-        self.holds.reconsider_companions(&mut self.ledger)?;
+        self.holds.reconsider_companions(&mut self.ledger).await?;
         let mut cut = self.tracker.advance(&mut self.ledger).await?;
         if self.mount.rpc.is_salvaging() && cut.missing.is_complete() {
             cut.missing =
                 Outcome::refused("too few nodes answer to be sure that these files are the latest");
         }
         self.ledger.top.clone_from(&cut.top);
-        let top = self.ledger.row(b"")?;
+        let top = self.ledger.row(b"").await?;
         if let Some(BufferTop { name, .. }) = &self.route.buffer
             && !self.has_had_top
             && (top.want.is_some() || top.have.is_some())
@@ -247,13 +245,13 @@ impl WriteBack {
         pending += open;
         self.stats.pending.set(pending);
         let has_more = cut.is_outdated || !findings.open.is_empty();
-        let is_ending = mode == Mode::Last && self.ledger.has_any(&DIRS)?;
+        let is_ending = mode == Mode::Last && self.ledger.has_any(&DIRS).await?;
         if findings.queued.files == 0
-            && !self.ledger.has_any(&STEPS)?
+            && !self.ledger.has_any(&STEPS).await?
             && self.opener.area.is_none()
             && !is_ending
         {
-            self.holds.check_whole(&mut self.ledger, &cut, &mut findings, mode)?;
+            self.holds.check_whole(&mut self.ledger, &cut, &mut findings, mode).await?;
             return Ok(has_more);
         }
         let destination =
@@ -293,8 +291,8 @@ impl WriteBack {
         remove_spare_drafts(ledger, destination).await?;
         for is_first in [true, false] {
             Copier { mount, ledger, holds, destination, mode, wants_digests }.run(findings).await?;
-            holds.check_whole(ledger, cut, findings, mode)?;
-            if is_first && !holds.set_companions_aside(ledger, findings)? {
+            holds.check_whole(ledger, cut, findings, mode).await?;
+            if is_first && !holds.set_companions_aside(ledger, findings).await? {
                 break;
             }
         }
@@ -315,7 +313,7 @@ impl WriteBack {
     }
 
     async fn open_destination(&mut self, briefly: bool) -> Result<Destination> {
-        let row = self.ledger.row(b"")?;
+        let row = self.ledger.row(b"").await?;
         let binding = row.want.map(|want| want.binding).or(row.have.map(|have| have.binding));
         let is_file = binding.is_some_and(|binding| !binding.is_directory());
         self.opener.open(&self.route, &self.ledger.top, is_file, briefly).await.map_err(|error| {
@@ -354,7 +352,7 @@ impl WriteBack {
     async fn remove_top_if_gone(&self) {
         if let (Some(_), DirAddress::Posix { path, .. }) =
             (&self.route.buffer, self.route.address.clone())
-            && self.ledger.row(b"").is_ok_and(|row| row.want.is_none())
+            && self.ledger.row(b"").await.is_ok_and(|row| row.want.is_none())
             && self.has_had_top
         {
             _ = blocking(move || std::fs::remove_dir(as_path(&path))).await;
@@ -378,7 +376,7 @@ impl WriteBack {
     }
 
     /// Frees the ledger's space in scratch.
-    pub(super) fn close(&self) {
-        self.ledger.tables.remove();
+    pub(super) async fn close(&mut self) {
+        self.ledger.tables.remove().await;
     }
 }

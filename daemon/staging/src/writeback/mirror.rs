@@ -49,7 +49,7 @@ impl Mirror {
             return Ok(None);
         }
         let (is_new, mut header, mut next) =
-            (!ledger.has_any(&RESTORED)?, Header::default(), Some(0));
+            (!ledger.has_any(&RESTORED).await?, Header::default(), Some(0));
         while let Some(cursor) = next {
             let rows;
             (rows, next) = self.rpc.call(LEADER, ReadLedger { id: self.id, cursor }).await?;
@@ -58,7 +58,7 @@ impl Mirror {
                     header = Header::decode(&bytes)?;
                 } else if is_new {
                     let saved = <(Option<Have>, Option<Have>)>::decode(&bytes)?;
-                    ledger.update(&path, |row| (row.have, row.beside) = saved)?;
+                    ledger.update(&path, |row| (row.have, row.beside) = saved).await?;
                     ledger.tables.set(&UNMIRRORED, &path, None);
                 }
             }
@@ -78,7 +78,7 @@ impl Mirror {
         while let Some(page) = ledger.tables.page(&mut changed).await? {
             let mut rows = Vec::new();
             for (path, ()) in &page {
-                let row = Some(ledger.row(path)?).filter(|row| row.saved().is_some());
+                let row = Some(ledger.row(path).await?).filter(|row| row.saved().is_some());
                 rows.push((path.clone(), row.map(|row| (row.have, row.beside).encode())));
             }
             self.rpc.call(LEADER, SaveLedger { id, rows }).await?;
@@ -87,7 +87,7 @@ impl Mirror {
         let mut header = Header { published, ..known.clone() };
         header.tags.extend((!known.tags.contains(&self.tag)).then_some(self.tag));
         if header != *known {
-            header.imports_seen = ledger.tables.get(&IMPORTS_SEEN, b"")?.unwrap_or(0);
+            header.imports_seen = ledger.tables.get(&IMPORTS_SEEN, b"").await?.unwrap_or(0);
             let rows = vec![(HEADER_KEY.into(), Some(header.encode()))];
             self.rpc.call(LEADER, SaveLedger { id, rows }).await?;
             self.header = Some(header);

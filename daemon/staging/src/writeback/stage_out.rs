@@ -59,7 +59,7 @@ impl StageOut {
             if outcome.is_none() {
                 Box::pin(write_back.give_up(false)).await;
             }
-            write_back.close();
+            write_back.close().await;
             drop(lock);
             outcome.unwrap_or_default()
         });

@@ -29,10 +29,10 @@ impl Allocator {
     /// Evicts until `bytes` more fit into a file, and says whether they do.
     pub(super) async fn make_space(&self, file: (Place, Ino), bytes: u64) -> bool {
         self.space
-            .make(file, bytes, |helps| {
-                self.datasets.trim(helps)
-                    || self.client.get().evict_cached(helps)
-                    || self.datasets.evict(helps)
+            .make(file, bytes, async |drive| {
+                self.datasets.trim(drive).await
+                    || self.client.get().evict_cached(drive)
+                    || self.datasets.evict(drive).await
             })
             .await
     }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use mayfly_base::Result;
 use mayfly_protocol::Ino;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
@@ -18,7 +19,7 @@ use super::allocator::Allocator;
 use super::dataset::DatasetChunks;
 use super::drives::{Length, Place};
 use super::extent::Extent;
-use super::files::{BackingFiles, FileLock};
+use super::files::{BackingFiles, FileLock, Freed};
 use super::native::NativeChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet};
@@ -30,8 +31,7 @@ const STALE_MAX: usize = 256;
 pub struct CachedBlocks {
     files: Rc<BackingFiles>,
     allocator: Allocator,
-    native: Rc<NativeChunks>,
-    datasets: Rc<DatasetChunks>,
+    stored: Stored,
     /// No file is here with no chunk.
     by_file: RefCell<FxHashMap<Ino, BTreeMap<u64, Chunk>>>,
     /// Those files, in the order in which they face eviction.
@@ -43,6 +43,32 @@ struct Chunk {
     present: BlockSet,
     /// Takes space, present or not.
     occupied: BlockSet,
+    drive: usize,
+}
+
+/// What a backing file has apart from cached blocks. If that cannot be read, it counts as there.
+#[derive(Clone)]
+struct Stored {
+    native: Rc<NativeChunks>,
+    datasets: Rc<DatasetChunks>,
+}
+
+impl Stored {
+    async fn has_any(&self, ino: Ino) -> bool {
+        self.native.has_any(ino).await != Ok(false) || self.datasets.has_any(ino).await != Ok(false)
+    }
+
+    async fn others(&self, ino: Ino, chunks: Vec<u64>) -> Freed {
+        let mut others = Vec::new();
+        for chunk in chunks {
+            if self.native.checksums(ino, chunk).await.is_ok_and(|sums| sums.is_empty())
+                && self.datasets.has(ino, chunk).await == Ok(false)
+            {
+                others.push(chunk);
+            }
+        }
+        Freed::Chunks(others)
+    }
 }
 
 impl CachedBlocks {
@@ -54,18 +80,16 @@ impl CachedBlocks {
     ) -> CachedBlocks {
         let (files, allocator, (by_file, clock)) =
             (files.clone(), allocator.clone(), Default::default());
-        CachedBlocks {
-            files,
-            allocator,
-            native: native.clone(),
-            datasets: datasets.clone(),
-            by_file,
-            clock,
-        }
+        let stored = Stored { native: native.clone(), datasets: datasets.clone() };
+        CachedBlocks { files, allocator, stored, by_file, clock }
     }
 
     fn chunk(&self, ino: Ino, chunk: u64) -> Option<Chunk> {
         self.by_file.borrow().get(&ino)?.get(&chunk).copied()
+    }
+
+    fn drive_of(&self, ino: Ino) -> Option<usize> {
+        Some(self.by_file.borrow().get(&ino)?.values().next()?.drive)
     }
 
     pub fn present(&self, ino: Ino, chunk: u64) -> BlockSet {
@@ -103,6 +127,10 @@ impl CachedBlocks {
 
     /// Takes space for some blocks, which may evict others of the same file.
     pub async fn reserve(&self, ino: Ino, chunk: u64, blocks: BlockSet) -> Result<()> {
+        let drive = match self.drive_of(ino) {
+            Some(drive) => drive,
+            None => self.files.drive_for(Place::Backing, ino).await,
+        };
         let added = || blocks.without(self.chunk(ino, chunk).unwrap_or_default().occupied).bytes();
         if added() > 0 && !self.allocator.make_space((Place::Backing, ino), added()).await {
             return Err(self.allocator.space.full("has no room for a copy of the file"));
@@ -117,7 +145,7 @@ impl CachedBlocks {
             clock.push_back(ino);
         }
         let chunk = by_file.entry(ino).or_default().entry(chunk).or_default();
-        chunk.occupied = chunk.occupied.with(blocks);
+        (chunk.occupied, chunk.drive) = (chunk.occupied.with(blocks), drive);
         Ok(())
     }
 
@@ -194,13 +222,14 @@ impl CachedBlocks {
         self.files.work_on(lock.key(), show).await
     }
 
-    /// Offers `evict` the files with cached blocks, each up to twice, until it says that it has
-    /// freed some. Returns whether it has.
-    pub fn sweep(&self, evict: impl Fn(Ino) -> bool) -> bool {
+    /// Offers `evict` the files with cached blocks on a drive or on any, each up to twice, until it
+    /// says that it has freed some. Returns whether it has.
+    pub fn sweep(&self, drive: Option<usize>, evict: impl Fn(Ino) -> bool) -> bool {
         let turns = 2 * self.clock.borrow().len();
         for _ in 0..turns {
             let Some(ino) = self.clock.borrow_mut().pop_front() else { break };
-            let freed = self.has_any(ino) && evict(ino);
+            let helps = |its| drive.is_none_or(|drive| drive == its);
+            let freed = self.drive_of(ino).is_some_and(helps) && evict(ino);
             if self.has_any(ino) {
                 self.clock.borrow_mut().push_back(ino);
             }
@@ -213,31 +242,25 @@ impl CachedBlocks {
 
     /// Takes chunks out of a backing file. No client may still take them for present.
     pub fn evict(&self, ino: Ino, chunks: Vec<u64>) {
-        let occupied = |chunk: &u64| self.chunk(ino, *chunk).unwrap_or_default().occupied.bytes();
-        let bytes = chunks.iter().map(occupied).sum();
-        chunks.iter().for_each(|chunk| self.forget(ino, *chunk..*chunk + 1));
-        self.punch(ino, chunks, bytes);
+        self.free(ino, chunks, false);
     }
 
     /// Frees all that is cached of a file that nobody has open, and its backing file unless chunks
     /// are stored in that.
     pub fn release(&self, ino: Ino) {
-        if self.stores_any(ino).unwrap_or(true) {
-            return self.evict(ino, self.chunks(ino, usize::MAX, |_| true));
+        self.stored.datasets.forget(ino);
+        if self.has_any(ino) || self.stores_any(ino).now_or_never() != Some(true) {
+            self.free(ino, self.chunks(ino, usize::MAX, |_| true), true);
         }
-        self.files.remove_soon(ino, 0);
-        self.forget(ino, 0..u64::MAX);
     }
 
     /// As [`CachedBlocks::release`], after a kill, when it is not known what was cached.
     pub fn release_unknown(&self, ino: Ino) -> Result<()> {
-        if !self.stores_any(ino)? {
-            self.files.remove_soon(ino, 0);
-            return Ok(());
-        }
         let length =
             self.files.find_now(Place::Backing, ino)?.map_or(Ok(0), |file| file.length())?;
-        self.punch(ino, (0..length.div_ceil(CHUNK_BYTES)).collect(), 0);
+        let is_unused = self.stores_any(ino).now_or_never() == Some(false);
+        let chunks = 0..if is_unused { 0 } else { length.div_ceil(CHUNK_BYTES) };
+        self.free(ino, chunks.collect(), true);
         Ok(())
     }
 
@@ -256,21 +279,25 @@ impl CachedBlocks {
         }
     }
 
-    pub(super) fn stores_any(&self, ino: Ino) -> Result<bool> {
-        Ok(self.files.arriving(ino).is_some()
-            || self.native.has_any(ino)?
-            || self.datasets.has_any(ino)?)
+    pub(super) async fn stores_any(&self, ino: Ino) -> bool {
+        self.files.arriving(ino).is_some()
+            || self.stored.has_any(ino).await
+            || self.files.arriving(ino).is_some()
     }
 
-    /// Spares the chunks that are stored here.
-    fn punch(&self, ino: Ino, mut chunks: Vec<u64>, bytes: u64) {
-        chunks.retain(|chunk| {
-            self.native.checksums(ino, *chunk).is_ok_and(|sums| sums.is_empty())
-                && !self.datasets.has(ino, *chunk)
-                && self.files.arriving(ino) != Some(*chunk)
+    /// Spares what is stored here when the file's turn comes. Whatever gets its record after that
+    /// is also written after that, apart from the chunk that is arriving now.
+    fn free(&self, ino: Ino, mut chunks: Vec<u64>, with_file: bool) {
+        let occupied = |chunk: &u64| self.chunk(ino, *chunk).unwrap_or_default().occupied.bytes();
+        let freed = (self.drive_of(ino).unwrap_or(0), chunks.iter().map(occupied).sum());
+        chunks.iter().for_each(|chunk| self.forget(ino, *chunk..*chunk + 1));
+        let (stored, arriving) = (self.stored.clone(), self.files.arriving(ino));
+        chunks.retain(|chunk| arriving != Some(*chunk));
+        self.files.free_soon(ino, freed, async move {
+            match with_file && arriving.is_none() && !stored.has_any(ino).await {
+                true => Freed::File,
+                false => stored.others(ino, chunks).await,
+            }
         });
-        if !chunks.is_empty() {
-            self.files.punch_soon(ino, chunks, bytes);
-        }
     }
 }

@@ -6,9 +6,6 @@ use std::rc::{Rc, Weak};
 
 use mayfly_protocol::Ino;
 
-/// Says whether evicting from a file would free the space that is short.
-pub type Helps<'a> = &'a dyn Fn(Ino) -> bool;
-
 /// The defaults are for a store that no program uses.
 pub trait ChunkClient {
     /// `range` is about to be stored in the backing file, for any writer.
@@ -31,8 +28,8 @@ pub trait ChunkClient {
         false
     }
 
-    /// Has some cached blocks evicted. Returns false if none can go.
-    fn evict_cached(&self, _helps: Helps) -> bool {
+    /// Has some cached blocks evicted, from a drive or from any. Returns false if none can go.
+    fn evict_cached(&self, _drive: Option<usize>) -> bool {
         false
     }
 

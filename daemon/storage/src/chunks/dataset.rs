@@ -4,6 +4,9 @@
 //! dataset that is larger than the pool leaves a fixed part loaded, which hits in every epoch
 //! whatever the order; evicting the least recently used would hardly hit.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::future::ready;
 use std::rc::Rc;
 
 use mayfly_base::{Counter, Result};
@@ -12,19 +15,20 @@ use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES};
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::client::{ClientSlot, Helps};
+use super::client::ClientSlot;
 use super::drives::Place;
-use super::files::BackingFiles;
+use super::files::{BackingFiles, Freed};
 use super::space::{Space, Usage};
 use super::sums::{BlockRange, Checksummed, Sums};
 use crate::device::Operation;
-use crate::metadata::{Batch, MetadataStore, Page, Position, Record, Table};
+use crate::metadata::{Batch, Key, MetadataStore, Page, Position, Record, Resident, Table};
 
 /// Datasets leave one part in this many of the capacity to the cache of other nodes' blocks.
 const CACHE_SHARE: u64 = 8;
 /// How many chunks an eviction looks at in a round, in case some are mapped.
 const CANDIDATES: usize = 64;
 const EVICTION_ROUNDS_MAX: usize = 64;
+const NOTICED_AT_ONCE: usize = 256;
 
 /// Why a node keeps a chunk.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +67,8 @@ pub struct DatasetChunks {
     client: ClientSlot,
     /// By [`Holding`]. They also count as cached.
     kept_bytes: [Counter; 2],
+    /// Chunks that are kept, of the files that the client holds.
+    noticed: RefCell<BTreeSet<(Ino, u64)>>,
 }
 
 impl DatasetChunks {
@@ -79,9 +85,10 @@ impl DatasetChunks {
             space,
             client,
             kept_bytes: Default::default(),
+            noticed: RefCell::default(),
         };
         for holding in Holding::ALL {
-            chunks.records[holding as usize].visit((0, 0), |_, kept: Kept| {
+            chunks.records[holding as usize].visit_at_start(|kept: Kept| {
                 chunks.counters(holding).iter().for_each(|counter| counter.add(kept.bytes()));
                 true
             })?;
@@ -93,30 +100,73 @@ impl DatasetChunks {
         [&self.kept_bytes[holding as usize], &self.space.cached]
     }
 
+    async fn page_in(&self, ino: Ino, chunk: u64) -> Result<[Resident; 2]> {
+        let ([owned, copied], keys) = (&self.records, [Kept::TABLE.at(ino.0, chunk)]);
+        Ok([owned.page_in(keys.clone()).await?, copied.page_in(keys).await?])
+    }
+
     fn get(&self, ino: Ino, chunk: u64) -> Result<Option<Kept>> {
         let get = |holding: Holding| self.records[holding as usize].get(ino.0, chunk).transpose();
         Holding::ALL.into_iter().find_map(get).transpose()
     }
 
-    pub fn has(&self, ino: Ino, chunk: u64) -> bool {
-        matches!(self.get(ino, chunk), Ok(Some(_)))
+    pub async fn has(&self, ino: Ino, chunk: u64) -> Result<bool> {
+        if self.is_noticed(ino, chunk) {
+            return Ok(true);
+        }
+        let _resident = self.page_in(ino, chunk).await?;
+        Ok(self.get(ino, chunk)?.inspect(|_| self.notice(ino, chunk)).is_some())
+    }
+
+    /// Whether a chunk of a held file is known to be kept, by [`DatasetChunks::has`] or otherwise.
+    pub fn is_noticed(&self, ino: Ino, chunk: u64) -> bool {
+        self.noticed.borrow().contains(&(ino, chunk))
+    }
+
+    fn notice(&self, ino: Ino, chunk: u64) {
+        if self.client.get().holds(ino) {
+            self.noticed.borrow_mut().insert((ino, chunk));
+        }
+    }
+
+    /// Notices all that is kept of a held file.
+    pub async fn notice_all(&self, ino: Ino) -> Result<()> {
+        for records in &self.records {
+            let mut next = Some(0);
+            while let Some(first) = next {
+                let keys = Kept::TABLE.under(ino.0, first);
+                let chunks = records.first(keys, NOTICED_AT_ONCE, |key, _| Ok(key.minor)).await?;
+                chunks.iter().for_each(|chunk| self.notice(ino, *chunk));
+                next = chunks.get(NOTICED_AT_ONCE - 1).map(|last| last + 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// The client no longer holds the file.
+    pub(super) fn forget(&self, ino: Ino) {
+        self.noticed.borrow_mut().extract_if((ino, 0)..=(ino, u64::MAX), |_| true).for_each(drop);
     }
 
     /// The checksums of a chunk's blocks, if it is kept.
-    pub fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
+    pub async fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
+        let _resident = self.page_in(ino, chunk).await?;
         Ok(self.get(ino, chunk)?.map(|kept| kept.sums.0).unwrap_or_default())
     }
 
-    pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
-        let any = |holding: Holding| {
-            self.records[holding as usize].scan::<Kept>(ino.0, 0, 1).map(|found| !found.is_empty())
-        };
-        Ok(any(Holding::Owned)? || any(Holding::Copied)?)
+    pub(super) async fn has_any(&self, ino: Ino) -> Result<bool> {
+        let ([owned, copied], keys) = (&self.records, Kept::TABLE.under(ino.0, 0));
+        Ok(owned.has_any(keys.clone()).await? || copied.has_any(keys).await?)
     }
 
     /// Up to `limit` chunks from `from` on.
-    pub fn page(&self, holding: Holding, from: Position, limit: usize) -> Result<Page<BlockRange>> {
-        let (records, next) = self.records[holding as usize].page::<Kept>(from, limit)?;
+    pub async fn page(
+        &self,
+        holding: Holding,
+        from: Position,
+        limit: usize,
+    ) -> Result<Page<BlockRange>> {
+        let (records, next) = self.records[holding as usize].page::<Kept>(from, limit).await?;
         Ok((
             records.iter().map(|(key, _)| BlockRange::whole(Ino(key.major), key.minor)).collect(),
             next,
@@ -127,12 +177,13 @@ impl DatasetChunks {
     pub async fn read(&self, range: &BlockRange) -> Result<Option<Checksummed>> {
         range.check()?;
         let _lock = self.files.share(Place::Backing, range.ino).await;
+        let _resident = self.page_in(range.ino, range.chunk).await?;
         let Some(kept) = self.get(range.ino, range.chunk)? else { return Ok(None) };
         let sums = kept.sums.of(&range.blocks);
         let bytes =
             self.files.read(Place::Backing, range.ino, range.first_bytes(sums.len())).await?;
         // Eviction waits for no reader.
-        Ok(self.has(range.ino, range.chunk).then_some(Checksummed { sums, bytes }))
+        Ok(self.has(range.ino, range.chunk).await?.then_some(Checksummed { sums, bytes }))
     }
 
     /// The most that datasets and written data together take of this node.
@@ -151,17 +202,14 @@ impl DatasetChunks {
     pub async fn admit(&self, holding: Holding, ino: Ino, bytes: u64) -> bool {
         let bytes = bytes.next_multiple_of(BLOCK_BYTES);
         let may_displace = holding == Holding::Owned && self.has_space(bytes, &[Holding::Owned]);
-        let displace = |helps: Helps| may_displace && self.evict_one(Holding::Copied, helps);
+        let displace = async |drive| may_displace && self.evict_one(Holding::Copied, drive).await;
         while !self.has_space(bytes, &Holding::ALL) {
-            if !displace(&|_| true) {
+            if !Box::pin(displace(None)).await {
                 return false;
             }
         }
-        self.space
-            .make((Place::Backing, ino), bytes, |helps| {
-                self.client.get().evict_cached(helps) || displace(helps)
-            })
-            .await
+        let evict = async |drive| self.client.get().evict_cached(drive) || displace(drive).await;
+        self.space.make((Place::Backing, ino), bytes, evict).await
     }
 
     /// Keeps a chunk of a file of `size` bytes if it is admitted, and says whether it is kept now.
@@ -181,7 +229,7 @@ impl DatasetChunks {
         let bytes = bytes.slice(..bytes.len().min(size.saturating_sub(start) as usize));
         let lock = self.files.lock(Place::Backing, ino).await;
         let (length, write) = (bytes.len() as u64, vec![Operation::Write(start, bytes)]);
-        if self.has(ino, chunk) {
+        if self.has(ino, chunk).await? {
             return self.files.bring_in(&lock, chunk, write).await.map(|()| true);
         } else if !self.admit(holding, ino, length).await {
             return Ok(false);
@@ -194,6 +242,7 @@ impl DatasetChunks {
             self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
             return Err(error);
         }
+        self.notice(ino, chunk);
         if kept.whole {
             self.files.link_whole(ino).await?;
         }
@@ -201,48 +250,57 @@ impl DatasetChunks {
     }
 
     /// Evicts a chunk if written data has pushed the datasets into the cache's share.
-    pub(super) fn trim(&self, helps: Helps) -> bool {
-        !self.has_space(0, &Holding::ALL) && self.evict(helps)
+    pub(super) async fn trim(&self, drive: Option<usize>) -> bool {
+        !self.has_space(0, &Holding::ALL) && self.evict(drive).await
     }
 
-    /// Returns false if no chunk can go.
-    pub(super) fn evict(&self, helps: Helps) -> bool {
-        self.evict_one(Holding::Copied, helps) || self.evict_one(Holding::Owned, helps)
+    /// Evicts a chunk from a drive, or from any. Returns false if none can go.
+    pub(super) async fn evict(&self, drive: Option<usize>) -> bool {
+        self.evict_one(Holding::Copied, drive).await || self.evict_one(Holding::Owned, drive).await
     }
 
-    fn evict_one(&self, holding: Holding, helps: Helps) -> bool {
-        let (mut from, client) = ((0, 0), self.client.get());
+    async fn evict_one(&self, holding: Holding, drive: Option<usize>) -> bool {
+        let (mut from, records) = ((0, 0), &self.records[holding as usize]);
         for _ in 0..EVICTION_ROUNDS_MAX {
-            let Ok((candidates, _)) = self.records[holding as usize].page::<Kept>(from, CANDIDATES)
-            else {
-                break;
-            };
-            let Some((last, _)) = candidates.last() else { break };
+            let candidates =
+                records.first(Kept::TABLE.starting_at(from), CANDIDATES, |key, _| Ok(key));
+            let candidates = candidates.await.unwrap_or_default();
+            let Some(last) = candidates.last() else { break };
             // The rest of a file that is mapped so far is likely to be mapped too.
             from = (last.major + 1, 0);
-            let free = candidates.iter().find(|(key, kept)| {
-                self.files.arriving(Ino(key.major)) != Some(key.minor)
-                    && helps(Ino(key.major))
-                    && client.release_chunk(Ino(key.major), key.minor, kept.whole)
-            });
-            if free.is_some_and(|(key, kept)| {
-                self.discard(holding, Ino(key.major), key.minor, kept).is_ok()
-            }) {
-                return true;
+            for key in candidates {
+                let its = self.files.drive_for(Place::Backing, Ino(key.major)).await;
+                if drive.is_none_or(|drive| drive == its)
+                    && self.discard(holding, key, its).await == Ok(true)
+                {
+                    return true;
+                }
             }
         }
         false
     }
 
-    fn discard(&self, holding: Holding, ino: Ino, chunk: u64, kept: &Kept) -> Result<()> {
+    /// Returns false if the chunk is needed, or has gone meanwhile.
+    async fn discard(&self, holding: Holding, key: Key, drive: usize) -> Result<bool> {
+        let (ino, chunk, records) = (Ino(key.major), key.minor, &self.records[holding as usize]);
+        // While it is open here, the client can tell at once whether programs have it open.
+        let _opened = match self.client.get().holds(ino) {
+            true => self.files.find((Place::Backing, ino)).await.ok().map(|(opened, _)| opened),
+            false => None,
+        };
+        let Some(kept) = records.fetch::<Kept>(ino.0, chunk).await? else { return Ok(false) };
+        if self.files.arriving(ino) == Some(chunk)
+            || !self.client.get().release_chunk(ino, chunk, kept.whole)
+        {
+            return Ok(false);
+        }
         self.files.remove_placeholder(Placeholder::WholeFile, ino);
-        self.records[holding as usize].commit(Batch::default().set::<Kept>(ino.0, chunk, None))?;
+        records.commit(Batch::default().delete::<Kept>(ino.0, chunk))?;
+        self.noticed.borrow_mut().remove(&(ino, chunk));
         self.counters(holding).iter().for_each(|counter| counter.subtract(kept.bytes()));
         // Programs may have a whole file open unbeknown to the daemon, so it is never punched.
-        match kept.whole {
-            true => self.files.remove_soon(ino, kept.bytes()),
-            false => self.files.punch_soon(ino, vec![chunk], kept.bytes()),
-        }
-        Ok(())
+        let freed = if kept.whole { Freed::File } else { Freed::Chunks(vec![chunk]) };
+        self.files.free_soon(ino, (drive, kept.bytes()), ready(freed));
+        Ok(true)
     }
 }

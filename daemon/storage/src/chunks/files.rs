@@ -5,6 +5,7 @@
 //! to a file, and calls take effect in the order of their arrival however slow the device is.
 
 use std::cell::RefCell;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -13,8 +14,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use mayfly_base::{KeyGuard, KeyedLock, Result, task};
-use mayfly_cluster::CopyId;
-use mayfly_protocol::layout::Placeholder;
+use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Errno, Ino};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -26,6 +26,24 @@ use super::twin::{Twin, Twins};
 use crate::device::{BackingFile, Chore, Operation};
 
 pub type FileLock = KeyGuard<(Place, Ino)>;
+
+/// What leaves a backing file.
+pub(super) enum Freed {
+    File,
+    /// They turn into holes.
+    Chunks(Vec<u64>),
+}
+
+/// Descriptors on a placeholder, through which clients' locks on it show.
+pub struct OpenPlaceholder(nix::Result<Vec<File>>);
+
+impl OpenPlaceholder {
+    /// If it could not be opened, it counts as locked.
+    pub fn is_locked(&self, byte: i64) -> bool {
+        let is_locked = |file| mayfly_base::io::is_locked(file, byte);
+        self.0.as_ref().map_or(true, |files| files.iter().any(is_locked))
+    }
+}
 
 pub struct BackingFiles {
     drives: Rc<Drives>,
@@ -68,7 +86,7 @@ impl BackingFiles {
         Ok((opened.ok_or(Errno::EIO)?, turn))
     }
 
-    async fn find(&self, key: FileKey) -> Result<(Option<Opened>, Turn)> {
+    pub(super) async fn find(&self, key: FileKey) -> Result<(Option<Opened>, Turn)> {
         self.open.open(self.open.turn(key).await, None).await
     }
 
@@ -93,10 +111,12 @@ impl BackingFiles {
     }
 
     /// The drive that has the file, or that would get it.
-    pub(super) fn drive_for(&self, place: Place, ino: Ino) -> usize {
-        let kept = self.open.get((place, ino)).map(|opened| opened.drive);
-        kept.or_else(|| self.open.links.locate(place, &place.name(ino)))
-            .unwrap_or_else(|| self.drives.next(Length::Short))
+    pub(super) async fn drive_for(&self, place: Place, ino: Ino) -> usize {
+        let found = match self.open.get((place, ino)) {
+            Some(opened) => Some(opened.drive),
+            None => self.open.locate(place, &place.name(ino)).await,
+        };
+        found.unwrap_or_else(|| self.drives.next(Length::Short))
     }
 
     /// Lets a backing file reach `size`, and returns the length that it had.
@@ -144,35 +164,41 @@ impl BackingFiles {
     }
 
     /// Takes something from a backing file, after its present uses and before any later one. The
-    /// `bytes` that this frees count as free at once.
+    /// bytes that this frees on a drive count as free at once.
     fn take_soon(
         self: &Rc<Self>,
         ino: Ino,
-        bytes: u64,
+        (drive, bytes): (usize, u64),
         work: impl AsyncFnOnce(&Self, Turn) + 'static,
     ) {
-        let (this, drive) =
-            (self.clone(), (bytes > 0).then(|| self.drive_for(Place::Backing, ino)));
+        let this = self.clone();
         task::start(async move {
-            let freeing = drive.map(|drive| &this.drives.all[drive].freeing_bytes);
-            freeing.inspect(|freeing| freeing.add(bytes));
+            let freeing = &this.drives.all[drive].freeing_bytes;
+            freeing.add(bytes);
             if let Ok(turn) = this.open.turn_alone((Place::Backing, ino)).await {
                 work(&this, turn).await;
             }
-            freeing.inspect(|freeing| freeing.subtract(bytes));
+            freeing.subtract(bytes);
         });
     }
 
-    pub(super) fn remove_soon(self: &Rc<Self>, ino: Ino, bytes: u64) {
-        self.uncut.borrow_mut().remove(&(Place::Backing, ino));
-        self.take_soon(ino, bytes, async |this, turn| this.open.remove(&turn).await);
-    }
-
-    /// Turns chunks into holes.
-    pub(super) fn punch_soon(self: &Rc<Self>, ino: Ino, chunks: Vec<u64>, bytes: u64) {
-        self.take_soon(ino, bytes, async move |this, turn| {
-            if let Err(error) = this.punch(turn, chunks).await {
-                tracing::warn!("cannot free cached blocks of inode {ino}: {error}");
+    /// As [`BackingFiles::take_soon`]. `choose` runs when the file's turn has come.
+    pub(super) fn free_soon(
+        self: &Rc<Self>,
+        ino: Ino,
+        freed: (usize, u64),
+        choose: impl Future<Output = Freed> + 'static,
+    ) {
+        self.take_soon(ino, freed, async move |this, turn| match choose.await {
+            Freed::File => {
+                this.uncut.borrow_mut().remove(&turn.key());
+                this.open.remove(&turn).await
+            }
+            Freed::Chunks(chunks) if chunks.is_empty() => {}
+            Freed::Chunks(chunks) => {
+                if let Err(error) = this.punch(turn, chunks).await {
+                    tracing::warn!("cannot free cached blocks of inode {ino}: {error}");
+                }
             }
         });
     }
@@ -202,20 +228,39 @@ impl BackingFiles {
     /// Has a placeholder other than the backing file removed, if it exists.
     pub fn remove_placeholder(self: &Rc<Self>, placeholder: Placeholder, ino: Ino) {
         let name = placeholder.name(ino).to_vec();
-        self.take_soon(ino, 0, async move |this, _turn| match placeholder {
+        self.take_soon(ino, (0, 0), async move |this, _turn| match placeholder {
             Placeholder::Directory => this.open.remove_directory(name).await,
             _ => this.open.remove_name(Place::Backing, name, None).await,
         });
     }
 
-    /// Whether a client has locked `byte` of a placeholder. In doubt, one has.
-    pub fn is_locked(&self, placeholder: Placeholder, ino: Ino, byte: i64) -> bool {
+    /// Whether a client has locked `byte` of a placeholder, if that can be told with no wait.
+    pub fn is_locked_now(&self, placeholder: Placeholder, ino: Ino, byte: i64) -> Option<bool> {
         if placeholder == Placeholder::BackingFile
             && let Some(opened) = self.open.get((Place::Backing, ino))
         {
-            return mayfly_base::io::is_locked(opened.file.as_file(), byte);
+            return Some(mayfly_base::io::is_locked(opened.file.as_file(), byte));
         }
-        self.open.links.is_locked(&placeholder.name(ino), byte)
+        let opened = self.open.try_open_placeholder(&placeholder.name(ino))?;
+        Some(OpenPlaceholder(opened).is_locked(byte))
+    }
+
+    /// Whether a client had locked it at some moment during this call.
+    pub async fn is_locked(&self, placeholder: Placeholder, ino: Ino, byte: i64) -> bool {
+        match self.is_locked_now(placeholder, ino, byte) {
+            Some(is_locked) => is_locked,
+            None => Box::pin(self.open_placeholder(placeholder, ino)).await.is_locked(byte),
+        }
+    }
+
+    pub async fn open_placeholder(&self, placeholder: Placeholder, ino: Ino) -> OpenPlaceholder {
+        OpenPlaceholder(self.open.open_placeholder(placeholder.name(ino).to_vec()).await)
+    }
+
+    /// For the start: whether a program has a backing file open.
+    pub fn is_open_at_start(&self, ino: Ino) -> bool {
+        let opened = self.open.links.open_placeholder(&Place::Backing.name(ino));
+        OpenPlaceholder(opened).is_locked(IN_USE_BYTE)
     }
 
     /// Before the home moves: lets programs find the backing files that they are using in the next.
@@ -224,16 +269,19 @@ impl BackingFiles {
         names.try_for_each(|name| self.open.links.link_from(next_home, &name))
     }
 
-    /// Every placeholder.
+    /// Every placeholder. It is for the start.
     pub fn list(&self) -> io::Result<impl Iterator<Item = (Placeholder, Ino)>> {
         Ok(self.open.links.list(Place::Backing)?.filter_map(|name| Placeholder::parse(&name)))
     }
 
-    /// The inodes that have a file of this copy.
-    pub(super) fn list_copy(&self, id: CopyId) -> io::Result<impl Iterator<Item = Ino>> {
-        let suffix = Place::Copy(id).suffix();
-        let parse = move |name: Vec<u8>| Placeholder::parse(name.strip_suffix(suffix.as_bytes())?);
-        Ok(self.open.links.list(Place::Copy(id))?.filter_map(parse).map(|(_, ino)| ino))
+    /// The inodes that have a file in a place.
+    pub(super) async fn list_files(&self, place: Place) -> Result<Vec<Ino>> {
+        let suffix = place.suffix();
+        let parse = move |name: Vec<u8>| {
+            let (placeholder, ino) = Placeholder::parse(name.strip_suffix(suffix.as_bytes())?)?;
+            (placeholder == Placeholder::BackingFile).then_some(ino)
+        };
+        self.open.list(place, parse).await
     }
 
     /// A twin lies on its backing file's drive, so that neither outlasts the other.

@@ -123,15 +123,17 @@ impl Links {
         _ = dir.and_then(|dir| unlinkat(dir, name, UnlinkatFlags::RemoveDir));
     }
 
-    /// Whether a client has locked `byte` of a placeholder, in any home. In doubt, one has.
-    pub(super) fn is_locked(&self, name: &[u8], byte: i64) -> bool {
-        let is_locked_on = |drive| {
+    /// Opens a placeholder in each home that has it.
+    pub(super) fn open_placeholder(&self, name: &[u8]) -> nix::Result<Vec<File>> {
+        let open = |drive| {
             let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
-            let file = openat(self.dir(drive, Place::Backing)?, name, flags, Mode::empty())?;
-            Ok(mayfly_base::io::is_locked(&file.into(), byte))
+            openat(self.dir(drive, Place::Backing)?, name, flags, Mode::empty()).map(File::from)
         };
-        is_locked_on(self.home).unwrap_or_else(|error: nix::Error| error != nix::Error::ENOENT)
-            || (0..self.home).any(|former| is_locked_on(former) == Ok(true))
+        let present = match open(self.home) {
+            Err(nix::Error::ENOENT) => None,
+            file => Some(file?),
+        };
+        Ok((0..self.home).flat_map(open).chain(present).collect())
     }
 
     /// The names of all files and placeholders. After a move some come twice.

@@ -164,7 +164,8 @@ impl MappedFiles {
         self.files.work_on(lock.key(), move |file| removed.undo_and_remove(file)).await?;
         self.files.twins.forget(ino);
         self.allocator.space.cached.subtract(twin.replace_counted_bytes(0));
-        Ok(())
+        // Closing it frees its blocks.
+        self.files.work_on(lock.key(), move |_| Ok(Arc::into_inner(twin).is_some())).await.map(drop)
     }
 }
 

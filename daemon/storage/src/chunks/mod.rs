@@ -26,11 +26,11 @@ mod tests;
 mod twin;
 mod writer;
 
-pub use client::{ChunkClient, Helps};
+pub use client::ChunkClient;
 pub use dataset::Holding;
 pub use drives::{DEVICES_DIR, DriveReport, Length, Place, Reclaimer};
 pub use extent::{Content, Extent, Patch, Summed};
-pub use files::FileLock;
+pub use files::{FileLock, OpenPlaceholder};
 pub use run::Run;
 pub use space::{Limits, Role, Usage};
 pub use store::ChunkStore;

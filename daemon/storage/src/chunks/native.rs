@@ -28,11 +28,13 @@ impl NativeChunks {
     }
 
     /// The checksums of a chunk's blocks, without the holes at its end.
-    pub fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
-        self.of(ino).map_or(Ok(Vec::new()), |stored| Ok(stored.sums(ino, chunk)?.0))
+    pub async fn checksums(&self, ino: Ino, chunk: u64) -> Result<Vec<u32>> {
+        let Some(stored) = self.of(ino) else { return Ok(Vec::new()) };
+        Ok(stored.sums(ino, chunk).await?.0)
     }
 
-    pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
-        self.of(ino).map_or(Ok(false), |stored| stored.has_any(ino))
+    pub(super) async fn has_any(&self, ino: Ino) -> Result<bool> {
+        let Some(stored) = self.of(ino) else { return Ok(false) };
+        stored.has_any(ino).await
     }
 }

@@ -5,14 +5,16 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::fs::File;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use mayfly_base::{KeyGuard, KeyedLock, Result, task};
 use mayfly_protocol::Ino;
+use nix::fcntl::OFlag;
 use rustc_hash::FxHashMap;
 
-use super::drives::{Drive, Drives, Length, Place};
+use super::drives::{Drives, Length, Place};
 use super::links::Links;
 use crate::device::{BackingFile, Chore};
 
@@ -93,12 +95,56 @@ impl OpenFiles {
     }
 
     fn open_if_cached(&self, key @ (place, ino): FileKey) -> Option<Opened> {
-        let name = place.name(ino);
-        let open = |(index, drive): (usize, &Drive)| {
-            Some((drive.device.open_if_cached(self.links.dir(index, place).ok()?, &name)?, index))
-        };
-        let (file, drive) = self.drives.all.iter().enumerate().find_map(open)?;
+        let (file, drive) = self.find_cached(place, &place.name(ino), OFlag::O_RDWR)?;
         Some(self.keep(key, Opened { file: BackingFile::new(file), drive }))
+    }
+
+    fn try_open(
+        &self,
+        drive: usize,
+        (place, name): (Place, &[u8]),
+        mode: OFlag,
+    ) -> Option<nix::Result<File>> {
+        self.drives.all[drive].device.open_if_cached(self.links.dir(drive, place).ok()?, name, mode)
+    }
+
+    fn find_cached(&self, place: Place, name: &[u8], mode: OFlag) -> Option<(File, usize)> {
+        let open = |drive| Some((self.try_open(drive, (place, name), mode)?.ok()?, drive));
+        (0..self.drives.all.len()).find_map(open)
+    }
+
+    /// As [`Links::open_placeholder`], if that surely needs no wait.
+    pub(super) fn try_open_placeholder(&self, name: &[u8]) -> Option<nix::Result<Vec<File>>> {
+        let (place, mode) = (Place::Backing, OFlag::O_RDONLY);
+        if !self.drives.has_disk() {
+            return Some(self.links.open_placeholder(name));
+        } else if self.drives.home != 0 {
+            return None;
+        }
+        match self.try_open(0, (place, name), mode)? {
+            Ok(file) => Some(Ok(vec![file])),
+            Err(nix::Error::ENOENT) => Some(Ok(Vec::new())),
+            Err(_) => self.find_cached(place, name, mode).map(|(file, _)| Ok(vec![file])),
+        }
+    }
+
+    pub(super) async fn open_placeholder(&self, name: Vec<u8>) -> nix::Result<Vec<File>> {
+        let (links, mut drives) = (self.links.clone(), self.drives.all.iter());
+        // A link in a home that is memory may lead to a disk.
+        let home = Some(self.drives.home()).filter(|home| !home.device.is_memory());
+        let drive = home.or_else(|| drives.find(|it| !it.device.is_memory()));
+        let open = move || links.open_placeholder(&name);
+        drive.unwrap_or(self.drives.home()).device.call(Chore::File, open).await
+    }
+
+    /// The inodes that `parse` finds among the names of a place.
+    pub(super) async fn list(
+        &self,
+        place: Place,
+        parse: impl Fn(Vec<u8>) -> Option<Ino> + Send + 'static,
+    ) -> Result<Vec<Ino>> {
+        let list = move |links: &Links| Ok(links.list(place)?.filter_map(parse).collect());
+        self.on(self.drives.home, list).await
     }
 
     async fn on<T: Send + 'static>(
@@ -110,7 +156,7 @@ impl OpenFiles {
         self.drives.all[drive].call(Chore::File, move || work(&links)).await
     }
 
-    async fn locate(&self, place: Place, name: &[u8]) -> Option<usize> {
+    pub(super) async fn locate(&self, place: Place, name: &[u8]) -> Option<usize> {
         if self.drives.all.len() == 1 {
             return Some(0);
         }

@@ -8,7 +8,6 @@ use mayfly_base::{Counter, Error, assemble};
 use mayfly_cluster::{CopyId, Placement};
 use mayfly_protocol::{Errno, Ino, Partition, Rank};
 
-use super::client::Helps;
 use super::drives::{Drives, Place};
 use super::files::BackingFiles;
 
@@ -122,11 +121,9 @@ impl Space {
     }
 
     /// What one file can take of that, since it lies on one device.
-    pub fn pool_free_bytes_for(&self, ino: Ino) -> u64 {
-        self.pool_part_of(
-            self.unused_at_home(),
-            self.drives.all[self.files.drive_for(Place::Backing, ino)].available_bytes(),
-        )
+    pub async fn pool_free_bytes_for(&self, ino: Ino) -> u64 {
+        let drive = self.files.drive_for(Place::Backing, ino).await;
+        self.pool_part_of(self.unused_at_home(), self.drives.all[drive].available_bytes())
     }
 
     fn unused_at_home(&self) -> u64 {
@@ -146,28 +143,25 @@ impl Space {
         Error::new(Errno::ENOSPC, format!("node {} {what}", self.limits.rank))
     }
 
-    /// Calls `evict`, which says whether it has freed anything, until `bytes` more fit into a file.
+    /// Calls `evict` for a drive or for any, until `bytes` more fit into a file or it frees nothing.
     /// Returns whether they do, which holds until the caller next waits.
     pub(super) async fn make(
         &self,
         (place, ino): (Place, Ino),
         bytes: u64,
-        evict: impl Fn(Helps) -> bool,
+        evict: impl AsyncFn(Option<usize>) -> bool,
     ) -> bool {
-        let index = self.files.drive_for(place, ino);
-        let is_neighbour = |other| self.files.drive_for(Place::Backing, other) == index;
+        let (index, mut has_freed) = (self.files.drive_for(place, ino).await, true);
         loop {
             let Usage { stored_bytes, replica_bytes, cached_bytes } = self.usage();
             let (drive, total) =
                 (&self.drives.all[index], stored_bytes + replica_bytes + cached_bytes);
-            let has_freed = match total + bytes <= self.capacity_bytes() {
+            has_freed = match total + bytes <= self.capacity_bytes() {
                 true if drive.take(bytes) => return true,
-                true => evict(&is_neighbour) || drive.reclaim(bytes).await,
-                false => evict(&|_| true),
+                _ if !has_freed => return false,
+                true => Box::pin(evict(Some(index))).await || drive.reclaim(bytes).await,
+                false => Box::pin(evict(None)).await,
             };
-            if !has_freed {
-                return false;
-            }
         }
     }
 }

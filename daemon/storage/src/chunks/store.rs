@@ -4,7 +4,6 @@ use std::rc::{Rc, Weak};
 
 use mayfly_base::{Counter, Result};
 use mayfly_cluster::CopyId;
-use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Ino, Partition};
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::task::yield_now;
@@ -162,30 +161,29 @@ impl ChunkStore {
             let mut next = Some((0, 0));
             while let Some(from) = next {
                 let page;
-                (page, next) = records.page::<Sums>(from, REMOVED_PER_TURN)?;
+                (page, next) = records.page::<Sums>(from, REMOVED_PER_TURN).await?;
                 for (key, _) in page {
                     self.remove_native(Ino(key.major), key.minor).await;
                 }
                 yield_now().await;
             }
             // A write that has failed leaves a file and no record.
-            for (_, ino) in self.files.list()?.filter(|(kind, _)| *kind == Placeholder::BackingFile)
-            {
+            for ino in self.files.list_files(Place::Backing).await? {
                 let _lock = self.files.lock(Place::Backing, ino).await;
-                if !self.client.get().holds(ino) && !self.cached.stores_any(ino)? {
+                if !self.cached.stores_any(ino).await && !self.client.get().holds(ino) {
                     self.files.remove(Place::Backing, ino).await;
                 }
                 yield_now().await;
             }
         } else {
-            for (count, ino) in (1..).zip(self.files.list_copy(id)?) {
+            for (count, ino) in (1..).zip(self.files.list_files(Place::Copy(id)).await?) {
                 self.files.remove_large(Place::Copy(id), ino).await;
                 if count % REMOVED_PER_TURN == 0 {
                     yield_now().await;
                 }
             }
         }
-        while records.erase(REMOVED_PER_TURN)? {
+        while records.erase(REMOVED_PER_TURN).await? {
             yield_now().await;
         }
         self.space.accounts.borrow_mut().remove(&id);

@@ -23,7 +23,12 @@ use super::sums::{BlockRange, Checksummed, Sums};
 use super::twin::Twin;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::device::{BackingFile, Operation};
-use crate::metadata::{Batch, Key, MetadataStore, Page, Position, Record, Table};
+use crate::metadata::{
+    Batch, CHUNKS_PER_ITEM, Key, MetadataStore, Page, Position, Record, Resident, Table,
+};
+
+/// A search for data or for a hole reads the records of so many chunks at a time.
+const SEARCHED_AT_ONCE: usize = 64;
 
 /// Under the file's id.
 #[derive(Archive, Serialize, Deserialize)]
@@ -46,7 +51,7 @@ pub struct StoredChunks {
 impl StoredChunks {
     /// Counts the chunks, and mends a write that a kill has torn.
     pub(super) fn load(self) -> Result<Rc<StoredChunks>> {
-        self.metadata.visit((0, 0), |_, sums: Sums| {
+        self.metadata.visit_at_start(|sums: Sums| {
             self.account.bytes.add(sums.data().bytes());
             true
         })?;
@@ -83,22 +88,36 @@ impl StoredChunks {
         self.place == Place::Backing && self.files.is_mapped_for_writing(ino)
     }
 
-    pub(super) fn sums(&self, ino: Ino, chunk: u64) -> Result<Sums> {
+    /// The keys of the pair that a chunk belongs to, whose records are paged in together.
+    pub fn pair_keys(ino: Ino, chunk: u64) -> Range<Key> {
+        Key::new(Table::Chunk, ino.0, chunk & !1)..Key::new(Table::Chunk, ino.0, chunk | 1).next()
+    }
+
+    pub async fn page_in(&self, ino: Ino, chunk: u64) -> Result<Resident> {
+        self.metadata.page_in([StoredChunks::pair_keys(ino, chunk)]).await
+    }
+
+    fn resident_sums(&self, ino: Ino, chunk: u64) -> Result<Sums> {
         Ok(self.metadata.get(ino.0, chunk)?.unwrap_or_default())
     }
 
-    /// The blocks of a chunk that are no holes.
-    pub fn data(&self, ino: Ino, chunk: u64) -> Result<BlockSet> {
-        Ok(self.sums(ino, chunk)?.data())
+    pub(super) async fn sums(&self, ino: Ino, chunk: u64) -> Result<Sums> {
+        let _resident = self.page_in(ino, chunk).await?;
+        self.resident_sums(ino, chunk)
     }
 
-    pub(super) fn has_any(&self, ino: Ino) -> Result<bool> {
-        Ok(!self.metadata.scan::<Sums>(ino.0, 0, 1)?.is_empty())
+    /// The blocks of a chunk that are no holes.
+    pub async fn data(&self, ino: Ino, chunk: u64) -> Result<BlockSet> {
+        Ok(self.sums(ino, chunk).await?.data())
+    }
+
+    pub(super) async fn has_any(&self, ino: Ino) -> Result<bool> {
+        self.metadata.has_any(Table::Chunk.under(ino.0, 0)).await
     }
 
     /// Up to `limit` chunks from `from` on.
-    pub fn page(&self, from: Position, limit: usize) -> Result<Page<BlockRange>> {
-        let (records, next) = self.metadata.page::<Sums>(from, limit)?;
+    pub async fn page(&self, from: Position, limit: usize) -> Result<Page<BlockRange>> {
+        let (records, next) = self.metadata.page::<Sums>(from, limit).await?;
         Ok((
             records.iter().map(|(key, _)| BlockRange::whole(Ino(key.major), key.minor)).collect(),
             next,
@@ -117,7 +136,7 @@ impl StoredChunks {
     ) -> Result<Checksummed> {
         range.check()?;
         debug_assert_eq!(lock.key(), (self.place, range.ino));
-        let mut sums = self.sums(range.ino, range.chunk)?.of(&range.blocks);
+        let mut sums = self.sums(range.ino, range.chunk).await?.of(&range.blocks);
         // A mapper's bytes change at any moment; checksums catch up when it commits.
         let mapped = self.client.get().is_mapper(range.ino);
         if mapped {
@@ -136,14 +155,14 @@ impl StoredChunks {
     }
 
     /// Stands in for blocks that cannot be read: they are corrupt wherever this is stored.
-    pub fn as_corrupt(&self, range: &BlockRange) -> Result<Checksummed> {
-        let sums = self.sums(range.ino, range.chunk)?.of(&range.blocks);
+    pub async fn as_corrupt(&self, range: &BlockRange) -> Result<Checksummed> {
+        let sums = self.sums(range.ino, range.chunk).await?.of(&range.blocks);
         Ok(Checksummed { bytes: vec![0; sums.len() * BLOCK].into(), sums })
     }
 
     /// Where the last block of each file with chunks in `from..` begins, for up to `limit` chunks.
-    pub fn last_blocks(&self, from: Position, limit: usize) -> Result<Page<(Ino, u64)>> {
-        let (records, next) = self.metadata.page::<Sums>(from, limit)?;
+    pub async fn last_blocks(&self, from: Position, limit: usize) -> Result<Page<(Ino, u64)>> {
+        let (records, next) = self.metadata.page::<Sums>(from, limit).await?;
         let files =
             records.chunk_by(|one, other| one.0.major == other.0.major).filter_map(<[_]>::last);
         let start = |(key, sums): &(Key, Sums)| {
@@ -165,31 +184,35 @@ impl StoredChunks {
             Ok(content) => {
                 Ok(workers.run_on(content.bytes.len(), move || content.mismatches()).await)
             }
-            Err(_) => self.data(ino, chunk),
+            Err(_) => self.data(ino, chunk).await,
         }
     }
 
     /// The first data in `range`.
-    pub fn find_data(&self, ino: Ino, range: Range<u64>) -> Result<Option<u64>> {
-        let mut found = None;
-        self.metadata.visit((ino.0, range.start / CHUNK_BYTES), |key, sums: Sums| {
-            found = (key.major == ino.0)
-                .then(|| first_of(sums.data(), key.minor, range.start))
-                .flatten();
-            key.major == ino.0 && found.is_none()
-        })?;
+    pub async fn find_data(&self, ino: Ino, range: Range<u64>) -> Result<Option<u64>> {
+        // Only the first may have none from the start on.
+        let chunks = self.metadata.scan::<Sums>(ino.0, range.start / CHUNK_BYTES, 2).await?;
+        let found = chunks.iter().find_map(|(at, sums)| first_of(sums.data(), *at, range.start));
         Ok(found.filter(|found| *found < range.end))
     }
 
     /// The first hole in `range`, among the chunks that `is_here` picks.
-    pub fn find_hole(
+    pub async fn find_hole(
         &self,
         ino: Ino,
         range: Range<u64>,
         is_here: impl Fn(&u64) -> bool,
     ) -> Result<Option<u64>> {
+        let mut ahead = Vec::new().into_iter();
         for chunk in (range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES)).filter(is_here) {
-            let holes = BlockSet::ALL.without(self.data(ino, chunk)?);
+            let mut next = ahead.find(|(at, _)| *at >= chunk);
+            if next.is_none() {
+                ahead =
+                    self.metadata.scan::<Sums>(ino.0, chunk, SEARCHED_AT_ONCE).await?.into_iter();
+                next = ahead.next();
+            }
+            let data = next.filter(|(at, _)| *at == chunk).map(|(_, sums)| sums.data());
+            let holes = BlockSet::ALL.without(data.unwrap_or_default());
             if let Some(found) = first_of(holes, chunk, range.start) {
                 return Ok(Some(found).filter(|found| *found < range.end));
             }
@@ -217,7 +240,7 @@ impl StoredChunks {
             .clone()
             .filter(|block| padded[block - range.blocks.start] != HOLE)
             .collect();
-        let old = self.sums(range.ino, range.chunk)?;
+        let old = self.sums(range.ino, range.chunk).await?;
         let emptied = old.data().within(range.blocks.clone()).without(data);
         let bytes_of = |blocks: Range<usize>| blocks::byte_range(range.chunk, &blocks);
         let write = |part: Range<u64>| {
@@ -233,7 +256,7 @@ impl StoredChunks {
                 .or_else(|error| if sums.is_empty() { Ok(()) } else { Err(error) })
         };
         self.change(lock, range, &padded, write).await?;
-        if sums.is_empty() && !self.has_any(range.ino)? {
+        if sums.is_empty() && !self.has_any(range.ino).await? {
             self.files.remove(self.place, range.ino).await;
         }
         Ok(())
@@ -248,7 +271,8 @@ impl StoredChunks {
         write: impl Future<Output = Result<()>>,
     ) -> Result<u64> {
         let (_, ino) = lock.key();
-        let before = self.data(ino, range.chunk)?;
+        let _resident = self.page_in(ino, range.chunk).await?;
+        let before = self.resident_sums(ino, range.chunk)?.data();
         let is_filled = |(block, sum): &(usize, &u32)| **sum != HOLE && !before.contains(*block);
         let filled_bytes =
             range.blocks.clone().zip(sums).filter(is_filled).count() as u64 * BLOCK_BYTES;
@@ -260,7 +284,7 @@ impl StoredChunks {
             }
             _ => _ = self.allocator.make_space(lock.key(), filled_bytes).await,
         }
-        let old = self.sums(ino, range.chunk)?;
+        let old = self.resident_sums(ino, range.chunk)?;
         let batch = Batch::default().put(ino.0, 0, &WriteInFlight(range.clone()));
         let after = self.save_sums(batch, range, old, sums)?;
         let written = self.metadata.journal().catch_up().and_then(|()| write).await;
@@ -293,6 +317,7 @@ impl StoredChunks {
     pub(super) async fn recompute_sums(&self, lock: &FileLock, range: &BlockRange) -> Result<()> {
         let (twin, bytes) = (self.files.twin_of(lock.key()), range.bytes());
         let read = self.files.work_on(lock.key(), move |file| read_sent(file, twin, bytes));
+        let _resident = self.page_in(range.ino, range.chunk).await?;
         self.fit_sums(range, &read.await?)
     }
 
@@ -304,7 +329,7 @@ impl StoredChunks {
     }
 
     fn fit_sums(&self, range: &BlockRange, bytes: &[u8]) -> Result<()> {
-        let old = self.sums(range.ino, range.chunk)?;
+        let old = self.resident_sums(range.ino, range.chunk)?;
         let sum = |(index, block): (usize, &[u8])| match old.get(index) {
             sum if blocks::matches(block, sum) => sum,
             _ if blocks::matches(block, HOLE) => HOLE,
@@ -314,24 +339,27 @@ impl StoredChunks {
         self.save_sums(Batch::default(), range, old, &sums).map(drop)
     }
 
-    /// Deletes the records of a file's chunks from `first_chunk` on, with `batch`. Returns how many.
-    pub(super) fn delete_from(
-        &self,
-        mut batch: Batch,
-        ino: Ino,
-        first_chunk: u64,
-    ) -> Result<usize> {
-        let (mut count, mut freed) = (0, 0);
-        self.metadata.visit((ino.0, first_chunk), |key, sums: Sums| {
-            if key.major == ino.0 {
-                batch.changes.push((key, None));
-                (count, freed) = (count + 1, freed + sums.data().bytes());
-            }
-            key.major == ino.0
-        })?;
+    /// Deletes the records of some chunks, which are resident, with `batch`. Returns how many.
+    pub(super) fn delete(&self, mut batch: Batch, keys: Range<Key>) -> Result<usize> {
+        let records = self.metadata.range::<Sums>(keys)?;
+        batch.changes.extend(records.iter().map(|(key, _)| (*key, None)));
         self.metadata.commit(Batch { blocks: BlockSet::ALL, ..batch })?;
-        self.account.bytes.subtract(freed);
-        Ok(count)
+        self.account.bytes.subtract(records.iter().map(|(_, sums)| sums.data().bytes()).sum());
+        Ok(records.len())
+    }
+
+    /// Deletes the records of a locked file's chunks from `first_chunk` on. Returns how many.
+    pub(super) async fn delete_from(&self, lock: &FileLock, first_chunk: u64) -> Result<usize> {
+        let (keys, mut count) = (Table::Chunk.under(lock.key().1.0, first_chunk), 0);
+        let mut from = keys.start;
+        loop {
+            let page =
+                self.metadata.first(from..keys.end, CHUNKS_PER_ITEM, |key, _| Ok(key)).await?;
+            let Some(last) = page.last() else { return Ok(count) };
+            let _resident = self.metadata.page_in([from..last.next()]).await?;
+            count += self.delete(Batch::default(), from..last.next())?;
+            from = if page.len() < CHUNKS_PER_ITEM { keys.end } else { last.next() };
+        }
     }
 }
 

@@ -169,7 +169,7 @@ proptest! {
             }
             model[start..][..if fault.is_some() { length / 2 } else { length }].fill(byte);
             prop_assert_eq!(content(&store), Some(model.clone()));
-            let data = store.stored.data(FILE, 0).unwrap();
+            let data = now(store.stored.data(FILE, 0)).unwrap();
             prop_assert_eq!(store.space.usage().stored_bytes, data.bytes());
         }
     }
@@ -227,7 +227,9 @@ fn datasets_give_way_to_written_data_and_copies_to_owned_chunks() {
     let keep = |holding, chunk| {
         now(store.datasets.keep(holding, Ino(9), chunk, size, chunk_of(2))).unwrap()
     };
-    let kept = |store: &ChunkStore| [0, 1, 2, 3, 4].map(|chunk| store.datasets.has(Ino(9), chunk));
+    let kept = |store: &ChunkStore| {
+        [0, 1, 2, 3, 4].map(|chunk| now(store.datasets.has(Ino(9), chunk)).unwrap())
+    };
     assert!(keep(Holding::Copied, 0) && keep(Holding::Owned, 1) && keep(Holding::Owned, 2));
     assert!(!keep(Holding::Copied, 3) && keep(Holding::Owned, 3) && !keep(Holding::Owned, 4));
     assert_eq!(kept(&store), [false, true, true, true, false]);
@@ -274,7 +276,10 @@ fn removing_a_copy_frees_its_files_and_spares_those_of_the_others() {
     assert_eq!(store.copies().unwrap(), [ids[1]]);
     assert_eq!(store.space.usage(), Usage { replica_bytes: CHUNK_BYTES, ..Usage::default() });
     assert_eq!(
-        (store.files.list().unwrap().count(), store.files.list_copy(ids[0]).unwrap().count()),
+        (
+            store.files.list().unwrap().count(),
+            now(store.files.list_files(Place::Copy(ids[0]))).unwrap().len()
+        ),
         (0, 0)
     );
     assert_eq!(now(copies[1].read(&range)).unwrap().verified().unwrap(), chunk_of(3).bytes);

@@ -2,12 +2,9 @@
 
 use std::cmp::Ordering;
 use std::ops::Range;
-use std::pin::pin;
 use std::rc::Rc;
-use std::task::Poll;
 
 use bytes::Bytes;
-use futures::poll;
 use mayfly_base::{Error, Result, assemble};
 use mayfly_protocol::limits::{BLOCK_BYTES, CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{Errno, Ino};
@@ -23,7 +20,7 @@ use super::stored::StoredChunks;
 use super::sums::BlockRange;
 use crate::blocks::{self, BLOCK, BlockSet, HOLE};
 use crate::device::{BackingFile, Operation};
-use crate::metadata::{Batch, MetadataStore, Record, Table};
+use crate::metadata::{Batch, CHUNKS_PER_ITEM, Key, MetadataStore, Record, Table};
 
 /// A backing file with this many chunks is freed by the device.
 const SLOW_FREE_CHUNKS: usize = 8;
@@ -65,9 +62,9 @@ impl ChunkWriter {
 
     /// Refuses a truncate sequence that is older than the file's newest here. A newer one takes
     /// its place, so that a writer that was cut off cannot overwrite what came after it.
-    pub fn raise_fence(&self, lock: &FileLock, truncate_seq: u32) -> Result<()> {
+    pub async fn raise_fence(&self, lock: &FileLock, truncate_seq: u32) -> Result<()> {
         let (_, ino) = lock.key();
-        let Fence(newest) = self.metadata.get(ino.0, 0)?.unwrap_or(Fence(0));
+        let Fence(newest) = self.metadata.fetch(ino.0, 0).await?.unwrap_or(Fence(0));
         match truncate_seq.cmp(&newest) {
             Ordering::Less => Err(fenced()),
             Ordering::Equal => Ok(()),
@@ -84,6 +81,7 @@ impl ChunkWriter {
     pub async fn write(&self, lock: &FileLock, run: &Run) -> Result<Option<Written>> {
         let (_, ino) = lock.key();
         let range = BlockRange::around(ino, &run.range());
+        let _resident = self.stored.page_in(ino, range.chunk).await?;
         self.files.prepare_write(lock, range.chunk).await?;
         if let [extent @ Extent { content: Content::Patch(patch), .. }] = &run.extents[..] {
             return self.write_patch(lock, extent, patch).await;
@@ -104,8 +102,8 @@ impl ChunkWriter {
     /// writable mapping, where the file's length counts as the program's doing.
     async fn new_pair(&self, ino: Ino, run: &Run) -> Option<Range<u64>> {
         let pair = run.begins_pair.then(|| run.range().start..run.range().start + PAIR_BYTES)?;
-        let is_new = |chunk| self.stored.data(ino, chunk).is_ok_and(|data| data.is_empty());
-        ((pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES).all(is_new)
+        let keys = Table::Chunk.between(ino.0, pair.start / CHUNK_BYTES..pair.end / CHUNK_BYTES);
+        (self.metadata.has_any(keys).await == Ok(false)
             && !self.stored.is_mapped(ino)
             && self
                 .stored
@@ -153,7 +151,7 @@ impl ChunkWriter {
     /// is corrupt.
     async fn block_sums(&self, range: &BlockRange, run: &Run) -> Result<Option<Vec<u32>>> {
         let (ino, written, mut sums) = (range.ino, run.range(), run.sums.clone());
-        let old = self.stored.sums(ino, range.chunk)?;
+        let old = self.stored.sums(ino, range.chunk).await?;
         let mapped = self.client.get().is_mapper(ino);
         for block in [range.blocks.start, range.blocks.end - 1].into_iter().take(range.blocks.len())
         {
@@ -185,7 +183,8 @@ impl ChunkWriter {
     pub async fn begin_truncate(&self, lock: &FileLock, size: u64) -> Result<Option<Run>> {
         let (_, ino) = lock.key();
         let tail = size..size.next_multiple_of(CHUNK_BYTES);
-        let has_tail = !tail.is_empty() && !self.stored.data(ino, size / CHUNK_BYTES)?.is_empty();
+        let has_tail =
+            !tail.is_empty() && !self.stored.data(ino, size / CHUNK_BYTES).await?.is_empty();
         if self.place == Place::Backing {
             self.client.get().truncating(ino, size);
             self.cached.truncate(ino, size);
@@ -215,26 +214,25 @@ impl ChunkWriter {
             return Err(error);
         }
         self.files.uncut.borrow_mut().remove(&lock.key());
-        self.stored.delete_from(Batch::default(), ino, size.div_ceil(CHUNK_BYTES))?;
+        self.stored.delete_from(lock, size.div_ceil(CHUNK_BYTES)).await?;
         self.remove_if_unused(ino).await
     }
 
-    /// Frees all that this node has of a deleted file, and at once commits `batch` with that.
-    pub async fn discard(&self, ino: Ino, batch: Batch) -> Result<()> {
-        let mut lock = pin!(self.files.lock(self.place, ino));
-        if let Poll::Ready(_lock) = poll!(&mut lock) {
-            return self.discard_now(ino, batch).await;
-        }
-        self.discard_now(ino, batch).await?;
-        // The writes that came before may have stored more.
-        let _lock = lock.await;
-        self.discard_now(ino, Batch::default()).await
+    /// What has to be resident for [`ChunkWriter::discard`].
+    pub fn first_keys(ino: Ino) -> [Range<Key>; 2] {
+        [Table::Fence.at(ino.0, 0), Table::Chunk.between(ino.0, 0..CHUNKS_PER_ITEM as u64)]
     }
 
-    async fn discard_now(&self, ino: Ino, batch: Batch) -> Result<()> {
-        let batch = self.metadata.delete_under(batch, Table::Fence, ino.0)?;
-        let is_large = self.stored.delete_from(batch, ino, 0)? >= SLOW_FREE_CHUNKS;
+    /// Frees all that this node has of a deleted file. It commits `batch` at once, with the deletion
+    /// of the first [`CHUNKS_PER_ITEM`] chunks.
+    pub async fn discard(&self, ino: Ino, batch: Batch) -> Result<()> {
+        let ([fence, chunks], metadata) = (ChunkWriter::first_keys(ino), &self.metadata);
+        let count = self.stored.delete(metadata.delete_range(batch, fence.clone())?, chunks)?;
         self.client.get().deleted(ino);
+        // The writes that came before may store more.
+        let lock = self.files.lock(self.place, ino).await;
+        metadata.commit(metadata.delete_range(Batch::default(), fence)?)?;
+        let is_large = count + self.stored.delete_from(&lock, 0).await? >= SLOW_FREE_CHUNKS;
         match is_large {
             true => self.files.remove_large(self.place, ino).await,
             false => self.files.remove(self.place, ino).await,
@@ -244,7 +242,8 @@ impl ChunkWriter {
 
     /// Removes a backing file in which nothing is stored any more, which no deletion would look for.
     async fn remove_if_unused(&self, ino: Ino) -> Result<()> {
-        if !self.client.get().holds(ino) && !self.stored.has_any(ino)? {
+        let is_held = || self.client.get().holds(ino);
+        if !is_held() && !self.stored.has_any(ino).await? && !is_held() {
             self.files.remove(self.place, ino).await;
         }
         Ok(())
@@ -254,7 +253,7 @@ impl ChunkWriter {
     /// stay, unless they are in a hole: the inode's owner does not know that this node has bytes there.
     pub async fn reconcile(&self, lock: &FileLock, chunk: u64) -> Result<()> {
         let (_, ino) = lock.key();
-        let data = self.stored.data(ino, chunk)?;
+        let data = self.stored.data(ino, chunk).await?;
         let punch = move |file: &BackingFile| {
             let mut holes = BlockSet::ALL.without(data).runs();
             Ok(holes.try_for_each(|blocks| file.punch(blocks::byte_range(chunk, &blocks)))?)

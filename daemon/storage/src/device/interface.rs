@@ -7,6 +7,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use futures::future::LocalBoxFuture;
+use nix::fcntl::OFlag;
 use tokio::sync::oneshot;
 
 use super::file::{BackingFile, Operation};
@@ -31,6 +32,8 @@ pub enum Chore {
     File,
     Journal,
     Checkpoint,
+    /// Reading records.
+    Lookup,
 }
 
 /// A directory of real files, since programs get descriptors on them. It may take any time over a
@@ -53,8 +56,8 @@ pub trait Device {
 
     fn run(&self, chore: Chore, work: Box<dyn FnOnce() + Send>) -> LocalBoxFuture<'_, ()>;
 
-    /// Opens a file for reading and writing, if that surely needs no wait.
-    fn open_if_cached(&self, _dir: &File, _name: &[u8]) -> Option<File> {
+    /// Opens a name that is no link, or fails to, if that surely needs no wait.
+    fn open_if_cached(&self, _dir: &File, _name: &[u8], _mode: OFlag) -> Option<nix::Result<File>> {
         None
     }
 

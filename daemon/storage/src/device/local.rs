@@ -23,7 +23,7 @@ pub struct LocalDevice {
     readers: ThreadPool,
     writers: ThreadPool,
     /// By [`Chore`].
-    chores: [ThreadPool; 3],
+    chores: [ThreadPool; 4],
     /// Only on tmpfs.
     huge_pages: Option<Arc<HugePages>>,
 }
@@ -42,6 +42,7 @@ impl LocalDevice {
             ThreadPool::new("mayfly-files", threads)?,
             ThreadPool::new("mayfly-journal", threads.min(1))?,
             ThreadPool::new("mayfly-records", threads.min(1))?,
+            ThreadPool::new("mayfly-lookup", threads)?,
         ];
         Ok(LocalDevice { dir, readers, writers, chores, huge_pages })
     }
@@ -101,11 +102,12 @@ impl Device for LocalDevice {
     }
 
     /// It takes Linux 5.12.
-    fn open_if_cached(&self, dir: &File, name: &[u8]) -> Option<File> {
+    fn open_if_cached(&self, dir: &File, name: &[u8], mode: OFlag) -> Option<nix::Result<File>> {
         let how = OpenHow::new()
-            .flags(OFlag::O_RDWR | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW)
+            .flags(mode | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW)
             .resolve(ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED));
-        (!self.is_memory()).then(|| openat2(dir, name, how).ok()).flatten().map(File::from)
+        let opened = (!self.is_memory()).then(|| openat2(dir, name, how).map(File::from));
+        opened.filter(|it| matches!(it, Ok(_) | Err(nix::Error::ENOENT | nix::Error::ELOOP)))
     }
 
     fn usage(&self) -> io::Result<Option<DiskUsage>> {

@@ -1,11 +1,11 @@
 //! The redb database behind the store. It is created by the first checkpoint, so that a daemon that
 //! holds little starts at once.
 
-use std::ops::RangeInclusive;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mayfly_base::{Error, Result};
+use mayfly_base::{Error, Excerpt, Passage, Result};
 use redb::{
     AccessGuard, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError,
 };
@@ -22,12 +22,22 @@ const RECORDS: TableDefinition<RawKey, RawValue> = TableDefinition::new("records
 pub(super) struct Database {
     path: PathBuf,
     cache_bytes: usize,
-    /// As of the last finished checkpoint.
-    snapshot: Option<ReadOnlyTable<RawKey, RawValue>>,
+    pub(super) snapshot: Snapshot,
+    /// The tables that are not paged, and the stretches before and after those that are.
+    pub(super) outline: Excerpt<Key>,
     database: Option<Arc<redb::Database>>,
-    /// Records exist that cannot be read, and must not seem absent.
-    lost: bool,
 }
+
+/// The records as of the last finished checkpoint. Reading it may wait for the disk.
+#[derive(Clone)]
+pub(super) enum Snapshot {
+    Empty,
+    Of(Arc<ReadOnlyTable<RawKey, RawValue>>),
+    /// Records exist that cannot be read, and must not seem absent.
+    Lost,
+}
+
+type Row<'a> = Result<(Key, AccessGuard<'a, RawValue>)>;
 
 fn failure(error: impl Into<redb::Error>) -> Error {
     match error.into() {
@@ -54,34 +64,10 @@ impl Database {
     ) -> Result<Database> {
         let read = database.as_ref().map(|it| it.begin_read()).transpose().map_err(failure)?;
         let snapshot = match read.map(|read| read.open_table(RECORDS)) {
-            None | Some(Err(TableError::TableDoesNotExist(_))) => None,
-            Some(table) => Some(table.map_err(failure)?),
+            None | Some(Err(TableError::TableDoesNotExist(_))) => Snapshot::Empty,
+            Some(table) => Snapshot::Of(table.map_err(failure)?.into()),
         };
-        Ok(Database { path, cache_bytes, snapshot, database, lost: false })
-    }
-
-    pub(super) fn exists(&self) -> bool {
-        self.database.is_some()
-    }
-
-    pub(super) fn read<T>(&self, key: Key, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
-        let Some(snapshot) = self.snapshot()? else { return Ok(None) };
-        Ok(snapshot.get(&key.to_bytes()).map_err(failure)?.map(|value| read(value.value())))
-    }
-
-    pub(super) fn range(
-        &self,
-        keys: &RangeInclusive<Key>,
-    ) -> Result<impl Iterator<Item = Result<(Key, AccessGuard<'_, RawValue>)>> + use<'_>> {
-        let (first, last) = (keys.start().to_bytes(), keys.end().to_bytes());
-        let rows = self
-            .snapshot()?
-            .map(|snapshot| snapshot.range(&first..=&last))
-            .transpose()
-            .map_err(failure)?;
-        Ok(rows.into_iter().flatten().map(|row| {
-            row.map(|(key, value)| (Key::from_bytes(*key.value()), value)).map_err(failure)
-        }))
+        Ok(Database { path, cache_bytes, outline: snapshot.outline()?, snapshot, database })
     }
 
     /// The work that commits `overlay` durably, and returns the database as it is then.
@@ -99,21 +85,67 @@ impl Database {
         }
     }
 
-    /// After a failed write, redb serves nothing more until this is done.
-    pub(super) fn reopen(&mut self) {
-        if self.database.is_some() {
-            (self.snapshot, self.database, self.lost) = (None, None, true);
-            if let Ok(reopened) = Database::open_file(self.path.clone(), self.cache_bytes) {
-                *self = reopened;
-            }
+    /// After a failed write, redb serves nothing more until this work is done.
+    pub(super) fn reopen(&mut self) -> Option<impl FnOnce() -> Result<Database> + Send + use<>> {
+        let (database, path, cache_bytes) =
+            (self.database.take()?, self.path.clone(), self.cache_bytes);
+        let snapshot = std::mem::replace(&mut self.snapshot, Snapshot::Lost);
+        Some(move || {
+            drop((snapshot, database));
+            Database::open_file(path, cache_bytes)
+        })
+    }
+}
+
+impl Snapshot {
+    fn table(&self) -> Result<Option<&ReadOnlyTable<RawKey, RawValue>>> {
+        match self {
+            Snapshot::Empty => Ok(None),
+            Snapshot::Of(table) => Ok(Some(table)),
+            Snapshot::Lost => Err(Error::io("the metadata database cannot be reopened")),
         }
     }
 
-    fn snapshot(&self) -> Result<Option<&ReadOnlyTable<RawKey, RawValue>>> {
-        if self.lost {
-            return Err(Error::io("the metadata database cannot be reopened"));
+    pub(super) fn get<T>(&self, key: Key, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+        let Some(table) = self.table()? else { return Ok(None) };
+        Ok(table.get(&key.to_bytes()).map_err(failure)?.map(|value| read(value.value())))
+    }
+
+    pub(super) fn range(
+        &self,
+        keys: Range<Key>,
+    ) -> Result<impl DoubleEndedIterator<Item = Row<'_>> + use<'_>> {
+        let (start, end) = (keys.start.to_bytes(), keys.end.to_bytes());
+        let rows = self.table()?.map(|it| it.range(&start..&end)).transpose().map_err(failure)?;
+        Ok(rows.into_iter().flatten().map(|row| {
+            row.map(|(key, value)| (Key::from_bytes(*key.value()), value)).map_err(failure)
+        }))
+    }
+
+    /// Up to `limit` records from the start of a range.
+    pub(super) fn read(&self, keys: Range<Key>, limit: usize) -> Result<Passage<Key>> {
+        let rows = self.range(keys.start..Key::END)?;
+        Passage::read(keys, limit, Key::END, rows, |value| value.value())
+    }
+
+    fn outline(&self) -> Result<Excerpt<Key>> {
+        let (mut outline, mut from) = (Excerpt::default(), Key::all(0).start);
+        loop {
+            let gap = self.read(from..Key::END, 0)?;
+            let first = gap.keys.end;
+            outline.add(gap);
+            if first == Key::END {
+                return Ok(outline);
+            }
+            let table = first..first.whole_table().end;
+            if first.is_paged() {
+                let last = self.range(table)?.next_back().transpose()?;
+                from = last.map_or(first, |(last, _)| last).next();
+            } else {
+                from = table.end;
+                outline.add(self.read(table, usize::MAX)?);
+            }
         }
-        Ok(self.snapshot.as_ref())
     }
 }
 

@@ -6,6 +6,7 @@ mod dentries;
 mod engine;
 mod identity;
 mod journal;
+mod pager;
 mod record;
 mod saved_replies;
 mod scribe;
@@ -16,6 +17,7 @@ mod tests;
 
 pub use backlog::{Backlog, CHUNKS_PER_ITEM, Queue};
 pub use identity::Identity;
+pub use pager::Resident;
 pub use record::{Batch, Change, Key, Page, Position, Record, Table};
 pub use saved_replies::{Op, OpId};
 pub use store::MetadataStore;

@@ -1,7 +1,7 @@
 //! Records, their keys, and batches of changes.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::Range;
 
 use mayfly_base::Wire;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -61,6 +61,44 @@ impl Table {
         Table::Settled,
         Table::Ledger,
     ];
+
+    /// Those that grow with the files, and are paged in. The others grow only with the nodes and
+    /// with what is under way, and are always in memory.
+    pub const GROWING: [Table; 14] = [
+        Table::Entry,
+        Table::Inode,
+        Table::Member,
+        Table::Xattrs,
+        Table::Chunk,
+        Table::Shard,
+        Table::Locks,
+        Table::Fence,
+        Table::DatasetItem,
+        Table::DatasetPage,
+        Table::DatasetChunk,
+        Table::DatasetDigest,
+        Table::Settled,
+        Table::Ledger,
+    ];
+
+    /// The key of one record.
+    pub fn at(self, major: u64, minor: u64) -> Range<Key> {
+        Key::new(self, major, minor).alone()
+    }
+
+    pub fn between(self, major: u64, minors: Range<u64>) -> Range<Key> {
+        Key::new(self, major, minors.start)..Key::new(self, major, minors.end)
+    }
+
+    /// The keys under `major`, from `first_minor` on.
+    pub fn under(self, major: u64, first_minor: u64) -> Range<Key> {
+        Key::new(self, major, first_minor)..Key::new(self, major, u64::MAX).next()
+    }
+
+    pub fn starting_at(self, (major, minor): Position) -> Range<Key> {
+        let first = Key::new(self, major, minor);
+        first..first.whole_table().end
+    }
 }
 
 /// A part of the store: the node's own records, or those of one copy of a partition.
@@ -92,13 +130,32 @@ impl Key {
         Key { section, ..self }
     }
 
-    pub(super) fn all(section: Section) -> RangeInclusive<Key> {
-        Key { section, table: 0, major: 0, minor: 0 }..=Key {
-            section,
-            table: u8::MAX,
-            major: u64::MAX,
-            minor: u64::MAX,
+    /// No record has its table.
+    pub(super) const END: Key = Key { section: Section::MAX, table: u8::MAX, major: 0, minor: 0 };
+
+    pub(super) fn all(section: Section) -> Range<Key> {
+        Key { table: 0, section, ..Key::END }..Key { section, ..Key::END }
+    }
+
+    pub(super) fn whole_table(self) -> Range<Key> {
+        let first = Key { major: 0, minor: 0, ..self };
+        first..Key { table: self.table.saturating_add(1), ..first }
+    }
+
+    pub fn next(self) -> Key {
+        match (self.major, self.minor) {
+            (u64::MAX, u64::MAX) => self.whole_table().end,
+            (major, u64::MAX) => Key { major: major + 1, minor: 0, ..self },
+            (_, minor) => Key { minor: minor + 1, ..self },
         }
+    }
+
+    pub fn alone(self) -> Range<Key> {
+        self..self.next()
+    }
+
+    pub(super) fn is_paged(self) -> bool {
+        Table::GROWING.into_iter().any(|table| self.is_in(table))
     }
 
     pub fn is_in(self, table: Table) -> bool {
@@ -111,10 +168,6 @@ impl Key {
 
     pub(super) fn is_replicated(self) -> bool {
         Table::REPLICATED.into_iter().any(|table| self.is_in(table))
-    }
-
-    pub(super) fn table_bit(self) -> u64 {
-        1 << (self.table % 64)
     }
 
     pub(super) fn to_bytes(self) -> [u8; Key::BYTES] {

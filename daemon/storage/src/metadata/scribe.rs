@@ -16,9 +16,10 @@ use tokio::time::Instant;
 
 use super::database::Database;
 use super::journal::{self, Extent, Journal, RESERVE_BYTES};
+use super::pager::Pager;
 use super::record::{Change, Overlay};
 use super::standby::Standby;
-use crate::device::{Chore, Device, LocalDevice, is_limit};
+use crate::device::{Chore, Device, is_limit};
 
 /// After a checkpoint that has failed.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -29,7 +30,10 @@ type FailureObserver = Box<dyn Fn(&io::Error)>;
 pub(super) struct Layers {
     pub(super) overlay: RefCell<Overlay>,
     pub(super) frozen: RefCell<Option<Arc<Overlay>>>,
+    pub(super) pager: Rc<Pager>,
     pub(super) database: RefCell<Database>,
+    /// Shared while the device reads the database, which is replaced only in between.
+    pub(super) reading: tokio::sync::RwLock<()>,
 }
 
 pub(super) struct Scribe {
@@ -52,18 +56,18 @@ pub(super) struct Scribe {
 
 impl Scribe {
     pub(super) fn new(
-        dir: &Path,
+        (dir, device): (&Path, Rc<dyn Device>),
         journal: Journal,
         standby: Option<Standby>,
         layers: &Rc<Layers>,
         journal_bytes_max: u64,
-    ) -> Result<Rc<Scribe>> {
+    ) -> Rc<Scribe> {
         let (progress, on_failure, unwritten, is_writing) = Default::default();
         let (checkpointing, failed_checkpoint) = Default::default();
-        Ok(Rc::new(Scribe {
+        Rc::new(Scribe {
             dir: dir.into(),
             progress,
-            device: RefCell::new(Rc::new(LocalDevice::open(dir, 0)?)),
+            device: RefCell::new(device),
             standby: RefCell::new(standby),
             on_failure,
             layers: layers.clone(),
@@ -74,10 +78,10 @@ impl Scribe {
             is_writing,
             checkpointing,
             failed_checkpoint,
-        }))
+        })
     }
 
-    fn device(&self) -> Rc<dyn Device> {
+    pub(super) fn device(&self) -> Rc<dyn Device> {
         self.device.borrow().clone()
     }
 
@@ -218,10 +222,25 @@ impl Scribe {
         &self,
         write: impl FnOnce() -> Result<Database> + Send + 'static,
     ) -> Result<()> {
-        let (device, Layers { frozen, database, .. }) = (self.device(), &*self.layers);
+        let (device, Layers { frozen, pager, database, reading, .. }) =
+            (self.device(), &*self.layers);
         let written = device.call(Chore::Checkpoint, write).await;
-        let written = written.inspect_err(|_| database.borrow_mut().reopen())?;
-        let old = (database.replace(written), frozen.take());
+        let turn = reading.write().await;
+        let written = match written {
+            Ok(written) => written,
+            Err(error) => {
+                let reopen = database.borrow_mut().reopen();
+                if let Some(reopen) = reopen
+                    && let Ok(reopened) = device.call(Chore::Lookup, reopen).await
+                {
+                    database.replace(reopened);
+                }
+                return Err(error);
+            }
+        };
+        let overlay = frozen.take().unwrap_or_default();
+        let old = (pager.clear(&written.outline, &overlay), database.replace(written), overlay);
+        drop(turn);
         let (dir, generation) = (self.dir.clone(), self.extent.get().generation);
         let clear = move || {
             // Freeing so many small values would hold up every client for milliseconds.

@@ -1,7 +1,7 @@
 //! The metadata store, as one of its users sees it: the node, or one copy of a partition.
 
 use std::cell::Cell;
-use std::ops::RangeInclusive;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -12,9 +12,10 @@ use super::backlog::{Backlog, Item};
 use super::dentries::Dentries;
 use super::engine::Engine;
 use super::journal;
+use super::pager::Resident;
 use super::record::{Batch, Change, Key, Page, Position, Record, Section, Table};
 use super::saved_replies::{Op, SavedReply};
-use crate::device::Device;
+use crate::device::{Chore, Device};
 
 const NODE: Section = Section::MAX;
 const COPIED_DATASETS: Section = NODE - 1;
@@ -41,9 +42,18 @@ impl MetadataStore {
         &self.engine.scribe.dir
     }
 
-    /// Leaves the journal to the threads of its device. Until then, a commit waits for it.
-    pub fn write_behind(&self, device: Rc<dyn Device>) {
-        self.engine.scribe.device.replace(device);
+    /// Leaves the journal and the database to the threads of their device. Until then, a commit or
+    /// a read waits for it.
+    pub fn begin_serving(&self, device: Rc<dyn Device>) {
+        self.engine.begin_serving(device);
+    }
+
+    /// Has the records' device do other work in their directory that is short, unless the disk is slow.
+    pub async fn on_device<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        self.engine.scribe.device().call(Chore::Lookup, work).await
     }
 
     pub fn journal(&self) -> &Rc<JournalProgress> {
@@ -86,12 +96,13 @@ impl MetadataStore {
     }
 
     /// Deletes up to `limit` records of any table. Returns whether there may be more.
-    pub(crate) fn erase(&self, limit: usize) -> Result<bool> {
+    pub(crate) async fn erase(&self, limit: usize) -> Result<bool> {
         let mut changes = Vec::new();
-        self.engine.visit_keys(Key::all(self.section), |key, _| {
+        let delete = |key, _: &[u8]| {
             changes.push((key, None));
-            Ok(changes.len() < limit)
-        })?;
+            Ok(())
+        };
+        self.engine.visit_first(Key::all(self.section), limit, delete).await?;
         let has_more = changes.len() == limit;
         self.engine.commit(changes).map(|()| has_more)
     }
@@ -100,19 +111,44 @@ impl MetadataStore {
         &self.engine.dentries
     }
 
+    fn within(&self, keys: Range<Key>) -> Range<Key> {
+        keys.start.within(self.section)..keys.end.within(self.section)
+    }
+
+    /// Lets records be read with no wait, for as long as the result lives.
+    pub async fn page_in(&self, ranges: impl IntoIterator<Item = Range<Key>>) -> Result<Resident> {
+        let resident = self.engine.keep(ranges.into_iter().map(|keys| self.within(keys)));
+        let gaps = self.engine.gaps(&resident);
+        if !gaps.is_empty() {
+            drop(Box::pin(self.engine.load(gaps, usize::MAX)).await?);
+        }
+        Ok(resident)
+    }
+
+    /// As [`MetadataStore::page_in`], if that needs no wait.
+    pub fn try_page_in(&self, ranges: impl IntoIterator<Item = Range<Key>>) -> Option<Resident> {
+        let resident = self.engine.keep(ranges.into_iter().map(|keys| self.within(keys)));
+        self.engine.gaps(&resident).is_empty().then_some(resident)
+    }
+
+    /// A record that is resident.
     pub fn read<T>(&self, key: Key, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
         self.check_open()?;
         self.engine.read(key.within(self.section), read)
     }
 
-    fn visit_keys(
+    /// Up to `limit` of the records among `keys`, as `show` has them. They are current until the
+    /// caller next waits.
+    pub async fn first<T>(
         &self,
-        keys: RangeInclusive<Key>,
-        mut visit: impl FnMut(Key, &[u8]) -> Result<bool>,
-    ) -> Result<()> {
-        self.check_open()?;
-        let keys = keys.start().within(self.section)..=keys.end().within(self.section);
-        self.engine.visit_keys(keys, |key, bytes| visit(key.within(0), bytes))
+        keys: Range<Key>,
+        limit: usize,
+        show: impl Fn(Key, &[u8]) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut found = Vec::new();
+        let visit = |key: Key, bytes: &[u8]| show(key.within(0), bytes).map(|it| found.push(it));
+        self.engine.visit_first(self.within(keys), limit, visit).await?;
+        self.check_open().map(|()| found)
     }
 
     /// Has `observer` told when the journal's disk fails or fills up, before any caller gets an error.
@@ -140,50 +176,60 @@ impl MetadataStore {
         journal::generations(dir).is_ok_and(|found| !found.is_empty())
     }
 
+    /// A record that is resident.
     pub fn get<R: Record>(&self, major: u64, minor: u64) -> Result<Option<R>> {
         self.read(Key::new(R::TABLE, major, minor), R::decode)?.transpose()
     }
 
+    /// Pages in a record, and reads it.
+    pub async fn fetch<R: Record>(&self, major: u64, minor: u64) -> Result<Option<R>> {
+        let _resident = self.page_in([R::TABLE.at(major, minor)]).await?;
+        self.get(major, minor)
+    }
+
+    /// The records of a range that is resident.
+    pub fn range<R: Record>(&self, keys: Range<Key>) -> Result<Vec<(Key, R)>> {
+        self.check_open()?;
+        let mut found = Vec::new();
+        self.engine.visit(self.within(keys), |key, bytes| {
+            found.push((key.within(0), R::decode(bytes)?));
+            Ok(true)
+        })?;
+        Ok(found)
+    }
+
+    /// Every record of a table that is not paged.
+    pub fn all<R: Record>(&self) -> Result<Vec<(Key, R)>> {
+        self.range(R::TABLE.starting_at((0, 0)))
+    }
+
     /// Up to `limit` records under `major`, from `first_minor` on, each with its minor number.
-    pub fn scan<R: Record>(
+    pub async fn scan<R: Record>(
         &self,
         major: u64,
         first_minor: u64,
         limit: usize,
     ) -> Result<Vec<(u64, R)>> {
-        let keys = Key::new(R::TABLE, major, first_minor)..=Key::new(R::TABLE, major, u64::MAX);
-        let mut found = Vec::new();
-        self.visit_keys(keys, |key, bytes| {
-            found.push((key.minor, R::decode(bytes)?));
-            Ok(found.len() < limit)
-        })?;
-        Ok(found)
+        let keys = R::TABLE.under(major, first_minor);
+        self.first(keys, limit, |key, bytes| Ok((key.minor, R::decode(bytes)?))).await
     }
 
-    /// Visits the records of a table from `(major, minor)` on, while `visit` returns true.
-    pub fn visit<R: Record>(
-        &self,
-        (major, minor): Position,
-        mut visit: impl FnMut(Key, R) -> bool,
-    ) -> Result<()> {
-        let keys = Key::new(R::TABLE, major, minor)..=Key::new(R::TABLE, u64::MAX, u64::MAX);
-        self.visit_keys(keys, |key, bytes| Ok(visit(key, R::decode(bytes)?)))
+    pub async fn has_any(&self, keys: Range<Key>) -> Result<bool> {
+        Ok(!self.first(keys, 1, |_, _| Ok(())).await?.is_empty())
     }
 
     /// Up to `limit` records from `from` on.
-    pub fn page<R: Record>(&self, from: Position, limit: usize) -> Result<Page<(Key, R)>> {
-        let mut records = Vec::new();
-        self.visit(from, |key, record| {
-            records.push((key, record));
-            records.len() < limit
-        })?;
+    pub async fn page<R: Record>(&self, from: Position, limit: usize) -> Result<Page<(Key, R)>> {
+        let decode = |key, bytes: &[u8]| Ok((key, R::decode(bytes)?));
+        let records = self.first(R::TABLE.starting_at(from), limit, decode).await?;
         let next = records.get(limit - 1).map(|(key, _)| key.following());
         Ok((records, next))
     }
 
-    /// Every record of a table that stays small.
-    pub fn all<R: Record>(&self) -> Result<Vec<(Key, R)>> {
-        Ok(self.page((0, 0), usize::MAX)?.0)
+    /// Visits a table while `visit` returns true. It is for the daemon's start, and for a new copy.
+    pub fn visit_at_start<R: Record>(&self, mut visit: impl FnMut(R) -> bool) -> Result<()> {
+        let keys = self.within(R::TABLE.starting_at((0, 0)));
+        self.engine.visit_unchecked(keys, |_, bytes| Ok(visit(R::decode(bytes)?)))
     }
 
     /// The result that a batch has saved for `op`. It fails if a later change has taken the slot:
@@ -197,39 +243,14 @@ impl MetadataStore {
         }
     }
 
-    /// A hash of each of the first `limit` records among `keys`.
-    pub fn fingerprints(&self, keys: RangeInclusive<Key>, limit: usize) -> Result<Vec<(Key, u64)>> {
-        let mut found = Vec::new();
-        self.visit_keys(keys, |key, bytes| {
-            found.push((key, xxhash_rust::xxh3::xxh3_64(bytes)));
-            Ok(found.len() < limit)
-        })?;
-        Ok(found)
-    }
-
-    /// The keys of up to `limit` records from `from` on, each with its record's length.
-    pub fn lengths(
-        &self,
-        table: Table,
-        (major, minor): Position,
-        limit: usize,
-    ) -> Result<Vec<(Key, usize)>> {
-        let mut found = Vec::new();
-        self.visit_keys(
-            Key::new(table, major, minor)..=Key::new(table, u64::MAX, u64::MAX),
-            |key, bytes| {
-                found.push((key, bytes.len()));
-                Ok(found.len() < limit)
-            },
-        )?;
-        Ok(found)
-    }
-
-    /// Adds to `batch` the deletion of the records under `major`.
-    pub fn delete_under(&self, mut batch: Batch, table: Table, major: u64) -> Result<Batch> {
-        let keys = Key::new(table, major, 0)..=Key::new(table, major, u64::MAX);
-        self.visit_keys(keys, |key, _| {
-            batch.changes.push((key, None));
+    /// Adds to `batch` the deletion of the records in a range that is resident.
+    pub fn delete_range(&self, mut batch: Batch, keys: Range<Key>) -> Result<Batch> {
+        if keys == keys.start.alone() {
+            batch.changes.extend(self.read(keys.start, |_| (keys.start, None))?);
+            return Ok(batch);
+        }
+        self.engine.visit(self.within(keys), |key, _| {
+            batch.changes.push((key.within(0), None));
             Ok(true)
         })?;
         Ok(batch)

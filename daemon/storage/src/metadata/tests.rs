@@ -2,16 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io;
+use std::ops::Range;
 use std::path::Path;
+use std::rc::Rc;
 
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use mayfly_cluster::CopyId;
 use mayfly_protocol::Ino;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use rkyv::{Archive, Deserialize, Serialize};
+use tokio::task::{LocalSet, yield_now};
 
 use super::dentries::MEMORY_BYTES_PER_DENTRY;
 use super::*;
+use crate::device::{BackingFile, Chore, Device, DiskUsage, Operation};
 
 /// Small enough that every few batches are checkpointed into redb.
 const LITTLE_MEMORY_BYTES: u64 = 8 << 10;
@@ -88,13 +96,88 @@ proptest! {
             prop_assert_eq!(store.get(major, minor).unwrap(), model.get(&(major, minor)).cloned());
             let following = model.range((major, minor)..=(major, u64::MAX)).take(2);
             let following: Vec<_> = following.map(|(key, value)| (key.1, value.clone())).collect();
-            prop_assert_eq!(store.scan::<Value>(major, minor, 2).unwrap(), following);
+            prop_assert_eq!(store.scan::<Value>(major, minor, 2).now_or_never().unwrap().unwrap(), following);
             store.commit(Batch::default().save_reply(op(serial.saturating_sub(3)), serial.saturating_sub(3) as u64)).unwrap();
             for earlier in 0..serial + 2 {
                 let expected = (earlier + 3 > serial).then_some((earlier <= serial).then_some(earlier as u64));
                 prop_assert_eq!(store.saved_reply(op(earlier)).ok(), expected);
             }
         }
+    }
+}
+
+/// A disk on which all else has a turn before and after each chore.
+struct SlowDisk;
+
+impl Device for SlowDisk {
+    fn dir(&self) -> &Path {
+        Path::new("")
+    }
+
+    fn is_memory(&self) -> bool {
+        false
+    }
+
+    fn read(&self, _: BackingFile, _: Range<u64>) -> LocalBoxFuture<'_, io::Result<Bytes>> {
+        unreachable!("records are no file data")
+    }
+
+    fn change(&self, _: BackingFile, _: Vec<Operation>) -> LocalBoxFuture<'_, io::Result<()>> {
+        unreachable!("records are no file data")
+    }
+
+    fn run(&self, _: Chore, work: Box<dyn FnOnce() + Send>) -> LocalBoxFuture<'_, ()> {
+        Box::pin(async {
+            yield_now().await;
+            work();
+            yield_now().await;
+        })
+    }
+
+    fn usage(&self) -> io::Result<Option<DiskUsage>> {
+        Ok(None)
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(16))]
+
+    /// The engine panics at a read that it cannot serve from memory.
+    #[test]
+    fn resident_records_stay_in_memory_and_current_through_checkpoints(
+        steps in vec((changes(), 0..3u64, 0..5u64, 0..4u8), 20..60),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let (dir, mut model, mut held) = (dir(), Model::new(), Vec::new());
+        LocalSet::new().block_on(&runtime, async {
+            let store = MetadataStore::open(dir.path(), LITTLE_MEMORY_BYTES).unwrap();
+            store.begin_serving(Rc::new(SlowDisk));
+            for (serial, (changes, major, minor, kind)) in steps.into_iter().enumerate() {
+                commit(&store, &mut model, &changes, serial);
+                for _ in 0..=minor {
+                    yield_now().await;
+                }
+                let following = Vec::from_iter(model.range((major, minor)..=(major, u64::MAX)));
+                let following = following.iter().map(|(key, value)| (key.1, (*value).clone()));
+                let keys = match kind {
+                    0 => Table::Xattrs.at(major, minor),
+                    1 => Table::Xattrs.under(major, minor),
+                    _ => {
+                        let found = store.scan::<Value>(major, minor, kind.into()).await.unwrap();
+                        assert_eq!(found, Vec::from_iter(following.take(kind.into())));
+                        held.truncate(1);
+                        continue;
+                    }
+                };
+                held.insert(0, (store.page_in([keys]).await.unwrap(), major, minor, kind));
+                for &(_, major, minor, kind) in &held {
+                    for key in (minor..if kind == 0 { minor + 1 } else { 5 }).map(|it| (major, it)) {
+                        assert_eq!(store.get(key.0, key.1).unwrap(), model.get(&key).cloned());
+                    }
+                }
+            }
+            assert!(dir.path().join(database::FILE).exists());
+        });
     }
 }
 
@@ -171,7 +254,7 @@ fn each_copy_has_records_of_its_own_and_is_erased_alone() {
     }
     copies[0].close();
     assert!(copies[0].all::<Value>().is_err() && copies[0].commit(Batch::default()).is_err());
-    while copies[0].erase(20).unwrap() {}
+    while copies[0].erase(20).now_or_never().unwrap().unwrap() {}
     assert_eq!(content(&node.of_copy(CopyId(0)).unwrap()), Model::new());
     for (byte, store) in [(1, &copies[1]), (2, &node)] {
         assert_eq!(content(store), (0..50).map(|minor| ((7, minor), Value(vec![byte]))).collect());

@@ -226,12 +226,15 @@ async fn keep(
 ) -> Result<()> {
     publish_sums(cache, file, content.0, content.1).await;
     let (lock, chunk) = (cache.chunks.files.lock(Place::Backing, file.ino).await, content.0.chunk);
+    // Fetching a dataset's chunk may have stored it here.
+    if in_dataset(file.ino) && cache.chunks.datasets.has(file.ino, chunk).await? {
+        return Ok(());
+    }
     // A stub may have been loaded since, and its chunks here have been written.
     let is_trusted = |state: &State| state.hold.fresh && cache.rpc.has_lease(file.ino.partition());
     if file.state().inode.stub.is_some() && !is_trusted(&file.state()) {
         return Ok(());
     }
-    // Fetching a dataset's chunk may have stored it here.
     if !is_current() || cache.is_stored_here(&file.state(), chunk) {
         return Ok(());
     }

@@ -10,7 +10,7 @@ use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::limits::CHUNK_BYTES;
 use mayfly_protocol::{Ino, Kind, Partition};
 use mayfly_server::api::{Release, Use};
-use mayfly_storage::chunks::{ChunkClient, Helps};
+use mayfly_storage::chunks::ChunkClient;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inode::CachedInode;
@@ -38,13 +38,14 @@ pub(crate) struct Evictor {
     /// Holds that have ended, with their tickets, and whose owners have yet to be told.
     ended: RefCell<Vec<(Ino, u64)>>,
     is_releasing: Cell<bool>,
+    is_making_way: Cell<bool>,
     /// The latest ticket of each owner under which an inode has been forgotten.
     forgotten_tickets: RefCell<FxHashMap<Partition, u64>>,
 }
 
 impl Evictor {
     pub(crate) fn new(cache: &Rc<Cache>, memory_bytes: u64) -> Rc<Evictor> {
-        let (inodes_max, (clock, created, ended, is_releasing, forgotten_tickets)) =
+        let (inodes_max, (clock, created, ended, is_releasing, is_making_way, forgotten_tickets)) =
             ((memory_bytes / MEMORY_BYTES_PER_INODE) as usize, Default::default());
         let this = Rc::new(Evictor {
             cache: cache.clone(),
@@ -53,6 +54,7 @@ impl Evictor {
             created,
             ended,
             is_releasing,
+            is_making_way,
             forgotten_tickets,
         });
         cache.chunks.attach(Rc::<Evictor>::downgrade(&this));
@@ -60,7 +62,7 @@ impl Evictor {
     }
 
     /// Adds an inode to the cache, for which others may have to go.
-    pub(super) fn admit(&self, ino: Ino) -> Rc<CachedInode> {
+    pub(super) fn admit(self: &Rc<Self>, ino: Ino) -> Rc<CachedInode> {
         let count = self.cache.inodes.borrow().len();
         if self.clock.borrow().len() > 2 * count + RELEASE_BATCH {
             let mut seen = FxHashSet::default();
@@ -68,20 +70,24 @@ impl Evictor {
                 .borrow_mut()
                 .retain(|ino| self.cache.inodes.borrow().contains_key(ino) && seen.insert(*ino));
         }
-        if count >= self.inodes_max {
-            self.release_some();
+        if count >= self.inodes_max && !self.is_making_way.replace(true) {
+            let this = self.clone();
+            task::start(async move {
+                this.release_some().await;
+                this.is_making_way.set(false);
+            });
         }
         self.clock.borrow_mut().push_back(ino);
         self.cache.insert(ino)
     }
 
-    fn release_some(&self) {
+    async fn release_some(&self) {
         let mut released = 0;
         for _ in 0..4 * RELEASE_BATCH {
             let Some(ino) = self.clock.borrow_mut().pop_front() else { break };
             let Some(file) = self.cache.get(ino) else { continue };
             if std::mem::take(&mut file.state_mut().hold.used)
-                || !self.cache.withdraw_if_idle(&file)
+                || !self.cache.withdraw_if_idle(&file).await
             {
                 self.clock.borrow_mut().push_back(ino);
                 continue;
@@ -120,7 +126,11 @@ impl Evictor {
             return false;
         };
         let ino = self.created.borrow_mut().remove(place);
-        if self.release_if_closed(ino) {
+        if let Some(file) = self.cache.get(ino)
+            && self.is_unwanted(&file)
+            && self.cache.withdraw_if_idle_now(&file)
+        {
+            self.release(&file);
             self.cache.busy.borrow_mut().remove(&ino);
         }
         true
@@ -137,7 +147,9 @@ impl Evictor {
         let this = self.clone();
         task::start(async move {
             for turn in files.chunks(files.len() / TURNS_MAX + 1) {
-                turn.iter().for_each(|ino| _ = this.release_if_closed(*ino));
+                for ino in turn {
+                    this.release_if_closed(*ino).await;
+                }
                 tokio::task::yield_now().await;
             }
             this.tell_owners();
@@ -145,13 +157,14 @@ impl Evictor {
         });
     }
 
-    /// Returns whether the file was unwanted and closed. Its owner hears by the next background round.
-    fn release_if_closed(&self, ino: Ino) -> bool {
-        let file = self
-            .cache
-            .get(ino)
-            .filter(|file| self.is_unwanted(file) && self.cache.withdraw_if_idle(file));
-        file.inspect(|file| self.release(file)).is_some()
+    /// Its owner hears by the next background round.
+    async fn release_if_closed(&self, ino: Ino) {
+        if let Some(file) = self.cache.get(ino)
+            && self.is_unwanted(&file)
+            && self.cache.withdraw_if_idle(&file).await
+        {
+            self.release(&file);
+        }
     }
 
     /// Forgets an inode that is not in use, and notes what its owner has to be told.
@@ -266,17 +279,15 @@ impl ChunkClient for Evictor {
         self.cache.get(ino).is_some_and(|file| file.is_mapper())
     }
 
-    fn evict_cached(&self, helps: Helps) -> bool {
+    fn evict_cached(&self, drive: Option<usize>) -> bool {
         let cached = &self.cache.chunks.cached;
-        cached.sweep(|ino| {
-            let Some(file) = self
-                .cache
-                .get(ino)
-                .filter(|file| helps(ino) && !std::mem::take(&mut file.state_mut().hold.used))
+        cached.sweep(drive, |ino| {
+            let Some(file) =
+                self.cache.get(ino).filter(|file| !std::mem::take(&mut file.state_mut().hold.used))
             else {
                 return false;
             };
-            self.cache.drop_pins_if_closed(&file);
+            self.cache.drop_pins_if_closed_now(&file);
             let victims =
                 cached.chunks(ino, CHUNKS_PER_EVICTION, |chunk| !file.state().is_pinned_in(*chunk));
             let any = !victims.is_empty();
@@ -290,8 +301,8 @@ impl ChunkClient for Evictor {
 
     fn release_chunk(&self, ino: Ino, chunk: u64, whole: bool) -> bool {
         let Some(file) = self.cache.get(ino) else { return true };
-        self.cache.drop_pins_if_closed(&file);
-        if file.state().is_pinned_in(chunk) || (whole && !self.cache.withdraw_if_idle(&file)) {
+        self.cache.drop_pins_if_closed_now(&file);
+        if file.state().is_pinned_in(chunk) || (whole && !self.cache.withdraw_if_idle_now(&file)) {
             return false;
         }
         self.cache.chunks.cached.forget(ino, chunk..chunk + 1);

@@ -7,9 +7,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mayfly_base::{Counter, Result, clock};
+use mayfly_base::{Counter, Result, clock, task};
 use mayfly_cluster::{ClusterMap, in_dataset};
-use mayfly_protocol::layout::{IN_USE_BYTE, Placeholder};
+use mayfly_protocol::layout::Placeholder;
 use mayfly_protocol::{Attr, Ino, Kind, Partition};
 use mayfly_rpc::{LeaseObserver, Router, Rpc, expelled};
 use mayfly_server::api::{Commit, Describe, Described, Hold, Outdated, Recall, RecallAll, Use};
@@ -59,14 +59,14 @@ impl Holds {
         let this = Rc::new(self);
         this.rpc.observe_leases(Rc::<Holds>::downgrade(&this));
         this.rpc.roster().observe(&this, |this, old, new| this.follow(old, new));
-        router.add(&this, async |this, call, _| Ok(this.recall(call)));
+        router.add(&this, async |this, call, _| Ok(this.recall(call).await));
         router.add(&this, async |this, RecallAll(partition), _| {
             this.revoke(partition);
             let in_use = this
                 .cache
                 .of_partition(partition)
                 .into_iter()
-                .filter(|file| !this.cache.withdraw_if_idle(file));
+                .filter(|file| !this.cache.withdraw_if_idle_now(file));
             Ok(in_use.map(|file| file.ino).collect())
         });
         this
@@ -95,10 +95,8 @@ impl Holds {
         for ino in chunks.mapped.twinned() {
             self.entry(ino).state_mut().pins.get_or_insert_default();
         }
-        for (placeholder, ino) in
-            chunks.files.list()?.filter(|(it, _)| *it == Placeholder::BackingFile)
-        {
-            if chunks.files.is_locked(placeholder, ino, IN_USE_BYTE) {
+        for (_, ino) in chunks.files.list()?.filter(|(it, _)| *it == Placeholder::BackingFile) {
+            if chunks.files.is_open_at_start(ino) {
                 self.entry(ino);
             } else if cache.get(ino).is_none()
                 && let Err(error) = chunks.cached.release_unknown(ino)
@@ -154,7 +152,7 @@ impl Holds {
     pub(crate) async fn describe(&self, call: Describe) -> Result<Described> {
         let ino = call.ino;
         if in_dataset(ino) {
-            return self.datasets.source()?.describe(ino);
+            return self.datasets.source()?.describe(ino).await;
         }
         let described = self.rpc.call(ino.partition(), call).await;
         described
@@ -179,7 +177,12 @@ impl Holds {
         }) {
             return None;
         }
-        let file = self.entry(inode.attr.ino);
+        let is_new = self.cache.get(ino).is_none_or(|file| !file.state().hold.fresh);
+        let file = self.entry(ino);
+        if is_new && in_dataset(ino) && inode.attr.kind() == Kind::File {
+            let datasets = self.cache.chunks.datasets.clone();
+            task::start(async move { _ = datasets.notice_all(ino).await });
+        }
         let mut guard = file.state_mut();
         let state = &mut *guard;
         let hold = &mut state.hold;
@@ -208,14 +211,14 @@ impl Holds {
         Some(file)
     }
 
-    fn recall(&self, Recall { ino, ticket, outdated }: Recall) -> Use {
+    async fn recall(&self, Recall { ino, ticket, outdated }: Recall) -> Use {
         let file = self.take_back(ino, ticket);
         if outdated != Outdated::Attributes {
             self.cache.drop_names(&mut file.state_mut());
         }
         if matches!(outdated, Outdated::Existence | Outdated::Hold) {
             file.state_mut().hold.unlinked |= outdated == Outdated::Existence;
-            if self.cache.withdraw_if_idle(&file) {
+            if self.cache.withdraw_if_idle(&file).await {
                 self.evictor.forget(&file);
                 if outdated == Outdated::Hold {
                     self.cache.fronts.abandon_pages(ino);
@@ -304,7 +307,7 @@ impl Holds {
         let lockers = std::mem::take(&mut file.state_mut().hold.lockers);
         if self.cache.is_mapped_for_writing(file)
             || file.state().writes.is_relaying()
-            || lockers.may_have_any() && self.cache.is_open(file)
+            || lockers.may_have_any() && self.cache.may_be_open(file)
         {
             let writes = &mut file.state_mut().writes;
             writes.error = Some(expelled());

@@ -1,6 +1,6 @@
 //! A file, directory or link that this node holds.
 
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::ops::Range;
 
 use mayfly_base::{Error, Result};
@@ -25,6 +25,8 @@ pub(crate) struct CachedInode {
     pub(crate) traffic: RwLock<()>,
     /// Some writes have been flushed.
     pub(crate) progress: Notify,
+    /// Moves whenever a program gets the chance to open the file.
+    pub(super) chances: Cell<u32>,
 }
 
 pub(crate) struct State {
@@ -134,7 +136,7 @@ impl CachedInode {
     pub(super) fn new(ino: Ino, generation: u64) -> CachedInode {
         let mut inode = Inode::new(libc::S_IFREG, 0, 0, Vec::new());
         inode.attr.ino = ino;
-        let (hold, writes, flushing, committing, traffic, progress) = Default::default();
+        let (hold, writes, flushing, committing, traffic, progress, chances) = Default::default();
         let state = State {
             inode,
             hold,
@@ -142,7 +144,15 @@ impl CachedInode {
             writes,
             pins: None,
         };
-        CachedInode { ino, state: RefCell::new(state), flushing, committing, traffic, progress }
+        CachedInode {
+            ino,
+            state: RefCell::new(state),
+            flushing,
+            committing,
+            traffic,
+            progress,
+            chances,
+        }
     }
 
     pub(crate) fn state(&self) -> Ref<'_, State> {
@@ -169,8 +179,13 @@ impl CachedInode {
         self.state().mapping().is_some()
     }
 
+    pub(super) fn note_chance(&self) {
+        self.chances.update(|count| count.wrapping_add(1));
+    }
+
     /// Counts the file as open, maybe for writing, for as long as `lasts` says so.
     pub(crate) fn claim(&self, writes: bool, lasts: impl Fn() -> bool + 'static) {
+        self.note_chance();
         let claims = &mut self.state_mut().hold.claims;
         claims.retain(|claim| (claim.lasts)());
         claims.reserve_exact(1);

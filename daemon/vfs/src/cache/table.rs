@@ -18,7 +18,7 @@ use mayfly_storage::chunks::ChunkStore;
 use mayfly_storage::metadata::{Batch, MetadataStore};
 use rustc_hash::FxHashMap;
 
-use super::inode::{CachedInode, State};
+use super::inode::{CachedInode, Claim, State};
 use super::pins::SavedPins;
 use super::streams::Streams;
 use crate::fronts::{Fronts, PageUse};
@@ -124,6 +124,7 @@ impl Cache {
         {
             return self.shared.withdraw(file.ino);
         }
+        file.note_chance();
         let (attr, settled) = (state.attr(), !state.writes.is_queued());
         self.shared.publish(&View {
             attr,
@@ -139,43 +140,83 @@ impl Cache {
 
     /// Withdraws the file's view, so that no program opens it without asking, unless one has it
     /// open or a task or a write needs it. Returns whether it did. The caller has one `Rc`.
-    pub(super) fn withdraw_if_idle(&self, file: &Rc<CachedInode>) -> bool {
+    pub(super) async fn withdraw_if_idle(&self, file: &Rc<CachedInode>) -> bool {
         // First, or a program could open the file just after it was found closed.
         self.shared.withdraw(file.ino);
-        let used = Rc::strong_count(file) > 2
-            || file.state().writes.is_dirty()
-            || self.is_mapped_for_writing(file)
-            || self.is_open(file);
-        if used {
+        let is_idle = !self.is_needed(file) && !self.is_open(file).await && !self.is_needed(file);
+        if !is_idle {
             self.publish(file);
         }
-        !used
+        is_idle
     }
 
-    pub(crate) fn is_open(&self, file: &CachedInode) -> bool {
+    /// As [`Cache::withdraw_if_idle`], if that can be told with no wait.
+    pub(super) fn withdraw_if_idle_now(&self, file: &Rc<CachedInode>) -> bool {
+        self.shared.withdraw(file.ino);
+        let is_idle = !self.is_needed(file) && !self.may_be_open(file);
+        if !is_idle {
+            self.publish(file);
+        }
+        is_idle
+    }
+
+    fn is_needed(&self, file: &Rc<CachedInode>) -> bool {
+        Rc::strong_count(file) > 2
+            || file.state().writes.is_dirty()
+            || self.is_mapped_for_writing(file)
+    }
+
+    /// `Err` with the placeholder, if only the disk can tell.
+    fn is_open_now(&self, file: &CachedInode) -> Result<bool, Placeholder> {
         let mut state = file.state_mut();
         // Claims first: a client takes its lock before it lets go of its claim.
         state.hold.claims.retain(|claim| (claim.lasts)());
         let is_directory = state.inode.attr.kind() == Kind::Directory;
         let placeholder =
             if is_directory { Placeholder::Directory } else { Placeholder::BackingFile };
-        !state.hold.claims.is_empty()
-            || self.chunks.files.is_locked(placeholder, file.ino, IN_USE_BYTE)
+        match state.hold.claims.is_empty() {
+            true => self
+                .chunks
+                .files
+                .is_locked_now(placeholder, file.ino, IN_USE_BYTE)
+                .ok_or(placeholder),
+            false => Ok(true),
+        }
+    }
+
+    /// One that programs have had a chance to open during the call counts as open.
+    pub(crate) async fn is_open(&self, file: &CachedInode) -> bool {
+        let (files, chances) = (&self.chunks.files, file.chances.get());
+        match self.is_open_now(file) {
+            Ok(is_open) => is_open,
+            Err(placeholder) => {
+                let opened = Box::pin(files.open_placeholder(placeholder, file.ino)).await;
+                file.chances.get() != chances || opened.is_locked(IN_USE_BYTE)
+            }
+        }
+    }
+
+    pub(crate) fn may_be_open(&self, file: &CachedInode) -> bool {
+        self.is_open_now(file).unwrap_or(true)
     }
 
     /// Whether a program on the shim has a description that can write the backing file.
-    pub(crate) fn has_writable_description(&self, ino: Ino) -> bool {
-        self.chunks.files.is_locked(Placeholder::BackingFile, ino, WRITER_BYTE)
+    pub(crate) async fn has_writable_description(&self, ino: Ino) -> bool {
+        self.chunks.files.is_locked(Placeholder::BackingFile, ino, WRITER_BYTE).await
     }
 
     /// Whether a program here has the file open for writing, or has left writes to commit.
-    pub(crate) fn has_writer(&self, ino: Ino) -> bool {
-        let Some(file) = self.get(ino) else { return false };
-        let claimed = file.state().hold.claims.iter().any(|claim| claim.writes && (claim.lasts)());
-        if claimed || self.has_writable_description(ino) {
+    pub(crate) async fn has_writer(&self, ino: Ino) -> bool {
+        let is_claimed = || {
+            let lasts = |claim: &Claim| claim.writes && (claim.lasts)();
+            self.get(ino).map(|file| file.state().hold.claims.iter().any(lasts))
+        };
+        let Some(was_claimed) = is_claimed() else { return false };
+        if was_claimed || self.has_writable_description(ino).await || is_claimed() == Some(true) {
             return true;
         }
         self.fronts.take_posted_writes();
+        let Some(file) = self.get(ino) else { return false };
         file.state().writes.is_dirty() || self.is_mapped_for_writing(&file)
     }
 
@@ -217,10 +258,11 @@ impl Cache {
         std::mem::replace(&mut state.inode, inode).version
     }
 
-    /// Whether a chunk's bytes are in the backing file because they are stored here.
+    /// Whether a chunk's bytes are in the backing file because they are stored here. Of a dataset's
+    /// file that has just been taken in, that may not be known yet.
     pub(crate) fn is_stored_here(&self, state: &State, chunk: u64) -> bool {
         match state.inode.attr.ino {
-            ino if in_dataset(ino) => self.chunks.datasets.has(ino, chunk),
+            ino if in_dataset(ino) => self.chunks.datasets.is_noticed(ino, chunk),
             _ if state.inode.stub.is_some() => false,
             _ => {
                 !state.inode.layout.is_placed(chunk)
@@ -275,8 +317,15 @@ impl Cache {
         self.metadata.commit(Batch::default().set(file.ino.0, 0, saved.as_ref()))
     }
 
-    pub(crate) fn drop_pins_if_closed(&self, file: &CachedInode) {
-        if file.is_pinned() && !self.is_mapped_for_writing(file) && !self.is_open(file) {
+    pub(crate) async fn drop_pins_if_closed(&self, file: &CachedInode) {
+        let has_read_pins = || file.is_pinned() && !self.is_mapped_for_writing(file);
+        if has_read_pins() && !self.is_open(file).await && has_read_pins() {
+            self.drop_pins(file);
+        }
+    }
+
+    pub(super) fn drop_pins_if_closed_now(&self, file: &CachedInode) {
+        if file.is_pinned() && !self.is_mapped_for_writing(file) && !self.may_be_open(file) {
             self.drop_pins(file);
         }
     }

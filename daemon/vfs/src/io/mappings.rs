@@ -160,7 +160,7 @@ impl Mappings {
     async fn allocate(&self, file: &CachedInode, range: &Range<u64>) {
         let range = range.start..range.end.min(file.state().flushed_size());
         if range.is_empty()
-            || range.end - range.start > self.chunks.space.pool_free_bytes_for(file.ino) / 2
+            || range.end - range.start > self.chunks.space.pool_free_bytes_for(file.ino).await / 2
         {
             return;
         }
@@ -204,7 +204,7 @@ impl Mappings {
             return Ok(false);
         }
         let _lock = self.locks.lock(file.ino).await;
-        if file.is_mapper() && self.cache.has_writable_description(file.ino) {
+        if file.is_mapper() && self.cache.has_writable_description(file.ino).await {
             return self.mapper.follow_length(file).await.map(|()| true);
         }
         self.mapper.scan(file).await?;
@@ -220,7 +220,7 @@ impl Mappings {
         if has_twin() {
             self.chunks.mapped.recount_twin(file.ino)?;
             let _lock = self.locks.lock(file.ino).await;
-            if has_twin() && !self.cache.has_writable_description(file.ino) {
+            if has_twin() && !self.cache.has_writable_description(file.ino).await {
                 self.twins.end(file).await?;
             }
         }
@@ -228,7 +228,7 @@ impl Mappings {
             self.scan(file).await?;
         }
         if Rc::strong_count(file) <= 2 {
-            self.cache.drop_pins_if_closed(file);
+            self.cache.drop_pins_if_closed(file).await;
         }
         if file.state().hold.fresh { Ok(()) } else { self.refresher.refresh_pins(file).await }
     }

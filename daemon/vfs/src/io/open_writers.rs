@@ -75,8 +75,8 @@ impl OpenWriters {
     }
 
     /// Whether a program here has the file open for writing, or has left writes to commit.
-    pub fn has_any(&self, ino: Ino) -> bool {
-        self.cache.has_writer(ino)
+    pub async fn has_any(&self, ino: Ino) -> bool {
+        self.cache.has_writer(ino).await
     }
 
     /// Notes that a writer of the file, which was at work at `at`, has been killed.
@@ -132,8 +132,11 @@ impl OpenWriters {
 
     async fn announce(&self) {
         let mut news = Vec::new();
-        for (ino, told) in self.opened.take() {
-            let is_open = self.has_any(ino);
+        let files = Vec::from_iter(self.opened.borrow().keys().copied());
+        for ino in files {
+            let Some(told) = self.opened.borrow_mut().remove(&ino) else { continue };
+            // It may be opened again meanwhile.
+            let is_open = self.has_any(ino).await || self.opened.borrow().contains_key(&ino);
             if is_open {
                 self.opened.borrow_mut().insert(ino, Told::Open);
             }
@@ -166,14 +169,16 @@ impl OpenWriters {
         let is_certain = self.outwait_creations().await;
         self.cache.fronts.take_posted_writes();
         // What a writer that has gone has left must not pass for the work of a living one.
-        let is_unmapped = |file: &CachedInode| {
-            self.cache.is_mapped_for_writing(file) && !self.cache.has_writable_description(file.ino)
-        };
-        let is_left = |file: &Rc<CachedInode>| {
-            is_unmapped(file) || file.state().writes.is_dirty() && !self.cache.is_open(file)
-        };
-        let left =
-            Vec::from_iter(files.iter().filter_map(|ino| self.cache.get(*ino)).filter(is_left));
+        let mut left = Vec::new();
+        for file in files.iter().filter_map(|ino| self.cache.get(*ino)) {
+            let is_dirty = || file.state().writes.is_dirty();
+            if self.cache.is_mapped_for_writing(&file)
+                && !self.cache.has_writable_description(file.ino).await
+                || is_dirty() && !self.cache.is_open(&file).await
+            {
+                left.push(file);
+            }
+        }
         if !left.is_empty() {
             // A kill is noticed only while its mappings count.
             self.cache.fronts.unclosed_files();
@@ -191,6 +196,8 @@ impl OpenWriters {
             _ = commits => {}
             () = self.writer.buffers.shortage.notified() => {}
         }
+        let written = join_all(files.iter().map(|ino| self.has_any(*ino))).await;
+        // Afterwards, so that a writer that has been killed in between shows here.
         let unclosed = self.cache.fronts.unclosed_files();
         let is_unreported = |ino: &Ino| self.unreported.borrow().contains_key(ino);
         if files.iter().any(is_unreported) {
@@ -198,15 +205,15 @@ impl OpenWriters {
         }
         let is_synced =
             |file: Rc<CachedInode>| file.state().writes.synced > file.state().inode.history.began;
-        let writer = |ino: &Ino| match !is_certain
+        let writer = |(ino, is_written): (&Ino, bool)| match !is_certain
             || unclosed.contains(ino)
             || is_unreported(ino)
-            || self.has_any(*ino)
+            || is_written
         {
             false => api::Writer::None,
             true if self.cache.get(*ino).is_some_and(is_synced) => api::Writer::Synced,
             true => api::Writer::Open,
         };
-        files.iter().map(writer).collect()
+        files.iter().zip(written).map(writer).collect()
     }
 }

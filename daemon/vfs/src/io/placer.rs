@@ -78,6 +78,7 @@ impl Placer {
         if skips || !is_home || !file.state().inode.layout.is_open_to(self.rpc.rank()) {
             return Placing::Shared;
         }
+        let room = self.cache.chunks.space.pool_free_bytes_for(file.ino).await;
         let ahead = end.min(AHEAD_BYTES_MAX).min(pool_bytes / AHEAD_SHARE);
         let until = (end + ahead).next_multiple_of(PAIR_BYTES);
         let leaves =
@@ -89,7 +90,6 @@ impl Placer {
                 return Placing::Full { lead };
             }
         }
-        let room = self.cache.chunks.space.pool_free_bytes_for(file.ino);
         if self.cache.chunks.drives.all.len() > 1 && until.saturating_sub(written) > room / 4 {
             return Placing::Shared;
         }
@@ -101,8 +101,9 @@ impl Placer {
     fn free_bytes(&self, except: Ino) -> u64 {
         let mut free = self.cache.chunks.space.pool_free_bytes();
         self.claimed.borrow_mut().retain(|ino, until| {
-            let in_use =
-                |file: &Rc<CachedInode>| self.cache.is_open(file) || file.state().writes.is_dirty();
+            let in_use = |file: &Rc<CachedInode>| {
+                self.cache.may_be_open(file) || file.state().writes.is_dirty()
+            };
             let Some(file) = self.cache.get(*ino).filter(in_use) else { return false };
             if *ino != except {
                 free = free.saturating_sub(until.saturating_sub(written_bytes(&file)));

@@ -86,7 +86,7 @@ impl Reader {
             // The read itself reports a failure.
             if self.cache.has_all(file, &whole) || self.blocks.fill(file, whole).await.is_ok() {
                 _ = self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await).await;
-                _ = self.verifier.publish_stored(file, 0, false);
+                _ = self.verifier.publish_stored(file, 0, false).await;
             }
         }
         self.cache.publish(file);
@@ -139,6 +139,8 @@ impl Reader {
                 return Ok(Readable::Fetched(bytes));
             }
             self.blocks.fit_backing_file(file, &self.blocks.hold_still(file).await).await?;
+            let is_long = asked_bytes >= STREAMED_READ_BYTES_MIN;
+            self.verifier.publish_stored(file, offset, is_long).await?;
             if self.cache.has_all(file, &first) {
                 break;
             }
@@ -154,7 +156,6 @@ impl Reader {
             );
             end = part.end;
         }
-        self.verifier.publish_stored(file, offset, asked_bytes >= STREAMED_READ_BYTES_MIN)?;
         self.cache.publish(file);
         Ok(Readable::InBackingFile(end - offset))
     }

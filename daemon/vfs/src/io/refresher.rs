@@ -32,7 +32,7 @@ impl Refresher {
         let this = Rc::new(self);
         router.add(&this, async |this, Refresh(ino), _| {
             if let Some(file) = this.cache.get(ino) {
-                this.cache.drop_pins_if_closed(&file);
+                this.cache.drop_pins_if_closed(&file).await;
                 if let Err(error) = this.refresh_pins(&file).await {
                     tracing::warn!(
                         "a mapping of inode {ino} cannot be brought up to date: {error}"

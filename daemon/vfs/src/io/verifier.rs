@@ -34,7 +34,7 @@ impl Verifier {
     }
 
     /// Shows clients the checksums of the chunks that are stored here, from that at `offset` on.
-    pub(super) fn publish_stored(
+    pub(super) async fn publish_stored(
         &self,
         file: &CachedInode,
         offset: u64,
@@ -47,8 +47,8 @@ impl Verifier {
             let chunk = part.start / CHUNK_BYTES;
             if self.cache.is_stored_here(&file.state(), chunk) {
                 let sums = match in_dataset(ino) {
-                    true => store.datasets.checksums(ino, chunk)?,
-                    false => store.native.checksums(ino, chunk)?,
+                    true => store.datasets.checksums(ino, chunk).await?,
+                    false => store.native.checksums(ino, chunk).await?,
                 };
                 let blocks = part.start / BLOCK_BYTES..part.end.div_ceil(BLOCK_BYTES);
                 self.cache.shared.block_sums.publish(ino, blocks, &sums);

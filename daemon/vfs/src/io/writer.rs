@@ -113,16 +113,17 @@ impl Writer {
 
     /// Lets writing begin anew after a failure: when every writer has gone, or when the file has
     /// been `truncated` to a size that no lost write lies below.
-    pub(crate) fn clear_error(&self, file: &CachedInode, truncated: Option<u64>) {
+    pub(crate) async fn clear_error(&self, file: &CachedInode, truncated: Option<u64>) {
         let failed = file.state().writes.error.is_some() || file.state().writes.collided;
         let is_mended =
             |size| file.state().writes.lost.iter().all(|it| it.end == 0 || it.start >= size);
-        let is_unused = || {
-            !self.cache.is_open(file)
+        let is_unused = async || {
+            !self.cache.is_open(file).await
                 && !self.has_outlived_mapping(file)
                 && !file.state().writes.is_relaying()
         };
-        if failed && truncated.map_or_else(is_unused, is_mended) {
+        if failed && (truncated.is_some_and(is_mended) || truncated.is_none() && is_unused().await)
+        {
             // A mapping may have hidden changes, or made some that went nowhere.
             self.cache.invalidate_blocks(&mut file.state_mut());
             let writes = &mut file.state_mut().writes;

@@ -117,7 +117,7 @@ impl Attributes {
         let set = async || self.rpc.call(ino.partition(), SetAttr { op: *op, ino, change }).await;
         let committed = self.writer.buffers.with_space(set).await?;
         if change.size.is_some() {
-            self.writer.clear_error(&file, change.size);
+            self.writer.clear_error(&file, change.size).await;
             self.refresher.refresh_exposed(&file, committed.exposed).await;
         }
         Ok(committed.inode.attr)

@@ -156,7 +156,7 @@ impl Files {
         if self.writer.has_outlived_mapping(&file) {
             _ = Box::pin(self.writer.mappings.tend(&file)).await;
         }
-        self.writer.clear_error(&file, None);
+        self.writer.clear_error(&file, None).await;
         self.evictor.note_opened(&file, created);
         let writes = flags & libc::O_PATH == 0 && flags & libc::O_ACCMODE != libc::O_RDONLY;
         if writes {

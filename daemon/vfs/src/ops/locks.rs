@@ -48,9 +48,10 @@ impl Locks {
         let alive = match lock.owner {
             LockOwner::Process { pid, started } => process_table::start_time(pid) == Some(started),
             LockOwner::Description { token, .. } => {
-                [Placeholder::BackingFile, Placeholder::WholeFile, Placeholder::Directory]
-                    .into_iter()
-                    .any(|placeholder| self.cache.chunks.files.is_locked(placeholder, ino, token))
+                let is_locked = |it| self.cache.chunks.files.is_locked(it, ino, token);
+                is_locked(Placeholder::BackingFile).await
+                    || is_locked(Placeholder::WholeFile).await
+                    || is_locked(Placeholder::Directory).await
             }
             LockOwner::Front { .. } => {
                 // A lock that a close has freed is then gone from the server, which looks again.

@@ -92,7 +92,7 @@ impl Names {
             Errno::EINVAL,
         )?;
         let name = Name::new(directory, name);
-        match self.datasets.graft(&name) {
+        match self.datasets.graft(&name).await {
             Some(name) => {
                 Ok((name.clone(), Box::pin(self.searchable(caller, name.directory)).await?))
             }

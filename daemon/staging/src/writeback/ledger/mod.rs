@@ -6,8 +6,6 @@
 mod rows;
 mod tables;
 
-use std::path::PathBuf;
-
 use mayfly_base::clock::Stamp;
 use mayfly_base::{Error, Result, Wire};
 use mayfly_protocol::Ino;
@@ -19,8 +17,8 @@ pub(crate) use self::rows::{
     rows_below,
 };
 use self::rows::{NOTES, Pending, REPLACING, SAVED, WANTED};
-pub(crate) use self::tables::{Cursor, PAGE};
-use self::tables::{Table, Tables};
+use self::tables::Table;
+pub(crate) use self::tables::{Cursor, PAGE, Tables};
 use super::attempt::{AttemptError, Mode};
 use super::task::Draft;
 use crate::external::is_transient;
@@ -39,9 +37,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    /// Takes up what has been saved at `file`. What outgrows `memory_bytes` goes there.
-    pub(crate) fn open(file: PathBuf, memory_bytes: usize, top: Vec<u8>) -> Ledger {
-        let tables = Tables::open(file, memory_bytes);
+    pub(crate) fn new(tables: Tables, top: Vec<u8>) -> Ledger {
         Ledger {
             tables,
             drafted: Totals::default(),
@@ -51,16 +47,16 @@ impl Ledger {
         }
     }
 
-    pub(super) fn row(&self, path: &[u8]) -> Result<Row> {
-        Ok(self.tables.get(&ROWS, path)?.unwrap_or_default())
+    pub(super) async fn row(&self, path: &[u8]) -> Result<Row> {
+        Ok(self.tables.get(&ROWS, path).await?.unwrap_or_default())
     }
 
-    pub(crate) fn update<T>(
+    pub(crate) async fn update<T>(
         &mut self,
         path: &[u8],
         change: impl FnOnce(&mut Row) -> T,
     ) -> Result<T> {
-        let mut row = self.row(path)?;
+        let mut row = self.row(path).await?;
         let (old_keys, old) = (row.index_keys(path), row.drafted());
         let saved = self.has_mirror.then(|| (row.have.clone(), row.beside.clone()));
         let result = change(&mut row);
@@ -86,28 +82,30 @@ impl Ledger {
     }
 
     /// Makes a change that the destination lacks. Any step of the row has to be planned anew.
-    pub(crate) fn change(
+    pub(crate) async fn change(
         &mut self,
         path: &[u8],
         at: Stamp,
         change: impl FnOnce(&mut Option<Want>, &mut Pending),
     ) -> Result<()> {
-        let step = self.update(path, |row| {
-            let pending =
-                row.pending.get_or_insert(Pending { since: at, vacated: None, step: None });
-            pending.since = pending.since.min(at);
-            change(&mut row.want, pending);
-            row.note = None;
-            pending.step.take()
-        })?;
+        let step = self
+            .update(path, |row| {
+                let pending =
+                    row.pending.get_or_insert(Pending { since: at, vacated: None, step: None });
+                pending.since = pending.since.min(at);
+                change(&mut row.want, pending);
+                row.note = None;
+                pending.step.take()
+            })
+            .await?;
         if let Some((_, Step::File(ready))) = step {
             self.spare(&ready.draft);
         }
         Ok(())
     }
 
-    pub(super) fn reconsider(&mut self, path: &[u8]) -> Result<()> {
-        self.change(path, Stamp::MAX, |_, _| ())
+    pub(super) async fn reconsider(&mut self, path: &[u8]) -> Result<()> {
+        self.change(path, Stamp::MAX, |_, _| ()).await
     }
 
     pub(crate) fn spare(&mut self, draft: &Draft) {
@@ -117,28 +115,29 @@ impl Ledger {
         }
     }
 
-    pub(super) fn wanted_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
-        self.paths_of(&WANTED, ino)
+    pub(super) async fn wanted_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        self.paths_of(&WANTED, ino).await
     }
 
-    pub(super) fn saved_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
-        self.paths_of(&SAVED, ino)
+    pub(super) async fn saved_paths(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        self.paths_of(&SAVED, ino).await
     }
 
-    fn paths_of(&self, index: &Table<()>, ino: Ino) -> Result<Vec<Vec<u8>>> {
-        let keys = self.tables.read(&mut Cursor::new(index, &ino.0.to_be_bytes()), usize::MAX)?;
+    async fn paths_of(&self, index: &Table<()>, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        let keys =
+            self.tables.read(&mut Cursor::new(index, &ino.0.to_be_bytes()), usize::MAX).await?;
         Ok(keys.into_iter().map(|(key, ())| key[size_of::<u64>()..].to_vec()).collect())
     }
 
     /// Up to `limit` paths in a directory whose steps replace a file.
-    pub(super) fn replacements_in(&self, dir: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
+    pub(super) async fn replacements_in(&self, dir: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
         let prefix = [dir, b"\0"].concat();
-        let keys = self.tables.read(&mut Cursor::new(&REPLACING, &prefix), limit)?;
+        let keys = self.tables.read(&mut Cursor::new(&REPLACING, &prefix), limit).await?;
         Ok(keys.into_iter().map(|(key, ())| join(dir, &key[prefix.len()..])).collect())
     }
 
     /// Enters a name in a directory that has had its path since `parent_placed`.
-    pub(super) fn bind(
+    pub(super) async fn bind(
         &mut self,
         path: &[u8],
         binding: Binding,
@@ -151,12 +150,13 @@ impl Ledger {
         self.change(path, at, |want, _| {
             *want = Some(Want { binding, placed, size: None, unlisted })
         })
+        .await
     }
 
     /// The next step that is no removal.
-    pub(super) fn next_step(&self, steps: &mut Cursor<()>) -> Result<Option<(Vec<u8>, Row)>> {
-        while let Some((key, ())) = self.tables.read(steps, 1)?.pop() {
-            let row = self.row(path_of_step(&key))?;
+    pub(super) async fn next_step(&self, steps: &mut Cursor<()>) -> Result<Option<(Vec<u8>, Row)>> {
+        while let Some((key, ())) = self.tables.read(steps, 1).await?.pop() {
+            let row = self.row(path_of_step(&key)).await?;
             if !matches!(row.step(), Some(Step::Remove)) {
                 return Ok(Some((path_of_step(&key).into(), row)));
             }
@@ -164,20 +164,21 @@ impl Ledger {
         Ok(None)
     }
 
-    pub(super) fn record_directory(&mut self, path: &[u8]) -> Result<()> {
+    pub(super) async fn record_directory(&mut self, path: &[u8]) -> Result<()> {
         self.update(path, |row| {
             row.pending = None;
             row.have = row.want.map(|want| Have::of_directory(want.binding));
         })
+        .await
     }
 
-    pub(super) fn forget_saved(&mut self, path: &[u8]) -> Result<()> {
-        self.update(path, |row| (row.have, row.beside) = (None, None))
+    pub(super) async fn forget_saved(&mut self, path: &[u8]) -> Result<()> {
+        self.update(path, |row| (row.have, row.beside) = (None, None)).await
     }
 
     /// The earlier draft with this key, which is then no longer spare.
-    pub(super) fn take_spare(&mut self, key: &[u8]) -> Result<Option<Draft>> {
-        let draft = self.tables.get(&SPARE_DRAFTS, key)?;
+    pub(super) async fn take_spare(&mut self, key: &[u8]) -> Result<Option<Draft>> {
+        let draft = self.tables.get(&SPARE_DRAFTS, key).await?;
         if draft.is_some() {
             self.tables.set(&SPARE_DRAFTS, key, None);
         }
@@ -185,8 +186,9 @@ impl Ledger {
     }
 
     /// Has a row's step planned anew, and leaves its draft to the caller.
-    pub(super) fn clear_step(&mut self, path: &[u8]) -> Result<()> {
+    pub(super) async fn clear_step(&mut self, path: &[u8]) -> Result<()> {
         self.update(path, |row| row.pending.iter_mut().for_each(|pending| pending.step = None))
+            .await
     }
 
     /// Has the next attempt try again what the destination has refused.
@@ -194,8 +196,8 @@ impl Ledger {
         let mut notes = Cursor::all(&NOTES);
         while let Some(page) = self.tables.page(&mut notes).await? {
             for (path, ()) in page {
-                if let Some(Note::Refused(_)) = self.row(&path)?.note {
-                    self.reconsider(&path)?;
+                if let Some(Note::Refused(_)) = self.row(&path).await?.note {
+                    self.reconsider(&path).await?;
                 }
             }
         }
@@ -209,7 +211,7 @@ impl Ledger {
             while let Some(page) = self.tables.page(&mut notes).await? {
                 let mut part = Outcome::default();
                 for (path, ()) in page {
-                    let (list, reason) = match self.row(&path)?.note {
+                    let (list, reason) = match self.row(&path).await?.note {
                         Some(Note::Refused(reason)) => (&mut part.failed, reason),
                         Some(Note::Damaged(reason)) if mode == Mode::Last => {
                             (&mut part.failed, reason)
@@ -254,39 +256,45 @@ impl Ledger {
     }
 
     /// Ends a row's change with something that the user has to be told.
-    pub(crate) fn note(&mut self, path: &[u8], note: Note) -> Result<()> {
+    pub(crate) async fn note(&mut self, path: &[u8], note: Note) -> Result<()> {
         let (Note::Refused(reason) | Note::Damaged(reason) | Note::Unfinished(reason)) = &note;
         tracing::warn!(path = shown(&join(&self.top, path)), reason, "not staged whole");
-        self.update(path, |row| (row.pending, row.note) = (None, Some(note)))
+        self.update(path, |row| (row.pending, row.note) = (None, Some(note))).await
     }
 
-    pub(super) fn has_any<V: Wire>(&self, index: &Table<V>) -> Result<bool> {
-        Ok(!self.tables.read(&mut Cursor::all(index), 1)?.is_empty())
+    pub(super) async fn has_any<V: Wire>(&self, index: &Table<V>) -> Result<bool> {
+        Ok(!self.tables.read(&mut Cursor::all(index), 1).await?.is_empty())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use mayfly_storage::metadata::MetadataStore;
+
     use super::*;
 
     #[tokio::test]
     async fn the_indexes_follow_a_row_from_its_creation_to_its_removal() {
         let scratch = tempfile::tempdir().unwrap();
-        let mut ledger = Ledger::open(scratch.path().join("ledger"), 1 << 20, b"ckpt".into());
+        let metadata = MetadataStore::open(scratch.path(), 1 << 20).unwrap();
+        let tables = Tables::open(metadata.into(), scratch.path().join("ledger"), 1 << 20);
+        let mut ledger = Ledger::new(tables, b"ckpt".into());
         let binding = Binding::fixed(Ino(7), libc::S_IFDIR);
-        ledger.bind(b"a", binding, 0, 1, true).unwrap();
-        assert_eq!(ledger.wanted_paths(Ino(7)).unwrap(), [b"a"]);
-        assert!(ledger.has_any(&DIRTY).unwrap() && ledger.has_any(&UNLISTED).unwrap());
+        ledger.bind(b"a", binding, 0, 1, true).await.unwrap();
+        assert_eq!(ledger.wanted_paths(Ino(7)).await.unwrap(), [b"a"]);
+        assert!(ledger.has_any(&DIRTY).await.unwrap() && ledger.has_any(&UNLISTED).await.unwrap());
 
-        ledger.note(b"a", Note::Refused("too long".into())).unwrap();
-        assert!(!ledger.has_any(&DIRTY).unwrap());
+        ledger.note(b"a", Note::Refused("too long".into())).await.unwrap();
+        assert!(!ledger.has_any(&DIRTY).await.unwrap());
         let refusal = Failure { path: "ckpt/a".into(), reason: "too long".into() };
         assert_eq!(ledger.report(Mode::Last).await.failed, [refusal]);
         ledger.reconsider_refusals().await.unwrap();
-        assert!(ledger.has_any(&DIRTY).unwrap() && ledger.report(Mode::Last).await.is_complete());
+        assert!(
+            ledger.has_any(&DIRTY).await.unwrap() && ledger.report(Mode::Last).await.is_complete()
+        );
 
-        ledger.change(b"a", 2, |want, _| *want = None).unwrap();
-        assert!(ledger.wanted_paths(Ino(7)).unwrap().is_empty());
-        assert!(!ledger.has_any(&DIRTY).unwrap() && !ledger.has_any(&ROWS).unwrap());
+        ledger.change(b"a", 2, |want, _| *want = None).await.unwrap();
+        assert!(ledger.wanted_paths(Ino(7)).await.unwrap().is_empty());
+        assert!(!ledger.has_any(&DIRTY).await.unwrap() && !ledger.has_any(&ROWS).await.unwrap());
     }
 }

@@ -22,7 +22,7 @@ pub(super) async fn arrive(
     file_id: FileId,
     mode: Mode,
 ) -> Result<()> {
-    let (row, target) = (ledger.row(path)?, destination.target(path));
+    let (row, target) = (ledger.row(path).await?, destination.target(path));
     let earlier = if info.beside { &row.beside } else { &row.have };
     if !task.is_renamed || task.facts.attr.links > 1 {
         ledger.outcome.copied += Totals::file(info.size);
@@ -38,11 +38,11 @@ pub(super) async fn arrive(
             stats.checkpoints.borrow_mut().note(path, info.size, history.writing(), now);
         }
     }
-    record(ledger, destination, path, task, info, file_id, mode)?;
+    record(ledger, destination, path, task, info, file_id, mode).await?;
     if let Some(beside) = row.beside.filter(|_| !info.beside) {
         let name = unfinished_name(&target);
         if remove_if_ours(&destination.top, &name, Some(beside.file_id)).await.is_ok() {
-            ledger.update(path, |row| row.beside = None)?;
+            ledger.update(path, |row| row.beside = None).await?;
         }
     }
     if matches!(destination.top, Dir::S3(..)) && draft.upload.is_none() {
@@ -60,7 +60,7 @@ pub(super) async fn arrive(
 }
 
 /// Enters that the destination has a file, under its own name or beside that.
-pub(crate) fn record(
+pub(crate) async fn record(
     ledger: &mut Ledger,
     destination: &Destination,
     path: &[u8],
@@ -69,25 +69,27 @@ pub(crate) fn record(
     file_id: FileId,
     mode: Mode,
 ) -> Result<()> {
-    ledger.update(path, |row| {
-        let Some(want) = row.want else { return };
-        let have = Have {
-            binding: want.binding,
-            version: facts.version(),
-            rewrites: facts.history.rewrites,
-            finished: facts.history.changed,
-            whole: matches!(state, FileState::Whole | FileState::Empty),
-            file_id,
-            digest: info.digest,
-            is_evictable: destination.buffer.is_some() && facts.has_bytes && !path.is_empty(),
-        };
-        *if info.beside { &mut row.beside } else { &mut row.have } = Some(have);
-        // An open file is looked at until it is closed.
-        row.pending = row.pending.take().filter(|_| *state == FileState::Open);
-        row.pending
-            .iter_mut()
-            .for_each(|pending| (pending.step, pending.since) = (None, Stamp::MAX));
-    })?;
+    ledger
+        .update(path, |row| {
+            let Some(want) = row.want else { return };
+            let have = Have {
+                binding: want.binding,
+                version: facts.version(),
+                rewrites: facts.history.rewrites,
+                finished: facts.history.changed,
+                whole: matches!(state, FileState::Whole | FileState::Empty),
+                file_id,
+                digest: info.digest,
+                is_evictable: destination.buffer.is_some() && facts.has_bytes && !path.is_empty(),
+            };
+            *if info.beside { &mut row.beside } else { &mut row.have } = Some(have);
+            // An open file is looked at until it is closed.
+            row.pending = row.pending.take().filter(|_| *state == FileState::Open);
+            row.pending
+                .iter_mut()
+                .for_each(|pending| (pending.step, pending.since) = (None, Stamp::MAX));
+        })
+        .await?;
     let name = if path.is_empty() { destination.label.as_bytes() } else { path };
     let place = match info.beside {
         true => format!("; it is saved as {}", printable(split(&unfinished_name(name)).1)),
@@ -108,5 +110,5 @@ pub(crate) fn record(
             Note::Damaged(format!("a write to it failed: {}{place}", Error::from(*errno)))
         }
     };
-    ledger.note(path, note)
+    ledger.note(path, note).await
 }

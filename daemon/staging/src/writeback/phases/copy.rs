@@ -61,12 +61,12 @@ impl Copier<'_> {
                     queue.extend(self.ledger.tables.page(&mut tasks).await?.unwrap_or_default());
                 }
                 let Some((path, mut task)) = queue.pop_front() else { break };
-                task.clears = self.has_own_obstacle(&path)?;
-                let dir = self.ledger.row(split(&path).0)?;
+                task.clears = self.has_own_obstacle(&path).await?;
+                let dir = self.ledger.row(split(&path).0).await?;
                 let is_read_only = |mode: &u32| mode & libc::S_IWUSR == 0;
                 task.reopens = destination.buffer.is_some()
                     || matches!(dir.step(), Some(Step::Directory { mode }) if is_read_only(mode));
-                let saved = self.saved_elsewhere(&path, &task)?;
+                let saved = self.saved_elsewhere(&path, &task).await?;
                 running.push(async move {
                     let target = destination.target(&path);
                     let result =
@@ -78,7 +78,7 @@ impl Copier<'_> {
             match result {
                 Ok(result) => {
                     findings.queued.files = findings.queued.files.saturating_sub(1);
-                    self.enter(&path, task, result)?
+                    self.enter(&path, task, result).await?
                 }
                 Err(error) if error.errno == Errno::ESTALE => {
                     findings.vanished.push((path, task.facts.attr.size))
@@ -98,26 +98,30 @@ impl Copier<'_> {
         if queued.bytes < PINNED_COPY_BYTES_MIN || self.mount.is_short_of_space() {
             return Ok(Vec::new());
         }
-        let tasks = self.ledger.tables.read(&mut Cursor::all(&COPY_TASKS), PINS_MAX)?;
+        let tasks = self.ledger.tables.read(&mut Cursor::all(&COPY_TASKS), PINS_MAX).await?;
         let opens = tasks.iter().map(|(_, it)| self.mount.pin(it.facts.attr.ino));
         Ok(join_all(opens).await.into_iter().flatten().collect())
     }
 
-    fn has_own_obstacle(&self, mut path: &[u8]) -> Result<bool> {
-        let have = self.ledger.row(path)?.have;
+    async fn has_own_obstacle(&self, mut path: &[u8]) -> Result<bool> {
+        let have = self.ledger.row(path).await?.have;
         let mut found = have.is_some_and(|have| Kind::of(have.binding.mode) != Kind::File);
         while !found && !path.is_empty() {
             path = split(path).0;
-            found = self.ledger.row(path)?.changes_kind();
+            found = self.ledger.row(path).await?.changes_kind();
         }
         Ok(found)
     }
 
     /// Where the destination has this version under another name.
-    fn saved_elsewhere(&self, path: &[u8], task: &CopyTask) -> Result<Option<(Vec<u8>, FileId)>> {
+    async fn saved_elsewhere(
+        &self,
+        path: &[u8],
+        task: &CopyTask,
+    ) -> Result<Option<(Vec<u8>, FileId)>> {
         let (attr, version) = (&task.facts.attr, task.facts.version());
-        for other in self.ledger.saved_paths(attr.ino)? {
-            let have = self.ledger.row(&other)?.have.filter(|have| have.version == version);
+        for other in self.ledger.saved_paths(attr.ino).await? {
+            let have = self.ledger.row(&other).await?.have.filter(|have| have.version == version);
             if let Some(have) = have.filter(|_| other != path && attr.kind() == Kind::File) {
                 return Ok(Some((other, have.file_id)));
             }
@@ -125,13 +129,13 @@ impl Copier<'_> {
         Ok(None)
     }
 
-    fn enter(&mut self, path: &[u8], mut task: CopyTask, result: CopyResult) -> Result<()> {
+    async fn enter(&mut self, path: &[u8], mut task: CopyTask, result: CopyResult) -> Result<()> {
         self.ledger.tables.set(&COPY_TASKS, path, None);
         let is_used =
             |spare: &Draft| matches!(&result, CopyResult::Drafted(draft, _) if draft == spare);
         task.spare.take().filter(|spare| !is_used(spare)).inspect(|it| self.ledger.spare(it));
         match result {
-            CopyResult::Refused(reason) => self.ledger.note(path, Note::Refused(reason)),
+            CopyResult::Refused(reason) => self.ledger.note(path, Note::Refused(reason)).await,
             CopyResult::Present(file_id, info) => {
                 self.ledger.outcome.unchanged += Totals::file(info.size);
                 arrivals::record(
@@ -143,17 +147,20 @@ impl Copier<'_> {
                     file_id,
                     self.mode,
                 )
+                .await
             }
             CopyResult::Drafted(draft, info) => {
                 let ready = Ready { task, draft, info };
                 self.holds.observe(path, &ready, self.mode);
-                self.ledger.update(path, |row| {
-                    let Some(want) = row.want else { return };
-                    let changed = ready.task.facts.history.changed;
-                    let position =
-                        (want.placed.max(changed), want.binding.stamp.max(changed).max(1));
-                    row.set_step(position, Step::File(Box::new(ready)));
-                })
+                self.ledger
+                    .update(path, |row| {
+                        let Some(want) = row.want else { return };
+                        let changed = ready.task.facts.history.changed;
+                        let position =
+                            (want.placed.max(changed), want.binding.stamp.max(changed).max(1));
+                        row.set_step(position, Step::File(Box::new(ready)));
+                    })
+                    .await
             }
         }
     }
@@ -195,7 +202,7 @@ pub(crate) async fn remove_spare_drafts(
     destination: &Destination,
 ) -> Result<()> {
     loop {
-        let page = ledger.tables.read(&mut Cursor::all(&SPARE_DRAFTS), PAGE)?;
+        let page = ledger.tables.read(&mut Cursor::all(&SPARE_DRAFTS), PAGE).await?;
         if page.is_empty() {
             return Ok(());
         }

@@ -108,7 +108,7 @@ impl Watch {
         let mut rows = Cursor::all(&ROWS);
         while let Some(page) = ledger.tables.page(&mut rows).await? {
             for (path, _) in page {
-                ledger.change(&path, Stamp::MAX, |want, _| *want = None)?;
+                ledger.change(&path, Stamp::MAX, |want, _| *want = None).await?;
             }
         }
         ledger.drafted = Totals::default();
@@ -146,7 +146,7 @@ impl Watch {
                 Anchor::Nowhere => None,
             };
             if let Some(binding) = binding {
-                ledger.bind(b"", binding, 0, self.time, true)?;
+                ledger.bind(b"", binding, 0, self.time, true).await?;
             }
             self.anchor = anchor;
         }
@@ -165,7 +165,7 @@ impl Watch {
                 (self.time, is_outdated) = (through, later);
                 ledger.tables.pause().await;
             }
-            if !ledger.has_any(&UNLISTED)? {
+            if !ledger.has_any(&UNLISTED).await? {
                 if self.buffer.is_some() && missing.is_complete() {
                     ledger.tables.set(&IMPORTS_SEEN, b"", Some(&time));
                 }
@@ -204,13 +204,15 @@ impl Watch {
             Change::Name(name, binding) => (name, binding),
             Change::Imported(imported) => {
                 let is_ours = self.buffer.as_ref().is_some_and(|it| it.id == imported.stub.buffer);
-                return if is_ours { imports::enter(ledger, &imported) } else { Ok(()) };
+                return if is_ours { imports::enter(ledger, &imported).await } else { Ok(()) };
             }
             Change::Content(ino, size) => {
-                for path in ledger.wanted_paths(ino)? {
-                    ledger.change(&path, at, |want, _| {
-                        want.iter_mut().for_each(|want| want.size = Some(size))
-                    })?;
+                for path in ledger.wanted_paths(ino).await? {
+                    ledger
+                        .change(&path, at, |want, _| {
+                            want.iter_mut().for_each(|want| want.size = Some(size))
+                        })
+                        .await?;
                 }
                 return Ok(());
             }
@@ -220,8 +222,8 @@ impl Watch {
             places.push((Vec::new(), 0));
         }
         // A directory that was moved under a listing is in two places until its move is replayed.
-        for dir in ledger.wanted_paths(name.directory)? {
-            let placed = ledger.row(&dir)?.want.map_or(0, |want| want.placed);
+        for dir in ledger.wanted_paths(name.directory).await? {
+            let placed = ledger.row(&dir).await?.want.map_or(0, |want| want.placed);
             places.push((join(&dir, &name.bytes), placed));
         }
         for (path, placed) in places {
@@ -267,26 +269,28 @@ async fn rebind(
 ) -> Result<()> {
     let is_same =
         |want: &Want| (want.binding.ino, want.binding.link) == (binding.ino, binding.link);
-    if ledger.row(path)?.want.as_ref().is_some_and(is_same) {
+    if ledger.row(path).await?.want.as_ref().is_some_and(is_same) {
         return Ok(());
     }
     unbind(ledger, path, at, false).await?;
     let mut origin = None;
-    for old in ledger.wanted_paths(binding.ino)? {
-        let want = ledger.row(&old)?.want.filter(|want| binding.renamed && is_same(want));
+    for old in ledger.wanted_paths(binding.ino).await? {
+        let want = ledger.row(&old).await?.want.filter(|want| binding.renamed && is_same(want));
         origin = origin.or(want.filter(|_| !is_within(path, &old)).map(|want| (old, want)));
     }
     let Some((old, moved)) = origin else {
         let has_content = binding.renamed || in_dataset(binding.ino);
-        return ledger.bind(path, binding, parent_placed, at, has_content);
+        return ledger.bind(path, binding, parent_placed, at, has_content).await;
     };
     let placed = binding.stamp.max(parent_placed);
-    ledger.change(path, at, |want, _| *want = Some(Want { binding, placed, ..moved }))?;
+    ledger.change(path, at, |want, _| *want = Some(Want { binding, placed, ..moved })).await?;
     let mut rows = rows_below(&old);
     while let Some(page) = ledger.tables.page(&mut rows).await? {
         for (child, moved) in page.into_iter().filter_map(|(child, row)| Some((child, row.want?))) {
             let moved = Want { placed: placed.max(moved.binding.stamp), ..moved };
-            ledger.change(&join(path, below(&child, &old)), at, |want, _| *want = Some(moved))?;
+            ledger
+                .change(&join(path, below(&child, &old)), at, |want, _| *want = Some(moved))
+                .await?;
         }
     }
     unbind(ledger, &old, at, false).await
@@ -294,19 +298,21 @@ async fn rebind(
 
 /// Takes a path, and all below it, out of the job's tree.
 async fn unbind(ledger: &mut Ledger, path: &[u8], at: Stamp, is_unlink: bool) -> Result<()> {
-    let vacate = |ledger: &mut Ledger, path: &[u8], is_unlink| {
-        ledger.change(path, at, |want, pending| {
-            (*want, pending.vacated) = (None, Some((at, is_unlink)))
-        })
+    let vacate = async |ledger: &mut Ledger, path: &[u8], is_unlink| {
+        ledger
+            .change(path, at, |want, pending| {
+                (*want, pending.vacated) = (None, Some((at, is_unlink)))
+            })
+            .await
     };
-    let Some(want) = ledger.row(path)?.want else { return Ok(()) };
-    vacate(ledger, path, is_unlink)?;
+    let Some(want) = ledger.row(path).await?.want else { return Ok(()) };
+    vacate(ledger, path, is_unlink).await?;
     let mut rows = rows_below(path);
     while want.binding.is_directory()
         && let Some(page) = ledger.tables.page(&mut rows).await?
     {
         for (child, _) in page.iter().filter(|(_, row)| row.want.is_some()) {
-            vacate(ledger, child, false)?;
+            vacate(ledger, child, false).await?;
         }
     }
     Ok(())

@@ -96,10 +96,10 @@ impl Examiner<'_> {
         while let Some(page) = self.ledger.tables.page(&mut dirty).await? {
             let mut wanted = Vec::new();
             for (path, ()) in page {
-                let row = self.ledger.row(&path)?;
+                let row = self.ledger.row(&path).await?;
                 match row.want {
                     Some(want) => wanted.push((path, want, row)),
-                    None => self.plan_removal(&path, &row, self.cut.time)?,
+                    None => self.plan_removal(&path, &row, self.cut.time).await?,
                 }
             }
             let inos = wanted.iter().map(|(_, want, _)| want.binding.ino);
@@ -112,8 +112,8 @@ impl Examiner<'_> {
                         let is_as_imported =
                             facts.is_some_and(|(facts, _)| facts.history.is_as_imported());
                         match self.buffer.is_some() && is_as_imported && want.placed == 0 {
-                            true => self.ledger.record_directory(&path)?,
-                            false => self.plan_directory(&path, &want, bits)?,
+                            true => self.ledger.record_directory(&path).await?,
+                            false => self.plan_directory(&path, &want, bits).await?,
                         }
                     }
                     (Ok(Some((facts, writer))), _) => {
@@ -124,7 +124,7 @@ impl Examiner<'_> {
                             lingers: false,
                             is_log: false,
                         };
-                        self.examine_file(file, *writer, &mut findings)?
+                        self.examine_file(file, *writer, &mut findings).await?
                     }
                     (Ok(None), _) => findings.vanished.push((path, want.size.unwrap_or(0))),
                     (Err(error), _) => {
@@ -134,11 +134,11 @@ impl Examiner<'_> {
                 }
             }
         }
-        self.queue_logs(&mut findings)?;
+        self.queue_logs(&mut findings).await?;
         Ok(findings)
     }
 
-    fn plan_removal(&mut self, path: &[u8], row: &Row, now: Stamp) -> Result<()> {
+    async fn plan_removal(&mut self, path: &[u8], row: &Row, now: Stamp) -> Result<()> {
         let vacated = row.pending.as_ref().and_then(|pending| pending.vacated);
         // Of what goes at once, the newest goes first, so that no marker outlasts its shards.
         let place = match &row.have {
@@ -146,26 +146,28 @@ impl Examiner<'_> {
             have => (u64::MAX / 2).saturating_sub(have.as_ref().map_or(0, |have| have.finished)),
         };
         let position = (vacated.map_or(now, |(at, _)| at), place);
-        self.ledger.update(path, |row| row.set_step(position, Step::Remove))
+        self.ledger.update(path, |row| row.set_step(position, Step::Remove)).await
     }
 
-    fn plan_directory(&mut self, path: &[u8], want: &Want, bits: u32) -> Result<()> {
+    async fn plan_directory(&mut self, path: &[u8], want: &Want, bits: u32) -> Result<()> {
         if self.mode == Mode::Last {
             let height = u32::MAX - components(path).count() as u32;
             let key = [&height.to_be_bytes(), path].concat();
             self.ledger.tables.set(&DIRS, &key, Some(&want.binding.ino));
         }
-        self.ledger.update(path, |row| {
-            if self.mode != Mode::Last
-                && row.have.as_ref().is_some_and(|it| it.binding == want.binding)
-            {
-                row.pending = None;
-            }
-            row.set_step((want.placed, 0), Step::Directory { mode: bits });
-        })
+        self.ledger
+            .update(path, |row| {
+                if self.mode != Mode::Last
+                    && row.have.as_ref().is_some_and(|it| it.binding == want.binding)
+                {
+                    row.pending = None;
+                }
+                row.set_step((want.placed, 0), Step::Directory { mode: bits });
+            })
+            .await
     }
 
-    fn examine_file(
+    async fn examine_file(
         &mut self,
         mut file: ChangedFile,
         writer: Option<Writer>,
@@ -173,15 +175,15 @@ impl Examiner<'_> {
     ) -> Result<()> {
         if let Some(stub) = &file.facts.stub {
             if (Some(stub.buffer), &stub.path) == (self.buffer, &file.path) {
-                return self.note_untouched(&file, stub);
+                return self.note_untouched(&file, stub).await;
             } else if self.skips_stubs && file.facts.attr.kind() == Kind::File {
-                return self.ledger.update(&file.path, |row| row.pending = None);
+                return self.ledger.update(&file.path, |row| row.pending = None).await;
             }
         }
         let Facts { attr, history, failed, .. } = &mut file.facts;
         if attr.kind() == Kind::Special {
             self.ledger.outcome.skipped_count += 1;
-            return self.ledger.update(&file.path, |row| row.pending = None);
+            return self.ledger.update(&file.path, |row| row.pending = None).await;
         }
         let is_bare =
             attr.kind() == Kind::File && !attr.immutable && history.changed == history.began;
@@ -214,31 +216,34 @@ impl Examiner<'_> {
                 return Ok(());
             }
         };
-        self.queue(&file, state, findings)
+        self.queue(&file, state, findings).await
     }
 
     /// Enters a file whose stub stands for its own path.
-    fn note_untouched(
+    async fn note_untouched(
         &mut self,
         ChangedFile { path, facts, .. }: &ChangedFile,
         stub: &Stub,
     ) -> Result<()> {
-        self.ledger.update(path, |row| {
-            let Some(want) = row.want else { return };
-            let have = Have::of_stub(want.binding, stub, (facts.version(), facts.history.rewrites));
-            // A load that has failed leaves bytes.
-            row.have = Some(Have {
-                finished: facts.history.changed,
-                is_evictable: facts.has_bytes,
-                ..have
-            });
-            row.pending = None;
-        })
+        self.ledger
+            .update(path, |row| {
+                let Some(want) = row.want else { return };
+                let have =
+                    Have::of_stub(want.binding, stub, (facts.version(), facts.history.rewrites));
+                // A load that has failed leaves bytes.
+                row.have = Some(Have {
+                    finished: facts.history.changed,
+                    is_evictable: facts.has_bytes,
+                    ..have
+                });
+                row.pending = None;
+            })
+            .await
     }
 
     /// Queues the open files that are to be copied as they are.
-    fn queue_logs(&mut self, findings: &mut Findings) -> Result<()> {
-        let has_others = findings.queued.files > 0 || self.ledger.has_any(&STEPS)?;
+    async fn queue_logs(&mut self, findings: &mut Findings) -> Result<()> {
+        let has_others = findings.queued.files > 0 || self.ledger.has_any(&STEPS).await?;
         let (now, earlier) = (Instant::now(), std::mem::take(self.open_files));
         let mut open = std::mem::take(&mut findings.open);
         for file in &mut open {
@@ -262,7 +267,7 @@ impl Examiner<'_> {
                 || has_others && history.appended;
             if self.mode == Mode::Last || is_log && is_due {
                 seen.copied = now;
-                self.queue(file, FileState::Open, findings)?;
+                self.queue(file, FileState::Open, findings).await?;
             }
             self.open_files.insert(file.path.clone(), seen);
         }
@@ -270,7 +275,7 @@ impl Examiner<'_> {
         Ok(())
     }
 
-    fn queue(
+    async fn queue(
         &mut self,
         file: &ChangedFile,
         state: FileState,
@@ -288,14 +293,17 @@ impl Examiner<'_> {
         }
         // What others have done to a buffer's file since stands, as it would without Mayfly.
         if (self.mode != Mode::Last || self.buffer.is_some()) && whole && is_saved(&row.have) {
-            return self.ledger.update(path, |row| {
-                row.pending = None;
-                if let (Some(have), Some(want)) = (&mut row.have, row.want) {
-                    (have.whole, have.binding) = (true, want.binding);
-                    have.is_evictable =
-                        self.buffer.is_some() && facts.has_bytes && !path.is_empty();
-                }
-            });
+            return self
+                .ledger
+                .update(path, |row| {
+                    row.pending = None;
+                    if let (Some(have), Some(want)) = (&mut row.have, row.want) {
+                        (have.whole, have.binding) = (true, want.binding);
+                        have.is_evictable =
+                            self.buffer.is_some() && facts.has_bytes && !path.is_empty();
+                    }
+                })
+                .await;
         }
         let replaceable = row.have.as_ref().filter(|have| !have.whole || have.is_start_of(facts));
         let mut task = CopyTask::new(facts.clone(), state, replaceable.map(|have| have.file_id));
@@ -307,7 +315,8 @@ impl Examiner<'_> {
         let ino = facts.attr.ino;
         task.inherits =
             is_imported(ino) && row.have.as_ref().is_some_and(|it| it.binding.ino == ino);
-        task.spare = self.ledger.take_spare(&draft_key(version, self.in_s3.then_some(path)))?;
+        task.spare =
+            self.ledger.take_spare(&draft_key(version, self.in_s3.then_some(path))).await?;
         self.ledger.tables.set(&COPY_TASKS, path, Some(&task));
         findings.queued += Totals::file(facts.attr.size);
         Ok(())

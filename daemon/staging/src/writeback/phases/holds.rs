@@ -62,7 +62,7 @@ impl Holds {
     }
 
     /// Fails unless every file of the cut has a draft.
-    pub(crate) fn check_whole(
+    pub(crate) async fn check_whole(
         &mut self,
         ledger: &mut Ledger,
         cut: &Cut,
@@ -89,7 +89,7 @@ impl Holds {
         }
         for (path, _) in vanished.iter().filter(|_| mode == Mode::Last) {
             ledger.tables.set(&COPY_TASKS, path, None);
-            ledger.note(path, Note::Refused(stale().to_string()))?;
+            ledger.note(path, Note::Refused(stale().to_string())).await?;
         }
         Ok(())
     }
@@ -132,7 +132,7 @@ impl Holds {
         if row.pending.as_ref().is_some_and(|pending| facts.history.began > pending.since) {
             return Ok(true);
         }
-        if ledger.replacements_in(split(path).0, 2)?.iter().all(|other| other == path) {
+        if ledger.replacements_in(split(path).0, 2).await?.iter().all(|other| other == path) {
             return Ok(false);
         }
         Ok(match &row.have {
@@ -145,21 +145,21 @@ impl Holds {
 
     /// Queues the files that were saved with an unfinished one anew, to go beside their old copies.
     /// Returns whether there are any.
-    pub(crate) fn set_companions_aside(
+    pub(crate) async fn set_companions_aside(
         &mut self,
         ledger: &mut Ledger,
         findings: &mut Findings,
     ) -> Result<bool> {
         for (path, span) in self.unfinished.clone() {
-            let row = ledger.row(&path)?;
+            let row = ledger.row(&path).await?;
             let is_published = row.pending.is_none() && row.note.is_some();
             if !is_published && !row.ready().is_some_and(|ready| ready.info.beside) {
                 self.unfinished.remove(&path);
                 continue;
             }
             let mut others = Vec::new();
-            for other in ledger.replacements_in(split(&path).0, COMPANIONS_MAX)? {
-                let ready = ledger.row(&other)?.ready().cloned();
+            for other in ledger.replacements_in(split(&path).0, COMPANIONS_MAX).await? {
+                let ready = ledger.row(&other).await?.ready().cloned();
                 let ready = ready.filter(|ready| ready.task.state == FileState::Whole);
                 others.extend(ready.map(|ready| (other, ready)));
             }
@@ -172,7 +172,7 @@ impl Holds {
                 if came_before || came_alongside {
                     start = start.min(began);
                     (task.state, task.spare) = (FileState::Accompanying, Some(draft));
-                    ledger.clear_step(&other)?;
+                    ledger.clear_step(&other).await?;
                     ledger.tables.set(&COPY_TASKS, &other, Some(&task));
                     findings.queued += Totals::file(task.facts.attr.size);
                     self.companions.push(other);
@@ -183,10 +183,10 @@ impl Holds {
     }
 
     /// The unfinished file may be saved again, whole, before its companions have been published.
-    pub(crate) fn reconsider_companions(&mut self, ledger: &mut Ledger) -> Result<()> {
+    pub(crate) async fn reconsider_companions(&mut self, ledger: &mut Ledger) -> Result<()> {
         for path in std::mem::take(&mut self.companions) {
-            if ledger.row(&path)?.pending.is_some() {
-                ledger.reconsider(&path)?;
+            if ledger.row(&path).await?.pending.is_some() {
+                ledger.reconsider(&path).await?;
             }
         }
         Ok(())

@@ -9,24 +9,26 @@ use mayfly_server::api::{Imported, ListImported};
 use crate::writeback::ledger::{Have, IMPORTS_SEEN, Ledger};
 
 /// Takes in an import, or the later news that somebody else has rewritten its file.
-pub(super) fn enter(ledger: &mut Ledger, imported: &Imported) -> Result<()> {
+pub(super) async fn enter(ledger: &mut Ledger, imported: &Imported) -> Result<()> {
     let Imported { stub, binding, version, rewrites, .. } = imported;
-    ledger.update(&stub.path, |row| {
-        let binding = match &row.have {
-            None if *rewrites == 0 => *binding,
-            Some(have) if have.binding.ino == binding.ino && *rewrites > have.rewrites => {
-                have.binding
-            }
-            _ => return,
-        };
-        row.have = Some(Have::of_stub(binding, stub, (*version, *rewrites)));
-    })
+    ledger
+        .update(&stub.path, |row| {
+            let binding = match &row.have {
+                None if *rewrites == 0 => *binding,
+                Some(have) if have.binding.ino == binding.ino && *rewrites > have.rewrites => {
+                    have.binding
+                }
+                _ => return,
+            };
+            row.have = Some(Have::of_stub(binding, stub, (*version, *rewrites)));
+        })
+        .await
 }
 
 /// Takes in the imports that no change log has told of. Each is looked at, in case the job has
 /// removed it since.
 pub(super) async fn catch_up(rpc: &Rpc, ledger: &mut Ledger, buffer: Ino) -> Result<()> {
-    let seen = ledger.tables.get(&IMPORTS_SEEN, b"")?.unwrap_or(0);
+    let seen = ledger.tables.get(&IMPORTS_SEEN, b"").await?.unwrap_or(0);
     for partition in rpc.placement().name_partitions() {
         let mut next = Some((0, 0));
         while let Some(from) = next {
@@ -37,8 +39,8 @@ pub(super) async fn catch_up(rpc: &Rpc, ledger: &mut Ledger, buffer: Ino) -> Res
                 page => page?,
             };
             for imported in page.iter().filter(|it| it.stub.buffer == buffer && it.stamp > seen) {
-                enter(ledger, imported)?;
-                ledger.change(&imported.stub.path, Stamp::MAX, |_, _| ())?;
+                enter(ledger, imported).await?;
+                ledger.change(&imported.stub.path, Stamp::MAX, |_, _| ()).await?;
             }
             ledger.tables.pause().await;
         }

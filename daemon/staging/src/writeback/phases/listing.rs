@@ -29,13 +29,13 @@ pub(super) async fn list_all(
     let mut unlisted = Cursor::all(&UNLISTED);
     loop {
         if queue.is_empty() {
-            let mut found = ledger.tables.read(&mut unlisted, PAGES_AT_ONCE)?;
+            let mut found = ledger.tables.read(&mut unlisted, PAGES_AT_ONCE).await?;
             if found.is_empty() && running.is_empty() {
                 unlisted = Cursor::all(&UNLISTED);
-                found = ledger.tables.read(&mut unlisted, PAGES_AT_ONCE)?;
+                found = ledger.tables.read(&mut unlisted, PAGES_AT_ONCE).await?;
             }
             for (path, ()) in found {
-                let Some(want) = ledger.row(&path)?.want else { continue };
+                let Some(want) = ledger.row(&path).await?.want else { continue };
                 open.insert(path.clone(), (want, 1));
                 queue.push_back((path, want.binding.ino, Part::first(want.binding.ino)));
             }
@@ -57,13 +57,15 @@ pub(super) async fn list_all(
         });
         let Some((want, left)) = open.get_mut(&path) else { continue };
         for (name, binding) in &names {
-            ledger.bind(&join(&path, name), *binding, want.placed, at, true)?;
+            ledger.bind(&join(&path, name), *binding, want.placed, at, true).await?;
         }
         *left = *left + parts.len() - 1;
         parts.into_iter().for_each(|part| queue.push_front((path.clone(), want.binding.ino, part)));
         if *left == 0 {
             open.remove(&path);
-            ledger.update(&path, |row| row.want.iter_mut().for_each(|it| it.unlisted = false))?;
+            ledger
+                .update(&path, |row| row.want.iter_mut().for_each(|it| it.unlisted = false))
+                .await?;
         }
         if !names.is_empty() {
             ledger.tables.pause().await;

@@ -30,7 +30,7 @@ pub(crate) async fn keep_outsiders_files(
     while let Some(page) = ledger.tables.page(&mut steps).await? {
         let mut looks = Vec::new();
         for path in page.iter().map(|(key, ())| path_of_step(key)).filter(|it| !it.is_empty()) {
-            let row = ledger.row(path)?;
+            let row = ledger.row(path).await?;
             looks.push(async move { (path, look(top, path, &row).await) });
         }
         for (path, conflict) in

@@ -43,7 +43,7 @@ impl Publisher<'_> {
     pub(crate) async fn run(&mut self) -> Result<(), AttemptError> {
         let (mut steps, mut touched) = (Cursor::all(&STEPS), Touched::default());
         let mut markers = Markers::new();
-        while let Some((path, row)) = self.ledger.next_step(&mut steps)? {
+        while let Some((path, row)) = self.ledger.next_step(&mut steps).await? {
             self.destination.coordinator.job.check_standing().await?;
             if row.changes_kind() {
                 self.remover().clear_the_way(&path).await?;
@@ -70,7 +70,7 @@ impl Publisher<'_> {
                 !row.changes_kind()
                     && row.ready().is_some_and(|it| !it.replaces() || is_unguarded(path))
             };
-            batch.extend(self.next_steps(&mut steps, follows)?);
+            batch.extend(self.next_steps(&mut steps, follows).await?);
             let needed = stubs::needed_among(self.destination, &batch).await?;
             // An earlier step may make the copy to which a stub moves.
             for part in batch.chunk_by(|_, (next, _)| !needed.contains(next)) {
@@ -92,9 +92,9 @@ impl Publisher<'_> {
         let top = &self.destination.top;
         let results = take_steps(top, steps_of(batch, |it| self.destination.target(it))).await;
         for ((path, row), placed) in batch.iter().zip(results) {
-            match (self.check_placed(path, placed)?, row.ready()) {
+            match (self.check_placed(path, placed).await?, row.ready()) {
                 (Some(file_id), Some(ready)) => self.arrive(path, ready, file_id).await?,
-                (Some(_), None) => self.ledger.record_directory(path)?,
+                (Some(_), None) => self.ledger.record_directory(path).await?,
                 (None, _) => {}
             }
             touched.add(top, path).await.map_err(|it| self.ledger.error_at(path, it))?;
@@ -112,7 +112,7 @@ impl Publisher<'_> {
     }
 
     /// A batch of the next steps, as far as they are `wanted`.
-    fn next_steps(
+    async fn next_steps(
         &self,
         steps: &mut Cursor<()>,
         wanted: impl Fn(&[u8], &Row) -> bool,
@@ -120,7 +120,7 @@ impl Publisher<'_> {
         let (mut ahead, mut batch) = (steps.clone(), Vec::new());
         while batch.len() < BATCH_STEPS
             && let Some(step) =
-                self.ledger.next_step(&mut ahead)?.filter(|(path, row)| wanted(path, row))
+                self.ledger.next_step(&mut ahead).await?.filter(|(path, row)| wanted(path, row))
         {
             batch.push(step);
             steps.clone_from(&ahead);
@@ -129,7 +129,7 @@ impl Publisher<'_> {
     }
 
     /// `None` if the destination can never hold the name, which holds nothing back.
-    fn check_placed<T>(
+    async fn check_placed<T>(
         &mut self,
         path: &[u8],
         placed: io::Result<T>,
@@ -137,8 +137,8 @@ impl Publisher<'_> {
         match placed {
             Ok(placed) => Ok(Some(placed)),
             Err(error) if posix::is_refusal(&error) => {
-                self.ledger.reconsider(path)?;
-                self.ledger.note(path, Note::Refused(error.to_string()))?;
+                self.ledger.reconsider(path).await?;
+                self.ledger.note(path, Note::Refused(error.to_string())).await?;
                 Ok(None)
             }
             // Somebody has cleared the draft away, or changed the log that it follows.
@@ -148,12 +148,14 @@ impl Publisher<'_> {
                     ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
                 ) =>
             {
-                self.ledger.update(path, |row| {
-                    if row.ready().is_some_and(|ready| ready.draft.follows.is_some()) {
-                        row.have = None;
-                    }
-                    row.pending.as_mut()?.step.take()
-                })?;
+                self.ledger
+                    .update(path, |row| {
+                        if row.ready().is_some_and(|ready| ready.draft.follows.is_some()) {
+                            row.have = None;
+                        }
+                        row.pending.as_mut()?.step.take()
+                    })
+                    .await?;
                 Err(AttemptError::failed(self.ledger.failure(path, error), true))
             }
             Err(error) => Err(self.ledger.error_at(path, error)),
@@ -167,8 +169,11 @@ impl Publisher<'_> {
         row: &Row,
         mut steps: Cursor<()>,
     ) -> Result<bool, AttemptError> {
-        let next =
-            self.ledger.next_step(&mut steps.clone())?.filter(|(next, _)| is_within(next, path));
+        let next = self
+            .ledger
+            .next_step(&mut steps.clone())
+            .await?
+            .filter(|(next, _)| is_within(next, path));
         if path.is_empty() || !*self.swaps_dirs || next.is_none() {
             return Ok(false);
         }
@@ -183,7 +188,7 @@ impl Publisher<'_> {
             Some(_) => return Ok(false),
         }
         while let Some((_, row)) =
-            self.ledger.next_step(&mut steps)?.filter(|(next, _)| is_within(next, path))
+            self.ledger.next_step(&mut steps).await?.filter(|(next, _)| is_within(next, path))
         {
             if row.ready().is_some() {
                 return Ok(true);
@@ -207,20 +212,21 @@ impl Publisher<'_> {
             let made =
                 take_one_step(&self.destination.top, Step::Directory { mode: bits }, built).await;
             made.map_err(|error| self.ledger.error_at(dir, error))?;
-            while let batch @ [_, ..] = &self.next_steps(steps, |path, _| is_within(path, dir))?[..]
+            while let batch @ [_, ..] =
+                &self.next_steps(steps, |path, _| is_within(path, dir)).await?[..]
             {
                 let targets = steps_of(batch, |path| join(built, below(path, dir)));
                 for ((path, _), placed) in
                     batch.iter().zip(take_steps(&self.destination.top, targets).await)
                 {
-                    if let Some(file_id) = self.check_placed(path, placed)? {
+                    if let Some(file_id) = self.check_placed(path, placed).await? {
                         self.ledger.tables.set(&PLACED, path, Some(&file_id));
                         count += 1;
                     }
                 }
                 self.ledger.tables.pause().await;
             }
-            let (dropped, built) = (self.remover().unwanted_below(dir)?, built.to_vec());
+            let (dropped, built) = (self.remover().unwanted_below(dir).await?, built.to_vec());
             let swap = move |top: &PosixDir, path: &[u8]| {
                 posix::swap(top, &built, path, &dropped).map(|()| dropped)
             };
@@ -232,17 +238,19 @@ impl Publisher<'_> {
         }
         .await;
         if let Ok(dropped) = &swapped {
-            self.ledger.record_directory(dir)?;
-            dropped.keys().try_for_each(|path| self.ledger.forget_saved(path))?;
+            self.ledger.record_directory(dir).await?;
+            for path in dropped.keys() {
+                self.ledger.forget_saved(path).await?;
+            }
         }
         for taken in 0..count {
-            let Some((path, row)) = self.ledger.next_step(&mut again)? else { break };
-            let file_id = self.ledger.tables.get(&PLACED, &path)?.unwrap_or_default();
+            let Some((path, row)) = self.ledger.next_step(&mut again).await? else { break };
+            let file_id = self.ledger.tables.get(&PLACED, &path).await?.unwrap_or_default();
             self.ledger.tables.set(&PLACED, &path, None);
             match row.ready() {
-                _ if swapped.is_err() => self.ledger.reconsider(&path)?,
+                _ if swapped.is_err() => self.ledger.reconsider(&path).await?,
                 Some(ready) => self.arrive(&path, ready, file_id).await?,
-                None => self.ledger.record_directory(&path)?,
+                None => self.ledger.record_directory(&path).await?,
             }
             if taken % BATCH_STEPS == 0 {
                 self.ledger.tables.pause().await;
@@ -269,8 +277,8 @@ impl Publisher<'_> {
         let dir = split(path).0;
         if !markers.contains_key(dir) {
             let mut found = Vec::new();
-            for other in self.ledger.replacements_in(dir, MARKERS_MAX)? {
-                let Row { have, pending, .. } = self.ledger.row(&other)?;
+            for other in self.ledger.replacements_in(dir, MARKERS_MAX).await? {
+                let Row { have, pending, .. } = self.ledger.row(&other).await?;
                 if let Some((at, true)) = pending.and_then(|pending| pending.vacated)
                     && have.is_some_and(|have| have.file_id.size <= MARKER_BYTES_MAX)
                 {
@@ -286,7 +294,7 @@ impl Publisher<'_> {
         let waiting = markers.get_mut(dir).into_iter();
         let due: Vec<_> = waiting.flat_map(|it| it.extract_if(.., |(at, _)| *at < now)).collect();
         for (_, marker) in due.into_iter().filter(|(_, marker)| marker != path) {
-            if self.ledger.row(&marker)?.ready().is_some() {
+            if self.ledger.row(&marker).await?.ready().is_some() {
                 self.remover().remove_saved(&marker).await?;
             }
         }

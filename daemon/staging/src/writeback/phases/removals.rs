@@ -40,14 +40,14 @@ impl Remover<'_> {
         let mut steps = Cursor::all(&STEPS);
         loop {
             for path in paths {
-                let row = self.ledger.row(&path)?;
+                let row = self.ledger.row(&path).await?;
                 if row.want.is_some() || row.saved().is_none() {
                     continue;
                 }
-                let fate = self.fate(&row)?;
+                let fate = self.fate(&row).await?;
                 if fate == Fate::Goes {
                     self.destination.coordinator.job.check_standing().await?;
-                    let dir = self.unwanted_dir(&path)?.filter(|it| tried.insert(it.clone()));
+                    let dir = self.unwanted_dir(&path).await?.filter(|it| tried.insert(it.clone()));
                     let gone = match dir {
                         Some(dir) if self.discard(&dir).await? => dir,
                         _ => self.remove_saved(&path).await.map(|()| path.clone())?,
@@ -57,7 +57,7 @@ impl Remover<'_> {
                         .await
                         .map_err(|it| self.ledger.error_at(&path, it))?;
                 }
-                self.ledger.update(&path, |row| row.pending = None)?;
+                self.ledger.update(&path, |row| row.pending = None).await?;
                 deferred.extend((fate == Fate::Waits).then_some(path));
             }
             let Some(page) = self.ledger.tables.page(&mut steps).await? else { break };
@@ -66,10 +66,10 @@ impl Remover<'_> {
         touched.sync(&self.destination.top).await.map_err(|error| self.ledger.error_at(b"", error))
     }
 
-    fn fate(&self, row: &Row) -> Result<Fate> {
+    async fn fate(&self, row: &Row) -> Result<Fate> {
         let Some(Have { binding, .. }) = row.saved() else { return Ok(Fate::Goes) };
-        for path in self.ledger.wanted_paths(binding.ino)? {
-            let new = self.ledger.row(&path)?;
+        for path in self.ledger.wanted_paths(binding.ino).await? {
+            let new = self.ledger.row(&path).await?;
             if new.want.is_some_and(|want| want.binding.link == binding.link) {
                 let mut copies = new.have.iter().chain(&new.beside);
                 let is_saved = copies.any(|have| have.binding.link == binding.link);
@@ -83,10 +83,10 @@ impl Remover<'_> {
     }
 
     /// The highest directory at or above `path` that the job no longer has, short of the top.
-    fn unwanted_dir(&self, mut path: &[u8]) -> Result<Option<Vec<u8>>> {
+    async fn unwanted_dir(&self, mut path: &[u8]) -> Result<Option<Vec<u8>>> {
         let mut found = None;
         while !path.is_empty() {
-            let row = self.ledger.row(path)?;
+            let row = self.ledger.row(path).await?;
             if row.want.is_some() {
                 break;
             }
@@ -98,9 +98,9 @@ impl Remover<'_> {
     }
 
     /// What this job has saved below a directory and no longer has there.
-    pub(super) fn unwanted_below(&self, dir: &[u8]) -> Result<Known> {
+    pub(super) async fn unwanted_below(&self, dir: &[u8]) -> Result<Known> {
         let mut known = Known::new();
-        for (path, row) in self.ledger.tables.read(&mut rows_below(dir), KNOWN_MAX)? {
+        for (path, row) in self.ledger.tables.read(&mut rows_below(dir), KNOWN_MAX).await? {
             if row.want.is_none() {
                 known.extend(row.beside.map(|have| (unfinished_name(&path), Some(have.file_id))));
                 known.extend(row.have.map(|have| (path, have.id_of_file())));
@@ -114,31 +114,33 @@ impl Remover<'_> {
         let (Dir::Posix(top), Ok(area)) = (&self.destination.top, &self.destination.area) else {
             return Ok(false);
         };
-        let rows = self.ledger.tables.read(&mut rows_below(dir), KNOWN_MAX)?;
-        for row in rows.iter().map(|(_, row)| row).chain([&self.ledger.row(dir)?]) {
-            if self.fate(row)? != Fate::Goes {
+        let rows = self.ledger.tables.read(&mut rows_below(dir), KNOWN_MAX).await?;
+        for row in rows.iter().map(|(_, row)| row).chain([&self.ledger.row(dir).await?]) {
+            if self.fate(row).await? != Fate::Goes {
                 return Ok(false);
             }
         }
         stubs::free_below(self.ledger, self.destination, dir).await?;
-        let known = self.unwanted_below(dir)?;
+        let known = self.unwanted_below(dir).await?;
         let trash = join(area, hidden_name().map_err(Error::io)?.as_bytes());
         if top.with(dir, move |top, path| posix::discard(top, path, &known, &trash)).await.is_err()
         {
             return Ok(false);
         }
-        rows.iter().try_for_each(|(path, _)| self.ledger.forget_saved(path))?;
-        self.ledger.forget_saved(dir).map(|()| true)
+        for (path, _) in &rows {
+            self.ledger.forget_saved(path).await?;
+        }
+        self.ledger.forget_saved(dir).await.map(|()| true)
     }
 
     /// Removes what this job has saved under a name that it has since given to the other kind.
     pub(super) async fn clear_the_way(&mut self, path: &[u8]) -> Result<(), AttemptError> {
-        let row = self.ledger.row(path)?;
+        let row = self.ledger.row(path).await?;
         if row.have.as_ref().is_some_and(|have| have.binding.is_directory()) {
-            let rows = self.ledger.tables.read(&mut rows_below(path), KNOWN_MAX)?;
+            let rows = self.ledger.tables.read(&mut rows_below(path), KNOWN_MAX).await?;
             for (child, row) in rows.into_iter().rev() {
                 // If it was renamed, its draft is made.
-                if self.fate(&row)? != Fate::Stays {
+                if self.fate(&row).await? != Fate::Stays {
                     self.remove_saved(&child).await?;
                 }
             }
@@ -149,7 +151,7 @@ impl Remover<'_> {
     pub(super) async fn remove_saved(&mut self, path: &[u8]) -> Result<(), AttemptError> {
         stubs::free(self.ledger, self.destination, path, path).await?;
         let (Row { have, beside, .. }, target) =
-            (self.ledger.row(path)?, self.destination.target(path));
+            (self.ledger.row(path).await?, self.destination.target(path));
         let beside = beside.map(|have| (unfinished_name(&target), have));
         for (target, have) in beside.into_iter().chain(have.map(|have| (target, have))) {
             if !target.is_empty() {
@@ -161,6 +163,6 @@ impl Remover<'_> {
                 )?;
             }
         }
-        Ok(self.ledger.forget_saved(path)?)
+        Ok(self.ledger.forget_saved(path).await?)
     }
 }

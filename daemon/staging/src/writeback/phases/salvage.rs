@@ -19,7 +19,7 @@ pub(crate) async fn set_drafts_aside(
     works: bool,
 ) -> Result<u64> {
     let (mut steps, mut count, mut failed) = (Cursor::all(&STEPS), 0, None);
-    while let Some((path, row)) = ledger.next_step(&mut steps)? {
+    while let Some((path, row)) = ledger.next_step(&mut steps).await? {
         let Some(ready) = row.ready() else { continue };
         let target = join(WAITING, &destination.target(&path));
         let placed = match (&ready.draft.upload, &failed) {
@@ -40,9 +40,9 @@ pub(crate) async fn set_drafts_aside(
             Err(error) => failed = Some(error),
         }
         if ready.draft.path.starts_with(WAITING) {
-            ledger.clear_step(&path)?;
+            ledger.clear_step(&path).await?;
         } else if failed.is_none() || ready.draft.upload.is_some() {
-            ledger.reconsider(&path)?;
+            ledger.reconsider(&path).await?;
         }
         ledger.tables.pause().await;
     }

@@ -75,7 +75,8 @@ pub(super) async fn free(
     path: &[u8],
     doomed: &[u8],
 ) -> Result<()> {
-    let have = ledger.row(path)?.have.filter(|have| Kind::of(have.binding.mode) == Kind::File);
+    let have =
+        ledger.row(path).await?.have.filter(|have| Kind::of(have.binding.mode) == Kind::File);
     let Some(Have { binding, .. }) = have.filter(|_| destination.buffer.is_some()) else {
         return Ok(());
     };
@@ -114,9 +115,11 @@ async fn find_copy(
     old: &Stub,
     doomed: &[u8],
 ) -> Result<Option<Stub>> {
-    for path in ledger.saved_paths(facts.attr.ino)?.into_iter().filter(|it| !is_within(it, doomed))
+    for path in
+        ledger.saved_paths(facts.attr.ino).await?.into_iter().filter(|it| !is_within(it, doomed))
     {
-        if let Some(have) = ledger.row(&path)?.have.filter(|have| have.version == facts.version())
+        if let Some(have) =
+            ledger.row(&path).await?.have.filter(|have| have.version == facts.version())
             && let Some(stat) = stat_file(top, &path).await.map_err(failure)?
             && FileId::of(&stat) == have.file_id
         {
