@@ -13,7 +13,7 @@ import pytest
 
 from harness import BINARY, run, undocumented, wait_until
 from harness.agent import Agent
-from harness.disks import break_disk, disk, frozen
+from harness.disks import break_disk, frozen
 from harness.faults import check, daemon_pid, kill_all
 from harness.files import CHUNK, error_of, map_file, noise, read, store, write
 from harness.fronts import ACCESS_MODES
@@ -40,13 +40,6 @@ def shard_errors(prefix, count, chunks=4):
         assert read(f"{prefix}-{number}") == noise(chunks * CHUNK, number)
 
     return [error_of(verify, number) for number in range(count)]
-
-
-@pytest.fixture
-def disks(tmp_path):
-    """Makes disks that outlast the test's instances, if it is asked for before `up`."""
-    with contextlib.ExitStack() as stack:
-        yield lambda name, *size: stack.enter_context(disk(tmp_path / name, *size))
 
 
 @pytest.mark.parametrize("access", ACCESS_MODES)

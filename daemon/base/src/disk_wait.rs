@@ -1,7 +1,8 @@
 //! Whether the deciding thread is held up by its disk.
 //!
-//! It appends to the journal and makes and removes files itself, which a stalled disk blocks.
-//! Other threads then vouch for the daemon, so that it counts as slow and not as dead.
+//! It leaves the disks to other threads, but waits for the standby when that takes over, and the kernel
+//! may hold it at a page fault. Other threads then vouch for the daemon, so that it counts as slow and
+//! not as dead.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

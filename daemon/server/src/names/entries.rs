@@ -98,11 +98,10 @@ impl Entries {
     }
 
     /// The records that a change of the name reads.
-    pub(super) fn keys_of(name: &Name) -> impl Iterator<Item = Range<Key>> + use<> {
-        let (directory, hash) = name.key();
-        let settled = is_imported(directory).then(|| Table::Settled.at(directory.0, hash));
-        let keys = [Table::Entry.at(directory.0, hash), Table::Shard.at(directory.0, 0)];
-        keys.into_iter().chain(settled)
+    pub(super) fn keys_of(name: &Name) -> [Range<Key>; 3] {
+        let (Ino(directory), hash) = name.key();
+        let [entry, settled] = [Table::Entry, Table::Settled].map(|it| it.at(directory, hash));
+        [entry, settled, Table::Shard.at(directory, 0)]
     }
 
     pub(super) async fn page_in(
