@@ -384,8 +384,11 @@ impl BackingFiles {
 
     /// As [`BackingFiles::remove`], for a large file, whose blocks the device frees.
     pub(super) async fn remove_large(&self, place: Place, ino: Ino) {
-        let found = self.find((place, ino)).await.map(|(opened, _)| opened);
-        self.remove(place, ino).await;
+        let Ok(turn) = self.open.turn_alone((place, ino)).await else { return };
+        let found = self.open.open_on_drive(turn.key(), None).await;
+        self.open.remove(&turn).await;
+        self.uncut.borrow_mut().remove(&(place, ino));
+        drop(turn);
         if let Ok(Some(Opened { file, drive })) = found {
             _ = self.drives.all[drive].change(file, vec![Operation::Close]).await;
         }

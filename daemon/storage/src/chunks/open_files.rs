@@ -164,7 +164,8 @@ impl OpenFiles {
         self.on(self.drives.home, move |links| links.locate(place, &name)).await
     }
 
-    async fn open_on_drive(
+    /// The caller has the turn alone, or keeps others from opening the file.
+    pub(super) async fn open_on_drive(
         &self,
         key @ (place, ino): FileKey,
         length: Option<Length>,
