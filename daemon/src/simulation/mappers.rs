@@ -16,6 +16,7 @@ use super::agreement::assert_same;
 use super::cluster::{Setup, simulate};
 use super::program::Descriptor;
 use super::scenario::Scenario;
+use super::scenes::name_on;
 
 const RIVALS: u64 = 3;
 const ROUNDS: u64 = 5;
@@ -145,6 +146,29 @@ fn a_store_that_a_scan_finds_does_not_undo_a_later_write() {
                 cluster.node(rank).unwrap().vfs.writer.check_no_collision(file.ino).unwrap();
             }
             assert_eq!(files[0].read(0, 2).await.unwrap(), [50, 0]);
+        });
+    }
+}
+
+#[test]
+fn a_mappers_last_scan_does_not_undo_a_write_that_comes_during_it() {
+    for seed in 0..60 {
+        simulate(Setup { seed, disk_delay_ms_max: 40, ..Setup::ample(2, 1) }, async |cluster| {
+            let (name, mapper, other) = (name_on(Rank(0)), Rank(1), cluster.program(Rank(0)));
+            let file = cluster.program(mapper).open(&name, O_CREAT | O_RDWR).await.unwrap();
+            file.write(0, "..".into()).await.unwrap();
+            file.map(0, 2, true).await.unwrap();
+            file.write_backing_file(0, b"m");
+            let (ino, pause) = (file.ino, Duration::from_millis(cluster.random().u64(..40)));
+            drop(file);
+            let write = async {
+                sleep(pause).await;
+                cluster.post(mapper, ino, Extent::data(1, "w".into()));
+            };
+            // Whoever looks the file up has the mapper see whether its writers have gone.
+            tokio::join!(other.stat(&name), write).0.unwrap();
+            cluster.run(mapper, async move |node| node.vfs.writer.commit(ino).await).await;
+            assert_eq!(other.read_file(&name).await.unwrap(), b"mw");
         });
     }
 }

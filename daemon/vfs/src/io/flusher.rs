@@ -76,18 +76,13 @@ impl Flusher {
         }
     }
 
-    /// Queues what a scan of a mapping has found.
+    /// Queues what a scan of a mapping has found, before the writes that are waiting, which came
+    /// later than the stores. The caller holds the file's `flushing`.
     pub(super) fn queue_mapped(self: &Rc<Self>, file: &CachedInode, extent: Extent) {
         let mut state = file.state_mut();
         (state.writes.behind_page_cache, state.writes.mapped_stores) = (true, true);
         drop(state);
         self.queue(file.ino, extent, Origin::Daemon);
-    }
-
-    /// As [`Flusher::queue_mapped`], but before the writes that are waiting, which came later than
-    /// the stores. The caller holds the file's `flushing`.
-    pub(super) fn queue_patch(self: &Rc<Self>, file: &CachedInode, extent: Extent) {
-        self.queue_mapped(file, extent);
         file.state_mut().writes.queue.rotate_right(1);
     }
 

@@ -107,6 +107,7 @@ impl Mapper {
         let length = || file.state().mapping().map_or(0, |mapping| mapping.length);
         loop {
             // No write of the daemon's may fall between the read and what is queued for it.
+            let turn = file.flushing.lock().await;
             let traffic = file.traffic.read().await;
             let still = self.chunks.files.share(Place::Backing, file.ino).await;
             let next = self.chunks.mapped.read_next(&still, offset..range.end.min(length()));
@@ -126,7 +127,7 @@ impl Mapper {
             {
                 self.flusher.queue_mapped(file, whole.part(&(run.start..run.end.min(part.end))));
             }
-            drop((still, traffic));
+            drop((still, traffic, turn));
             self.flusher.flush(file).await?;
             tokio::task::yield_now().await;
             offset = part.end.next_multiple_of(BLOCK_BYTES);

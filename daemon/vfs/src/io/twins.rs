@@ -63,7 +63,7 @@ impl TwinScanner {
                 };
                 for (offset, patch) in changes {
                     self.flusher
-                        .queue_patch(file, Extent { offset, content: Content::Patch(patch) });
+                        .queue_mapped(file, Extent { offset, content: Content::Patch(patch) });
                     changed = true;
                 }
                 drop(turn);
