@@ -22,7 +22,7 @@ use crate::routes::Routes;
 #[derive(Archive, Serialize, Deserialize, Clone)]
 pub(crate) enum Intent {
     /// Inodes have to follow an entry that has changed.
-    Links(Vec<ChangeLink>),
+    Links { name: Name, changes: Vec<ChangeLink> },
     /// An inode is gone, and its chunks have to follow.
     Discard { ino: Ino, owners: Vec<Partition> },
     /// A directory may have been removed, while its entry is still here. If so, `op` is done.
@@ -164,7 +164,7 @@ impl Intents {
     /// Carries out an intent that only has to tell other servers.
     pub(crate) async fn follow_up(&self, intent: Intent) -> Result<()> {
         match intent {
-            Intent::Links(changes) => {
+            Intent::Links { changes, .. } => {
                 // An inode must not go while the second copy still has the entry that names it.
                 self.replicator.sync().await?;
                 for change in changes {

@@ -203,3 +203,33 @@ fn a_removal_that_outlasts_its_caller_leaves_no_name_without_a_directory() {
         assert_check_finds_nothing(&program, None).await;
     });
 }
+
+#[test]
+fn a_name_takes_no_new_file_while_a_node_may_still_find_the_one_before_the_last() {
+    for is_removed in [false, true] {
+        simulate(Setup::ample(NODES, 1), async |cluster| {
+            let (program, reader) = (cluster.program(OWNER), cluster.program(Rank(3)));
+            let [draft, name, born] = [0, 1, 2].map(|rank| name_on(Rank(rank)));
+            let save = async |draft: &str, salt| {
+                program.write_file(draft, noise(salt, 10)).await?;
+                program.rename(draft, &name, 0).await
+            };
+            save(&born, 0).await.unwrap();
+            let _held = reader.open(&name, O_RDONLY).await.unwrap();
+            let changes = async {
+                let interrupted = match is_removed {
+                    true => program.remove(&name, false).await,
+                    false => save(&draft, 1).await,
+                };
+                assert_eq!(interrupted.unwrap_err().errno, Errno::EIO);
+                let refused = save(&name_after(OWNER, "refused"), 2).await;
+                assert_eq!(refused.unwrap_err().errno, Errno::EIO);
+            };
+            let fault = cluster.suffer(Fault::Pair, [Rank(1), Rank(2)], 3 * DEADLINE);
+            tokio::join!(biased; fault, changes);
+            sleep(DEADLINE).await;
+            save(&name_after(OWNER, "last"), 3).await.unwrap();
+            assert_eq!(reader.read_file(&name).await.unwrap(), noise(3, 10));
+        });
+    }
+}

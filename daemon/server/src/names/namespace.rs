@@ -45,7 +45,17 @@ impl Namespace {
     /// Locks a name in order to change it.
     pub(super) async fn lock(&self, name: &Name) -> Result<NameLock> {
         let lock = self.entries.page_in(name, self.lock_to_read(name).await?).await?;
-        self.check_settled(name).map(|()| lock)
+        self.finish_last_change(name).await.map(|()| lock)
+    }
+
+    /// Comes before a change of a locked name. Until the inodes have followed the last one, nodes
+    /// may have the file from before that cached, and this change would not recall it.
+    pub(super) async fn finish_last_change(&self, name: &Name) -> Result<()> {
+        let is_of_name = |it: &Intent| matches!(it, Intent::Links { name: of, .. } if of == name);
+        for unsettled in self.intents.deferred(is_of_name) {
+            Box::pin(self.intents.complete(unsettled)).await?;
+        }
+        self.check_settled(name)
     }
 
     async fn lock_to_read(&self, name: &Name) -> Result<KeyGuard<(Ino, u64)>> {
@@ -59,7 +69,7 @@ impl Namespace {
     }
 
     /// A name whose rename is unsettled can be read, but not changed.
-    pub(super) fn check_settled(&self, name: &Name) -> Result<()> {
+    fn check_settled(&self, name: &Name) -> Result<()> {
         match self.intents.deferred(|intent| intent.is_rename_of(name)).is_empty() {
             true => Ok(()),
             false => {
@@ -161,18 +171,18 @@ impl Namespace {
         ensure(self.entries.get(&name)?.is_none(), Errno::EEXIST)?;
         self.rpc.check(ino.partition())?;
         // An attempt that a kill has interrupted may have left a link that would count twice.
-        let is_undo =
-            |it: &Intent| matches!(it, Intent::Links(all) if all.iter().any(|it| it.ino == ino));
+        let is_undo = |it: &Intent| match it {
+            Intent::Links { changes, .. } => changes.iter().any(|it| it.ino == ino),
+            _ => false,
+        };
         for unsettled in self.intents.deferred(is_undo) {
             self.intents.complete(unsettled).await?;
         }
         // The inode gets its link first, so that it cannot vanish; an intent stands by to undo that.
         let link = self.ops.new_id();
         let entry = Entry::new(&name, ino, mode, link);
-        self.intents.begin(
-            link,
-            &Intent::Links(vec![ChangeLink { ino, change: LinkChange::Drop(link) }]),
-        )?;
+        let changes = vec![ChangeLink { ino, change: LinkChange::Drop(link) }];
+        self.intents.begin(link, &Intent::Links { name: name.clone(), changes })?;
         let linked = async {
             let change = LinkChange::Add(entry.as_link(name.directory));
             self.rpc.call(ino.partition(), ChangeLink { ino, change }).await??;
@@ -212,8 +222,9 @@ impl Namespace {
             dropped?;
         } else {
             self.rpc.check(ino.partition())?;
-            let batch =
-                Intent::Links(vec![ChangeLink { ino, change }]).add_to(Batch::default(), op.id());
+            let changes = vec![ChangeLink { ino, change }];
+            let intent = Intent::Links { name: name.clone(), changes };
+            let batch = intent.add_to(Batch::default(), op.id());
             self.entries.save(batch.save_reply(op, 0), &name, None)?;
             self.intents.complete(op.id()).await?;
         }

@@ -205,7 +205,7 @@ impl Renames {
     /// Commits the rename, unless both names lead to one inode. The caller has locked the new one.
     async fn commit(&self, install: &Install, follow_up: OpId) -> Result<bool> {
         let Install { name, entry, .. } = install;
-        self.namespace.check_settled(name)?;
+        self.namespace.finish_last_change(name).await?;
         if !install.resumed && self.rpc.roster().has_ended(install.caller) {
             return Err(expelled());
         }
@@ -236,7 +236,8 @@ impl Renames {
         } else {
             self.entries.shards.join(name.directory).await?;
         }
-        let batch = Intent::Links(changes).add_to(batch.save_reply(install.attempt, 0), follow_up);
+        let intent = Intent::Links { name: name.clone(), changes };
+        let batch = intent.add_to(batch.save_reply(install.attempt, 0), follow_up);
         self.entries.save(batch, name, Some(entry.clone())).map(|()| true)
     }
 
