@@ -126,31 +126,34 @@ fn a_node_that_was_paused_has_lost_its_lock_and_cannot_write_under_it() {
 
 #[test]
 fn a_lost_nodes_last_rename_does_not_replace_a_later_file() {
-    simulate(Setup::ample(NODES, 2), async |cluster| {
-        // The draft's owner has its second copy on the node that is lost, and waits for that.
-        let (owner, lost, survivor) = (Rank(1), Rank(2), cluster.program(Rank(0)));
-        let (draft, next_draft) = (name_on(owner), name_after(Rank(3), "draft"));
-        let latest = name_after(Rank(3), "latest");
-        fill(cluster).await;
-        survivor.write_file(&draft, "old".into()).await.unwrap();
-        let doomed = cluster.program(lost);
-        let lose = async {
-            let copy = &cluster.node(owner).unwrap().server.copy_of(Partition(owner.0));
-            let backlog = &copy.as_ref().unwrap().metadata.backlog;
-            let before = backlog.last_serial();
-            while backlog.last_serial() == before {
-                sleep(Duration::from_millis(1)).await;
-            }
-            cluster.network.drop_all(owner, lost);
-            cluster.vanish(lost, &mut cluster.random());
-        };
-        assert!(tokio::join!(doomed.rename(&draft, &latest, 0), lose).0.is_err());
-        survivor.write_file(&next_draft, "new".into()).await.unwrap();
-        survivor.rename(&next_draft, &latest, 0).await.unwrap();
-        sleep(2 * DEADLINE).await;
-        assert_eq!(survivor.read_file(&latest).await.unwrap(), b"new");
-        assert_eq!(survivor.read_file(&draft).await.unwrap(), b"old");
-    });
+    for seed in 0..4 {
+        simulate(Setup { seed, ..Setup::ample(NODES, 2) }, async |cluster| {
+            // The draft's owner has its second copy on the node that is lost, and waits for that.
+            let (owner, lost, survivor) = (Rank(1), Rank(2), cluster.program(Rank(0)));
+            let (draft, next_draft) = (name_on(owner), name_after(Rank(3), "draft"));
+            let latest = name_after(Rank(3), "latest");
+            fill(cluster).await;
+            survivor.write_file(&draft, "old".into()).await.unwrap();
+            let doomed = cluster.program(lost);
+            cluster.network.stall(owner, lost, DEADLINE);
+            let lose = async {
+                let copy = &cluster.node(owner).unwrap().server.copy_of(Partition(owner.0));
+                let backlog = &copy.as_ref().unwrap().metadata.backlog;
+                let before = backlog.last_serial();
+                while backlog.last_serial() == before {
+                    sleep(Duration::from_millis(1)).await;
+                }
+                cluster.network.drop_all(owner, lost);
+                cluster.vanish(lost, &mut cluster.random());
+            };
+            assert!(tokio::join!(doomed.rename(&draft, &latest, 0), lose).0.is_err());
+            survivor.write_file(&next_draft, "new".into()).await.unwrap();
+            survivor.rename(&next_draft, &latest, 0).await.unwrap();
+            sleep(2 * DEADLINE).await;
+            assert_eq!(survivor.read_file(&latest).await.unwrap(), b"new");
+            assert_eq!(survivor.read_file(&draft).await.unwrap(), b"old");
+        });
+    }
 }
 
 #[test]

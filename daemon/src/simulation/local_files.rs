@@ -88,16 +88,19 @@ fn a_small_file_costs_no_more_calls_than_a_hashed_one() {
 
 #[test]
 fn one_writer_can_fill_most_of_the_pool_with_one_file_or_many() {
-    for (files, chunks) in [(1, 80), (5, 16)] {
-        simulate(drained(24), async |cluster| {
-            for index in 0..files {
-                let name = name_after(Rank(index % NODES), &index.to_string());
-                let file = cluster.program(WRITER).open(&name, O_CREAT | O_RDWR).await.unwrap();
-                fill(&file, 0..chunks).await;
-                assert_filled(&file, (0..chunks).step_by(7)).await;
-            }
-            assert_nothing_leaks(cluster).await;
-        });
+    // Five sixths of it. Each file's pairs may be dealt unevenly by one or two.
+    for (files, chunks) in [(1, 320), (5, 64)] {
+        for seed in 0..2 {
+            simulate(Setup { seed, ..drained(96) }, async |cluster| {
+                for index in 0..files {
+                    let name = name_after(Rank(index % NODES), &index.to_string());
+                    let file = cluster.program(WRITER).open(&name, O_CREAT | O_RDWR).await.unwrap();
+                    fill(&file, 0..chunks).await;
+                    assert_filled(&file, (0..chunks).step_by(7)).await;
+                }
+                assert_nothing_leaks(cluster).await;
+            });
+        }
     }
 }
 
