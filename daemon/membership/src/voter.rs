@@ -66,7 +66,6 @@ impl Voter {
         let this = Rc::new(self);
         router.add(&this, async |this, call, from| {
             let decided = timeout(DECISION_TIME, this.decide(call, from)).await;
-
             decided.unwrap_or_else(|_| Err(no_majority()))
         });
         router.add(&this, async |this, Probe(rank), _| {
@@ -127,7 +126,8 @@ impl Voter {
             if began.elapsed() >= VOTE_TIME {
                 return Err(no_majority());
             }
-            raft.trigger().elect(false).await.map_err(Error::io)?;
+            // Without a pre-vote, those that cannot win would keep outbidding the one that can.
+            raft.trigger().elect(true).await.map_err(Error::io)?;
             // Voters that stand at the same time must not keep in step.
             sleep(Duration::from_millis(10 + 7 * u64::from(self.rpc.rank().0 % 16))).await;
             _ = raft.wait(Some(ROUND_TIME / 2)).current_leader(self.id()?, "").await;

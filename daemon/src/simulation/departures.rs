@@ -36,7 +36,7 @@ impl Cluster {
     }
 
     /// Whether the others could go on without the node, even if second copies are still being made.
-    fn can_spare(&self, rank: Rank) -> bool {
+    pub(super) fn can_spare(&self, rank: Rank) -> bool {
         let map = self.map();
         let has_other = |partition| self.living_copies(&map, partition).any(|it| it != rank);
         self.is_settled(&map)

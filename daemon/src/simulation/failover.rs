@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::agreement::assert_same;
 use super::cluster::{Cluster, DEADLINE, Setup, simulate};
+use super::faults::Fault;
 use super::program::Program;
 use super::scenes::{NODES, name_after, name_on};
 use super::script::noise;
@@ -220,6 +221,25 @@ fn a_drain_outlives_its_leader_and_follows_the_renames_of_what_that_one_has_save
             sleep(DEADLINE).await;
             assert!(drained().await.iter().eq(["first", "second"]));
             assert!(std::fs::read(out.join("first")).unwrap() == content(0));
+        });
+    }
+}
+
+#[test]
+fn a_bare_majority_elects_the_one_voter_whose_log_is_whole() {
+    for seed in 0..12 {
+        simulate(Setup { seed, ..Setup::ample(5, 2) }, async |cluster| {
+            fill(cluster).await;
+            cluster.lose(Rank(3));
+            // Second copies keep all the voters proposing.
+            while !cluster.can_spare(Rank(1)) {
+                sleep(Duration::from_millis(1)).await;
+            }
+            sleep(Duration::from_millis(10 * seed)).await;
+            cluster.lose(Rank(1));
+            cluster.suffer(Fault::Isolation, [Rank(4); 2], DEADLINE).await;
+            sleep(DEADLINE / 2).await;
+            assert!(cluster.map().is_out(Rank(1)));
         });
     }
 }

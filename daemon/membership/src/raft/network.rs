@@ -37,6 +37,7 @@ impl Call for RaftMessage {
 
 #[derive(serde::Serialize, serde::Deserialize)]
 enum Request {
+    PreVote(VoteRequest<Types>),
     Vote(VoteRequest<Types>),
     Append(AppendEntriesRequest<Types>),
 }
@@ -52,6 +53,9 @@ enum Appended {
 impl RaftMessage {
     pub(crate) async fn answer(self, raft: &Raft) -> Result<Vec<u8>> {
         let reply = match serde_json::from_slice(&self.request).map_err(Error::io)? {
+            Request::PreVote(request) => {
+                serde_json::to_vec(&raft.pre_vote(request).await.map_err(Error::io)?)
+            }
             Request::Vote(request) => {
                 serde_json::to_vec(&raft.vote(request).await.map_err(Error::io)?)
             }
@@ -112,6 +116,14 @@ impl RaftNetworkV2<Types> for Peer {
             Appended::Conflict(log_id) => Err(AppendError::Conflict { log_id, hint: None }),
             Appended::HigherVote(vote) => Err(AppendError::HigherVote(vote)),
         })
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask(Request::PreVote(request)).await
     }
 
     async fn vote(
