@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use libc::{O_CREAT, O_RDWR};
 use mayfly_protocol::limits::{CHUNK_BYTES, PAIR_BYTES};
 use mayfly_protocol::{AttrChange, Errno, Rank};
 use tokio::time::sleep;
@@ -117,5 +118,24 @@ fn only_a_truncation_to_before_a_lost_write_clears_its_error() {
                 [is_sound; 2]
             );
         }
+    });
+}
+
+#[test]
+fn a_lost_write_is_reported_over_a_kill_until_a_truncation_mends_the_file() {
+    simulate(Setup { capacity_bytes: 1 << 20, ..Setup::ample(2, 1) }, async |cluster| {
+        let restart = || (cluster.kill(Rank(0)), cluster.start(Rank(0)));
+        let file = cluster.program(Rank(0)).open("file", O_CREAT | O_RDWR).await.unwrap();
+        for pair in 0..2 {
+            _ = file.write(pair * PAIR_BYTES, noise(pair, PAIR_BYTES)).await;
+        }
+        // The daemon commits by itself meanwhile.
+        sleep(DEADLINE).await;
+        restart();
+        assert_eq!(file.commit().await.unwrap_err().errno, Errno::ENOSPC);
+        file.change(AttrChange { size: Some(0), ..AttrChange::default() }).await.unwrap();
+        restart();
+        file.write(0, "new".into()).await.unwrap();
+        file.commit().await.unwrap();
     });
 }

@@ -40,6 +40,7 @@ pub enum Table {
     Votes,
     Outwaited,
     Ledger,
+    Failure,
     List,
 }
 

@@ -208,6 +208,9 @@ impl Evictor {
             .and_modify(|it| *it = ticket.max(*it))
             .or_insert(ticket);
         cache.drop_pins(file);
+        if file.state().writes.error.is_some() {
+            cache.forget_failure(ino);
+        }
         cache.inodes.borrow_mut().remove(&ino);
         cache.shared.withdraw(ino);
         cache.streams.end_all(ino);

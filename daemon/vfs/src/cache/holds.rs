@@ -16,6 +16,7 @@ use mayfly_server::api::{Commit, Describe, Described, Hold, Outdated, Recall, Re
 use mayfly_storage::chunks::Place;
 
 use super::eviction::Evictor;
+use super::failures::SavedFailure;
 use super::inode::CachedInode;
 use super::lockers::Lockers;
 use super::pins::SavedPins;
@@ -77,11 +78,10 @@ impl Holds {
         let (cache, chunks) = (&self.cache, &self.cache.chunks);
         cache.shared.withdraw_all();
         for (_, flushed) in cache.metadata.all::<Commit>()? {
-            let file = self.entry(Ino(flushed.ino));
-            let writes = &mut file.state_mut().writes;
-            (writes.flushed, writes.error) =
-                (Some(flushed), flushed.failed.map(|it| it.errno.into()));
-            writes.note_lost(flushed.failed.map(|loss| loss.start..ANYWHERE.end));
+            self.entry(Ino(flushed.ino)).state_mut().writes.flushed = Some(flushed);
+        }
+        for (key, failure) in cache.metadata.all::<SavedFailure>()? {
+            failure.resume(&mut self.entry(Ino(key.major)).state_mut().writes);
         }
         for (key, pins) in cache.metadata.all::<SavedPins>()? {
             let file = self.entry(Ino(key.major));
@@ -312,6 +312,7 @@ impl Holds {
             let writes = &mut file.state_mut().writes;
             writes.error = Some(expelled());
             writes.note_lost([ANYWHERE]);
+            _ = self.cache.save_failure(file.ino, writes, 0);
         }
         self.start_over(file);
         self.cache.shared.advance_stamp(file.ino);

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod eviction;
+mod failures;
 mod holds;
 mod imports;
 mod inode;

@@ -216,11 +216,12 @@ impl Sender {
         let starts = extents.iter().filter(|it| it.range().end > 0).map(|it| it.offset);
         let start = starts.min().unwrap_or(ANYWHERE.end);
         sum.failed = Some(Loss { errno: error.errno, start }.after(sum.failed));
-        // If even this fails, the commit that follows still tells the owner.
-        _ = self.metadata.commit(Batch::default().put(sum.ino, 0, &sum));
-        (state.writes.flushed, state.hold.fresh) = (Some(sum), false);
         // An earlier error may be all that marks a mapping as one from before this node was out.
         state.writes.error.get_or_insert(error);
+        // If even these fail, the commit that follows still tells the owner.
+        _ = self.cache.save_failure(file.ino, &state.writes, start);
+        _ = self.metadata.commit(Batch::default().put(sum.ino, 0, &sum));
+        (state.writes.flushed, state.hold.fresh) = (Some(sum), false);
         self.cache.invalidate_blocks(&mut state);
     }
 
@@ -254,12 +255,13 @@ impl Sender {
             Errno::EAGAIN => {}
             _ => return Err(error),
         }
-        self.metadata.commit(Batch::default().delete::<Commit>(flushed.ino, 0))?;
         let mut state = file.state_mut();
-        (state.writes.flushed, state.hold.may_write) = (None, false);
         state.writes.error.get_or_insert(Error::io(error));
         state.writes.note_lost([ANYWHERE]);
         self.cache.invalidate_blocks(&mut state);
+        self.cache.save_failure(file.ino, &state.writes, 0)?;
+        self.metadata.commit(Batch::default().delete::<Commit>(flushed.ino, 0))?;
+        (state.writes.flushed, state.hold.may_write) = (None, false);
         Ok(None)
     }
 

@@ -126,8 +126,11 @@ impl Writer {
         {
             // A mapping may have hidden changes, or made some that went nowhere.
             self.cache.invalidate_blocks(&mut file.state_mut());
-            let writes = &mut file.state_mut().writes;
-            (writes.error, writes.lost, writes.collided) = (None, Vec::new(), false);
+            self.with_queue(file.ino, |writes| {
+                (writes.error, writes.lost, writes.collided) = (None, Vec::new(), false);
+            });
+            self.cache.forget_failure(file.ino);
+            _ = self.cache.metadata.journal().catch_up().await;
         }
     }
 
