@@ -172,3 +172,23 @@ fn a_mappers_last_scan_does_not_undo_a_write_that_comes_during_it() {
         });
     }
 }
+
+#[test]
+fn a_store_that_another_node_has_read_can_be_taken_back() {
+    // Past what comes with a lookup.
+    const AT: u64 = 200 * BLOCK_BYTES;
+    simulate(Setup::ample(2, 1), async |cluster| {
+        let (name, other) = (name_on(Rank(0)), cluster.program(Rank(1)));
+        let file = cluster.program(Rank(0)).open(&name, O_CREAT | O_RDWR).await.unwrap();
+        file.write(AT, "old".into()).await.unwrap();
+        file.map(AT, 3, true).await.unwrap();
+        file.commit().await.unwrap();
+        let reader = other.open(&name, O_RDONLY).await.unwrap();
+        file.commit().await.unwrap();
+        file.write_backing_file(AT, b"new");
+        assert_eq!(reader.read(AT, 3).await.unwrap(), b"new");
+        file.write_backing_file(AT, b"old");
+        file.commit().await.unwrap();
+        assert_eq!(reader.read(AT, 3).await.unwrap(), b"old");
+    });
+}

@@ -28,6 +28,10 @@ pub trait ChunkClient {
         false
     }
 
+    /// A mapping's stores to `range` are being read before their commit. Whoever gets them has to
+    /// hear of the next one, even if the program has put the old bytes back by then.
+    fn showing(&self, _ino: Ino, _range: Range<u64>) {}
+
     /// Has some cached blocks evicted, from a drive or from any. Returns false if none can go.
     fn evict_cached(&self, _drive: Option<usize>) -> bool {
         false

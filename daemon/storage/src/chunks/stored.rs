@@ -146,9 +146,12 @@ impl StoredChunks {
             return Ok(Checksummed::default());
         }
         let bytes = self.files.read(self.place, range.ino, range.first_bytes(sums.len())).await?;
-        for (sum, block) in sums.iter_mut().zip(bytes.chunks(BLOCK)).filter(|_| mapped) {
+        let each = sums.iter_mut().zip(bytes.chunks(BLOCK)).zip(range.blocks.clone());
+        for ((sum, block), index) in each.filter(|_| mapped) {
             if !blocks::matches(block, *sum) {
                 *sum = blocks::checksum(block);
+                let shown = blocks::byte_range(range.chunk, &(index..index + 1));
+                self.client.get().showing(range.ino, shown);
             }
         }
         Ok(Checksummed { sums, bytes })

@@ -259,10 +259,8 @@ impl ChunkWriter {
             Ok(holes.try_for_each(|blocks| file.punch(blocks::byte_range(chunk, &blocks)))?)
         };
         self.files.work_on(lock.key(), punch).await?;
-        for blocks in data.runs() {
-            self.stored.recompute_sums(lock, &BlockRange { ino, chunk, blocks }).await?;
-        }
-        Ok(())
+        // The holes too, in which a follower may have got some of the stores.
+        self.stored.recompute_sums(lock, &BlockRange::whole(ino, chunk)).await
     }
 
     /// Takes from `copy` each block that is corrupt here and matches its checksum there.

@@ -282,6 +282,14 @@ impl ChunkClient for Evictor {
         self.cache.get(ino).is_some_and(|file| file.is_mapper())
     }
 
+    fn showing(&self, ino: Ino, range: Range<u64>) {
+        if let Some(file) = self.cache.get(ino)
+            && let Some(mapping) = file.state_mut().mapping_mut()
+        {
+            mapping.forget_hashes(range);
+        }
+    }
+
     fn evict_cached(&self, drive: Option<usize>) -> bool {
         let cached = &self.cache.chunks.cached;
         cached.sweep(drive, |ino| {

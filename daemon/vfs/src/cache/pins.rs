@@ -110,7 +110,7 @@ impl Mapping {
         self.lost.extend(mapped.map(|extent| extent.offset / CHUNK_BYTES));
     }
 
-    fn forget_hashes(&mut self, range: Range<u64>) {
+    pub(super) fn forget_hashes(&mut self, range: Range<u64>) {
         for (chunk, blocks) in blocks::split(range, CHUNK_BYTES).map(|part| blocks::locate(&part)) {
             if !self.ranges.blocks_in(chunk).is_empty() {
                 self.hashes(chunk)[blocks].fill(UNKNOWN);
