@@ -24,7 +24,7 @@ impl Record for SavedFailure {
 impl SavedFailure {
     pub(super) fn resume(self, writes: &mut WriteQueue) {
         writes.error = Some(if self.was_expelled { expelled() } else { self.loss.errno.into() });
-        writes.note_lost([self.loss.start..ANYWHERE.end]);
+        writes.lost.push(self.loss.start..ANYWHERE.end);
     }
 }
 
