@@ -17,6 +17,10 @@ JOB = """
     mayfly run --nodes 2 --dataset data --buffer results --stage-in data in -- sh -ec '
         mkdir results; tar cf results/data.tar data; cp "$MAYFLY_MOUNT/in/file" results'
     cmp data/file results/file && tar df results/data.tar && cd /checkout"""
+# QEMU drops its translation of an instruction before a store changes it, and ignores `ic ivau`. So
+# a second processor that runs the instruction just then brings the old one back, for all of them.
+RACE = "tests/shim/test_patcher.py::test_patching_while_threads_run"
+PATCHER = f"{PYTEST} tests/shim/test_patcher.py --deselect {RACE}; taskset 1 {PYTEST} -n 0 {RACE}"
 pytestmark = pytest.mark.timeout(7200)
 
 
@@ -27,7 +31,7 @@ def on_arm(pages, script):
 
 
 def test_quick_the_main_job_and_the_patcher():
-    on_arm("4k", f"{JOB}; {PYTEST} tests/shim/test_patcher.py")
+    on_arm("4k", f"{JOB}; {PATCHER}")
 
 
 def test_quick_the_packages_say_what_they_are():
@@ -40,7 +44,7 @@ def test_quick_the_packages_say_what_they_are():
 
 
 def test_the_patcher_with_large_pages():
-    on_arm("64k", f"{JOB}; {PYTEST} tests/shim/test_patcher.py")
+    on_arm("64k", f"{JOB}; {PATCHER}")
 
 
 def test_the_behaviour_suite_with_large_pages():
