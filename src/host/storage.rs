@@ -42,6 +42,15 @@ pub(crate) fn nearest_existing(path: &Path) -> &Path {
     path.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(Path::new("/"))
 }
 
+/// What it would take to create `dir`, parents first.
+pub(crate) fn missing_dirs(dir: &Path) -> Vec<PathBuf> {
+    let existing = nearest_existing(dir);
+    let mut missing =
+        Vec::from_iter(dir.ancestors().take_while(|it| *it != existing).map(Into::into));
+    missing.reverse();
+    missing
+}
+
 /// Makes an absolute path canonical, though its end need not exist yet.
 pub(crate) fn resolve(path: &Path) -> PathBuf {
     let mut resolved = PathBuf::new();

@@ -16,6 +16,7 @@ pub(crate) mod names;
 mod record;
 mod resources;
 mod role;
+mod shared_mount;
 mod spec;
 pub(crate) mod staging;
 pub(crate) mod transfers;

@@ -106,8 +106,8 @@ impl Resources {
     /// instead of leaving files there. Root is not stopped; the daemons report what it leaves.
     pub(crate) fn seal_mount(&mut self) -> Result<()> {
         let mount = self.record.spec.mount.clone();
-        let mode = mount.metadata()?.mode() & 0o7777;
-        // Another machine that shares the directory may have sealed it, and will restore it.
+        // Another machine that shares the directory may have sealed it already.
+        let mode = self.record.spec.shared_mount.mode.unwrap_or(mount.metadata()?.mode() & 0o7777);
         if mode & WRITE_BITS != 0 && is_own(&mount) && !storage::is_fuse_mount_point(&mount) {
             self.record.mount_mode = Some(mode);
             self.record.write()?;
@@ -172,6 +172,7 @@ impl Resources {
         let shown = mount.display();
         let in_use = format!("the mount {shown} is in use; choose another --mount");
         ensure!(!storage::is_fuse_mount_point(mount), in_use);
+        self.record.created.extend(self.record.spec.shared_mount.missing.iter().cloned());
         self.create_missing(mount).with_context(|| format!("cannot create the mount {shown}"))?;
         let mut entries =
             fs::read_dir(mount).with_context(|| format!("cannot use {shown} as the mount"))?;
@@ -216,10 +217,8 @@ impl Resources {
     }
 
     fn create_missing(&mut self, dir: &Path) -> Result<()> {
-        let existing = storage::nearest_existing(dir);
-        let mut missing: Vec<_> = dir.ancestors().take_while(|path| *path != existing).collect();
-        missing.reverse();
-        self.record.created.extend(missing.iter().map(|path| path.to_path_buf()));
+        let missing = storage::missing_dirs(dir);
+        self.record.created.extend(missing.iter().cloned());
         self.record.write()?;
         Ok(missing.into_iter().try_for_each(fs::create_dir_all)?)
     }

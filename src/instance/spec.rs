@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names;
 use super::role::Role;
+use super::shared_mount::SharedMount;
 use super::transfers::Transfers;
 use crate::host::{files, shim, storage};
 use crate::slurm::environment;
@@ -41,6 +42,7 @@ pub(crate) struct Spec {
     /// On each further device, what holds the nodes' directories for file data.
     pub(crate) further_scratch: Vec<PathBuf>,
     pub(crate) mount: PathBuf,
+    pub(crate) shared_mount: SharedMount,
     /// Where the shim is written, if programs are to load it.
     pub(crate) shim: Option<PathBuf>,
     pub(crate) access: Access,
@@ -168,6 +170,7 @@ impl Spec {
             dir: defaults.dir,
             scratch: defaults.scratch[0].clone(),
             further_scratch: defaults.scratch[1..].to_vec(),
+            shared_mount: SharedMount::survey(&mount, options.mount.is_none()),
             mount,
             access: options.access,
             allow_other: options.allow_other,

@@ -64,7 +64,7 @@ class Cluster:
         self.tmp.chmod(0o1777)
         (self.directory / "tools").symlink_to(sys.prefix)
         self.tools = self.directory / "state/tools/bin"
-        self._script("torchrun", f'exec {self.tools}/python -m torch.distributed.run "$@"')
+        self.script("torchrun", f'exec {self.tools}/python -m torch.distributed.run "$@"')
         shutil.copy(mayfly, self.bin / "mayfly")
 
         printed = run(self.bin / "mayfly", "slurm", "init", self.site, "--scratch", "/mnt").stdout
@@ -75,7 +75,7 @@ class Cluster:
             (self.directory / "slurm").symlink_to(Path(sys.prefix) / "debian" / suite)
         self.lab("up", "KillWait=9", *lines, *settings)
 
-    def _script(self, name, text):
+    def script(self, name, text):
         (self.bin / name).write_text(f"#!/bin/sh\n{text}\n")
         (self.bin / name).chmod(0o755)
         return self.bin / name
@@ -86,7 +86,7 @@ class Cluster:
             return line
         skip = f"[ -e {self.switches}/no-{key.lower()}-$SLURMD_NODENAME ] && exit 0"
         log = f"{self.directory}/state/log/hooks"
-        return f"{key}={self._script(key, f'{skip}; {hook} 2>>{log}')}"
+        return f"{key}={self.script(key, f'{skip}; {hook} 2>>{log}')}"
 
     def configure(self, more="", scratch="/mnt"):
         settings = self._settings.replace('"/mnt"', json.dumps(scratch))
@@ -119,7 +119,7 @@ class Cluster:
             "--parsable",
             *options,
             *(
-                [self._script("job", text.removeprefix("#!/bin/bash")), *arguments]
+                [self.script("job", text.removeprefix("#!/bin/bash")), *arguments]
                 if arguments
                 else []
             ),

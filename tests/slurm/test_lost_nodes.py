@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from harness import run
-from harness.slurm import EXAMPLES, SAVE, WRITE, assert_saved, run_without_admin, wait_until
+from harness.slurm import EXAMPLES, NODES, SAVE, WRITE, assert_saved, run_without_admin, wait_until
 
 pytestmark = [pytest.mark.needs_root, pytest.mark.timeout(300)]
 
+TWO_COPIES = "--copies 2 --deadline 3s"
 # Runs the example, and holds the last node up in its third save.
 HELD_UP = """
 import os, runpy, socket, time
@@ -61,15 +62,36 @@ def test_elastic_training_resumes_from_the_pool(cluster):
     run(sys.executable, "-c", LOAD, directory / "checkpoints/60")
 
 
-def test_a_job_with_no_admin_goes_on(cluster):
+def lose_the_first_to_start(cluster, options=""):
+    """Runs a job with no admin in which n2 sets the mount point up, and is lost."""
     script = f"""{WRITE}; echo written; until [ -e go ]; do sleep 0.1; done
         for n in $(seq 20); do echo $n > "$MAYFLY_MOUNT/$n"; done; rm "$MAYFLY_MOUNT"/[0-9]*"""
-    job = cluster.submit(run_without_admin(script, "--copies 2 --deadline 3s"), "--no-kill")
+    script = run_without_admin(f"unset SLURM_TASK_PROLOG; {script}", f"{TWO_COPIES} {options}")
+    prolog = cluster.script("n2-first", '[ "$(hostname)" = n2 ] || sleep 1')
+    job = cluster.submit(f"export SLURM_TASK_PROLOG={prolog}; {script}", "--no-kill")
     job.await_output("written")
     cluster.lab("crash", "n2")
     (job.directory / "go").touch()
     crash_and_wait(job, "n2")
     assert_saved(job)
+
+
+def test_a_job_with_no_admin_goes_on(cluster):
+    lose_the_first_to_start(cluster)
+
+
+@pytest.mark.parametrize("mount", ["new/mount", "old"])
+def test_a_mount_point_on_a_shared_file_system_is_put_back(cluster, mount):
+    real, shared = cluster.new_dir(), cluster.new_dir()
+    cluster.run("mkdir", "--mode=750", real / "old", user="ada")
+    for node in NODES:
+        cluster.run("bindfs", real, shared, host=node)
+    try:
+        lose_the_first_to_start(cluster, f"--access preload --mount {shared / mount}")
+    finally:
+        for node in ("n1", "n3"):
+            cluster.run("umount", shared, host=node)
+    assert {path.name: path.stat().st_mode & 0o777 for path in real.rglob("*")} == {"old": 0o750}
 
 
 def test_a_node_that_comes_back_empty_takes_its_place_again(cluster):

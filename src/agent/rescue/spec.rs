@@ -107,6 +107,7 @@ pub(super) fn build(
         scratch: found.first().dir.parent().context("a share has no folder")?.to_owned(),
         further_scratch: Vec::new(),
         mount: mount_of(description)?.to_owned(),
+        shared_mount: Default::default(),
         shim: None,
         access: Access::Preload,
         allow_other: false,
