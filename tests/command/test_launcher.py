@@ -8,7 +8,8 @@ from harness import (
     as_ordinary_user,
     run,
 )
-from harness.sandbox import free_ports, script
+from harness.ports import free_ports
+from harness.sandbox import script
 
 
 @pytest.mark.parametrize("ending", ["down", "SIGTERM"])

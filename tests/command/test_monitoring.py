@@ -23,6 +23,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from harness import BINARY, clean_environment, run, undocumented, wait_until
 from harness.fronts import NEEDS_FUSE
+from harness.ports import free_ports
 
 MIB = 1 << 20
 HOSTILE = b"<img src=x onerror=alert(1)>\"'&amp;\x1b[2J\xc2\x9b\n\xe2\x80\xae\xff"
@@ -297,8 +298,8 @@ def figures(port):
 
 
 def test_metrics_are_served_only_on_request(up, job):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
+    [port] = free_ports(1)
+    with socket.create_server(("127.0.0.1", port)):
         assert "--metrics" in job("true", "--metrics", port, status=125).stderr
     instance = up("--metrics", port)
     instance.shell("head -c 5000 /dev/zero > secret-name", node=1)

@@ -15,8 +15,9 @@ import pytest
 from harness import ORDINARY_UID, as_ordinary_user, run, undocumented, wait_until
 from harness.commands import small_tmpfs
 from harness.faults import kill_all
+from harness.ports import free_ports
 from harness.s3 import Minio
-from harness.sandbox import OWN_FAILURE, free_ports, script, waiting_script
+from harness.sandbox import OWN_FAILURE, script, waiting_script
 
 WEIGHTS = random.Random(1).randbytes(9 << 20)
 SAVE = ["--stage-out", "ckpt", "out"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.agent import Agent
 from harness.commands import BINARY, clean_environment, is_running, run, wait_until
-from harness.sandbox import free_ports
+from harness.ports import free_ports
 
 
 class LaunchedCluster(contextlib.ExitStack):

@@ -13,14 +13,14 @@ import threading
 import time
 
 from harness.commands import clean_environment, run, wait_until
+from harness.ports import free_ports
 
 Request = collections.namedtuple("Request", "method target range")
 
 
 class Minio:
     def __init__(self, directory):
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            self.port = placeholder.getsockname()[1]
+        [self.port] = free_ports(1)
         self._dir = directory
         self._start()
 

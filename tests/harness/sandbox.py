@@ -1,7 +1,6 @@
 """The command as an ordinary user runs it, in folders of its own."""
 
 import json
-import socket
 import subprocess
 from pathlib import Path
 
@@ -71,11 +70,3 @@ def waiting_script(first=":"):
     """A command that does `first`, writes a checkpoint, prints its pid and waits."""
     checkpoint = 'mkdir "$MAYFLY_MOUNT/ckpt"; echo saved > "$MAYFLY_MOUNT/ckpt/last"'
     return script(f"{first}; {checkpoint}; echo $$; while :; do sleep 0.05; done")
-
-
-def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
