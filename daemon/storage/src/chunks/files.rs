@@ -158,9 +158,13 @@ impl BackingFiles {
     /// It must be awaited to its end.
     pub(super) async fn remove(&self, place: Place, ino: Ino) {
         if let Ok(turn) = self.open.turn_alone((place, ino)).await {
-            self.open.remove(&turn).await;
-            self.uncut.borrow_mut().remove(&(place, ino));
+            self.remove_in(turn).await;
         }
+    }
+
+    async fn remove_in(&self, turn: Turn) {
+        self.open.remove(&turn).await;
+        self.uncut.borrow_mut().remove(&turn.key());
     }
 
     /// Takes something from a backing file, after its present uses and before any later one. The
@@ -386,9 +390,7 @@ impl BackingFiles {
     pub(super) async fn remove_large(&self, place: Place, ino: Ino) {
         let Ok(turn) = self.open.turn_alone((place, ino)).await else { return };
         let found = self.open.open_on_drive(turn.key(), None).await;
-        self.open.remove(&turn).await;
-        self.uncut.borrow_mut().remove(&(place, ino));
-        drop(turn);
+        self.remove_in(turn).await;
         if let Ok(Some(Opened { file, drive })) = found {
             _ = self.drives.all[drive].change(file, vec![Operation::Close]).await;
         }
