@@ -1,4 +1,4 @@
-"""What the deciding thread asks of a disk, as strace sees it."""
+"""What the deciding thread asks of a disk, and which bytes it moves, as strace sees it."""
 
 import contextlib
 import fcntl
@@ -86,3 +86,16 @@ def test_it_never_waits_for_scratch_whatever_outgrows_memory(disks, monkeypatch,
     on_scratch = [call for call in calls if str(first) in call or str(second) in call]
     assert len(on_scratch) > 100
     assert [call for call in on_scratch if not NEVER_WAITS.search(call)][:20] == []
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_other_threads_move_a_large_file_through_fuse(tmp_path, up, nodes):
+    instance, data = up(access="fuse", nodes=nodes), noise(32 * CHUNK + 5, 1)
+    shard = instance.mount_on(0) / "shard"
+    with traced(daemon_pid(instance, 0), tmp_path / "trace"):
+        write(shard, data)
+        assert read(shard) == data
+    calls = (tmp_path / "trace").read_text()
+    moved = re.findall(r"^p?(?:read|write)\w*\(.* = (\d+)$", calls, re.MULTILINE)
+    assert 0 < sum(map(int, moved)) < len(data) / 8

@@ -22,7 +22,7 @@ use super::kills::Kills;
 use super::locks::Locks;
 use super::mapped::Mapped;
 use super::pages::{Pages, WHOLE};
-use super::replies::Opened;
+use super::replies::{Data, Opened};
 use super::sender::Sender;
 use crate::activity::Recorder;
 
@@ -137,16 +137,15 @@ impl Files {
         handle: u64,
         bytes: Range<u64>,
         for_pages: bool,
-    ) -> Result<Bytes> {
-        let reading = self.handles.reading(handle).unwrap_or_default();
-        let _reading = reading.read().await;
+    ) -> Result<Data> {
+        let reading = self.handles.reading(handle).unwrap_or_default().read_owned().await;
         let (offset, length) = (bytes.start, bytes.end - bytes.start);
         let bytes = self.vfs.reader.read(ino, offset, length).await?;
         self.recorder.count_read(ino, bytes.len() as u64);
         if for_pages {
             self.mapped.keep_bases(ino, |bases| bases.note_read(offset, length, &bytes)).await;
         }
-        Ok(bytes)
+        Ok(Data { bytes, _reading: Some(reading) })
     }
 
     pub(super) async fn write(&self, ino: Ino, write: Write) -> Result<u32> {

@@ -1,7 +1,7 @@
 //! The descriptions that are open, by handle.
 
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use mayfly_base::Counter;
 use mayfly_vfs::OpenFile;
@@ -27,7 +27,7 @@ pub(super) struct Handles {
 pub(super) struct Description {
     _file: OpenFile,
     /// Shared by reads, for which the kernel holds its `release` back.
-    reading: Rc<RwLock<()>>,
+    reading: Arc<RwLock<()>>,
 }
 
 impl Handles {
@@ -36,14 +36,14 @@ impl Handles {
     }
 
     pub(super) fn insert(&self, handle: u64, file: OpenFile) {
-        self.open.borrow_mut().insert(handle, Description { _file: file, reading: Rc::default() });
+        self.open.borrow_mut().insert(handle, Description { _file: file, reading: Arc::default() });
     }
 
     pub(super) fn remove(&self, handle: u64) -> Option<Description> {
         self.open.borrow_mut().remove(&handle)
     }
 
-    pub(super) fn reading(&self, handle: u64) -> Option<Rc<RwLock<()>>> {
+    pub(super) fn reading(&self, handle: u64) -> Option<Arc<RwLock<()>>> {
         self.open.borrow().get(&handle).map(|description| description.reading.clone())
     }
 

@@ -16,16 +16,25 @@ use mayfly_protocol::limits::{BLOCK_BYTES, NAME_BYTES_MAX};
 use mayfly_protocol::{Attr, LockMode, SetTime, Space};
 use mayfly_server::api::Listed;
 use mayfly_vfs::{Conflict, Page};
+use tokio::sync::OwnedRwLockReadGuard;
 
 /// Inode numbers are never reused, so they need no generation.
 const GENERATION: Generation = Generation(0);
 /// Programs size their buffers by this.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;
+/// What the kernel reads ahead at a time. It goes on meanwhile, so nobody waits for a handover.
+const READ_AHEAD_BYTES: usize = 128 << 10;
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub(super) struct Opened {
     pub(super) handle: u64,
     pub(super) flags: FopenFlags,
+}
+
+pub(super) struct Data {
+    pub(super) bytes: Bytes,
+    /// A read is under way until the kernel has its bytes.
+    pub(super) _reading: Option<OwnedRwLockReadGuard<()>>,
 }
 
 /// The names of a page, less those that the kernel has had.
@@ -60,10 +69,10 @@ pub(super) trait Reply: Sized + Send + 'static {
 }
 
 impl Reply for ReplyData {
-    type Value = Bytes;
+    type Value = Data;
 
-    fn succeed(self, bytes: Bytes) {
-        self.data(&bytes);
+    fn succeed(self, data: Data) {
+        self.data(&data.bytes);
     }
 
     fn fail(self, errno: Errno) {
@@ -71,8 +80,11 @@ impl Reply for ReplyData {
     }
 
     /// The kernel copies the bytes during the call.
-    async fn send(self, bytes: Bytes, workers: &ThreadPool) {
-        workers.run_on(bytes.len(), move || self.succeed(bytes)).await;
+    async fn send(self, data: Data, workers: &ThreadPool) {
+        match data.bytes.len() {
+            ..READ_AHEAD_BYTES => self.succeed(data),
+            _ => workers.run(move || self.succeed(data)).await,
+        }
     }
 }
 

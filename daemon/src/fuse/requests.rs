@@ -30,7 +30,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::files::Write;
 use super::front::Front;
 use super::kernel::BARRIER_XATTR;
-use super::replies::{Reply, set_time};
+use super::replies::{Data, Reply, set_time};
 use super::sender::Sender;
 use super::{abandoned, handles, locks};
 use crate::activity::Operation::{self, Change, Commit, List, Lock, Open, Other, Read, Stat};
@@ -178,7 +178,7 @@ impl Filesystem for Requests {
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
         self.serve(Stat, request, reply, async move |front, _| {
-            front.vfs.names.read_link(Ino(ino.0)).await.map(Bytes::from)
+            Ok(Data { bytes: front.vfs.names.read_link(Ino(ino.0)).await?.into(), _reading: None })
         });
     }
 

@@ -18,6 +18,7 @@ mod faults;
 mod late_calls;
 mod local;
 mod local_files;
+mod long_reads;
 mod long_writes;
 mod mappers;
 mod network;

@@ -172,14 +172,45 @@ impl Reader {
                 && self.chunks.files.twin(file.ino).is_none()
         };
         let mut parts = Vec::new();
+        let in_run = file.state().blocks.read_ends.contains(&range.start);
         for part in blocks::split(range, CHUNK_BYTES) {
             parts.push(match self.obtain(file, &part, asked_bytes).await? {
                 Some(bytes) => bytes,
-                None if has_sums(&part) => self.fetch_part(file, part).await?,
-                None => self.verifier.read(file, part).await?,
+                None if !has_sums(&part) => self.verifier.read(file, part).await?,
+                None if in_run && is_streamed(file, asked_bytes) => {
+                    self.stream_stored(file, part).await?
+                }
+                None => self.fetch_part(file, part).await?,
             });
         }
         Ok(concatenate(parts))
+    }
+
+    /// Serves a run of reads from whole chunks, which other threads read and verify ahead of it.
+    /// FUSE asks for too little at a time to be worth handing over.
+    async fn stream_stored(&self, file: &CachedInode, part: Range<u64>) -> Result<Bytes> {
+        let (chunk, size) = (part.start / CHUNK_BYTES, file.state().flushed_size());
+        for next in (chunk..size.div_ceil(CHUNK_BYTES)).take(1 + CHUNKS_AHEAD) {
+            if self.cache.is_stored_here(&file.state(), next) {
+                self.blocks.begin_stream(file, next);
+            }
+        }
+        // With a corrupt block nearby, the bytes that were asked for may still be had.
+        match self.read_stream(file, &part).await {
+            Some(Ok(bytes)) => Ok(bytes),
+            _ => self.fetch_part(file, part).await,
+        }
+    }
+
+    /// A part of a chunk, if that is being streamed. The stream ends with its last part.
+    async fn read_stream(&self, file: &CachedInode, part: &Range<u64>) -> Option<Result<Bytes>> {
+        let (chunk, size) = (part.start / CHUNK_BYTES, file.state().flushed_size());
+        let bytes = self.cache.streams.get(file.ino, chunk)?.await;
+        if bytes.is_err() || part.end == size.min((chunk + 1) * CHUNK_BYTES) {
+            self.cache.streams.end(file.ino, chunk);
+        }
+        self.blocks.count_fetched(file, part.start, part.end - part.start);
+        Some(bytes.map(|bytes| slice_padded(&bytes, chunk * CHUNK_BYTES, part)))
     }
 
     /// Gets a part of one chunk: its bytes, or `None` if the backing file has them now.
@@ -189,13 +220,11 @@ impl Reader {
         part: &Range<u64>,
         asked_bytes: u64,
     ) -> Result<Option<Bytes>> {
-        let (ino, chunk, streams) = (file.ino, part.start / CHUNK_BYTES, &self.cache.streams);
-        let (size, arrival) = (file.state().flushed_size(), streams.get(ino, chunk));
-        let sequential = self.note_read(file, part) || arrival.is_some();
-        let streamed = asked_bytes >= STREAMED_READ_BYTES_MIN
-            && size >= STREAMED_FILE_BYTES_MIN
-            && !file.is_pinned();
-        if streamed && sequential && !self.cache.has_all(file, part) && arrival.is_none() {
+        let (ino, chunk, size) = (file.ino, part.start / CHUNK_BYTES, file.state().flushed_size());
+        let has_stream = self.cache.streams.get(ino, chunk).is_some();
+        let sequential = self.note_read(file, part) || has_stream;
+        let streamed = is_streamed(file, asked_bytes);
+        if streamed && sequential && !self.cache.has_all(file, part) && !has_stream {
             self.blocks.begin_stream(file, chunk);
         }
         // One small read at the start is more often a header than the first of many.
@@ -206,13 +235,8 @@ impl Reader {
         if self.cache.has_all(file, part) {
             return Ok(None);
         }
-        if let Some(arrival) = arrival.or_else(|| streams.get(ino, chunk)) {
-            let bytes = arrival.await;
-            if bytes.is_err() || part.end == size.min((chunk + 1) * CHUNK_BYTES) {
-                streams.end(ino, chunk);
-            }
-            self.blocks.count_fetched(file, part.start, part.end - part.start);
-            return Ok(Some(slice_padded(&bytes?, chunk * CHUNK_BYTES, part)));
+        if let Some(bytes) = self.read_stream(file, part).await {
+            return bytes.map(Some);
         }
         // Only the backing file has what a mapping here has changed.
         if self
@@ -286,6 +310,12 @@ impl Reader {
         let range = BlockRange::around(file.ino, &part);
         Ok(slice_padded(&self.blocks.fetch(file, &range).await?, range.bytes().start, &part))
     }
+}
+
+fn is_streamed(file: &CachedInode, asked_bytes: u64) -> bool {
+    asked_bytes >= STREAMED_READ_BYTES_MIN
+        && file.state().flushed_size() >= STREAMED_FILE_BYTES_MIN
+        && !file.is_pinned()
 }
 
 fn concatenate(mut parts: Vec<Bytes>) -> Bytes {
