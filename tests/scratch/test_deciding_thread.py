@@ -95,7 +95,8 @@ def test_other_threads_move_a_large_file_through_fuse(tmp_path, up, nodes):
     shard = instance.mount_on(0) / "shard"
     with traced(daemon_pid(instance, 0), tmp_path / "trace"):
         write(shard, data)
-        assert read(shard) == data
+        with open(shard, "rb", buffering=0) as file:
+            assert b"".join(iter(lambda: file.read(64 << 10), b"")) == data
     calls = (tmp_path / "trace").read_text()
-    moved = re.findall(r"^p?(?:read|write)\w*\(.* = (\d+)$", calls, re.MULTILINE)
+    moved = re.findall(r"^p?(?:read|write)\w*\(\d+</.* = (\d+)$", calls, re.MULTILINE)
     assert 0 < sum(map(int, moved)) < len(data) / 8
