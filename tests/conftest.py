@@ -39,7 +39,13 @@ def own_state_dir(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel workers end together."""
-    longest = ["test_workloads", "test_slurm", "test_conformance", "test_packages"]
+    longest = [
+        "test_workloads",
+        "test_slurm",
+        "test_conformance",
+        "test_packages",
+        "test_benchmark",
+    ]
     places = {name: place for place, name in enumerate(longest)}
     items.sort(key=lambda item: places.get(item.path.stem, len(longest)))
 
