@@ -3,8 +3,11 @@
 import contextlib
 import fcntl
 import os
+import signal
 import struct
+import subprocess
 import tempfile
+from pathlib import Path
 
 from harness.commands import run
 
@@ -41,6 +44,20 @@ def frozen(point):
         yield
     finally:
         control(point, FITHAW)
+
+
+@contextlib.contextmanager
+def slow_journal(pid):
+    """Delays each call of a daemon's journal thread, which exists for a while after its use."""
+    names = Path(f"/proc/{pid}/task").glob("*/comm")
+    [thread] = [name.parent.name for name in names if name.read_text() == "mayfly-journal\n"]
+    words = ["-o", os.devnull, "-e", "inject=%desc:delay_enter=300000", "-p", thread]
+    with subprocess.Popen(["strace", *words], stderr=subprocess.PIPE) as tracer:
+        try:
+            assert b"attached" in tracer.stderr.readline()
+            yield
+        finally:
+            tracer.send_signal(signal.SIGINT)
 
 
 def break_disk(point):

@@ -13,7 +13,7 @@ import pytest
 
 from harness import BINARY, run, undocumented, wait_until
 from harness.agent import Agent
-from harness.disks import break_disk, frozen
+from harness.disks import break_disk, frozen, slow_journal
 from harness.faults import check, daemon_pid, kill_all
 from harness.files import CHUNK, error_of, map_file, noise, read, store, write
 from harness.fronts import ACCESS_MODES
@@ -212,6 +212,20 @@ def test_a_job_goes_on_without_a_node_whose_only_device_fails(disks, tmp_path, f
         writer(save_shards, "new", 8)
         assert reader(lambda: shard_errors("old", 8) + shard_errors("new", 8)) == [None] * 16
         assert [node["lost"] for node in cluster.nodes()] == [False, True, False]
+
+
+@pytest.mark.needs_root
+def test_no_write_fails_before_a_node_knows_that_its_journal_has(disks, tmp_path):
+    failing = disks("scratch-1")
+    with LaunchedCluster(tmp_path, 3, "--copies", 2, "--deadline", "2s") as cluster:
+        writer, pid = cluster.agent(0), cluster.pids()[1]
+        descriptor = writer(os.open, "new-0", os.O_CREAT | os.O_WRONLY)
+        writer(save_shards, "old", 2)
+        with slow_journal(pid):
+            break_disk(failing)
+            writer(lambda: os.write(descriptor, noise(12 * CHUNK, 0)))
+            writer(os.close, descriptor)
+        assert cluster.agent(2)(shard_errors, "new", 1, 12) == [None]
 
 
 @pytest.mark.needs_root

@@ -19,6 +19,8 @@ pub struct JournalProgress {
     /// The latest that the work which is being polled has committed or read.
     seen: Cell<u64>,
     failure: RefCell<Option<Error>>,
+    /// Trial appends after an error of a disk: how many have begun, and how many have ended.
+    probes: [Cell<u64>; 2],
     moved: Notify,
 }
 
@@ -53,9 +55,34 @@ impl JournalProgress {
         self.moved.notify_waiters();
     }
 
+    pub fn begin_probe(&self) {
+        self.probes[0].update(|count| count + 1);
+    }
+
+    pub fn begun_probes(&self) -> u64 {
+        self.probes[0].get()
+    }
+
+    pub fn end_probes(&self, count: u64) {
+        if self.probes[1].replace(count) != count {
+            self.moved.notify_waiters();
+        }
+    }
+
+    /// Returns once it is known whether a disk's error has hit the journal too. If it has, the daemon
+    /// may end instead, and its callers then turn to a successor, where they would have failed.
+    pub async fn await_probes(&self) {
+        let begun = self.begun_probes();
+        while self.probes[1].get() < begun && self.failure().is_none() {
+            self.moved.notified().await;
+        }
+    }
+
     /// Returns once no kill can undo what has been committed so far.
     pub async fn catch_up(&self) -> Result<()> {
-        self.reach(self.committed.get()).await
+        let batch = self.committed.get();
+        self.await_probes().await;
+        self.reach(batch).await
     }
 
     /// Does `work`, and then waits for only those batches that it has committed or read.
@@ -84,6 +111,19 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn a_probe_is_waited_for_and_fails_nothing() {
+        let journal = JournalProgress::default();
+        journal.begin_probe();
+        let mut caught_up = Box::pin(journal.catch_up());
+        assert!((&mut caught_up).now_or_never().is_none());
+        journal.end_probes(journal.begun_probes());
+        assert_eq!(caught_up.now_or_never(), Some(Ok(())));
+        journal.begin_probe();
+        journal.set_failure(Some(Error::io("the disk has failed")));
+        assert_eq!(journal.catch_up().now_or_never(), Some(Ok(())));
+    }
 
     #[test]
     fn work_waits_only_for_what_it_has_seen() {

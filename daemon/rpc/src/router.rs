@@ -113,6 +113,8 @@ impl Router {
                 let (mut reply, _) = journal.cover(serve(&part, call, from)).await;
                 if C::EFFECT == Effect::Changes && reply.is_ok() {
                     reply = journal.catch_up().await.and(reply);
+                } else if reply.is_err() {
+                    journal.await_probes().await;
                 }
                 gate.check().and(reply)
             })

@@ -136,6 +136,8 @@ impl Scribe {
     /// Finds out whether the journal still works. The caller may be reading records.
     pub(super) fn probe(self: &Rc<Self>) {
         if self.progress.failure().is_none() {
+            // Only an observer can make anything of the outcome.
+            self.on_failure.get().inspect(|_| self.progress.begin_probe());
             journal::encode(&[], &mut self.unwritten.borrow_mut());
             _ = self.write();
         }
@@ -190,9 +192,11 @@ impl Scribe {
 
     async fn append(&self) -> io::Result<()> {
         let (frames, last) = (self.unwritten.take(), self.progress.committed());
+        let probes = self.progress.begun_probes();
         let append = move |it: &mut Journal| (it.append(&frames), it.extent(), frames);
         let (appended, extent, frames) = self.on_journal(append).await;
         self.extent.set(extent);
+        self.progress.end_probes(probes);
         match appended {
             Ok(()) => self.progress.note_written(last),
             Err(_) => _ = self.unwritten.borrow_mut().splice(..0, frames),
