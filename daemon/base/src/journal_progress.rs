@@ -19,8 +19,9 @@ pub struct JournalProgress {
     /// The latest that the work which is being polled has committed or read.
     seen: Cell<u64>,
     failure: RefCell<Option<Error>>,
-    /// Trial appends after an error of a disk: how many have begun, and how many have ended.
-    probes: [Cell<u64>; 2],
+    /// A probe is a trial append after an error of a disk.
+    begun_probes: Cell<u64>,
+    ended_probes: Cell<u64>,
     moved: Notify,
 }
 
@@ -56,15 +57,15 @@ impl JournalProgress {
     }
 
     pub fn begin_probe(&self) {
-        self.probes[0].update(|count| count + 1);
+        self.begun_probes.update(|count| count + 1);
     }
 
     pub fn begun_probes(&self) -> u64 {
-        self.probes[0].get()
+        self.begun_probes.get()
     }
 
     pub fn end_probes(&self, count: u64) {
-        if self.probes[1].replace(count) != count {
+        if self.ended_probes.replace(count) != count {
             self.moved.notify_waiters();
         }
     }
@@ -73,7 +74,7 @@ impl JournalProgress {
     /// may end instead, and its callers then turn to a successor, where they would have failed.
     pub async fn await_probes(&self) {
         let begun = self.begun_probes();
-        while self.probes[1].get() < begun && self.failure().is_none() {
+        while self.ended_probes.get() < begun && self.failure().is_none() {
             self.moved.notified().await;
         }
     }
